@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# ONNX Runtime would otherwise report each session of the tests to its maker.
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: run install test test-long lint format
+
+run: install
+	$(BIN)/modelkiln serve
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt scripts/install.sh
+	PYTHON="$(PYTHON)" scripts/install.sh
+	touch $@
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+test: lint
+	$(BIN)/pytest
+
+test-long: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[pretrained]"
+	$(BIN)/pytest -m long
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .

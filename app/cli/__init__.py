@@ -1,0 +1,28 @@
+"""The `modelkiln` command."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from app.cli.arguments import WrongCall, parser
+
+WRONG_CALL = 2
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(arguments)
+    # Each command imports only what it needs: `convert` has no use for a web server.
+    command = importlib.import_module(f"app.cli.{options.command}")
+    from app.settings import SettingsError
+    from modelkiln.contracts.parsing import SpecError
+
+    try:
+        return int(command.run(options))
+    except (WrongCall, SettingsError, SpecError) as error:
+        print(f"modelkiln {options.command}: error: {error}", file=sys.stderr)
+        return WRONG_CALL
+    except KeyboardInterrupt:
+        return INTERRUPTED

@@ -1,0 +1,73 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+_INPUT = re.compile(r"(?P<name>.+?):(?P<shape>\d+(?:x\d+)*|scalar)(?::(?P<dtype>[a-z]\w*))?")
+
+
+class WrongCall(Exception):
+    """A fault in the call itself, found before any work."""
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="modelkiln",
+        description="Turns PyTorch models into verified ONNX files and TensorRT engines.",
+    )
+    top.add_argument("--version", action="version", version=f"modelkiln {version('modelkiln')}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    serve = commands.add_parser("serve", help="run the API, and by default a worker")
+    serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", type=int, help="0 takes a free one (default: 8000)")
+    serve.add_argument("--no-worker", action="store_true", help="run the API alone")
+
+    worker = commands.add_parser("worker", help="run one worker")
+    worker.add_argument("--pool", type=_pool, default="default", help="(default: %(default)s)")
+
+    for service in (serve, worker):
+        service.add_argument("--concurrency", type=int, help="jobs at a time (default: 1)")
+        service.add_argument("--data-dir", type=Path, help="(default: ./modelkiln-data)")
+        service.add_argument("--json", action="store_true", help="log JSON lines")
+
+    convert = commands.add_parser(
+        "convert",
+        help="convert one model, with no service",
+        epilog="Exit status: 0 converted, 1 failed with a report, 2 wrong call.",
+    )
+    convert.add_argument("model", type=Path, help="a TorchScript, .pt2 or ONNX file")
+    convert.add_argument(
+        "--input",
+        action="append",
+        type=_input,
+        metavar="NAME:SHAPE[:DTYPE]",
+        help="as in x:1x3x224x224:float32; once for each input, in order",
+    )
+    convert.add_argument("--spec", type=Path, metavar="FILE", help="a spec, as JSON")
+    convert.add_argument("--samples", type=Path, metavar="FILE", help="real inputs, as .npz")
+    convert.add_argument("--target", help="tensorrt or onnx; replaces the spec's")
+    convert.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
+    convert.add_argument("--json", action="store_true", help="print the report, and only that")
+    return top
+
+
+def _input(text: str) -> dict[str, Any]:
+    if not (match := _INPUT.fullmatch(text)):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not NAME:SHAPE[:DTYPE], as in x:1x3x224x224:float32. "
+            "For a free axis, give min_shape and max_shape with --spec."
+        )
+    shape = [] if match["shape"] == "scalar" else [int(n) for n in match["shape"].split("x")]
+    return {"name": match["name"], "shape": shape, "dtype": match["dtype"]}
+
+
+def _pool(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise argparse.ArgumentTypeError("use up to 64 letters, digits, - and _")
+    return name

@@ -1,0 +1,80 @@
+"""`modelkiln convert`: the worker's job, recorded in a folder instead of a database."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from app import settings
+from app.cli.arguments import WrongCall
+from app.cli.progress import progress_for
+from app.cli.summary import summary
+from modelkiln import Converter, Spec
+from modelkiln.contracts.events import Dumped, Event, Logged
+from modelkiln.contracts.parsing import read_fields, validate_spec
+from modelkiln.contracts.report import STAGES
+from modelkiln.converter import check_destination
+
+
+def run(options: Namespace) -> int:
+    for file in filter(None, (options.model, options.spec, options.samples)):
+        _check_readable(file)
+    spec, out = _spec(options), options.out
+    limits = settings.load(settings.JobLimits).limits
+    _prepare(out, options.model)
+    with progress_for(quiet=options.json) as show, Converter(limits) as converter:
+
+        def record(event: Event) -> None:
+            _save(event, out)
+            show(event)
+
+        report = converter.convert(
+            options.model, out, spec, samples=options.samples, on_event=record
+        )
+    text = report.model_dump_json(indent=2) + "\n"
+    (out / "report.json").write_text(text, encoding="utf-8")
+    sys.stdout.write(text if options.json else summary(report, out))
+    return 0 if report.status == "succeeded" else 1
+
+
+def _check_readable(file: Path) -> None:
+    try:
+        file.open("rb").close()
+    except OSError as error:
+        raise WrongCall(f"cannot read {file}: {error.strerror}") from None
+
+
+def _spec(options: Namespace) -> Spec:
+    fields = read_fields(options.spec.read_bytes()) if options.spec else {}
+    if options.input and fields.get("inputs") is not None:
+        raise WrongCall(f"{options.spec} has inputs too; give them there or with --input")
+    flags = {"inputs": options.input, "target": options.target}
+    return validate_spec(fields | {name: value for name, value in flags.items() if value})
+
+
+def _prepare(out: Path, model: Path) -> None:
+    """Nothing of an earlier run may pass for this one's."""
+    try:
+        check_destination(model, out)
+        out.mkdir(parents=True, exist_ok=True)
+        (out / "report.json").unlink(missing_ok=True)
+        for stage in STAGES:
+            (out / "logs" / f"{stage}.log").unlink(missing_ok=True)
+            for dump in (out / "dumps").glob(f"{stage}-*"):
+                dump.unlink()
+        for folder in ("logs", "dumps"):
+            (out / folder).mkdir(exist_ok=True)
+    except OSError as error:
+        raise WrongCall(f"cannot write to {out}: {error.strerror}") from None
+    except ValueError as error:
+        raise WrongCall(error) from None
+
+
+def _save(event: Event, out: Path) -> None:
+    if isinstance(event, Logged):
+        with (out / "logs" / f"{event.stage}.log").open("a", encoding="utf-8") as log:
+            log.write(event.text)
+    elif isinstance(event, Dumped):
+        file = out / "dumps" / f"{event.stage}-{event.round}-{event.name}"
+        file.write_text(event.text, encoding="utf-8")

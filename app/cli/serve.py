@@ -1,0 +1,110 @@
+"""`modelkiln serve`: the API, with a worker beside it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import threading
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import uvicorn
+
+from app import logs, settings
+from app.api import create_app
+from app.backend import Backend
+from app.cli import worker
+from app.cli.arguments import WrongCall
+from app.keys.admin import admin_key, key_file
+from app.settings import Settings
+from app.tables import DEFAULT_POOL
+
+log = logging.getLogger(__name__)
+
+_CLOSE_STREAMS_AFTER_SECONDS = 2
+_RESTART_AFTER_SECONDS = 2
+_WORKER_GRACE_SECONDS = 15
+
+
+def run(options: Namespace) -> int:
+    loaded = settings.load(
+        Settings,
+        host=options.host,
+        port=options.port,
+        data_dir=options.data_dir,
+        concurrency=options.concurrency,
+    )
+    logs.configure(as_json=options.json)
+    # uvicorn raises the signal again once it has stopped; the worker must still be stopped then.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, _exit_quietly)
+    with _listen(loaded) as listener, Backend(loaded) as backend:
+        config = uvicorn.Config(
+            create_app(backend, admin_key(loaded)),
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=_CLOSE_STREAMS_AFTER_SECONDS,
+        )
+        with nullcontext() if options.no_worker else _own_worker(loaded, as_json=options.json):
+            _announce(loaded, listener)
+            uvicorn.Server(config).run([listener])
+    return 0
+
+
+def _exit_quietly(*_: object) -> None:
+    raise SystemExit(0)
+
+
+def _listen(loaded: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in loaded.host else socket.AF_INET
+    try:
+        listener = socket.create_server((loaded.host, loaded.port), family=family)
+    except OSError as error:
+        reason = (error.strerror or "").partition(" (while")[0]
+        raise WrongCall(f"cannot listen on {loaded.host}:{loaded.port}: {reason}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def _announce(loaded: Settings, listener: socket.socket) -> None:
+    host = f"[{loaded.host}]" if ":" in loaded.host else loaded.host
+    url = f"http://{host}:{listener.getsockname()[1]}"
+    log.info(
+        "Listening on %s, with the data in %s.",
+        url,
+        loaded.data_dir,
+        extra={"fields": {"url": url}},
+    )
+    if loaded.admin_key is None:
+        log.info("The admin key is in %s.", key_file(loaded))
+
+
+@contextmanager
+def _own_worker(loaded: Settings, *, as_json: bool) -> Iterator[None]:
+    command = [*worker.command(loaded, DEFAULT_POOL, as_json=as_json), "--with", str(os.getpid())]
+    stop = threading.Event()
+    thread = threading.Thread(target=_keep_running, args=(command, stop))
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _keep_running(command: list[str], stop: threading.Event) -> None:
+    while not stop.is_set():
+        with subprocess.Popen(command, env=worker.environment()) as process:
+            while process.poll() is None and not stop.wait(0.2):
+                pass
+            process.terminate()
+            try:
+                process.wait(_WORKER_GRACE_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+        if not stop.wait(_RESTART_AFTER_SECONDS):
+            log.warning("The worker ended with status %d; starting another.", process.returncode)

@@ -1,0 +1,174 @@
+"""Reads a form as it arrives, with its files going straight to the store's disk.
+
+Starlette's own reader would spool a model to the system's temporary folder, and would apply no
+limit until it had taken all of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Collection
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
+from urllib.parse import parse_qsl
+
+from anyio import to_thread
+from fastapi import Request
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from app.backend import Backend
+from app.blobs import Staged, Staging
+from app.problems import ApiError, invalid
+from modelkiln.contracts.parsing import MAX_SPEC_BYTES, parse_spec
+from modelkiln.contracts.spec import Spec
+
+_FILE_FIELDS = ("model", "samples")
+_BATCH_BYTES = 1024**2
+_FRAMING_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Received:
+    filename: str
+    staged: Staged
+
+
+@dataclass
+class Form:
+    files: dict[str, Received] = field(default_factory=dict)
+    spec: Spec | None = None
+    upload: str | None = None
+
+    def take_text(self, name: str, text: bytes) -> None:
+        if name == "upload":
+            self.upload = text.decode(errors="replace").strip() or None
+        elif text.strip():
+            self.spec = parse_spec(text)
+
+
+@asynccontextmanager
+async def read_form(
+    request: Request, backend: Backend, fields: Collection[str]
+) -> AsyncIterator[Form]:
+    """Any file that the store has not taken by the end of the block is removed."""
+    kind, options = parse_options_header(request.headers.get("content-type"))
+    with ExitStack() as cleanup:
+        reader = _Reader(backend, fields, cleanup)
+        if kind == b"multipart/form-data" and b"boundary" in options:
+            await reader.read_multipart(request, options[b"boundary"])
+        elif kind == b"application/x-www-form-urlencoded":
+            reader.read_encoded(await read_small_body(request))
+        elif kind:
+            raise ApiError(415, f"Send multipart/form-data with the fields {', '.join(fields)}.")
+        yield reader.form
+
+
+async def read_small_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_SPEC_BYTES:
+            raise ApiError(413, f"The body is past the limit of {MAX_SPEC_BYTES:,} bytes.")
+    return bytes(body)
+
+
+class _Reader:
+    def __init__(self, backend: Backend, fields: Collection[str], cleanup: ExitStack) -> None:
+        self._backend, self._fields, self._cleanup = backend, fields, cleanup
+        self._limit = int(backend.settings.max_upload)
+        self.form = Form()
+        self._seen: set[str] = set()
+        self._header = bytearray()
+        self._name = self._filename = ""
+        self._text = bytearray()
+        self._staging: Staging | None = None
+        self._ended = False
+
+    def read_encoded(self, body: bytes) -> None:
+        for name, value in parse_qsl(body.decode(errors="replace")):
+            self._admit(name, is_file=False)
+            self.form.take_text(name, value.encode())
+
+    async def read_multipart(self, request: Request, boundary: bytes) -> None:
+        files = sum(name in self._fields for name in _FILE_FIELDS)
+        most = files * self._limit + MAX_SPEC_BYTES + _FRAMING_BYTES
+        if int(request.headers.get("content-length", 0)) > most:
+            raise self._too_large("request")
+        batch, total = bytearray(), 0
+        try:
+            parser = MultipartParser(
+                boundary,
+                {
+                    "on_header_field": self._on_header,
+                    "on_header_value": self._on_header,
+                    "on_header_end": self._on_header_end,
+                    "on_headers_finished": self._on_part_begin,
+                    "on_part_data": self._on_data,
+                    "on_part_end": self._on_part_end,
+                    "on_end": self._on_end,
+                },
+            )
+            async for chunk in request.stream():
+                batch += chunk
+                if (total := total + len(chunk)) > most:
+                    raise self._too_large("request")
+                if len(batch) >= _BATCH_BYTES or not chunk:
+                    await to_thread.run_sync(parser.write, bytes(batch))
+                    batch.clear()
+        except FormParserError as error:
+            raise ApiError(400, f"The multipart body is malformed: {error}") from None
+        if not self._ended:
+            raise ApiError(400, "The multipart body ends before its closing boundary.")
+
+    def _on_header(self, data: bytes, start: int, end: int) -> None:
+        self._header += data[start:end]
+
+    def _on_header_end(self) -> None:
+        header, wanted = bytes(self._header), b"content-disposition"
+        self._header.clear()
+        if header.lower().startswith(wanted):
+            options = parse_options_header(header[len(wanted) :])[1]
+            self._name = options.get(b"name", b"").decode(errors="replace")
+            self._filename = options.get(b"filename", b"").decode(errors="replace")
+
+    def _on_part_begin(self) -> None:
+        self._admit(self._name, is_file=bool(self._filename))
+        if self._name in _FILE_FIELDS:
+            self._staging = Staging(self._backend.scratch.path)
+            self._cleanup.callback(self._staging.discard)
+
+    def _admit(self, name: str, *, is_file: bool) -> None:
+        if name not in self._fields:
+            raise invalid(name[:200], f"unknown field; the fields are {', '.join(self._fields)}")
+        if name in self._seen:
+            raise invalid(name, "is given twice")
+        if name in _FILE_FIELDS and not is_file:
+            raise invalid(name, f"must be a file; with curl, write -F {name}=@PATH")
+        self._seen.add(name)
+
+    def _on_data(self, data: bytes, start: int, end: int) -> None:
+        if self._staging is None:
+            self._text += data[start:end]
+            if len(self._text) > MAX_SPEC_BYTES:
+                raise invalid(self._name, f"is past the limit of {MAX_SPEC_BYTES:,} bytes")
+        elif self._staging.size + end - start > self._limit:
+            raise self._too_large(self._name)
+        else:
+            self._staging.write(data[start:end])
+
+    def _on_part_end(self) -> None:
+        if self._staging is None:
+            self.form.take_text(self._name, bytes(self._text))
+        else:
+            printable = "".join(filter(str.isprintable, PureWindowsPath(self._filename).name))
+            self.form.files[self._name] = Received(printable[:255], self._staging.finish())
+        self._name, self._filename, self._staging = "", "", None
+        self._text.clear()
+
+    def _on_end(self) -> None:
+        self._ended = True
+
+    def _too_large(self, what: str) -> ApiError:
+        limit = f"{self._limit:,} bytes a file (MODELKILN_MAX_UPLOAD)"
+        return ApiError(413, f"The {what} is past the limit of {limit}.")

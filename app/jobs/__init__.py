@@ -1,0 +1,1 @@
+"""Conversions: submitting, following and recording them."""

@@ -1,0 +1,127 @@
+"""/v1/jobs: the jobs themselves."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from anyio import to_thread
+from fastapi import APIRouter, Header, Query, Request, Response
+
+from app import tables, waiting
+from app.backend import Backend
+from app.dependencies import TheBackend
+from app.forms import read_form, read_small_body
+from app.jobs import service
+from app.jobs.schemas import UNFINISHED, Job, JobFilter, JobPage, JobSummary
+from app.keys.callers import TheCaller
+from app.openapi import FILE, multipart_body
+from app.problems import documented, invalid
+from modelkiln.contracts.parsing import read_fields, validate_spec
+from modelkiln.contracts.spec import Spec
+
+router = APIRouter(prefix="/jobs", tags=["jobs"])
+
+IdempotencyKey = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key",
+        min_length=1,
+        max_length=255,
+        description="A repeat of the request with the same key gives the same job.",
+    ),
+]
+_FORM = {
+    "model": FILE | {"description": "TorchScript, .pt2 or ONNX."},
+    "upload": {"type": "string", "description": "The id of an upload, in place of `model`."},
+    "spec": {"type": "string", "description": "A Spec, as JSON text."},
+    "samples": FILE | {"description": "Real inputs to test with, as an .npz file."},
+}
+_OPTIONAL_SPEC = {
+    "requestBody": {
+        "required": False,
+        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Spec"}}},
+    }
+}
+
+
+@router.post(
+    "",
+    status_code=202,
+    responses=documented(400, 413, 415, 503),
+    openapi_extra=multipart_body("JobForm", _FORM),
+)
+async def create_job(
+    request: Request,
+    response: Response,
+    backend: TheBackend,
+    caller: TheCaller,
+    key: IdempotencyKey = None,
+) -> Job:
+    """Convert a model. The job waits in the queue until a worker takes it."""
+    async with read_form(request, backend, _FORM) as form:
+        model = form.files.get("model") or form.upload
+        if model is None or (form.upload and "model" in form.files):
+            raise invalid("model", "send either a `model` file or the id of an `upload`")
+        submission = service.Submission(
+            caller.project, model, form.spec or Spec(), form.files.get("samples"), key
+        )
+        return _accepted(await to_thread.run_sync(service.submit, backend, submission), response)
+
+
+@router.get("")
+def list_jobs(wanted: Annotated[JobFilter, Query()], backend: TheBackend) -> JobPage:
+    """Jobs, newest first."""
+    jobs, cursor = service.page(backend, wanted)
+    return JobPage(items=[JobSummary.model_validate(job) for job in jobs], next=cursor)
+
+
+@router.get("/{job_id}", responses=documented(404))
+async def get_job(job_id: str, backend: TheBackend, wait: waiting.Wait = 0) -> Job:
+    """The job, with its report once it has ended. `wait` holds the reply until then."""
+    job = await waiting.until(
+        lambda: service.get(backend, job_id), lambda job: job.status not in UNFINISHED, wait
+    )
+    return Job.model_validate(job)
+
+
+@router.post("/{job_id}/cancel", responses=documented(404, 409))
+def cancel_job(job_id: str, backend: TheBackend) -> Job:
+    """Cancel a job. A queued one ends at once, and a running one within seconds."""
+    return Job.model_validate(service.cancel(backend, job_id))
+
+
+@router.post(
+    "/{job_id}/retry", status_code=202, responses=documented(404, 413), openapi_extra=_OPTIONAL_SPEC
+)
+async def retry_job(
+    job_id: str,
+    request: Request,
+    response: Response,
+    backend: TheBackend,
+    key: IdempotencyKey = None,
+) -> Job:
+    """Make a new job from the same upload and samples. A spec in the body replaces the old one."""
+    spec = await _new_spec(request, backend)
+    return _accepted(await to_thread.run_sync(service.retry, backend, job_id, spec, key), response)
+
+
+@router.delete("/{job_id}", status_code=204, responses=documented(404))
+def delete_job(job_id: str, backend: TheBackend) -> None:
+    """Delete a job with its logs, dumps and artifacts. A running one is stopped."""
+    service.delete(backend, job_id)
+
+
+async def _new_spec(request: Request, backend: Backend) -> Spec | None:
+    """The body itself, or its field `spec` as when submitting."""
+    if "form" in request.headers.get("content-type", ""):
+        async with read_form(request, backend, ["spec"]) as form:
+            return form.spec
+    body = await read_small_body(request)
+    fields = read_fields(body) if body.strip() else {}
+    fields = fields["spec"] if fields.keys() == {"spec"} else fields
+    return validate_spec(fields) if fields else None
+
+
+def _accepted(job: tables.Job, response: Response) -> Job:
+    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    return Job.model_validate(job)

@@ -1,0 +1,69 @@
+"""A job as the API shows it."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+
+from modelkiln.contracts.report import Report, StageName
+from modelkiln.contracts.spec import Spec, Text
+
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+UNFINISHED = ("queued", "running")
+
+
+class JobSummary(BaseModel):
+    """A job without its report."""
+
+    model_config = ConfigDict(from_attributes=True)
+
+    id: str
+    project: str
+    name: str = Field(description="The spec's name, or else the file's.")
+    status: Status
+    stage: StageName | None = Field(description="The stage that is running, or that ran last.")
+    target: str
+    failure_code: str | None
+    upload_id: str
+    spec: Spec
+    attempt: int = Field(description="How many times a worker has taken it.")
+    cancel_requested: bool
+    retry_of: str | None
+    created_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+
+
+class Job(JobSummary):
+    """One conversion."""
+
+    report: Report | None = Field(description="There once the job has ended.")
+
+
+class JobPage(BaseModel):
+    items: list[JobSummary]
+    next: str | None = Field(description="Pass it as `cursor` for the next page.")
+
+
+class JobFilter(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    status: list[Status] = Field([], description="Any of these.")
+    target: Text | None = None
+    name: Text | None = Field(None, description="Part of the name, in either case.")
+    label: list[Text] = Field([], max_length=64, description="KEY or KEY=VALUE; all must match.")
+    failure_code: Text | None = None
+    upload: Text | None = None
+    created_after: AwareDatetime | None = None
+    created_before: AwareDatetime | None = None
+    cursor: Text | None = Field(None, pattern="^[0-9a-f]{24}$")
+    limit: int = Field(50, ge=1, le=500)
+
+
+class DumpEntry(BaseModel):
+    """One dump that can be fetched."""
+
+    name: str
+    round: int

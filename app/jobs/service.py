@@ -1,0 +1,167 @@
+"""The caller's side of a job: submitting, listing, cancelling and deleting."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from datetime import UTC
+
+from sqlalchemy import exists, select
+from sqlalchemy.orm import Session, defer
+
+from app.backend import Backend
+from app.forms import Received
+from app.jobs import attempts, history
+from app.jobs.schemas import UNFINISHED, JobFilter
+from app.problems import ApiError, invalid
+from app.tables import ArtifactFile, Job, Label, Upload, now
+from app.uploads import service as uploads
+from modelkiln.contracts.spec import Spec
+
+
+@dataclass(frozen=True)
+class Submission:
+    project: str
+    model: Received | str
+    """A file, or the id of an upload."""
+    spec: Spec
+    samples: Received | str | None = None
+    """A file, or the SHA-256 of one that an earlier job has."""
+    idempotency_key: str | None = None
+    retry_of: str | None = None
+
+    def digest(self) -> str:
+        files = [
+            f.staged.sha256 if isinstance(f, Received) else f for f in (self.model, self.samples)
+        ]
+        parts = [*files, self.retry_of, self.spec.model_dump(mode="json", exclude_defaults=True)]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def submit(backend: Backend, submission: Submission) -> Job:
+    project, model, samples = submission.project, submission.model, submission.samples
+    with backend.database.writing() as session:
+        if earlier := _earlier(session, submission):
+            return earlier
+        if isinstance(model, Received):
+            upload = uploads.add(backend, session, project, model, standalone=False)
+        elif (found := session.get(Upload, model, with_for_update=True)) is not None:
+            upload = found
+        else:
+            raise invalid("upload", "there is no upload with this id")
+        if isinstance(samples, Received):
+            samples = backend.blobs.keep(session, samples.staged)
+        spec = submission.spec
+        job = Job(
+            project=project,
+            status="queued",
+            sent_at=now(),
+            upload_id=upload.id,
+            samples=samples,
+            spec=spec.model_dump(mode="json", exclude_unset=True),
+            name=spec.name or upload.filename,
+            target=spec.target,
+            retry_of=submission.retry_of,
+            idempotency_key=submission.idempotency_key,
+            request_digest=submission.digest(),
+        )
+        session.add(job)
+        session.flush()
+        for key, value in spec.labels.items():
+            session.add(Label(project=project, job_id=job.id, key=key, value=value))
+        history.add_status(session, job)
+    backend.doorbell.ring(job)
+    return job
+
+
+def _earlier(session: Session, submission: Submission) -> Job | None:
+    if submission.idempotency_key is None:
+        return None
+    same_key = select(Job).filter_by(
+        project=submission.project, idempotency_key=submission.idempotency_key
+    )
+    job = session.scalar(same_key)
+    if job is not None and job.request_digest != submission.digest():
+        raise invalid("Idempotency-Key", f"was used for job {job.id}, with another model or spec")
+    return job
+
+
+def retry(backend: Backend, job_id: str, spec: Spec | None, idempotency_key: str | None) -> Job:
+    old = get(backend, job_id)
+    spec = spec or Spec.model_validate(old.spec)
+    again = Submission(old.project, old.upload_id, spec, old.samples, idempotency_key, old.id)
+    return submit(backend, again)
+
+
+def find(session: Session, job_id: str, *, lock: bool = False) -> Job:
+    if (job := session.get(Job, job_id, with_for_update=lock or None)) is None:
+        raise ApiError(404, "There is no such job.")
+    return job
+
+
+def get(backend: Backend, job_id: str) -> Job:
+    with backend.database.reading() as session:
+        return find(session, job_id)
+
+
+def page(backend: Backend, wanted: JobFilter) -> tuple[list[Job], str | None]:
+    query = select(Job).options(defer(Job.report)).order_by(Job.id.desc())
+    equal = {
+        "target": wanted.target,
+        "failure_code": wanted.failure_code,
+        "upload_id": wanted.upload,
+    }
+    query = query.filter_by(**{column: value for column, value in equal.items() if value})
+    if wanted.status:
+        query = query.where(Job.status.in_(wanted.status))
+    if wanted.name:
+        query = query.where(Job.name.icontains(wanted.name, autoescape=True))
+    if wanted.created_after:
+        query = query.where(Job.created_at > wanted.created_after.astimezone(UTC))
+    if wanted.created_before:
+        query = query.where(Job.created_at < wanted.created_before.astimezone(UTC))
+    if wanted.cursor:
+        query = query.where(Job.id < wanted.cursor)
+    for key, has_value, value in (label.partition("=") for label in wanted.label):
+        labelled = exists().where(Label.job_id == Job.id, Label.key == key)
+        query = query.where(labelled.where(Label.value == value) if has_value else labelled)
+    with backend.database.reading() as session:
+        jobs = list(session.scalars(query.limit(wanted.limit + 1)))
+    more = len(jobs) > wanted.limit
+    return jobs[: wanted.limit], jobs[wanted.limit - 1].id if more else None
+
+
+def cancel(backend: Backend, job_id: str) -> Job:
+    with backend.database.writing() as session:
+        job = find(session, job_id, lock=True)
+        if job.status not in (*UNFINISHED, "cancelled"):
+            raise ApiError(409, f"The job has already {job.status}.")
+        job.cancel_requested = True
+        if job.status == "queued":
+            attempts.give_up(session, job, None)
+    return job
+
+
+def delete(backend: Backend, job_id: str) -> None:
+    """A worker that has the job loses its lease, and so stops."""
+    with backend.database.writing() as session:
+        job = find(session, job_id, lock=True)
+        upload = uploads.find(session, job.upload_id)
+        artifacts = session.scalars(select(ArtifactFile.sha256).filter_by(job_id=job.id))
+        blobs = {job.samples, upload.sha256, *artifacts}
+        session.delete(job)
+        session.flush()
+        if not upload.standalone and not uploads.has_jobs(session, upload):
+            session.delete(upload)
+    backend.remove_unused_blobs(blobs)
+
+
+def artifact(backend: Backend, job_id: str, name: str) -> ArtifactFile:
+    with backend.database.reading() as session:
+        job = find(session, job_id)
+        files = {f.name: f for f in session.scalars(select(ArtifactFile).filter_by(job_id=job.id))}
+    if name not in files:
+        has = ", ".join(files) or "none"
+        raise ApiError(404, f"The job ({job.status}) has no such artifact. It has: {has}.")
+    return files[name]

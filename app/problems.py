@@ -1,0 +1,91 @@
+"""Errors as RFC 9457 problem documents."""
+
+from __future__ import annotations
+
+import errno
+import logging
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, Field
+from sqlalchemy.exc import OperationalError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from modelkiln.contracts.parsing import FieldError, SpecError, field_errors
+
+log = logging.getLogger(__name__)
+
+MEDIA_TYPE = "application/problem+json"
+
+
+class Problem(BaseModel):
+    """An error, as RFC 9457 describes."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    errors: list[FieldError] | None = Field(None, description="On a 422: the fields at fault.")
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        detail: str,
+        errors: Sequence[FieldError] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(detail)
+        self.status, self.detail, self.errors, self.headers = status, detail, errors, headers
+
+
+def invalid(field: str, message: str) -> ApiError:
+    return ApiError(422, f"{field}: {message}", [FieldError(field=field, message=message)])
+
+
+def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    return {s: {"description": HTTPStatus(s).phrase, "content": content} for s in statuses}
+
+
+def install(app: FastAPI) -> None:
+    expected = (ApiError, SpecError, RequestValidationError, HTTPException, ClientDisconnect)
+    for kind in (*expected, OperationalError, OSError, Exception):
+        app.add_exception_handler(kind, _respond)
+
+
+async def _respond(_request: Request, exception: Exception) -> JSONResponse:
+    error = _as_api_error(exception)
+    problem = Problem(
+        title=HTTPStatus(error.status).phrase,
+        status=error.status,
+        detail=error.detail,
+        errors=None if error.errors is None else list(error.errors),
+    )
+    content = problem.model_dump(exclude_none=True)
+    return JSONResponse(content, error.status, error.headers, MEDIA_TYPE)
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestValidationError):
+        error = SpecError(field_errors([{**e, "loc": e["loc"][1:]} for e in error.errors()]))
+    if isinstance(error, SpecError):
+        return ApiError(422, str(error), error.errors)
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, error.detail, headers=error.headers)
+    if isinstance(error, ClientDisconnect):
+        return ApiError(400, "The request was cut short.")
+    log.error("A request failed.", exc_info=error)
+    if isinstance(error, OperationalError):
+        return ApiError(503, "The database is not available.", headers={"Retry-After": "10"})
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ApiError(503, "The service's disk is full.", headers={"Retry-After": "60"})
+    return ApiError(500, "The service failed. Its log has the cause.")

@@ -1,0 +1,78 @@
+"""Finds the work whose worker or whose message was lost."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+
+from sqlalchemy import ColumnElement, or_, select
+
+from app.backend import Backend
+from app.jobs import attempts
+from app.leases import Row
+from app.tables import Job, Upload, now
+from app.uploads import inspections
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+
+log = logging.getLogger(__name__)
+
+MAX_LOSSES = 3
+_SWEEP_SECONDS = 1
+_SEND_AGAIN_AFTER = timedelta(seconds=5)
+_MOST_SENT_AT_ONCE = 32
+_WORKER_LOST = Refusal(
+    Code.WORKER_LOST,
+    f"The worker died or stopped answering {MAX_LOSSES} times while it had this model.",
+    "See the worker's own log, and the kernel's for a lack of memory. Then retry the job.",
+)
+
+
+def recover_lost_workers(backend: Backend) -> None:
+    with backend.database.reading() as session:  # most sweeps find nothing, and take no lock
+        if not any(session.scalar(select(t.id).where(_expired(t)).limit(1)) for t in (Job, Upload)):
+            return
+    with backend.database.writing() as session:
+        jobs = session.scalars(select(Job).where(_expired(Job)).with_for_update()).all()
+        uploads = session.scalars(select(Upload).where(_expired(Upload)).with_for_update()).all()
+        for row in (*jobs, *uploads):
+            row.losses += 1
+            log.warning("%s lost its worker (%d of %d).", row.id, row.losses, MAX_LOSSES)
+        for job in jobs:
+            attempts.give_up(session, job, _WORKER_LOST if job.losses >= MAX_LOSSES else None)
+        for upload in uploads:
+            inspections.give_up(upload, _WORKER_LOST if upload.losses >= MAX_LOSSES else None)
+
+
+def _expired(table: type[Row]) -> ColumnElement[bool]:
+    return (table.status == "running") & (table.lease_ends_at < now())
+
+
+def send_again(backend: Backend, table: type[Row], *conditions: ColumnElement[bool]) -> None:
+    """Only an idle worker calls this: while all are busy, a waiting message is not a lost one."""
+    unanswered = or_(table.sent_at.is_(None), table.sent_at < now() - _SEND_AGAIN_AFTER)
+    waiting = select(table).where(table.status == "queued", unanswered, *conditions)
+    waiting = waiting.order_by(table.id).limit(_MOST_SENT_AT_ONCE)
+    with backend.database.reading() as session:
+        if session.scalar(waiting) is None:
+            return
+    with backend.database.writing() as session:
+        rows = session.scalars(waiting.with_for_update()).all()
+        for row in rows:
+            row.sent_at = now()
+    for row in rows:
+        backend.doorbell.ring(row)
+
+
+def sweep_until(stop: threading.Event, backend: Backend, *more: Callable[[], None]) -> None:
+    while not stop.is_set():
+        try:
+            recover_lost_workers(backend)
+            backend.scratch.remove_abandoned()
+            for step in more:
+                step()
+        except Exception:
+            log.exception("The sweep failed; it will run again.")
+        stop.wait(_SWEEP_SECONDS)

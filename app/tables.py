@@ -1,0 +1,190 @@
+"""The database's tables. Any change here needs a revision in migrations/."""
+
+from __future__ import annotations
+
+import secrets
+import time
+import zlib
+from datetime import UTC, datetime
+from typing import Any, ClassVar
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    DateTime,
+    Dialect,
+    ForeignKey,
+    Index,
+    LargeBinary,
+    MetaData,
+    TypeDecorator,
+    UniqueConstraint,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+DEFAULT_PROJECT = "default"
+DEFAULT_POOL = "default"
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def new_id() -> str:
+    """Ids sort by time, so they serve as the cursor of a list."""
+    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(5)}"
+
+
+class UtcTime(TypeDecorator[datetime]):
+    """SQLite drops the time zone."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+class CompressedText(TypeDecorator[str]):
+    impl = LargeBinary
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> bytes | None:
+        return None if value is None else zlib.compress(value.encode(), 3)
+
+    def process_result_value(self, value: bytes | None, dialect: Dialect) -> str | None:
+        return None if value is None else zlib.decompress(value).decode()
+
+
+class Table(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        }
+    )
+    type_annotation_map: ClassVar = {datetime: UtcTime, dict[str, Any]: JSON(none_as_null=True)}
+
+
+class Project(Table):
+    __tablename__ = "projects"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+
+
+class Blob(Table):
+    """A file in the store. Projects share it, and reach it only through rows of their own."""
+
+    __tablename__ = "blobs"
+
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+    size: Mapped[int] = mapped_column(BigInteger)
+
+
+class InProject(Table):
+    __abstract__ = True
+
+    project: Mapped[str] = mapped_column(ForeignKey("projects.name"))
+
+
+class Work(InProject):
+    """A row that a worker claims with a lease."""
+
+    __abstract__ = True
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
+    status: Mapped[str]
+    attempt: Mapped[int] = mapped_column(default=0)
+    """Counts claims. A worker's writes are taken only while this is the number that it claimed."""
+    losses: Mapped[int] = mapped_column(default=0)
+    """Counts the claims whose lease ran out."""
+    lease_ends_at: Mapped[datetime | None]
+    sent_at: Mapped[datetime | None]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+
+
+class Upload(Work):
+    __tablename__ = "uploads"
+    __table_args__ = (Index(None, "status", "id"),)
+
+    filename: Mapped[str]
+    sha256: Mapped[str | None] = mapped_column(ForeignKey("blobs.sha256"), index=True)
+    """None while the file is still on its way. Its jobs wait until then."""
+    size: Mapped[int | None] = mapped_column(BigInteger)
+    standalone: Mapped[bool]
+    """False if it came with a job, in which case it goes with its last job."""
+    inspection: Mapped[dict[str, Any] | None]
+
+
+class Job(Work):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        Index(None, "status", "id"),
+        Index(None, "project", "id"),
+        UniqueConstraint("project", "idempotency_key"),
+    )
+
+    upload_id: Mapped[str] = mapped_column(ForeignKey("uploads.id"), index=True)
+    samples: Mapped[str | None] = mapped_column(ForeignKey("blobs.sha256"), index=True)
+    spec: Mapped[dict[str, Any]]
+    name: Mapped[str]
+    target: Mapped[str]
+    pool: Mapped[str] = mapped_column(default=DEFAULT_POOL)
+    retry_of: Mapped[str | None]
+    idempotency_key: Mapped[str | None]
+    request_digest: Mapped[str]
+    stage: Mapped[str | None]
+    cancel_requested: Mapped[bool] = mapped_column(default=False)
+    last_event: Mapped[int] = mapped_column(default=0)
+    report: Mapped[dict[str, Any] | None]
+    failure_code: Mapped[str | None]
+    started_at: Mapped[datetime | None]
+    ended_at: Mapped[datetime | None]
+
+
+class OfJob(InProject):
+    __abstract__ = True
+
+    job_id: Mapped[str] = mapped_column(
+        ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True, sort_order=-1
+    )
+
+
+class Label(OfJob):
+    __tablename__ = "labels"
+    __table_args__ = (Index(None, "key", "value"),)
+
+    key: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str]
+
+
+class JobEvent(OfJob):
+    """One step of a job. A stage's log is its rows of the type `log`, in order."""
+
+    __tablename__ = "events"
+
+    number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    attempt: Mapped[int]
+    type: Mapped[str]
+    stage: Mapped[str | None]
+    data: Mapped[str] = mapped_column(CompressedText)
+    created_at: Mapped[datetime] = mapped_column(default=now)
+
+
+class Dump(OfJob):
+    __tablename__ = "dumps"
+
+    attempt: Mapped[int] = mapped_column(primary_key=True)
+    stage: Mapped[str] = mapped_column(primary_key=True)
+    name: Mapped[str] = mapped_column(primary_key=True)
+    round: Mapped[int] = mapped_column(primary_key=True)
+    text: Mapped[str] = mapped_column(CompressedText, deferred=True)
+
+
+class ArtifactFile(OfJob):
+    __tablename__ = "artifacts"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)

@@ -1,0 +1,1 @@
+"""Models that are stored, and inspected, apart from any job."""

@@ -1,0 +1,30 @@
+"""The worker's side of an upload."""
+
+from __future__ import annotations
+
+from app.backend import Backend
+from app.leases import Lease, requeue
+from app.tables import Upload
+from modelkiln.contracts.report import Inspection
+from modelkiln.diagnose.refusal import Refusal
+
+
+def claim(backend: Backend, upload_id: str) -> tuple[Lease[Upload], Upload] | None:
+    with backend.database.writing() as session:
+        upload = session.get(Upload, upload_id, with_for_update=True)
+        if upload is None or upload.status != "queued" or upload.sha256 is None:
+            return None
+        return Lease.take(backend, upload), upload
+
+
+def end(upload: Upload, inspection: Inspection) -> None:
+    upload.status = "failed" if inspection.failure else "succeeded"
+    upload.inspection, upload.lease_ends_at = inspection.model_dump(mode="json"), None
+
+
+def give_up(upload: Upload, final: Refusal | None) -> None:
+    """Ends an attempt that has no result: for good with `final`, else for another to be made."""
+    if final:
+        end(upload, Inspection(failure=final.at("inspect")))
+    else:
+        requeue(upload)

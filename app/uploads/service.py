@@ -1,0 +1,69 @@
+"""Storing, finding and deleting uploads."""
+
+from __future__ import annotations
+
+from sqlalchemy import exists, select
+from sqlalchemy.orm import Session
+
+from app.backend import Backend
+from app.forms import Received
+from app.problems import ApiError
+from app.tables import Job, Upload, now
+
+_NOT_INSPECTED = "stored"
+
+
+def add(
+    backend: Backend, session: Session, project: str, model: Received, *, standalone: bool
+) -> Upload:
+    """One that came with a job is inspected only if somebody asks, since the job does that too."""
+    upload = Upload(
+        project=project,
+        filename=model.filename,
+        sha256=backend.blobs.keep(session, model.staged),
+        size=model.staged.size,
+        standalone=standalone,
+        status="queued" if standalone else _NOT_INSPECTED,
+        sent_at=now(),
+    )
+    session.add(upload)
+    session.flush()
+    return upload
+
+
+def create(backend: Backend, project: str, model: Received) -> Upload:
+    with backend.database.writing() as session:
+        upload = add(backend, session, project, model, standalone=True)
+    backend.doorbell.ring(upload)
+    return upload
+
+
+def find(session: Session, upload_id: str) -> Upload:
+    if (upload := session.get(Upload, upload_id)) is None:
+        raise ApiError(404, "There is no such upload.")
+    return upload
+
+
+def inspected(backend: Backend, upload_id: str) -> Upload:
+    """The upload, with its inspection done or under way."""
+    with backend.database.reading() as session:
+        if (upload := find(session, upload_id)).status != _NOT_INSPECTED:
+            return upload
+    with backend.database.writing() as session:
+        if (upload := find(session, upload_id)).status == _NOT_INSPECTED:
+            upload.status, upload.sent_at = "queued", now()
+    backend.doorbell.ring(upload)
+    return upload
+
+
+def has_jobs(session: Session, upload: Upload) -> bool:
+    return bool(session.scalar(select(exists().where(Job.upload_id == upload.id))))
+
+
+def delete(backend: Backend, upload_id: str) -> None:
+    with backend.database.writing() as session:
+        upload = find(session, upload_id)
+        if has_jobs(session, upload):
+            raise ApiError(409, "Jobs still use this upload. Delete them first.")
+        session.delete(upload)
+    backend.remove_unused_blobs({upload.sha256})

@@ -1,0 +1,7 @@
+"""Turns a PyTorch or ONNX model into verified artifacts, or a report that says why not."""
+
+from modelkiln.contracts.report import Report
+from modelkiln.contracts.spec import Input, Spec
+from modelkiln.converter import Converter, Limits
+
+__all__ = ["Converter", "Input", "Limits", "Report", "Spec"]

@@ -1,0 +1,1 @@
+"""What an upload is, read without running it."""

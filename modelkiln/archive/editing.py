@@ -1,0 +1,19 @@
+"""Writes a copy of an archive with some members replaced."""
+
+from __future__ import annotations
+
+import shutil
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def copy_with(archive: zipfile.ZipFile, replaced: Mapping[str, bytes], destination: Path) -> Path:
+    with zipfile.ZipFile(destination, "w") as copy:
+        for info in archive.infolist():
+            if info.filename in replaced:
+                copy.writestr(info.filename, replaced[info.filename])
+                continue
+            with archive.open(info) as old, copy.open(info.filename, "w", force_zip64=True) as new:
+                shutil.copyfileobj(old, new, 1024 * 1024)
+    return destination

@@ -1,0 +1,191 @@
+"""What a job found and made."""
+
+from __future__ import annotations
+
+from typing import Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+from modelkiln.contracts.spec import Input
+
+StageName = Literal["inspect", "export", "optimize", "verify", "build", "validate"]
+StageStatus = Literal["succeeded", "failed", "skipped"]
+ModelKind = Literal["torchscript", "onnx", "pt2"]
+
+STAGES: tuple[StageName, ...] = get_args(StageName)
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Location(Frozen):
+    """A place in the user's own code."""
+
+    file: str | None = None
+    line: int | None = None
+    module: str | None = Field(None, description="The path of the submodule, such as head.filter.")
+    source: str | None = Field(None, description="The line's text. A trace does not keep it.")
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else self.module or ""
+
+
+class Finding(Frozen):
+    """A warning or a repair."""
+
+    code: str
+    summary: str
+    location: Location = Location()
+
+
+class Failure(Frozen):
+    """Why the job failed, and what to do about it."""
+
+    code: str
+    stage: StageName
+    cause: str
+    hints: list[str]
+    op: str | None = None
+    location: Location | None = None
+    detail: str | None = Field(None, description="The original error text, shortened.")
+
+
+class Stage(Frozen):
+    """A stage's last status, and its time over all rounds."""
+
+    name: StageName
+    status: StageStatus
+    reason: str | None = Field(None, description="Why it was skipped.")
+    seconds: float = 0
+    dumps: list[str] = []
+
+
+class Output(Frozen):
+    """One result of the model, as the ONNX file returns it."""
+
+    name: str
+    dtype: str
+    shape: list[int] | None = Field(None, description="At the usual input shapes.")
+
+
+class Artifact(Frozen):
+    name: str
+    bytes: int
+    sha256: str
+
+
+class Engine(Frozen):
+    """What can load the engine, and whether it has run."""
+
+    runtime: Literal["tensorrt", "tensorrt-rtx"]
+    version: str
+    executed: bool = Field(description="True only if it ran on a GPU and agreed with the model.")
+    gpu: str | None = Field(None, description="The GPU of the machine that built it.")
+
+
+class Parameter(Frozen):
+    """One argument of the model."""
+
+    name: str
+    type: str
+    required: bool = True
+
+
+class ModelInfo(Frozen):
+    """What the upload is."""
+
+    kind: ModelKind
+    traced: bool | None = Field(None, description="For TorchScript: whether it is a trace.")
+    opset: int | None = None
+    producer: str | None = None
+    signature: list[Parameter]
+    returns: str
+    parameters: int = Field(description="The number of values in its weights.")
+    operators: dict[str, int]
+
+
+class Attempt(Frozen):
+    """One candidate graph, and why it lost if it did."""
+
+    round: int
+    route: str
+    optimized: bool
+    lost: str | None = None
+
+
+class TrialResult(Frozen):
+    """One comparison with the model."""
+
+    label: str
+    shapes: dict[str, list[int]]
+    max_error: float = Field(description="The largest absolute difference in a float output.")
+    tolerance_used: float = Field(description="The largest difference as a share of its bound.")
+
+
+class AppliedTolerance(Frozen):
+    """Floats agreed within `rtol * |value| + max(atol, atol_of_max * the output's largest)`."""
+
+    rtol: float
+    atol: float
+    atol_of_max: float
+
+
+class Check(Frozen):
+    """A comparison that ran to its end and passed."""
+
+    stage: StageName
+    runner: str
+    tolerance: AppliedTolerance
+    trials: list[TrialResult]
+    ties: int = Field(0, description="Integers that differed because of a near tie.")
+
+
+class Report(Frozen):
+    """The outcome of a conversion."""
+
+    version: Literal[1] = 1
+    status: Literal["succeeded", "failed", "cancelled"] = "failed"
+    stages: list[Stage] = [
+        Stage(name=name, status="skipped", reason="The job ended before this stage.")
+        for name in STAGES
+    ]
+    model: ModelInfo | None = None
+    inputs: list[Input] = []
+    outputs: list[Output] = []
+    artifacts: list[Artifact] = []
+    engine: Engine | None = None
+    attempts: list[Attempt] = []
+    checks: list[Check] = []
+    repairs: list[Finding] = []
+    warnings: list[Finding] = []
+    failure: Failure | None = None
+    versions: dict[str, str] = {}
+
+    def stage(self, name: StageName) -> Stage:
+        return self.stages[STAGES.index(name)]
+
+    def with_stage(self, name: StageName, **changes: object) -> Report:
+        stages = [s.model_copy(update=changes) if s.name == name else s for s in self.stages]
+        return self.model_copy(update={"stages": stages})
+
+    def failed(self, failure: Failure) -> Report:
+        report = self.with_stage(failure.stage, status="failed", reason=None)
+        return report.model_copy(update={"status": "failed", "failure": failure})
+
+    def cancelled(self, during: StageName | None = None) -> Report:
+        report = self.model_copy(update={"status": "cancelled", "failure": None})
+        if during is None:
+            return report
+        return report.with_stage(during, status="skipped", reason="Cancelled while it ran.")
+
+
+class Inspection(Frozen):
+    """What an upload is, found without converting it."""
+
+    model: ModelInfo | None = None
+    suggested_spec: dict[str, JsonValue] | None = Field(
+        None, description="A spec to edit. A null is something that the upload does not tell."
+    )
+    warnings: list[Finding] = []
+    failure: Failure | None = None

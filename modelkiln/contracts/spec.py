@@ -1,0 +1,211 @@
+"""What the user asks for."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StrictBool,
+    StrictInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+DType = Literal[
+    "float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"
+]  # fmt: skip
+TargetName = Literal["tensorrt", "onnx"]
+
+MAX_ELEMENTS = 2**31 - 1
+OLDEST_OPSET = 9
+NEWEST_OPSET = 24
+
+_INTEGER_LIMITS = {
+    "bool": (0, 1),
+    "uint8": (0, 255),
+    **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
+}
+_FLOAT_LIMITS = {"float16": 65504.0, "float32": 3.4e38, "float64": 1e300}
+_NOT_BUILT = {"target": ("executorch", "dlc"), "precision": ("fp16", "bf16", "int8")}
+
+
+def _printable(text: str) -> str:
+    if any(ord(character) < 32 or ord(character) == 127 for character in text):
+        raise ValueError("must not contain control characters")
+    return text
+
+
+Name = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_printable)]
+Text = Annotated[str, Field(max_length=1024), AfterValidator(_printable)]
+Shape = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(max_length=32)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+
+
+def field_error(field: str, message: str) -> PydanticCustomError:
+    """An error from a check of several fields, laid at the one that the user should change."""
+    return PydanticCustomError("spec", "{message}", {"field": field, "message": message})
+
+
+class _Closed(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_fields(cls, data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                nearest = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0)
+                raise field_error(str(key), f"unknown field; did you mean '{nearest[0]}'?")
+        return data
+
+
+class Input(_Closed):
+    """One tensor that the model takes."""
+
+    name: Name = Field(description="The ONNX input's name. `a.0` and `a.key` are parts of `a`.")
+    shape: Shape = Field(description="The usual shape, which the engine is tuned for.")
+    dtype: DType | None = Field(None, description="Default: what the upload says, else float32.")
+    min_shape: Shape | None = None
+    max_shape: Shape | None = None
+    axes: list[Name | None] | None = Field(None, description="A name or null for each axis.")
+    low: StrictInt | Number | None = Field(None, description="The least random test value.")
+    high: StrictInt | Number | None = Field(None, description="The greatest random test value.")
+
+    @property
+    def smallest(self) -> list[int]:
+        return self.shape if self.min_shape is None else self.min_shape
+
+    @property
+    def largest(self) -> list[int]:
+        return self.shape if self.max_shape is None else self.max_shape
+
+    @property
+    def element_type(self) -> DType:
+        return self.dtype or "float32"
+
+    @property
+    def integer_bounds(self) -> tuple[int, int]:
+        return int(self.low or 0), 1 if self.high is None else int(self.high)
+
+    @model_validator(mode="after")
+    def _check_shapes(self) -> Self:
+        for field in ("min_shape", "max_shape", "axes"):
+            value = getattr(self, field)
+            if value is not None and len(value) != len(self.shape):
+                raise field_error(field, f"has {len(value)} axes, but shape has {len(self.shape)}")
+        for axis, (least, usual, most) in enumerate(self.ranges()):
+            if least > usual:
+                raise field_error("min_shape", f"axis {axis} is {least}, above shape's {usual}")
+            if most < usual:
+                raise field_error("max_shape", f"axis {axis} is {most}, below shape's {usual}")
+        if max([math.prod(self.largest), *self.largest]) > MAX_ELEMENTS:
+            field = "shape" if self.max_shape is None else "max_shape"
+            raise field_error(field, f"is past the limit of {MAX_ELEMENTS:,} elements")
+        return self
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.low is not None and self.high is not None and self.low > self.high:
+            raise field_error("low", f"is {self.low}, above high ({self.high})")
+        given = {"low": self.low, "high": self.high}
+        if self.dtype in _INTEGER_LIMITS:
+            least, most = _INTEGER_LIMITS[self.dtype]
+            for field, value in given.items():
+                if value is not None and (value != int(value) or not least <= value <= most):
+                    raise field_error(field, f"{value} is not a value of type {self.dtype}")
+            if self.integer_bounds[0] > self.integer_bounds[1]:
+                raise field_error("high" if self.high is None else "low", "give both low and high")
+            return self
+        # With no dtype the upload may yet make this an integer, for which one bound is enough.
+        if (self.low is None) != (self.high is None) and (self.dtype or self.high is None):
+            raise field_error("high" if self.high is None else "low", "give both low and high")
+        for field, value in given.items():
+            if value is not None and abs(value) > _FLOAT_LIMITS[self.element_type]:
+                raise field_error(field, f"{value} is not a value of type {self.element_type}")
+        return self
+
+    def ranges(self) -> list[tuple[int, int, int]]:
+        """The least, usual and greatest size of each axis."""
+        return list(zip(self.smallest, self.shape, self.largest, strict=True))
+
+
+class Tolerance(_Closed):
+    """Floats agree where `|got - wanted| <= atol + rtol * |wanted|`."""
+
+    rtol: Number = Field(ge=0)
+    atol: Number = Field(ge=0)
+
+
+class Spec(_Closed):
+    """How to convert a model. Every field is optional where the upload tells enough."""
+
+    inputs: list[Input] | None = Field(None, max_length=1024, description="In argument order.")
+    constants: dict[str, JsonValue] = Field(
+        default_factory=dict, description="The model's other arguments, fixed in the result."
+    )
+    target: TargetName = "tensorrt"
+    precision: Literal["fp32"] = "fp32"
+    repairs: Literal["safe", "all", "none"] = "safe"
+    cache: StrictBool = True
+    callback: None = Field(None, description="Reserved: any other value is refused.")
+    tolerance: Tolerance | None = None
+    require_validation: StrictBool = Field(False, description="Fail if a check cannot run.")
+    opset: StrictInt | None = Field(None, ge=OLDEST_OPSET, le=NEWEST_OPSET)
+    output_names: list[Name] | None = None
+    name: Text | None = Field(None, description="Free text for finding the job.")
+    labels: dict[Name, Text] = Field(default_factory=dict, max_length=64)
+
+    @field_validator("target", "precision", mode="before")
+    @classmethod
+    def _refuse_what_is_not_built(cls, value: Any, info: ValidationInfo) -> Any:
+        if value in _NOT_BUILT[str(info.field_name)]:
+            choices = "'tensorrt' or 'onnx'" if info.field_name == "target" else "'fp32'"
+            raise ValueError(f"'{value}' is not available in this release; use {choices}")
+        return value
+
+    @field_validator("callback", mode="before")
+    @classmethod
+    def _refuse_callbacks(cls, value: Any) -> None:
+        if value is not None:
+            raise ValueError("is not available in this release; use GET /v1/jobs/{id}?wait=60")
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        names = [item.name for item in self.inputs or ()]
+        if (index := _first_repeat(names)) is not None:
+            raise field_error(f"inputs[{index}].name", f"'{names[index]}' names two inputs")
+        names += self.output_names or ()
+        if (index := _first_repeat(names)) is not None:
+            raise field_error("output_names", f"'{names[index]}' names two tensors")
+        return self
+
+    @model_validator(mode="after")
+    def _check_named_axes(self) -> Self:
+        seen: dict[str, tuple[int, int, int]] = {}
+        for index, item in enumerate(self.inputs or ()):
+            for name, sizes in zip(item.axes or (), item.ranges(), strict=False):
+                if name and seen.setdefault(name, sizes) != sizes:
+                    raise field_error(
+                        f"inputs[{index}].axes",
+                        f"'{name}' has the range {list(sizes)} here, {list(seen[name])} earlier",
+                    )
+        return self
+
+
+def _first_repeat(names: Sequence[str]) -> int | None:
+    seen: set[str] = set()
+    for index, name in enumerate(names):
+        if name in seen:
+            return index
+        seen.add(name)
+    return None

@@ -1,0 +1,1 @@
+"""Failure codes, and the places in the user's code that they point at."""

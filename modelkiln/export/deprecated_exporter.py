@@ -1,0 +1,105 @@
+"""PyTorch's deprecated exporter, the only one of its own that takes TorchScript."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+
+from modelkiln.contracts.dimensions import Dimension
+from modelkiln.diagnose import locations
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.export.flat_module import flat_module
+from modelkiln.export.route import DEFAULT_OPSET, Goal
+from modelkiln.sources.torchscript import TorchScriptSource
+
+_NEWEST_OPSET = 20
+_UNSUPPORTED = re.compile(
+    r"Exporting the operator '(\S+)' to ONNX|on an operator with unrecognized namespace (\S+?)\. "
+)
+_NEWER_OPSET = re.compile(r"Support for this operator was added in version (\d+)")
+_BOILERPLATE = re.compile(r"(?s) +(?:\[Caused by the value|Please feel free to request).*")
+_AS_PT2 = (
+    "If you have the model's source, upload torch.export.save(torch.export.export(model, example), "
+    "'model.pt2') instead: that takes a newer exporter."
+)
+
+
+@dataclass
+class DeprecatedExporter:
+    source: TorchScriptSource
+    name: str = "torch.onnx (TorchScript)"
+
+    def export(self, goal: Goal) -> ir.Model:
+        try:
+            return self._export(goal, min(goal.opset or DEFAULT_OPSET, _NEWEST_OPSET))
+        except Refusal as refusal:
+            newer = _NEWER_OPSET.search(refusal.detail or "")
+            if newer is None or goal.opset is not None:
+                raise
+            return self._export(goal, int(newer[1]))
+
+    def _export(self, goal: Goal, opset: int) -> ir.Model:
+        source, names = self.source, [item.name for item in goal.shapes.inputs]
+        example = source.call(goal.example)
+        # The exporter refuses some names, such as numbers, so the spec's are set afterwards.
+        stand_ins = {f"modelkiln_input_{index}": name for index, name in enumerate(names)}
+        free = {
+            stand_in: {
+                axis: size.name
+                for axis, size in enumerate(goal.shapes.axes[name])
+                if isinstance(size, Dimension)
+            }
+            for stand_in, name in stand_ins.items()
+        }
+        path = goal.scratch / "exported.onnx"
+        try:
+            flat = flat_module(
+                source.program.module, source.arguments, names, example, len(goal.outputs)
+            )
+            with torch.no_grad(), torch.jit.optimized_execution(False):
+                torch.onnx.export(
+                    flat,
+                    tuple(torch.from_numpy(goal.example[name].copy()) for name in names),
+                    str(path),
+                    dynamo=False,
+                    opset_version=opset,
+                    input_names=list(stand_ins),
+                    dynamic_axes=free,
+                )
+        except Exception as error:
+            source.reset()
+            raise self._refusal(error) from error
+        source.reset()  # the exporter rewrites the module's graphs in place
+        model = ir.load(path)
+        for value in model.graph.inputs:
+            value.name = stand_ins.get(str(value.name), value.name)
+        return model
+
+    def _refusal(self, error: Exception) -> Refusal:
+        text = str(error)
+        if unsupported := _UNSUPPORTED.search(text):
+            operator = unsupported[1] or unsupported[2]
+            hints = ["Write that step with other operators, or move it out of the model.", _AS_PT2]
+            if newer := _NEWER_OPSET.search(text):
+                hints = [f"Set `opset` to {newer[1]} or more, or remove it from the spec."]
+            return Refusal(
+                Code.UNSUPPORTED_OPERATOR,
+                f"PyTorch's TorchScript exporter has no ONNX form for {operator}.",
+                *hints,
+                op=operator,
+                location=self.source.place_of_operator(operator),
+                detail=text,
+            )
+        reason = gist(_BOILERPLATE.sub("", text))
+        return Refusal(
+            Code.EXPORT_FAILED,
+            f"PyTorch's TorchScript exporter failed: {reason}",
+            _AS_PT2,
+            "If the model's branches and loops do not depend on its input, trace it instead.",
+            location=locations.users_line(locations.frames(text)),
+            detail=text,
+        )

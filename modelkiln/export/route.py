@@ -1,0 +1,39 @@
+"""The interface of a way to ONNX."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import onnx_ir as ir
+
+from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.report import Output
+from modelkiln.sources.base import Feed
+
+# The first with scatter reductions and Col2Im; every TensorRT from 10 on parses it.
+DEFAULT_OPSET = 18
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The graph that is wanted."""
+
+    shapes: ShapeRange
+    outputs: Sequence[Output]
+    example: Feed
+    opset: int | None
+    scratch: Path
+
+
+class Route(Protocol):
+    name: str
+
+    def export(self, goal: Goal) -> ir.Model:
+        """A graph whose inputs have the spec's names, and whose outputs are in the model's order.
+
+        Raises a Refusal that says why there is none.
+        """
+        ...

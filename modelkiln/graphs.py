@@ -1,0 +1,59 @@
+"""Reading, printing and saving ONNX graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+
+# Protobuf stops at 2 GiB. The margin is for the graph itself.
+_MOST_INLINE_BYTES = 2**31 - 2**26
+_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_RANDOM |= {"Bernoulli", "Multinomial"}
+
+
+def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    """Every weight and constant, in subgraphs and functions too."""
+    for graph in model.graphs():
+        yield from (v.const_value for v in graph.initializers.values() if v.const_value is not None)
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in body.all_nodes():
+            for attribute in node.attributes.values():
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    yield attribute.as_tensor()
+                elif attribute.type == ir.AttributeType.TENSORS and not attribute.is_ref():
+                    yield from attribute.as_tensors()
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def random_node(model: ir.Model) -> ir.Node | None:
+    return next((node for node in model.graph.all_nodes() if node.op_type in _RANDOM), None)
+
+
+def depends_on_sizes(model: ir.Model) -> bool:
+    """Whether a size can decide a branch, a rank or an operand, and not only how much work."""
+    return bool(model.functions) or any(
+        node.op_type in ("Shape", "Size", "If", "Loop", "Scan")
+        or (node.op_type == "Squeeze" and len(node.inputs) + len(node.attributes) == 1)
+        for node in model.graph
+    )
+
+
+def as_text(model: ir.Model) -> str:
+    """The graph for people to read. Only the smallest tensors show their values."""
+    return str(model)
+
+
+def save(model: ir.Model, path: Path) -> list[Path]:
+    """Writes the model, with its weights in PATH.data if one file cannot hold them."""
+    if sum(tensor.nbytes for tensor in tensors(model)) > _MOST_INLINE_BYTES:
+        data = path.with_name(f"{path.name}.data")
+        ir.save(model, path, external_data=data.name)
+        return [path, data]
+    ir.external_data.load_to_model(model)
+    ir.save(model, path)
+    return [path]

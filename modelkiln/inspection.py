@@ -1,0 +1,74 @@
+"""The `inspect` stage: what the model is, how it is called, and what it computes."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+from modelkiln import inputs
+from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
+from modelkiln.contracts.report import Output
+from modelkiln.contracts.requests import Request
+from modelkiln.contracts.spec import Spec
+from modelkiln.export.interface import output_names
+from modelkiln.export.route import Goal
+from modelkiln.journal import Journal
+from modelkiln.samples import Samples
+from modelkiln.sources import open_source
+from modelkiln.sources.base import Source
+from modelkiln.sources.onnx_file import OnnxSource
+from modelkiln.verify import references, trials
+from modelkiln.verify.checking import Checker
+from modelkiln.verify.compare import applied
+from modelkiln.verify.repeatable import Watch
+
+log = logging.getLogger(__name__)
+
+
+def inspect_model(
+    request: Request, spec: Spec, scratch: Path, journal: Journal
+) -> tuple[Source, Goal, Checker | None]:
+    """There is no Checker for a model that cannot be run here."""
+    source = open_source(request.model, scratch, sidecars=request.sidecars)
+    info = source.describe()
+    journal.record(model=info)
+    operators = sum(info.operators.values())
+    log.info("%s: %s parameters, %d operators.", info.kind, f"{info.parameters:,}", operators)
+    for name, text in source.dumps().items():
+        journal.dump(name, text)
+
+    settled = inputs.settle(source, spec, Samples(request.samples) if request.samples else None)
+    shapes = settled.shapes
+    journal.record(inputs=list(shapes.inputs))
+    journal.warn([*source.findings, *settled.findings])
+    log.info("Inputs: %s.", describe_shapes(shapes.shapes_at({})))
+    if isinstance(source, OnnxSource) and source.cannot_run:
+        outputs = _declared_outputs(source, spec, shapes)
+        journal.record(outputs=outputs)
+        return source, Goal(shapes, outputs, {}, spec.opset, scratch), None
+
+    tolerance = applied(spec.tolerance)
+    watch = Watch(source, tolerance)
+    plan = trials.plan(shapes, info.parameters, source.thresholds())
+    found, warnings = references.compute(source, shapes, plan, settled.samples)
+    watch.check(found)
+    usual = found[0]
+    names = output_names(list(usual.results), spec.output_names, usual.feed)
+    outputs = [
+        Output(name=name, dtype=array.dtype.name, shape=list(array.shape))
+        for name, array in zip(names, usual.results.values(), strict=True)
+    ]
+    journal.record(outputs=outputs)
+    journal.warn([*warnings, *references.weak_checks(found, names)])
+    journal.warn(source.untaken_branches([reference.feed for reference in found]))
+    if watch.saw_changes:  # no route may start from what the test inputs left behind
+        source.reset()
+    goal = Goal(shapes, outputs, usual.feed, spec.opset, scratch)
+    return source, goal, Checker(found, names, tolerance)
+
+
+def _declared_outputs(source: OnnxSource, spec: Spec, shapes: ShapeRange) -> list[Output]:
+    declared = source.declared_outputs()
+    names = output_names([(output.name,) for output in declared], spec.output_names, shapes.axes)
+    pairs = zip(names, declared, strict=True)
+    return [Output(name=name, dtype=output.dtype) for name, output in pairs]

@@ -1,0 +1,258 @@
+"""The six stages, in order. Runs only inside a child of the warm parent."""
+
+from __future__ import annotations
+
+import fcntl
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import torch
+
+from modelkiln import graphs, inputs
+from modelkiln.contracts.events import Message
+from modelkiln.contracts.report import STAGES, Attempt, Failure, Inspection, Report
+from modelkiln.contracts.requests import Request
+from modelkiln.contracts.spec import Spec
+from modelkiln.diagnose.codes import Caution, Code
+from modelkiln.diagnose.refusal import Refusal, as_refusal, caution, gist, lacks_memory
+from modelkiln.export import interface, routes_for
+from modelkiln.export.route import Route
+from modelkiln.inspection import inspect_model
+from modelkiln.journal import Journal, StageFailed
+from modelkiln.optimize import optimized
+from modelkiln.sources import open_source
+from modelkiln.sources.base import Source
+from modelkiln.targets import TARGETS
+from modelkiln.targets.base import BuildOrder, Built, Target
+from modelkiln.verify.checking import tie_warnings
+from modelkiln.verify.repeatable import random_output
+from modelkiln.verify.runners import OnnxRuntimeRunner, Runner
+from modelkiln.verify.ties import TieProbe
+
+log = logging.getLogger(__name__)
+
+_VERSIONS = {library.__name__: str(library.__version__) for library in (torch, onnx, onnxruntime)}
+
+
+def convert(request: Request, spec: Spec, emit: Callable[[Message], None]) -> Report:
+    journal = Journal(emit)
+    journal.record(versions=_VERSIONS)
+    try:
+        _Conversion(request, spec, journal).run()
+    except StageFailed as stopped:
+        return journal.report.failed(stopped.failure)
+    return journal.report.model_copy(update={"status": "succeeded"})
+
+
+def describe(request: Request) -> Inspection:
+    """What the upload is, without running it."""
+    try:
+        source = open_source(request.model, request.folder, sidecars=request.sidecars)
+        return Inspection(
+            model=source.describe(),
+            suggested_spec=inputs.suggested_spec(source),
+            warnings=source.findings,
+        )
+    except Exception as error:
+        return Inspection(failure=as_refusal(error).at("inspect"))
+
+
+@dataclass
+class _Conversion:
+    request: Request
+    spec: Spec
+    journal: Journal
+
+    def run(self) -> None:
+        self._scratch = self.request.folder / "scratch"
+        self._scratch.mkdir()
+        self._onnx = self.request.folder / "model.onnx"
+        depends_on_sizes = self._make_onnx()
+        with ExitStack() as gpu:
+            with self.journal.stage("build"):
+                made = self._build(depends_on_sizes, gpu)
+            with self.journal.stage("validate"):
+                self._validate(made)
+
+    def _make_onnx(self) -> bool:
+        """The first four stages. The model and its graphs are freed when this returns."""
+        with self.journal.stage("inspect"):
+            source, self._goal, self._checker = inspect_model(
+                self.request, self.spec, self._scratch, self.journal
+            )
+        failures: list[Failure] = []
+        for route in routes_for(source):
+            for graph in self._candidates(source, route, failures):
+                try:
+                    with self.journal.stage("verify"):
+                        self._verify(source, graph)
+                except StageFailed as lost:
+                    self._lose(lost.failure, failures)
+                else:
+                    return graphs.depends_on_sizes(graph)
+        raise StageFailed(max(failures, key=lambda failure: STAGES.index(failure.stage)))
+
+    def _candidates(
+        self, source: Source, route: Route, failures: list[Failure]
+    ) -> Iterator[ir.Model]:
+        """A route's optimized graph, then the same as exported, in case optimizing broke it."""
+        self._begin_round(route)
+        try:
+            with self.journal.stage("export"):
+                exported = self._export(source, route)
+            with self.journal.stage("optimize"):
+                simpler = self._optimize(source, exported)
+        except StageFailed as lost:
+            self._lose(lost.failure, failures)
+            return
+        if simpler is not None:
+            self._amend_attempt(optimized=True)
+            yield simpler
+            self._begin_round(route)
+            with self.journal.stage("optimize"):
+                self.journal.skip("The optimized graph failed verification.")
+        yield exported
+
+    def _begin_round(self, route: Route) -> None:
+        self.journal.round = len(self.journal.report.attempts) + 1
+        attempt = Attempt(round=self.journal.round, route=route.name, optimized=False)
+        self.journal.append("attempts", attempt)
+
+    def _amend_attempt(self, **changes: object) -> None:
+        *earlier, last = self.journal.report.attempts
+        self.journal.record(attempts=[*earlier, last.model_copy(update=changes)])
+
+    def _lose(self, failure: Failure, failures: list[Failure]) -> None:
+        self._amend_attempt(lost=f"{failure.code}: {failure.cause}")
+        failures.append(failure)
+
+    def _export(self, source: Source, route: Route) -> ir.Model:
+        log.info("Route: %s.", route.name)
+        graph = route.export(self._goal)
+        interface.conform(graph, self._goal, trust_shapes=source.cannot_run is not None)
+        self.journal.dump("onnx.txt", graphs.as_text(graph))
+        log.info("%d nodes at opset %s.", graph.graph.num_nodes(), graph.opset_imports.get(""))
+        return graph
+
+    def _optimize(self, source: Source, graph: ir.Model) -> ir.Model | None:
+        if source.cannot_run:
+            self.journal.skip("The result could not be verified, so the graph is left as it is.")
+            return None
+        try:
+            simpler = optimized(graph)
+        except Exception as error:
+            if lacks_memory(error):
+                raise
+            self.journal.skip(f"The optimizer failed: {gist(error.__cause__ or error)}")
+            return None
+        self.journal.dump("onnx.txt", graphs.as_text(simpler))
+        log.info("%d nodes became %d.", graph.graph.num_nodes(), simpler.graph.num_nodes())
+        return simpler
+
+    def _verify(self, source: Source, graph: ir.Model) -> None:
+        folder = self._scratch / "candidate"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        files = graphs.save(graph, folder / self._onnx.name)
+        if source.cannot_run:
+            summary = f"Nothing was checked. {source.cannot_run}"
+            self._skip_check(source.cannot_run, Caution.NOT_VERIFIED, summary)
+        elif node := graphs.random_node(graph):
+            raise random_output(source.random_operator() or (node.op_type, None))
+        else:
+            self._check(_load_onnx(files[0]), files[0])
+        self.journal.publish(files, self.request.folder)
+
+    def _build(self, depends_on_sizes: bool, gpu: ExitStack) -> tuple[Target, Built] | None:
+        if self.spec.target not in TARGETS:
+            self.journal.skip(f"The target is {self.spec.target}, which needs no engine.")
+            return None
+        target = TARGETS[self.spec.target]()
+        if target.uses_gpu and self.request.gpu_lock:
+            gpu.enter_context(_locked(self.request.gpu_lock))
+        goal = self._goal
+        order = BuildOrder(
+            self._onnx,
+            goal.shapes,
+            goal.outputs,
+            depends_on_sizes,
+            self._scratch,
+            self.journal.dump,
+        )
+        built = target.build(order)
+        self.journal.warn(built.findings)
+        return target, built
+
+    def _validate(self, made: tuple[Target, Built] | None) -> None:
+        if made is None:
+            self.journal.skip(f"The target is {self.spec.target}, so there is no engine to run.")
+            return
+        target, built = made
+        no_references = None if self._checker else "There are no reference outputs."
+        if reason := target.why_not_runnable() or no_references:
+            summary = f"The engine was built and not run. {reason}"
+            self._skip_check(reason, Caution.ENGINE_NOT_RUN, summary)
+        else:
+            with ExitStack() as running:
+                self._check(_load_engine(target, built, running), self._onnx)
+        self.journal.publish([built.file], self.request.folder)
+        self.journal.record(engine=built.engine.model_copy(update={"executed": not reason}))
+
+    def _check(self, runner: Runner, onnx_file: Path) -> None:
+        assert self._checker is not None
+        probe = TieProbe(onnx_file, self._scratch, self._checker.tolerance)
+        check = self._checker.check(runner, probe, self.journal.running)
+        self.journal.append("checks", check)
+        self.journal.warn(tie_warnings(check))
+
+    def _skip_check(self, reason: str, code: Caution, summary: str) -> None:
+        if self.spec.require_validation:
+            raise Refusal(
+                Code.VALIDATION_REQUIRED,
+                f"The spec requires this check, and it cannot run. {reason}",
+                "Convert on a machine that can run it, or remove `require_validation`.",
+            )
+        self.journal.skip(reason)
+        self.journal.warn([caution(code, summary)])
+
+
+def _load_onnx(file: Path) -> Runner:
+    try:
+        return OnnxRuntimeRunner(file)
+    except Exception as error:
+        reason = gist(error).replace(str(file), file.name)
+        raise Refusal(
+            Code.INVALID_ONNX,
+            f"ONNX Runtime cannot load the exported graph, so it cannot be checked: {reason}",
+            "Find the node that it names in the dump onnx.txt, and write that step with other "
+            "operators or types.",
+            detail=error,
+        ) from error
+
+
+def _load_engine(target: Target, built: Built, running: ExitStack) -> Runner:
+    try:
+        return running.enter_context(target.runner(built))
+    except Exception as error:
+        raise Refusal(
+            Code.RUN_FAILED,
+            f"The engine was built, but does not load on this GPU: {gist(error)}",
+            "Check that the driver suits the installed TensorRT, and that the GPU has memory free.",
+            detail=error,
+        ) from error
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Jobs take turns on the GPU: the builder times kernels, and a neighbour would mislead it."""
+    with path.open("a") as file:
+        log.info("Waiting for the GPU.")
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

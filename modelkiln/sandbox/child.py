@@ -1,0 +1,74 @@
+"""One child: reads a request, runs it, and sends back JSON lines."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from modelkiln import pipeline
+from modelkiln.contracts.events import Finished, Message
+from modelkiln.contracts.requests import Request
+from modelkiln.sandbox.lifetime import die_with
+
+_LIBC = ctypes.CDLL(None)
+_LINE_BUFFERED = 1
+
+
+def main(parent: int, channel: int, output: int) -> NoReturn:
+    status = 1
+    try:
+        _detach(parent, output)
+        _serve(socket.socket(fileno=channel))
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)  # never return into the parent's loop
+
+
+def _detach(parent: int, output: int) -> None:
+    die_with(parent)
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):  # if the machine runs out of memory first, this is what to kill
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    # What native code prints before it aborts is what is needed most.
+    _LIBC.setvbuf(ctypes.c_void_p.in_dll(_LIBC, "stdout"), None, _LINE_BUFFERED, 0)
+    sys.stdout = sys.stderr = os.fdopen(1, "w", buffering=1, errors="backslashreplace")
+    faulthandler.enable()
+    logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
+    logging.getLogger("modelkiln").setLevel(logging.INFO)
+
+
+def _serve(channel: socket.socket) -> None:
+    replies = channel.makefile("rb")
+    request = Request.model_validate_json(replies.readline())
+    os.chdir(request.folder)
+    tempfile.tempdir = os.environ["TMPDIR"] = str(request.folder)
+
+    def emit(message: Message) -> None:
+        """Waits for the caller to read what was printed, so that each line has the right stage."""
+        sys.stdout.flush()
+        _LIBC.fflush(None)
+        channel.sendall(message.model_dump_json().encode() + b"\n")
+        replies.read(1)
+
+    if request.spec is None:
+        emit(Finished(inspection=pipeline.describe(request)))
+    else:
+        emit(Finished(result=pipeline.convert(request, request.spec, emit)))

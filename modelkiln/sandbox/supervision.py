@@ -1,0 +1,178 @@
+"""Watches one child to its end: passes its events on, and holds it to its limits."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from threading import Event as Flag
+
+import psutil
+from pydantic import TypeAdapter, ValidationError
+
+from modelkiln.contracts.events import Draft, Event, Finished, Logged, Message, StageStarted
+from modelkiln.contracts.report import Report, StageName
+from modelkiln.contracts.requests import Request
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal, out_of_memory
+from modelkiln.sandbox.launcher import Child
+from modelkiln.sandbox.limits import Limits
+from modelkiln.sandbox.output import OutputLines
+
+_MESSAGE: TypeAdapter[Message] = TypeAdapter(Message)
+_TICK_SECONDS = 0.05
+_MOST_MESSAGE_BYTES = 128 * 1024**2
+_PIPE_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True)
+class CutShort:
+    """How far a child had come when it died or was stopped."""
+
+    draft: Report
+    stage: StageName
+    round: int
+    seconds: float
+    """Spent in that stage."""
+    refusal: Refusal | None
+    """None if it was cancelled."""
+
+
+class Supervision:
+    def __init__(
+        self, child: Child, limits: Limits, on_event: Callable[[Event], None], cancel: Flag
+    ) -> None:
+        self._child, self._limits, self._on_event, self._cancel = child, limits, on_event, cancel
+        self._lines, self._received = OutputLines(), bytearray()
+        self._draft, self._position = Report(), StageStarted(stage="inspect", round=1)
+        self._started = self._stage_started = time.monotonic()
+        os.set_blocking(child.output, False)
+
+    def run(self, request: Request) -> Finished | CutShort:
+        child = self._child
+        with suppress(OSError):  # a child that is dead already is noticed below
+            child.channel.sendall(request.model_dump_json().encode() + b"\n")
+        with selectors.PollSelector() as selector:
+            for source in (child.leash, child.channel, child.output):
+                selector.register(source, selectors.EVENT_READ)
+            try:
+                return self._watch(selector)
+            except Refusal as refusal:
+                return self._cut_short(refusal)
+
+    def _watch(self, selector: selectors.BaseSelector) -> Finished | CutShort:
+        child, next_tick = self._child, 0.0
+        while not self._cancel.is_set():
+            ready = {key.fileobj for key, _ in selector.select(_TICK_SECONDS)}
+            if child.output in ready and not self._read_output():
+                selector.unregister(child.output)
+            if child.channel in ready:
+                if not (data := _receive(child.channel, 1024**2)):
+                    selector.unregister(child.channel)
+                elif finished := self._read_message(data):
+                    return finished
+            elif child.leash in ready:
+                self._read_output()
+                raise self._crash(_receive(child.leash, 32))
+            if time.monotonic() >= next_tick:
+                next_tick = time.monotonic() + _TICK_SECONDS
+                self._pass_on_lines(everything=False)
+                self._check_limits()
+        return self._cut_short(None)
+
+    def _read_output(self) -> bool:
+        try:
+            data = os.read(self._child.output, _PIPE_BYTES)
+        except BlockingIOError:
+            return True
+        self._lines.add(data)
+        return bool(data)
+
+    def _pass_on_lines(self, *, everything: bool) -> None:
+        at = self._position
+        if text := self._lines.take(at.stage, everything=everything):
+            self._on_event(Logged(stage=at.stage, round=at.round, text=text))
+
+    def _read_message(self, data: bytes) -> Finished | None:
+        """The child waits after each message, so there is never more than one."""
+        self._received += data
+        if not data.endswith(b"\n") and len(self._received) < _MOST_MESSAGE_BYTES:
+            return None
+        try:
+            message = _MESSAGE.validate_json(self._received)
+        except ValidationError as error:
+            raise self._crashed("sent a message that cannot be read") from error
+        self._received.clear()
+        self._read_output()
+        with suppress(OSError):
+            self._child.channel.send(b".")
+        self._pass_on_lines(everything=True)
+        if isinstance(message, Finished):
+            return message
+        if isinstance(message, Draft):
+            self._draft = message.report
+            return None
+        if isinstance(message, StageStarted):
+            self._position, self._stage_started = message, time.monotonic()
+        self._on_event(message)
+        return None
+
+    def _check_limits(self) -> None:
+        limits = self._limits
+        if time.monotonic() - self._started > limits.seconds:
+            raise Refusal(
+                Code.TIMED_OUT,
+                f"The job passed its time limit of {limits.seconds:g} s, and was stopped.",
+                "Check that the model's loops end on random inputs; set `low` and `high` if not.",
+                "If it is only slow, lower max_shape or raise MODELKILN_JOB_SECONDS.",
+            )
+        with suppress(psutil.Error):
+            memory = psutil.Process(self._child.pid).memory_info()
+            # Mapped files are left out: the kernel can drop those pages at any time.
+            if memory.rss - memory.shared > limits.memory:
+                raise out_of_memory(
+                    f"The job passed its memory limit of {limits.memory / 1e9:.3g} GB, "
+                    "and was stopped."
+                )
+
+    def _crash(self, reply: bytes) -> Refusal:
+        if not reply:
+            return self._crashed("ended with the process that it was forked from")
+        status = int(reply)
+        if status == -signal.SIGKILL:
+            return out_of_memory(
+                "The system killed the job's process (SIGKILL), as it does when memory runs out."
+            )
+        if status < 0:
+            return self._crashed(f"died of signal {-status} ({signal.strsignal(-status)})")
+        return self._crashed(f"exited with status {status}")
+
+    def _crashed(self, how: str) -> Refusal:
+        return Refusal(
+            Code.CRASHED,
+            f"The process that ran the model {how} during `{self._position.stage}`.",
+            "The end of the stage's log shows what native code printed, and where it was called.",
+            "The same model in another form (scripted, traced or .pt2) takes another path.",
+            detail=self._lines.tail or None,
+        )
+
+    def _cut_short(self, refusal: Refusal | None) -> CutShort:
+        with suppress(OSError):
+            self._child.leash.shutdown(socket.SHUT_WR)
+        _receive(self._child.leash, 32)  # it has stopped writing files once this returns
+        self._read_output()
+        self._pass_on_lines(everything=True)
+        seconds = round(time.monotonic() - self._stage_started, 3)
+        return CutShort(self._draft, self._position.stage, self._position.round, seconds, refusal)
+
+
+def _receive(source: socket.socket, size: int) -> bytes:
+    try:
+        return source.recv(size)
+    except ConnectionError:
+        return b""

@@ -1,0 +1,206 @@
+"""Binds a spec's flat inputs and constants to the arguments of a TorchScript method."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.sources.base import spec_mismatch
+
+JitType = Any
+_CONTAINERS = ("ListType", "TupleType", "DictType")
+_SCALARS: dict[str, tuple[type, ...]] = {
+    "BoolType": (bool,),
+    "IntType": (int,),
+    "FloatType": (int, float),
+    "NumberType": (bool, int, float),
+    "StringType": (str,),
+    "NoneType": (type(None),),
+}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one of the spec's inputs among the arguments."""
+
+    name: str
+
+
+def fill(tree: Any, value_of: Callable[[Slot], Any]) -> Any:
+    if isinstance(tree, Slot):
+        return value_of(tree)
+    if isinstance(tree, dict):
+        return {key: fill(item, value_of) for key, item in tree.items()}
+    if isinstance(tree, list):
+        return [fill(item, value_of) for item in tree]
+    if isinstance(tree, tuple):
+        return tuple(fill(item, value_of) for item in tree)
+    return tree
+
+
+def leaves(tree: Any, name: str) -> dict[str, Any]:
+    """What is inside nested arguments, by the dotted names that a spec would use."""
+    if not isinstance(tree, dict | list | tuple):
+        return {name: tree}
+    parts = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return {
+        inner: leaf for key, part in parts for inner, leaf in leaves(part, f"{name}.{key}").items()
+    }
+
+
+def options(jit_type: JitType) -> list[JitType]:
+    """The types that a value of this type can have."""
+    if jit_type.kind() in ("OptionalType", "UnionType"):
+        return [option for part in jit_type.containedTypes() for option in options(part)]
+    return [jit_type]
+
+
+def holds_tensors(jit_type: JitType) -> bool:
+    return jit_type.kind() in ("TensorType", "AnyType") or any(
+        holds_tensors(part) for part in jit_type.containedTypes()
+    )
+
+
+def bind(
+    parameters: Sequence[Any], names: Sequence[str], constants: Mapping[str, Any]
+) -> list[Any]:
+    """One value for each parameter, with a Slot wherever a tensor goes."""
+    signature = ", ".join(f"{p.name}: {p.type.annotation_str}" for p in parameters)
+    hint = f"The model takes ({signature})."
+    if unknown := [name for name in constants if name not in {p.name for p in parameters}]:
+        raise spec_mismatch(f"The model has no argument '{unknown[0]}', named in constants.", hint)
+    waiting, arguments = deque(names), []
+    for parameter in parameters:
+        if parameter.name in constants:
+            arguments.append(_constant(parameter.type, constants[parameter.name], parameter.name))
+        elif waiting and holds_tensors(parameter.type):
+            arguments.append(_take(parameter, waiting))
+        elif parameter.has_default_value():
+            arguments.append(parameter.default_value)
+        else:
+            where = "inputs" if holds_tensors(parameter.type) else "constants"
+            raise spec_mismatch(
+                f"The spec gives nothing for the argument '{parameter.name}'.",
+                f"Add it to `{where}`.",
+                hint,
+            )
+    if waiting:
+        raise spec_mismatch(f"The model has no argument left for the input '{waiting[0]}'.", hint)
+    return arguments
+
+
+def _take(parameter: Any, waiting: deque[str]) -> Any:
+    kinds = {option.kind() for option in options(parameter.type)}
+    root, dot, _ = waiting[0].partition(".")
+    if not (dot and kinds.intersection(_CONTAINERS)):
+        return _nest(parameter.type, [(waiting.popleft(), [])], parameter.name)
+    taken = []
+    while waiting and waiting[0].startswith(f"{root}."):
+        name = waiting.popleft()
+        taken.append((name, name.split(".")[1:]))
+    return _nest(parameter.type, taken, parameter.name)
+
+
+def _nest(jit_type: JitType, named: list[tuple[str, list[str]]], where: str) -> Any:
+    """`named` pairs each input with the parts of its name that are not used yet."""
+    by_kind = {option.kind(): option for option in options(jit_type)}
+    if len(named) == 1 and not named[0][1] and by_kind.keys() & {"TensorType", "AnyType"}:
+        return Slot(named[0][0])
+    if all(parts for _, parts in named):
+        if "DictType" in by_kind:
+            return _nest_dict(by_kind["DictType"], named, where)
+        groups = _grouped(named)
+        if "ListType" in by_kind:
+            item = by_kind["ListType"].getElementType()
+            keys = _positions(groups, [], where)
+            return [_nest(item, groups[key], f"{where}.{key}") for key in keys]
+        if "TupleType" in by_kind and len(groups) == len(by_kind["TupleType"].elements()):
+            keys = _positions(groups, field_names(by_kind["TupleType"]), where)
+            pairs = zip(by_kind["TupleType"].elements(), keys, strict=True)
+            return tuple(_nest(item, groups[key], f"{where}.{key}") for item, key in pairs)
+    raise _misnamed(where, jit_type.annotation_str, [name for name, _ in named])
+
+
+def _nest_dict(jit_type: JitType, named: list[tuple[str, list[str]]], where: str) -> Any:
+    item = jit_type.getValueType()
+    if not any(option.kind() in _CONTAINERS for option in options(item)):
+        named = [(name, [".".join(parts)]) for name, parts in named]  # a key may hold dots
+    return {
+        _key(jit_type, key, where): _nest(item, group, f"{where}.{key}")
+        for key, group in _grouped(named).items()
+    }
+
+
+def _grouped(named: list[tuple[str, list[str]]]) -> dict[str, list[tuple[str, list[str]]]]:
+    groups: dict[str, list[tuple[str, list[str]]]] = {}
+    for name, (key, *rest) in named:
+        groups.setdefault(key, []).append((name, rest))
+    return groups
+
+
+def _positions(groups: Mapping[str, Any], fields: list[str], where: str) -> list[str]:
+    numbers = [str(index) for index in range(len(groups))]
+    for keys in (numbers, fields):
+        if set(keys) == set(groups):
+            return keys
+    raise spec_mismatch(
+        f"The items of '{where}' are named {', '.join(groups)}.",
+        f"Name them {', '.join(f'{where}.{key}' for key in fields or numbers)}.",
+    )
+
+
+def field_names(tuple_type: JitType) -> list[str]:
+    """A named tuple's fields, which Python can read only from the type's text."""
+    text = str(tuple_type)
+    if "NamedTuple(" not in text.split(":")[0] or text.startswith(("(", "Tuple[")):
+        return []
+    names, depth, start = [], 0, text.index("NamedTuple(") + len("NamedTuple(")
+    for position in range(start, len(text)):
+        depth += (text[position] in "([") - (text[position] in ")]")
+        if depth == 0 and text[position] == ",":
+            start = position + 1
+        elif depth == 0 and text[position] == ":":
+            names.append(text[start:position].strip())
+    return names
+
+
+def _key(dict_type: JitType, key: str, where: str) -> str | int:
+    if dict_type.getKeyType().kind() != "IntType":
+        return key
+    if not key.removeprefix("-").isdecimal():
+        raise spec_mismatch(f"The keys of '{where}' are integers, not '{key}'.", "Use a number.")
+    return int(key)
+
+
+def _constant(jit_type: JitType, value: Any, where: str) -> Any:
+    if value is None and jit_type.kind() == "OptionalType":
+        return None
+    for option in sorted(options(jit_type), key=lambda option: option.kind() == "FloatType"):
+        kind = option.kind()
+        if type(value) in _SCALARS.get(kind, ()):
+            return float(value) if kind == "FloatType" else value
+        if kind == "ListType" and isinstance(value, list):
+            return [_constant(option.getElementType(), item, where) for item in value]
+        if kind == "TupleType" and isinstance(value, list) and len(value) == len(option.elements()):
+            pairs = zip(option.elements(), value, strict=True)
+            return tuple(_constant(item_type, item, where) for item_type, item in pairs)
+        if kind == "DictType" and isinstance(value, dict):
+            return {
+                _key(option, key, where): _constant(option.getValueType(), item, where)
+                for key, item in value.items()
+            }
+    raise spec_mismatch(
+        f"The constant '{where}' holds {value!r} where the model takes {jit_type.annotation_str}.",
+        "Give a value of that type. A tensor belongs in `inputs`.",
+    )
+
+
+def _misnamed(where: str, expected: str, names: list[str]) -> Refusal:
+    return spec_mismatch(
+        f"The argument '{where}' is a {expected}, which {', '.join(names)} cannot fill.",
+        f"Name the items of a list or tuple {where}.0, {where}.1 and so on, "
+        f"and the entries of a dict {where}.KEY.",
+    )

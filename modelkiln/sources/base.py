@@ -1,0 +1,98 @@
+"""What the stages need from a model, whatever its kind."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from modelkiln.contracts.report import Finding, Location, ModelInfo
+from modelkiln.contracts.spec import Input
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+
+Array = NDArray[Any]
+Feed = Mapping[str, Array]
+ResultPath = tuple[str | int, ...]
+"""The way to one array inside a result: keys and field names, and positions."""
+Results = dict[ResultPath, Array]
+
+
+@dataclass(frozen=True)
+class FreeAxis:
+    """An axis that the file leaves open, with as much as it says of it."""
+
+    name: str | None = None
+    example: int | None = None
+    least: int | None = None
+    most: int | None = None
+
+
+@dataclass(frozen=True)
+class KnownInput:
+    """What the file itself says of one input tensor."""
+
+    name: str
+    dtype: str | None = None
+    shape: tuple[int | FreeAxis, ...] | None = None
+
+
+class Source(ABC):
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self.cannot_run: str | None = None
+        """Why no reference outputs can be computed here, if so."""
+
+    @abstractmethod
+    def describe(self) -> ModelInfo: ...
+
+    @abstractmethod
+    def dumps(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def known_inputs(self, constants: Mapping[str, Any]) -> list[KnownInput]:
+        """The tensors that a call needs, in order."""
+
+    @abstractmethod
+    def bind(self, inputs: Sequence[Input], constants: Mapping[str, Any]) -> list[KnownInput]:
+        """Settles how a feed becomes a call, and returns what is known of each of `inputs`."""
+
+    @abstractmethod
+    def run(self, feed: Feed) -> Results: ...
+
+    def state(self) -> Mapping[str, Hashable]:
+        """A fingerprint of each attribute that a call could both change and read."""
+        return {}
+
+    def reset(self) -> None:  # noqa: B027
+        """Returns to the state that the file holds."""
+
+    def place_of_state(self, attribute: str) -> Location | None:
+        return None
+
+    def random_operator(self) -> tuple[str, Location | None] | None:
+        """The first operator that draws random numbers."""
+        return None
+
+    def thresholds(self) -> set[int]:
+        """Constants that the model compares sizes with."""
+        return set()
+
+    def untaken_branches(self, feeds: Sequence[Feed]) -> list[Finding]:
+        return []
+
+
+def spec_mismatch(cause: str, *hints: str) -> Refusal:
+    return Refusal(Code.SPEC_MISMATCH, cause, *hints)
+
+
+def check_count(inputs: Sequence[Input], known: Sequence[KnownInput]) -> None:
+    if len(inputs) != len(known):
+        names = ", ".join(item.name for item in known)
+        raise spec_mismatch(
+            f"The model takes {len(known)} input tensors ({names}), but {len(inputs)} were given.",
+            "Give one entry of `inputs` for each, in that order.",
+        )

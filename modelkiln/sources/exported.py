@@ -1,0 +1,165 @@
+"""A .pt2 upload: a program saved by torch.export."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from modelkiln.archive import devices
+from modelkiln.contracts.report import Location, ModelInfo, Parameter
+from modelkiln.contracts.spec import Input
+from modelkiln.diagnose import locations
+from modelkiln.sources import settling
+from modelkiln.sources.base import (
+    Feed,
+    FreeAxis,
+    KnownInput,
+    Results,
+    Source,
+    check_count,
+    spec_mismatch,
+)
+from modelkiln.sources.results import flatten
+from modelkiln.sources.state import fingerprint
+
+# torch.export.load has no map_location, so its pickled tensors are kept on the CPU this way.
+torch.serialization.register_package(0, lambda _: None, lambda storage, _location: storage)
+
+
+class ExportedSource(Source):
+    def __init__(self, path: Path, scratch: Path) -> None:
+        super().__init__()
+        self._path = devices.moved_to_cpu(path, scratch / "on-cpu.pt2")
+        if self._path != path:
+            self.findings.append(settling.MOVED_TO_CPU)
+        self.findings += self._load()
+        self._names: list[str] = []
+
+    def _load(self) -> list[Any]:
+        with self._path.open("rb") as file:
+            self.program: Any = torch.export.load(file)
+        changes = settling.settle_exported(self.program)
+        self._module = self.program.module()
+        values = {node.name: node.meta.get("val") for node in self.program.graph.nodes}
+        self._arguments = [
+            values[item.arg.name] if not hasattr(item.arg, "value") else item.arg.value
+            for item in self.program.graph_signature.input_specs
+            if item.kind.name == "USER_INPUT"
+        ]
+        """Each leaf of the call: a stand-in for a tensor, or the constant that was exported."""
+        return changes
+
+    def reset(self) -> None:
+        self._load()
+
+    def tensor_placeholders(self) -> list[str]:
+        """The graph's own names for the input tensors, in order."""
+        specs = self.program.graph_signature.input_specs
+        names = [item.arg.name for item in specs if item.kind.name == "USER_INPUT"]
+        pairs = zip(names, self._arguments, strict=True)
+        return [name for name, value in pairs if torch.is_tensor(value)]
+
+    def _named_arguments(self) -> dict[str, Any]:
+        signature = self.program.module_call_graph[0].signature
+        positions, keywords = pytree.tree_unflatten(
+            list(range(len(self._arguments))), signature.in_spec
+        )
+        names = signature.forward_arg_names or [f"input_{i}" for i in range(len(positions))]
+        call = dict(zip(names, positions, strict=False)) | keywords
+        return {
+            ".".join(_key_text(key) for key in path): self._arguments[index]
+            for path, index in pytree.tree_flatten_with_path(call)[0]
+        }
+
+    def describe(self) -> ModelInfo:
+        calls = [node.target for node in self.program.graph.nodes if node.op == "call_function"]
+        operators = Counter(call._schema.name for call in calls if hasattr(call, "_schema"))
+        return ModelInfo(
+            kind="pt2",
+            signature=[
+                Parameter(name=name, type=_type_text(value), required=torch.is_tensor(value))
+                for name, value in self._named_arguments().items()
+            ],
+            returns=f"{len(self.program.graph_signature.user_outputs)} values",
+            parameters=sum(weight.numel() for weight in self.program.parameters()),
+            operators=dict(operators.most_common()),
+        )
+
+    def dumps(self) -> dict[str, str]:
+        return {"program.txt": str(self.program)}
+
+    def known_inputs(self, constants: Mapping[str, Any]) -> list[KnownInput]:
+        return [
+            KnownInput(name, _dtype_text(value), tuple(map(self._axis, value.shape, example)))
+            for (name, value), example in zip(
+                self._named_arguments().items(), self._example_shapes(), strict=True
+            )
+            if isinstance(value, torch.Tensor)
+        ]
+
+    def _example_shapes(self) -> list[Sequence[int | None]]:
+        examples = pytree.tree_leaves(self.program.example_inputs)
+        if len(examples) != len(self._arguments) or self.program.example_inputs is None:
+            return [[None] * getattr(value, "ndim", 0) for value in self._arguments]
+        return [getattr(example, "shape", ()) for example in examples]
+
+    def _axis(self, size: Any, example: int | None) -> int | FreeAxis:
+        if isinstance(size, int):
+            return size
+        bounds = self.program.range_constraints.get(size.node.expr)
+        if bounds is None or not bounds.upper.is_Integer:
+            return FreeAxis(example=example)
+        name = str(size.node.expr) if size.node.expr.is_Symbol else None
+        return FreeAxis(name, example, max(int(bounds.lower), 1), int(bounds.upper))
+
+    def bind(self, inputs: Sequence[Input], constants: Mapping[str, Any]) -> list[KnownInput]:
+        exported = self._named_arguments()
+        for name, value in constants.items():
+            if name not in exported or torch.is_tensor(exported[name]) or exported[name] != value:
+                raise spec_mismatch(
+                    f"The program was not exported with {name}={value!r}, and its constants "
+                    "cannot change.",
+                    "Remove it from `constants`, or export the model again with that value.",
+                )
+        known = self.known_inputs(constants)
+        check_count(inputs, known)
+        self._names = [item.name for item in inputs]
+        return known
+
+    def run(self, feed: Feed) -> Results:
+        tensors = (torch.from_numpy(feed[name].copy()) for name in self._names)
+        leaves = [next(tensors) if torch.is_tensor(v) else v for v in self._arguments]
+        positions, keywords = pytree.tree_unflatten(leaves, self.program.call_spec.in_spec)
+        with torch.no_grad():
+            return flatten(self._module(*positions, **keywords))
+
+    def state(self) -> Mapping[str, Hashable]:
+        weights = {n: fingerprint(w, weight=True) for n, w in self._module.named_parameters()}
+        others = dict(self._module.named_buffers()) | self.program.constants
+        return weights | {name: fingerprint(value) for name, value in others.items()}
+
+    def random_operator(self) -> tuple[str, Location | None] | None:
+        for node in self.program.graph.nodes:
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                frames = locations.frames(node.meta.get("stack_trace") or "")
+                return node.target._schema.name, locations.users_line(frames)
+        return None
+
+
+def _key_text(key: Any) -> str:
+    return str(next(getattr(key, part) for part in ("key", "idx", "name") if hasattr(key, part)))
+
+
+def _dtype_text(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _type_text(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{_dtype_text(value)}{list(value.shape)}"
+    return repr(value)

@@ -1,0 +1,152 @@
+"""An ONNX upload, from any framework."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from modelkiln import graphs
+from modelkiln.contracts.report import Location, ModelInfo, Output, Parameter
+from modelkiln.contracts.spec import OLDEST_OPSET, Input
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.sources.base import (
+    Feed,
+    FreeAxis,
+    KnownInput,
+    Results,
+    Source,
+    check_count,
+    spec_mismatch,
+)
+from modelkiln.verify.runners import OnnxRuntimeRunner
+
+_RUNTIME_LACKS = re.compile(
+    r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered for"
+    r"|Unsupported model IR version|is under development"
+)
+
+
+class OnnxSource(Source):
+    def __init__(self, path: Path, *, sidecars: bool) -> None:
+        super().__init__()
+        self._path = path
+        self.model = ir.load(path, format="protobuf")
+        self.opset = self.model.opset_imports.get("", self.model.opset_imports.get("ai.onnx"))
+        if self.opset is not None and self.opset < OLDEST_OPSET:
+            raise Refusal(
+                Code.OPSET_TOO_OLD,
+                f"The file is of opset {self.opset}; the oldest that is taken is {OLDEST_OPSET}.",
+                "Export it again at a newer opset, or use onnx.version_converter.convert_version.",
+            )
+        self._check_external_data(sidecars)
+        graph = self.model.graph
+        self._inputs = [value for value in graph.inputs if value.name not in graph.initializers]
+        self.names: dict[str, str] = {}
+        """The spec's name for each of the graph's inputs."""
+
+    def _check_external_data(self, sidecars: bool) -> None:
+        folder = self._path.parent.resolve()
+        for tensor in graphs.tensors(self.model):
+            if isinstance(tensor, ir.ExternalTensor):
+                file = (folder / tensor.location).resolve()
+                if not (sidecars and file.is_relative_to(folder) and file.is_file()):
+                    raise Refusal(
+                        Code.EXTERNAL_DATA_MISSING,
+                        f"The weights are in another file, '{tensor.location}', which is not here.",
+                        "Under 2 GB, put them inside: onnx.save(onnx.load(path), 'whole.onnx').",
+                        "`modelkiln convert` reads external data from beside the model.",
+                    )
+
+    def describe(self) -> ModelInfo:
+        operators = Counter(node.op_type for node in self.model.graph.all_nodes())
+        return ModelInfo(
+            kind="onnx",
+            opset=self.opset,
+            producer=self.model.producer_name or None,
+            signature=[Parameter(name=str(v.name), type=_type_text(v)) for v in self._inputs],
+            returns=", ".join(f"{v.name}: {_type_text(v)}" for v in self.model.graph.outputs),
+            parameters=sum(tensor.size for tensor in graphs.tensors(self.model)),
+            operators=dict(operators.most_common()),
+        )
+
+    def dumps(self) -> dict[str, str]:
+        return {"onnx.txt": graphs.as_text(self.model)}
+
+    def known_inputs(self, constants: Mapping[str, Any]) -> list[KnownInput]:
+        return [
+            KnownInput(
+                str(value.name),
+                _dtype_text(value),
+                None if value.shape is None else tuple(map(_axis, value.shape)),
+            )
+            for value in self._inputs
+        ]
+
+    def declared_outputs(self) -> list[Output]:
+        return [Output(name=str(v.name), dtype=_dtype_text(v)) for v in self.model.graph.outputs]
+
+    def bind(self, inputs: Sequence[Input], constants: Mapping[str, Any]) -> list[KnownInput]:
+        if constants:
+            raise spec_mismatch("An ONNX model takes only tensors.", "Remove `constants`.")
+        for value in self.model.graph.outputs:
+            if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
+                raise Refusal(
+                    Code.UNSUPPORTED_OUTPUT,
+                    f"The output '{value.name}' is {_type_text(value)}, not a tensor of numbers.",
+                    "Export the model so that it returns the tensors that it is made from.",
+                )
+        known = self.known_inputs(constants)
+        check_count(inputs, known)
+        # An input that has one of the graph's names is that input; the rest go by position.
+        given = {item.name for item in inputs}
+        by_name = {item.name: item for item in known}
+        unnamed = (item for item in known if item.name not in given)
+        known = [by_name.get(item.name) or next(unnamed) for item in inputs]
+        self.names = {own.name: item.name for own, item in zip(known, inputs, strict=True)}
+        try:
+            # As written: the runtime's own rewrites must not be part of the reference.
+            self._runner = OnnxRuntimeRunner(self._path, rewrites=False)
+        except Exception as error:
+            self._explain_load_failure(error)
+        return known
+
+    def _explain_load_failure(self, error: Exception) -> None:
+        reason = gist(error).replace(str(self._path), "the upload")
+        if not _RUNTIME_LACKS.search(str(error)):
+            raise Refusal(
+                Code.INVALID_ONNX,
+                f"ONNX Runtime finds the file invalid: {reason}",
+                "Run onnx.checker.check_model(path, full_check=True), and export the model again.",
+                detail=error,
+            ) from error
+        self.cannot_run = f"ONNX Runtime cannot run the upload: {reason}"
+
+    def run(self, feed: Feed) -> Results:
+        outputs = self._runner.run({own: feed[name] for own, name in self.names.items()})
+        return {(name,): array for name, array in outputs.items()}
+
+    def random_operator(self) -> tuple[str, Location | None] | None:
+        node = graphs.random_node(self.model)
+        return None if node is None else (node.op_type, None)
+
+
+def _axis(size: int | ir.SymbolicDim) -> int | FreeAxis:
+    if isinstance(size, int):
+        return size if size >= 0 else FreeAxis()
+    return FreeAxis(size.value)
+
+
+def _dtype_text(value: ir.Value) -> str:
+    if not isinstance(value.type, ir.TensorType):
+        return type(value.type).__name__
+    return "string" if value.type.dtype == ir.DataType.STRING else value.type.dtype.numpy().name
+
+
+def _type_text(value: ir.Value) -> str:
+    return f"{_dtype_text(value)}{value.shape or ''}"

@@ -1,0 +1,218 @@
+"""A TorchScript upload, scripted or traced."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modelkiln.archive import devices
+from modelkiln.archive.torchscript import TracedTensor, code_of, traced_arguments
+from modelkiln.contracts.report import Finding, Location, ModelInfo, Parameter
+from modelkiln.contracts.spec import Input
+from modelkiln.diagnose import locations
+from modelkiln.diagnose.codes import Caution, Code
+from modelkiln.diagnose.refusal import Refusal, caution
+from modelkiln.sources import arguments, branches, settling
+from modelkiln.sources.arguments import Slot
+from modelkiln.sources.base import Feed, KnownInput, Results, Source
+from modelkiln.sources.results import flatten
+from modelkiln.sources.script_program import ScriptProgram, Site, schema_of
+from modelkiln.sources.state import fingerprint
+
+_CONTROL_FLOW = ("prim::If", "prim::Loop")
+
+
+class TorchScriptSource(Source):
+    def __init__(self, path: Path, scratch: Path) -> None:
+        super().__init__()
+        self._path = devices.moved_to_cpu(path, scratch / "on-cpu.pt")
+        program = ScriptProgram(self._path)
+        self._program: ScriptProgram | None = program
+        if not program.module._c._has_method(program.method):
+            raise Refusal(
+                Code.LOAD_FAILED,
+                "The module has no forward method.",
+                "Wrap it in a module whose forward calls the method to convert, and script that.",
+            )
+        if self._path != path or devices.stores_tensors_off_cpu(path):
+            self.findings.append(settling.MOVED_TO_CPU)
+        self.findings += settling.settle_script(self.program)
+        self.parameters = self.program.entry.schema.arguments[1:]
+        self.arguments: list[Any] = []
+        """The bound call, with a Slot wherever an input goes."""
+        self._sizes_vary = False
+
+    @property
+    def program(self) -> ScriptProgram:
+        if self._program is None:
+            self._program = ScriptProgram(self._path)
+            settling.settle_script(self._program)
+        return self._program
+
+    def reset(self) -> None:
+        self._program = None
+
+    def describe(self) -> ModelInfo:
+        kinds = Counter(site.node.kind() for site in self.program.sites)
+        first = next((s for s in self.program.sites if s.node.kind().startswith("aten::")), None)
+        return ModelInfo(
+            kind="torchscript",
+            traced=first is not None and locations.is_traced(first.node.sourceRange()),
+            signature=[
+                Parameter(name=p.name, type=p.type.annotation_str, required=_is_required(p))
+                for p in self.parameters
+            ],
+            returns=self.program.entry.schema.returns[0].type.annotation_str,
+            parameters=self._count_weights(),
+            operators={
+                kind: count
+                for kind, count in kinds.most_common()
+                if not kind.startswith("prim::") or kind in _CONTROL_FLOW
+            },
+        )
+
+    def _count_weights(self) -> int:
+        if count := sum(weight.numel() for weight in self.program.module.parameters()):
+            return int(count)
+        # Freezing turns the weights into constants of the graph.
+        constants = self.program.entry.graph.findAllNodes("prim::Constant")
+        values = [node.output() for node in constants]
+        return sum(v.toIValue().numel() for v in values if v.type().kind() == "TensorType")
+
+    def dumps(self) -> dict[str, str]:
+        return {
+            "code.py": code_of(self._path),
+            "torchscript.txt": str(self.program.entry.inlined_graph),
+        }
+
+    def known_inputs(self, constants: Mapping[str, Any]) -> list[KnownInput]:
+        traced = self._traced()
+        known = []
+        for parameter in self.parameters:
+            if parameter.name in constants or not arguments.holds_tensors(parameter.type):
+                continue
+            if parameter.name in traced:
+                found = arguments.leaves(traced[parameter.name], parameter.name)
+                known += [_known(name, tensor) for name, tensor in found.items()]
+            elif _is_required(parameter):
+                known += [KnownInput(name) for name in _likely_names(parameter)]
+        return known
+
+    def bind(self, inputs: Sequence[Input], constants: Mapping[str, Any]) -> list[KnownInput]:
+        self.arguments = arguments.bind(self.parameters, [i.name for i in inputs], constants)
+        self._sizes_vary = any(item.smallest != item.largest for item in inputs)
+        traced, known = self._traced(), {}
+        names = [parameter.name for parameter in self.parameters]
+        for name, tree in zip(names, self.arguments, strict=True):
+            recorded = arguments.leaves(traced.get(name), name)
+            for place, slot in arguments.leaves(tree, name).items():
+                if isinstance(slot, Slot):
+                    known[slot.name] = _known(place, recorded.get(place))
+            if isinstance(tree, Slot) and tree.name != name and tree.name in names:
+                summary = (
+                    f"Inputs bind by position, so the input '{tree.name}' goes to the argument "
+                    f"'{name}', not to the argument '{tree.name}'."
+                )
+                self.findings.append(caution(Caution.INPUT_ORDER, summary))
+        return [known[item.name] for item in inputs]
+
+    def _traced(self) -> dict[str, Any]:
+        recorded = traced_arguments(self._path, self.program.method) or []
+        if len(recorded) != len(self.parameters):
+            return {}
+        return {p.name: value for p, value in zip(self.parameters, recorded, strict=True)}
+
+    def call_arguments(self, feed: Feed) -> list[Any]:
+        """Fresh tensors each time, since a model may write to its inputs."""
+        return list(arguments.fill(self.arguments, lambda s: torch.from_numpy(feed[s.name].copy())))
+
+    def call(self, feed: Feed) -> Any:
+        # The profiling executor would fuse and reorder operators after a few calls.
+        with torch.no_grad(), torch.jit.optimized_execution(False):
+            return self.program.module(*self.call_arguments(feed))
+
+    def run(self, feed: Feed) -> Results:
+        return flatten(self.call(feed))
+
+    def state(self) -> Mapping[str, Hashable]:
+        module = self.program.module
+        weights = {name for name, _ in module.named_parameters()}
+        read = {s.attribute for s in self.program.sites if s.node.kind() == "prim::GetAttr"}
+        return {
+            path: fingerprint(_attribute(module._c, path), weight=path in weights)
+            for path in read
+            if path is not None
+        }
+
+    def place_of_state(self, attribute: str) -> Location | None:
+        touching = [site for site in self.program.sites if site.attribute == attribute]
+        setters = [site for site in touching if site.node.kind() == "prim::SetAttr"]
+        users = [
+            Site(use.user, site.module, site.caller)
+            for site in touching
+            for output in site.node.outputs()
+            for use in output.uses()
+        ]
+        users.sort(key=lambda site: not site.node.kind().endswith("_"))
+        return next(filter(None, (site.location() for site in setters + users)), None)
+
+    def random_operator(self) -> tuple[str, Location | None] | None:
+        drawing = [site for site in self.program.sites if _may_draw(site.node)]
+        # Library code is full of dropout that eval mode switches off, so it is suspected last.
+        site = min(drawing, key=lambda site: "dropout" in site.node.kind(), default=None)
+        return None if site is None else (site.node.kind(), site.location())
+
+    def place_of_operator(self, kind: str) -> Location | None:
+        sites = (site for site in self.program.sites if site.node.kind() in (kind, f"{kind}_"))
+        return next(filter(None, (site.location() for site in sites)), None)
+
+    def thresholds(self) -> set[int]:
+        return branches.size_thresholds(site.node for site in self.program.sites)
+
+    def untaken_branches(self, feeds: Sequence[Feed]) -> list[Finding]:
+        if not any(site.node.kind() == "prim::If" for site in self.program.sites):
+            return []
+        varying = [
+            any(isinstance(leaf, Slot) for leaf in arguments.leaves(tree, "").values())
+            for tree in self.arguments
+        ]
+        with torch.no_grad(), torch.jit.optimized_execution(False):
+            calls = map(self.call_arguments, feeds)
+            return branches.untaken(self.program, calls, varying, self._sizes_vary)
+
+
+def _is_required(parameter: Any) -> bool:
+    return not parameter.has_default_value()
+
+
+def _known(name: str, recorded: Any) -> KnownInput:
+    if isinstance(recorded, TracedTensor):
+        return KnownInput(name, recorded.dtype, recorded.shape)
+    return KnownInput(name)
+
+
+def _likely_names(parameter: Any) -> list[str]:
+    kind = parameter.type.kind()
+    if kind == "TupleType":
+        return [f"{parameter.name}.{index}" for index in range(len(parameter.type.elements()))]
+    return [parameter.name + {"ListType": ".0", "DictType": ".KEY"}.get(kind, "")]
+
+
+def _attribute(owner: Any, path: str) -> Any:
+    for name in path.split("."):
+        if not hasattr(owner, "getattr"):
+            return None
+        try:
+            owner = owner.getattr(name)
+        except RuntimeError:  # an enum, or an object of a class that Python does not have
+            return None
+    return owner
+
+
+def _may_draw(node: Any) -> bool:
+    schema = schema_of(node) if node.kind().startswith("aten::") else None
+    return schema is not None and bool(node.isNondeterministic())

@@ -1,0 +1,12 @@
+"""What is built from the verified ONNX file, behind one interface."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from modelkiln.contracts.spec import TargetName
+from modelkiln.targets.base import Target
+from modelkiln.targets.tensorrt.target import TensorRtTarget
+
+# `onnx` has no entry: the verified file is its whole result.
+TARGETS: dict[TargetName, Callable[[], Target]] = {"tensorrt": TensorRtTarget}

@@ -1,0 +1,35 @@
+"""Asks NVIDIA's driver for the first GPU, whichever build of torch is installed."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+
+_COMPUTE_CAPABILITY = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    major: int
+    minor: int
+
+    @property
+    def sm(self) -> str:
+        return f"SM{self.major}{self.minor}"
+
+
+def find_gpu(library: str = "libcuda.so.1") -> Gpu | None:
+    """Starts CUDA, which does not survive a fork: never call this in the warm parent."""
+    try:
+        driver = ctypes.CDLL(library)
+    except OSError:
+        return None
+    device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
+        return None
+    driver.cuDeviceGetName(name, len(name), device)
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    for value, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
+        driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
+    return Gpu(name.value.decode(errors="replace"), major.value, minor.value)

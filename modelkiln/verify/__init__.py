@@ -1,0 +1,1 @@
+"""Test inputs, the reference outputs, and comparison with them."""

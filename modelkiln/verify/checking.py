@@ -1,0 +1,126 @@
+"""Holds a converted model against the references. Serves both `verify` and `validate`."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelkiln.contracts.dimensions import describe_shapes
+from modelkiln.contracts.report import AppliedTolerance, Check, Finding, StageName, TrialResult
+from modelkiln.diagnose.codes import Caution, Code
+from modelkiln.diagnose.refusal import Refusal, caution, gist
+from modelkiln.sources.base import Array
+from modelkiln.verify.compare import Comparison, compare
+from modelkiln.verify.references import Reference
+from modelkiln.verify.runners import Runner
+from modelkiln.verify.ties import TieProbe
+
+log = logging.getLogger(__name__)
+
+# Rounding makes few ties. More than this share of an output is a rule that differs.
+_MOST_TIES = 0.005
+_FROZEN_SIZE = (
+    "The usual shape passed, so a size was probably frozen on the way. Convert at a fixed shape "
+    "by removing min_shape and max_shape, or upload a .pt2 that has free dimensions."
+)
+_REWRITE = (
+    "An operator was given another meaning on the way. Compare the dumps to find it, and write "
+    "that step with other operators; or upload the model as a .pt2, which takes another exporter."
+)
+
+
+@dataclass(frozen=True)
+class Checker:
+    references: Sequence[Reference]
+    outputs: Sequence[str]
+    tolerance: AppliedTolerance
+
+    def check(self, runner: Runner, probe: TieProbe, stage: StageName) -> Check:
+        """Raises a Refusal at the first disagreement."""
+        first = self.references[0]
+        again = Reference("the first input again", first.feed, first.results)
+        ties: Counter[str] = Counter()
+        trials = []
+        for reference in (first, again, *self.references[1:]):
+            trials.append(self._trial(runner, reference, probe, ties))
+        log.info(
+            "%s agreed with the model on %d inputs, within %.2g of the tolerance.",
+            runner.name,
+            len(trials),
+            max(trial.tolerance_used for trial in trials),
+        )
+        return Check(
+            stage=stage,
+            runner=runner.name,
+            tolerance=self.tolerance,
+            trials=trials,
+            ties=ties.total(),
+        )
+
+    def _trial(
+        self, runner: Runner, reference: Reference, probe: TieProbe, ties: Counter[str]
+    ) -> TrialResult:
+        at = f"{describe_shapes(reference.shapes)} ({reference.label})"
+        hint = _REWRITE if reference.shapes == self.references[0].shapes else _FROZEN_SIZE
+        try:
+            results = runner.run(reference.feed)
+        except Exception as error:
+            cause = f"The model runs at {at}, but {runner.name} fails there: {gist(error)}"
+            raise Refusal(Code.RUN_FAILED, cause, hint, detail=error) from error
+        comparisons = []
+        for name, (path, wanted) in zip(self.outputs, reference.results.items(), strict=True):
+            got, gives = results.get(name), f"At {at}, {runner.name} gives '{name}'"
+            if not isinstance(got, np.ndarray) or got.dtype != wanted.dtype:
+                found = getattr(got, "dtype", type(got).__name__)
+                cause = f"{gives} as {found}, and the model as {wanted.dtype}."
+                raise Refusal(Code.TYPE_MISMATCH, cause, "Cast it in the model, with .to(dtype).")
+            if got.shape != wanted.shape:
+                cause = f"{gives} the shape {list(got.shape)}, and the model {list(wanted.shape)}."
+                raise Refusal(Code.SHAPE_MISMATCH, cause, hint)
+            comparisons.append(comparison := compare(got, wanted, self.tolerance))
+            if comparison.agrees:
+                continue
+            ties[name] += comparison.differing.size
+            elements = sum(other.results[path].size for other in self.references)
+            if (
+                wanted.dtype.kind == "f"
+                or ties[name] > max(2 * (elements > 400), _MOST_TIES * elements)
+                or not probe.explains(reference.feed, name, comparison.differing, got, wanted)
+            ):
+                raise _value_mismatch(gives, got, wanted, comparison, hint)
+        return TrialResult(
+            label=reference.label,
+            shapes=reference.shapes,
+            max_error=max(comparison.max_error for comparison in comparisons),
+            tolerance_used=max(comparison.tolerance_used for comparison in comparisons),
+        )
+
+
+def tie_warnings(check: Check) -> list[Finding]:
+    if not check.ties:
+        return []
+    summary = (
+        f"On {check.runner}, {check.ties} integers over {len(check.trials)} test inputs differ "
+        "from the model's. Each was decided by values that are within the tolerance of a tie."
+    )
+    return [caution(Caution.NEAR_TIES, summary)]
+
+
+def _value_mismatch(
+    gives: str, got: Array, wanted: Array, comparison: Comparison, hint: str
+) -> Refusal:
+    first = int(comparison.differing[0])
+    position = [int(index) for index in np.unravel_index(first, wanted.shape)]
+    cause = (
+        f"{gives} other values in {comparison.differing.size} of {wanted.size} places. At "
+        f"{position} it has {got.flat[first]!s}, and the model {wanted.flat[first]!s}."
+    )
+    hints = [hint]
+    if 1 < comparison.tolerance_used < 50:
+        cause += f" The largest error is {comparison.tolerance_used:.2g} times the tolerance."
+        hints.insert(0, "An error this small may be rounding. If you accept it, set `tolerance`.")
+    return Refusal(Code.VALUE_MISMATCH, cause, *hints)

@@ -1,0 +1,53 @@
+"""When two arrays of one shape count as the same."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelkiln.contracts.report import AppliedTolerance
+from modelkiln.contracts.spec import Tolerance
+from modelkiln.sources.base import Array
+
+RTOL = 1e-3
+ATOL_OF_MAX = 1e-4
+ATOL_FLOOR = 1e-6
+_CHUNK = 1 << 18
+
+
+def applied(tolerance: Tolerance | None) -> AppliedTolerance:
+    if tolerance is None:
+        return AppliedTolerance(rtol=RTOL, atol=ATOL_FLOOR, atol_of_max=ATOL_OF_MAX)
+    return AppliedTolerance(rtol=tolerance.rtol, atol=tolerance.atol, atol_of_max=0)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    differing: Array
+    """The flat positions that are out of tolerance."""
+    max_error: float = 0
+    tolerance_used: float = 0
+
+    @property
+    def agrees(self) -> bool:
+        return not self.differing.size
+
+
+def compare(got: Array, wanted: Array, tolerance: AppliedTolerance) -> Comparison:
+    got, wanted = got.reshape(-1), wanted.reshape(-1)
+    if wanted.dtype.kind != "f":
+        return Comparison(np.flatnonzero(got != wanted))
+    largest = float(np.max(np.abs(wanted), where=np.isfinite(wanted), initial=0))
+    atol = max(tolerance.atol, tolerance.atol_of_max * largest)
+    differing, max_error, used = [np.zeros(0, np.int64)], 0.0, 0.0
+    for start in range(0, wanted.size, _CHUNK):  # in pieces, as the work is done in float64
+        a, b = (array[start : start + _CHUNK].astype(np.float64) for array in (got, wanted))
+        finite = np.isfinite(a) & np.isfinite(b)
+        with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
+            error, bound = np.abs(a - b), atol + tolerance.rtol * np.abs(b)
+            close = np.where(finite, error <= bound, (a == b) | (np.isnan(a) & np.isnan(b)))
+            used = max(used, float(np.max(error / bound, where=finite & (bound > 0), initial=0)))
+        max_error = max(max_error, float(np.max(error, where=finite, initial=0)))
+        differing.append(start + np.flatnonzero(~close))
+    return Comparison(np.concatenate(differing), max_error, used)

@@ -1,0 +1,166 @@
+"""Runs the uploaded model on every trial, once, for the outputs that all checks compare with."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
+from modelkiln.contracts.report import Finding
+from modelkiln.diagnose import locations
+from modelkiln.diagnose.codes import Caution, Code
+from modelkiln.diagnose.refusal import Refusal, caution, gist, lacks_memory
+from modelkiln.sources.base import Feed, Results, Source
+from modelkiln.verify import trials
+from modelkiln.verify.compare import ATOL_FLOOR
+from modelkiln.verify.trials import Trial
+
+log = logging.getLogger(__name__)
+
+_DRAWS_FOR_A_REQUIRED_SHAPE = 4
+_MOST_BYTES_FOR_EXTRAS = 256 * 1024**2
+
+
+@dataclass(frozen=True)
+class Reference:
+    label: str
+    feed: Feed
+    results: Results
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return _shapes(self.feed)
+
+
+@dataclass(frozen=True)
+class _Rejection:
+    feed: Feed
+    error: Exception
+
+
+def compute(
+    source: Source, shapes: ShapeRange, plan: Sequence[Trial], samples: Sequence[Feed]
+) -> tuple[list[Reference], list[Finding]]:
+    """The references, with one at the usual shape first."""
+    recorder = _Recorder(source)
+    for index, feed in enumerate(samples):
+        if not recorder.attempt(f"sample {index}", feed):
+            raise _rejected(f"sample {index}", recorder.rejections[-1])
+    rng = np.random.default_rng(0)
+    for trial in plan:
+        if trial.extra and recorder.bytes > _MOST_BYTES_FOR_EXTRAS:
+            break
+        others = [trial] * (_DRAWS_FOR_A_REQUIRED_SHAPE - 1)
+        tries = [trial, *(others if trial.required else trials.rounded(trial))]
+        taken = any(recorder.attempt(t.label, trials.draw(shapes, t, rng)) for t in tries)
+        wanted = shapes.shapes_at(trial.sizes)
+        if trial.required and not taken and all(r.shapes != wanted for r in recorder.references):
+            raise _rejected(f"the {trial.label} shape", recorder.rejections[-1])
+    usual = shapes.shapes_at({})
+    references = sorted(recorder.references, key=lambda reference: reference.shapes != usual)
+    _check_structure(references)
+    log.info("Ran the model on %d inputs; it rejected %d more.", *recorder.counts())
+    return references, _rejection_warning(recorder)
+
+
+class _Recorder:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.references: list[Reference] = []
+        self.rejections: list[_Rejection] = []
+        self.bytes = 0
+
+    def attempt(self, label: str, feed: Feed) -> bool:
+        try:
+            results = self._source.run(feed)
+        except Exception as error:
+            if isinstance(error, Refusal) or lacks_memory(error):
+                raise
+            self.rejections.append(_Rejection(feed, error.with_traceback(None)))
+            return False
+        self.references.append(Reference(label, feed, results))
+        self.bytes += sum(array.nbytes for array in (*feed.values(), *results.values()))
+        return True
+
+    def counts(self) -> tuple[int, int]:
+        return len(self.references), len(self.rejections)
+
+
+def weak_checks(references: Sequence[Reference], names: Sequence[str]) -> list[Finding]:
+    """Outputs on which nearly any graph would pass."""
+    findings = []
+    for name, path in zip(names, references[0].results, strict=True):
+        arrays = [reference.results[path] for reference in references]
+        if not any(array.size for array in arrays):
+            problem = "was empty"
+        elif not any(np.isfinite(array).any() for array in arrays):
+            raise Refusal(
+                Code.NO_FINITE_OUTPUT,
+                f"The output '{name}' is NaN or infinite on every test input, so comparing it "
+                "would prove nothing.",
+                "Set `low` and `high` on the inputs to values that the model expects.",
+                "Or send real inputs as `samples`. If those give NaN too, check the weights.",
+            )
+        elif not any((np.abs(array.astype(np.float64)) > ATOL_FLOOR).any() for array in arrays):
+            problem = f"was zero, or within {ATOL_FLOOR} of it,"
+        else:
+            continue
+        summary = (
+            f"The output '{name}' {problem} on every test input, so its check says little. "
+            "Send real inputs as `samples`."
+        )
+        findings.append(caution(Caution.WEAK_CHECK, summary))
+    return findings
+
+
+def _check_structure(references: Sequence[Reference]) -> None:
+    first = references[0]
+    if not first.results:
+        raise Refusal(
+            Code.UNSUPPORTED_OUTPUT, "The model returns no tensor.", "Return what it computes."
+        )
+    for other in references:
+        if list(other.results) != list(first.results):
+            raise Refusal(
+                Code.OUTPUT_STRUCTURE_VARIES,
+                f"The model returns {len(first.results)} tensors for "
+                f"{describe_shapes(first.shapes)}, but {len(other.results)}, or other keys, for "
+                f"{describe_shapes(other.shapes)}. An engine has one fixed set of outputs.",
+                "Stack or concatenate the items into one tensor, or fix the size that they follow.",
+            )
+
+
+def _rejected(what: str, rejection: _Rejection) -> Refusal:
+    types = ", ".join(
+        f"{name} {array.dtype}{list(array.shape)}" for name, array in rejection.feed.items()
+    )
+    return Refusal(
+        Code.MODEL_REJECTS_INPUT,
+        f"The model itself fails on {what} ({types}): {gist(rejection.error)}",
+        "Check the shapes, the types and the order of `inputs`.",
+        "If the model needs particular values, such as indices, set `low` and `high` or send "
+        "`samples` of this shape.",
+        "A trace keeps any size that Python read with int() or len(). Script that part to free it.",
+        location=locations.users_line(locations.frames(str(rejection.error))),
+        detail=rejection.error,
+    )
+
+
+def _rejection_warning(recorder: _Recorder) -> list[Finding]:
+    if not recorder.rejections:
+        return []
+    first, (taken, rejected) = recorder.rejections[0], recorder.counts()
+    summary = (
+        f"The model itself rejected {rejected} of {taken + rejected} test inputs, the first at "
+        f"{describe_shapes(_shapes(first.feed))}: {gist(first.error)} "
+        "The converted model is not checked for such inputs."
+    )
+    place = locations.users_line(locations.frames(str(first.error)))
+    return [caution(Caution.INPUTS_REJECTED, summary, place)]
+
+
+def _shapes(feed: Feed) -> dict[str, list[int]]:
+    return {name: list(array.shape) for name, array in feed.items()}

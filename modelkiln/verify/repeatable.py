@@ -1,0 +1,106 @@
+"""Refuses a model whose results follow from anything but its inputs: chance, or earlier calls."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from modelkiln.contracts.report import AppliedTolerance, Location
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.sources.base import Results, Source
+from modelkiln.verify.compare import compare
+from modelkiln.verify.references import Reference
+
+_FRESH_COPIES = 3
+_BATCH_NORM_STATE = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class Watch:
+    """Made before the references are computed, and asked after."""
+
+    def __init__(self, source: Source, tolerance: AppliedTolerance) -> None:
+        self._source, self._tolerance = source, tolerance
+        self._state, self._generator = source.state(), _generator_state()
+        self.saw_changes = False
+
+    def check(self, references: Sequence[Reference]) -> None:
+        source, first = self._source, references[0]
+        drew = _generator_state() != self._generator
+        changed = _changed(self._state, source.state())
+        if changed:
+            self.saw_changes = True
+            self._check_state(references, changed, drew)
+        if drew:
+            # Drawing alone is no fault: some models draw, and use the number only in training.
+            if not all(_identical(source.run(r.feed), r.results) for r in references):
+                raise random_output(source.random_operator())
+        elif not all(self._agree(source.run(first.feed), first.results) for _ in range(2)):
+            if operator := source.random_operator():
+                raise random_output(operator)
+            raise self._stateful(changed)
+
+    def _check_state(self, references: Sequence[Reference], changed: list[str], drew: bool) -> None:
+        """A cache is harmless: it settles, and a model that starts without it agrees."""
+        source = self._source
+        source.run(references[0].feed)
+        before = source.state()
+        source.run(references[0].feed)
+        if still_moving := _changed(before, source.state()):
+            raise self._stateful(still_moving)
+        step = max(1, (len(references) - 1) // _FRESH_COPIES)
+        for reference in [] if drew else references[:0:-step][:_FRESH_COPIES]:
+            source.reset()
+            if not self._agree(source.run(reference.feed), reference.results):
+                raise self._stateful(changed)
+
+    def _agree(self, got: Results, wanted: Results) -> bool:
+        return got.keys() == wanted.keys() and all(
+            got[path].shape == array.shape and compare(got[path], array, self._tolerance).agrees
+            for path, array in wanted.items()
+        )
+
+    def _stateful(self, attributes: list[str]) -> Refusal:
+        hints = ["Pass the state in as an argument of forward, and return its new value."]
+        if any(name.endswith(_BATCH_NORM_STATE) for name in attributes):
+            hints = [
+                "Batch normalisation was recorded in training mode, which also overwrote its "
+                "statistics. Load the weights again, call model.eval(), and then trace."
+            ]
+        kept = f" It keeps state in {', '.join(attributes[:5])}." if attributes else ""
+        return Refusal(
+            Code.STATEFUL_MODEL,
+            f"The model's results can depend on the calls before, and an engine's cannot.{kept}",
+            *hints,
+            location=self._source.place_of_state(attributes[0]) if attributes else None,
+        )
+
+
+def random_output(operator: tuple[str, Location | None] | None) -> Refusal:
+    name, location = operator or (None, None)
+    return Refusal(
+        Code.RANDOM_OUTPUT,
+        f"The model draws random numbers in eval mode{f' ({name})' if name else ''}, so no two "
+        "runs need agree and no conversion can be checked.",
+        "Draw the noise outside the model, and pass it in as an input.",
+        "If it is dropout in a trace, call model.eval() before tracing.",
+        op=name,
+        location=location,
+    )
+
+
+def _generator_state() -> int:
+    return zlib.crc32(torch.get_rng_state().numpy().data)
+
+
+def _changed(before: Mapping[str, Hashable], after: Mapping[str, Hashable]) -> list[str]:
+    return sorted(name for name in before if before[name] != after.get(name))
+
+
+def _identical(got: Results, wanted: Results) -> bool:
+    return got.keys() == wanted.keys() and all(
+        np.array_equal(got[path], array, equal_nan=True) for path, array in wanted.items()
+    )

@@ -1,0 +1,33 @@
+#!/bin/sh
+# Creates .venv, and installs modelkiln with the TensorRT that this machine can take.
+set -eu
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+
+if [ ! -x .venv/bin/pip ]; then
+    "$python" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))' || {
+        echo "modelkiln needs Python 3.11 to 3.13. Name one: make install PYTHON=python3.12" >&2
+        exit 1
+    }
+    "$python" -m venv .venv
+fi
+
+install() {
+    .venv/bin/pip install --quiet --constraint constraints.txt --editable "$1"
+}
+
+echo "Installing modelkiln and torch. The first time, this downloads about 3 GB."
+install ".[dev]"
+
+if nvidia-smi -L >/dev/null 2>&1; then
+    if install ".[tensorrt]" && .venv/bin/python -c "import tensorrt"; then
+        echo "Installed TensorRT."
+        exit 0
+    fi
+    echo "TensorRT did not install, so TensorRT-RTX is next." >&2
+fi
+if install ".[rtx]"; then
+    echo "Installed TensorRT-RTX. It builds engines without a GPU, but runs them only on one."
+else
+    echo "No TensorRT installs on this machine, so only \"target\": \"onnx\" will work." >&2
+fi

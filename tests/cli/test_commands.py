@@ -1,0 +1,108 @@
+import json
+import os
+import pty
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+from app.cli import main
+from app.cli.summary import summary
+from modelkiln import Report
+from modelkiln.contracts.report import Finding
+from tests.running import MODELKILN, environment
+
+
+def run(*arguments, **options):
+    command = [MODELKILN, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=environment(), **options)
+
+
+def test_convert_writes_the_results_and_plain_lines(linear, tmp_path, tensorrt):
+    for shadow in ("app", "workers", "torch"):
+        (tmp_path / shadow).mkdir()
+        (tmp_path / shadow / "__init__.py").write_text("raise SystemExit('imported from here')")
+    result = run("convert", linear, "--input", "a:0:2x4:float32", "--out", "out", cwd=tmp_path)
+    out = tmp_path / "out"
+    report = json.loads((out / "report.json").read_text())
+    assert (result.returncode, report["inputs"][0]["name"]) == (0, "a:0")
+    assert [line.split()[0] for line in result.stderr.splitlines()] == [
+        stage["name"] for stage in report["stages"]
+    ]
+    assert ("built and not run" in result.stdout) != report["engine"]["executed"]
+    assert (out / "model.engine").stat().st_size == report["artifacts"][1]["bytes"]
+    assert "agreed" in (out / "logs/verify.log").read_text()
+    assert "Gemm" in (out / "dumps/export-1-onnx.txt").read_text()
+
+
+def test_a_failure_exits_1_and_json_prints_only_the_report(linear, tmp_path):
+    (tmp_path / "model.engine").write_text("from an earlier run")
+    result = run("convert", linear, "--input", "x:2x5", "--out", tmp_path, "--json")
+    assert (result.returncode, result.stderr) == (1, "")
+    assert json.loads(result.stdout)["failure"]["code"] == "model-rejects-input"
+    assert not (tmp_path / "model.engine").exists()
+
+
+def test_a_terminal_gets_live_progress(linear, tmp_path):
+    ours, theirs = pty.openpty()
+    command = [MODELKILN, "convert", linear, "--target", "onnx", "--out", tmp_path]
+    with subprocess.Popen(command, stderr=theirs, env=environment() | {"TERM": "xterm"}):
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):  # how a terminal says that the other end has closed
+            while data := os.read(ours, 4096):
+                shown += data
+    assert "loading torch" in shown.decode()
+    assert "✓" in shown.decode()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["absent.pt", "--out", "o"], "cannot read absent.pt"),
+        (["model.onnx", "--out", "o", "--input", "x:-1x3"], "NAME:SHAPE"),
+        (["model.onnx", "--out", "o", "--input", "x:3:f32"], "inputs[0].dtype"),
+        (["model.onnx", "--out", "o", "--spec", "spec.json"], "did you mean 'target'"),
+        (["model.onnx", "--out", "o", "--target", "dlc"], "not available"),
+        (["model.onnx", "--out", "."], "would overwrite"),
+        (["model.onnx", "--out", "spec.json"], "cannot write"),
+    ],
+)
+def test_a_wrong_call_exits_2_and_touches_nothing(linear, tmp_path, arguments, says):
+    shutil.copy(linear, tmp_path / "model.onnx")
+    (tmp_path / "spec.json").write_text('{"taget": "onnx"}')
+    result = run("convert", *arguments, cwd=tmp_path)
+    assert result.returncode == 2
+    assert says in result.stderr
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "spec.json"]
+
+
+@pytest.mark.parametrize("name", ["DATABASE_URL", "BROKER_URL", "STORAGE_URL", "MAX_UPLOAD"])
+def test_a_setting_that_cannot_be_honoured_stops_the_start(monkeypatch, capsys, name):
+    monkeypatch.setenv(f"MODELKILN_{name}", "postgresql://me:private@db")
+    assert main(["serve"]) == 2
+    error = capsys.readouterr().err
+    assert f"MODELKILN_{name}" in error
+    assert "private" not in error
+
+
+def test_a_port_in_use_is_one_clear_line(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = run("serve", "--port", str(taken.getsockname()[1]), cwd=tmp_path)
+    assert result.returncode == 2
+    assert result.stderr.endswith("Address already in use\n")
+
+
+def test_text_from_a_model_cannot_steer_the_terminal(tmp_path):
+    report = Report(warnings=[Finding(code="weak-check", summary="\x1b[2Jgone")])
+    assert "\\x1b[2Jgone" in summary(report, tmp_path)
+
+
+def test_the_service_and_the_worker_import_no_torch():
+    code = (
+        "import sys, app.cli.serve, workers.__main__; print({'torch', 'numpy'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,144 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything imports ONNX Runtime
+
+import shutil
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from hypothesis import settings
+
+from modelkiln import Converter, Report, Spec
+from tests import making
+from tests.running import ROOT, Service
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def missing(what, install):
+    if os.environ.get("CI"):
+        pytest.fail(f"{what} is missing. Run: {install}")
+    pytest.skip(f"{what} is missing. Run: {install}")
+
+
+@pytest.fixture
+def need():
+    def program(name):
+        if not shutil.which(name):
+            missing(name, f"apt-get install {name}")
+
+    return program
+
+
+@pytest.fixture(scope="session")
+def tensorrt():
+    if not (find_spec("tensorrt") or find_spec("tensorrt_rtx")):
+        missing("TensorRT", 'pip install ".[rtx]"')
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def converter():
+    with Converter() as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def service(tmp_path_factory):
+    with Service(tmp_path_factory.mktemp("service"), max_upload="200MB") as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def linear(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "linear.pt"
+    return making.traced(torch.nn.Linear(4, 3).eval(), path, torch.zeros(2, 4))
+
+
+@pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    return making.scripted(making.Endless().eval(), tmp_path_factory.mktemp("models") / "loop.pt")
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    import registry
+
+    return registry.load(ROOT / "tests/corpus/cases")
+
+
+@dataclass
+class Conversion:
+    report: Report
+    out: Path
+    events: list
+
+    @property
+    def code(self):
+        return self.report.failure and self.report.failure.code
+
+    @property
+    def warnings(self):
+        return {finding.code: finding for finding in self.report.warnings}
+
+    def log(self, stage):
+        return "".join(e.text for e in self.events if e.type == "log" and e.stage == stage)
+
+    def dump(self, stage, name):
+        dumps = [event for event in self.events if event.type == "dump"]
+        return [dump.text for dump in dumps if (dump.stage, dump.name) == (stage, name)][-1]
+
+    def run(self, **feed):
+        assert self.report.status == "succeeded", self.report.failure
+        session = onnxruntime.InferenceSession(self.out / "model.onnx")
+        results = session.run(None, {name: np.asarray(value) for name, value in feed.items()})
+        return dict(zip((output.name for output in session.get_outputs()), results, strict=True))
+
+
+@pytest.fixture
+def convert(converter, tmp_path):
+    """Takes a file, or a module to script. The target is `onnx` unless given."""
+
+    def run(model, *inputs, samples=None, limits=None, sidecars=True, on_event=None, **spec):
+        if isinstance(model, torch.nn.Module):
+            model = making.scripted(model.eval(), tmp_path / "model.pt")
+        if isinstance(samples, dict):
+            np.savez(tmp_path / "samples.npz", **samples)
+            samples = tmp_path / "samples.npz"
+        spec = Spec.model_validate({"inputs": list(inputs) or None, "target": "onnx"} | spec)
+        events, out = [], tmp_path / "out"
+
+        def record(event):
+            events.append(event)
+            if on_event:
+                on_event(event)
+
+        report = converter.convert(
+            model, out, spec, samples=samples, on_event=record, limits=limits, sidecars=sidecars
+        )
+        return Conversion(report, out, events)
+
+    return run
+
+
+@pytest.fixture
+def convert_case(convert, corpus, tmp_path):
+    """Converts one of tests/corpus/cases by name."""
+    import build
+
+    def run(name, **spec):
+        build.save(corpus[name], tmp_path)
+        fields = corpus[name].spec() | spec
+        return convert(tmp_path / f"{name}.pt", *fields.pop("inputs"), **fields)
+
+    return run

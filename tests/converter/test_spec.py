@@ -1,0 +1,105 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from modelkiln import Input, Spec
+from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.parsing import SpecError, parse_spec
+
+
+def one_input(**fields):
+    return {"inputs": [{"name": "x", "shape": [2, 4]} | fields]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "field", "says"),
+    [
+        ({"taget": "onnx"}, "taget", "did you mean 'target'"),
+        (one_input(max_shap=[2, 4]), "inputs[0].max_shap", "did you mean 'max_shape'"),
+        (one_input(shape=[-1, 4]), "inputs[0].shape[0]", "min_shape and max_shape"),
+        (one_input(shape=[True, 4]), "inputs[0].shape[0]", "integer"),
+        (one_input(min_shape=[1]), "inputs[0].min_shape", "has 1 axes"),
+        (one_input(min_shape=[3, 4]), "inputs[0].min_shape", "axis 0 is 3"),
+        (one_input(max_shape=[2, 3]), "inputs[0].max_shape", "axis 1 is 3"),
+        (one_input(max_shape=[2**20, 2**20]), "inputs[0].max_shape", "limit"),
+        (one_input(dtype="f32"), "inputs[0].dtype", "float32"),
+        (one_input(low=2, high=1), "inputs[0].low", "above high"),
+        (one_input(low=0), "inputs[0].high", "both"),
+        (one_input(low="a", high=1), "inputs[0].low", "number"),
+        (one_input(dtype="uint8", low=0, high=256), "inputs[0].high", "uint8"),
+        (one_input(dtype="int64", low=0.5, high=2), "inputs[0].low", "int64"),
+        ({"inputs": one_input()["inputs"] * 2}, "inputs[1].name", "two inputs"),
+        (one_input() | {"output_names": ["x"]}, "output_names", "two tensors"),
+        (one_input(max_shape=[4, 8], axes=["n", "n"]), "inputs[0].axes", "range"),
+        ({"target": "executorch"}, "target", "not available"),
+        ({"target": "dlc"}, "target", "not available"),
+        ({"precision": "fp16"}, "precision", "not available"),
+        ({"callback": {"url": "https://example.com"}}, "callback", "not available"),
+        ({"opset": 7}, "opset", "9"),
+        ({"tolerance": {"rtol": 0.1}}, "tolerance.atol", "required"),
+        ({"name": "a\0b"}, "name", "control"),
+    ],
+)
+def test_a_wrong_spec_names_the_field(spec, field, says):
+    with pytest.raises(SpecError) as caught:
+        parse_spec(json.dumps(spec))
+    [error] = caught.value.errors
+    assert error.field == field
+    assert says in error.message
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["{", "[]", '{"cache": true, "cache": false}', '{"constants": {"a": NaN}}', "[" * 100_000],
+    ids=["cut", "list", "repeated key", "nan", "deep"],
+)
+def test_text_that_is_not_one_json_object_is_refused(text):
+    with pytest.raises(SpecError, match=r"^spec: "):
+        parse_spec(text)
+
+
+def test_an_error_does_not_repeat_a_secret():
+    with pytest.raises(SpecError) as caught:
+        parse_spec('{"callback": {"secret": "whsec_private"}}')
+    assert "whsec_private" not in str(caught.value)
+
+
+def test_repairs_and_cache_are_accepted():
+    spec = parse_spec('{"repairs": "all", "cache": false}')
+    assert (spec.repairs, spec.cache) == ("all", False)
+
+
+KEYS = st.sampled_from([*Spec.model_fields, *Input.model_fields])
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4)
+VALUES = st.recursive(SCALARS, lambda v: st.lists(v, max_size=3) | st.dictionaries(KEYS, v))
+
+
+@given(st.dictionaries(KEYS, VALUES, max_size=2), st.dictionaries(KEYS, VALUES, max_size=2))
+def test_any_json_is_either_refused_or_survives_a_round_trip(top, inner):
+    try:
+        spec = parse_spec(json.dumps(one_input(**inner) | top))
+    except SpecError:
+        return
+    assert parse_spec(spec.model_dump_json()) == spec
+
+
+def ranged(name, **fields):
+    return Input(name=name, shape=[2, 8], min_shape=[1, 4], max_shape=[4, 16], **fields)
+
+
+def test_the_same_axis_with_the_same_range_is_one_dimension():
+    shapes = ShapeRange([ranged("a"), ranged("b")])
+    assert len(shapes.free) == 2
+    assert shapes.axes["a"] == shapes.axes["b"]
+
+
+def test_axes_set_dimensions_apart_and_name_them():
+    shapes = ShapeRange([ranged("a", axes=["batch", None]), ranged("b", axes=["batch", None])])
+    assert [d.name for d in shapes.free] == ["batch", "a_dim1", "b_dim1"]
+
+
+def test_an_input_without_axes_joins_a_named_dimension():
+    shapes = ShapeRange([ranged("a"), ranged("b", axes=["batch", "length"])])
+    assert [d.name for d in shapes.axes["a"]] == ["batch", "length"]

@@ -1,0 +1,103 @@
+"""A real `modelkiln serve` on a free loopback port, for tests and benchmarks."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import psutil
+
+ROOT = Path(__file__).parent.parent
+MODELKILN = Path(sys.executable).with_name("modelkiln")
+KEY = "key-for-tests"
+
+
+def environment(**settings):
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("MODELKILN_")}
+    return kept | {f"MODELKILN_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def eventually(look, seconds=120):
+    """The first true value that `look` gives. The limit only keeps a fault from hanging the run."""
+    deadline = time.monotonic() + seconds
+    while not (found := look()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return found
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Service:
+    def __init__(self, folder, *flags, program=MODELKILN, cwd=None, **settings):
+        self.data, self.log = folder / "data", folder / "serve.log"
+        self._command = [program, "serve", "--port", "0", "--data-dir", self.data, "--json"]
+        self._flags, self._cwd = flags, cwd
+        self.environment = environment(**{"admin_key": KEY, **settings})
+
+    def __enter__(self):
+        return self.start(*self._flags)
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self, *flags):
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*self._command, *flags], env=self.environment, stderr=log, cwd=self._cwd
+            )
+        self.url = eventually(self._announced_url)
+        headers = {"Authorization": f"Bearer {KEY}"}
+        self.api = httpx.Client(base_url=self.url, headers=headers, timeout=900, trust_env=False)
+        self.api.get("/readyz").raise_for_status()
+        return self
+
+    def _announced_url(self):
+        assert self.process.poll() is None, self.log.read_text()
+        lines = [line for line in self.log.read_text().split("\n")[:-1] if '"url"' in line]
+        return lines and json.loads(lines[0])["url"]
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def model_processes(self):
+        """The children of the warm parent."""
+        worker = psutil.Process(self.process.pid).children()
+        return [child for w in worker for warm in w.children() for child in warm.children()]
+
+    def stop(self, how=signal.SIGTERM):
+        self.api.close()
+        self.process.send_signal(how)
+        return self.process.wait(60)
+
+    def submit(self, model, samples=None, headers=None, **spec):
+        paths = {"model": model, "samples": samples}
+        with ExitStack() as stack:
+            files = {name: stack.enter_context(p.open("rb")) for name, p in paths.items() if p}
+            data = {"spec": json.dumps(spec)}
+            return self.api.post("/v1/jobs", files=files, data=data, headers=headers)
+
+    def queue(self, model, **spec):
+        return self.submit(model, **spec).raise_for_status().json()["id"]
+
+    def job(self, job_id, wait=0):
+        return self.api.get(f"/v1/jobs/{job_id}", params={"wait": wait}).raise_for_status().json()
+
+    def wait(self, job_id):
+        return self.job(job_id, wait=800)
+
+    def convert(self, model, **spec):
+        return self.wait(self.queue(model, **spec))
+
+    def log_of(self, job_id, stage, **params):
+        return self.api.get(f"/v1/jobs/{job_id}/stages/{stage}/log", params=params).text

@@ -1,0 +1,1 @@
+"""Claims work, runs the converter on it, and records what it emits."""

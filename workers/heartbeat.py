@@ -1,0 +1,44 @@
+"""Keeps a lease while its work runs, and says when the work should stop."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from app.leases import Lease, LeaseLost, Row
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 0.25
+
+
+@contextmanager
+def heartbeat(lease: Lease[Row], unwanted: Callable[[Row], bool]) -> Iterator[threading.Event]:
+    """The flag is set once the lease is lost, or `unwanted` is true of the row."""
+    halt, done = threading.Event(), threading.Event()
+
+    def beat() -> None:
+        renewed = time.monotonic()
+        while not done.wait(_LOOK_SECONDS):
+            try:
+                if unwanted(lease.peek()):
+                    halt.set()
+                if time.monotonic() - renewed > lease.backend.lease.total_seconds() / 4:
+                    with lease.fenced():
+                        renewed = time.monotonic()
+            except LeaseLost:
+                halt.set()
+                return
+            except Exception as error:
+                log.warning("Could not renew the lease on %s: %s", lease.id, error)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield halt
+    finally:
+        done.set()
+        thread.join()

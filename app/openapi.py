@@ -13,9 +13,9 @@ FILE = {"type": "string", "format": "binary"}
 
 
 def multipart_body(
-    title: str, fields: Mapping[str, Mapping[str, str]], required: Sequence[str] = ()
+    fields: Mapping[str, Mapping[str, str]], required: Sequence[str] = ()
 ) -> dict[str, Any]:
-    schema = {"title": title, "type": "object", "properties": fields, "required": list(required)}
+    schema = {"type": "object", "properties": fields, "required": list(required)}
     return {
         "requestBody": {"required": True, "content": {"multipart/form-data": {"schema": schema}}}
     }

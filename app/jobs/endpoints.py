@@ -48,7 +48,7 @@ _OPTIONAL_SPEC = {
     "",
     status_code=202,
     responses=documented(400, 413, 415, 503),
-    openapi_extra=multipart_body("JobForm", _FORM),
+    openapi_extra=multipart_body(_FORM),
 )
 async def create_job(
     request: Request,

@@ -21,7 +21,7 @@ router = APIRouter(prefix="/uploads", tags=["uploads"])
     "",
     status_code=202,
     responses=documented(400, 413, 415, 503),
-    openapi_extra=multipart_body("UploadForm", {"model": FILE}, required=["model"]),
+    openapi_extra=multipart_body({"model": FILE}, required=["model"]),
 )
 async def create_upload(
     request: Request, response: Response, backend: TheBackend, caller: TheCaller

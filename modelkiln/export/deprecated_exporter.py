@@ -9,6 +9,7 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.contracts.dimensions import Dimension
+from modelkiln.contracts.spec import OLDEST_OPSET
 from modelkiln.diagnose import locations
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
@@ -26,6 +27,8 @@ _AS_PT2 = (
     "If you have the model's source, upload torch.export.save(torch.export.export(model, example), "
     "'model.pt2') instead: that takes a newer exporter."
 )
+
+torch.onnx.register_custom_op_symbolic("aten::cpu", lambda _graph, tensor: tensor, OLDEST_OPSET)
 
 
 @dataclass

@@ -154,10 +154,10 @@ def _positions(groups: Mapping[str, Any], fields: list[str], where: str) -> list
 
 def field_names(tuple_type: JitType) -> list[str]:
     """A named tuple's fields, which Python can read only from the type's text."""
-    text = str(tuple_type)
-    if "NamedTuple(" not in text.split(":")[0] or text.startswith(("(", "Tuple[")):
+    text = tuple_type.str()
+    if not text.startswith("NamedTuple("):
         return []
-    names, depth, start = [], 0, text.index("NamedTuple(") + len("NamedTuple(")
+    names, depth, start = [], 0, len("NamedTuple(")
     for position in range(start, len(text)):
         depth += (text[position] in "([") - (text[position] in ")]")
         if depth == 0 and text[position] == ",":

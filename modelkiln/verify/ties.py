@@ -54,6 +54,7 @@ class TieProbe:
     @cached_property
     def _runner(self) -> OnnxRuntimeRunner | None:
         model = ir.load(self._onnx)
+        ir.passes.common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         decisions = list(_decisions(model.graph, set(model.graph.inputs)))
         if not decisions:
             return None

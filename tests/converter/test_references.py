@@ -158,7 +158,7 @@ def test_branches_that_no_test_took_are_reported(convert):
     assert warning.code == "branch-not-tested"
     assert warning.location.source == "if bool(x.max() > 500):"
     assert "never true" in warning.summary
-    assert not convert(Rare(), X, samples={"x": np.full((2, 4), 900)}).warnings
+    assert not convert(Rare(), X, samples={"x": np.full((2, 4), 900.0)}).warnings
 
 
 class NeverFinite(nn.Module):

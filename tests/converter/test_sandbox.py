@@ -65,7 +65,7 @@ def test_a_hungry_model_is_stopped_at_the_memory_limit(convert):
 
 class Impossible(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return x.new_ones([2**50]).sum()
+        return x.new_ones([1 << 50]).sum()
 
 
 def test_an_allocation_that_fails_is_out_of_memory_too(convert):

@@ -72,7 +72,7 @@ def test_a_wrong_spec_gets_422_and_leaves_nothing(strict, linear, spec, field):
         ({"files": {"model": b"a", "spec": b"{"}}, 422, "JSON"),
         ({"json": {}}, 415, "multipart"),
         ({"content": PART + b"cut", "headers": MULTIPART}, 400, "closing boundary"),
-        ({"content": b"nonsense", "headers": MULTIPART}, 400, "malformed"),
+        ({"content": b"--b\r\nno header\r\n", "headers": MULTIPART}, 400, "malformed"),
         ({"files": {"model": bytes(1_000_001)}}, 413, "1,000,000 bytes"),
         ({"files": {"model": bytes(9_000_000)}}, 413, "MODELKILN_MAX_UPLOAD"),
     ],
@@ -148,7 +148,7 @@ def test_a_client_generated_from_the_document_converts_a_model(
     )
     client = kiln.AuthenticatedClient(service.url, KEY, httpx_args={"trust_env": False})
     with linear.open("rb") as file:
-        form = models.JobForm(model=types.File(file, "linear.pt"), spec='{"target": "onnx"}')
+        form = models.CreateJobBody(model=types.File(file, "linear.pt"), spec='{"target": "onnx"}')
         job = create.sync(client=client, body=form)
     report = get.sync(job.id, client=client, wait=120).report
     content = artifact.sync(job.id, "model.onnx", client=client).payload.read()

@@ -1,0 +1,50 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.running import KEY, ROOT, Service, environment
+
+CORPUS = ROOT / "tests/corpus"
+
+
+def script(name, *arguments):
+    command = [sys.executable, CORPUS / name, *arguments]
+    return subprocess.check_output(command, env=environment(admin_key=KEY), text=True)
+
+
+@pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """A service with the default limits."""
+    with Service(tmp_path_factory.mktemp("roomy")) as service:
+        yield service
+
+
+@pytest.fixture
+def built(tmp_path):
+    def build(folder, *names):
+        script("build.py", tmp_path / "models", *names, "--cases", CORPUS / folder)
+        return tmp_path / "models"
+
+    return build
+
+
+@pytest.fixture
+def judged(roomy, tmp_path, tensorrt):
+    """Sends a folder through the service, and gives each model's verdict."""
+
+    def judge(models, target="tensorrt"):
+        results = tmp_path / "results"
+        script("run.py", roomy.url, models, results, "--target", target)
+        *lines, tally = script("judge.py", models, results, "--target", target).splitlines()
+        print(*lines, tally, sep="\n")
+        verdicts = {line.split()[1]: line.split()[0] for line in lines}
+        for name in verdicts:
+            report = json.loads((results / name / "report.json").read_text())
+            assert report["status"] == "succeeded" or report["failure"]["hints"]
+            assert report["status"] == "succeeded" or report["failure"]["code"] != "unclassified"
+        assert "WRONG" not in verdicts.values()
+        return {name for name, verdict in verdicts.items() if verdict == "converted"}
+
+    return judge

@@ -1,0 +1,79 @@
+"""The README's commands work, and the docs list what the code has."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from app.settings import Settings
+from modelkiln import Input, Report, Spec
+from modelkiln.contracts.parsing import parse_spec
+from modelkiln.diagnose.codes import Caution, Code
+from tests.running import ROOT, environment, eventually
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_readmes_commands_convert_the_example(tmp_path, need, tensorrt):
+    need("curl")
+    need("make")
+    shutil.copy(ROOT / "Makefile", tmp_path)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / ".venv").symlink_to(Path(sys.executable).parent.parent)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    quickstart = tmp_path / "examples/quickstart.py"
+    quickstart.write_text(quickstart.read_text().replace(":8000", f":{port}"))
+    start, *uses = [b for b in blocks("README.md", "sh") if not b.startswith("make test")]
+    assert start.split("#")[0].split() == ["make", "run"]
+
+    log, options = tmp_path / "serve.log", {"cwd": tmp_path, "env": environment(port=port)}
+    already_installed = ["make", "--old-file=install", "run"]
+    with (
+        log.open("w") as file,
+        subprocess.Popen(already_installed, stderr=file, start_new_session=True, **options) as make,
+    ):
+        try:
+            eventually(lambda: "Listening" in log.read_text())
+            for commands in uses:
+                script = commands.replace(":8000", f":{port}")
+                subprocess.run(["bash", "-euo", "pipefail", "-c", script], check=True, **options)
+        finally:
+            os.killpg(make.pid, signal.SIGTERM)
+    for folder in ("out", "out/cli"):
+        assert json.loads((tmp_path / folder / "report.json").read_text())["status"] == "succeeded"
+    for engine in ("out/model.engine", "out/cli/model.engine", "out/curl.engine"):
+        assert (tmp_path / engine).stat().st_size > 10_000
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("docs/report.md", [*Code, *Caution, *Report.model_fields]),
+        ("docs/spec.md", [*Spec.model_fields, *Input.model_fields]),
+        ("docs/running.md", [f"MODELKILN_{name.upper()}" for name in Settings.model_fields]),
+    ],
+)
+def test_the_page_lists_every_name(page, names):
+    text = (ROOT / page).read_text()
+    assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_the_api_page_lists_every_route(service):
+    text = (ROOT / "docs/api.md").read_text()
+    for path, methods in service.api.get("/openapi.json").json()["paths"].items():
+        for method in methods:
+            assert f"`{method.upper()} {re.sub(r'(job|upload)_id', 'id', path)}`" in text
+
+
+def test_the_example_spec_is_valid():
+    assert parse_spec(blocks("docs/spec.md", "json")[0]).inputs

@@ -44,9 +44,10 @@ class Checker:
         first = self.references[0]
         again = Reference("the first input again", first.feed, first.results)
         ties: Counter[str] = Counter()
-        trials = []
-        for reference in (first, again, *self.references[1:]):
-            trials.append(self._trial(runner, reference, probe, ties))
+        trials = [
+            self._trial(runner, reference, probe, Counter() if reference is again else ties)
+            for reference in (first, again, *self.references[1:])
+        ]
         log.info(
             "%s agreed with the model on %d inputs, within %.2g of the tolerance.",
             runner.name,

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from modelkiln import graphs
 from modelkiln.contracts.report import AppliedTolerance
@@ -54,7 +55,7 @@ class TieProbe:
     @cached_property
     def _runner(self) -> OnnxRuntimeRunner | None:
         model = ir.load(self._onnx)
-        ir.passes.common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         decisions = list(_decisions(model.graph, set(model.graph.inputs)))
         if not decisions:
             return None
@@ -62,7 +63,7 @@ class TieProbe:
         model.graph.inputs.append(strength)
         for seed, (node, index) in enumerate(decisions):
             self._add_noise(node, index, strength, seed)
-        ir.passes.common.NameFixPass()(model)
+        passes.NameFixPass()(model)
         try:
             return OnnxRuntimeRunner(graphs.save(model, self._scratch / "ties.onnx")[0])
         except Exception as error:

@@ -86,7 +86,11 @@ class _Reader:
         self._ended = False
 
     def read_encoded(self, body: bytes) -> None:
-        for name, value in parse_qsl(body.decode(errors="replace")):
+        if body.lstrip().startswith(b"{"):  # JSON sent by `curl -d`, which labels it as a form
+            self._admit("spec", is_file=False)
+            self.form.take_text("spec", body)
+            return
+        for name, value in parse_qsl(body.decode(errors="replace"), keep_blank_values=True):
             self._admit(name, is_file=False)
             self.form.take_text(name, value.encode())
 

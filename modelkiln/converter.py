@@ -19,7 +19,7 @@ from modelkiln.sandbox.supervision import CutShort, Supervision
 
 __all__ = ["ARTIFACT_NAMES", "Converter", "Limits", "check_destination"]
 
-ARTIFACT_NAMES = ("model.onnx", "model.onnx.data", "model.engine")
+ARTIFACT_NAMES = ("model.onnx", "model.onnx.data", "model.engine", "state.npz")
 
 
 class Converter:
@@ -81,11 +81,22 @@ class Converter:
         return report
 
     def inspect(
-        self, model: Path | str, *, cancel: threading.Event | None = None, sidecars: bool = True
+        self,
+        model: Path | str,
+        *,
+        method: str = "forward",
+        cancel: threading.Event | None = None,
+        sidecars: bool = True,
     ) -> Inspection:
         """What the file is, its signature and a spec to edit. The model is loaded, not run."""
         with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
-            request = Request(model=_existing(model), folder=Path(folder), sidecars=sidecars)
+            request = Request(
+                model=_existing(model),
+                folder=Path(folder),
+                spec=Spec(method=method),
+                inspect_only=True,
+                sidecars=sidecars,
+            )
             ending = self._run(request, lambda event: None, cancel, None)
         if isinstance(ending, Finished):
             return ending.inspection or Inspection()
@@ -106,6 +117,8 @@ class Converter:
 def check_destination(model: Path, out: Path) -> None:
     if any(model.resolve() == (out / name).resolve() for name in ARTIFACT_NAMES):
         raise ValueError(f"the results would overwrite {model}; choose another folder")
+    if model.resolve().parent == out.resolve() and (weights := out / "model.onnx.data").exists():
+        raise ValueError(f"{weights} may be this model's weights; choose another folder")
 
 
 def _existing(path: Path | str) -> Path:

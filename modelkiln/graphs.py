@@ -31,7 +31,14 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def random_node(model: ir.Model) -> ir.Node | None:
-    return next((node for node in model.graph.all_nodes() if node.op_type in _RANDOM), None)
+    return next(filter(_draws, model.graph.all_nodes()), None)
+
+
+def _draws(node: ir.Node) -> bool:
+    if node.op_type == "Dropout" and len(node.inputs) == 3 and (mode := node.inputs[2]) is not None:
+        training = ir.convenience.get_const_tensor(mode)
+        return training is None or bool(training.numpy())
+    return node.op_type in _RANDOM
 
 
 def depends_on_sizes(model: ir.Model) -> bool:

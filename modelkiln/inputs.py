@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, get_args
 
+import numpy as np
 from pydantic import ValidationError
 
 from modelkiln.contracts.dimensions import ShapeRange
@@ -16,6 +18,9 @@ from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.samples import Samples
 from modelkiln.sources.base import Feed, FreeAxis, KnownInput, Source, spec_mismatch
+from modelkiln.sources.explicit_state import PREFIX as STATE_PREFIX
+from modelkiln.sources.torchscript import TorchScriptSource
+from modelkiln.verify import trials
 
 
 @dataclass(frozen=True)
@@ -33,14 +38,50 @@ def settle(source: Source, spec: Spec, samples: Samples | None) -> SettledInputs
         inputs = samples.as_inputs([item.name for item in source.known_inputs(spec.constants)])
     else:
         inputs = _from_the_file(source.known_inputs(spec.constants), findings)
+    given_state = [
+        i for i in inputs if spec.state == "explicit" and i.name.startswith(STATE_PREFIX)
+    ]
+    inputs = [item for item in inputs if item not in given_state]
     known = source.bind(inputs, spec.constants)
     stored = samples.dtypes(inputs) if samples else {}
     inputs = [
         _typed(item, item.dtype or own.dtype or stored.get(item.name, "float32"))
         for item, own in zip(inputs, known, strict=True)
     ]
+    if samples is None:
+        findings += [
+            _barely_tested(i) for i in inputs if "int" in i.element_type and i.high is None
+        ]
     shapes = ShapeRange(inputs)
-    return SettledInputs(shapes, samples.feeds(shapes) if samples else [], findings)
+    feeds = samples.feeds(shapes) if samples else []
+    if spec.state == "explicit" and isinstance(source, TorchScriptSource):
+        shapes, feeds = _with_state(source, shapes, feeds, given_state)
+    return SettledInputs(shapes, feeds, findings)
+
+
+def _with_state(
+    source: TorchScriptSource, shapes: ShapeRange, feeds: list[Feed], given: list[Input]
+) -> tuple[ShapeRange, list[Feed]]:
+    """Adds an input for each attribute that the model changes. Samples get its saved value."""
+    usual = trials.draw(shapes, trials.Trial("usual", {}), np.random.default_rng(0))
+    before = source.state()
+    for feed in (*feeds, usual):
+        with suppress(Exception):  # computing the references reports it
+            source.run(feed)
+    after = source.state()
+    parts = source.expose_state([name for name in before if before[name] != after[name]])
+    specified = {item.name: item for item in given}
+    state = [
+        _typed(specified.pop(part.input, None) or part.default_input(), part.initial.dtype.name)
+        for part in parts
+    ]
+    if specified:
+        raise spec_mismatch(
+            f"The model has no state for the input '{next(iter(specified))}'.",
+            f"Its state is: {', '.join(part.input for part in parts) or 'none'}.",
+        )
+    initial = {part.input: part.initial for part in parts}
+    return ShapeRange([*shapes.inputs, *state]), [{**f, **initial} for f in feeds or [usual]]
 
 
 def suggested_spec(source: Source) -> dict[str, Any]:
@@ -96,6 +137,14 @@ def _from_the_file(known: Sequence[KnownInput], findings: list[Finding]) -> list
                 )
                 findings.append(caution(Caution.FREE_AXIS_FIXED, summary))
     return inputs
+
+
+def _barely_tested(item: Input) -> Finding:
+    summary = (
+        f"The integers in '{item.name}' were tested only up to 1. Give the `low` and `high` of their "
+        "real values, or send samples."
+    )
+    return caution(Caution.WEAK_CHECK, summary)
 
 
 def _typed(item: Input, dtype: str) -> Input:

@@ -29,7 +29,7 @@ def inspect_model(
     request: Request, spec: Spec, scratch: Path, journal: Journal
 ) -> tuple[Source, Goal, Checker | None]:
     """There is no Checker for a model that cannot be run here."""
-    source = open_source(request.model, scratch, sidecars=request.sidecars)
+    source = open_source(request.model, scratch, sidecars=request.sidecars, spec=spec)
     info = source.describe()
     journal.record(model=info)
     operators = sum(info.operators.values())
@@ -63,7 +63,7 @@ def inspect_model(
     journal.warn(source.untaken_branches([reference.feed for reference in found]))
     if watch.saw_changes:  # no route may start from what the test inputs left behind
         source.reset()
-    goal = Goal(shapes, outputs, usual.feed, spec.opset, scratch)
+    goal = Goal(shapes, outputs, usual.feed, spec.opset, scratch, settled.samples)
     return source, goal, Checker(found, names, tolerance)
 
 

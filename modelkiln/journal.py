@@ -11,7 +11,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from modelkiln.contracts.events import Draft, Dumped, Message, StageEnded, StageStarted
-from modelkiln.contracts.report import Artifact, Failure, Finding, Report, StageName, StageStatus
+from modelkiln.contracts.report import (
+    NOT_REACHED,
+    STAGES,
+    Artifact,
+    Failure,
+    Finding,
+    Report,
+    StageName,
+    StageStatus,
+)
 from modelkiln.diagnose.refusal import Refusal, as_refusal
 
 log = logging.getLogger(__name__)
@@ -65,6 +74,16 @@ class Journal:
         self._emit(
             StageEnded(stage=name, round=self.round, status=status, seconds=seconds, reason=reason)
         )
+
+    def rewind_to(self, last: StageName) -> None:
+        """Gives the stages the statuses of a round that got as far as `last`."""
+        for stage in self.report.stages:
+            if STAGES.index(stage.name) > STAGES.index(last):
+                self.report = self.report.with_stage(
+                    stage.name, status="skipped", reason=NOT_REACHED
+                )
+            elif stage.status == "failed":
+                self.report = self.report.with_stage(stage.name, status="succeeded")
 
     def dump(self, name: str, text: str) -> None:
         if len(text) > MAX_DUMP_CHARACTERS:

@@ -17,7 +17,7 @@ import torch
 
 from modelkiln import graphs, inputs
 from modelkiln.contracts.events import Message
-from modelkiln.contracts.report import STAGES, Attempt, Failure, Inspection, Report
+from modelkiln.contracts.report import Attempt, Failure, Inspection, Report
 from modelkiln.contracts.requests import Request
 from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.codes import Caution, Code
@@ -29,6 +29,7 @@ from modelkiln.journal import Journal, StageFailed
 from modelkiln.optimize import optimized
 from modelkiln.sources import open_source
 from modelkiln.sources.base import Source
+from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Built, Target
 from modelkiln.verify.checking import tie_warnings
@@ -41,11 +42,11 @@ log = logging.getLogger(__name__)
 _VERSIONS = {library.__name__: str(library.__version__) for library in (torch, onnx, onnxruntime)}
 
 
-def convert(request: Request, spec: Spec, emit: Callable[[Message], None]) -> Report:
+def convert(request: Request, emit: Callable[[Message], None]) -> Report:
     journal = Journal(emit)
     journal.record(versions=_VERSIONS)
     try:
-        _Conversion(request, spec, journal).run()
+        _Conversion(request, request.spec, journal).run()
     except StageFailed as stopped:
         return journal.report.failed(stopped.failure)
     return journal.report.model_copy(update={"status": "succeeded"})
@@ -54,7 +55,9 @@ def convert(request: Request, spec: Spec, emit: Callable[[Message], None]) -> Re
 def describe(request: Request) -> Inspection:
     """What the upload is, without running it."""
     try:
-        source = open_source(request.model, request.folder, sidecars=request.sidecars)
+        source = open_source(
+            request.model, request.folder, sidecars=request.sidecars, spec=request.spec
+        )
         return Inspection(
             model=source.describe(),
             suggested_spec=inputs.suggested_spec(source),
@@ -97,7 +100,9 @@ class _Conversion:
                     self._lose(lost.failure, failures)
                 else:
                     return graphs.depends_on_sizes(graph)
-        raise StageFailed(max(failures, key=lambda failure: STAGES.index(failure.stage)))
+        # The first route knows the user's code best; `attempts` has the others' reasons.
+        self.journal.rewind_to(failures[0].stage)
+        raise StageFailed(failures[0])
 
     def _candidates(
         self, source: Source, route: Route, failures: list[Failure]
@@ -167,8 +172,10 @@ class _Conversion:
         elif node := graphs.random_node(graph):
             raise random_output(source.random_operator() or (node.op_type, None))
         else:
-            self._check(_load_onnx(files[0]), files[0])
-        self.journal.publish(files, self.request.folder)
+            # An upload's reference ran without the runtime's rewrites, which alter quantized results.
+            rewrites = not isinstance(source, OnnxSource)
+            self._check(_load_onnx(files[0], rewrites), files[0])
+        self.journal.publish([*files, *source.companion_files(folder)], self.request.folder)
 
     def _build(self, depends_on_sizes: bool, gpu: ExitStack) -> tuple[Target, Built] | None:
         if self.spec.target not in TARGETS:
@@ -182,6 +189,7 @@ class _Conversion:
             self._onnx,
             goal.shapes,
             goal.outputs,
+            goal.samples,
             depends_on_sizes,
             self._scratch,
             self.journal.dump,
@@ -223,9 +231,9 @@ class _Conversion:
         self.journal.warn([caution(code, summary)])
 
 
-def _load_onnx(file: Path) -> Runner:
+def _load_onnx(file: Path, rewrites: bool) -> Runner:
     try:
-        return OnnxRuntimeRunner(file)
+        return OnnxRuntimeRunner(file, rewrites=rewrites)
     except Exception as error:
         reason = gist(error).replace(str(file), file.name)
         raise Refusal(

@@ -35,6 +35,8 @@ class Samples:
                 raise _bad(f"The sample '{key}' is not an array of real numbers.")
             numbered = _NUMBERED.fullmatch(key)
             number, name = numbered.groups() if numbered else ("", key)
+            if not 0 < len(name) < 256 or not name.isprintable():
+                raise _bad(f"{key[:80]!r} cannot be the name of an input.")
             groups.setdefault(number, {})[name] = array
         if not groups:
             raise _bad("The samples file holds no arrays.")

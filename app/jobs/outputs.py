@@ -8,6 +8,7 @@ from typing import Annotated
 import anyio
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import FileResponse, PlainTextResponse, StreamingResponse
+from starlette.responses import MalformedRangeHeader, RangeNotSatisfiable
 
 from app import waiting
 from app.backend import Backend
@@ -41,6 +42,8 @@ def get_artifact(job_id: str, name: str, request: Request, backend: TheBackend) 
     if headers["ETag"] in request.headers.get("if-none-match", ""):
         return Response(status_code=304, headers=headers)
     path = backend.blobs.path(artifact.sha256)
+    if wanted := request.headers.get("range"):
+        _check_range(wanted, path.stat().st_size)
     return _Download(path, headers=headers, media_type=_BINARY, filename=artifact.name)
 
 
@@ -126,6 +129,15 @@ def _look(backend: Backend, job_id: str, last: int) -> tuple[Sequence[JobEvent],
         if (job := session.get(Job, job_id)) is None:
             return [], True
         return history.events_after(session, job, last), job.status not in UNFINISHED
+
+
+def _check_range(header: str, size: int) -> None:
+    """Starlette would answer a bad range in plain text, and not with a problem document."""
+    try:
+        _Download._parse_range_header(header, size)
+    except (MalformedRangeHeader, RangeNotSatisfiable):
+        headers = {"Content-Range": f"bytes */{size}"}
+        raise ApiError(416, f"The range is not within the {size} bytes.", headers=headers) from None
 
 
 def _chosen(job: Job, attempt: int | None) -> int:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from datetime import datetime
-from typing import Literal
+from datetime import UTC, datetime
+from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
@@ -12,6 +12,9 @@ from modelkiln.contracts.spec import Spec, Text
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED = ("queued", "running")
+Time = Annotated[
+    AwareDatetime, Field(gt=datetime(1970, 1, 1, tzinfo=UTC), lt=datetime(9999, 1, 1, tzinfo=UTC))
+]
 
 
 class JobSummary(BaseModel):
@@ -56,8 +59,8 @@ class JobFilter(BaseModel):
     label: list[Text] = Field([], max_length=64, description="KEY or KEY=VALUE; all must match.")
     failure_code: Text | None = None
     upload: Text | None = None
-    created_after: AwareDatetime | None = None
-    created_before: AwareDatetime | None = None
+    created_after: Time | None = None
+    created_before: Time | None = None
     cursor: Text | None = Field(None, pattern="^[0-9a-f]{24}$")
     limit: int = Field(50, ge=1, le=500)
 

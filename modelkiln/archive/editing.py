@@ -1,4 +1,4 @@
-"""Writes a copy of an archive with some members replaced."""
+"""Writes a copy of an archive with some members replaced or added."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ def copy_with(archive: zipfile.ZipFile, replaced: Mapping[str, bytes], destinati
     with zipfile.ZipFile(destination, "w") as copy:
         for info in archive.infolist():
             if info.filename in replaced:
-                copy.writestr(info.filename, replaced[info.filename])
                 continue
             with archive.open(info) as old, copy.open(info.filename, "w", force_zip64=True) as new:
                 shutil.copyfileobj(old, new, 1024 * 1024)
+        for name, content in replaced.items():
+            copy.writestr(name, content)
     return destination

@@ -31,14 +31,18 @@ class TracedTensor:
     shape: tuple[int, ...]
 
 
-def code_of(path: Path) -> str:
-    """All the archived code, the user's files first."""
+def code_files(path: Path) -> dict[str, str]:
     with zipfile.ZipFile(path) as archive:
-        files = {
+        return {
             name: archive.read(info).decode(errors="replace")
             for name, info in members(archive).items()
             if name.startswith("code/") and name.endswith(".py")
         }
+
+
+def code_of(path: Path) -> str:
+    """All the archived code, the user's files first."""
+    files = code_files(path)
     order = sorted(files, key=lambda name: name.startswith("code/__torch__/torch"))
     return "\n".join(f"# {name}\n{files[name]}" for name in order)
 

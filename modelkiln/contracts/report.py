@@ -13,6 +13,7 @@ StageStatus = Literal["succeeded", "failed", "skipped"]
 ModelKind = Literal["torchscript", "onnx", "pt2"]
 
 STAGES: tuple[StageName, ...] = get_args(StageName)
+NOT_REACHED = "The job ended before this stage."
 
 
 class Frozen(BaseModel):
@@ -147,8 +148,7 @@ class Report(Frozen):
     version: Literal[1] = 1
     status: Literal["succeeded", "failed", "cancelled"] = "failed"
     stages: list[Stage] = [
-        Stage(name=name, status="skipped", reason="The job ended before this stage.")
-        for name in STAGES
+        Stage(name=name, status="skipped", reason=NOT_REACHED) for name in STAGES
     ]
     model: ModelInfo | None = None
     inputs: list[Input] = []

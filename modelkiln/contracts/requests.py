@@ -12,8 +12,8 @@ class Request(Frozen):
     model: Path
     folder: Path
     """Empty at the start. Artifacts are left at its top."""
-    spec: Spec | None = None
-    """None asks only what the model is."""
+    spec: Spec = Spec()
+    inspect_only: bool = False
     samples: Path | None = None
     sidecars: bool = False
     """Whether an ONNX file may read external data from beside it."""

@@ -27,6 +27,7 @@ DType = Literal[
 TargetName = Literal["tensorrt", "onnx"]
 
 MAX_ELEMENTS = 2**31 - 1
+MAX_NESTING = 32
 OLDEST_OPSET = 9
 NEWEST_OPSET = 24
 
@@ -153,6 +154,10 @@ class Spec(_Closed):
     constants: dict[str, JsonValue] = Field(
         default_factory=dict, description="The model's other arguments, fixed in the result."
     )
+    method: Name = Field("forward", description="Which method of a TorchScript module to convert.")
+    state: Literal["refuse", "explicit"] = Field(
+        "refuse", description="`explicit` makes state kept between calls into inputs and outputs."
+    )
     target: TargetName = "tensorrt"
     precision: Literal["fp32"] = "fp32"
     repairs: Literal["safe", "all", "none"] = "safe"
@@ -171,6 +176,21 @@ class Spec(_Closed):
         if value in _NOT_BUILT[str(info.field_name)]:
             choices = "'tensorrt' or 'onnx'" if info.field_name == "target" else "'fp32'"
             raise ValueError(f"'{value}' is not available in this release; use {choices}")
+        return value
+
+    @field_validator("constants", mode="before")
+    @classmethod
+    def _limit_nesting(cls, value: Any) -> Any:
+        level = [value]
+        for _ in range(MAX_NESTING):
+            level = [
+                part
+                for item in level
+                if isinstance(item, dict | list)
+                for part in (item.values() if isinstance(item, dict) else item)
+            ]
+        if level:
+            raise ValueError(f"is nested more than {MAX_NESTING} deep")
         return value
 
     @field_validator("callback", mode="before")

@@ -18,6 +18,7 @@ class Code(StrEnum):
     STATEFUL_MODEL = "stateful-model"
     NO_FINITE_OUTPUT = "no-finite-output"
     UNSUPPORTED_OPERATOR = "unsupported-operator"
+    NOT_LIFTABLE = "not-liftable"
     EXPORT_FAILED = "export-failed"
     OPSET_UNREACHABLE = "opset-unreachable"
     INVALID_ONNX = "invalid-onnx"
@@ -40,6 +41,7 @@ class Code(StrEnum):
 
 class Caution(StrEnum):
     MOVED_TO_CPU = "moved-to-cpu"
+    MOBILE_MENDED = "mobile-mended"
     SWITCHED_TO_EVAL = "switched-to-eval"
     FREE_AXIS_FIXED = "free-axis-fixed"
     INPUT_ORDER = "input-order"

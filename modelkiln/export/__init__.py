@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from modelkiln.export.deprecated_exporter import DeprecatedExporter
 from modelkiln.export.dynamo_exporter import DynamoExporter
+from modelkiln.export.lifter.route import Lifter
 from modelkiln.export.route import Route
 from modelkiln.export.uploaded_onnx import UploadedOnnx
 from modelkiln.sources.base import Source
@@ -15,7 +16,7 @@ from modelkiln.sources.torchscript import TorchScriptSource
 def routes_for(source: Source) -> list[Route]:
     """In the order to try them."""
     if isinstance(source, TorchScriptSource):
-        return [DeprecatedExporter(source)]
+        return [Lifter(source), *([] if source.exposed else [DeprecatedExporter(source)])]
     if isinstance(source, ExportedSource):
         return [DynamoExporter(source)]
     assert isinstance(source, OnnxSource)

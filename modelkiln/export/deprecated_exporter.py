@@ -61,7 +61,12 @@ class DeprecatedExporter:
         path = goal.scratch / "exported.onnx"
         try:
             flat = flat_module(
-                source.program.module, source.arguments, names, example, len(goal.outputs)
+                source.program.module,
+                source.program.method,
+                source.arguments,
+                names,
+                example,
+                len(goal.outputs),
             )
             with torch.no_grad(), torch.jit.optimized_execution(False):
                 torch.onnx.export(

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 import torch
+from torch.export.graph_signature import TensorArgument
 
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
@@ -22,6 +24,8 @@ class DynamoExporter:
     name: str = "torch.onnx (dynamo)"
 
     def export(self, goal: Goal) -> ir.Model:
+        _forget_derived_ranges(self.source.program)
+        _return_only_tensors(self.source.program)
         try:
             program = torch.onnx.export(
                 self.source.program,
@@ -36,10 +40,37 @@ class DynamoExporter:
         model: ir.Model = program.model
         # The program's constant arguments are among the graph's inputs, unused.
         tensors = self.source.tensor_placeholders()
-        names = dict(zip(tensors, (item.name for item in goal.shapes.inputs), strict=True))
+        names = dict(zip(tensors, self.source.names, strict=True))
         for value in list(model.graph.inputs):
             value.name = names.get(str(value.name), value.name)
         return model
+
+
+def _forget_derived_ranges(program: Any) -> None:
+    """Loading records the range of `4 * n` as if it were a symbol's, which the exporter rejects."""
+    values = [node.meta.get("val") for node in program.graph.nodes]
+    if mode := torch._guards.detect_fake_mode(values):
+        ranges = mode.shape_env.var_to_range if mode.shape_env else {}
+        for derived in [size for size in ranges if not size.is_Symbol]:
+            del ranges[derived]
+
+
+def _return_only_tensors(program: Any) -> None:
+    """The exporter fails on a result that is a plain number."""
+    graph = program.graph
+    output = graph.output_node()
+    results = list(output.args[0])
+    for index, result in enumerate(results):
+        if isinstance(result, int | float):
+            example = torch.as_tensor(result)
+            with graph.inserting_before(output):
+                node = graph.call_function(
+                    torch.ops.aten.full.default, ([], result), {"dtype": example.dtype}
+                )
+            node.meta["val"], results[index] = example, node
+            program.graph_signature.output_specs[index].arg = TensorArgument(node.name)
+    output.args = (tuple(results),)
+    program.graph_module.recompile()
 
 
 def _refusal(error: BaseException) -> Refusal:

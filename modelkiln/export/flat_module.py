@@ -22,7 +22,12 @@ _SCALAR_TYPE = {bool: torch.bool, int: torch.int64, float: torch.float32}
 
 
 def flat_module(
-    module: Any, arguments: Sequence[Any], names: Sequence[str], example: Any, outputs: int
+    module: Any,
+    method: str,
+    arguments: Sequence[Any],
+    names: Sequence[str],
+    example: Any,
+    outputs: int,
 ) -> Any:
     """`example` is one result of the module, which shows how to take every result apart."""
     wrapper: Any = torch.jit.script(_holder(module))
@@ -30,7 +35,7 @@ def flat_module(
     wrapper.define(f"def forward(self{parameters}):\n  return ({'torch.empty(0), ' * outputs})\n")
     graph = wrapper._c._get_method("forward").graph
     owner, *tensors = graph.inputs()
-    schema = module._c._get_method("forward").schema
+    schema = module._c._get_method(method).schema
     with graph.insert_point_guard(graph.return_node()):
         inner = _add(graph, "prim::GetAttr", [owner], module._c._type())
         inner.node().s_("name", "model")
@@ -38,7 +43,7 @@ def flat_module(
         pairs = zip(arguments, schema.arguments[1:], strict=True)
         values = [_build(graph, tree, parameter.type, slots) for tree, parameter in pairs]
         result = _add(graph, "prim::CallMethod", [inner, *values], schema.returns[0].type)
-        result.node().s_("name", "forward")
+        result.node().s_("name", method)
         flat = list(_take_apart(graph, result, example))
         packed = _add(graph, "prim::TupleConstruct", flat, next(graph.outputs()).type())
     graph.return_node().replaceInput(0, packed)

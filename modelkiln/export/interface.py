@@ -12,6 +12,7 @@ from onnxscript import version_converter
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.export import older_opset
 from modelkiln.export.route import Goal
 from modelkiln.sources.base import ResultPath, spec_mismatch
 
@@ -45,14 +46,14 @@ def conform(model: ir.Model, goal: Goal, *, trust_shapes: bool) -> None:
     """`trust_shapes` keeps the shapes noted in the graph, for operators that ONNX cannot infer."""
     passes.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
-    if goal.opset is not None:
-        _convert_opset(model, goal.opset)
     if not trust_shapes:
         # Exporters note the example's sizes on free axes, and runtimes then rely on them.
         for node in model.graph.all_nodes():
             for value in node.outputs:
                 value.shape = None
     _set_inputs(model.graph, goal)
+    if goal.opset is not None:
+        _convert_opset(model, goal.opset)
     _set_outputs(model.graph, goal)
     # Only an initializer can be stored outside the file, as it must be past 2 GB.
     passes.LiftConstantsToInitializersPass(lift_all_constants=False, size_limit=1024)(model)
@@ -101,7 +102,10 @@ def _convert_opset(model: ir.Model, opset: int) -> None:
     current, reason = model.opset_imports.get(""), "the converter has no rule for an operator."
     if current != opset:
         try:
-            version_converter.convert_version(model, opset, fallback=True)
+            if opset > (current or 0):
+                version_converter.convert_version(model, opset, fallback=True)
+            else:
+                older_opset.convert(model, opset)
         except Exception as error:
             reason = gist(error)
     if model.opset_imports.get("") != opset:

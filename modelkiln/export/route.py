@@ -26,6 +26,7 @@ class Goal:
     example: Feed
     opset: int | None
     scratch: Path
+    samples: Sequence[Feed] = ()
 
 
 class Route(Protocol):

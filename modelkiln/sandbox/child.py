@@ -68,7 +68,7 @@ def _serve(channel: socket.socket) -> None:
         channel.sendall(message.model_dump_json().encode() + b"\n")
         replies.read(1)
 
-    if request.spec is None:
+    if request.inspect_only:
         emit(Finished(inspection=pipeline.describe(request)))
     else:
-        emit(Finished(result=pipeline.convert(request, request.spec, emit)))
+        emit(Finished(result=pipeline.convert(request, emit)))

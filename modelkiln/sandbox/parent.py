@@ -22,6 +22,7 @@ _LAZY_IMPORTS = (
     "torch.export.pt2_archive._package",
     "torch.onnx._internal.exporter._compat",
     "torch.onnx._internal.torchscript_exporter.utils",
+    "torch._meta_registrations",
     "onnx.reference.ops",
     "onnxscript.function_libs.torch_lib.ops",
 )

@@ -5,19 +5,25 @@ from __future__ import annotations
 from pathlib import Path
 
 from modelkiln.archive.kind import identify
+from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
-from modelkiln.sources.base import Source
+from modelkiln.sources.base import Source, spec_mismatch
 from modelkiln.sources.exported import ExportedSource
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.sources.torchscript import TorchScriptSource
 
 
-def open_source(path: Path, scratch: Path, *, sidecars: bool) -> Source:
+def open_source(path: Path, scratch: Path, *, sidecars: bool, spec: Spec) -> Source:
     kind = identify(path)
+    if kind != "torchscript" and (spec.method != "forward" or spec.state == "explicit"):
+        raise spec_mismatch(
+            f"`method` and `state` apply only to TorchScript, and the file is of the kind '{kind}'.",
+            "Remove them from the spec, or upload the scripted module.",
+        )
     try:
         if kind == "torchscript":
-            return TorchScriptSource(path, scratch)
+            return TorchScriptSource(path, scratch, spec.method)
         if kind == "pt2":
             return ExportedSource(path, scratch)
         return OnnxSource(path, sidecars=sidecars)
@@ -28,7 +34,6 @@ def open_source(path: Path, scratch: Path, *, sidecars: bool) -> Source:
             Code.LOAD_FAILED,
             f"The file is of the kind '{kind}', but loading it failed: {gist(error)}",
             "Check that the file is whole, and that it loads where it was made.",
-            "A file with custom operators, or one that went through optimize_for_mobile, does not "
-            "load here. Save the model as it was before that step.",
+            "A file with custom operators does not load here, since their library is missing.",
             detail=error,
         ) from error

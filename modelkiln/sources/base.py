@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -62,6 +63,10 @@ class Source(ABC):
 
     @abstractmethod
     def run(self, feed: Feed) -> Results: ...
+
+    def companion_files(self, folder: Path) -> list[Path]:
+        """Writes whatever a caller of the converted model needs besides the model."""
+        return []
 
     def state(self) -> Mapping[str, Hashable]:
         """A fingerprint of each attribute that a call could both change and read."""

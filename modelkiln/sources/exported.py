@@ -15,6 +15,7 @@ from modelkiln.contracts.report import Location, ModelInfo, Parameter
 from modelkiln.contracts.spec import Input
 from modelkiln.diagnose import locations
 from modelkiln.sources import settling
+from modelkiln.sources.arguments import leaves
 from modelkiln.sources.base import (
     Feed,
     FreeAxis,
@@ -38,7 +39,8 @@ class ExportedSource(Source):
         if self._path != path:
             self.findings.append(settling.MOVED_TO_CPU)
         self.findings += self._load()
-        self._names: list[str] = []
+        self.names: list[str] = []
+        """The spec's name for each of the program's input tensors."""
 
     def _load(self) -> list[Any]:
         with self._path.open("rb") as file:
@@ -119,22 +121,25 @@ class ExportedSource(Source):
 
     def bind(self, inputs: Sequence[Input], constants: Mapping[str, Any]) -> list[KnownInput]:
         exported = self._named_arguments()
-        for name, value in constants.items():
-            if name not in exported or torch.is_tensor(exported[name]) or exported[name] != value:
-                raise spec_mismatch(
-                    f"The program was not exported with {name}={value!r}, and its constants "
-                    "cannot change.",
-                    "Remove it from `constants`, or export the model again with that value.",
-                )
-        known = self.known_inputs(constants)
-        check_count(inputs, known)
-        self._names = [item.name for item in inputs]
-        return known
+        for root, tree in constants.items():
+            for name, value in leaves(tree, root).items():
+                own = exported.get(name, ...)
+                if torch.is_tensor(own) or own != value:
+                    raise spec_mismatch(
+                        f"The program was not exported with {name}={value!r}, and its constants "
+                        "cannot change.",
+                        "Remove it from `constants`, or export the model again with that value.",
+                    )
+        known = {item.name: item for item in self.known_inputs(constants)}
+        check_count(inputs, list(known.values()))
+        places = _places([item.name for item in inputs], list(known))
+        self.names = [inputs[places.index(name)].name for name in known]
+        return [known[place] for place in places]
 
     def run(self, feed: Feed) -> Results:
-        tensors = (torch.from_numpy(feed[name].copy()) for name in self._names)
-        leaves = [next(tensors) if torch.is_tensor(v) else v for v in self._arguments]
-        positions, keywords = pytree.tree_unflatten(leaves, self.program.call_spec.in_spec)
+        tensors = (torch.from_numpy(feed[name].copy()) for name in self.names)
+        values = [next(tensors) if torch.is_tensor(v) else v for v in self._arguments]
+        positions, keywords = pytree.tree_unflatten(values, self.program.call_spec.in_spec)
         with torch.no_grad():
             return flatten(self._module(*positions, **keywords))
 
@@ -149,6 +154,23 @@ class ExportedSource(Source):
                 frames = locations.frames(node.meta.get("stack_trace") or "")
                 return node.target._schema.name, locations.users_line(frames)
         return None
+
+
+def _places(names: Sequence[str], own: Sequence[str]) -> list[str]:
+    """The program's tensor for each input: arguments by name or else position, parts by key."""
+    if set(names) == set(own) or not any("." in name for name in own):
+        return list(names if set(names) == set(own) else own)
+    roots = [list(dict.fromkeys(n.partition(".")[0] for n in side)) for side in (names, own)]
+    renamed = dict(zip(*roots, strict=False))
+    places = [
+        renamed.get(root, "") + dot + key for root, dot, key in (n.partition(".") for n in names)
+    ]
+    if set(places) != set(own):
+        raise spec_mismatch(
+            f"The inputs {', '.join(names)} do not fit the program's {', '.join(own)}.",
+            "What follows the dot in a name must be the program's own key or position.",
+        )
+    return places
 
 
 def _key_text(key: Any) -> str:

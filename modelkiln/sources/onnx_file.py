@@ -6,13 +6,13 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import onnx_ir as ir
 
 from modelkiln import graphs
 from modelkiln.contracts.report import Location, ModelInfo, Output, Parameter
-from modelkiln.contracts.spec import OLDEST_OPSET, Input
+from modelkiln.contracts.spec import OLDEST_OPSET, DType, Input
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
 from modelkiln.sources.base import (
@@ -30,6 +30,7 @@ _RUNTIME_LACKS = re.compile(
     r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered for"
     r"|Unsupported model IR version|is under development"
 )
+_RESULT_TYPES = {*get_args(DType), "uint16", "uint32", "uint64"}
 
 
 class OnnxSource(Source):
@@ -37,7 +38,9 @@ class OnnxSource(Source):
         super().__init__()
         self._path = path
         self.model = ir.load(path, format="protobuf")
-        self.opset = self.model.opset_imports.get("", self.model.opset_imports.get("ai.onnx"))
+        if "ai.onnx" in self.model.opset_imports:  # the default domain's other name
+            self.model.opset_imports[""] = self.model.opset_imports.pop("ai.onnx")
+        self.opset = self.model.opset_imports.get("")
         if self.opset is not None and self.opset < OLDEST_OPSET:
             raise Refusal(
                 Code.OPSET_TOO_OLD,
@@ -45,6 +48,7 @@ class OnnxSource(Source):
                 "Export it again at a newer opset, or use onnx.version_converter.convert_version.",
             )
         self._check_external_data(sidecars)
+        _check_defined(self.model.graph)
         graph = self.model.graph
         self._inputs = [value for value in graph.inputs if value.name not in graph.initializers]
         self.names: dict[str, str] = {}
@@ -95,11 +99,11 @@ class OnnxSource(Source):
         if constants:
             raise spec_mismatch("An ONNX model takes only tensors.", "Remove `constants`.")
         for value in self.model.graph.outputs:
-            if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
+            if not isinstance(value.type, ir.TensorType) or _dtype_text(value) not in _RESULT_TYPES:
                 raise Refusal(
                     Code.UNSUPPORTED_OUTPUT,
-                    f"The output '{value.name}' is {_type_text(value)}, not a tensor of numbers.",
-                    "Export the model so that it returns the tensors that it is made from.",
+                    f"The output '{value.name}' is {_type_text(value)}, which cannot be checked.",
+                    "Export the model so that it returns plain tensors, such as of float32.",
                 )
         known = self.known_inputs(constants)
         check_count(inputs, known)
@@ -108,6 +112,8 @@ class OnnxSource(Source):
         by_name = {item.name: item for item in known}
         unnamed = (item for item in known if item.name not in given)
         known = [by_name.get(item.name) or next(unnamed) for item in inputs]
+        for own, item in zip(known, inputs, strict=True):
+            _check_fit(item, own)
         self.names = {own.name: item.name for own, item in zip(known, inputs, strict=True)}
         try:
             # As written: the runtime's own rewrites must not be part of the reference.
@@ -129,16 +135,44 @@ class OnnxSource(Source):
 
     def run(self, feed: Feed) -> Results:
         outputs = self._runner.run({own: feed[name] for own, name in self.names.items()})
-        return {(name,): array for name, array in outputs.items()}
+        names = [str(value.name) for value in self.model.graph.outputs]
+        # An output that is listed again is told apart by its position.
+        return {(n, i) if n in names[:i] else (n,): outputs[n] for i, n in enumerate(names)}
 
     def random_operator(self) -> tuple[str, Location | None] | None:
         node = graphs.random_node(self.model)
         return None if node is None else (node.op_type, None)
 
 
+def _check_defined(graph: ir.Graph) -> None:
+    for value in filter(None, (value for node in graph.all_nodes() for value in node.inputs)):
+        if not (value.producer() or value.is_graph_input() or value.is_initializer()):
+            raise Refusal(
+                Code.INVALID_ONNX,
+                f"The graph reads '{value.name}', which is not an input, a weight or a result.",
+                "Sparse initializers are not supported: store the weight as a dense one.",
+            )
+
+
+def _check_fit(item: Input, own: KnownInput) -> None:
+    """Not left to the runtime: where it cannot run the file, nothing else would notice."""
+    shape = own.shape if own.shape is not None else [FreeAxis()] * len(item.shape)
+    fits = len(shape) == len(item.shape) and all(
+        isinstance(size, FreeAxis) or size == least == most
+        for size, (least, _, most) in zip(shape, item.ranges(), strict=True)
+    )
+    if not fits or item.dtype not in (None, own.dtype):
+        sizes = ", ".join("any" if isinstance(size, FreeAxis) else str(size) for size in shape)
+        raise spec_mismatch(
+            f"The graph's input '{own.name}' is {own.dtype}[{sizes}], which the spec's "
+            f"{item.dtype or own.dtype}{item.smallest} to {item.largest} does not fit.",
+            "Change the spec, or export the model again with those axes free.",
+        )
+
+
 def _axis(size: int | ir.SymbolicDim) -> int | FreeAxis:
     if isinstance(size, int):
-        return size if size >= 0 else FreeAxis()
+        return size if size > 0 else FreeAxis()  # some exporters write 0 or -1 for "any"
     return FreeAxis(size.value)
 
 

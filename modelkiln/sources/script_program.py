@@ -14,14 +14,16 @@ from typing import Any
 
 import torch
 
+from modelkiln.archive.torchscript import code_files
 from modelkiln.contracts.report import Location
 from modelkiln.diagnose import locations
+from modelkiln.sources.script_types import register_types
 
 Node = Any
 Graph = Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Site:
     """A node, with the calls that lead to it."""
 
@@ -32,18 +34,39 @@ class Site:
     attribute: str | None = None
     """For a node that reads or sets an attribute, its path from the root module."""
 
+    def chain(self) -> list[Location]:
+        """The node's own line, and those of the calls that lead to it, innermost first."""
+        own = frames_of(self.node)
+        # A traced node has its whole stack already.
+        is_whole = own and own[0].source is None
+        return own if is_whole or self.caller is None else own + self.caller.chain()
+
     def location(self) -> Location | None:
-        site: Site | None = self
-        while site is not None:
-            frames = locations.frames(site.node.sourceRange())
-            if found := locations.users_line(frames, self.module):
-                return found
-            site = site.caller
-        return None
+        return locations.users_line(self.chain(), self.module)
+
+
+def frames_of(node: Node) -> list[Location]:
+    if found := locations.frames(node.sourceRange()):
+        return found
+    if node.kind() != "prim::CallFunction":
+        return []
+    # Loading loses the line of a call whose function has a short name. What is computed for it,
+    # or from it, in the same expression still has the line.
+    uses = [use.user for output in node.outputs() for use in output.uses()]
+    code = _serialized_line(node)
+    for other in (*(value.node() for value in node.inputs()), *uses):
+        if _serialized_line(other) == code and (found := locations.frames(other.sourceRange())):
+            return found
+    return []
+
+
+def _serialized_line(node: Node) -> str:
+    return str(node.sourceRange()).partition('File "code/')[2].partition("\n")[0]
 
 
 class ScriptProgram:
     def __init__(self, path: Path, method: str = "forward") -> None:
+        self.types = register_types(code_files(path))
         unit: Any = torch._C.CompilationUnit()
         loaded = torch._C.import_ir_module(unit, str(path), torch.device("cpu"), {}, False)  # type: ignore[call-arg]
         self.module: Any = torch.jit._recursive.wrap_cpp_module(loaded)
@@ -59,6 +82,9 @@ class ScriptProgram:
         name = node.inputsAt(0).type().annotation_str
         if node.kind() == "prim::CallMethod":
             name = f"{name}.{node.s('name')}"
+        return self.function(name)
+
+    def function(self, name: str) -> Graph | None:
         return self._functions[name].graph if name in self._functions else None
 
     @cached_property

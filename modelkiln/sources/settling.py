@@ -17,6 +17,11 @@ MOVED_TO_CPU = caution(
     "The model was saved on a GPU. Its weights, and the devices that its code names, were moved "
     "to the CPU to compute the reference outputs.",
 )
+MENDED = caution(
+    Caution.MOBILE_MENDED,
+    "The file went through optimize_for_mobile, and today's torch cannot load it. Its prepacked "
+    "operators were rewritten as plain ones, and the reference outputs come from that.",
+)
 _STOCK_LAYERS = "torch.nn.modules."
 _DROPOUT_OFF = {"train": False, "dropout_p": 0.0}
 
@@ -71,6 +76,8 @@ def _graph_of(program: ScriptProgram, call: Any) -> Any:
 def settle_exported(program: Any) -> list[Finding]:
     """An exported program has no flag. A stock layer that trains shows that it was set."""
     count = 0
+    if any("functional" in str(node.target) for node in program.graph.nodes):
+        return []  # its layers were decomposed, and write their statistics through the outputs
     for node in list(program.graph.nodes):
         layers = list((node.meta.get("nn_module_stack") or {}).values())
         if not layers or not str(layers[-1][1]).startswith(_STOCK_LAYERS):

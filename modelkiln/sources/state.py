@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Hashable
+from enum import Enum
 from typing import Any
 
 import torch
+
+from modelkiln.sources.script_types import ScriptedObject
 
 
 def fingerprint(value: Any, *, weight: bool = False) -> Hashable:
@@ -20,8 +23,8 @@ def fingerprint(value: Any, *, weight: bool = False) -> Hashable:
         return tuple((key, fingerprint(item)) for key, item in value.items())
     if isinstance(value, list | tuple | torch._C.ScriptList):
         return tuple(fingerprint(item) for item in value)
-    if isinstance(value, bool | int | float | str):
+    if isinstance(value, bool | int | float | str | Enum):
         return repr(value)
-    if type(value).__module__.startswith("__torch__") and hasattr(value, "__dict__"):
+    if isinstance(value, ScriptedObject):
         return fingerprint(vars(value))
     return None

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from modelkiln.archive import devices
+from modelkiln.archive import devices, mobile
 from modelkiln.archive.torchscript import TracedTensor, code_of, traced_arguments
 from modelkiln.contracts.report import Finding, Location, ModelInfo, Parameter
 from modelkiln.contracts.spec import Input
 from modelkiln.diagnose import locations
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution
-from modelkiln.sources import arguments, branches, settling
+from modelkiln.sources import arguments, branches, explicit_state, settling
 from modelkiln.sources.arguments import Slot
 from modelkiln.sources.base import Feed, KnownInput, Results, Source
+from modelkiln.sources.explicit_state import StatePart
 from modelkiln.sources.results import flatten
 from modelkiln.sources.script_program import ScriptProgram, Site, schema_of
 from modelkiln.sources.state import fingerprint
@@ -27,18 +29,23 @@ _CONTROL_FLOW = ("prim::If", "prim::Loop")
 
 
 class TorchScriptSource(Source):
-    def __init__(self, path: Path, scratch: Path) -> None:
+    def __init__(self, path: Path, scratch: Path, method: str = "forward") -> None:
         super().__init__()
-        self._path = devices.moved_to_cpu(path, scratch / "on-cpu.pt")
-        program = ScriptProgram(self._path)
+        loadable = mobile.mended(path, scratch / "mended.pt")
+        if loadable != path:
+            self.findings.append(settling.MENDED)
+        self._path, self._method = devices.moved_to_cpu(loadable, scratch / "on-cpu.pt"), method
+        self.exposed: list[StatePart] = []
+        """The attributes that a feed sets and the results end with."""
+        program = ScriptProgram(self._path, method)
         self._program: ScriptProgram | None = program
         if not program.module._c._has_method(program.method):
             raise Refusal(
-                Code.LOAD_FAILED,
-                "The module has no forward method.",
-                "Wrap it in a module whose forward calls the method to convert, and script that.",
+                Code.SPEC_MISMATCH,
+                f"The module has no method '{method}'.",
+                f"Set `method` in the spec to one of: {', '.join(program.module._c._method_names())}.",
             )
-        if self._path != path or devices.stores_tensors_off_cpu(path):
+        if self._path != loadable or devices.stores_tensors_off_cpu(path):
             self.findings.append(settling.MOVED_TO_CPU)
         self.findings += settling.settle_script(self.program)
         self.parameters = self.program.entry.schema.arguments[1:]
@@ -49,7 +56,7 @@ class TorchScriptSource(Source):
     @property
     def program(self) -> ScriptProgram:
         if self._program is None:
-            self._program = ScriptProgram(self._path)
+            self._program = ScriptProgram(self._path, self._method)
             settling.settle_script(self._program)
         return self._program
 
@@ -127,24 +134,46 @@ class TorchScriptSource(Source):
         return {p.name: value for p, value in zip(self.parameters, recorded, strict=True)}
 
     def call_arguments(self, feed: Feed) -> list[Any]:
-        """Fresh tensors each time, since a model may write to its inputs."""
+        """Sets the exposed state too. The tensors are fresh, since a model may write to them."""
+        for part in self.exposed:
+            explicit_state.write(self.program.module._c, part, feed[part.input])
         return list(arguments.fill(self.arguments, lambda s: torch.from_numpy(feed[s.name].copy())))
 
     def call(self, feed: Feed) -> Any:
         # The profiling executor would fuse and reorder operators after a few calls.
         with torch.no_grad(), torch.jit.optimized_execution(False):
-            return self.program.module(*self.call_arguments(feed))
+            module = self.program.module  # calling the module itself runs its hooks
+            method = module if self._method == "forward" else self.program.entry
+            return method(*self.call_arguments(feed))
 
     def run(self, feed: Feed) -> Results:
-        return flatten(self.call(feed))
+        results = flatten(self.call(feed))
+        for part in self.exposed:
+            value = explicit_state.read(self.program.module._c, part.attribute)
+            results |= flatten(value, (f"next_{part.input}",))
+        return results
+
+    def expose_state(self, changed: Collection[str]) -> list[StatePart]:
+        """`changed` are attributes that calls were seen to change."""
+        self.reset()
+        attributes = sorted({*changed, *explicit_state.written_attributes(self.program)})
+        self.exposed = explicit_state.parts_of(self.program.module._c, attributes)
+        return self.exposed
+
+    def companion_files(self, folder: Path) -> list[Path]:
+        if not self.exposed:
+            return []
+        initial: dict[str, Any] = {part.input: part.initial for part in self.exposed}
+        np.savez(folder / "state.npz", **initial)
+        return [folder / "state.npz"]
 
     def state(self) -> Mapping[str, Hashable]:
         module = self.program.module
         weights = {name for name, _ in module.named_parameters()}
         read = {s.attribute for s in self.program.sites if s.node.kind() == "prim::GetAttr"}
         return {
-            path: fingerprint(_attribute(module._c, path), weight=path in weights)
-            for path in read
+            path: fingerprint(explicit_state.read(module._c, path), weight=path in weights)
+            for path in read - {part.attribute for part in self.exposed}
             if path is not None
         }
 
@@ -200,17 +229,6 @@ def _likely_names(parameter: Any) -> list[str]:
     if kind == "TupleType":
         return [f"{parameter.name}.{index}" for index in range(len(parameter.type.elements()))]
     return [parameter.name + {"ListType": ".0", "DictType": ".KEY"}.get(kind, "")]
-
-
-def _attribute(owner: Any, path: str) -> Any:
-    for name in path.split("."):
-        if not hasattr(owner, "getattr"):
-            return None
-        try:
-            owner = owner.getattr(name)
-        except RuntimeError:  # an enum, or an object of a class that Python does not have
-            return None
-    return owner
 
 
 def _may_draw(node: Any) -> bool:

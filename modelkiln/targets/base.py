@@ -10,6 +10,7 @@ from typing import Protocol
 
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Engine, Finding, Output
+from modelkiln.sources.base import Feed
 from modelkiln.verify.runners import Runner
 
 
@@ -18,6 +19,7 @@ class BuildOrder:
     onnx: Path
     shapes: ShapeRange
     outputs: Sequence[Output]
+    samples: Sequence[Feed]
     depends_on_sizes: bool
     """Whether the graph's ranks, branches or operands can change with a free size."""
     folder: Path

@@ -13,6 +13,7 @@ from modelkiln.sources.base import Array
 RTOL = 1e-3
 ATOL_OF_MAX = 1e-4
 ATOL_FLOOR = 1e-6
+_SMALLEST_MASK = 9000
 _CHUNK = 1 << 18
 
 
@@ -38,8 +39,7 @@ def compare(got: Array, wanted: Array, tolerance: AppliedTolerance) -> Compariso
     got, wanted = got.reshape(-1), wanted.reshape(-1)
     if wanted.dtype.kind != "f":
         return Comparison(np.flatnonzero(got != wanted))
-    largest = float(np.max(np.abs(wanted), where=np.isfinite(wanted), initial=0))
-    atol = max(tolerance.atol, tolerance.atol_of_max * largest)
+    atol = max(tolerance.atol, tolerance.atol_of_max * _largest(wanted))
     differing, max_error, used = [np.zeros(0, np.int64)], 0.0, 0.0
     for start in range(0, wanted.size, _CHUNK):  # in pieces, as the work is done in float64
         a, b = (array[start : start + _CHUNK].astype(np.float64) for array in (got, wanted))
@@ -51,3 +51,14 @@ def compare(got: Array, wanted: Array, tolerance: AppliedTolerance) -> Compariso
         max_error = max(max_error, float(np.max(error, where=finite, initial=0)))
         differing.append(start + np.flatnonzero(~close))
     return Comparison(np.concatenate(differing), max_error, used)
+
+
+def _largest(wanted: Array) -> float:
+    """The output's largest magnitude, but for a mask's -1e9, which would let anything pass."""
+    finite, sizes = np.isfinite(wanted), np.abs(wanted)
+    largest = float(np.max(sizes, where=finite, initial=0))
+    if largest >= _SMALLEST_MASK:
+        masks = (sizes > 0.99 * largest) & ((wanted < 0) | (largest >= 1000 * _SMALLEST_MASK))
+        if 0 < (rest := float(np.max(sizes, where=finite & ~masks, initial=0))) < largest / 50:
+            return rest
+    return largest

@@ -64,7 +64,11 @@ class Watch:
         )
 
     def _stateful(self, attributes: list[str]) -> Refusal:
-        hints = ["Pass the state in as an argument of forward, and return its new value."]
+        hints = [
+            'For TorchScript, set "state": "explicit" in the spec. The state then becomes extra '
+            "inputs and outputs, which your program passes from each call to the next.",
+            "Or take the state as an argument of forward, and return its new value.",
+        ]
         if any(name.endswith(_BATCH_NORM_STATE) for name in attributes):
             hints = [
                 "Batch normalisation was recorded in training mode, which also overwrote its "

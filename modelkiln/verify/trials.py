@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 
@@ -13,7 +12,9 @@ from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
 from modelkiln.contracts.spec import Input
 from modelkiln.sources.base import Array, Feed
 
-Spread = Literal["whole", "low", "high"]
+Spread = tuple[float, float]
+"""The part of each input's range of values to draw from."""
+WHOLE: Spread = (0, 1)
 
 _RANDOM_SHAPES = 4
 _MOST_THRESHOLDS = 12
@@ -26,7 +27,7 @@ _EXTRA_WORK = 2e10
 class Trial:
     label: str
     sizes: Sizes
-    spread: Spread = "whole"
+    spread: Spread = WHOLE
     required: bool = False
     """Whether the job fails if the model takes no input of this shape."""
     extra: bool = False
@@ -37,7 +38,7 @@ def plan(shapes: ShapeRange, weights: int, thresholds: Collection[int]) -> list[
     free = shapes.free
     trials = [Trial("usual", {}, required=True), Trial("usual, second draw", {})]
     # One-sided values provoke what even ones rarely do: nothing kept, everything kept.
-    trials += [Trial("usual, low values", {}, "low"), Trial("usual, high values", {}, "high")]
+    trials += [Trial("usual, low values", {}, (0, 0.5)), Trial("usual, high values", {}, (0.5, 1))]
     if free:
         trials += [
             Trial("smallest", {d: d.least for d in free}, required=True),
@@ -49,6 +50,10 @@ def plan(shapes: ShapeRange, weights: int, thresholds: Collection[int]) -> list[
     elements = sum(math.prod(item.largest) for item in shapes.inputs)
     count = min(_MOST_EXTRA_TRIALS, int(_EXTRA_WORK / ((elements + 1) * (weights + 1000))))
     extras = _between(free, count, rng) if free else [Trial("usual, another draw", {})] * count
+    # Not for a deep network: on such flat inputs, torch itself can be out of tolerance of float64.
+    extras += [Trial("usual, extreme values", {}, ends) for ends in ((0, 0.2), (0.8, 1))][
+        : count // 64
+    ]
     return trials + [replace(trial, extra=True) for trial in extras]
 
 
@@ -112,14 +117,14 @@ def draw(shapes: ShapeRange, trial: Trial, rng: np.random.Generator) -> Feed:
 
 
 def _values(item: Input, shape: list[int], spread: Spread, rng: np.random.Generator) -> Array:
+    start, end = spread
     if np.dtype(item.element_type).kind != "f":
         low, high = item.integer_bounds
-        # Too few values to leave any out: a mask of all zeros is not what 0 to 1 asks for.
-        cut = (high - low) * 3 // 4 if high - low > 2 else 0
-        low, high = low + cut * (spread == "high"), high - cut * (spread == "low")
+        # With too few values none is left out: a mask of all zeros is not what 0 to 1 asks for.
+        width = high - low if high - low > 2 else 0
+        low, high = low + int(width * start), high - int(width * (1 - end))
         return rng.integers(low, high, shape, endpoint=True)
     if item.low is None or item.high is None:
         values = np.asarray(rng.standard_normal(shape, np.float32))
-        return values if spread == "whole" else np.abs(values) * (1 if spread == "high" else -1)
-    start, end = {"whole": (0, 1), "low": (0, 0.25), "high": (0.75, 1)}[spread]
+        return values if spread == WHOLE else np.abs(values) * (1 if start else -1)
     return item.low + (item.high - item.low) * np.asarray(rng.uniform(start, end, shape))

@@ -88,8 +88,8 @@ def test_a_graph_that_optimizing_broke_gives_way_to_the_exported_one(monkeypatch
 
     monkeypatch.setattr(pipeline, "optimized", wrongly)
     path = making.onnx_file("g (float[9] x) => (float[9] y) { y = Relu(x) }", tmp_path / "m.onnx")
-    request = Request(model=path, folder=tmp_path)
-    report = pipeline.convert(request, Spec(target="onnx"), lambda message: None)
+    request = Request(model=path, folder=tmp_path, spec=Spec(target="onnx"))
+    report = pipeline.convert(request, lambda message: None)
     assert [(a.round, a.optimized, bool(a.lost)) for a in report.attempts] == [
         (1, True, True),
         (2, False, False),

@@ -29,8 +29,10 @@ def in_this_process(tmp_path):
     """For the tests that replace a part of the machine."""
 
     def run(**spec):
-        request = Request(model=making.onnx_file(RELU, tmp_path / "m.onnx"), folder=tmp_path)
-        return pipeline.convert(request, Spec(**spec), lambda message: None)
+        request = Request(
+            model=making.onnx_file(RELU, tmp_path / "m.onnx"), folder=tmp_path, spec=Spec(**spec)
+        )
+        return pipeline.convert(request, lambda message: None)
 
     return run
 

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.spec import Input
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.sources.base import Feed
 from modelkiln.targets.tensorrt.flavour import Flavour
 
 log = logging.getLogger(__name__)
@@ -48,7 +50,8 @@ def logger_for(flavour: Flavour) -> Any:
 
 
 class Network:
-    def __init__(self, flavour: Flavour, onnx: Path) -> None:
+    def __init__(self, flavour: Flavour, onnx: Path, samples: Sequence[Feed]) -> None:
+        self._samples = samples
         self._flavour, self._logger = flavour, logger_for(flavour)
         self._builder = flavour.api.Builder(self._logger)
         self._network = self._builder.create_network(flavour.network_flags)
@@ -106,8 +109,7 @@ class Network:
         for tensor in self.inputs():
             item = items[tensor.name]
             if tensor.is_shape_tensor:  # its values decide a size, so they need bounds too
-                low, high = ([bound] * math.prod(item.shape) for bound in item.integer_bounds)
-                profile.set_shape_input(item.name, low, high, high)
+                profile.set_shape_input(item.name, *value_range(item, self._samples))
             else:
                 profile.set_shape(item.name, item.smallest, usual[item.name], item.largest)
         return profile
@@ -139,6 +141,15 @@ class Network:
             op=operator,
             detail=detail,
         )
+
+
+def value_range(item: Input, samples: Sequence[Feed]) -> list[list[int]]:
+    """The least, usual and greatest of each element: over the spec's bounds, and every sample."""
+    rows = [[int(value) for value in feed[item.name].flat] for feed in samples]
+    if item.high is not None or not rows:
+        rows += [[bound] * math.prod(item.shape) for bound in reversed(item.integer_bounds)]
+    columns = list(zip(*rows, strict=True))
+    return [[*map(min, columns)], rows[0], [*map(max, columns)]]
 
 
 def _plain(message: str) -> str:

@@ -34,7 +34,7 @@ class TensorRtTarget:
 
     def build(self, order: BuildOrder) -> Built:
         log.info("Building with %s.", self._flavour.title)
-        network = Network(self._flavour, order.onnx)
+        network = Network(self._flavour, order.onnx, order.samples)
         order.dump("layers.txt", network.layers_text())
         file = order.folder / "model.engine"
         file.write_bytes(network.build(order.shapes, order.shapes.shapes_at({})))

@@ -1,0 +1,169 @@
+"""Applies one of torch's operators to lifted values: by folding it, or by its rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+
+from modelkiln.export.lifter.composites import (
+    Complex,
+    Composite,
+    DynamicList,
+    Quantized,
+    from_torch,
+)
+from modelkiln.export.lifter.errors import CannotLift, NoRule, Raised
+from modelkiln.export.lifter.rules import RULES, complex_numbers, quantized
+from modelkiln.export.lifter.symbols import Sym, static
+from modelkiln.export.lifter.tensor import Tensor
+
+SCALAR_TYPES = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16]
+SCALAR_TYPES += [torch.float32, torch.float64, torch.complex32, torch.complex64, torch.complex128]
+SCALAR_TYPES += [torch.bool, torch.qint8, torch.quint8, torch.qint32, torch.bfloat16]
+
+# A folded result is stored in the file, so one that is much larger than its inputs is computed.
+_MOST_FOLDED_GROWTH = 1024**2
+_IGNORED = ("layout", "device", "pin_memory", "memory_format", "requires_grad", "non_blocking")
+
+
+@dataclass(frozen=True)
+class Operator:
+    schema: Any
+
+    @cached_property
+    def name(self) -> str:
+        return str(self.schema.name)
+
+    @cached_property
+    def overload(self) -> Any:
+        space, name = self.name.split("::")
+        return getattr(
+            getattr(getattr(torch.ops, space), name), self.schema.overload_name or "default"
+        )
+
+    @cached_property
+    def parameters(self) -> list[tuple[str, bool, bool]]:
+        """For each: its name, whether it goes by keyword, and whether it is a type."""
+        arguments = self.schema.arguments
+        return [(a.name, a.kwarg_only, "ScalarType" in str(a.real_type)) for a in arguments]
+
+    @cached_property
+    def written(self) -> list[int]:
+        arguments = enumerate(self.schema.arguments)
+        return [index for index, a in arguments if a.alias_info and a.alias_info.is_write]
+
+    @cached_property
+    def is_view(self) -> bool:
+        return not self.written and any(result.alias_info for result in self.schema.returns)
+
+    @cached_property
+    def plain_name(self) -> str:
+        """Without the namespace of torch's own, and without the marks of writing in place."""
+        name = self.name.removeprefix("aten::")
+        if self.written == [0]:
+            return f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+        return name
+
+    @cached_property
+    def rule(self) -> Callable[..., Any] | None:
+        return RULES.get(f"{self.plain_name}.{self.schema.overload_name}") or RULES.get(
+            self.plain_name
+        )
+
+    @cached_property
+    def is_random(self) -> bool:
+        seeded = torch.Tag.nondeterministic_seeded in self.overload.tags
+        return seeded and self.rule is None
+
+    def split(self, arguments: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        positions, keywords = [], {}
+        for (name, by_keyword, is_type), value in zip(self.parameters, arguments, strict=False):
+            if is_type and isinstance(value, int | Sym):
+                value = SCALAR_TYPES[static(value)]
+            if by_keyword:
+                keywords[name] = value
+            else:
+                positions.append(value)
+        return positions, keywords
+
+
+@cache
+def operator_for(schema: str) -> Operator:
+    return Operator(torch._C.parse_schema(schema))
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for part in value:
+            yield from leaves(part)
+    else:
+        yield value
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list):
+        return [mapped(part, change) for part in value]
+    if isinstance(value, tuple):
+        return tuple(mapped(part, change) for part in value)
+    return change(value)
+
+
+def apply(operator: Operator, arguments: Sequence[Any]) -> Any:
+    """The operator's result. For one that writes in place, what it would write."""
+    if operator.is_random:
+        raise CannotLift("it draws random numbers")
+    found = list(leaves(list(arguments)))
+    if not any(map(_varies, found)) and not operator.name.startswith("quantized::"):
+        result = fold(operator, arguments)
+        if operator.rule is None or _bytes(result) <= _bytes(found) + _MOST_FOLDED_GROWTH:
+            return result
+    positions, keywords = operator.split(arguments)
+    outs = {operator.parameters[index][0] for index in operator.written}
+    keywords = {k: v for k, v in keywords.items() if k not in _IGNORED and k not in outs}
+    if complex_numbers.wanted([*found, *positions, *keywords.values()]):
+        return complex_numbers.apply(operator.plain_name, operator.rule, positions, keywords)
+    if operator.name.startswith("aten::") and any(isinstance(x, Quantized) for x in found):
+        return quantized.apply(operator.plain_name, operator.rule, positions, keywords)
+    if operator.rule is None:
+        raise NoRule("it has no ONNX form")
+    if any(isinstance(leaf, DynamicList) for leaf in found) and operator.plain_name not in (
+        "cat",
+        "stack",
+    ):
+        raise CannotLift("it takes a list whose length is known only at run time")
+    return operator.rule(*positions, **keywords)
+
+
+def fold(operator: Operator, arguments: Sequence[Any]) -> Any:
+    """Runs the operator itself, which is as faithful as can be."""
+    values = [mapped(argument, _to_torch) for argument in arguments]
+    for index in operator.written:
+        values[index] = mapped(values[index], torch.clone)
+    positions, keywords = operator.split(values)
+    try:
+        result = operator.overload(*positions, **keywords)
+    except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
+        raise Raised(str(error)) from error
+    return mapped(result, lambda x: from_torch(x) if isinstance(x, torch.Tensor) else x)
+
+
+def _varies(value: Any) -> bool:
+    if isinstance(value, Complex):
+        return any(map(_varies, value.parts))
+    if isinstance(value, Tensor):
+        return value.constant is None
+    return isinstance(value, Sym | Composite | DynamicList)
+
+
+def _to_torch(value: Any) -> Any:
+    if isinstance(value, Complex):
+        return torch.complex(*map(_to_torch, value.parts))
+    return value.constant if isinstance(value, Tensor) else value
+
+
+def _bytes(value: Any) -> int:
+    return sum(x.numel * x.dtype.itemsize for x in leaves(value) if isinstance(x, Tensor))

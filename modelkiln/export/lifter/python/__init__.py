@@ -1,0 +1,1 @@
+"""The Python that TorchScript has: numbers, containers, and questions about tensors."""

@@ -1,0 +1,189 @@
+"""Lists. One of known length is a tuple of values in a cell; any other is a DynamicList."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from modelkiln.export.lifter import arrays, branching, symbols
+from modelkiln.export.lifter.aliasing import held, plain
+from modelkiln.export.lifter.composites import DynamicList
+from modelkiln.export.lifter.errors import NeedsCase, Raised
+from modelkiln.export.lifter.heap import List, Ref
+from modelkiln.export.lifter.python.numbers import NUMBERS
+from modelkiln.export.lifter.symbols import Number, Sym, equal, static
+from modelkiln.export.lifter.tensor import Tensor, item, scalar
+
+
+def length(target: List) -> Number:
+    content = target.read()
+    return content.length if isinstance(content, DynamicList) else len(content)
+
+
+def items(target: List, count: int | None = None) -> tuple[Any, ...]:
+    """If the length varies, the graph is made once for each."""
+    content = target.read()
+    if not isinstance(content, DynamicList):
+        return tuple(content)
+    count = static(content.length) if count is None else count
+    return tuple(get(target, index) for index in range(count))
+
+
+def get(target: List, index: Number) -> Any:
+    content = target.read()
+    if not isinstance(content, DynamicList):
+        return pick(content, index)
+    found = held(content.at(index))
+    if isinstance(found, Ref):
+        found.memory.doubles.append(target)
+    return found
+
+
+def pick(options: tuple[Any, ...], index: Number) -> Any:
+    if not isinstance(index := symbols.simplest(index), Sym):
+        if not -len(options) <= index < len(options):
+            raise Raised("index out of range")
+        return options[index]
+    if not options:
+        raise Raised("index out of range")
+    if all(map(symbols.is_number, options)):
+        return item(arrays.take(arrays.stack([scalar(option) for option in options]), 0, index))
+    return _search(options, index % len(options), 0, len(options))
+
+
+def _search(options: tuple[Any, ...], index: Sym, start: int, end: int) -> Any:
+    if end - start == 1:
+        return options[start]
+    middle = (start + end) // 2
+    halves = [partial(_search, options, index, *half) for half in ((start, middle), (middle, end))]
+    return branching.branch(index < middle, lambda: [halves[0]()], lambda: [halves[1]()])[0]
+
+
+def _set(target: List, index: Number, value: Any) -> List:
+    content = target.read()
+    if isinstance(content, DynamicList):
+        index = index % content.length
+        target.write(content.without(index).inserted(_kept(value, target), index))
+    elif isinstance(index := symbols.simplest(index), Sym):
+        chosen = [equal(index % len(content), place) for place in range(len(content))]
+        pairs = zip(chosen, content, strict=True)
+        target.write(tuple(_either(is_it, value, old) for is_it, old in pairs))
+    else:
+        pick(content, index)
+        target.write((*content[:index], value, *content[index:][1:]))
+    return target
+
+
+def _either(condition: Number, a: Any, b: Any) -> Any:
+    return branching.branch(condition, lambda: [a], lambda: [b])[0]
+
+
+def _kept(value: Any, target: List) -> Tensor | Number:
+    """A DynamicList holds a copy, which a later write to the tensor would leave behind."""
+    if isinstance(value, Ref):
+        value.memory.doubles.append(target)
+    return plain(value)
+
+
+def _append(target: List, value: Any) -> List:
+    content = target.read()
+    dynamic = isinstance(content, DynamicList)
+    target.write(content.inserted(_kept(value, target)) if dynamic else (*content, value))
+    return target
+
+
+def _extend(target: List, other: List) -> List:
+    if isinstance(target.read(), DynamicList):
+        return reduce(_append, items(other), target)
+    target.write(items(target) + items(other))
+    return target
+
+
+def _pop(target: List, index: Number = -1) -> Any:
+    found, content = get(target, index), target.read()
+    if isinstance(content, DynamicList):
+        target.write(content.without(index))
+    else:
+        target.write((*content[: static(index)], *content[static(index) :][1:]))
+    return found
+
+
+def _edit(method: str) -> Callable[..., None]:
+    """As Python's own method of that name. Comparing symbols asks for cases where it must."""
+
+    def apply(target: List, *arguments: Any) -> None:
+        edited = list(items(target))
+        getattr(edited, method)(*arguments)
+        target.write(tuple(edited))
+
+    return apply
+
+
+def _sort(target: List, reverse: bool = False) -> None:
+    target.write(tuple(sorted(items(target), reverse=reverse)))
+
+
+def same(a: Any, b: Any) -> Number:
+    """Python's ==."""
+    if isinstance(a, List) and isinstance(b, List):
+        a, b = items(a), items(b)
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and reduce(symbols.both, map(same, a, b), True)
+    if isinstance(a, Ref) or isinstance(b, Ref):
+        raise NeedsCase(None, "containers of tensors are compared")
+    return equal(a, b) if symbols.is_number(a) and symbols.is_number(b) else a == b
+
+
+def _index(target: List, value: Any) -> int:
+    for place, candidate in enumerate(items(target)):
+        if same(candidate, value):
+            return place
+    raise Raised("not in the list")
+
+
+def _slice(target: List, start: Number, end: Number, step: Number = 1) -> List:
+    return List(items(target)[start:end:step])
+
+
+def _repeat(a: Any, b: Any) -> List:
+    target, times = (a, b) if isinstance(a, List) else (b, a)
+    return List(items(target) * static(times))
+
+
+def _copy(target: List) -> List:
+    return List(target.read())
+
+
+LISTS: dict[str, Callable[..., Any]] = {
+    "len": length,
+    "__getitem__": get,
+    "select": get,
+    "_set_item": _set,
+    "append": _append,
+    "extend": _extend,
+    "add_": _extend,
+    "add": lambda a, b: _extend(_copy(a), b),
+    "mul": _repeat,
+    "pop": _pop,
+    "Delete": _pop,
+    "remove": lambda target, value: _pop(target, _index(target, value)),
+    **{method: _edit(method) for method in ("insert", "reverse", "clear")},
+    "sort": _sort,
+    "sorted": lambda target: List(tuple(sorted(items(target)))),
+    "slice": _slice,
+    "list": _copy,
+    "copy": _copy,
+    "index": _index,
+    "count": lambda target, value: sum(symbols.to_int(same(x, value)) for x in items(target)),
+    "__contains__": lambda target, x: reduce(
+        symbols.either, (same(i, x) for i in items(target)), False
+    ),
+    "eq": same,
+    "ne": lambda a, b: symbols.negation(same(a, b)),
+    "sum": lambda target: sum(items(target)),
+    "any": lambda target: reduce(symbols.either, map(symbols.to_bool, items(target)), False),
+    "all": lambda target: reduce(symbols.both, map(symbols.to_bool, items(target)), True),
+    "min": lambda target: NUMBERS["min"](*items(target)),
+    "max": lambda target: NUMBERS["max"](*items(target)),
+}

@@ -1,0 +1,142 @@
+"""The lifter as a route: from a bound call of a TorchScript module to an ONNX model."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from modelkiln.contracts.dimensions import Dimension
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.export.lifter import aliasing, branching, composites, finishing, symbols
+from modelkiln.export.lifter.builder import Value, builder, building
+from modelkiln.export.lifter.errors import CannotLift, LiftError, NoRule, Raised
+from modelkiln.export.lifter.heap import Cell, Dict, List, Maybe, Object, Ref, Unusable
+from modelkiln.export.lifter.interpreter import Frame, Interpreter
+from modelkiln.export.lifter.objects import Importer
+from modelkiln.export.lifter.python import lists
+from modelkiln.export.lifter.tensor import Tensor, item, scalar, wrap
+from modelkiln.export.route import Goal
+from modelkiln.sources import arguments
+from modelkiln.sources.torchscript import TorchScriptSource
+
+_PYTHON_FRAMES = 20_000  # the interpreter recurses for each call, branch and case
+
+
+@dataclass
+class Lifter:
+    source: TorchScriptSource
+    name: str = "lifter"
+
+    def export(self, goal: Goal) -> ir.Model:
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), _PYTHON_FRAMES))
+        with building() as graph, torch.no_grad():
+            try:
+                inputs = _inputs(goal)
+                results = branching.in_cases(lambda: self._call(inputs, len(goal.outputs)))
+                graph.root.outputs = [_output(result).value for result in results]
+            except LiftError as error:
+                raise _refusal(error) from error
+            return finishing.to_model(graph.root)
+
+    def _call(self, inputs: dict[str, Tensor], count: int) -> Sequence[Any]:
+        source, program = self.source, self.source.program
+        refs = {name: Ref(Cell(tensor)) for name, tensor in inputs.items()}
+        state = {
+            part.attribute: refs[part.input] if part.is_tensor else item(inputs[part.input])
+            for part in source.exposed
+        }
+        importer = Importer(state)
+        module = importer.lifted(program.module._c, "")
+        given = [
+            importer.lifted(tree)
+            for tree in arguments.fill(source.arguments, lambda s: refs[s.name])
+        ]
+        entry = f"{module.type_name}.{program.method}"
+        result = Interpreter(program, importer).call(entry, [module, *given], Frame("", None, 0))
+        kept = [_attribute(importer, module, part.attribute) for part in source.exposed]
+        flat = list(_flatten((result, *kept)))
+        if len(flat) != count:
+            raise CannotLift(f"for some inputs the model returns {len(flat)} tensors, not {count}")
+        return flat
+
+
+def _inputs(goal: Goal) -> dict[str, Tensor]:
+    graph, sizes, inputs = builder(), dict[Dimension, Any](), {}
+    for spec in goal.shapes.inputs:
+        value = Value(graph.root, getattr(torch, spec.element_type), name=spec.name)
+        graph.root.inputs.append(value)
+        axes = goal.shapes.axes[spec.name]
+        for axis, size in enumerate(axes):
+            if isinstance(size, Dimension) and size not in sizes:
+                sizes[size] = symbols.make(
+                    "dimension", int, value, axis, bounds=(size.least, size.most)
+                )
+        inputs[spec.name] = wrap(value, [s if isinstance(s, int) else sizes[s] for s in axes])
+    graph.dimensions = list(sizes.values())
+    return inputs
+
+
+def _attribute(importer: Importer, owner: Object, path: str) -> Any:
+    for name in path.split("."):
+        owner = importer.attribute(owner, name).content
+    return owner
+
+
+def _flatten(result: Any) -> Iterator[Tensor]:
+    """As sources.results.flatten does with what torch returns."""
+    if isinstance(result, Unusable):
+        result.fail()
+    if isinstance(result, Maybe):
+        result = result.value if result.present else None
+    if isinstance(result, List):
+        result = lists.items(result)
+    if isinstance(result, Dict):
+        result = tuple(result.read().values())
+    if isinstance(result, tuple):
+        for part in result:
+            yield from _flatten(part)
+    elif symbols.is_number(result):
+        yield scalar(result, torch.float32 if symbols.kind_of(result) is float else None)
+    elif result is not None:
+        tensor = aliasing.plain(result)
+        tensor = composites.as_real(tensor) if isinstance(tensor, composites.Complex) else tensor
+        if not isinstance(tensor, Tensor):
+            raise CannotLift("for some inputs the model returns something that is not a tensor")
+        yield tensor
+
+
+def _output(result: Tensor | Unusable) -> Tensor:
+    if isinstance(result, Unusable):
+        error = CannotLift(f"among the model's results, {result.why}")
+        error.site = result.site
+        raise error
+    return result
+
+
+def _refusal(error: LiftError) -> Refusal:
+    site = error.site
+    operator, location = (site.node.kind(), site.location()) if site else (None, None)
+    if isinstance(error, NoRule):
+        return Refusal(
+            Code.UNSUPPORTED_OPERATOR,
+            f"{operator} cannot be converted: {gist(error)}.",
+            "Write that step with other operators, or move it out of the model.",
+            op=operator,
+            location=location,
+            detail=error.__cause__,
+        )
+    reason = f"every path through it raises ({gist(error)})" if isinstance(error, Raised) else error
+    return Refusal(
+        Code.NOT_LIFTABLE,
+        f"The model has no faithful ONNX graph: {reason}.",
+        "Make the ranks, types and number of its tensors the same for every input.",
+        "If they follow a free size, narrow the range or convert once for each shape.",
+        op=operator,
+        location=location,
+    )

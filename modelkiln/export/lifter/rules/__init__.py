@@ -1,0 +1,27 @@
+"""The lowering: a rule for each operator, written as torch code on lifted tensors.
+
+A rule takes the operator's own arguments. It raises NoRule for a use that it does not cover, and
+PyTorch's decomposition is then tried, as it is for every operator that has no rule.
+"""
+
+from modelkiln.export.lifter.rules import (  # noqa: F401  (importing registers their rules)
+    activations,
+    arithmetic,
+    attention,
+    convolution,
+    creation,
+    indexing,
+    linear_algebra,
+    normalisation,
+    pooling,
+    recurrent,
+    reductions,
+    resizing,
+    shapes,
+    sorting,
+    spectral,
+    vision,
+)
+from modelkiln.export.lifter.rules.registry import RULES
+
+__all__ = ["RULES"]

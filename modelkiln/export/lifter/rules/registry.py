@@ -1,0 +1,30 @@
+"""The table of rules, by an operator's name, or by `name.overload` where overloads differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from modelkiln.export.lifter.symbols import Number, is_number, static
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+RULES: dict[str, Callable[..., Any]] = {}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def each_axis(values: Number | Sequence[Number], count: int) -> list[Any]:
+    """torch takes one number, or a list of one, for all axes."""
+    values = [values] if is_number(values) else list(values)
+    return values * count if len(values) == 1 else values
+
+
+def attribute(values: Number | Sequence[Number], count: int) -> list[int]:
+    return [static(value) for value in each_axis(values, count)]

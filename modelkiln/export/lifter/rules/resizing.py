@@ -1,0 +1,183 @@
+"""Interpolation and sampling on a grid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from modelkiln.export.lifter import arrays, symbols
+from modelkiln.export.lifter.errors import NoRule
+from modelkiln.export.lifter.rules.creation import linspace
+from modelkiln.export.lifter.rules.registry import RULES, each_axis, rule
+from modelkiln.export.lifter.symbols import Number, known, static
+from modelkiln.export.lifter.tensor import Size, Tensor, emit, ints, scalar, where
+
+Axis = tuple[Size, Size, Number]
+"""The old size, the new size, and the scale factor if it was given and does not follow from them."""
+
+
+def _axes(x: Tensor, sizes: Sequence[Size] | None, scales: Sequence[Any]) -> list[Axis]:
+    """One overload takes a list of factors, and the other a factor for each axis."""
+    count = x.rank - 2
+    factors = (
+        scales[0] if scales and isinstance(scales[0], list) else [*scales, *[None] * count][:count]
+    )
+    if sizes is None:
+        sizes = [symbols.to_int(old * f) for old, f in zip(x.shape[2:], factors, strict=True)]
+    rows = zip(x.shape[2:], each_axis(sizes, count), factors, strict=True)
+    return [(a, b, None if f is None or known(symbols.equal(a * f, b)) else f) for a, b, f in rows]
+
+
+def _step(axis: Axis, corners: bool = False) -> Tensor:
+    """Input pixels for each output pixel, in float32 as torch has it."""
+    old, new, factor = axis
+    if corners:
+        return (
+            scalar(old - 1, torch.float32)
+            / symbols.maximum(new - 1, 1)
+            * symbols.minimum(new - 1, 1)
+        )
+    return scalar(old, torch.float32) / new if factor is None else scalar(1 / factor, torch.float32)
+
+
+def _resize(x: Tensor, axes: Sequence[Axis], mode: str, coordinates: str, **options: Any) -> Tensor:
+    shape = [*x.shape[:2], *(new for _, new, _ in axes)]
+    inputs = [x, None, None, ints(shape)]
+    return emit(
+        "Resize",
+        inputs,
+        x.dtype,
+        shape,
+        mode=mode,
+        coordinate_transformation_mode=coordinates,
+        **options,
+    )
+
+
+def _nearest(offset: float, x: Tensor, sizes: Sequence[Size] | None, *scales: Any) -> Tensor:
+    axes = _axes(x, sizes, scales)
+    doubled = all(
+        factor is None and new in (old, 2 * old, 4 * old, 8 * old) for old, new, factor in axes
+    )
+    if doubled and x.is_float:
+        return _resize(x, axes, "nearest", "asymmetric", nearest_mode="floor")
+    # Runtimes round the source position in their own ways, so it is computed here.
+    for index, (old, new, factor) in enumerate(axes, 2):
+        places = ((arrays.arange(new, torch.float32) + offset) * _step((old, new, factor))).to(
+            torch.int64
+        )
+        if not offset and x.rank == 4 and factor is not None:  # torch's shortcuts ignore the factor
+            places = where(scalar(symbols.equal(new, old)), arrays.arange(new), places)
+            halved = RULES["floor_divide"](arrays.arange(new), 2)
+            places = where(scalar(symbols.equal(new, 2 * old)), halved, places)
+        x = arrays.take(x, index, arrays.clamp(places, None, old - 1))
+    return x
+
+
+def _triangle(distance: Tensor) -> Tensor:
+    return arrays.clamp(1 - distance, 0.0)
+
+
+def _cubic(a: float, distance: Tensor) -> Tensor:
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
+    return where(distance < 1, near, where(distance < 2, far, 0.0))
+
+
+def _lanczos(distance: Tensor) -> Tensor:
+    angle = distance * math.pi
+    value = angle.apply("Sin") * (angle / 3).apply("Sin") * 3 / (angle * angle)
+    return where(distance < 1e-6, 1.0, where(distance < 3, value, 0.0))
+
+
+def _smooth(
+    mode: str, x: Tensor, sizes: Sequence[Size] | None, corners: Number, *scales: Any
+) -> Tensor:
+    axes = _axes(_floats(x), sizes, scales)
+    if corners or all(factor is None for _, _, factor in axes):
+        return _resize(x, axes, mode, "align_corners" if corners else "half_pixel")
+    kernel, taps = (
+        (_triangle, (0, 1)) if mode == "linear" else (partial(_cubic, -0.75), (-1, 0, 1, 2))
+    )
+    for index, (old, new, factor) in enumerate(axes, 2):
+        step = _step((old, new, factor))
+        if mode == "linear":  # torch copies an axis that keeps its size
+            step = where(scalar(symbols.equal(old, new)), 1.0, step)
+        source = (arrays.arange(new, torch.float32) + 0.5) * step - 0.5
+        parts = []
+        for tap in taps:
+            place = source.apply("Floor") + tap
+            weight = arrays.along(kernel(abs(source - place)), index, x.rank).to(x.dtype)
+            parts.append(
+                arrays.take(x, index, arrays.clamp(place.to(torch.int64), 0, old - 1)) * weight
+            )
+        x = sum(parts[1:], parts[0])
+    return x
+
+
+def _antialiased(
+    kernel: Callable[[Tensor], Tensor],
+    x: Tensor,
+    sizes: Sequence[Size] | None,
+    corners: Number,
+    *scales: Any,
+) -> Tensor:
+    """The filter is linear in each axis, so it is a matrix product for each."""
+    for index, (old, new, factor) in reversed(list(enumerate(_axes(_floats(x), sizes, scales), 2))):
+        step = _step((old, new, factor), bool(corners))
+        centres = arrays.unsqueeze((arrays.arange(new, torch.float32) + 0.5) * step, 1)
+        weights = kernel(
+            abs(arrays.arange(old, torch.float32) + 0.5 - centres) / arrays.clamp(step, 1.0)
+        )
+        x = arrays.mix(x, index, weights / arrays.total(weights, 1, True))
+    return x
+
+
+def _floats(x: Tensor) -> Tensor:
+    if not x.is_float:
+        raise NoRule("it interpolates integers, which torch does in fixed point")
+    return x
+
+
+for _n, _linear in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
+    RULES[f"upsample_nearest{_n}d"] = partial(_nearest, 0.0)
+    RULES[f"_upsample_nearest_exact{_n}d"] = partial(_nearest, 0.5)
+    RULES[f"upsample_{_linear}{_n}d"] = partial(_smooth, "linear")
+RULES |= {
+    "upsample_bicubic2d": partial(_smooth, "cubic"),
+    "_upsample_bilinear2d_aa": partial(_antialiased, _triangle),
+    "_upsample_bicubic2d_aa": partial(_antialiased, partial(_cubic, -0.5)),
+    "_upsample_lanczos2d_aa": partial(_antialiased, _lanczos),
+}
+
+
+@rule("grid_sampler", "grid_sampler_2d")
+def grid_sampler(x: Tensor, grid: Tensor, mode: Number, padding: Number, corners: Number) -> Tensor:
+    if x.rank != 4:
+        raise NoRule("it samples a volume")
+    return emit(
+        "GridSample",
+        [x, grid],
+        x.dtype,
+        [*x.shape[:2], *grid.shape[1:3]],
+        mode=("bilinear", "nearest", "bicubic")[static(mode)],
+        padding_mode=("zeros", "border", "reflection")[static(padding)],
+        align_corners=int(bool(corners)),
+    )
+
+
+@rule("affine_grid_generator")
+def affine_grid(theta: Tensor, shape: Sequence[Size], corners: Number) -> Tensor:
+    sizes, lines = shape[2:], []
+    for axis, size in enumerate(sizes):
+        reach = symbols.to_float(symbols.minimum(size - 1, 1)) if corners else (size - 1) / size
+        lines.append(arrays.along(linspace(-reach, reach, size, theta.dtype), axis, len(sizes)))
+    points = arrays.stack(arrays.broadcast(*reversed(lines), scalar(1, theta.dtype)), -1)
+    points = arrays.reshape(points, [symbols.product(sizes), len(sizes) + 1])
+    return arrays.reshape(
+        arrays.matmul(points, arrays.transpose(theta)), [shape[0], *sizes, len(sizes)]
+    )

@@ -1,0 +1,104 @@
+"""Sorting, selection by order, and distinct values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from modelkiln.export.lifter import arrays, symbols
+from modelkiln.export.lifter.errors import NoRule
+from modelkiln.export.lifter.rules.indexing import true_places
+from modelkiln.export.lifter.rules.registry import RULES, rule
+from modelkiln.export.lifter.symbols import Number
+from modelkiln.export.lifter.tensor import Size, Tensor, emit_many, ints, scalar, wrap
+
+Pair = tuple[Tensor, Tensor]
+
+
+@rule("topk")
+def topk(
+    x: Tensor, count: Size, dim: Number = -1, largest: Number = True, _sorted: Number = True
+) -> Pair:
+    if not x.rank:
+        return x, scalar(0)
+    axis, wide = x.axis(dim), x.widened()
+    values, places = emit_many(
+        "TopK",
+        [wide, ints([count])],
+        [wide.dtype, torch.int64],
+        axis=axis,
+        largest=int(bool(largest)),
+    )
+    return wrap(values, x.resized(axis, count)).to(x.dtype), wrap(places, x.resized(axis, count))
+
+
+@rule("sort")
+def sort(x: Tensor, dim: Number = -1, descending: Number = False, stable: Any = None) -> Pair:
+    return topk(x, x.shape[x.axis(dim)] if x.rank else 1, dim, descending)
+
+
+RULES["argsort"] = lambda *arguments, **options: sort(*arguments, **options)[1]
+
+
+@rule("kthvalue")
+def kthvalue(x: Tensor, k: Size, dim: Number = -1, keepdim: Number = False) -> Pair:
+    if not x.rank:
+        return x, scalar(0)
+    place = ints([k - 1]) if keepdim else scalar(k - 1)
+    values, places = sort(x, dim)
+    return arrays.take(values, dim, place), arrays.take(places, dim, place)
+
+
+@rule("median.dim")
+def median_along(x: Tensor, dim: Number, keepdim: Number = False) -> Pair:
+    """Of an even count, torch takes the lower of the middle two."""
+    return kthvalue(x, (x.shape[x.axis(dim)] + 1) // 2 if x.rank else 1, dim, keepdim)
+
+
+RULES["median"] = lambda x: median_along(arrays.flat(x), 0)[0]
+
+
+def _unique(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    wide = x.to(torch.int64) if not x.is_float else x
+    values, _, inverse, counts = emit_many(
+        "Unique", [wide], [wide.dtype, *[torch.int64] * 3], axis=axis
+    )
+    distinct = wrap(values, x.resized(axis, None), x.shape[axis])
+    return (
+        distinct.to(x.dtype),
+        wrap(inverse, [x.shape[axis]]),
+        wrap(counts, [distinct.shape[axis]]),
+    )
+
+
+@rule("_unique2")
+def unique(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    values, inverse, counts = _unique(arrays.flat(x), 0)
+    return values, arrays.reshape(inverse, x.shape), counts
+
+
+RULES["_unique"] = lambda x, *_: unique(x)[:2]
+RULES["unique_dim"] = lambda x, dim, *_: _unique(x, x.axis(dim))
+
+
+@rule("unique_consecutive")
+def unique_consecutive(
+    x: Tensor, _inverse: Any, _counts: Any, dim: Number = None
+) -> tuple[Tensor, ...]:
+    if dim is not None and x.rank > 1:
+        raise NoRule("it compares whole slices")
+    line, count = arrays.flat(x), x.numel
+    places = arrays.arange(count)
+    is_new = ~line.equals(arrays.take(line, 0, arrays.clamp(places - 1, 0))) | places.equals(0)
+    starts = arrays.take(true_places(is_new), 0, 0)
+    ends = arrays.narrow(arrays.cat([starts, ints([count])]), 0, 1, starts.shape[0])
+    inverse = arrays.reshape(arrays.running_sum(is_new, 0) - 1, x.shape)
+    return arrays.take(line, 0, starts), inverse, ends - starts
+
+
+@rule("isin")
+def isin(x: Any, among: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    x, among = (scalar(value) if symbols.is_number(value) else value for value in (x, among))
+    found = arrays.total(arrays.unsqueeze(x, -1).equals(arrays.flat(among)), -1) > 0
+    return ~found if invert else found

@@ -1,0 +1,89 @@
+"""Turns the attributes that a TorchScript module changes into inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from modelkiln.contracts.spec import Input
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.sources.base import Array
+from modelkiln.sources.script_program import ScriptProgram, schema_of
+from modelkiln.sources.script_types import ScriptedObject
+
+PREFIX = "state."
+
+
+@dataclass(frozen=True)
+class StatePart:
+    attribute: str
+    initial: Array
+    is_tensor: bool
+
+    @property
+    def input(self) -> str:
+        return PREFIX + self.attribute
+
+    def default_input(self) -> Input:
+        """Random integers stay near the saved value, since they are usually positions."""
+        fields = {
+            "name": self.input,
+            "shape": list(self.initial.shape),
+            "dtype": self.initial.dtype.name,
+        }
+        if self.initial.dtype.kind in "iu" and self.initial.size:
+            high = min(int(self.initial.max()) + 1, np.iinfo(self.initial.dtype).max)
+            fields |= {"low": int(self.initial.min()), "high": high}
+        return Input.model_validate(fields)
+
+
+def written_attributes(program: ScriptProgram) -> set[str]:
+    """Those that the code sets or writes to by name, whether or not a test input gets there."""
+    read = {site.attribute for site in program.sites if site.node.kind() == "prim::GetAttr"}
+    written = {site.attribute for site in program.sites if site.node.kind() == "prim::SetAttr"}
+    for site in program.sites:
+        for use in (
+            use for output in site.node.outputs() if site.attribute for use in output.uses()
+        ):
+            arguments = getattr(schema_of(use.user), "arguments", ())
+            alias = arguments[use.offset].alias_info if use.offset < len(arguments) else None
+            if alias and alias.is_write and not site.attribute.endswith("num_batches_tracked"):  # type: ignore[union-attr]
+                written.add(site.attribute)
+    return {path for path in read & written if path}
+
+
+def parts_of(module: Any, attributes: Sequence[str]) -> list[StatePart]:
+    parts = []
+    for attribute in attributes:
+        value = read(module, attribute)
+        if not isinstance(value, torch.Tensor | bool | int | float):
+            raise Refusal(
+                Code.STATEFUL_MODEL,
+                f"The state '{attribute}' is saved as {type(value).__name__}, and only a tensor or a "
+                "number can become an input.",
+                "Keep it in a tensor of a fixed rank, and give it a value before saving the model.",
+            )
+        initial = torch.as_tensor(value).detach().numpy().copy()
+        parts.append(StatePart(attribute, initial, isinstance(value, torch.Tensor)))
+    return parts
+
+
+def read(module: Any, attribute: str) -> Any:
+    for name in attribute.split("."):
+        if isinstance(module, torch._C.ScriptModule):
+            # A name with a dot in it, as old mobile files have, is not found; those never change.
+            module = module.getattr(name) if module.hasattr(name) else None  # type: ignore[attr-defined]
+        else:
+            module = vars(module).get(name) if isinstance(module, ScriptedObject) else None
+    return module
+
+
+def write(module: Any, part: StatePart, value: Array) -> None:
+    owner, _, name = part.attribute.rpartition(".")
+    new = torch.from_numpy(value.copy()) if part.is_tensor else value.item()
+    (read(module, owner) if owner else module).setattr(name, new)

@@ -196,7 +196,8 @@ def reduce(
     if not (axes := axes_of(x, dims)):
         return x
     if op == "ReduceMean" and not all(known(x.shape[axis] > 0) for axis in axes):
-        return reduce("ReduceSum", x, axes, keep) / symbols.product(x.shape[a] for a in axes)
+        count = symbols.product(x.shape[axis] for axis in axes)
+        return binary("Div", reduce("ReduceSum", x, axes, keep), count)
     wide = x.widened()
     shape = [1 if a in axes else size for a, size in enumerate(x.shape) if keep or a not in axes]
     return emit(op, [wide, ints(axes)], wide.dtype, shape, keepdims=int(keep)).to(x.dtype)

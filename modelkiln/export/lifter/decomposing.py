@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from typing import Any
 
-import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -162,7 +161,7 @@ def _trace(
 
 def _is_about_one(guard: Any) -> bool:
     """torch rules out sizes of 1 only to settle strides, which have no meaning in ONNX."""
-    return isinstance(guard, sympy.Ne) and guard.rhs in (0, 1)
+    return type(guard).__name__ == "Unequality" and guard.rhs in (0, 1)
 
 
 def _condition(expression: Any, ours: dict[Any, Sym]) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from modelkiln.export.lifter import arrays
 from modelkiln.export.lifter.errors import CannotLift
-from modelkiln.export.lifter.rules.arithmetic import clamp
+from modelkiln.export.lifter.rules.arithmetic import clamp, expm1
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import Number, static
 from modelkiln.export.lifter.tensor import Tensor, where
@@ -40,7 +40,7 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
 def elu(x: Tensor, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Tensor:
     if scale == input_scale == 1:
         return x.apply("Elu", alpha=float(static(alpha)))
-    return where(x > 0, x, ((x * input_scale).apply("Exp") - 1) * alpha) * scale
+    return where(x > 0, x * scale, expm1(x * input_scale) * (alpha * scale))
 
 
 @rule("softplus")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -164,7 +164,7 @@ def fmod(a: Operand, b: Operand) -> Tensor:
 def power(base: Operand, exponent: Operand) -> Tensor:
     dtype = result_type(base, exponent)
     if not dtype.is_floating_point and isinstance(exponent, int) and 0 < exponent <= 8:
-        return math.prod([base] * (exponent - 1), start=base)  # type: ignore[no-any-return]
+        return reduce(mul, [as_tensor(base, dtype)] * exponent)
     return binary("Pow", base, exponent)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -86,23 +85,20 @@ def multi_head_attention(
 
 
 @rule("_transformer_encoder_layer_fwd")
-def encoder_layer(x: Tensor | Nested, width: Size, heads: Size, *rest: Any) -> Tensor | Nested:
-    if isinstance(x, Nested):
-        padded, real = x.parts
-        result = encoder_layer(padded, width, heads, *rest[:15], ~real, _PADDING_MASK)
-        return replace(x, parts=(result, real))  # type: ignore[arg-type]
-    projections, (use_gelu, norm_first, epsilon), norms, dense = (
-        rest[:4],
-        rest[4:7],
-        rest[7:11],
-        rest[11:15],
-    )
-    mask, mask_type = rest[15:]
+def encoder_layer(x: Tensor | Nested, *arguments: Any) -> Tensor | Nested:
+    if isinstance(x, Tensor):
+        return _encoder_layer(x, *arguments)
+    padded, real = x.parts
+    return Nested((_encoder_layer(padded, *[*arguments[:-2], ~real, _PADDING_MASK]), real))
+
+
+def _encoder_layer(x: Tensor, width: Size, heads: Size, *rest: Any) -> Tensor:
+    in_weight, in_bias, out_weight, out_bias, use_gelu, norm_first, epsilon = rest[:7]
+    norms, dense, (mask, mask_type) = rest[7:11], rest[11:15], rest[15:]
 
     def attend(x: Tensor) -> Tensor:
-        return multi_head_attention(
-            x, x, x, width, heads, *projections, mask, False, False, mask_type
-        )[0]  # type: ignore[call-arg]
+        weights = (in_weight, in_bias, out_weight, out_bias)
+        return multi_head_attention(x, x, x, width, heads, *weights, mask, mask_type=mask_type)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = linear(x, *dense[:2])

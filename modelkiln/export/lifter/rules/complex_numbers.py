@@ -22,7 +22,7 @@ MOVES |= {"split_with_sizes", "_unsafe_view", "expand_as", "reshape_as", "pixel_
 """Operators that only move the elements of their first argument."""
 
 # For the rest: which arguments the operator is linear in, together.
-_LINEAR = dict.fromkeys(
+_LINEAR: dict[str, tuple[int, ...]] = dict.fromkeys(
     (*MOVES, "neg", "sum", "mean", "cumsum", "cat", "stack", "tril", "triu"), (0,)
 )
 _LINEAR |= dict.fromkeys(("zeros_like", "empty_like", "new_zeros", "new_empty", "zero"), (0,))

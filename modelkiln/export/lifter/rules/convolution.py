@@ -33,8 +33,8 @@ def convolution(
     *_: Any,
 ) -> Tensor:
     if x.rank < weight.rank:
-        options = (stride, padding, dilation, transposed, extra, groups)
-        return arrays.squeeze(convolution(arrays.unsqueeze(x, 0), weight, bias, *options), [0])
+        rest = (stride, padding, dilation, transposed, extra, groups)
+        return arrays.squeeze(convolution(arrays.unsqueeze(x, 0), weight, bias, *rest), [0])
     count, groups = x.rank - 2, static(groups)
     stride, dilation, kernel = (attribute(v, count) for v in (stride, dilation, weight.shape[2:]))
     reach = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]
@@ -44,16 +44,8 @@ def convolution(
     else:
         before = after = attribute(padding, count)
     options = {"strides": stride, "dilations": dilation, "pads": before + after, "group": groups}
-    axes = list(
-        zip(
-            x.shape[2:],
-            kernel,
-            stride,
-            map(sum, zip(before, after, strict=True)),
-            dilation,
-            strict=True,
-        )
-    )
+    pads = [a + b for a, b in zip(before, after, strict=True)]
+    axes = list(zip(x.shape[2:], kernel, stride, pads, dilation, strict=True))
     if not transposed:
         shape = [x.shape[0], weight.shape[0], *(window_count(*axis) for axis in axes)]
         return emit("Conv", [x, weight, bias], x.dtype, shape, kernel_shape=kernel, **options)

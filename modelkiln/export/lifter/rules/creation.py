@@ -12,7 +12,7 @@ from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.errors import NoRule
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import Number, kind_of
-from modelkiln.export.lifter.tensor import Operand, Size, Tensor, as_tensor, scalar, where
+from modelkiln.export.lifter.tensor import Operand, Size, Tensor, as_tensor, ints, scalar, where
 
 Dtype = torch.dtype | None
 _DEFAULT = {bool: torch.bool, int: torch.int64, float: torch.float32}
@@ -48,7 +48,7 @@ RULES |= {
     "prims::convert_element_type": Tensor.to,
     "sym_size": lambda x, dim: x.shape[dim],
     "sym_numel": lambda x: x.numel,
-    "_shape_as_tensor": lambda x: tensor(list(x.shape), torch.int64),
+    "_shape_as_tensor": lambda x: ints(x.shape),
 }
 
 
@@ -111,4 +111,4 @@ def eye(rows: Size, columns: Size = None, dtype: Dtype = None) -> Tensor:
 
 @rule("prims::iota")
 def iota(length: Size, start: Size, step: Size, dtype: Dtype = None) -> Tensor:
-    return (arrays.arange(length) * step + start).to(dtype)
+    return as_tensor(arrays.arange(length) * step + start, dtype)

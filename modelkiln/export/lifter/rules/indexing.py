@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -126,7 +127,6 @@ def gather(x: Tensor, dim: Number, index: Tensor, sparse_grad: bool = False) -> 
 RULES |= {
     "embedding": lambda weight, ids, *_: arrays.take(weight, 0, ids),
     "take": lambda x, places: arrays.take(arrays.flat(x), 0, places),
-    "scatter_add": lambda x, dim, index, source: scatter(x, dim, index, source, "add"),
 }
 
 
@@ -140,6 +140,9 @@ def scatter(
     how = "none" if reduce is None else _REDUCTIONS[reduce]
     written = arrays.scatter(_at_least_1d(x), dim, index, arrays.expand(source, index.shape), how)
     return arrays.reshape(written, x.shape)
+
+
+RULES["scatter_add"] = partial(scatter, reduce="add")
 
 
 @rule("scatter_reduce")

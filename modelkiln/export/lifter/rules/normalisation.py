@@ -18,7 +18,8 @@ Weight = Tensor | None
 
 def _standardised(x: Tensor, axes: Sequence[int], epsilon: Number) -> Tensor:
     centred = x - arrays.mean(x, axes, True)
-    return centred / (arrays.mean(centred * centred, axes, True) + epsilon).apply("Sqrt")
+    variance: Tensor = arrays.mean(centred * centred, axes, True) + epsilon
+    return centred / variance.apply("Sqrt")
 
 
 def _per_channel(x: Tensor, weight: Weight, bias: Weight) -> Tensor:

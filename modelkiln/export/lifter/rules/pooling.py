@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.rules.convolution import window_count
 from modelkiln.export.lifter.rules.reductions import position
-from modelkiln.export.lifter.rules.registry import RULES, attribute, each_axis, rule
+from modelkiln.export.lifter.rules.registry import RULES, each_axis, rule
 from modelkiln.export.lifter.rules.shapes import flatten, windows
 from modelkiln.export.lifter.symbols import Number, known
 from modelkiln.export.lifter.tensor import Size, Tensor, binary, emit, where
@@ -18,12 +18,30 @@ from modelkiln.export.lifter.tensor import Size, Tensor, binary, emit, where
 Sizes = Sequence[Number]
 
 
-def _count(
-    size: Size, kernel: Size, stride: Size, padding: Size, dilation: Size, ceil: bool
-) -> Size:
-    count = window_count(size, kernel, stride, 2 * padding + (stride - 1) * ceil, dilation)
-    # A last window may not start in the padding.
-    return symbols.minimum(count, (size + padding - 1) // stride + 1) if ceil else count
+class Axis(NamedTuple):
+    """How windows slide along one axis."""
+
+    size: Size
+    kernel: Size
+    stride: Size
+    padding: Size
+    dilation: Size
+    windows: Size
+
+    @property
+    def overhang(self) -> Size:
+        """How far the last window reaches past the padding."""
+        reach = (self.windows - 1) * self.stride + self.dilation * (self.kernel - 1) + 1
+        return symbols.maximum(reach - self.size - 2 * self.padding, 0)
+
+    @property
+    def is_whole(self) -> bool:
+        plain = (self.padding, self.dilation) == (0, 1)
+        return plain and known(symbols.equal(self.size, self.kernel))
+
+    @property
+    def is_static(self) -> bool:
+        return arrays.is_static(self.kernel, self.stride, self.padding, self.dilation)
 
 
 def _geometry(
@@ -34,40 +52,24 @@ def _geometry(
     padding: Sizes,
     dilation: Sizes,
     ceil: Number,
-) -> list[Any]:
-    """For each pooled axis: size, kernel, stride, padding, dilation, and the number of windows."""
-    columns = [
-        x.shape[-count:],
-        *(each_axis(v, count) for v in (kernel, stride or kernel, padding, dilation)),
-    ]
-    return [(*axis, _count(*axis, bool(ceil))) for axis in zip(*columns, strict=True)]  # type: ignore[call-arg]
+) -> list[Axis]:
+    options = (each_axis(v, count) for v in (kernel, stride or kernel, padding, dilation))
+    axes = []
+    for size, width, step, pad, gap in zip(x.shape[-count:], *options, strict=True):
+        number = window_count(size, width, step, 2 * pad + (step - 1 if ceil else 0), gap)
+        if ceil:  # a last window may not start in the padding
+            number = symbols.minimum(number, (size + pad - 1) // step + 1)
+        axes.append(Axis(size, width, step, pad, gap, number))
+    return axes
 
 
-def _overhang(axis: Any) -> Size:
-    """How far the last window reaches past the end."""
-    size, kernel, stride, padding, dilation, count = axis
-    return symbols.maximum((count - 1) * stride + dilation * (kernel - 1) + 1 - size - padding, 0)
-
-
-def _is_whole(axes: Sequence[Any]) -> bool:
-    return all(known(symbols.equal(axis[0], axis[1])) and axis[3:5] == (0, 1) for axis in axes)
-
-
-def _pool(op: str, x: Tensor, axes: Sequence[Any], ends: Sizes, **options: Any) -> Tensor:
+def _pool(op: str, x: Tensor, axes: Sequence[Axis], **options: Any) -> Tensor:
     if x.rank == len(axes) + 1:
-        return arrays.squeeze(_pool(op, arrays.unsqueeze(x, 0), axes, ends, **options), [0])
-    _, kernel, stride, padding, _, counts = zip(*axes, strict=True)
-    kernel, stride, pads = (attribute(v, len(v)) for v in (kernel, stride, [*padding, *ends]))
-    return emit(
-        op,
-        [x],
-        x.dtype,
-        [*x.shape[:2], *counts],
-        kernel_shape=kernel,
-        strides=stride,
-        pads=pads,
-        **options,
-    )
+        return arrays.squeeze(_pool(op, arrays.unsqueeze(x, 0), axes, **options), [0])
+    options["kernel_shape"] = [axis.kernel for axis in axes]
+    options["strides"] = [axis.stride for axis in axes]
+    options["pads"] = [axis.padding for axis in axes] * 2
+    return emit(op, [x], x.dtype, [*x.shape[:2], *(axis.windows for axis in axes)], **options)
 
 
 def _max_pool(
@@ -80,13 +82,13 @@ def _max_pool(
     ceil: Number = False,
 ) -> Tensor:
     axes = _geometry(count, x, kernel, stride, padding, dilation, ceil)
-    if _is_whole(axes):
+    if all(axis.is_whole for axis in axes):
         return arrays.reduce("ReduceMax", x, range(-count, 0), True)
-    if not x.is_float or not arrays.is_static(*(value for axis in axes for value in axis[1:5])):
+    if not x.is_float or not all(axis.is_static for axis in axes):
         return _max_pool_with_indices(count, x, kernel, stride, padding, dilation, ceil)[0]
     if ceil:  # runtimes disagree about ceil_mode, so the padding is made explicit
-        x = arrays.pad(x, [(0, symbols.maximum(_overhang(a) - a[3], 0)) for a in axes], -math.inf)
-    return _pool("MaxPool", x, axes, [a[3] for a in axes], dilations=[a[4] for a in axes])
+        x = arrays.pad(x, [(0, axis.overhang) for axis in axes], -math.inf)
+    return _pool("MaxPool", x, axes, dilations=[axis.dilation for axis in axes])
 
 
 def _max_over(x: Tensor, places: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -138,12 +140,10 @@ def _avg_pool(
     divisor: Number = None,
 ) -> Tensor:
     axes = _geometry(count, x, kernel, stride, padding, [1], ceil)
-    if _is_whole(axes) and divisor is None:
+    if divisor is None and all(axis.is_whole for axis in axes):
         return arrays.mean(x, range(-count, 0), True)
-    if not ceil and divisor is None and arrays.is_static(*(v for a in axes for v in a[1:4])):
-        return _pool(
-            "AveragePool", x, axes, [a[3] for a in axes], count_include_pad=int(bool(count_padding))
-        )
+    if not ceil and divisor is None and all(axis.is_static for axis in axes):
+        return _pool("AveragePool", x, axes, count_include_pad=int(bool(count_padding)))
     for axis, (size, width, step, pad, _, number) in enumerate(axes, x.rank - count):
         starts = arrays.arange(number) * step - pad
         inside = _inside(size, starts, starts + width)

@@ -21,7 +21,7 @@ from modelkiln.export.lifter.rules.convolution import convolution
 from modelkiln.export.lifter.rules.linear_algebra import linear
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import static
-from modelkiln.export.lifter.tensor import Operand, Tensor, constant, item, scalar, where
+from modelkiln.export.lifter.tensor import Operand, Tensor, binary, constant, item, scalar, where
 
 _LIMITS = {torch.quint8: (0, 255), torch.qint8: (-128, 127), torch.qint32: (-(2**31), 2**31 - 1)}
 _KEEP_THE_SCALE = {
@@ -88,16 +88,15 @@ def dequantize(x: Quantized | Tensor) -> Tensor:
 def fake_quantize(x: Tensor, scale: Operand, zero_point: Operand, low: int, high: int) -> Tensor:
     scale = scale if isinstance(scale, Tensor) else scalar(scale, torch.float32)
     whole = arithmetic.clamp((x * (1 / scale)).apply("Round") + zero_point, low, high)
-    return (whole - zero_point) * scale
+    return binary("Mul", whole - zero_point, scale)
 
 
 @rule("fake_quantize_per_channel_affine")
 def fake_quantize_channels(
-    x: Tensor, scale: Tensor, zero_point: Tensor, dim: int, *limits: int
+    x: Tensor, scale: Tensor, zero_point: Tensor, dim: int, low: int, high: int
 ) -> Tensor:
-    return fake_quantize(
-        x, *(arrays.along(t, x.axis(dim), x.rank) for t in (scale, zero_point)), *limits
-    )  # type: ignore[call-arg]
+    scale, zero_point = (arrays.along(t, x.axis(dim), x.rank) for t in (scale, zero_point))
+    return fake_quantize(x, scale, zero_point, low, high)
 
 
 def _unpack(weight: torch.Tensor) -> tuple[Tensor, torch.Tensor]:
@@ -218,7 +217,8 @@ def _cat(
 
 def _through_floats(name: str, x: Quantized, *arguments: Any) -> Quantized:
     """The last two arguments are the result's scale and zero point."""
-    return quantize(RULES[name](dequantize(x), *arguments[:-2]), *arguments[-2:], x.dtype)  # type: ignore[call-arg]
+    *options, scale, zero_point = arguments
+    return quantize(RULES[name](dequantize(x), *options), scale, zero_point, x.dtype)
 
 
 for _suffix, _relu in (("", False), ("_relu", True)):

@@ -46,10 +46,10 @@ def _layers(
     states = [state] if isinstance(state, Tensor) else state
     options: dict[str, Any] = {"hidden_size": int(states[0].shape[-1])}
     options["direction"] = "bidirectional" if bidirectional else "forward"
-    options |= {
-        "gru": {"linear_before_reset": 1},
-        "rnn_relu": {"activations": ["Relu"] * ways},
-    }.get(kind, {})
+    if kind == "gru":
+        options["linear_before_reset"] = 1
+    if kind == "rnn_relu":
+        options["activations"] = ["Relu"] * ways
     ordered = [arrays.cat([_gates(w, len(order), 0)[gate] for gate in order]) for w in weights]
     finals = []
     for layer in range(layers):

@@ -14,10 +14,10 @@ from modelkiln.export.lifter.errors import NoRule
 from modelkiln.export.lifter.rules.creation import linspace
 from modelkiln.export.lifter.rules.registry import RULES, each_axis, rule
 from modelkiln.export.lifter.symbols import Number, known, static
-from modelkiln.export.lifter.tensor import Size, Tensor, emit, ints, scalar, where
+from modelkiln.export.lifter.tensor import Size, Tensor, binary, emit, ints, scalar, where
 
 Axis = tuple[Size, Size, Number]
-"""The old size, the new size, and the scale factor if it was given and does not follow from them."""
+"""The old size, the new size, and the scale factor where one is given that differs from theirs."""
 
 
 def _axes(x: Tensor, sizes: Sequence[Size] | None, scales: Sequence[Any]) -> list[Axis]:
@@ -36,11 +36,8 @@ def _step(axis: Axis, corners: bool = False) -> Tensor:
     """Input pixels for each output pixel, in float32 as torch has it."""
     old, new, factor = axis
     if corners:
-        return (
-            scalar(old - 1, torch.float32)
-            / symbols.maximum(new - 1, 1)
-            * symbols.minimum(new - 1, 1)
-        )
+        reach = scalar((old - 1) * symbols.minimum(new - 1, 1), torch.float32)
+        return binary("Div", reach, symbols.maximum(new - 1, 1))
     return scalar(old, torch.float32) / new if factor is None else scalar(1 / factor, torch.float32)
 
 

@@ -196,7 +196,8 @@ def roll(x: Tensor, shifts: Sequence[Number], dims: Sequence[Number] = ()) -> Te
 
 def windows(count: Size, size: Size, step: Size, dilation: Size = 1) -> Tensor:
     """The indices of sliding windows, as [count, size]."""
-    return arrays.unsqueeze(arrays.arange(count), 1) * step + arrays.arange(size) * dilation
+    starts = arrays.unsqueeze(arrays.arange(count), 1) * step
+    return binary("Add", starts, arrays.arange(size) * dilation)
 
 
 @rule("unfold")

@@ -140,8 +140,8 @@ def stft(
     spectrum = _along(
         "rfft" if onesided else "fft", frames, size, -1, "ortho" if normalized else None
     )
-    spectrum = spectrum.map(arrays.transpose)
-    return spectrum if return_complex or isinstance(x, Complex) else as_real(spectrum)  # type: ignore[no-any-return]
+    result: Complex = spectrum.map(arrays.transpose)
+    return result if return_complex or isinstance(x, Complex) else as_real(result)
 
 
 @rule("stft.center")

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from modelkiln import inputs
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
-from modelkiln.contracts.report import Output
+from modelkiln.contracts.report import Inspection, Output
 from modelkiln.contracts.requests import Request
 from modelkiln.contracts.spec import Spec
+from modelkiln.diagnose.refusal import as_refusal
 from modelkiln.export.interface import output_names
 from modelkiln.export.route import Goal
 from modelkiln.journal import Journal
@@ -23,6 +24,21 @@ from modelkiln.verify.compare import applied
 from modelkiln.verify.repeatable import Watch
 
 log = logging.getLogger(__name__)
+
+
+def describe(request: Request) -> Inspection:
+    """What the upload is, without running it."""
+    try:
+        source = open_source(
+            request.model, request.folder, sidecars=request.sidecars, spec=request.spec
+        )
+        return Inspection(
+            model=source.describe(),
+            suggested_spec=inputs.suggested_spec(source),
+            warnings=source.findings,
+        )
+    except Exception as error:
+        return Inspection(failure=as_refusal(error).at("inspect"))
 
 
 def inspect_model(

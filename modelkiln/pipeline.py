@@ -15,19 +15,18 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 
-from modelkiln import graphs, inputs
+from modelkiln import graphs
 from modelkiln.contracts.events import Message
-from modelkiln.contracts.report import Attempt, Failure, Inspection, Report
+from modelkiln.contracts.report import Attempt, Failure, Report
 from modelkiln.contracts.requests import Request
 from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.codes import Caution, Code
-from modelkiln.diagnose.refusal import Refusal, as_refusal, caution, gist, lacks_memory
+from modelkiln.diagnose.refusal import Refusal, caution, gist, lacks_memory
 from modelkiln.export import interface, routes_for
 from modelkiln.export.route import Route
 from modelkiln.inspection import inspect_model
 from modelkiln.journal import Journal, StageFailed
 from modelkiln.optimize import optimized
-from modelkiln.sources import open_source
 from modelkiln.sources.base import Source
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.targets import TARGETS
@@ -50,21 +49,6 @@ def convert(request: Request, emit: Callable[[Message], None]) -> Report:
     except StageFailed as stopped:
         return journal.report.failed(stopped.failure)
     return journal.report.model_copy(update={"status": "succeeded"})
-
-
-def describe(request: Request) -> Inspection:
-    """What the upload is, without running it."""
-    try:
-        source = open_source(
-            request.model, request.folder, sidecars=request.sidecars, spec=request.spec
-        )
-        return Inspection(
-            model=source.describe(),
-            suggested_spec=inputs.suggested_spec(source),
-            warnings=source.findings,
-        )
-    except Exception as error:
-        return Inspection(failure=as_refusal(error).at("inspect"))
 
 
 @dataclass

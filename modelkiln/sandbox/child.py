@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from modelkiln import pipeline
+from modelkiln import inspection, pipeline
 from modelkiln.contracts.events import Finished, Message
 from modelkiln.contracts.requests import Request
 from modelkiln.sandbox.lifetime import die_with
@@ -69,6 +69,6 @@ def _serve(channel: socket.socket) -> None:
         replies.read(1)
 
     if request.inspect_only:
-        emit(Finished(inspection=pipeline.describe(request)))
+        emit(Finished(inspection=inspection.describe(request)))
     else:
         emit(Finished(result=pipeline.convert(request, emit)))

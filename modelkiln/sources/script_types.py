@@ -45,4 +45,4 @@ def _declare(qualified: str, attributes: list[str]) -> None:
         constructor = jit._parse_source_def(f"def __init__(self):\n{body}")
         views = jit._jit_tree_views
         tree = views.ClassDef(constructor.name(), [views.Stmt(constructor)], [], [])
-        jit._jit_script_class_compile(qualified, tree, lambda name: None)
+        jit._jit_script_class_compile(qualified, tree, {}, lambda name: None)

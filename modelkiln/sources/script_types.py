@@ -1,4 +1,4 @@
-"""Gives an archive's enums and classes the Python types that torch needs in order to hand them out."""
+"""Gives an archive's enums and classes the Python types that torch needs to hand them out."""
 
 from __future__ import annotations
 
@@ -45,4 +45,5 @@ def _declare(qualified: str, attributes: list[str]) -> None:
         constructor = jit._parse_source_def(f"def __init__(self):\n{body}")
         views = jit._jit_tree_views
         tree = views.ClassDef(constructor.name(), [views.Stmt(constructor)], [], [])
-        jit._jit_script_class_compile(qualified, tree, {}, lambda name: None)
+        defaults: dict[str, Any] = {"__init__": {}}  # torch spins for ever if a method has no entry
+        jit._jit_script_class_compile(qualified, tree, defaults, lambda name: None)

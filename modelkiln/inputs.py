@@ -72,7 +72,7 @@ def _with_state(
     parts = source.expose_state([name for name in before if before[name] != after[name]])
     specified = {item.name: item for item in given}
     state = [
-        _typed(specified.pop(part.input, None) or part.default_input(), part.initial.dtype.name)
+        _typed(specified.pop(part.input, part.default_input()), part.initial.dtype.name)
         for part in parts
     ]
     if specified:
@@ -141,8 +141,8 @@ def _from_the_file(known: Sequence[KnownInput], findings: list[Finding]) -> list
 
 def _barely_tested(item: Input) -> Finding:
     summary = (
-        f"The integers in '{item.name}' were tested only up to 1. Give the `low` and `high` of their "
-        "real values, or send samples."
+        f"The integers in '{item.name}' were tested only up to 1. Give the `low` and `high` of "
+        "their real values, or send samples."
     )
     return caution(Caution.WEAK_CHECK, summary)
 

@@ -125,7 +125,8 @@ class _Conversion:
     def _export(self, source: Source, route: Route) -> ir.Model:
         log.info("Route: %s.", route.name)
         graph = route.export(self._goal)
-        interface.conform(graph, self._goal, trust_shapes=source.cannot_run is not None)
+        trusted = route.notes_true_shapes or source.cannot_run is not None
+        interface.conform(graph, self._goal, trust_shapes=trusted)
         self.journal.dump("onnx.txt", graphs.as_text(graph))
         log.info("%d nodes at opset %s.", graph.graph.num_nodes(), graph.opset_imports.get(""))
         return graph
@@ -156,7 +157,7 @@ class _Conversion:
         elif node := graphs.random_node(graph):
             raise random_output(source.random_operator() or (node.op_type, None))
         else:
-            # An upload's reference ran without the runtime's rewrites, which alter quantized results.
+            # As an upload's reference ran: the runtime's rewrites alter quantized results.
             rewrites = not isinstance(source, OnnxSource)
             self._check(_load_onnx(files[0], rewrites), files[0])
         self.journal.publish([*files, *source.companion_files(folder)], self.request.folder)

@@ -35,6 +35,7 @@ torch.onnx.register_custom_op_symbolic("aten::cpu", lambda _graph, tensor: tenso
 class DeprecatedExporter:
     source: TorchScriptSource
     name: str = "torch.onnx (TorchScript)"
+    notes_true_shapes: bool = False
 
     def export(self, goal: Goal) -> ir.Model:
         try:

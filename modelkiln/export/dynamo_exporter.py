@@ -22,6 +22,7 @@ _NO_FUNCTION = re.compile(r"No ONNX function found for <OpOverload\(op='(\w+)\.(
 class DynamoExporter:
     source: ExportedSource
     name: str = "torch.onnx (dynamo)"
+    notes_true_shapes: bool = False
 
     def export(self, goal: Goal) -> ir.Model:
         _forget_derived_ranges(self.source.program)

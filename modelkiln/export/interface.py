@@ -43,7 +43,7 @@ def output_names(
 
 
 def conform(model: ir.Model, goal: Goal, *, trust_shapes: bool) -> None:
-    """`trust_shapes` keeps the shapes noted in the graph, for operators that ONNX cannot infer."""
+    """`trust_shapes` keeps the shapes noted in the graph, some of which ONNX cannot infer."""
     passes.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
     if not trust_shapes:

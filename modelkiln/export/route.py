@@ -31,6 +31,8 @@ class Goal:
 
 class Route(Protocol):
     name: str
+    notes_true_shapes: bool
+    """Whether the shapes noted in its graph hold for every input, and not only for the example."""
 
     def export(self, goal: Goal) -> ir.Model:
         """A graph whose inputs have the spec's names, and whose outputs are in the model's order.

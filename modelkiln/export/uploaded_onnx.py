@@ -14,6 +14,7 @@ from modelkiln.sources.onnx_file import OnnxSource
 class UploadedOnnx:
     source: OnnxSource
     name: str = "uploaded ONNX"
+    notes_true_shapes: bool = False
 
     def export(self, goal: Goal) -> ir.Model:
         model = self.source.model.clone()

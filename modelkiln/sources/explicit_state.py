@@ -31,7 +31,7 @@ class StatePart:
 
     def default_input(self) -> Input:
         """Random integers stay near the saved value, since they are usually positions."""
-        fields = {
+        fields: dict[str, Any] = {
             "name": self.input,
             "shape": list(self.initial.shape),
             "dtype": self.initial.dtype.name,
@@ -64,8 +64,8 @@ def parts_of(module: Any, attributes: Sequence[str]) -> list[StatePart]:
         if not isinstance(value, torch.Tensor | bool | int | float):
             raise Refusal(
                 Code.STATEFUL_MODEL,
-                f"The state '{attribute}' is saved as {type(value).__name__}, and only a tensor or a "
-                "number can become an input.",
+                f"The state '{attribute}' is saved as {type(value).__name__}, and only a tensor "
+                "or a number can become an input.",
                 "Keep it in a tensor of a fixed rank, and give it a value before saving the model.",
             )
         initial = torch.as_tensor(value).detach().numpy().copy()

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+
+import torch
 
 from modelkiln.export.lifter import arrays, decomposing, operators, symbols
 from modelkiln.export.lifter.builder import builder
 from modelkiln.export.lifter.composites import Composite, DynamicList
 from modelkiln.export.lifter.errors import CannotLift, NoRule
 from modelkiln.export.lifter.heap import Cell, List, Maybe, Ref, Unusable, View
-from modelkiln.export.lifter.operators import Operator
+from modelkiln.export.lifter.operators import Operator, operator_for
+from modelkiln.export.lifter.sequences import HeldList
 from modelkiln.export.lifter.tensor import Tensor, as_tensor
 
 _SAME_ORDER = {"view", "view_as", "squeeze", "unsqueeze", "unflatten", "detach", "alias", "data"}
@@ -20,6 +24,7 @@ _SELF_IF_UNCHANGED |= {"dropout", "feature_dropout", "alpha_dropout", "feature_a
 _TRANSPOSES = {"t", "transpose", "permute", "movedim", "swapaxes", "numpy_T", "mT"}
 _ALWAYS_CONTIGUOUS = {"linear", "matmul", "mm", "bmm", "addmm", "layer_norm", "softmax", "stack"}
 _CHANGE_THEIR_SHAPE = {"squeeze", "unsqueeze", "t", "transpose"}
+_SELECT, _SLICE = str(torch.ops.aten.select.int._schema), str(torch.ops.aten.slice.Tensor._schema)
 
 
 def plain(value: Any) -> Any:
@@ -28,7 +33,7 @@ def plain(value: Any) -> Any:
         return value.read()
     if isinstance(value, List):
         items = value.read()
-        return items if isinstance(items, DynamicList) else [plain(item) for item in items]
+        return items.whole() if isinstance(items, HeldList) else [plain(item) for item in items]
     if isinstance(value, Maybe):
         return plain(value.value) if value.present else None
     if isinstance(value, Unusable):
@@ -41,7 +46,7 @@ def held(value: Any, contiguous: bool | None = True) -> Any:
     if isinstance(value, Tensor | Composite):
         return Ref(Cell(value), contiguous=contiguous)
     if isinstance(value, DynamicList):
-        return List(value)
+        return List(HeldList.of(value))
     if isinstance(value, list | tuple):
         parts = tuple(held(part, contiguous) for part in value)
         return List(parts) if isinstance(value, list) else parts
@@ -102,8 +107,7 @@ def _view(operator: Operator, base: Ref, values: list[Any], result: Any) -> Any:
         return operators.apply(operator, [tensor, *values[1:]])
 
     if isinstance(result, DynamicList):
-        base.memory.doubles.append(pieces := List(result))
-        return pieces
+        return List(HeldList.of(result, [base.memory], partial(_piece, name, base, values)))
     if isinstance(result, list):
         parts = [lambda tensor, index=index: of(tensor)[index] for index in range(len(result))]
         views = zip(parts, result, strict=True)
@@ -125,6 +129,16 @@ def _view(operator: Operator, base: Ref, values: list[Any], result: Any) -> Any:
         dense = True if base.contiguous and outermost else None
         return _ref(base, View(of, _along_axis(operator, values, axis)), result, dense)
     return _ref(base, View(of, _by_position(of)), result, _after_transpose(name, base, result))
+
+
+def _piece(name: str, base: Ref, values: list[Any], index: symbols.Number) -> Any:
+    """One of the views that unbind, split or chunk gives."""
+    if name == "unbind":
+        return call(operator_for(_SELECT), [base, values[1], index])
+    whole, size, dim = values
+    if name.endswith("chunk"):
+        size = symbols.ceil_divide(whole.shape[whole.axis(dim)], size)
+    return call(operator_for(_SLICE), [base, dim, index * size, (index + 1) * size, 1])
 
 
 def _ref(base: Ref, view: View, result: Any, contiguous: bool | None) -> Ref:

@@ -53,17 +53,18 @@ class _Finisher:
     def graph(self, scope: Scope, live: set[Value], name: str) -> ir.Graph:
         inputs = [self._value(value) for value in scope.inputs]
         for value, made in zip(scope.inputs, inputs, strict=True):
-            made.shape = None if value.rank is None else ir.Shape([None] * value.rank)
+            made.shape = _shape(value)
         nodes = [self._node(n, live) for n in scope.nodes if not live.isdisjoint(n.outputs)]
         own = {value for node in nodes for value in node.outputs}
         outputs = []
-        for value in map(self._value, scope.outputs):
-            if value not in own:  # a graph's output must be made in it, and named once
-                copy = ir.Value(name=self._name("copy"), type=value.type)
-                nodes.append(ir.node("Identity", [value], outputs=[copy], name=copy.name))
-                value = copy
-            own.discard(value)
-            outputs.append(value)
+        for value in scope.outputs:
+            if (made := self._value(value)) not in own:  # it must be made here, and named once
+                copy = ir.Value(name=self._name("copy"), type=made.type)
+                nodes.append(ir.node("Identity", [made], outputs=[copy], name=copy.name))
+                made = copy
+            own.discard(made)
+            made.shape = _shape(value)
+            outputs.append(made)
         return ir.Graph(inputs, outputs, nodes=nodes, name=name)
 
     def _node(self, node: Node, live: set[Value]) -> ir.Node:
@@ -75,6 +76,9 @@ class _Finisher:
             for key, value in node.attributes.items()
         }
         outputs = [self._value(value, f"{name}:{i}") for i, value in enumerate(node.outputs)]
+        if node.op in ("If", "Loop"):  # ONNX's own inference often loses the rank here
+            for value, output in zip(node.outputs, outputs, strict=True):
+                output.shape = _shape(value)
         made = ir.node(node.op, inputs, attributes, outputs=outputs, name=name)
         if node.site is not None:
             if node.site not in self._origins:
@@ -100,6 +104,11 @@ class _Finisher:
 
     def _name(self, stem: str) -> str:
         return f"{stem}_{next(self._numbers)}"
+
+
+def _shape(value: Value) -> ir.Shape | None:
+    rank = value.rank if value.constant is None else value.constant.dim()
+    return None if rank is None else ir.Shape([None] * rank)
 
 
 def _tensor(tensor: torch.Tensor, name: str) -> ir.TensorProtocol:

@@ -29,6 +29,7 @@ from modelkiln.export.lifter.heap import (
     Uninitialized,
     Unusable,
 )
+from modelkiln.export.lifter.sequences import HeldList
 from modelkiln.export.lifter.symbols import Sym, is_number
 from modelkiln.export.lifter.tensor import Size, Tensor, item, scalar, wrap
 
@@ -57,6 +58,8 @@ def freeze(value: Any, since: int) -> Any:
         return {key: freeze(part, since) for key, part in value.items()}
     if isinstance(value, Maybe):
         return Maybe(value.present, freeze(value.value, since))
+    if isinstance(value, HeldList) and isinstance(value.memory.content, Unusable):
+        return value.memory.content
     return value
 
 
@@ -148,6 +151,7 @@ class DynamicListForm(Form):
     dtype: torch.dtype
     shape: tuple[Size | None, ...]
     of_numbers: bool
+    shared: tuple[Cell, ...] = field(compare=False)
 
     def pack(self, frozen: Any) -> Iterator[Value]:
         if not isinstance(frozen, DynamicList):
@@ -157,7 +161,8 @@ class DynamicListForm(Form):
         yield frozen.value
 
     def unpack(self, new: NewValue) -> Any:
-        return DynamicList.wrap(new(self.dtype), self.shape, self.of_numbers)
+        items = DynamicList.wrap(new(self.dtype), self.shape, self.of_numbers)
+        return HeldList.of(items, self.shared)
 
 
 @dataclass(frozen=True)
@@ -249,7 +254,10 @@ class Joiner:
             return self._unusable("the length of a list of sizes follows the input's shape")
         columns = zip(*(shape for _, shape, _ in kinds), strict=True)
         shape = tuple(map(replace(self, condition=None)._size, columns))
-        return DynamicListForm(kinds[0][0], shape, kinds[0][2])
+        shared = [found.memory for found in lists if isinstance(found, HeldList)]
+        known = (part for found in lists if isinstance(found, tuple) for part in found)
+        shared += [part.original.memory for part in known if isinstance(part, Frozen)]
+        return DynamicListForm(kinds[0][0], shape, kinds[0][2], tuple(shared))
 
     def _group(self, values: Sequence[Any], given: Sequence[Any]) -> Form:
         first = given[0]

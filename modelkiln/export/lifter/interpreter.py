@@ -20,9 +20,9 @@ from modelkiln.sources.script_program import Node, ScriptProgram, Site
 
 MAX_CALL_DEPTH = 100
 MAX_STEPS = 20_000_000
-_KINDS = {"TensorType": Ref, "ListType": List, "DictType": Dict, "TupleType": tuple}
+_KINDS: dict[str, Any] = {"TensorType": Ref, "ListType": List, "DictType": Dict, "TupleType": tuple}
 _KINDS |= {"StringType": str, "NoneType": type(None), "ClassType": Object, "EnumType": Enum}
-_NUMBER_KINDS = {"IntType": [int], "FloatType": [float], "BoolType": [bool]}
+_NUMBER_KINDS: dict[str, list[type]] = {"IntType": [int], "FloatType": [float], "BoolType": [bool]}
 _NUMBER_KINDS |= {"NumberType": [int, float]}
 
 
@@ -121,7 +121,8 @@ class Interpreter:
             then, otherwise = (self._block(code, frame) for code in step.blocks)
             return branching.branch(_usable(given[0]), then, otherwise)
         if name == "Loop":
-            return looping.loop(*map(_usable, given[:2]), given[2:], self._body(step, frame))
+            trips, going, *carried = given
+            return looping.loop(_usable(trips), _usable(going), carried, self._body(step, frame))
         if name in ("CallMethod", "CallFunction", "Enter", "Exit", "fork"):
             return [self._call(step, name, given, frame, site)]
         if space == "prim" and name in _UNPACKING:
@@ -193,7 +194,7 @@ def _matches(value: Any, jit_type: Any) -> bool:
         return any(_matches(value, part) for part in parts)
     if kind in _NUMBER_KINDS:
         return symbols.is_number(value) and symbols.kind_of(value) in _NUMBER_KINDS[kind]
-    if not isinstance(value, _KINDS.get(kind.removeprefix("Any"), object)):
+    if not issubclass(type(value), _KINDS.get(kind.removeprefix("Any"), object)):
         return False
     if kind == "ListType" and isinstance(value.read(), tuple):
         return all(_matches(item, parts[0]) for item in value.read())

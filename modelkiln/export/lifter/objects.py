@@ -46,7 +46,7 @@ class Importer:
         if isinstance(value, dict):
             return Dict({key: self.lifted(part) for key, part in value.items()}, from_module=True)
         if isinstance(value, torch._C.ScriptModule):
-            return Object(value._type().qualified_name(), loaded=value, path=path, born=0)  # type: ignore[attr-defined]
+            return Object(value._type().qualified_name(), loaded=value, path=path, born=0)
         if isinstance(value, ScriptedObject):
             return Object(value.qualified_name, loaded=value, path=path, born=0)
         return SCALAR_TYPES.index(value) if isinstance(value, torch.dtype) else value

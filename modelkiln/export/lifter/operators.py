@@ -130,11 +130,6 @@ def apply(operator: Operator, arguments: Sequence[Any]) -> Any:
         return quantized.apply(operator.plain_name, operator.rule, positions, keywords)
     if operator.rule is None:
         raise NoRule("it has no ONNX form")
-    if any(isinstance(leaf, DynamicList) for leaf in found) and operator.plain_name not in (
-        "cat",
-        "stack",
-    ):
-        raise CannotLift("it takes a list whose length is known only at run time")
     return operator.rule(*positions, **keywords)
 
 

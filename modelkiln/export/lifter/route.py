@@ -32,6 +32,7 @@ _PYTHON_FRAMES = 20_000  # the interpreter recurses for each call, branch and ca
 class Lifter:
     source: TorchScriptSource
     name: str = "lifter"
+    notes_true_shapes: bool = True
 
     def export(self, goal: Goal) -> ir.Model:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), _PYTHON_FRAMES))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, TypeGuard
+
+import torch
 
 from modelkiln.export.lifter import aliasing, operators, symbols
 from modelkiln.export.lifter.aliasing import held, plain
@@ -14,9 +16,11 @@ from modelkiln.export.lifter.operators import Operator
 from modelkiln.export.lifter.python import dicts, lists
 from modelkiln.export.lifter.python.numbers import NUMBERS
 from modelkiln.export.lifter.python.queries import QUERIES, SETTINGS
+from modelkiln.export.lifter.sequences import HeldList
 from modelkiln.export.lifter.symbols import Number, Sym
 
 _MAKE_TEXT = ("format", "str", "percentFormat")
+_TAKE_SEQUENCES = ("cat", "concat", "concatenate", "stack")
 
 
 def evaluate(
@@ -57,7 +61,17 @@ def evaluate(
         raise NoRule("it has no ONNX form")
     if on_numbers and name in NUMBERS:
         return held(operators.fold(operator, arguments))
+    if name in ("tensor", "as_tensor") and _varies_in_length(first):
+        vector = first.read().vector()
+        dtype = operator.split(arguments)[1]["dtype"]
+        return held(vector.to(dtype or (torch.float32 if vector.is_float else None)))
+    if name not in _TAKE_SEQUENCES:
+        arguments = [List(lists.items(a)) if _varies_in_length(a) else a for a in arguments]
     return aliasing.call(operator, arguments)
+
+
+def _varies_in_length(value: Any) -> TypeGuard[List]:
+    return isinstance(value, List) and isinstance(value.content, HeldList)
 
 
 def identical(a: Any, b: Any) -> Number:

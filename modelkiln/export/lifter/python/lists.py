@@ -1,4 +1,4 @@
-"""Lists. One of known length is a tuple of values in a cell; any other is a DynamicList."""
+"""Lists. One of known length is a tuple of values in a cell; any other is a HeldList."""
 
 from __future__ import annotations
 
@@ -7,37 +7,34 @@ from functools import partial, reduce
 from typing import Any
 
 from modelkiln.export.lifter import arrays, branching, symbols
-from modelkiln.export.lifter.aliasing import held, plain
-from modelkiln.export.lifter.composites import DynamicList
 from modelkiln.export.lifter.errors import NeedsCase, Raised
 from modelkiln.export.lifter.heap import List, Ref
 from modelkiln.export.lifter.python.numbers import NUMBERS
+from modelkiln.export.lifter.sequences import HeldList
 from modelkiln.export.lifter.symbols import Number, Sym, equal, static
-from modelkiln.export.lifter.tensor import Tensor, item, scalar
+from modelkiln.export.lifter.tensor import item, scalar
 
 
 def length(target: List) -> Number:
     content = target.read()
-    return content.length if isinstance(content, DynamicList) else len(content)
+    return content.length if isinstance(content, HeldList) else len(content)
 
 
 def items(target: List, count: int | None = None) -> tuple[Any, ...]:
     """If the length varies, the graph is made once for each."""
     content = target.read()
-    if not isinstance(content, DynamicList):
+    if not isinstance(content, HeldList):
         return tuple(content)
-    count = static(content.length) if count is None else count
+    try:
+        count = static(content.length) if count is None else count
+    except NeedsCase as error:
+        raise NeedsCase(error.condition, "the length of a list must be known here") from None
     return tuple(get(target, index) for index in range(count))
 
 
 def get(target: List, index: Number) -> Any:
     content = target.read()
-    if not isinstance(content, DynamicList):
-        return pick(content, index)
-    found = held(content.at(index))
-    if isinstance(found, Ref):
-        found.memory.doubles.append(target)
-    return found
+    return content.item(index) if isinstance(content, HeldList) else pick(content, index)
 
 
 def pick(options: tuple[Any, ...], index: Number) -> Any:
@@ -62,9 +59,9 @@ def _search(options: tuple[Any, ...], index: Sym, start: int, end: int) -> Any:
 
 def _set(target: List, index: Number, value: Any) -> List:
     content = target.read()
-    if isinstance(content, DynamicList):
+    if isinstance(content, HeldList):
         index = index % content.length
-        target.write(content.without(index).inserted(_kept(value, target), index))
+        target.write(content.removing(index).adding(value, index))
     elif isinstance(index := symbols.simplest(index), Sym):
         chosen = [equal(index % len(content), place) for place in range(len(content))]
         pairs = zip(chosen, content, strict=True)
@@ -79,22 +76,14 @@ def _either(condition: Number, a: Any, b: Any) -> Any:
     return branching.branch(condition, lambda: [a], lambda: [b])[0]
 
 
-def _kept(value: Any, target: List) -> Tensor | Number:
-    """A DynamicList holds a copy, which a later write to the tensor would leave behind."""
-    if isinstance(value, Ref):
-        value.memory.doubles.append(target)
-    return plain(value)
-
-
 def _append(target: List, value: Any) -> List:
     content = target.read()
-    dynamic = isinstance(content, DynamicList)
-    target.write(content.inserted(_kept(value, target)) if dynamic else (*content, value))
+    target.write(content.adding(value) if isinstance(content, HeldList) else (*content, value))
     return target
 
 
 def _extend(target: List, other: List) -> List:
-    if isinstance(target.read(), DynamicList):
+    if isinstance(target.read(), HeldList):
         return reduce(_append, items(other), target)
     target.write(items(target) + items(other))
     return target
@@ -102,8 +91,8 @@ def _extend(target: List, other: List) -> List:
 
 def _pop(target: List, index: Number = -1) -> Any:
     found, content = get(target, index), target.read()
-    if isinstance(content, DynamicList):
-        target.write(content.without(index))
+    if isinstance(content, HeldList):
+        target.write(content.removing(index))
     else:
         target.write((*content[: static(index)], *content[static(index) :][1:]))
     return found
@@ -151,6 +140,24 @@ def _repeat(a: Any, b: Any) -> List:
     return List(items(target) * static(times))
 
 
+def _sum(target: List) -> Number:
+    if isinstance(content := target.read(), HeldList):
+        return item(arrays.total(content.vector(), None))
+    return sum(content)
+
+
+def _contains(target: List, wanted: Any) -> Number:
+    if isinstance(content := target.read(), HeldList) and content.of_numbers:
+        return item(arrays.total(content.vector().equals(wanted), None)) > 0
+    return reduce(symbols.either, (same(found, wanted) for found in items(target)), False)
+
+
+def _extreme(name: str, target: List) -> Number:
+    if isinstance(content := target.read(), HeldList):
+        return item(arrays.reduce(f"Reduce{name.title()}", content.vector(), None))
+    return NUMBERS[name](*content)
+
+
 def _copy(target: List) -> List:
     return List(target.read())
 
@@ -176,14 +183,11 @@ LISTS: dict[str, Callable[..., Any]] = {
     "copy": _copy,
     "index": _index,
     "count": lambda target, value: sum(symbols.to_int(same(x, value)) for x in items(target)),
-    "__contains__": lambda target, x: reduce(
-        symbols.either, (same(i, x) for i in items(target)), False
-    ),
+    "__contains__": _contains,
     "eq": same,
     "ne": lambda a, b: symbols.negation(same(a, b)),
-    "sum": lambda target: sum(items(target)),
+    "sum": _sum,
     "any": lambda target: reduce(symbols.either, map(symbols.to_bool, items(target)), False),
     "all": lambda target: reduce(symbols.both, map(symbols.to_bool, items(target)), True),
-    "min": lambda target: NUMBERS["min"](*items(target)),
-    "max": lambda target: NUMBERS["max"](*items(target)),
+    **{name: partial(_extreme, name) for name in ("min", "max")},
 }

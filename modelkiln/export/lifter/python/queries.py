@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.composites import Complex, Nested, Quantized
+from modelkiln.export.lifter.composites import Complex, DynamicList, Nested, Quantized
+from modelkiln.export.lifter.emitting import DTYPES
 from modelkiln.export.lifter.errors import Raised
 from modelkiln.export.lifter.heap import List
 from modelkiln.export.lifter.operators import SCALAR_TYPES
+from modelkiln.export.lifter.sequences import HeldList
 from modelkiln.export.lifter.symbols import Number
 from modelkiln.export.lifter.tensor import Tensor, item
 
@@ -27,6 +30,10 @@ def _size(x: Any, dim: Number = None) -> Any:
 def to_list(x: Tensor) -> Any:
     if x.rank == 0:
         return item(x)
+    if x.rank == 1 and isinstance(symbols.simplest(x.shape[0]), symbols.Sym):
+        wide = x.to(DTYPES[symbols.kind_of(item(arrays.full([], 0, x.dtype)))])
+        numbers = replace(DynamicList.split(wide, 0, None), of_numbers=True)
+        return List(HeldList.of(numbers, piece=lambda index: item(arrays.take(x, 0, index))))
     return List(tuple(to_list(arrays.take(x, 0, index)) for index in range(x.shape[0])))
 
 

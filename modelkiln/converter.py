@@ -6,9 +6,11 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from modelkiln.archive import note
 from modelkiln.contracts.events import Event, Finished, Logged, StageEnded
 from modelkiln.contracts.report import Inspection, Report
 from modelkiln.contracts.requests import Request
@@ -100,7 +102,8 @@ class Converter:
             ending = self._run(request, lambda event: None, cancel, None)
         if isinstance(ending, Finished):
             return ending.inspection or Inspection()
-        return Inspection(failure=ending.refusal.at("inspect") if ending.refusal else None)
+        failure = ending.refusal.at("inspect") if ending.refusal else None
+        return Inspection(archive=ending.draft.archive, failure=failure)
 
     def _run(
         self,
@@ -111,7 +114,11 @@ class Converter:
     ) -> Finished | CutShort:
         with closing(self._launcher.fork()) as child:
             cancel = cancel or threading.Event()
-            return Supervision(child, limits or self._limits, on_event, cancel).run(request)
+            ending = Supervision(child, limits or self._limits, on_event, cancel).run(request)
+        if isinstance(ending, CutShort) and ending.draft.archive is None:
+            archive = note.find(request.folder)
+            return replace(ending, draft=ending.draft.model_copy(update={"archive": archive}))
+        return ending
 
 
 def check_destination(model: Path, out: Path) -> None:

@@ -6,8 +6,10 @@ import logging
 from pathlib import Path
 
 from modelkiln import inputs
+from modelkiln.archive import note
+from modelkiln.archive.description import describe_archive
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
-from modelkiln.contracts.report import Inspection, Output
+from modelkiln.contracts.report import ArchiveInfo, Inspection, Output
 from modelkiln.contracts.requests import Request
 from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.refusal import as_refusal
@@ -28,23 +30,28 @@ log = logging.getLogger(__name__)
 
 def describe(request: Request) -> Inspection:
     """What the upload is, without running it."""
+    archive = None
     try:
+        archive = _read_archive(request)
         source = open_source(
             request.model, request.folder, sidecars=request.sidecars, spec=request.spec
         )
+        method = request.spec.model_dump(include={"method"}, exclude_defaults=True)
         return Inspection(
             model=source.describe(),
-            suggested_spec=inputs.suggested_spec(source),
+            archive=archive,
+            suggested_spec=method | inputs.suggested_spec(source),
             warnings=source.findings,
         )
     except Exception as error:
-        return Inspection(failure=as_refusal(error).at("inspect"))
+        return Inspection(archive=archive, failure=as_refusal(error).at("inspect"))
 
 
 def inspect_model(
     request: Request, spec: Spec, scratch: Path, journal: Journal
 ) -> tuple[Source, Goal, Checker | None]:
     """There is no Checker for a model that cannot be run here."""
+    journal.record(archive=_read_archive(request))
     source = open_source(request.model, scratch, sidecars=request.sidecars, spec=spec)
     info = source.describe()
     journal.record(model=info)
@@ -81,6 +88,12 @@ def inspect_model(
         source.reset()
     goal = Goal(shapes, outputs, usual.feed, spec.opset, scratch, settled.samples)
     return source, goal, Checker(found, names, tolerance)
+
+
+def _read_archive(request: Request) -> ArchiveInfo | None:
+    if archive := describe_archive(request.model):
+        note.leave(archive, request.folder)
+    return archive
 
 
 def _declared_outputs(source: OnnxSource, spec: Spec, shapes: ShapeRange) -> list[Output]:

@@ -54,7 +54,32 @@ def parser() -> argparse.ArgumentParser:
     convert.add_argument("--target", help="tensorrt or onnx; replaces the spec's")
     convert.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
     convert.add_argument("--json", action="store_true", help="print the report, and only that")
+
+    inspect = commands.add_parser(
+        "inspect",
+        help="say what a model file is, without running it",
+        epilog="Exit status: 0 inspected, 1 the file cannot be loaded, 2 wrong call.",
+    )
+    inspect.add_argument("model", type=Path, help="a TorchScript, .pt2 or ONNX file")
+    inspect.add_argument(
+        "--method", default="forward", metavar="NAME", help="of TorchScript (default: %(default)s)"
+    )
+    inspect.add_argument("--json", action="store_true", help="print the inspection as JSON")
     return top
+
+
+def check_readable(file: Path) -> None:
+    try:
+        file.open("rb").close()
+    except OSError as error:
+        raise WrongCall(f"cannot read {file}: {error.strerror}") from None
+
+
+def check_model(file: Path) -> None:
+    """A model is read more than once, so a pipe will not do."""
+    if file.exists() and not file.is_file():
+        raise WrongCall(f"cannot read {file}: it is not a regular file")
+    check_readable(file)
 
 
 def _input(text: str) -> dict[str, Any]:

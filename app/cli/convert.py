@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from app import settings
-from app.cli.arguments import WrongCall
+from app.cli.arguments import WrongCall, check_model, check_readable
 from app.cli.progress import progress_for
 from app.cli.summary import summary
 from modelkiln import Converter, Spec
@@ -18,8 +18,9 @@ from modelkiln.converter import check_destination
 
 
 def run(options: Namespace) -> int:
-    for file in filter(None, (options.model, options.spec, options.samples)):
-        _check_readable(file)
+    check_model(options.model)
+    for file in filter(None, (options.spec, options.samples)):
+        check_readable(file)
     spec, out = _spec(options), options.out
     limits = settings.load(settings.JobLimits).limits
     _prepare(out, options.model)
@@ -36,13 +37,6 @@ def run(options: Namespace) -> int:
     (out / "report.json").write_text(text, encoding="utf-8")
     sys.stdout.write(text if options.json else summary(report, out))
     return 0 if report.status == "succeeded" else 1
-
-
-def _check_readable(file: Path) -> None:
-    try:
-        file.open("rb").close()
-    except OSError as error:
-        raise WrongCall(f"cannot read {file}: {error.strerror}") from None
 
 
 def _spec(options: Namespace) -> Spec:

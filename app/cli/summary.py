@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from modelkiln.contracts.report import Failure, Report
+from modelkiln.contracts.report import Failure, Finding, Report
 
 
 def printable(text: str) -> str:
@@ -13,9 +13,9 @@ def printable(text: str) -> str:
 
 
 def summary(report: Report, out: Path) -> str:
-    lines = [f"warning[{finding.code}]: {finding.summary}" for finding in report.warnings]
-    if report.failure:
-        lines += _failure(report.failure, out)
+    lines = warning_lines(report.warnings)
+    if failure := report.failure:
+        lines += [*failure_lines(failure), f"  log: {out / 'logs' / failure.stage}.log"]
     lines += [
         f"Checked on {check.runner}: it agreed with the model on {len(check.trials)} inputs."
         for check in report.checks
@@ -27,11 +27,14 @@ def summary(report: Report, out: Path) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def _failure(failure: Failure, out: Path) -> list[str]:
+def warning_lines(warnings: list[Finding]) -> list[str]:
+    return [f"warning[{finding.code}]: {finding.summary}" for finding in warnings]
+
+
+def failure_lines(failure: Failure) -> list[str]:
     lines = [f"error[{failure.code}]: {failure.cause}"]
     if place := failure.location:
         lines.append(f"  at {place}")
         if place.source:
             lines.append(f"    {place.source}")
-    lines += [f"  hint: {hint}" for hint in failure.hints]
-    return [*lines, f"  log: {out / 'logs' / failure.stage}.log"]
+    return lines + [f"  hint: {hint}" for hint in failure.hints]

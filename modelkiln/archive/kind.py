@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import zipfile
+import zlib
+from collections.abc import Container
 from pathlib import Path
 from typing import BinaryIO
 
 from modelkiln.contracts.report import ModelKind
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
+
+ZIP_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+)
+"""What zipfile raises for damage, depending on where it is."""
 
 _WHAT_WORKS = (
     "Upload TorchScript, from torch.jit.script(model).save(path) or "
@@ -22,15 +34,27 @@ _MOST_TOP_LEVEL_FIELDS = 100_000
 
 def identify(path: Path) -> ModelKind:
     with path.open("rb") as file:
-        start = file.read(4)
+        start = file.read(8)
         if not start:
             raise _unrecognised("The file is empty.")
-        if start == b"PK\x03\x04":
+        if start.startswith(b"PK\x03\x04"):
             return _kind_of_zip(path)
+        if is_flatbuffer(start):
+            return "torchscript"
         file.seek(0)
         if _is_onnx(file, path.stat().st_size):
             return "onnx"
     raise _unrecognised("The file is not TorchScript, an exported program or a whole ONNX model.")
+
+
+def is_flatbuffer(start: bytes) -> bool:
+    """The lite interpreter's second format, which is no zip."""
+    return start[4:8] == b"PTMF"
+
+
+def is_legacy(names: Container[str]) -> bool:
+    """The layout of torch 1.2 and earlier."""
+    return "model.json" in names and "version" in names and "data.pkl" not in names
 
 
 def members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
@@ -42,11 +66,13 @@ def _kind_of_zip(path: Path) -> ModelKind:
     try:
         with zipfile.ZipFile(path) as archive:
             names = members(archive)
-    except zipfile.BadZipFile as error:
-        raise _unrecognised("The file starts as a zip archive but is cut short.") from error
+    except ZIP_DAMAGE as error:
+        raise _unrecognised(
+            "The file starts as a zip archive but is cut short or damaged."
+        ) from error
     if "archive_format" in names or "serialized_exported_program.json" in names:
         return "pt2"
-    if "data.pkl" in names and "constants.pkl" in names:
+    if ("data.pkl" in names and "constants.pkl" in names) or is_legacy(names):
         return "torchscript"
     if "data.pkl" in names:
         raise _unrecognised(

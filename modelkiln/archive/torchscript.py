@@ -12,6 +12,9 @@ from typing import Any
 
 from modelkiln.archive.kind import members
 
+STRING_LITERAL = r'"(?:[^"\\\n]|\\.)*"'
+"""As torch prints one in archived code. What a string says is no sign of what the code does."""
+
 _STORAGE_TYPES = {
     "FloatStorage": "float32",
     "HalfStorage": "float16",
@@ -31,12 +34,16 @@ class TracedTensor:
     shape: tuple[int, ...]
 
 
+def is_code(name: str) -> bool:
+    return name.startswith("code/") and name.endswith(".py")
+
+
 def code_files(path: Path) -> dict[str, str]:
     with zipfile.ZipFile(path) as archive:
         return {
             name: archive.read(info).decode(errors="replace")
             for name, info in members(archive).items()
-            if name.startswith("code/") and name.endswith(".py")
+            if is_code(name)
         }
 
 

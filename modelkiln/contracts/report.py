@@ -106,6 +106,52 @@ class ModelInfo(Frozen):
     operators: dict[str, int]
 
 
+class Releases(Frozen):
+    """A range of torch releases, such as 1.9 to 1.11. Both ends are included; null is open."""
+
+    oldest: str | None = None
+    newest: str | None = None
+
+    def __str__(self) -> str:
+        if self.oldest and self.newest:
+            same = self.oldest == self.newest
+            return f"torch {self.oldest}" + ("" if same else f" to {self.newest}")
+        if self.oldest:
+            return f"torch {self.oldest} or later"
+        return f"torch {self.newest} or earlier" if self.newest else "any torch"
+
+
+class Evidence(Frozen):
+    """Something in an archive, and the releases that write it."""
+
+    sign: str
+    torch: Releases
+
+
+class Rejection(Frozen):
+    """Loaders that cannot read an archive."""
+
+    loader: Literal["torch.jit.load", "lite interpreter"]
+    torch: Releases
+    reason: str
+    error: str | None = Field(None, description="A part of the message that they fail with.")
+    certain: bool = Field(True, description="False if they fail only in the case of `reason`.")
+
+
+class ArchiveInfo(Frozen):
+    """What a TorchScript file says of itself, read without loading it. Null is unknown."""
+
+    container: Literal["zip", "legacy-zip", "flatbuffer"]
+    format_version: int | None = None
+    written_by: Releases
+    evidence: list[Evidence]
+    frozen: bool | None = None
+    mobile_optimized: bool | None = None
+    lite_interpreter: bool
+    bytecode_version: int | None = None
+    rejected_by: list[Rejection] = Field(description="Other loaders may still lack an operator.")
+
+
 class Attempt(Frozen):
     """One candidate graph, and why it lost if it did."""
 
@@ -151,6 +197,7 @@ class Report(Frozen):
         Stage(name=name, status="skipped", reason=NOT_REACHED) for name in STAGES
     ]
     model: ModelInfo | None = None
+    archive: ArchiveInfo | None = None
     inputs: list[Input] = []
     outputs: list[Output] = []
     artifacts: list[Artifact] = []
@@ -184,6 +231,7 @@ class Inspection(Frozen):
     """What an upload is, found without converting it."""
 
     model: ModelInfo | None = None
+    archive: ArchiveInfo | None = None
     suggested_spec: dict[str, JsonValue] | None = Field(
         None, description="A spec to edit. A null is something that the upload does not tell."
     )

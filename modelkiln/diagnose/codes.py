@@ -5,6 +5,7 @@ from enum import StrEnum
 
 class Code(StrEnum):
     UNRECOGNISED_FILE = "unrecognised-file"
+    UNSUPPORTED_ARCHIVE = "unsupported-archive"
     LOAD_FAILED = "load-failed"
     OPSET_TOO_OLD = "opset-too-old"
     EXTERNAL_DATA_MISSING = "external-data-missing"

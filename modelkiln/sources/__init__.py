@@ -18,7 +18,7 @@ def open_source(path: Path, scratch: Path, *, sidecars: bool, spec: Spec) -> Sou
     kind = identify(path)
     if kind != "torchscript" and (spec.method != "forward" or spec.state == "explicit"):
         raise spec_mismatch(
-            f"`method` and `state` apply only to TorchScript, and the file is of the kind '{kind}'.",
+            f"`method` and `state` apply only to TorchScript, and the file is a '{kind}' one.",
             "Remove them from the spec, or upload the scripted module.",
         )
     try:

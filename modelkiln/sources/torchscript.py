@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from modelkiln.archive import devices, mobile
+from modelkiln.archive import devices, mobile, support
 from modelkiln.archive.torchscript import TracedTensor, code_of, traced_arguments
 from modelkiln.contracts.report import Finding, Location, ModelInfo, Parameter
 from modelkiln.contracts.spec import Input
@@ -31,6 +31,7 @@ _CONTROL_FLOW = ("prim::If", "prim::Loop")
 class TorchScriptSource(Source):
     def __init__(self, path: Path, scratch: Path, method: str = "forward") -> None:
         super().__init__()
+        support.check(path)
         loadable = mobile.mended(path, scratch / "mended.pt")
         if loadable != path:
             self.findings.append(settling.MENDED)
@@ -40,10 +41,11 @@ class TorchScriptSource(Source):
         program = ScriptProgram(self._path, method)
         self._program: ScriptProgram | None = program
         if not program.module._c._has_method(program.method):
+            methods = ", ".join(program.module._c._method_names())
             raise Refusal(
                 Code.SPEC_MISMATCH,
                 f"The module has no method '{method}'.",
-                f"Set `method` in the spec to one of: {', '.join(program.module._c._method_names())}.",
+                f"Set `method` in the spec to one of: {methods}.",
             )
         if self._path != loadable or devices.stores_tensors_off_cpu(path):
             self.findings.append(settling.MOVED_TO_CPU)
@@ -64,8 +66,10 @@ class TorchScriptSource(Source):
         self._program = None
 
     def describe(self) -> ModelInfo:
-        kinds = Counter(site.node.kind() for site in self.program.sites)
-        first = next((s for s in self.program.sites if s.node.kind().startswith("aten::")), None)
+        # What mending added is left out: this describes the upload.
+        sites = [s for s in self.program.sites if not (s.caller and _mended_operator(s.caller))]
+        kinds = Counter(_mended_operator(site) or site.node.kind() for site in sites)
+        first = next((s for s in sites if s.node.kind().startswith("aten::")), None)
         return ModelInfo(
             kind="torchscript",
             traced=first is not None and locations.is_traced(first.node.sourceRange()),
@@ -85,10 +89,15 @@ class TorchScriptSource(Source):
     def _count_weights(self) -> int:
         if count := sum(weight.numel() for weight in self.program.module.parameters()):
             return int(count)
-        # Freezing turns the weights into constants of the graph.
-        constants = self.program.entry.graph.findAllNodes("prim::Constant")
-        values = [node.output() for node in constants]
-        return sum(v.toIValue().numel() for v in values if v.type().kind() == "TensorType")
+        # Freezing turns the weights into constants of the graph; packing wraps them in objects.
+        graph, module = self.program.entry.graph, self.program.module._c
+        constants = [node.output() for node in graph.findAllNodes("prim::Constant")]
+        weights = [v.toIValue() for v in constants if _is_tensor(v) or _is_packed(v)]
+        reads = graph.findAllNodes("prim::GetAttr")
+        names = {node.s("name") for node in reads if _is_packed(node.output())}
+        weights += [module.getattr(name) for name in names if module.hasattr(name)]
+        parts = (part for weight in weights for part in getattr(weight, "packed", [weight]))
+        return sum(part.numel() for part in parts if isinstance(part, torch.Tensor))
 
     def dumps(self) -> dict[str, str]:
         return {
@@ -212,6 +221,20 @@ class TorchScriptSource(Source):
         with torch.no_grad(), torch.jit.optimized_execution(False):
             calls = map(self.call_arguments, feeds)
             return branches.untaken(self.program, calls, varying, self._sizes_vary)
+
+
+def _mended_operator(site: Site) -> str | None:
+    if site.node.kind() != "prim::CallFunction":
+        return None
+    return mobile.replaced_operator(site.node.inputsAt(0).type().annotation_str)
+
+
+def _is_tensor(value: Any) -> bool:
+    return bool(value.type().kind() == "TensorType")
+
+
+def _is_packed(value: Any) -> bool:
+    return bool(value.type().annotation_str.startswith(mobile.PACKED_CLASSES))
 
 
 def _is_required(parameter: Any) -> bool:

@@ -1,0 +1,34 @@
+"""`modelkiln inspect`: what a model file is, and a spec to start from."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from app import settings
+from app.cli.arguments import check_model
+from app.cli.description import description
+from modelkiln import Converter, Limits
+from modelkiln.archive.kind import identify
+from modelkiln.contracts.parsing import validate_spec
+from modelkiln.contracts.report import Inspection
+from modelkiln.diagnose.refusal import Refusal
+
+
+def run(options: Namespace) -> int:
+    check_model(options.model)
+    method = validate_spec({"method": options.method}).method
+    found = _inspect(options.model, method, settings.load(settings.JobLimits).limits)
+    text = found.model_dump_json(indent=2) + "\n" if options.json else description(found, method)
+    sys.stdout.write(text)
+    return 1 if found.failure else 0
+
+
+def _inspect(model: Path, method: str, limits: Limits) -> Inspection:
+    try:
+        identify(model)  # a file that is no model need not wait for torch to start
+    except Refusal as refusal:
+        return Inspection(failure=refusal.at("inspect"))
+    with Converter(limits) as converter:
+        return converter.inspect(model, method=method)

@@ -130,7 +130,9 @@ def take(x: Tensor, dim: Number, index: Operand) -> Tensor:
 
 
 def gather(x: Tensor, dim: Number, index: Tensor) -> Tensor:
-    return emit("GatherElements", [x, index], x.dtype, index.shape, axis=x.axis(dim))
+    return emit(
+        "GatherElements", [x, index.to(torch.int64)], x.dtype, index.shape, axis=x.axis(dim)
+    )
 
 
 def scatter(x: Tensor, dim: Number, index: Tensor, source: Tensor, how: str = "none") -> Tensor:

@@ -54,6 +54,8 @@ class Quantized(Composite):
     dtype: torch.dtype
     scale: float
     zero_point: int
+    channels_last: bool = False
+    """How torch would store it, which decides how its averaging kernels round ties."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+import torch
+
 from modelkiln.export.lifter import aliasing, branching, looping, symbols
 from modelkiln.export.lifter.builder import builder
 from modelkiln.export.lifter.errors import CannotLift, LiftError, NoRule, Raised
 from modelkiln.export.lifter.heap import Dict, List, Maybe, Object, Ref, Uninitialized, Unusable
 from modelkiln.export.lifter.objects import Importer
-from modelkiln.export.lifter.operators import Operator, operator_for
+from modelkiln.export.lifter.operators import SCALAR_TYPES, Operator, operator_for
 from modelkiln.export.lifter.python import dicts, dispatch, lists, queries
 from modelkiln.export.lifter.rules import shapes
 from modelkiln.export.lifter.tensor import scalar
@@ -24,6 +26,11 @@ _KINDS: dict[str, Any] = {"TensorType": Ref, "ListType": List, "DictType": Dict,
 _KINDS |= {"StringType": str, "NoneType": type(None), "ClassType": Object, "EnumType": Enum}
 _NUMBER_KINDS: dict[str, list[type]] = {"IntType": [int], "FloatType": [float], "BoolType": [bool]}
 _NUMBER_KINDS |= {"NumberType": [int, float]}
+_ITEM_TYPES = {
+    "IntType": SCALAR_TYPES.index(torch.int64),
+    "FloatType": SCALAR_TYPES.index(torch.float32),
+    "BoolType": SCALAR_TYPES.index(torch.bool),
+}
 
 
 @dataclass
@@ -129,6 +136,8 @@ class Interpreter:
             return _UNPACKING[name](step, _usable(given[0]))
         if space == "prim" and name in ("GetAttr", "SetAttr", "ModuleContainerIndex"):
             return self._attribute(step, name, given)
+        if name in ("tensor", "as_tensor") and given[1] is None:
+            given[1] = _type_of_items(step.node.inputsAt(0).type())
         if name in _PRIMITIVES:
             result = _PRIMITIVES[name](step, *given)
         else:
@@ -174,6 +183,13 @@ def _usable(value: Any) -> Any:
     if isinstance(value, Unusable):
         value.fail()
     return value
+
+
+def _type_of_items(jit_type: Any) -> int | None:
+    """What torch.tensor makes of a list; an empty one tells only by its declared type."""
+    while jit_type.kind() == "ListType":
+        jit_type = jit_type.getElementType()
+    return _ITEM_TYPES.get(jit_type.kind())
 
 
 def _raise(_step: Step, message: Any, *_: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -118,9 +119,10 @@ def apply(operator: Operator, arguments: Sequence[Any]) -> Any:
         raise CannotLift("it draws random numbers")
     found = list(leaves(list(arguments)))
     if not any(map(_varies, found)) and not operator.name.startswith("quantized::"):
-        result = fold(operator, arguments)
-        if operator.rule is None or _bytes(result) <= _bytes(found) + _MOST_FOLDED_GROWTH:
-            return result
+        with suppress(NoRule):
+            result = fold(operator, arguments)
+            if operator.rule is None or _bytes(result) <= _bytes(found) + _MOST_FOLDED_GROWTH:
+                return result
     positions, keywords = operator.split(arguments)
     outs = {operator.parameters[index][0] for index in operator.written}
     keywords = {k: v for k, v in keywords.items() if k not in _IGNORED and k not in outs}
@@ -139,9 +141,16 @@ def fold(operator: Operator, arguments: Sequence[Any]) -> Any:
     for index in operator.written:
         values[index] = mapped(values[index], torch.clone)
     positions, keywords = operator.split(values)
+    # Python cannot pass a list to these, as their schemas leave its items' type open.
+    from_list = operator.plain_name in ("tensor", "as_tensor")
     try:
-        result = operator.overload(*positions, **keywords)
+        if from_list:
+            result = torch.as_tensor(positions[0], dtype=keywords["dtype"]).clone()
+        else:
+            result = operator.overload(*positions, **keywords)
     except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
+        if "\nDeclaration: " in str(error):  # the call was at fault, and the model would not raise
+            raise NoRule("it cannot be run in advance") from error
         raise Raised(str(error)) from error
     return mapped(result, lambda x: from_torch(x) if isinstance(x, torch.Tensor) else x)
 

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any, TypeGuard
 
-import torch
-
 from modelkiln.export.lifter import aliasing, operators, symbols
 from modelkiln.export.lifter.aliasing import held, plain
 from modelkiln.export.lifter.errors import NoRule
@@ -62,9 +60,7 @@ def evaluate(
     if on_numbers and name in NUMBERS:
         return held(operators.fold(operator, arguments))
     if name in ("tensor", "as_tensor") and _varies_in_length(first):
-        vector = first.read().vector()
-        dtype = operator.split(arguments)[1]["dtype"]
-        return held(vector.to(dtype or (torch.float32 if vector.is_float else None)))
+        return held(first.read().vector().to(operator.split(arguments)[1]["dtype"]))
     if name not in _TAKE_SEQUENCES:
         arguments = [List(lists.items(a)) if _varies_in_length(a) else a for a in arguments]
     return aliasing.call(operator, arguments)

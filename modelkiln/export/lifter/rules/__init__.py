@@ -9,6 +9,7 @@ from modelkiln.export.lifter.rules import (  # noqa: F401  (importing registers 
     arithmetic,
     attention,
     convolution,
+    counting,
     creation,
     indexing,
     linear_algebra,
@@ -18,7 +19,9 @@ from modelkiln.export.lifter.rules import (  # noqa: F401  (importing registers 
     reductions,
     resizing,
     shapes,
+    solving,
     sorting,
+    special,
     spectral,
     vision,
 )

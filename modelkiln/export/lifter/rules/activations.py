@@ -11,13 +11,12 @@ from modelkiln.export.lifter import arrays
 from modelkiln.export.lifter.errors import CannotLift
 from modelkiln.export.lifter.rules.arithmetic import clamp, expm1
 from modelkiln.export.lifter.rules.registry import RULES, rule
-from modelkiln.export.lifter.symbols import Number, static
+from modelkiln.export.lifter.symbols import Number, static, to_int
 from modelkiln.export.lifter.tensor import Tensor, where
 
 RULES |= {
     "relu": lambda x: x.apply("Relu") if x.is_float else arrays.clamp(x, 0),
     "relu6": lambda x: clamp(x, 0, 6),
-    "hardtanh": lambda x, low=-1, high=1: clamp(x, low, high),
     "leaky_relu": lambda x, slope=0.01: x.apply("LeakyRelu", alpha=float(static(slope))),
     "silu": lambda x: x * x.apply("Sigmoid"),
     "selu": lambda x: x.apply("Selu"),
@@ -27,6 +26,17 @@ RULES |= {
     "log_sigmoid": lambda x: -(-x).apply("Softplus"),
     "threshold": lambda x, limit, value: where(x <= limit, value, x, x.dtype),
 }
+
+
+@rule("hardtanh")
+def hardtanh(x: Tensor, low: Number = -1, high: Number = 1) -> Tensor:
+    return clamp(x, low, high) if x.is_float else clamp(x, to_int(low), to_int(high))
+
+
+@rule("glu")
+def glu(x: Tensor, dim: Number = -1) -> Tensor:
+    half = x.shape[x.axis(dim)] // 2
+    return arrays.narrow(x, dim, 0, half) * arrays.narrow(x, dim, half, half).apply("Sigmoid")
 
 
 @rule("gelu")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +41,8 @@ for _name in ("exp", "log", "sqrt", "reciprocal", "erf", "sigmoid", "sin", "cos"
 for _name in ("asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"):
     RULES[_name] = partial(_as_float, _name.capitalize())
 for _name, _op in (("maximum", "Max"), ("minimum", "Min")):
-    RULES[_name] = RULES[f"{_op.lower()}.other"] = partial(binary, _op)
+    RULES[_name] = partial(binary, _op)
+    RULES[f"{_op.lower()}.other"] = RULES[f"{_op.lower()}.out"] = partial(binary, _op)
 for _name, _op in {
     "lt": "Less",
     "le": "LessOrEqual",
@@ -70,6 +71,7 @@ RULES |= {
     "clamp_min": lambda x, low: arrays.clamp(x, low),
     "clamp_max": lambda x, high: arrays.clamp(x, None, high),
     "where.self": where,
+    "where.self_out": where,
     "where.ScalarSelf": where,
     "where.ScalarOther": where,
     "where.Scalar": where,
@@ -163,9 +165,23 @@ def fmod(a: Operand, b: Operand) -> Tensor:
 @rule("pow")
 def power(base: Operand, exponent: Operand) -> Tensor:
     dtype = result_type(base, exponent)
-    if not dtype.is_floating_point and isinstance(exponent, int) and 0 < exponent <= 8:
-        return reduce(mul, [as_tensor(base, dtype)] * exponent)
-    return binary("Pow", base, exponent)
+    if dtype.is_floating_point:
+        return binary("Pow", base, exponent)
+    # Runtimes raise integers through floats, which loses digits, so this squares and multiplies.
+    square, result = as_tensor(base, dtype), arrays.full([], 1, dtype)
+    if isinstance(exponent, int) and exponent > 0:
+        result = square
+        for digit in f"{exponent:b}"[1:]:
+            result = result * result * square if digit == "1" else result * result
+        return result
+    count = as_tensor(exponent, torch.int64)
+    vanishes = (count < 0) & ~abs(square).equals(1)
+    # Past 63 only 0, 1 and -1 do not overflow, and for those the parity is enough.
+    count = where(abs(count) > 63, 64 + remainder(count, 2), abs(count))
+    for bit in range(7):
+        result = where(remainder(binary("Div", count, 2**bit), 2), result * square, result, dtype)
+        square = square * square
+    return where(vanishes, 0, result, dtype)
 
 
 @rule("trunc", "fix")
@@ -195,12 +211,36 @@ def expm1(x: Tensor) -> Tensor:
 
 @rule("isnan")
 def isnan(x: Tensor) -> Tensor:
-    return emit("IsNaN", [x.floating()], torch.bool, x.shape)
+    if not x.is_float:
+        return arrays.full(x.shape, False, torch.bool)
+    return emit("IsNaN", [x], torch.bool, x.shape)
 
 
 @rule("signbit")
 def signbit(x: Tensor) -> Tensor:
     return (x < 0) | (1 / x < 0)  # the second test finds -0.0
+
+
+@rule("copysign")
+def copysign(size: Tensor, sign: Operand) -> Tensor:
+    size = abs(size.to(float_type(size, sign)))
+    return size * where(signbit(as_tensor(sign)), -1.0, 1.0, size.dtype)
+
+
+@rule("hypot")
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    """Scaled by the larger, so that no square overflows."""
+    large, small = (binary(op, abs(a), abs(b)) for op in ("Max", "Min"))
+    ratio = where(large.equals(small), 1.0, small / large)
+    return large * (1 + ratio * ratio).apply("Sqrt")
+
+
+def _ignoring_nan(op: str, a: Tensor, b: Tensor) -> Tensor:
+    dtype = result_type(a, b)
+    return where(isnan(a), b, where(isnan(b), a, binary(op, a, b), dtype), dtype)
+
+
+RULES |= {"fmax": partial(_ignoring_nan, "Max"), "fmin": partial(_ignoring_nan, "Min")}
 
 
 @rule("atan2", "arctan2")

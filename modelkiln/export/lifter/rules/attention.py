@@ -10,7 +10,7 @@ import torch
 from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.composites import Nested
 from modelkiln.export.lifter.rules.activations import dropout, gelu
-from modelkiln.export.lifter.rules.indexing import repeat_interleave
+from modelkiln.export.lifter.rules.counting import repeat_interleave
 from modelkiln.export.lifter.rules.linear_algebra import linear
 from modelkiln.export.lifter.rules.normalisation import layer_norm
 from modelkiln.export.lifter.rules.reductions import all_

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.rules.registry import RULES, attribute, each_axis, rule
+from modelkiln.export.lifter.rules.registry import RULES, attribute, each_axis, floats, rule
 from modelkiln.export.lifter.rules.shapes import windows
 from modelkiln.export.lifter.symbols import Number, static
 from modelkiln.export.lifter.tensor import Size, Tensor, emit
@@ -35,7 +35,7 @@ def convolution(
     if x.rank < weight.rank:
         rest = (stride, padding, dilation, transposed, extra, groups)
         return arrays.squeeze(convolution(arrays.unsqueeze(x, 0), weight, bias, *rest), [0])
-    count, groups = x.rank - 2, static(groups)
+    count, groups = floats(x).rank - 2, static(groups)
     stride, dilation, kernel = (attribute(v, count) for v in (stride, dilation, weight.shape[2:]))
     reach = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]
     if isinstance(padding, str):
@@ -50,6 +50,12 @@ def convolution(
         shape = [x.shape[0], weight.shape[0], *(window_count(*axis) for axis in axes)]
         return emit("Conv", [x, weight, bias], x.dtype, shape, kernel_shape=kernel, **options)
     extra = attribute(extra, count)
+    if any(more >= step for more, step in zip(extra, stride, strict=True)):
+        # Runtimes take less extra than a stride, so all of it is computed and then cut to size.
+        whole = convolution(x, weight, None, stride, [0], dilation, True, [0], groups)
+        whole = arrays.pad(whole, [(0, more) for more in extra])
+        whole = arrays.pad(whole, [(-cut, -cut) for cut in before])
+        return whole if bias is None else whole + arrays.along(bias, 1, x.rank)
     sizes = [
         (n - 1) * s - p + d * (k - 1) + 1 + e
         for (n, k, s, p, d), e in zip(axes, extra, strict=True)

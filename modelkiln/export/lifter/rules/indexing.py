@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
+from modelkiln.export.lifter import arrays
 from modelkiln.export.lifter.errors import NoRule
 from modelkiln.export.lifter.rules import arithmetic
 from modelkiln.export.lifter.rules.creation import copy
@@ -22,7 +22,6 @@ from modelkiln.export.lifter.tensor import (
     as_tensor,
     constant,
     emit_many,
-    item,
     where,
     wrap,
 )
@@ -186,6 +185,20 @@ def index_reduce(x: Tensor, dim: Number, index: Tensor, *rest: Any, **options: A
     return scatter_reduce(x, dim, _spread(x, dim, index), *rest, **options)
 
 
+@rule("put")
+def put(x: Tensor, places: Tensor, source: Tensor, accumulate: Number = False) -> Tensor:
+    line, places, source = map(arrays.flat, (x, places, source))
+    return arrays.reshape(scatter(line, 0, places, source, "add" if accumulate else None), x.shape)
+
+
+def _scatter_into_view(view: str, x: Tensor, source: Tensor, *arguments: Any) -> Tensor:
+    return put(x, RULES[view](arrays.reshape(arrays.arange(x.numel), x.shape), *arguments), source)
+
+
+for _view in ("slice", "select", "diagonal"):
+    RULES[f"{_view}_scatter"] = partial(_scatter_into_view, _view)
+
+
 @rule("masked_select")
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     x, mask = map(arrays.flat, arrays.broadcast(x, mask))
@@ -197,101 +210,3 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = arrays.broadcast(x, mask)
     places = arrays.reshape(arrays.running_sum(arrays.flat(mask), 0), x.shape)
     return where(mask, arrays.take(arrays.pad(arrays.flat(source), [(1, 0)]), 0, places), x)
-
-
-def count_below(edges: Tensor, values: Tensor, *, or_equal: bool) -> Tensor:
-    """How many of the last axis's sorted `edges` lie below each value."""
-    edges = edges if edges.rank == 1 else arrays.unsqueeze(edges, -2)
-    values = arrays.unsqueeze(values, -1)
-    return arrays.total(~(edges > values if or_equal else edges >= values), -1)
-
-
-@rule("searchsorted")
-def searchsorted(
-    edges: Tensor,
-    values: Operand,
-    out_int32: bool = False,
-    right: bool = False,
-    side: str | None = None,
-    sorter: Tensor | None = None,
-) -> Tensor:
-    found = count_below(edges, as_tensor(values), or_equal=right or side == "right")
-    return found.to(torch.int32 if out_int32 else None)
-
-
-RULES["bucketize"] = lambda values, edges, **options: searchsorted(edges, values, **options)
-
-
-def _owners(ends: Tensor, count: Size) -> Tensor:
-    """For each of `count` positions, how many of the ascending `ends` are at or before it."""
-    marks = arrays.scatter(
-        arrays.full([count + 1], 0, torch.int64),
-        0,
-        ends,
-        arrays.full(ends.shape, 1, torch.int64),
-        "add",
-    )
-    return arrays.narrow(arrays.running_sum(marks, 0), 0, 0, count)
-
-
-@rule("repeat_interleave.Tensor")
-def repeated_places(counts: Tensor, output_size: Size = None) -> Tensor:
-    total = (
-        symbols.maximum(item(arrays.total(counts, 0)), 0) if output_size is None else output_size
-    )
-    return _owners(arrays.running_sum(counts, 0), total)
-
-
-@rule("repeat_interleave")
-def repeat_interleave(
-    x: Tensor, counts: Operand, dim: Number = None, output_size: Size = None
-) -> Tensor:
-    x, axis = (arrays.flat(x), 0) if dim is None else (x, x.axis(dim))
-    if isinstance(counts, Tensor) and counts.numel != 1:
-        counts = arrays.expand(counts, [x.shape[axis]])
-        return arrays.take(x, axis, repeated_places(counts, output_size))
-    count = item(counts) if isinstance(counts, Tensor) else counts
-    apart = arrays.unsqueeze(x, axis + 1)
-    repeated = arrays.expand(apart, apart.resized(axis + 1, count))
-    return arrays.reshape(repeated, x.resized(axis, x.shape[axis] * count))
-
-
-@rule("one_hot")
-def one_hot(labels: Tensor, classes: Size = -1) -> Tensor:
-    if classes == -1:
-        classes = item(arrays.reduce("ReduceMax", labels, None)) + 1
-    return arrays.unsqueeze(labels, -1).equals(arrays.arange(classes)).to(torch.int64)
-
-
-@rule("bincount")
-def bincount(labels: Tensor, weights: Tensor | None = None, minlength: Size = 0) -> Tensor:
-    largest = item(
-        arrays.reduce("ReduceMax", arrays.pad(labels.to(torch.int64), [(0, 1)], -1), None)
-    )
-    if weights is not None and weights.dtype != torch.float32:
-        weights = weights.to(torch.float64)
-    dtype = torch.int64 if weights is None else weights.dtype
-    empty = arrays.full([symbols.maximum(largest + 1, minlength)], 0, dtype)
-    return scatter(empty, 0, labels, 1 if weights is None else weights, "add")
-
-
-@rule("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
-def embedding_bag(
-    weight: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    _scale_gradients: bool = False,
-    mode: int = 0,
-    _sparse: bool = False,
-    gains: Tensor | None = None,
-    include_last_offset: bool = False,
-    padding: int | None = None,
-) -> tuple[Any, ...]:
-    bags, rows = offsets.shape[0] - include_last_offset, arrays.take(weight, 0, ids)
-    owners = _owners(offsets.to(torch.int64), ids.shape[0]) - 1
-    if padding is not None and padding >= 0:
-        owners = where(ids.equals(padding), bags, owners)  # a spare bag, dropped below
-    rows = rows if gains is None else rows * arrays.unsqueeze(gains, 1)
-    empty = arrays.full([bags + 1, weight.shape[1]], 0, weight.dtype)
-    pooled = index_reduce(empty, 0, owners, rows, ("sum", "mean", "amax")[mode], include_self=False)
-    return arrays.narrow(pooled, 0, 0, bags), None, None, None  # the rest serve gradients

@@ -94,3 +94,17 @@ def rms_norm(
         "Sqrt"
     )
     return (wide if weight is None else wide * weight).to(x.dtype)
+
+
+def _statistics(x: Tensor, axes: Sequence[int], epsilon: Number) -> tuple[Tensor, Tensor]:
+    centre = arrays.mean(x, axes, True)
+    variance: Tensor = arrays.mean((x - centre) * (x - centre), axes, True) + epsilon
+    return centre, 1 / variance.apply("Sqrt")
+
+
+@rule("native_layer_norm")
+def native_layer_norm(
+    x: Tensor, shape: Sequence[Size], weight: Weight, bias: Weight, epsilon: Number
+) -> tuple[Tensor, ...]:
+    statistics = _statistics(x, range(-len(shape), 0), epsilon)
+    return layer_norm(x, shape, weight, bias, epsilon), *statistics

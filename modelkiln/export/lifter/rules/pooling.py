@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from modelkiln.export.lifter import arrays, symbols
+from modelkiln.export.lifter.errors import NoRule
 from modelkiln.export.lifter.rules.convolution import window_count
 from modelkiln.export.lifter.rules.reductions import position
-from modelkiln.export.lifter.rules.registry import RULES, each_axis, rule
+from modelkiln.export.lifter.rules.registry import RULES, each_axis, floats, rule
 from modelkiln.export.lifter.rules.shapes import flatten, windows
 from modelkiln.export.lifter.symbols import Number, known
 from modelkiln.export.lifter.tensor import Size, Tensor, binary, emit, where
@@ -56,6 +57,8 @@ def _geometry(
     options = (each_axis(v, count) for v in (kernel, stride or kernel, padding, dilation))
     axes = []
     for size, width, step, pad, gap in zip(x.shape[-count:], *options, strict=True):
+        if pad != 0 and gap != 1 and not known(size >= gap):
+            raise NoRule("a dilated window may hold nothing but padding")
         number = window_count(size, width, step, 2 * pad + (step - 1 if ceil else 0), gap)
         if ceil:  # a last window may not start in the padding
             number = symbols.minimum(number, (size + pad - 1) // step + 1)
@@ -139,7 +142,7 @@ def _avg_pool(
     count_padding: Number = True,
     divisor: Number = None,
 ) -> Tensor:
-    axes = _geometry(count, x, kernel, stride, padding, [1], ceil)
+    axes = _geometry(count, floats(x), kernel, stride, padding, [1], ceil)
     if divisor is None and all(axis.is_whole for axis in axes):
         return arrays.mean(x, range(-count, 0), True)
     if not ceil and divisor is None and all(axis.is_static for axis in axes):
@@ -165,16 +168,15 @@ def _inside(size: Size, starts: Tensor, ends: Tensor) -> Tensor:
 
 def _bins(size: Size, count: Size) -> tuple[Tensor, Tensor]:
     index = arrays.arange(count)
-    return binary("Div", index * size, count), binary(
-        "Div", index * size + (size + count - 1), count
-    )
+    index, count = index * size, symbols.maximum(count, 1)
+    return binary("Div", index, count), binary("Div", index + (size + count - 1), count)
 
 
 def _adaptive_avg_pool(count: int, x: Tensor, sizes: Sizes) -> Tensor:
-    pairs = list(zip(x.shape[-count:], each_axis(sizes, count), strict=True))
+    pairs = list(zip(floats(x).shape[-count:], each_axis(sizes, count), strict=True))
     if all(new == 1 for _, new in pairs):
         return arrays.mean(x, range(-count, 0), True)
-    kernel = [symbols.simplest(old // new) for old, new in pairs]
+    kernel = [symbols.simplest(old // symbols.maximum(new, 1)) for old, new in pairs]
     if arrays.is_static(*kernel) and all(
         old == k * new for (old, new), k in zip(pairs, kernel, strict=True)
     ):

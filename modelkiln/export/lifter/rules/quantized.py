@@ -6,6 +6,7 @@ in the order that torch's x86 kernels use. Any other order would round some of t
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,11 +20,13 @@ from modelkiln.export.lifter.rules import arithmetic
 from modelkiln.export.lifter.rules.complex_numbers import MOVES
 from modelkiln.export.lifter.rules.convolution import convolution
 from modelkiln.export.lifter.rules.linear_algebra import linear
+from modelkiln.export.lifter.rules.quantized_weights import integers_and_scales
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import static
-from modelkiln.export.lifter.tensor import Operand, Tensor, binary, constant, item, scalar, where
+from modelkiln.export.lifter.tensor import Operand, Tensor, binary, constant, item, scalar
 
 _LIMITS = {torch.quint8: (0, 255), torch.qint8: (-128, 127), torch.qint32: (-(2**31), 2**31 - 1)}
+_TIE_GRID = 2.0**13
 _KEEP_THE_SCALE = {
     *MOVES,
     "max_pool1d",
@@ -31,6 +34,8 @@ _KEEP_THE_SCALE = {
     "max_pool3d",
     "dropout",
     "upsample_nearest2d",
+    "upsample_nearest3d",
+    "channel_shuffle",
 }
 _AVERAGE = {
     "adaptive_avg_pool2d",
@@ -38,6 +43,9 @@ _AVERAGE = {
     "mean",
     "upsample_bilinear2d",
     "adaptive_avg_pool1d",
+    "adaptive_avg_pool3d",
+    "avg_pool1d",
+    "avg_pool3d",
 }
 
 
@@ -75,6 +83,10 @@ def quantize(
     return _rounded(x * constant(1 / _single(scale)), scale, zero_point, dtype, relu=relu)
 
 
+def _stored_like(x: Quantized, result: Quantized) -> Quantized:
+    return replace(result, channels_last=x.channels_last)
+
+
 def _centred(x: Quantized) -> Tensor:
     return x.parts[0] - x.zero_point
 
@@ -99,17 +111,6 @@ def fake_quantize_channels(
     return fake_quantize(x, scale, zero_point, low, high)
 
 
-def _unpack(weight: torch.Tensor) -> tuple[Tensor, torch.Tensor]:
-    """Its integers less their zero points, and the scale of each output channel."""
-    if weight.qscheme() == torch.per_tensor_affine:
-        scales, zeros = _single(weight.q_scale()).reshape(1), _single(weight.q_zero_point())
-    else:
-        scales, zeros = weight.q_per_channel_scales().float(), weight.q_per_channel_zero_points()
-    return constant(
-        weight.int_repr().float() - zeros.reshape(-1, *[1] * (weight.dim() - 1))
-    ), scales
-
-
 def _requantized(
     sums: Tensor,
     axis: int,
@@ -128,7 +129,7 @@ def _requantized(
 
 def _linear(relu: bool, x: Quantized, packed: Any, scale: float, zero_point: int) -> Quantized:
     weight, bias = torch.ops.quantized.linear_unpack(packed)
-    whole, scales = _unpack(weight)
+    whole, scales = integers_and_scales(weight)
     return _requantized(
         linear(_centred(x), whole),
         x.rank - 1,
@@ -141,58 +142,44 @@ def _linear(relu: bool, x: Quantized, packed: Any, scale: float, zero_point: int
 
 
 def _conv(relu: bool, x: Quantized, packed: Any, scale: float, zero_point: int) -> Quantized:
+    """The weights of a 1-D convolution are packed as 2-D, with a first axis to skip."""
     weight, bias = packed.unpack()
-    (whole, scales), skip = _unpack(weight), weight.dim() - x.rank  # 1-D weights are packed as 2-D
-    stride, padding, dilation, extra = (
-        values[skip:]
-        for values in (
-            packed.stride(),
-            packed.padding(),
-            packed.dilation(),
-            packed.output_padding(),
-        )
-    )
-    whole = arrays.squeeze(whole, [2] * skip)
-    sums = convolution(
-        _centred(x),
-        whole,
-        None,
-        stride,
-        padding,
-        dilation,
-        packed.transpose(),
-        extra,
-        packed.groups(),
-    )
-    return _requantized(sums, 1, scales * _single(x.scale), bias, scale, zero_point, relu)
+    (whole, scales), skip = integers_and_scales(weight), weight.dim() - x.rank
+    names = ("stride", "padding", "dilation", "output_padding")
+    stride, padding, dilation, extra = (getattr(packed, name)()[skip:] for name in names)
+    options = (stride, padding, dilation, packed.transpose(), extra, packed.groups())
+    sums = convolution(_centred(x), arrays.squeeze(whole, [2] * skip), None, *options)
+    result = _requantized(sums, 1, scales * _single(x.scale), bias, scale, zero_point, relu)
+    return replace(result, channels_last=True)
 
 
-def _dynamic_linear(x: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:
-    """Quantizes the input to its own range, as torch does at each call."""
-    weight, bias = torch.ops.quantized.linear_unpack(packed)
-    offset = None if bias is None else constant(bias)
-    if not weight.is_quantized:
-        return linear(x, constant(weight), offset)
-    (whole, scales), levels = _unpack(weight), 127 if reduce_range else 255
-    low = arrays.clamp(arrays.reduce("ReduceMin", x, None), None, 0.0).to(torch.float64)
-    high = arrays.clamp(arrays.reduce("ReduceMax", x, None), 0.0).to(torch.float64)
-    step = where((high - low).equals(0), 0.1, arrays.clamp((high - low) / levels, 6.1e-5))
-    zero = arrays.clamp(-low / step, 0.0, levels).apply("Round").to(torch.float32)
-    step = step.to(torch.float32)
-    centred = arithmetic.clamp((x * (1 / step) + zero).apply("Round"), 0, 255) - zero
-    result = linear(centred, whole) * (step * constant(scales))
-    return result if offset is None else result + offset
+def _add_number(relu: bool, x: Quantized, number: Operand) -> Quantized:
+    """Moves the zero point, and widens the scale if that would leave the type's range."""
+    (low, high), steps = _LIMITS[x.dtype], round(_number(number) / x.scale)
+    zero_point = min(max(wanted := x.zero_point - steps, low), high)
+    scale = (high - low + abs(wanted - zero_point)) / (high - low) * x.scale
+    gain = constant(_single(x.scale) * (1 / _single(scale)))
+    shifted = (_centred(x) + steps) * gain
+    return _stored_like(x, _rounded(shifted, scale, zero_point, x.dtype, relu=relu))
+
+
+def _mul_number(relu: bool, x: Quantized, number: Operand) -> Quantized:
+    if (factor := _number(number)) == 0:
+        return _rounded(x.parts[0] * 0, 1.0, 0, x.dtype)
+    zero_point = x.zero_point if factor > 0 else sum(_LIMITS[x.dtype]) - x.zero_point
+    steps = _centred(x) if factor > 0 else -_centred(x)
+    return _stored_like(x, _rounded(steps, x.scale * abs(factor), zero_point, x.dtype, relu=relu))
 
 
 def _elementwise(
     op: str, relu: bool, a: Quantized, b: Quantized, scale: float, zero_point: int
 ) -> Quantized:
     if op == "add":
-        return quantize(dequantize(a) + dequantize(b), scale, zero_point, a.dtype, relu=relu)
-    gain = _single(a.scale) * _single(b.scale) * (1 / _single(scale))
-    return _rounded(
-        _centred(a) * _centred(b) * constant(gain), scale, zero_point, a.dtype, relu=relu
-    )
+        steps = (dequantize(a) + dequantize(b)) * constant(1 / _single(scale))
+    else:
+        gain = _single(a.scale) * _single(b.scale) * (1 / _single(scale))
+        steps = _centred(a) * _centred(b) * constant(gain)
+    return _stored_like(a, _rounded(steps, scale, zero_point, a.dtype, relu=relu))
 
 
 def _batch_norm(relu: bool, x: Quantized, *arguments: Any) -> Quantized:
@@ -201,7 +188,8 @@ def _batch_norm(relu: bool, x: Quantized, *arguments: Any) -> Quantized:
     gain = weight * (1 / (variance + epsilon).sqrt())
     terms = (gain * (_single(x.scale) / scale), (bias - mean * gain) / scale)
     times, plus = (arrays.along(constant(term), 1, x.rank) for term in terms)
-    return _rounded(_centred(x) * times + plus, scale, zero_point, x.dtype, relu=relu)
+    result = _rounded(_centred(x) * times + plus, scale, zero_point, x.dtype, relu=relu)
+    return replace(result, channels_last=True)
 
 
 def _cat(
@@ -210,21 +198,25 @@ def _cat(
     scale, zero_point = (
         (parts[0].scale, parts[0].zero_point) if scale is None else (scale, zero_point)
     )
-    return quantize(
-        arrays.cat([*map(dequantize, parts)], dim), scale, zero_point, parts[0].dtype, relu=relu
-    )
+    joined = arrays.cat([*map(dequantize, parts)], dim)
+    result = quantize(joined, scale, zero_point, parts[0].dtype, relu=relu)
+    return replace(result, channels_last=all(part.channels_last for part in parts))
 
 
 def _through_floats(name: str, x: Quantized, *arguments: Any) -> Quantized:
     """The last two arguments are the result's scale and zero point."""
     *options, scale, zero_point = arguments
-    return quantize(RULES[name](dequantize(x), *options), scale, zero_point, x.dtype)
+    result = RULES[name](dequantize(x), *options)
+    return _stored_like(x, quantize(result, scale, zero_point, x.dtype))
 
 
 for _suffix, _relu in (("", False), ("_relu", True)):
     RULES[f"quantized::linear{_suffix}"] = partial(_linear, _relu)
+    RULES[f"quantized::batch_norm{_suffix}"] = partial(_batch_norm, _relu)
     RULES[f"quantized::cat{_suffix}"] = partial(_cat, _relu)
-    for _op in ("add", "mul"):
+    for _op, _with_number in (("add", _add_number), ("mul", _mul_number)):
+        for _name in (f"{_op}_scalar{_suffix}", f"{_op}{_suffix}.Scalar"):
+            RULES[f"quantized::{_name}"] = partial(_with_number, _relu)
         RULES[f"quantized::{_op}{_suffix}."] = partial(_elementwise, _op, _relu)
     for _n in (1, 2, 3):
         RULES[f"quantized::conv{_n}d{_suffix}"] = partial(_conv, _relu)
@@ -233,9 +225,16 @@ for _suffix, _relu in (("", False), ("_relu", True)):
 for _name in ("hardswish", "sigmoid", "softmax", "layer_norm", "group_norm"):
     RULES[f"quantized::{_name}"] = partial(_through_floats, _name)
 RULES |= {
-    "quantized::linear_dynamic": _dynamic_linear,
-    "quantized::linear_dynamic_fp16": _dynamic_linear,
-    "quantized::linear_relu_dynamic": lambda *arguments: _dynamic_linear(*arguments).apply("Relu"),
+    "quantized::elu": lambda x, scale, zero_point, *options: _through_floats(
+        "elu", x, *options, scale, zero_point
+    ),
+    "quantized::instance_norm": lambda x, weight, bias, *rest: _through_floats(
+        "group_norm", x, x.shape[1], weight, bias, *rest
+    ),
+    "quantized::prelu": lambda x, weight, *result: _through_floats(
+        "prelu", x, dequantize(weight), *result
+    ),
+    "quantized::matmul": lambda a, b, *result: _through_floats("matmul", a, dequantize(b), *result),
     "quantized::leaky_relu": lambda x, slope, _, *result: _through_floats(
         "leaky_relu", x, slope, *result
     ),
@@ -249,28 +248,42 @@ def _clamped(x: Quantized, low: float | None = None, high: float | None = None) 
     return replace(x, parts=(arithmetic.clamp(x.parts[0], *ends),))
 
 
+def _averaged(name: str, x: Quantized, average: Callable[[Tensor], Tensor]) -> Quantized:
+    """Ties go to even: before the zero point is added in some kernels, and after it in others."""
+    before = x.channels_last or x.shape[1:2] == (1,) or name == "upsample_bilinear2d"
+    # Averages that are not ties are far from one, so this removes only rounding error.
+    steps = (average(_centred(x)) * _TIE_GRID).apply("Round") / _TIE_GRID
+    odd = 0 if before else x.zero_point % 2
+    steps = (steps + odd).apply("Round") - odd
+    return _stored_like(x, _rounded(steps, x.scale, x.zero_point, x.dtype))
+
+
 def apply(name: str, float_rule: Any, positions: list[Any], keywords: dict[str, Any]) -> Any:
     """One of torch's ordinary operators, on a quantized tensor."""
     x, *rest = positions
     if name in _KEEP_THE_SCALE:
         result = float_rule(x.parts[0], *rest, **keywords)
+        if name == "channel_shuffle" or (name in MOVES and name not in ("clone", "detach")):
+            x = replace(x, channels_last=name == "channel_shuffle")
         return (
             [replace(x, parts=(r,)) for r in result]
             if isinstance(result, list)
             else replace(x, parts=(result,))
         )
     if name in _AVERAGE:
-        return _rounded(float_rule(_centred(x), *rest, **keywords), x.scale, x.zero_point, x.dtype)
+        return _averaged(name, x, lambda steps: float_rule(steps, *rest, **keywords))
     if name in ("relu", "relu6", "hardtanh", "clamp"):
         return _clamped(x, *{"relu": (0, None), "relu6": (0, 6)}.get(name, rest))
     if name in ("sigmoid", "hardsigmoid") and x.dtype == torch.quint8:
-        return quantize(float_rule(dequantize(x)), 1 / 256, 0)
+        return _stored_like(x, quantize(float_rule(dequantize(x)), 1 / 256, 0))
     if name == "tanh" and x.dtype == torch.quint8:
-        return quantize(float_rule(dequantize(x)), 1 / 128, 128)
+        return _stored_like(x, quantize(float_rule(dequantize(x)), 1 / 128, 128))
     if name == "cat":
         return _cat(False, x, *rest)
     if name == "dequantize":
         return dequantize(x)
-    if name == "int_repr":
+    if name == "int_repr" and x.dtype != torch.qint32:
         return x.parts[0].to(torch.uint8 if x.dtype == torch.quint8 else torch.int8)
+    if name in ("pad", "constant_pad_nd", "reflection_pad1d", "reflection_pad2d"):
+        return quantize(float_rule(dequantize(x), *rest), x.scale, x.zero_point, x.dtype)
     raise NoRule("it has no ONNX form for quantized values")

@@ -1,102 +1,116 @@
-"""Recurrent layers, their cells, and packed sequences."""
+"""Recurrent layers, and packed sequences."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.errors import NoRule
 from modelkiln.export.lifter.rules.activations import dropout
+from modelkiln.export.lifter.rules.cells import Cell, State, gates
 from modelkiln.export.lifter.rules.indexing import index, index_put
-from modelkiln.export.lifter.rules.linear_algebra import linear
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.rules.shapes import flatten
 from modelkiln.export.lifter.symbols import Number
 from modelkiln.export.lifter.tensor import Size, Tensor, emit_many, item, wrap
 
 # The ONNX operator, and the place in torch's weights of each of its gates.
-_KINDS = {"lstm": ("LSTM", (0, 3, 1, 2)), "gru": ("GRU", (1, 0, 2))}
-_KINDS |= {"rnn_tanh": ("RNN", (0,)), "rnn_relu": ("RNN", (0,))}
+_FUSED = {"lstm": ("LSTM", (0, 3, 1, 2)), "gru": ("GRU", (1, 0, 2))}
+_FUSED |= {"rnn_tanh": ("RNN", (0,)), "rnn_relu": ("RNN", (0,))}
+
+Layer = Callable[[Tensor, Tensor | None, State], tuple[Tensor, State]]
+"""From [time, batch, features], the lengths and the state, to the output and the new state."""
+Unpack = Callable[[Sequence[Any], bool, int], Layer]
+"""From one layer's parameters, whether it has biases and its number of directions."""
 
 
-def _gates(x: Tensor, count: int, dim: int) -> list[Tensor]:
-    width = x.shape[dim] // count
-    return [arrays.narrow(x, dim, gate * width, width) for gate in range(count)]
+def _fused(
+    kind: str, weights: Sequence[Tensor], ways: int, x: Tensor, lengths: Tensor | None, start: State
+) -> tuple[Tensor, State]:
+    (op, order), each, width = _FUSED[kind], len(weights) // ways, int(start[0].shape[-1])
+    options: dict[str, Any] = {"hidden_size": width}
+    options["direction"] = "bidirectional" if ways == 2 else "forward"
+    if kind == "gru":
+        options["linear_before_reset"] = 1
+    if kind == "rnn_relu":
+        options["activations"] = ["Relu"] * ways
+    ordered = [arrays.cat([gates(w, len(order), 0)[gate] for gate in order]) for w in weights]
+    forward, recurrence, *biases = (arrays.stack(ordered[part::each]) for part in range(each))
+    inputs = [x, forward, recurrence, arrays.cat(biases, 1) if biases else None, lengths, *start]
+    steps, *ends = emit_many(op, inputs, [x.dtype] * (1 + len(start)), **options)
+    outputs = arrays.transpose(wrap(steps, [x.shape[0], ways, x.shape[1], width]), 1, 2)
+    return flatten(outputs, 2), [wrap(end, start[0].shape) for end in ends]
+
+
+def stepped(
+    cells: Sequence[Cell], x: Tensor, lengths: Tensor | None, start: State
+) -> tuple[Tensor, State]:
+    """A layer of one cell for each direction."""
+    runs = [
+        cell.run(x, lengths, [arrays.take(part, 0, way) for part in start], backward=way == 1)
+        for way, cell in enumerate(cells)
+    ]
+    outputs, ends = zip(*runs, strict=True)
+    return arrays.cat(outputs, 2), [arrays.stack(part) for part in zip(*ends, strict=True)]
+
+
+def _float_layer(kind: str, weights: Sequence[Tensor], has_biases: bool, ways: int) -> Layer:
+    each = len(weights) // ways
+    if each == (4 if has_biases else 2):
+        return partial(_fused, kind, weights, ways)
+    groups = (weights[way * each : (way + 1) * each] for way in range(ways))
+    return partial(stepped, [replace(Cell.plain(kind, *g[:-1]), projection=g[-1]) for g in groups])
 
 
 def _layers(
-    kind: str,
+    unpack: Unpack,
     x: Tensor,
     lengths: Tensor | None,
-    state: Tensor | Sequence[Tensor],
-    weights: Sequence[Tensor],
+    state: Tensor | State,
+    parameters: Sequence[Any],
     has_biases: Number,
     layers: Number,
     dropout_p: Number,
     train: Number,
     bidirectional: Number,
 ) -> tuple[Tensor, ...]:
-    (op, order), ways, each = _KINDS[kind], 2 if bidirectional else 1, 4 if has_biases else 2
-    if len(weights) != layers * ways * each:
-        raise NoRule("it has projections")
+    ways, each, finals = 2 if bidirectional else 1, len(parameters) // layers, []
     states = [state] if isinstance(state, Tensor) else state
-    options: dict[str, Any] = {"hidden_size": int(states[0].shape[-1])}
-    options["direction"] = "bidirectional" if bidirectional else "forward"
-    if kind == "gru":
-        options["linear_before_reset"] = 1
-    if kind == "rnn_relu":
-        options["activations"] = ["Relu"] * ways
-    ordered = [arrays.cat([_gates(w, len(order), 0)[gate] for gate in order]) for w in weights]
-    finals = []
-    for layer in range(layers):
-        own = ordered[layer * ways * each : (layer + 1) * ways * each]
-        forward, recurrence, *biases = (arrays.stack(own[part::each]) for part in range(each))
-        starts = [arrays.narrow(start, 0, layer * ways, ways) for start in states]
-        inputs = [
-            dropout(x, dropout_p, train and layer),
-            forward,
-            recurrence,
-            arrays.cat(biases, 1) if biases else None,
-        ]
-        steps, *ends = emit_many(
-            op, [*inputs, lengths, *starts], [x.dtype] * (1 + len(starts)), **options
-        )
-        finals.append([wrap(end, starts[0].shape) for end in ends])
-        x = flatten(
-            arrays.transpose(
-                wrap(steps, [x.shape[0], ways, x.shape[1], options["hidden_size"]]), 1, 2
-            ),
-            2,
-        )
-    return x, *(arrays.cat(list(column)) for column in zip(*finals, strict=True))
+    for number in range(layers):
+        layer = unpack(parameters[number * each : (number + 1) * each], bool(has_biases), ways)
+        start = [arrays.narrow(part, 0, number * ways, ways) for part in states]
+        x, end = layer(dropout(x, dropout_p, train and number), lengths, start)
+        finals.append(end)
+    return x, *(arrays.cat(column) for column in zip(*finals, strict=True))
 
 
-def _padded(kind: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _padded(unpack: Unpack, x: Tensor, *rest: Any, **_: Any) -> tuple[Tensor, ...]:
     *arguments, batch_first = rest
-    result, *state = _layers(
-        kind, arrays.transpose(x, 0, 1) if batch_first else x, None, *arguments
-    )
+    x = arrays.transpose(x, 0, 1) if batch_first else x
+    result, *state = _layers(unpack, x, None, *arguments)
     return arrays.transpose(result, 0, 1) if batch_first else result, *state
 
 
 def _packed(
-    kind: str, data: Tensor, batch_sizes: Tensor, state: Any, *rest: Any
+    unpack: Unpack, data: Tensor, batch_sizes: Tensor, state: Any, *rest: Any, **_: Any
 ) -> tuple[Tensor, ...]:
     real = _real(batch_sizes, (state if isinstance(state, Tensor) else state[0]).shape[1])
     lengths = arrays.total(real, 0).to(torch.int32)
-    result, *ends = _layers(kind, _unpacked(data, real, 0), lengths, state, *rest)
+    result, *ends = _layers(unpack, _unpacked(data, real, 0), lengths, state, *rest)
     return index(result, [real]), *ends
 
 
-for _kind in _KINDS:
-    RULES[f"{_kind}.input"], RULES[f"{_kind}.data"] = (
-        partial(_padded, _kind),
-        partial(_packed, _kind),
-    )
+def register(name: str, unpack: Unpack) -> None:
+    RULES[f"{name}.input"] = partial(_padded, unpack)
+    RULES[f"{name}.data"] = partial(_packed, unpack)
+
+
+for _kind in _FUSED:
+    register(_kind, partial(_float_layer, _kind))
 
 
 def _real(batch_sizes: Tensor, batch: Size) -> Tensor:
@@ -123,32 +137,3 @@ def pad_packed(
     real = _real(arrays.pad(batch_sizes, [(0, extra)]), item(arrays.take(batch_sizes, 0, 0)))
     padded = _unpacked(data, real, filler)
     return arrays.transpose(padded, 0, 1) if batch_first else padded, arrays.total(real, 0)
-
-
-@rule("lstm_cell")
-def lstm_cell(x: Tensor, state: Sequence[Tensor], *weights: Any) -> tuple[Tensor, Tensor]:
-    summed = linear(x, *weights[::2]) + linear(state[0], *weights[1::2])
-    write, keep, new, show = _gates(summed, 4, -1)
-    cell = keep.apply("Sigmoid") * state[1] + write.apply("Sigmoid") * new.apply("Tanh")
-    return show.apply("Sigmoid") * cell.apply("Tanh"), cell
-
-
-@rule("gru_cell")
-def gru_cell(x: Tensor, state: Tensor, *weights: Any) -> Tensor:
-    seen, held = (
-        _gates(linear(x, *weights[::2]), 3, -1),
-        _gates(linear(state, *weights[1::2]), 3, -1),
-    )
-    reset, keep = ((seen[gate] + held[gate]).apply("Sigmoid") for gate in (0, 1))
-    new = (seen[2] + reset * held[2]).apply("Tanh")
-    return new + keep * (state - new)
-
-
-def _plain_cell(op: str, x: Tensor, state: Tensor, *weights: Any) -> Tensor:
-    return (linear(x, *weights[::2]) + linear(state, *weights[1::2])).apply(op)
-
-
-RULES |= {
-    "rnn_tanh_cell": partial(_plain_cell, "Tanh"),
-    "rnn_relu_cell": partial(_plain_cell, "Relu"),
-}

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from modelkiln.export.lifter.errors import NoRule
 from modelkiln.export.lifter.symbols import Number, is_number, static
+from modelkiln.export.lifter.tensor import Tensor
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -18,6 +20,13 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def floats(x: Tensor) -> Tensor:
+    """For an operator that ONNX has for floats only."""
+    if not x.is_float:
+        raise NoRule("ONNX has it for floats, and not for integers")
+    return x
 
 
 def each_axis(values: Number | Sequence[Number], count: int) -> list[Any]:

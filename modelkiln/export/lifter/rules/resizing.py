@@ -11,10 +11,14 @@ import torch
 
 from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.errors import NoRule
+from modelkiln.export.lifter.rules.arithmetic import fmod
 from modelkiln.export.lifter.rules.creation import linspace
 from modelkiln.export.lifter.rules.registry import RULES, each_axis, rule
 from modelkiln.export.lifter.symbols import Number, known, static
 from modelkiln.export.lifter.tensor import Size, Tensor, binary, emit, ints, scalar, where
+
+_NEAREST = 1
+_ZEROS, _REFLECTION = 0, 2
 
 Axis = tuple[Size, Size, Number]
 """The old size, the new size, and the scale factor where one is given that differs from theirs."""
@@ -152,10 +156,37 @@ RULES |= {
 }
 
 
-@rule("grid_sampler", "grid_sampler_2d")
+def _voxel(place: Tensor, size: Size, padding: int, corners: bool) -> Tensor:
+    """From the grid's -1 to 1, to a position along an axis."""
+    low, span = (0.0, size - 1) if corners else (-0.5, size)
+    place = (place + 1) / 2 * span if corners else ((place + 1) * span - 1) / 2
+    if padding == _REFLECTION:
+        turned = fmod(abs(place - low), 2 * symbols.maximum(span, 1))
+        place = span - abs(span - turned) + low
+    return arrays.clamp(place, -1, size) if padding == _ZEROS else arrays.clamp(place, 0, size - 1)
+
+
+def _sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+    """Opset 18 samples only images, so this gathers the eight neighbours and weighs them."""
+    points = arrays.reshape(grid, [grid.shape[0], 1, symbols.product(grid.shape[1:4]), 3])
+    taps = [(scalar(0), scalar(1, x.dtype))]
+    for axis, size in enumerate(x.shape[2:]):
+        place = _voxel(arrays.take(points, -1, 2 - axis), size, padding, corners)
+        nearest, sides = place.apply("Round" if mode == _NEAREST else "Floor"), []
+        for side in [nearest] if mode == _NEAREST else [nearest, nearest + 1]:
+            share = 1.0 if mode == _NEAREST else 1 - abs(place - side)
+            share = where((side >= 0) & (side < size), share, 0.0, x.dtype)
+            sides.append((arrays.clamp(side.to(torch.int64), 0, size - 1), share))
+        taps = [(at * size + step, w * share) for at, w in taps for step, share in sides]
+    voxels, shape = RULES["flatten"](x, 2), [*x.shape[:2], points.shape[2]]
+    parts = [arrays.gather(voxels, 2, arrays.expand(at, shape)) * weight for at, weight in taps]
+    return arrays.reshape(sum(parts[1:], parts[0]), [*x.shape[:2], *grid.shape[1:4]])
+
+
+@rule("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
 def grid_sampler(x: Tensor, grid: Tensor, mode: Number, padding: Number, corners: Number) -> Tensor:
     if x.rank != 4:
-        raise NoRule("it samples a volume")
+        return _sample_volume(x, grid, static(mode), static(padding), bool(corners))
     return emit(
         "GridSample",
         [x, grid],

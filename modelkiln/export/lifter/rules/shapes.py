@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+import torch
+
 from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.composites import DynamicList
-from modelkiln.export.lifter.errors import Raised
+from modelkiln.export.lifter.errors import NoRule, Raised
 from modelkiln.export.lifter.rules.registry import RULES, each_axis, rule
 from modelkiln.export.lifter.symbols import Number, Sym, equal, maximum, minimum, product, static
-from modelkiln.export.lifter.tensor import Size, Tensor, binary, emit, ints, item, where
+from modelkiln.export.lifter.tensor import Size, Tensor, binary, emit, ints, item, scalar, where
 
 CHUNK_SCHEMA = "aten::chunk(Tensor(a -> *) self, int chunks, int dim=0) -> Tensor(a)[]"
 Pieces = list[Tensor] | DynamicList
@@ -40,6 +42,13 @@ def _inferred(sizes: Sequence[Size], total: Size) -> list[Size]:
 @rule("view", "reshape", "_unsafe_view")
 def reshape(x: Tensor, sizes: Sequence[Size]) -> Tensor:
     return arrays.reshape(x, _inferred(sizes, x.numel))
+
+
+@rule("view.dtype")
+def view_as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype != x.dtype:
+        raise NoRule("it reads the bits of one type as another")
+    return x
 
 
 @rule("flatten")
@@ -143,6 +152,18 @@ def chunk(x: Tensor, chunks: Number, dim: Number = 0) -> Pieces:
     return split(x, symbols.ceil_divide(total, chunks), dim)
 
 
+@rule("tensor_split")
+def tensor_split(x: Tensor, cuts: Size | Sequence[Size] | Tensor, dim: Number = 0) -> list[Tensor]:
+    if isinstance(cuts, Tensor):
+        cuts = (
+            [item(arrays.take(cuts, 0, i)) for i in range(cuts.numel)] if cuts.rank else item(cuts)
+        )
+    if symbols.is_number(cuts):
+        total, count = x.shape[x.axis(dim)], static(cuts)
+        cuts = [i * (total // count) + minimum(total % count, i) for i in range(1, count)]
+    return [slice_(x, dim, start, end) for start, end in itertools.pairwise([0, *cuts, None])]
+
+
 @rule("unbind")
 def unbind(x: Tensor, dim: Number = 0) -> Pieces:
     if isinstance(count := symbols.simplest(x.shape[x.axis(dim)]), Sym):
@@ -219,6 +240,31 @@ def diagonal(x: Tensor, offset: Number = 0, first: Number = 0, second: Number = 
     return arrays.take(x, -1, arrays.arange(count) * (columns + 1) + (row * columns + column))
 
 
+@rule("diag_embed")
+def diag_embed(x: Tensor, offset: Number = 0, first: Number = -2, second: Number = -1) -> Tensor:
+    x = arrays.pad(x, [(maximum(offset, 0), maximum(-offset, 0))])
+    square = arrays.expand(arrays.unsqueeze(x, -2), [*x.shape, x.shape[-1]])
+    square = where(_above_diagonal(square).equals(offset), square, 0, x.dtype)
+    others = iter(range(x.rank - 1))
+    places = {square.axis(first): -2, square.axis(second): -1}
+    return arrays.permute(square, [places.get(a) or next(others) for a in range(square.rank)])
+
+
+@rule("diag")
+def diag(x: Tensor, offset: Number = 0) -> Tensor:
+    return diag_embed(x, offset) if x.rank == 1 else diagonal(x, offset)
+
+
+def as_strided(
+    x: Tensor, sizes: Sequence[Size], strides: Sequence[Size], start: Size = 0
+) -> Tensor:
+    """Right only for a contiguous `x` that holds the whole view, so it is not in the table."""
+    places = scalar(start)
+    for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
+        places = places + arrays.along(arrays.arange(size) * stride, axis, len(sizes))
+    return arrays.take(arrays.flat(x), 0, places)
+
+
 def _above_diagonal(x: Tensor) -> Tensor:
     return arrays.arange(x.shape[-1]) - arrays.unsqueeze(arrays.arange(x.shape[-2]), 1)
 
@@ -235,6 +281,10 @@ def pad(x: Tensor, amounts: Sequence[Size], mode: str = "constant", value: Numbe
     if mode != "circular" and all(symbols.known(amount >= 0) for amount in amounts):
         return arrays.pad(x, pairs, mode="edge" if mode == "replicate" else mode)
     for axis, (before, after) in enumerate(pairs, x.rank - len(pairs)):
+        if mode == "circular":  # torch crops first, and wraps what is left
+            cuts = [maximum(-before, 0), maximum(-after, 0)]
+            x = arrays.narrow(x, axis, cuts[0], x.shape[axis] - sum(cuts))
+            before, after = before + cuts[0], after + cuts[1]
         size = x.shape[axis]
         places = arrays.arange(size + before + after) - before
         if mode == "circular":
@@ -258,6 +308,9 @@ def pixel_shuffle(x: Tensor, factor: Number) -> Tensor:
     *batch, channels, height, width = x.shape
     factor, x = static(factor), arrays.reshape(x, [product(batch), channels, height, width])
     shape = [channels // factor**2, height * factor, width * factor]
+    if x.dtype != torch.float32:  # runtimes have DepthToSpace for few types
+        cells = arrays.reshape(x, [x.shape[0] * shape[0], factor, factor, height, width])
+        return arrays.reshape(arrays.permute(cells, [0, 3, 1, 4, 2]), [*batch, *shape])
     moved = emit("DepthToSpace", [x], x.dtype, [x.shape[0], *shape], blocksize=factor, mode="CRD")
     return arrays.reshape(moved, [*batch, *shape])
 
@@ -269,3 +322,8 @@ def pixel_unshuffle(x: Tensor, factor: Number) -> Tensor:
     cells = arrays.reshape(x, [product(batch) * channels, height, factor, width, factor])
     shape = [*batch, channels * factor * factor, height, width]
     return arrays.reshape(arrays.permute(cells, [0, 2, 4, 1, 3]), shape)
+
+
+@rule("channel_shuffle", "native_channel_shuffle")
+def channel_shuffle(x: Tensor, groups: Size) -> Tensor:
+    return flatten(arrays.transpose(unflatten(x, 1, [groups, x.shape[1] // groups]), 1, 2), 1, 2)

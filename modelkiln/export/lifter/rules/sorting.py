@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
 from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.errors import NoRule
+from modelkiln.export.lifter.rules.arithmetic import isnan
+from modelkiln.export.lifter.rules.counting import searchsorted
 from modelkiln.export.lifter.rules.indexing import true_places
+from modelkiln.export.lifter.rules.reductions import position
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import Number
-from modelkiln.export.lifter.tensor import Size, Tensor, emit_many, ints, scalar, wrap
+from modelkiln.export.lifter.tensor import (
+    Size,
+    Tensor,
+    binary,
+    emit_many,
+    ints,
+    scalar,
+    where,
+    wrap,
+)
 
 Pair = tuple[Tensor, Tensor]
 
@@ -56,7 +69,33 @@ def median_along(x: Tensor, dim: Number, keepdim: Number = False) -> Pair:
     return kthvalue(x, (x.shape[x.axis(dim)] + 1) // 2 if x.rank else 1, dim, keepdim)
 
 
+@rule("nanmedian.dim")
+def nanmedian_along(x: Tensor, dim: Number, keepdim: Number = False) -> Pair:
+    if not x.is_float or not x.rank:
+        return median_along(x, dim, keepdim)
+    _, order = sort(where(isnan(x), math.inf, x), dim)
+    middle = binary("Div", arrays.clamp(arrays.total(~isnan(x), dim, True) - 1, 0), 2)
+    return _picked(x, dim, arrays.gather(order, dim, middle), keepdim)
+
+
 RULES["median"] = lambda x: median_along(arrays.flat(x), 0)[0]
+RULES["nanmedian"] = lambda x: nanmedian_along(arrays.flat(x), 0)[0]
+
+
+def _picked(x: Tensor, dim: Number, places: Tensor, keepdim: Number) -> Pair:
+    axes = [] if keepdim else [x.axis(dim)]
+    return arrays.squeeze(arrays.gather(x, dim, places), axes), arrays.squeeze(places, axes)
+
+
+@rule("mode")
+def mode(x: Tensor, dim: Number = -1, keepdim: Number = False) -> Pair:
+    """The least of the commonest values. Where it occurs is open, and this gives the last place."""
+    if not x.rank:
+        return x, scalar(0)
+    values, order = sort(arrays.move(x, dim, -1))
+    so_far = arrays.arange(values.shape[-1]) - searchsorted(values, values)
+    places = arrays.gather(order, -1, position("ArgMax", so_far, -1, True))
+    return _picked(x, dim, arrays.move(places, -1, dim), keepdim)
 
 
 def _unique(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,7 +15,7 @@ from modelkiln.export.lifter.errors import NoRule
 from modelkiln.export.lifter.rules import complex_numbers, shapes
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import Number
-from modelkiln.export.lifter.tensor import Size, Tensor, binary, constant, emit, where
+from modelkiln.export.lifter.tensor import Size, Tensor, binary, constant, emit, scalar, where
 
 MAX_MATRIX = 2048
 """Up to this length a transform is a matrix product, which every runtime has and does exactly."""
@@ -109,6 +109,37 @@ def _shift(direction: int, x: Signal, dims: Sequence[Number] | None = None) -> A
 for _kind in ("fft", "ifft", "rfft", "irfft"):
     RULES[f"fft_{_kind}"] = partial(_along, _kind)
     RULES[f"fft_{_kind}2"] = RULES[f"fft_{_kind}n"] = partial(_over_axes, _kind)
+
+
+def _hermitian(
+    transform: Any, kind: str, x: Signal, sizes: Any, dims: Any, norm: str | None
+) -> Any:
+    """Each is the conjugate of a real transform in the other direction."""
+    norm = {"forward": "backward", "ortho": "ortho"}.get(norm or "", "forward")
+    x = complex_numbers.conjugate(x) if isinstance(x, Complex) else x
+    result = transform(kind, x, sizes, dims, norm)
+    return complex_numbers.conjugate(result) if isinstance(result, Complex) else result
+
+
+for _name, _kind in (("hfft", "irfft"), ("ihfft", "rfft")):
+    RULES[f"fft_{_name}"] = partial(_hermitian, _along, _kind)
+    RULES[f"fft_{_name}2"] = RULES[f"fft_{_name}n"] = partial(_hermitian, _over_axes, _kind)
+
+
+@rule("fft_fftfreq")
+def frequencies(count: Size, spacing: Number = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+    bins = arrays.arange(count)
+    bins = where(bins < (count + 1) // 2, bins, bins - count)
+    return binary("Div", bins, count * spacing, dtype or torch.float32)
+
+
+@rule("fft_rfftfreq")
+def real_frequencies(
+    count: Size, spacing: Number = 1.0, dtype: torch.dtype | None = None
+) -> Tensor:
+    return binary("Div", arrays.arange(count // 2 + 1), count * spacing, dtype or torch.float32)
+
+
 RULES |= {"fft_fftshift": partial(_shift, 1), "fft_ifftshift": partial(_shift, -1)}
 
 
@@ -195,3 +226,23 @@ def istft(
     parts = (overlapped(frames * window), overlapped(arrays.expand(window * window, [count, size])))
     signal, envelope = (shapes.slice_(part, -1, start, start + wanted) for part in parts)
     return _fitted(signal / envelope, signal.rank - 1, wanted)
+
+
+def _cosine_window(
+    terms: Sequence[float], size: Size, periodic: Number = True, dtype: torch.dtype | None = None
+) -> Tensor:
+    period = symbols.maximum(size if periodic else size - 1, 1)
+    angle = arrays.arange(size, dtype or torch.float32) * (2 * math.pi / period)
+    waves = [(angle * turns).apply("Cos") * gain for turns, gain in enumerate(terms)]
+    return where(scalar(symbols.equal(size, 1)), 1.0, sum(waves[1:], waves[0]))
+
+
+@rule("hamming_window")
+def hamming_window(
+    size: Size, periodic: Number = True, alpha: float = 0.54, beta: float = 0.46, **options: Any
+) -> Tensor:
+    return _cosine_window((alpha, -beta), size, periodic, **options)
+
+
+RULES["hann_window"] = partial(_cosine_window, (0.5, -0.5))
+RULES["blackman_window"] = partial(_cosine_window, (0.42, -0.5, 0.08))

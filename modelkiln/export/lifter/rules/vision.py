@@ -7,7 +7,7 @@ import torch
 from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.rules.registry import rule
 from modelkiln.export.lifter.rules.resizing import grid_sampler
-from modelkiln.export.lifter.rules.shapes import flatten, windows
+from modelkiln.export.lifter.rules.shapes import diagonal, flatten, windows
 from modelkiln.export.lifter.symbols import Number, static
 from modelkiln.export.lifter.tensor import Tensor, emit, emit_many, ints, scalar, wrap
 
@@ -47,6 +47,17 @@ def roi_align(
         sampling_ratio=max(static(samples), 0),
         spatial_scale=float(static(scale)),
     )
+
+
+@rule("torchvision::ps_roi_align")
+def position_sensitive_roi_align(
+    x: Tensor, regions: Tensor, scale: Number, height: Number, width: Number, samples: Number
+) -> tuple[Tensor, None]:
+    """Each cell of the result reads a channel of its own."""
+    pooled, cells = roi_align(x, regions, scale, height, width, samples, True), height * width
+    front = [pooled.shape[0], pooled.shape[1] // cells]
+    own = diagonal(arrays.reshape(pooled, [*front, cells, cells]), 0, 2, 3)
+    return arrays.reshape(own, [*front, height, width]), None
 
 
 @rule("torchvision::roi_pool")

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import onnx_ir as ir
 import torch
 
 from modelkiln.contracts.dimensions import Dimension
-from modelkiln.contracts.spec import OLDEST_OPSET
-from modelkiln.diagnose import locations
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.export import deprecated_lowerings
 from modelkiln.export.flat_module import flat_module
 from modelkiln.export.route import DEFAULT_OPSET, Goal
+from modelkiln.export.tagging import Tags
 from modelkiln.sources.torchscript import TorchScriptSource
 
 _NEWEST_OPSET = 20
@@ -28,7 +31,7 @@ _AS_PT2 = (
     "'model.pt2') instead: that takes a newer exporter."
 )
 
-torch.onnx.register_custom_op_symbolic("aten::cpu", lambda _graph, tensor: tensor, OLDEST_OPSET)
+deprecated_lowerings.register()
 
 
 @dataclass
@@ -59,37 +62,35 @@ class DeprecatedExporter:
             }
             for stand_in, name in stand_ins.items()
         }
-        path = goal.scratch / "exported.onnx"
+        path, tags = goal.scratch / "exported.onnx", Tags(source.program)
         try:
             flat = flat_module(
-                source.program.module,
-                source.program.method,
-                source.arguments,
-                names,
-                example,
-                len(goal.outputs),
+                source.program, tags, source.arguments, names, example, len(goal.outputs)
             )
-            with torch.no_grad(), torch.jit.optimized_execution(False):
+            with torch.no_grad(), torch.jit.optimized_execution(False), _without_printing():
                 torch.onnx.export(
                     flat,
                     tuple(torch.from_numpy(goal.example[name].copy()) for name in names),
                     str(path),
                     dynamo=False,
+                    verbose=True,  # or the nodes lose their lines
                     opset_version=opset,
                     input_names=list(stand_ins),
                     dynamic_axes=free,
                 )
         except Exception as error:
             source.reset()
-            raise self._refusal(error) from error
+            raise self._refusal(error, tags) from error
         source.reset()  # the exporter rewrites the module's graphs in place
         model = ir.load(path)
+        tags.note_origins(model)
         for value in model.graph.inputs:
             value.name = stand_ins.get(str(value.name), value.name)
         return model
 
-    def _refusal(self, error: Exception) -> Refusal:
-        text = str(error)
+    def _refusal(self, error: Exception, tags: Tags) -> Refusal:
+        site = tags.site_in(_range_of_failed_node(error)) or tags.site_in(str(error))
+        text = tags.restored(str(error))
         if unsupported := _UNSUPPORTED.search(text):
             operator = unsupported[1] or unsupported[2]
             hints = ["Write that step with other operators, or move it out of the model.", _AS_PT2]
@@ -109,6 +110,24 @@ class DeprecatedExporter:
             f"PyTorch's TorchScript exporter failed: {reason}",
             _AS_PT2,
             "If the model's branches and loops do not depend on its input, trace it instead.",
-            location=locations.users_line(locations.frames(text)),
+            location=site.location() if site else None,
             detail=text,
         )
+
+
+def _range_of_failed_node(error: Exception) -> str:
+    """The exporter's messages seldom name the node, but its stack holds it."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    nodes = [f.f_locals["node"] for f in frames if f.f_code.co_name == "_run_symbolic_function"]
+    return str(nodes[-1].sourceRange()) if nodes else ""
+
+
+@contextmanager
+def _without_printing() -> Iterator[None]:
+    """A verbose export prints the whole graph, which the dumps have in a better form."""
+    printing = torch._C._jit_onnx_log
+    torch._C._jit_onnx_log = lambda *_: None
+    try:
+        yield
+    finally:
+        torch._C._jit_onnx_log = printing

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from modelkiln.export.tagging import Tags
 from modelkiln.sources.arguments import JitType, Slot, options
-from modelkiln.sources.script_program import Graph
+from modelkiln.sources.script_program import Graph, ScriptProgram
 
 Value = Any
 _KIND_OF = {list: "ListType", dict: "DictType", bool: "BoolType", int: "IntType"}
@@ -22,28 +23,27 @@ _SCALAR_TYPE = {bool: torch.bool, int: torch.int64, float: torch.float32}
 
 
 def flat_module(
-    module: Any,
-    method: str,
+    program: ScriptProgram,
+    tags: Tags,
     arguments: Sequence[Any],
     names: Sequence[str],
     example: Any,
     outputs: int,
 ) -> Any:
     """`example` is one result of the module, which shows how to take every result apart."""
-    wrapper: Any = torch.jit.script(_holder(module))
+    wrapper: Any = torch.jit.script(_holder(program.module))
     parameters = "".join(f", input_{index}: Tensor" for index in range(len(names)))
     wrapper.define(f"def forward(self{parameters}):\n  return ({'torch.empty(0), ' * outputs})\n")
     graph = wrapper._c._get_method("forward").graph
     owner, *tensors = graph.inputs()
-    schema = module._c._get_method(method).schema
+    schema = program.entry.schema
     with graph.insert_point_guard(graph.return_node()):
-        inner = _add(graph, "prim::GetAttr", [owner], module._c._type())
+        inner = _add(graph, "prim::GetAttr", [owner], program.module._c._type())
         inner.node().s_("name", "model")
         slots = dict(zip(names, tensors, strict=True))
         pairs = zip(arguments, schema.arguments[1:], strict=True)
         values = [_build(graph, tree, parameter.type, slots) for tree, parameter in pairs]
-        result = _add(graph, "prim::CallMethod", [inner, *values], schema.returns[0].type)
-        result.node().s_("name", method)
+        result = tags.insert_call(graph, [inner, *values])
         flat = list(_take_apart(graph, result, example))
         packed = _add(graph, "prim::TupleConstruct", flat, next(graph.outputs()).type())
     graph.return_node().replaceInput(0, packed)

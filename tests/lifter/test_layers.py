@@ -144,7 +144,6 @@ STATIC = {
     "head": lambda: [nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)],
     "gates": lambda: [nn.Hardswish(), nn.LeakyReLU(0.2), nn.ELU(), nn.Sigmoid()],
     "norms": lambda: [nn.InstanceNorm2d(4, affine=True), nn.ConstantPad2d(1, 0.5)],
-    "slopes": lambda: [nn.PReLU(4)],
     "moves": lambda: [nn.Upsample(scale_factor=2), nn.ChannelShuffle(2), nn.AvgPool2d(3)],
     "combined": lambda: [Combining()],
     "small shift": lambda: [WithNumbers(0.5, -1 / 6)],
@@ -155,7 +154,7 @@ STATIC = {
 @pytest.mark.parametrize("name", STATIC)
 def test_statically_quantized_layers(name):
     model = nn.Sequential(quantization.QuantStub(), *STATIC[name](), quantization.DeQuantStub())
-    per_tensor = name in ("transposed", "slopes")
+    per_tensor = name == "transposed"
     model.qconfig = (
         quantization.default_qconfig if per_tensor else quantization.get_default_qconfig()
     )

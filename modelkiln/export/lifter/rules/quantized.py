@@ -224,15 +224,13 @@ for _suffix, _relu in (("", False), ("_relu", True)):
         RULES[f"quantized::batch_norm{_n}d{_suffix}"] = partial(_batch_norm, _relu)
 for _name in ("hardswish", "sigmoid", "softmax", "layer_norm", "group_norm"):
     RULES[f"quantized::{_name}"] = partial(_through_floats, _name)
+# quantized::prelu has no rule: torch's kernel applies the slope to positive values too.
 RULES |= {
     "quantized::elu": lambda x, scale, zero_point, *options: _through_floats(
         "elu", x, *options, scale, zero_point
     ),
     "quantized::instance_norm": lambda x, weight, bias, *rest: _through_floats(
         "group_norm", x, x.shape[1], weight, bias, *rest
-    ),
-    "quantized::prelu": lambda x, weight, *result: _through_floats(
-        "prelu", x, dequantize(weight), *result
     ),
     "quantized::matmul": lambda a, b, *result: _through_floats("matmul", a, dequantize(b), *result),
     "quantized::leaky_relu": lambda x, slope, _, *result: _through_floats(

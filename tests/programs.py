@@ -1,8 +1,8 @@
 """Hypothesis strategies that write small TorchScript programs.
 
 The variables are fixed: matrices `a`, `b` and `c` of the input's shape, which may be one tensor; a
-view `v`; numbers; two lists; a dict; and an optional. Every value is a small whole number, so that
-torch and the graph take the same branches and must agree exactly.
+view `v`; numbers; three lists; a dict; and an optional. Every value is a small whole number, so
+that torch and the graph take the same branches and must agree exactly.
 """
 
 import hashlib
@@ -24,6 +24,7 @@ _HEAD = """def program(x: Tensor, y: Tensor):
     v = a[:1]
     i, j, f, t = n, 1, 0.5, 0
     items, sizes, table = [x * 2], [m], {'p': y * 2}
+    pairs = [(n, x * 3)]
     maybe: int | None = 1
 """
 _GRAMMAR = {
@@ -80,6 +81,13 @@ _GRAMMAR = {
         *["items = list(<M>.clone().expand(m, n, m).clone().unbind())", "items = items.copy()"],
         *["sizes = torch.jit.annotate(list[int], <M>[0].long().tolist())", "<I> = max(sizes)"],
         *["table['p'] = <MATRIX>", "maybe = <INT>", "maybe = None", "assert <IF> or n > 2"],
+        *["items = items[<K>:] + [x + 0]", "items = items[::-2]", "items.insert(<INT>, <MATRIX>)"],
+        *[
+            "sizes = [n] + sizes[<INT>:<K>:-1]",
+            "sizes.extend(sizes[:<INT>])",
+            "<I>, <M> = pairs[0]",
+        ],
+        *["pairs.append((<INT>, <MATRIX>))", "pairs.reverse()", "<I>, <M> = pairs[-1]"],
         *["if len(items) > 1: <M> = items.pop()", "if maybe is not None: <I> = maybe"],
     ],
     "LOOP": [

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from modelkiln import Spec, pipeline
 from modelkiln.contracts.report import STAGES
 from modelkiln.contracts.requests import Request
+from modelkiln.export.deprecated_exporter import DeprecatedExporter
+from modelkiln.export.lifter.route import Lifter
 from tests import making
 from tests.making import FREE_X, X
 
@@ -51,14 +53,38 @@ def test_the_onnx_file_is_valid_and_has_the_specs_dimensions(convert, linear):
     assert statuses(result.report)[4:] == ["skipped", "skipped"]
 
 
+@pytest.fixture
+def by_routes(corpus, monkeypatch, tmp_path):
+    """Converts a case in this process, with these routes in place of the usual ones."""
+    import build
+
+    def run(name, *routes):
+        build.save(corpus[name], tmp_path)
+        monkeypatch.setattr(pipeline, "routes_for", lambda source: [r(source) for r in routes])
+        spec = Spec.model_validate(corpus[name].spec() | {"target": "onnx"})
+        request = Request(model=tmp_path / f"{name}.pt", folder=tmp_path, spec=spec)
+        return pipeline.convert(request, lambda message: None), tmp_path
+
+    return run
+
+
 @pytest.mark.parametrize(
     "case", ["floor_divide_negatives", "heading_of_flow", "repad_with_value", "fill_through_view"]
 )
-def test_what_the_deprecated_exporter_gets_wrong_in_silence_is_caught(convert_case, case):
-    result = convert_case(case)
-    assert (result.code, result.report.failure.stage) == ("value-mismatch", "verify")
-    assert not result.report.artifacts
-    assert not list(result.out.iterdir())
+def test_what_the_deprecated_exporter_gets_wrong_in_silence_is_caught(by_routes, case):
+    report, folder = by_routes(case, DeprecatedExporter)
+    assert (report.failure.code, report.failure.stage) == ("value-mismatch", "verify")
+    assert not report.artifacts
+    assert not (folder / "model.onnx").exists()
+
+
+def test_the_report_says_why_each_route_lost_before_one_was_right(by_routes):
+    report, _ = by_routes("floor_divide_negatives", DeprecatedExporter, Lifter)
+    *lost, won = report.attempts
+    assert (report.status, won.route, won.lost) == ("succeeded", "lifter", None)
+    assert {(a.route, a.lost.split(":")[0]) for a in lost} == {
+        ("torch.onnx (TorchScript)", "value-mismatch")
+    }
 
 
 def test_an_operator_that_cannot_be_exported_is_named_with_its_line(convert_case):

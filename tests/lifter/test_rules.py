@@ -74,6 +74,8 @@ def test_special_functions(code):
     "x.cumprod(1), j.cumprod(0), i.cummax(1), x.logcumsumexp(1), (i > 0).cumsum(1)",
     "x.median(), i.median(1), x.kthvalue(1, 0), i.sort(stable=True, descending=True), x.topk(1)",
     "x.log().nanmedian(1)[0], x.log().nanmedian(), j.mode(1)[0], torch.quantile(x, 0.3, 1)",
+    "q = torch.tensor([0.0, 0.3, 1.0]); x.log().nanquantile(q, 1, True), x.log().quantile(q)",
+    "x.quantile(0.4, 0, interpolation='midpoint'), x.quantile(0.5, 1, interpolation='nearest')",
     "torch.unique(i, True, True, True), torch.unique_consecutive(j, True, True), torch.isin(i, j)",
 )
 def test_reductions_and_sorting(code):

@@ -29,7 +29,7 @@ from tests.lifting import Lifted
 pytestmark = pytest.mark.long
 
 SAMPLES = {torch.float32: 3, torch.int64: 1, torch.bool: 1}
-LEAST_CONVERTED = 0
+LEAST_CONVERTED = 520
 FAULTS = ("wrong", "invalid", "crashed")
 # What they return is whatever the memory held.
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_")
@@ -206,7 +206,6 @@ def sweep(op, samples=SAMPLES):
 
 
 def test_no_operator_gives_a_wrong_graph_and_most_convert():
-    pytest.importorskip("expecttest", reason="torch's samples need it. Run: make test-long")
     torch.set_num_threads(1)
     verdicts, faults = {False: defaultdict(set), True: defaultdict(set)}, []
     for op in operators():

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from modelkiln.export.lifter import heap, symbols
 from modelkiln.export.lifter.builder import Scope, Value, builder
 from modelkiln.export.lifter.errors import CannotLift, NeedsCase, Raised
@@ -49,14 +47,13 @@ def packed(forms: Iterable[Form], row: Iterable[Any]) -> list[Value]:
     return [value for form, frozen in zip(forms, row, strict=True) for value in form.pack(frozen)]
 
 
-def unpacked(forms: Iterable[Form], values: list[Value]) -> list[Any]:
-    """Makes new ONNX values in the current scope, and adds them to `values`."""
-
-    def new(dtype: torch.dtype) -> Value:
-        values.append(Value(builder().scope, dtype))
-        return values[-1]
-
-    return [form.unpack(new) for form in forms]
+def results_of(
+    op: str, inputs: Sequence[Value | None], forms: Iterable[Form], **bodies: Scope
+) -> list[Any]:
+    """Emits an If or a Loop, and unpacks what it gives. A Loop's body gives a condition first."""
+    dtypes = [value.dtype for value in next(iter(bodies.values())).outputs[op == "Loop" :]]
+    outputs = iter(builder().emit(op, inputs, dtypes, **bodies) if dtypes else ())
+    return [form.unpack(lambda _: next(outputs)) for form in forms]
 
 
 def branch(
@@ -86,11 +83,8 @@ def _merge(condition: Sym, sides: Sequence[Outcome], since: int) -> Sequence[Any
     for side, row in zip(sides, rows, strict=True):
         with builder().inside(side.scope):
             side.scope.outputs = packed(forms, row)
-    outputs: list[Value] = []
-    merged = unpacked(forms, outputs)
-    if outputs:
-        bodies = {"then_branch": sides[0].scope, "else_branch": sides[1].scope}
-        builder().append("If", [scalar(condition).value], outputs, bodies)
+    bodies = {"then_branch": sides[0].scope, "else_branch": sides[1].scope}
+    merged = results_of("If", [scalar(condition).value], forms, **bodies)
     count = len(sides[0].results)
     for cell, content in zip(cells, merged[count:], strict=True):
         cell.set(content)

@@ -6,6 +6,8 @@ trial passes over a loop's body, and shapes that nobody asks for.
 
 from __future__ import annotations
 
+import hashlib
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +19,7 @@ import torch
 from modelkiln.export.lifter.errors import CannotLift
 
 MAX_NODES = 500_000
-_COMPARED_BY_CONTENT_BYTES = 4096
+_COMPARED_BY_CONTENT_BYTES = 16 * 1024**2
 
 
 @dataclass(eq=False)
@@ -44,6 +46,8 @@ class Value:
     is_sequence: bool = False
     constant: torch.Tensor | None = None
     name: str | None = None
+    meaning: object = field(default_factory=object)
+    """Shared by values that are computed in the same way, whichever scopes they are in."""
 
 
 @dataclass(eq=False, slots=True)
@@ -66,6 +70,7 @@ class Builder:
         """The inputs' free dimensions, as symbols."""
         self.weight_names: dict[int, str] = {}
         self._constants: dict[Hashable, Value] = {}
+        self._meanings: defaultdict[Hashable, object] = defaultdict(object)
 
     @property
     def scope(self) -> Scope:
@@ -97,16 +102,36 @@ class Builder:
         dtypes: Sequence[torch.dtype],
         **attributes: Any,
     ) -> Sequence[Value]:
-        """The same operation on the same values is emitted once."""
-        plain = {k: tuple(v) if isinstance(v, list) else v for k, v in attributes.items()}
-        key = (op, *inputs, *dtypes, *plain.items())
+        """The same operation on the same values is emitted once, an If or a Loop too."""
+        given = (value and value.meaning for value in inputs)
+        key = (op, *given, *dtypes, *((k, self._as_key(v)) for k, v in attributes.items()))
         outputs: Sequence[Value] | None = self.find(key)
         if outputs is None:
-            outputs = self.scope.made[key] = [Value(self.scope, dtype) for dtype in dtypes]
-            self.append(op, inputs, outputs, attributes)
+            outputs = self.scope.made[key] = [
+                Value(self.scope, dtype, meaning=self._meanings[key, index])
+                for index, dtype in enumerate(dtypes)
+            ]
+            self._append(op, inputs, outputs, attributes)
         return outputs
 
-    def append(
+    def carried(self, dtype: torch.dtype, rank: int | None = None) -> Value:
+        """The next input of the loop body that is being made."""
+        inputs, outer = self.scope.inputs, self._loops(self.scopes[:-1])
+        inputs.append(Value(self.scope, dtype, rank))
+        inputs[-1].meaning = self._meanings["carried", outer, len(inputs), dtype]
+        return inputs[-1]
+
+    def _as_key(self, attribute: Any) -> Hashable:
+        if isinstance(attribute, Scope):
+            outer = self._loops(self.scopes) if attribute.inputs else None
+            return outer, *(value.meaning for value in attribute.outputs)
+        return tuple(attribute) if isinstance(attribute, list) else attribute
+
+    @staticmethod
+    def _loops(scopes: Sequence[Scope]) -> int:
+        return sum(bool(scope.inputs) for scope in scopes[1:])
+
+    def _append(
         self,
         op: str,
         inputs: Sequence[Value | None],
@@ -120,14 +145,24 @@ class Builder:
         self.scope.nodes.append(Node(op, inputs, outputs, attributes, self.site))
 
     def constant(self, tensor: torch.Tensor) -> Value:
-        key: Hashable = (tensor.data_ptr(), tensor.stride())
-        if tensor.nbytes <= _COMPARED_BY_CONTENT_BYTES:
-            key = repr(tensor.tolist())
-        key = (key, tensor.dtype, tensor.shape)
+        """One that is folded again, in a later case, must be the same value as before."""
+        place = (tensor.dtype, tensor.shape, tensor.data_ptr(), tensor.stride())
+        if found := self._constants.get(place):
+            return found
+        name = self.weight_names.get(tensor.data_ptr()) if tensor.numel() else None
+        by_content = tensor.nbytes <= _COMPARED_BY_CONTENT_BYTES and not name
+        key = (tensor.dtype, tensor.shape, _digest(tensor)) if by_content else place
         if key not in self._constants:
-            name = self.weight_names.get(tensor.data_ptr()) if tensor.numel() else None
-            self._constants[key] = Value(self.root, tensor.dtype, constant=tensor, name=name)
+            value = Value(self.root, tensor.dtype, constant=tensor, name=name)
+            self._constants[key] = self._constants[place] = value
         return self._constants[key]
+
+
+def _digest(tensor: torch.Tensor) -> Hashable:
+    if tensor.numel() <= 16:
+        return repr(tensor.tolist())
+    dense = tensor.resolve_neg().contiguous().view(-1).view(torch.uint8)
+    return hashlib.sha256(dense.numpy().data).digest()
 
 
 _current: ContextVar[Builder] = ContextVar("builder")

@@ -18,6 +18,10 @@ class NoRule(CannotLift):
     """The operator, or this use of it, has no lowering."""
 
 
+class Draws(CannotLift):
+    """The operator draws random numbers."""
+
+
 class NeedsCase(LiftError):
     """The graph's structure depends on a condition, so it must be made once for each outcome."""
 

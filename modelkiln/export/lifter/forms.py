@@ -22,6 +22,7 @@ from modelkiln.export.lifter.emitting import DTYPES
 from modelkiln.export.lifter.heap import (
     Cell,
     Dict,
+    Frozen,
     List,
     Maybe,
     Object,
@@ -29,19 +30,12 @@ from modelkiln.export.lifter.heap import (
     Uninitialized,
     Unusable,
 )
+from modelkiln.export.lifter.records import UNLIKE_ITEMS, Layout, RecordList, dissect
 from modelkiln.export.lifter.sequences import HeldList
 from modelkiln.export.lifter.symbols import Sym, is_number
 from modelkiln.export.lifter.tensor import Size, Tensor, item, scalar, wrap
 
 NewValue = Callable[[torch.dtype], Value]
-
-
-@dataclass(frozen=True, eq=False)
-class Frozen:
-    """A tensor, list, dict or new object, with what it held."""
-
-    original: Any
-    content: Any
 
 
 def freeze(value: Any, since: int) -> Any:
@@ -234,6 +228,37 @@ class Joiner:
         return self._parts(values, take_apart, put_together)
 
     def _dynamic_list(self, lists: Sequence[Any]) -> Form:
+        parts = [dissect(part) for found in lists if isinstance(found, tuple) for part in found]
+        layouts = {layout for layout, _, _ in parts}
+        layouts |= {found.layout for found in lists if isinstance(found, RecordList)}
+        if len(layouts) > 1 or any(not leaves for _, leaves, _ in parts):
+            return self._unusable(UNLIKE_ITEMS)
+        if layouts - {Layout()}:
+            return self._records(lists, layouts.pop(), [c for _, _, cells in parts for c in cells])
+        return self._sequence(lists)
+
+    def _records(self, lists: Sequence[Any], layout: Layout, containers: Sequence[Cell]) -> Form:
+        def columns_of(found: Any) -> Sequence[Any]:
+            if isinstance(found, RecordList):
+                return found.columns
+            return list(zip(*(dissect(part)[1] for part in found), strict=True))
+
+        count = max(len(columns_of(found)) for found in lists)
+
+        def take_apart(found: Any) -> Sequence[Any]:
+            return columns_of(found) or [()] * count
+
+        def put_together(columns: tuple[Any, ...]) -> RecordList:
+            memory = Cell(None)
+            for cell in (*containers, *(f.memory for f in lists if isinstance(f, RecordList))):
+                memory.may_be(cell)
+            return RecordList.of_columns(layout, columns, memory)
+
+        forms = tuple(map(self._sequence, zip(*map(take_apart, lists), strict=True)))
+        lost = next((form for form in forms if isinstance(form, Lost)), None)
+        return lost or Group(forms, take_apart, put_together)
+
+    def _sequence(self, lists: Sequence[Any]) -> Form:
         kinds: list[tuple[torch.dtype, tuple[Any, ...], bool]] = []
         for found in lists:
             if isinstance(found, DynamicList):
@@ -245,7 +270,9 @@ class Joiner:
                 elif isinstance(part, Tensor):
                     kinds.append((part.dtype, part.shape, False))
                 else:
-                    return self._unusable("a list of varying length holds more than plain tensors")
+                    return self._unusable(
+                        "a list of varying length holds more than tensors and numbers"
+                    )
         if len({(dtype, len(shape)) for dtype, shape, _ in kinds}) > 1:
             return self._unusable(
                 "a list of varying length holds items of different ranks or types"

@@ -139,6 +139,14 @@ class Maybe:
     value: Any
 
 
+@dataclass(frozen=True, eq=False)
+class Frozen:
+    """A tensor, list, dict or new object, with what it held."""
+
+    original: Any
+    content: Any
+
+
 class Uninitialized:
     """TorchScript's filler for a variable that its path never reads."""
 

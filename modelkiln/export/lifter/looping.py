@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from modelkiln.export.lifter import branching, heap, symbols
-from modelkiln.export.lifter.branching import Outcome, forms_of, packed, unpacked
-from modelkiln.export.lifter.builder import Value, builder
+from modelkiln.export.lifter.branching import Outcome, forms_of, packed, results_of
+from modelkiln.export.lifter.builder import builder
 from modelkiln.export.lifter.errors import CannotLift, NeedsCase, NoRule, Raised
 from modelkiln.export.lifter.forms import Form, Joiner, NumberForm, freeze
 from modelkiln.export.lifter.heap import Cell
@@ -103,10 +103,7 @@ def _as_loop(
     endless = not isinstance(trips, Sym) and trips > _ENDLESS
     count = None if endless else scalar(symbols.maximum(trips - first, 0)).value
     inputs = [count, scalar(going).value, *packed(forms, rows[0])]
-    outputs: list[Value] = []
-    results = unpacked(forms, outputs)
-    if outputs:
-        builder().append("Loop", inputs, outputs, {"body": last.scope})
+    results = results_of("Loop", inputs, forms, body=last.scope)
     for cell, content in zip(before, results[len(start) :], strict=True):
         cell.set(content)
     return results[: len(start)]
@@ -116,12 +113,12 @@ def _one_pass(
     forms: Sequence[Form], cells: Sequence[Cell], since: int, first: int, trips: Number, body: Body
 ) -> Outcome:
     scope = builder().new_scope()
-    scope.inputs = [Value(scope, torch.int64, 0), Value(scope, torch.bool, 0)]
     most = symbols.extremes(trips)[1]
     bounds = (0, math.inf if most > _ENDLESS else most - first - 1)
     with builder().inside(scope):
-        turn = symbols.make("item", int, scope.inputs[0], bounds=bounds) + first
-        values = unpacked(forms, scope.inputs)
+        turn = symbols.make("item", int, builder().carried(torch.int64, 0), bounds=bounds) + first
+        builder().carried(torch.bool, 0)
+        values = [form.unpack(builder().carried) for form in forms]
     count = len(values) - len(cells)
 
     def block() -> Sequence[Any]:

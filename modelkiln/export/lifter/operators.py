@@ -17,7 +17,7 @@ from modelkiln.export.lifter.composites import (
     Quantized,
     from_torch,
 )
-from modelkiln.export.lifter.errors import CannotLift, NoRule, Raised
+from modelkiln.export.lifter.errors import Draws, NoRule, Raised
 from modelkiln.export.lifter.rules import RULES, complex_numbers, quantized
 from modelkiln.export.lifter.symbols import Sym, static
 from modelkiln.export.lifter.tensor import Tensor
@@ -116,7 +116,7 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 def apply(operator: Operator, arguments: Sequence[Any]) -> Any:
     """The operator's result. For one that writes in place, what it would write."""
     if operator.is_random:
-        raise CannotLift("it draws random numbers")
+        raise Draws("it draws random numbers")
     found = list(leaves(list(arguments)))
     if not any(map(_varies, found)) and not operator.name.startswith("quantized::"):
         with suppress(NoRule):

@@ -15,7 +15,7 @@ from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
 from modelkiln.export.lifter import aliasing, branching, composites, finishing, symbols
 from modelkiln.export.lifter.builder import Value, builder, building
-from modelkiln.export.lifter.errors import CannotLift, LiftError, NoRule, Raised
+from modelkiln.export.lifter.errors import CannotLift, Draws, LiftError, NoRule, Raised
 from modelkiln.export.lifter.heap import Cell, Dict, List, Maybe, Object, Ref, Unusable
 from modelkiln.export.lifter.interpreter import Frame, Interpreter
 from modelkiln.export.lifter.objects import Importer
@@ -24,6 +24,7 @@ from modelkiln.export.lifter.tensor import Tensor, item, scalar, wrap
 from modelkiln.export.route import Goal
 from modelkiln.sources import arguments
 from modelkiln.sources.torchscript import TorchScriptSource
+from modelkiln.verify.repeatable import random_output
 
 _PYTHON_FRAMES = 20_000  # the interpreter recurses for each call, branch and case
 
@@ -123,6 +124,8 @@ def _output(result: Tensor | Unusable) -> Tensor:
 def _refusal(error: LiftError) -> Refusal:
     site = error.site
     operator, location = (site.node.kind(), site.location()) if site else (None, None)
+    if isinstance(error, Draws):
+        return random_output((str(operator), location))
     if isinstance(error, NoRule):
         return Refusal(
             Code.UNSUPPORTED_OPERATOR,

@@ -56,6 +56,9 @@ class HeldList(DynamicList):
     def removing(self, index: Number) -> HeldList:
         return self._keeping(self.whole().without(index))
 
+    def known_to_have(self, length: Number) -> HeldList:
+        return replace(self, length=length)
+
     def vector(self) -> Tensor:
         """A list of numbers as a tensor. ONNX cannot join an empty sequence, hence the filler."""
         filler = arrays.full([], 0, self.value.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from modelkiln.export.lifter import arrays, branching, symbols
+from modelkiln.export.lifter import arrays, branching, looping, symbols
 from modelkiln.export.lifter.errors import NeedsCase, Raised
 from modelkiln.export.lifter.heap import List, Ref
 from modelkiln.export.lifter.python.numbers import NUMBERS
@@ -83,9 +83,27 @@ def _append(target: List, value: Any) -> List:
 
 
 def _extend(target: List, other: List) -> List:
+    if _varies(other):
+        return _append_each(target, _copy(other), 0, length(other), 1)
     if isinstance(target.read(), HeldList):
         return reduce(_append, items(other), target)
     target.write(items(target) + items(other))
+    return target
+
+
+def _varies(target: List) -> bool:
+    return isinstance(symbols.simplest(length(target)), Sym)
+
+
+def _append_each(target: List, source: List, start: Number, count: Number, step: int) -> List:
+    def turn(number: Number, _: Any) -> list[Any]:
+        _append(target, get(source, start + number * step))
+        return [True]
+
+    total = length(target) + count
+    looping.loop(count, True, [], turn)
+    if isinstance(content := target.read(), HeldList):
+        target.set(content.known_to_have(total))
     return target
 
 
@@ -98,15 +116,17 @@ def _pop(target: List, index: Number = -1) -> Any:
     return found
 
 
-def _edit(method: str) -> Callable[..., None]:
-    """As Python's own method of that name. Comparing symbols asks for cases where it must."""
+def _insert(target: List, index: Number, value: Any) -> None:
+    if isinstance(content := target.read(), HeldList):
+        target.write(content.adding(value, _bound(index, content.length, 0)))
+    else:
+        target.write((*content[: static(index)], value, *content[static(index) :]))
 
-    def apply(target: List, *arguments: Any) -> None:
-        edited = list(items(target))
-        getattr(edited, method)(*arguments)
-        target.write(tuple(edited))
 
-    return apply
+def _bound(index: Number, count: Number, least: int) -> Number:
+    """Where a slice's end falls. `least` is -1 for one that runs backwards."""
+    place = symbols.select(index < 0, index + count, index)
+    return symbols.minimum(symbols.maximum(place, least), count + least)
 
 
 def _sort(target: List, reverse: bool = False) -> None:
@@ -132,7 +152,16 @@ def _index(target: List, value: Any) -> int:
 
 
 def _slice(target: List, start: Number, end: Number, step: Number = 1) -> List:
-    return List(items(target)[start:end:step])
+    if not _varies(target):
+        return List(items(target)[start:end:step])
+    size, step = length(target), static(step)
+    least = -(step < 0)
+    first, last = (0, size) if step > 0 else (size - 1, -1)
+    first = first if start is None else _bound(start, size, least)
+    last = last if end is None else _bound(end, size, least)
+    span = last - first if step > 0 else first - last
+    count = symbols.maximum(symbols.ceil_divide(span, abs(step)), 0)
+    return _append_each(List(()), target, first, count, step)
 
 
 def _repeat(a: Any, b: Any) -> List:
@@ -175,7 +204,9 @@ LISTS: dict[str, Callable[..., Any]] = {
     "pop": _pop,
     "Delete": _pop,
     "remove": lambda target, value: _pop(target, _index(target, value)),
-    **{method: _edit(method) for method in ("insert", "reverse", "clear")},
+    "insert": _insert,
+    "reverse": lambda target: target.write(_slice(target, None, None, -1).read()),
+    "clear": lambda target: target.write(()),
     "sort": _sort,
     "sorted": lambda target: List(tuple(sorted(items(target)))),
     "slice": _slice,

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.builder import Value, builder
+from modelkiln.export.lifter.builder import builder
 from modelkiln.export.lifter.rules.linear_algebra import linear
 from modelkiln.export.lifter.rules.registry import RULES
-from modelkiln.export.lifter.tensor import Size, Tensor, scalar, where, wrap
+from modelkiln.export.lifter.tensor import Size, Tensor, emit_many, scalar, where, wrap
 
 KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 State = Sequence[Tensor]
@@ -98,18 +98,14 @@ def _loop(
     count: Size, start: State, turn: Callable[[Tensor, State], State]
 ) -> tuple[Tensor, State]:
     """The first part of the state after each turn, stacked, and the whole of it after the last."""
-    body = builder().new_scope()
-    number, going = Value(body, torch.int64, 0), Value(body, torch.bool, 0)
-    carried = [wrap(Value(body, part.dtype), part.shape) for part in start]
-    body.inputs = [number, going, *(part.value for part in carried)]
-    with builder().inside(body):
-        new = turn(wrap(number, []), carried)
+    with builder().inside(builder().new_scope()) as body:
+        number, going = builder().carried(torch.int64, 0), builder().carried(torch.bool, 0)
+        new = turn(wrap(number, []), [wrap(builder().carried(x.dtype), x.shape) for x in start])
         body.outputs = [going, *(part.value for part in new), new[0].value]
-    ends = [wrap(Value(builder().scope, part.dtype), part.shape) for part in start]
-    stacked = wrap(Value(builder().scope, start[0].dtype), [count, *start[0].shape])
-    inputs = [x.value for x in (scalar(count), scalar(True), *start)]
-    builder().append("Loop", inputs, [x.value for x in (*ends, stacked)], {"body": body})
-    return stacked, ends
+    dtypes = [part.dtype for part in (*start, start[0])]
+    *ends, stacked = emit_many("Loop", [scalar(count), scalar(True), *start], dtypes, body=body)
+    state = [wrap(end, part.shape) for end, part in zip(ends, start, strict=True)]
+    return wrap(stacked, [count, *start[0].shape]), state
 
 
 def _cell(kind: str, x: Tensor, state: Tensor | State, *weights: Any) -> Any:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.errors import NoRule
+from modelkiln.export.lifter.errors import CannotLift
 from modelkiln.export.lifter.rules.convolution import window_count
 from modelkiln.export.lifter.rules.reductions import position
 from modelkiln.export.lifter.rules.registry import RULES, each_axis, floats, rule
@@ -58,7 +58,7 @@ def _geometry(
     axes = []
     for size, width, step, pad, gap in zip(x.shape[-count:], *options, strict=True):
         if pad != 0 and gap != 1 and not known(size >= gap):
-            raise NoRule("a dilated window may hold nothing but padding")
+            raise CannotLift("a dilated window may hold nothing but padding")
         number = window_count(size, width, step, 2 * pad + (step - 1 if ceil else 0), gap)
         if ceil:  # a last window may not start in the padding
             number = symbols.minimum(number, (size + pad - 1) // step + 1)

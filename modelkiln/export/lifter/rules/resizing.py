@@ -134,7 +134,8 @@ def _antialiased(
         weights = kernel(
             abs(arrays.arange(old, torch.float32) + 0.5 - centres) / arrays.clamp(step, 1.0)
         )
-        x = arrays.mix(x, index, weights / arrays.total(weights, 1, True))
+        total = arrays.total(weights, 1, True)
+        x = arrays.mix(x, index, weights / where(total.equals(0), 1.0, total))
     return x
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +17,10 @@ from modelkiln.export.lifter.rules.reductions import position
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import Number
 from modelkiln.export.lifter.tensor import (
+    Operand,
     Size,
     Tensor,
+    as_tensor,
     binary,
     emit_many,
     ints,
@@ -80,6 +83,36 @@ def nanmedian_along(x: Tensor, dim: Number, keepdim: Number = False) -> Pair:
 
 RULES["median"] = lambda x: median_along(arrays.flat(x), 0)[0]
 RULES["nanmedian"] = lambda x: nanmedian_along(arrays.flat(x), 0)[0]
+
+
+def _quantile(
+    skips_nan: bool,
+    x: Tensor,
+    q: Operand,
+    dim: Number = None,
+    keepdim: Number = False,
+    interpolation: str = "linear",
+) -> Tensor:
+    q, axes = as_tensor(q, x.dtype), arrays.axes_of(x, dim)
+    rows = arrays.flat(x) if dim is None or not x.rank else arrays.move(x, dim, -1)
+    count = arrays.total(~isnan(rows), -1, True)
+    ordered, _ = sort(where(isnan(rows), math.inf, rows))
+    places = arrays.flat(q) * arrays.clamp(count - 1, 0)
+    if rounding := {"lower": "Floor", "higher": "Ceil", "nearest": "Round"}.get(interpolation):
+        result = arrays.gather(ordered, -1, places.apply(rounding))
+    else:
+        below, above = (arrays.gather(ordered, -1, places.apply(op)) for op in ("Floor", "Ceil"))
+        weight = (
+            places - places.apply("Floor") if interpolation == "linear" else scalar(0.5, x.dtype)
+        )
+        gap = above - below
+        result = where(weight < 0.5, below + weight * gap, above - gap * (1 - weight))
+    result = where(count < (1 if skips_nan else rows.shape[-1]), math.nan, result)
+    shape = [1 if a in axes else size for a, size in enumerate(x.shape) if keepdim or a not in axes]
+    return arrays.reshape(arrays.move(result, -1, 0), [*q.shape, *shape])
+
+
+RULES |= {"quantile": partial(_quantile, False), "nanquantile": partial(_quantile, True)}
 
 
 def _picked(x: Tensor, dim: Number, places: Tensor, keepdim: Number) -> Pair:

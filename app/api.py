@@ -20,6 +20,7 @@ from app.jobs import endpoints as jobs
 from app.jobs import outputs
 from app.keys.callers import authenticate
 from app.openapi import add_problem_schema
+from app.reports import endpoints as reports
 from app.tables import Project
 from app.uploads import endpoints as uploads
 
@@ -69,7 +70,7 @@ def create_app(backend: Backend, admin_key: str) -> FastAPI:
     )
     app.state.backend, app.state.admin_key = backend, admin_key
     app.include_router(health)
-    for router in (jobs.router, outputs.router, uploads.router):
+    for router in (jobs.router, outputs.router, uploads.router, reports.router):
         app.include_router(
             router,
             prefix="/v1",

@@ -21,7 +21,7 @@ from modelkiln.sandbox.supervision import CutShort, Supervision
 
 __all__ = ["ARTIFACT_NAMES", "Converter", "Limits", "check_destination"]
 
-ARTIFACT_NAMES = ("model.onnx", "model.onnx.data", "model.engine", "state.npz")
+ARTIFACT_NAMES = ("model.onnx", "model.onnx.data", "model.engine", "state.npz", "reproducer.zip")
 
 
 class Converter:

@@ -6,7 +6,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from app.cli.arguments import WrongCall, parser
+from app.cli.arguments import parser
+from app.cli.errors import WrongCall
 
 WRONG_CALL = 2
 INTERRUPTED = 130

@@ -6,13 +6,9 @@ import argparse
 import re
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-_INPUT = re.compile(r"(?P<name>.+?):(?P<shape>\d+(?:x\d+)*|scalar)(?::(?P<dtype>[a-z]\w*))?")
-
-
-class WrongCall(Exception):
-    """A fault in the call itself, found before any work."""
+from app.cli import spec_flags
+from app.cli.errors import WrongCall
 
 
 def parser() -> argparse.ArgumentParser:
@@ -42,16 +38,8 @@ def parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 converted, 1 failed with a report, 2 wrong call.",
     )
     convert.add_argument("model", type=Path, help="a TorchScript, .pt2 or ONNX file")
-    convert.add_argument(
-        "--input",
-        action="append",
-        type=_input,
-        metavar="NAME:SHAPE[:DTYPE]",
-        help="as in x:1x3x224x224:float32; once for each input, in order",
-    )
-    convert.add_argument("--spec", type=Path, metavar="FILE", help="a spec, as JSON")
+    spec_flags.add_to(convert)
     convert.add_argument("--samples", type=Path, metavar="FILE", help="real inputs, as .npz")
-    convert.add_argument("--target", help="tensorrt or onnx; replaces the spec's")
     convert.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
     convert.add_argument("--json", action="store_true", help="print the report, and only that")
 
@@ -80,16 +68,6 @@ def check_model(file: Path) -> None:
     if file.exists() and not file.is_file():
         raise WrongCall(f"cannot read {file}: it is not a regular file")
     check_readable(file)
-
-
-def _input(text: str) -> dict[str, Any]:
-    if not (match := _INPUT.fullmatch(text)):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not NAME:SHAPE[:DTYPE], as in x:1x3x224x224:float32. "
-            "For a free axis, give min_shape and max_shape with --spec."
-        )
-    shape = [] if match["shape"] == "scalar" else [int(n) for n in match["shape"].split("x")]
-    return {"name": match["name"], "shape": shape, "dtype": match["dtype"]}
 
 
 def _pool(name: str) -> str:

@@ -7,12 +7,13 @@ from argparse import Namespace
 from pathlib import Path
 
 from app import settings
-from app.cli.arguments import WrongCall, check_model, check_readable
+from app.cli.arguments import check_model, check_readable
+from app.cli.errors import WrongCall
 from app.cli.progress import progress_for
+from app.cli.spec_flags import spec_from
 from app.cli.summary import summary
-from modelkiln import Converter, Spec
+from modelkiln import Converter
 from modelkiln.contracts.events import Dumped, Event, Logged
-from modelkiln.contracts.parsing import read_fields, validate_spec
 from modelkiln.contracts.report import STAGES
 from modelkiln.converter import check_destination
 
@@ -21,7 +22,7 @@ def run(options: Namespace) -> int:
     check_model(options.model)
     for file in filter(None, (options.spec, options.samples)):
         check_readable(file)
-    spec, out = _spec(options), options.out
+    spec, out = spec_from(options), options.out
     limits = settings.load(settings.JobLimits).limits
     _prepare(out, options.model)
     with progress_for(quiet=options.json) as show, Converter(limits) as converter:
@@ -37,14 +38,6 @@ def run(options: Namespace) -> int:
     (out / "report.json").write_text(text, encoding="utf-8")
     sys.stdout.write(text if options.json else summary(report, out))
     return 0 if report.status == "succeeded" else 1
-
-
-def _spec(options: Namespace) -> Spec:
-    fields = read_fields(options.spec.read_bytes()) if options.spec else {}
-    if options.input and fields.get("inputs") is not None:
-        raise WrongCall(f"{options.spec} has inputs too; give them there or with --input")
-    flags = {"inputs": options.input, "target": options.target}
-    return validate_spec(fields | {name: value for name, value in flags.items() if value})
 
 
 def _prepare(out: Path, model: Path) -> None:

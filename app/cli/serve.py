@@ -18,7 +18,7 @@ from app import logs, settings
 from app.api import create_app
 from app.backend import Backend
 from app.cli import worker
-from app.cli.arguments import WrongCall
+from app.cli.errors import WrongCall
 from app.keys.admin import admin_key, key_file
 from app.settings import Settings
 from app.tables import DEFAULT_POOL

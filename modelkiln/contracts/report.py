@@ -11,6 +11,7 @@ from modelkiln.contracts.spec import Input
 StageName = Literal["inspect", "export", "optimize", "verify", "build", "validate"]
 StageStatus = Literal["succeeded", "failed", "skipped"]
 ModelKind = Literal["torchscript", "onnx", "pt2"]
+LimitOf = Literal["every-tensorrt", "installed-tensorrt", "unknown"]
 
 STAGES: tuple[StageName, ...] = get_args(StageName)
 NOT_REACHED = "The job ended before this stage."
@@ -20,16 +21,35 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class Call(Frozen):
+    """One line of a chain of calls."""
+
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    library: bool = Field(False, description="Whether it is inside torch or torchvision.")
+
+
 class Location(Frozen):
-    """A place in the user's own code."""
+    """A place in the user's own code; in an ONNX upload, a node."""
 
     file: str | None = None
     line: int | None = None
     module: str | None = Field(None, description="The path of the submodule, such as head.filter.")
     source: str | None = Field(None, description="The line's text. A trace does not keep it.")
+    span: tuple[int, int] | None = Field(None, description="The slice of `source` that is meant.")
+    archived: bool = Field(
+        False, description="True if the original is lost, and this is the code in the archive."
+    )
+    node: str | None = Field(None, description="The name of the ONNX node.")
+    calls: list[Call] = Field(
+        [], description="From the model's method, through this line, down to the library's."
+    )
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}" if self.file else self.module or ""
+        if self.file:
+            return f"{self.file}:{self.line}"
+        return self.module or (f"node {self.node}" if self.node else "")
 
 
 class Finding(Frozen):
@@ -38,6 +58,17 @@ class Finding(Frozen):
     code: str
     summary: str
     location: Location = Location()
+
+
+class Divergence(Frozen):
+    """Where a converted model first parts from the model."""
+
+    shapes: dict[str, list[int]] = Field(description="Of the inputs on which it does.")
+    output: str | None = Field(None, description="The output that showed it.")
+    max_error: float | None = Field(None, description="Its largest finite absolute difference.")
+    node: str | None = Field(None, description="The first ONNX node whose result differs.")
+    op: str | None = None
+    difference: str | None = Field(None, description="How that node's result differs.")
 
 
 class Failure(Frozen):
@@ -50,6 +81,38 @@ class Failure(Frozen):
     op: str | None = None
     location: Location | None = None
     detail: str | None = Field(None, description="The original error text, shortened.")
+    divergence: Divergence | None = None
+    reproducer: str | None = Field(None, description="The name of that artifact.")
+
+    def as_blocker(self, limit_of: LimitOf | None = None) -> Blocker:
+        shared = self.model_dump(include={"code", "stage", "cause", "hints", "op"})
+        locations = [self.location] if self.location else []
+        return Blocker(**shared, locations=locations, limit_of=limit_of)
+
+
+class Blocker(Frozen):
+    """One cause that stops the conversion, and every place that has it."""
+
+    code: str
+    stage: StageName
+    cause: str
+    hints: list[str]
+    op: str | None = None
+    locations: list[Location] = []
+    limit_of: LimitOf | None = Field(
+        None,
+        description="Whether another TensorRT could take it. Null if the fault is not in the "
+        "model's graph, but in the file, the spec or the machine.",
+    )
+
+
+class Reproducer(Frozen):
+    """What reproducer.zip holds."""
+
+    nodes: int
+    real_weights: bool = Field(description="Whether any of the model's own weights remain.")
+    real_inputs: bool = Field(False, description="Whether its inputs come from your samples.")
+    exhaustive: bool = Field(description="False if the search for a smaller graph ran out of time.")
 
 
 class Stage(Frozen):
@@ -207,6 +270,8 @@ class Report(Frozen):
     repairs: list[Finding] = []
     warnings: list[Finding] = []
     failure: Failure | None = None
+    blockers: list[Blocker] = Field([], description="Every cause found. `failure` is the first.")
+    reproducer: Reproducer | None = None
     versions: dict[str, str] = {}
 
     def stage(self, name: StageName) -> Stage:
@@ -218,10 +283,12 @@ class Report(Frozen):
 
     def failed(self, failure: Failure) -> Report:
         report = self.with_stage(failure.stage, status="failed", reason=None)
-        return report.model_copy(update={"status": "failed", "failure": failure})
+        blockers = self.blockers or [failure.as_blocker()]
+        changes = {"status": "failed", "failure": failure, "blockers": blockers}
+        return report.model_copy(update=changes)
 
     def cancelled(self, during: StageName | None = None) -> Report:
-        report = self.model_copy(update={"status": "cancelled", "failure": None})
+        report = self.model_copy(update={"status": "cancelled", "failure": None, "blockers": []})
         if during is None:
             return report
         return report.with_stage(during, status="skipped", reason="Cancelled while it ran.")

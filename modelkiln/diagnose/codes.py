@@ -1,10 +1,15 @@
-"""The stable codes of failures and warnings. docs/report.md says what each one means."""
+"""The stable codes of failures and warnings. Each has a page in `catalogue/`."""
 
 from enum import StrEnum
 
 
 class Code(StrEnum):
     UNRECOGNISED_FILE = "unrecognised-file"
+    DAMAGED_FILE = "damaged-file"
+    NOT_DOWNLOADED = "not-downloaded"
+    WEIGHTS_ONLY = "weights-only"
+    PICKLED_MODULE = "pickled-module"
+    FOREIGN_MODEL = "foreign-model"
     UNSUPPORTED_ARCHIVE = "unsupported-archive"
     LOAD_FAILED = "load-failed"
     OPSET_TOO_OLD = "opset-too-old"
@@ -13,6 +18,7 @@ class Code(StrEnum):
     SPEC_MISMATCH = "spec-mismatch"
     BAD_SAMPLES = "bad-samples"
     MODEL_REJECTS_INPUT = "model-rejects-input"
+    FROZEN_TRACE = "frozen-trace"
     UNSUPPORTED_OUTPUT = "unsupported-output"
     OUTPUT_STRUCTURE_VARIES = "output-structure-varies"
     RANDOM_OUTPUT = "random-output"
@@ -47,6 +53,7 @@ class Caution(StrEnum):
     FREE_AXIS_FIXED = "free-axis-fixed"
     INPUT_ORDER = "input-order"
     INPUTS_REJECTED = "inputs-rejected"
+    TRACE_MAY_BE_FROZEN = "trace-may-be-frozen"
     WEAK_CHECK = "weak-check"
     BRANCH_NOT_TESTED = "branch-not-tested"
     NEAR_TIES = "near-ties"

@@ -39,6 +39,7 @@ def _as_tensor(graph: Any, items: Any) -> Any:
 
 
 def register() -> None:
-    lowerings = {"cpu": lambda _graph, tensor: tensor, "__contains_": _contains, "eq": _equal}
+    lowerings: dict[str, Any] = {"__contains_": _contains, "eq": _equal}
+    lowerings["cpu"] = lambda _graph, tensor: tensor
     for name, lowering in lowerings.items():
         torch.onnx.register_custom_op_symbolic(f"aten::{name}", lowering, OLDEST_OPSET)

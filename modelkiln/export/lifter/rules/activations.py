@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.errors import CannotLift
+from modelkiln.export.lifter.errors import Draws
 from modelkiln.export.lifter.rules.arithmetic import clamp, expm1
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import Number, static, to_int
@@ -85,7 +85,7 @@ def _over_axis(op: str, x: Tensor, dim: Number) -> Tensor:
 @rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 def dropout(x: Any, probability: Number, train: Number) -> Any:
     if train and probability:
-        raise CannotLift("it draws random numbers")
+        raise Draws("it draws random numbers")
     return x
 
 

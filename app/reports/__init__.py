@@ -1,0 +1,1 @@
+"""Reports as documents, and the pages of their codes."""

@@ -42,8 +42,8 @@ class Location(Frozen):
         False, description="True if the original is lost, and this is the code in the archive."
     )
     node: str | None = Field(None, description="The name of the ONNX node.")
-    calls: list[Call] = Field(
-        [], description="From the model's method, through this line, down to the library's."
+    calls: tuple[Call, ...] = Field(
+        (), description="From the model's method, through this line, down to the library's."
     )
 
     def __str__(self) -> str:

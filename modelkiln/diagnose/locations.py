@@ -3,19 +3,36 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
 
-from modelkiln.contracts.report import Location
+from modelkiln.contracts.report import Call, Location
 
-_SCRIPT_FRAME = re.compile(r'^ *File "(?P<file>[^"\n]+)", line (?P<line>\d+)', re.MULTILINE)
-_TRACE_FRAME = re.compile(r"^(?P<file>[^\n]+)\((?P<line>\d+)\): [\w<>]+$", re.MULTILINE)
-_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+_SCRIPT_FRAME = re.compile(r'^(?:Serialized)? *File "([^"\n]+)", line (\d+)', re.MULTILINE)
+_TRACE_FRAME = re.compile(r"^([^\n]+)\((\d+)\): [\w<>]+$", re.MULTILINE)
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]|code/__torch__/")
 _LIBRARY = re.compile(r"torch(?:vision|audio)?[/\\]")
 _LIBRARY_CHECKOUT = re.compile(
     r"[/\\](?:torch[/\\](?:nn|jit|ao|functional|_)|torchvision[/\\](?:ops|models|transforms))"
 )
+_TRACER = re.compile(r"(?m)^.*torch[/\\]jit[/\\](?:_trace|__init__)\.py\(")
+_PLUMBING = re.compile(r"torch[/\\](?:nn[/\\]modules[/\\]module|_jit_internal|_ops)\.py$")
+_MOST_CHARACTERS = 500
 
 
+class Frame(NamedTuple):
+    file: str
+    line: int
+    source: str | None = None
+    span: tuple[int, int] | None = None
+
+    @property
+    def archived(self) -> bool:
+        return self.file.startswith("code/")
+
+
+@cache
 def is_library(file: str) -> bool:
     if installed := _INSTALLED.match(file):
         return bool(_LIBRARY.match(file, installed.end()))
@@ -26,34 +43,63 @@ def is_traced(source_range: str) -> bool:
     return bool(_TRACE_FRAME.match(source_range))
 
 
-def frames(text: str) -> list[Location]:
-    """The original frames in a node's source range or an interpreter error, innermost first."""
-    if "Traceback of TorchScript" in text:
-        text = text.partition("original code (most recent call last):\n")[2]
-    text = text.partition('Serialized   File "')[0]
-    found = [
-        Location(file=frame["file"], line=int(frame["line"]))
-        for frame in _TRACE_FRAME.finditer(text)
-    ]
-    scripted = list(_SCRIPT_FRAME.finditer(text))
-    ends = [frame.start() for frame in scripted[1:]] + [len(text)]
-    for frame, end in reversed(list(zip(scripted, ends, strict=False))):
-        source = _marked_line(text[frame.end() : end])
-        found.append(Location(file=frame["file"], line=int(frame["line"]), source=source))
-    return found
+def frames(text: str) -> list[Frame]:
+    """Those of a node's source range, an interpreter error or a Python stack, innermost first.
+
+    They are the original ones, or with no debug records those of the code in the archive.
+    """
+    text = text.rpartition("(most recent call last):\n")[2].partition('Serialized   File "')[0]
+    if is_traced(text):
+        inside = text[: tracer.start()] if (tracer := _TRACER.search(text)) else text
+        found = [Frame(file, int(line)) for file, line in _TRACE_FRAME.findall(inside)]
+    else:
+        found = _with_text(text)
+    return [frame for frame in found if not _PLUMBING.search(frame.file)]
 
 
-def users_line(candidates: Iterable[Location], module: str | None = None) -> Location | None:
-    """The first of the frames that is not inside torch or torchvision."""
-    for frame in candidates:
-        if frame.file and not frame.file.startswith("code/") and not is_library(frame.file):
-            return frame.model_copy(update={"module": module or None})
-    return None
+def archived_frames(text: str) -> list[Frame]:
+    """The places in the archive's own code, which tell apart the nodes of one original line."""
+    return [frame for frame in _with_text(text) if frame.archived]
 
 
-def _marked_line(excerpt: str) -> str | None:
-    lines = excerpt.splitlines()
-    for above, line in zip(lines, lines[1:], strict=False):  # noqa: RUF007
-        if line.lstrip().startswith("~"):
-            return above.strip()
-    return None
+def _with_text(text: str) -> list[Frame]:
+    _, *parts = _SCRIPT_FRAME.split(text)
+    triples = zip(parts[::3], parts[1::3], parts[2::3], strict=True)
+    return [Frame(file, int(line), *_marked(excerpt)) for file, line, excerpt in triples][::-1]
+
+
+def _marked(excerpt: str) -> tuple[str | None, tuple[int, int] | None]:
+    """Python's own stacks, as a .pt2 keeps them, have one line and no mark."""
+    lines = excerpt.splitlines()[1:]
+    for above, mark in zip(lines, lines[1:], strict=False):  # noqa: RUF007
+        if mark.lstrip().startswith("~") and not mark.strip("~ ").removeprefix("<--- HERE"):
+            source = above.strip()[:_MOST_CHARACTERS]
+            start = max(mark.index("~") - len(above) + len(above.lstrip()), 0)
+            end = min(start + mark.count("~"), len(source))
+            return source, (start, end) if start < end else None
+    return (lines[0].strip()[:_MOST_CHARACTERS] or None) if lines else None, None
+
+
+def users_line(chain: Sequence[Frame], module: str | None = None) -> Location | None:
+    """The innermost frame that is not inside torch or torchvision."""
+    own = [frame for frame in chain if not is_library(frame.file)]
+    if not own:
+        return None
+    frame = min(own, key=lambda frame: frame.archived)
+    return Location(
+        **frame._asdict(), module=module or None, archived=frame.archived, calls=_calls(chain)
+    )
+
+
+def locate(chain: Sequence[Frame], module: str | None = None) -> Location | None:
+    """The user's line; in a model that is all library code, the module and the chain alone."""
+    if place := users_line(chain, module):
+        return place
+    return Location(module=module or None, calls=_calls(chain)) if chain or module else None
+
+
+def _calls(chain: Sequence[Frame]) -> tuple[Call, ...]:
+    return tuple(
+        Call(file=file, line=line, source=source, library=is_library(file))
+        for file, line, source, _ in reversed(chain)
+    )

@@ -6,21 +6,25 @@ import json
 from collections.abc import Mapping, Sequence
 
 from modelkiln.contracts.report import Location
-from modelkiln.diagnose.locations import users_line
+from modelkiln.diagnose.locations import Frame, locate
 
 STACK, MODULE, OPERATOR = "modelkiln.stack", "modelkiln.module", "modelkiln.op"
 
 
-def notes(chain: Sequence[Location], module: str, operator: str | None) -> dict[str, str]:
+def notes(chain: Sequence[Frame], module: str, operator: str | None) -> dict[str, str]:
     """`chain` is innermost first."""
-    stack = [[frame.file, frame.line, frame.source] for frame in chain]
-    return {STACK: json.dumps(stack), MODULE: module} | ({OPERATOR: operator} if operator else {})
+    return {STACK: json.dumps(chain), MODULE: module} | ({OPERATOR: operator} if operator else {})
 
 
-def chain_of(metadata: Mapping[str, str]) -> list[Location]:
-    stack = json.loads(metadata.get(STACK, "[]"))
-    return [Location(file=file, line=line, source=source) for file, line, source in stack]
+def chain_of(metadata: Mapping[str, str]) -> list[Frame]:
+    try:
+        return [
+            Frame(str(file), int(line), source and str(source), span and (span[0], span[1]))
+            for file, line, source, span in json.loads(metadata.get(STACK, "[]"))
+        ]
+    except (ValueError, TypeError, LookupError):  # an uploaded graph may hold anything
+        return []
 
 
 def location_of(metadata: Mapping[str, str]) -> Location | None:
-    return users_line(chain_of(metadata), metadata.get(MODULE))
+    return locate(chain_of(metadata), metadata.get(MODULE))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import re
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +12,14 @@ import onnx_ir as ir
 import torch
 from torch.export.graph_signature import TensorArgument
 
+from modelkiln.contracts.report import Location
+from modelkiln.diagnose import locations, origins
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
 from modelkiln.export.route import DEFAULT_OPSET, Goal
-from modelkiln.sources.exported import ExportedSource
+from modelkiln.sources.exported import ExportedSource, origin_of
 
+_TARGET = re.compile(r"target=torch\.ops\.(\w+)\.(\w+)")
 _NO_FUNCTION = re.compile(r"No ONNX function found for <OpOverload\(op='(\w+)\.(\w+)'")
 
 
@@ -36,7 +41,7 @@ class DynamoExporter:
                 verbose=False,
             )
         except Exception as error:
-            raise _refusal(error) from error
+            raise _refusal(error, self.source) from error
         assert program is not None
         model: ir.Model = program.model
         # The program's constant arguments are among the graph's inputs, unused.
@@ -44,7 +49,18 @@ class DynamoExporter:
         names = dict(zip(tensors, self.source.names, strict=True))
         for value in list(model.graph.inputs):
             value.name = names.get(str(value.name), value.name)
+        _note_origins(model)
         return model
+
+
+def _note_origins(model: ir.Model) -> None:
+    for node in model.graph.all_nodes():
+        noted = node.metadata_props
+        if stack := noted.get("pkg.torch.onnx.stack_trace"):
+            *paths, _ = ast.literal_eval(noted.get("pkg.torch.onnx.name_scopes", "['']"))
+            target = _TARGET.search(noted.get("pkg.torch.onnx.fx_node", ""))
+            operator = target and "::".join(target.groups())
+            noted.update(origins.notes(locations.frames(stack), "".join(paths[-1:]), operator))
 
 
 def _forget_derived_ranges(program: Any) -> None:
@@ -74,7 +90,8 @@ def _return_only_tensors(program: Any) -> None:
     program.graph_module.recompile()
 
 
-def _refusal(error: BaseException) -> Refusal:
+def _refusal(error: BaseException, source: ExportedSource) -> Refusal:
+    location = _place_of_failed_node(error)
     while error.__cause__ is not None:
         error = error.__cause__
     if missing := _NO_FUNCTION.search(str(error)):
@@ -84,11 +101,24 @@ def _refusal(error: BaseException) -> Refusal:
             f"PyTorch's exporter has no ONNX form for {operator}.",
             "Write that step with other operators, or move it out of the model.",
             op=operator,
+            location=location or source.place_of_operator(operator),
             detail=error,
         )
     return Refusal(
         Code.EXPORT_FAILED,
         f"PyTorch's exporter failed: {gist(error)}",
         "A trace of the same model takes another exporter: torch.jit.trace(model, example).",
+        location=location,
         detail=error,
     )
+
+
+def _place_of_failed_node(error: BaseException | None) -> Location | None:
+    """The exporter's messages name the node, but only its stack holds the node's line."""
+    while error is not None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            node = frame.f_locals.get("node") if "_translate" in frame.f_code.co_name else None
+            if isinstance(node, torch.fx.Node):
+                return origins.location_of(origin_of(node.meta))
+        error = error.__cause__
+    return None

@@ -78,6 +78,13 @@ class Source(ABC):
     def place_of_state(self, attribute: str) -> Location | None:
         return None
 
+    def place_of_result(self) -> Location | None:
+        return None
+
+    def place_of_error(self, error: Exception) -> tuple[str | None, Location | None]:
+        """The operator and the line at which `run` raised this."""
+        return None, None
+
     def random_operator(self) -> tuple[str, Location | None] | None:
         """The first operator that draws random numbers."""
         return None

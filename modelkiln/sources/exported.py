@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from modelkiln.archive import devices
 from modelkiln.contracts.report import Location, ModelInfo, Parameter
 from modelkiln.contracts.spec import Input
-from modelkiln.diagnose import locations
+from modelkiln.diagnose import locations, origins
 from modelkiln.sources import settling
 from modelkiln.sources.arguments import leaves
 from modelkiln.sources.base import (
@@ -151,9 +151,21 @@ class ExportedSource(Source):
     def random_operator(self) -> tuple[str, Location | None] | None:
         for node in self.program.graph.nodes:
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                frames = locations.frames(node.meta.get("stack_trace") or "")
-                return node.target._schema.name, locations.users_line(frames)
+                return node.target._schema.name, origins.location_of(origin_of(node.meta))
         return None
+
+    def place_of_operator(self, kind: str) -> Location | None:
+        for node in self.program.graph.nodes:
+            if hasattr(node.target, "_schema") and node.target._schema.name == kind:
+                return origins.location_of(origin_of(node.meta))
+        return None
+
+
+def origin_of(meta: Mapping[str, Any], operator: str | None = None) -> dict[str, str]:
+    """From what torch.export noted on one of its nodes."""
+    paths = [path for path, _ in (meta.get("nn_module_stack") or {}).values()]
+    chain = locations.frames(meta.get("stack_trace") or "")
+    return origins.notes(chain, paths[-1] if paths else "", operator)
 
 
 def _places(names: Sequence[str], own: Sequence[str]) -> list[str]:

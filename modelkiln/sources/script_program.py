@@ -17,6 +17,7 @@ import torch
 from modelkiln.archive.torchscript import code_files
 from modelkiln.contracts.report import Location
 from modelkiln.diagnose import locations
+from modelkiln.diagnose.locations import Frame
 from modelkiln.sources.script_types import register_types
 
 Node = Any
@@ -34,7 +35,7 @@ class Site:
     attribute: str | None = None
     """For a node that reads or sets an attribute, its path from the root module."""
 
-    def chain(self) -> list[Location]:
+    def chain(self) -> list[Frame]:
         """The node's own line, and those of the calls that lead to it, innermost first."""
         own = frames_of(self.node)
         # A traced node has its whole stack already.
@@ -42,22 +43,28 @@ class Site:
         return own if is_whole or self.caller is None else own + self.caller.chain()
 
     def location(self) -> Location | None:
-        return locations.users_line(self.chain(), self.module)
+        return locations.locate(self.chain(), self.module)
 
 
-def frames_of(node: Node) -> list[Location]:
-    if found := locations.frames(node.sourceRange()):
-        return found
-    if node.kind() != "prim::CallFunction":
-        return []
+def frames_of(node: Node) -> list[Frame]:
+    own = locations.frames(node.sourceRange())
+    if node.kind() != "prim::CallFunction" or (own and not own[0].archived):
+        return own
     # Loading loses the line of a call whose function has a short name. What is computed for it,
     # or from it, in the same expression still has the line.
     uses = [use.user for output in node.outputs() for use in output.uses()]
     code = _serialized_line(node)
     for other in (*(value.node() for value in node.inputs()), *uses):
-        if _serialized_line(other) == code and (found := locations.frames(other.sourceRange())):
-            return found
-    return []
+        found = locations.frames(other.sourceRange()) if _serialized_line(other) == code else []
+        if found and not found[0].archived:
+            return [_spanning_call(found[0], node), *found[1:]]
+    return own
+
+
+def _spanning_call(frame: Frame, call: Node) -> Frame:
+    name = call.inputsAt(0).type().annotation_str.rpartition(".")[2]
+    start = (frame.source or "").find(f"{name}(")
+    return frame._replace(span=(start, start + len(name)) if start >= 0 else None)
 
 
 def _serialized_line(node: Node) -> str:
@@ -92,6 +99,21 @@ class ScriptProgram:
         """Every node that the entry method can reach, once for each way of reaching it."""
         graph = self.entry.graph
         return list(self._walk(graph, {next(graph.inputs()).unique(): ""}, "", None))
+
+    def site_of(self, error: Exception) -> Site | None:
+        """The node at which the interpreter raised this."""
+        text = str(error).partition("Traceback of TorchScript, original")[0]
+        if not (wanted := locations.archived_frames(text)):
+            return None
+
+        def fits(site: Site | None, frames: list[Frame]) -> bool:
+            if site is None or not frames:
+                return True
+            own = locations.archived_frames(site.node.sourceRange())
+            return own[:1] in ([], frames[:1]) and fits(site.caller, frames[1:])
+
+        same_line = (s for s in self.sites if f"line {wanted[0].line}\n" in s.node.sourceRange())
+        return next((site for site in same_line if fits(site, wanted)), None)
 
     def _walk(
         self, block: Any, paths: dict[int, str], module: str, caller: Site | None

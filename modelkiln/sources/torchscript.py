@@ -156,7 +156,12 @@ class TorchScriptSource(Source):
             return method(*self.call_arguments(feed))
 
     def run(self, feed: Feed) -> Results:
-        results = flatten(self.call(feed))
+        result = self.call(feed)
+        try:
+            results = flatten(result)
+        except Refusal as refusal:
+            refusal.location = self.place_of_result()
+            raise
         for part in self.exposed:
             value = explicit_state.read(self.program.module._c, part.attribute)
             results |= flatten(value, (f"next_{part.input}",))
@@ -197,6 +202,20 @@ class TorchScriptSource(Source):
         ]
         users.sort(key=lambda site: not site.node.kind().endswith("_"))
         return next(filter(None, (site.location() for site in setters + users)), None)
+
+    def place_of_result(self) -> Location | None:
+        waiting = list(self.program.entry.graph.outputs())
+        while waiting:
+            node = waiting.pop().node()
+            if place := Site(node, "").location():
+                return place
+            waiting += node.inputs()
+        return None
+
+    def place_of_error(self, error: Exception) -> tuple[str | None, Location | None]:
+        if site := self.program.site_of(error):
+            return site.node.kind(), site.location()
+        return None, locations.locate(locations.frames(str(error)))
 
     def random_operator(self) -> tuple[str, Location | None] | None:
         drawing = [site for site in self.program.sites if _may_draw(site.node)]

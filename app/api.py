@@ -18,7 +18,7 @@ from app.backend import Backend
 from app.dependencies import TheBackend
 from app.jobs import endpoints as jobs
 from app.jobs import outputs
-from app.keys.callers import authenticate
+from app.keys.callers import Keyring, authenticate, operator
 from app.openapi import add_problem_schema
 from app.reports import endpoints as reports
 from app.tables import Project
@@ -68,7 +68,7 @@ def create_app(backend: Backend, admin_key: str) -> FastAPI:
         separate_input_output_schemas=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.backend, app.state.admin_key = backend, admin_key
+    app.state.backend, app.state.keyring = backend, Keyring(operator(admin_key))
     app.include_router(health)
     for router in (jobs.router, outputs.router, uploads.router, reports.router):
         app.include_router(
@@ -77,6 +77,6 @@ def create_app(backend: Backend, admin_key: str) -> FastAPI:
             dependencies=[Depends(authenticate)],
             responses=problems.documented(401, 422),
         )
-    problems.install(app)
+    problems.install(app, lambda *_: None)
     add_problem_schema(app)
     return app

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import errno
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
@@ -54,14 +54,19 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {s: {"description": HTTPStatus(s).phrase, "content": content} for s in statuses}
 
 
-def install(app: FastAPI) -> None:
+def install(app: FastAPI, as_page: Callable[[Request, ApiError], Response | None]) -> None:
+    """`as_page` answers in place of the document where a person is the reader."""
+
+    async def respond(request: Request, exception: Exception) -> Response:
+        error = _as_api_error(exception)
+        return as_page(request, error) or _document(error)
+
     expected = (ApiError, SpecError, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*expected, OperationalError, OSError, Exception):
-        app.add_exception_handler(kind, _respond)
+        app.add_exception_handler(kind, respond)
 
 
-async def _respond(_request: Request, exception: Exception) -> JSONResponse:
-    error = _as_api_error(exception)
+def _document(error: ApiError) -> JSONResponse:
     problem = Problem(
         title=HTTPStatus(error.status).phrase,
         status=error.status,

@@ -89,6 +89,18 @@ class InProject(Table):
     project: Mapped[str] = mapped_column(ForeignKey("projects.name"))
 
 
+class SignIn(InProject):
+    """A browser's session, or a link that starts one. Only a hash of its token is kept."""
+
+    __tablename__ = "sign_ins"
+
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    kind: Mapped[str]
+    key_digest: Mapped[str]
+    """The key that it acts as. It ends when that key is no longer valid."""
+    expires_at: Mapped[datetime]
+
+
 class Work(InProject):
     """A row that a worker claims with a lease."""
 
@@ -123,6 +135,8 @@ class Job(Work):
     __table_args__ = (
         Index(None, "status", "id"),
         Index(None, "project", "id"),
+        Index(None, "target", "id"),
+        Index(None, "failure_code", "id"),
         UniqueConstraint("project", "idempotency_key"),
     )
 

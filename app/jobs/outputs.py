@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Annotated
 
 import anyio
@@ -100,11 +100,26 @@ def follow_job(
     last: Annotated[int, Header(alias="Last-Event-ID", ge=0, lt=2**31)] = 0,
 ) -> Response:
     """Server-sent events of the types status, stage, log and dump, until the job ends."""
-    job = service.get(backend, job_id)
+    return event_stream(backend, service.get(backend, job_id), last)
+
+
+def event_stream(
+    backend: Backend, job: Job, last: int, still_allowed: Callable[[], bool] | None = None
+) -> Response:
     if job.status not in UNFINISHED and last >= job.last_event:
         return Response(status_code=204)  # the only reply that stops a browser from reconnecting
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-    return StreamingResponse(_stream(backend, job_id, last), headers=headers, media_type=_EVENTS)
+    stream = _stream(backend, job.id, last)
+    if still_allowed:
+        stream = _while(still_allowed, stream)
+    return StreamingResponse(stream, headers=headers, media_type=_EVENTS)
+
+
+async def _while(allowed: Callable[[], bool], stream: AsyncIterator[str]) -> AsyncIterator[str]:
+    async for text in stream:
+        if not await anyio.to_thread.run_sync(allowed):
+            return
+        yield text
 
 
 async def _stream(backend: Backend, job_id: str, last: int) -> AsyncIterator[str]:

@@ -7,13 +7,14 @@ import json
 from dataclasses import dataclass
 from datetime import UTC
 
-from sqlalchemy import exists, select
+from sqlalchemy import Select, exists, select
 from sqlalchemy.orm import Session, defer
 
 from app.backend import Backend
 from app.forms import Received
 from app.jobs import attempts, history
 from app.jobs.schemas import UNFINISHED, JobFilter
+from app.keys.callers import Caller, within_reach
 from app.problems import ApiError, invalid
 from app.tables import ArtifactFile, Job, Label, Upload, now
 from app.uploads import service as uploads
@@ -94,19 +95,39 @@ def retry(backend: Backend, job_id: str, spec: Spec | None, idempotency_key: str
     return submit(backend, again)
 
 
-def find(session: Session, job_id: str, *, lock: bool = False) -> Job:
-    if (job := session.get(Job, job_id, with_for_update=lock or None)) is None:
+def find(session: Session, job_id: str, caller: Caller | None = None, *, lock: bool = False) -> Job:
+    query = select(Job).where(Job.id == job_id, within_reach(Job, caller))
+    if (job := session.scalar(query.with_for_update() if lock else query)) is None:
         raise ApiError(404, "There is no such job.")
     return job
 
 
-def get(backend: Backend, job_id: str) -> Job:
+def get(backend: Backend, job_id: str, caller: Caller | None = None) -> Job:
     with backend.database.reading() as session:
-        return find(session, job_id)
+        return find(session, job_id, caller)
 
 
-def page(backend: Backend, wanted: JobFilter) -> tuple[list[Job], str | None]:
-    query = select(Job).options(defer(Job.report)).order_by(Job.id.desc())
+def page(
+    backend: Backend, wanted: JobFilter, caller: Caller | None = None
+) -> tuple[list[Job], str | None]:
+    query = _matching(wanted, caller).options(defer(Job.report)).order_by(Job.id.desc())
+    if wanted.cursor:
+        query = query.where(Job.id < wanted.cursor)
+    with backend.database.reading() as session:
+        jobs = list(session.scalars(query.limit(wanted.limit + 1)))
+    more = len(jobs) > wanted.limit
+    return jobs[: wanted.limit], jobs[wanted.limit - 1].id if more else None
+
+
+def cursor_before(backend: Backend, wanted: JobFilter, caller: Caller) -> str | None:
+    """The cursor of the page of newer jobs. None if that is the first page."""
+    newer = _matching(wanted, caller).where(Job.id >= wanted.cursor).with_only_columns(Job.id)
+    with backend.database.reading() as session:
+        return session.scalar(newer.order_by(Job.id).offset(wanted.limit).limit(1))
+
+
+def _matching(wanted: JobFilter, caller: Caller | None) -> Select[Job]:
+    query = select(Job).where(within_reach(Job, caller))
     equal = {
         "target": wanted.target,
         "failure_code": wanted.failure_code,
@@ -121,15 +142,10 @@ def page(backend: Backend, wanted: JobFilter) -> tuple[list[Job], str | None]:
         query = query.where(Job.created_at > wanted.created_after.astimezone(UTC))
     if wanted.created_before:
         query = query.where(Job.created_at < wanted.created_before.astimezone(UTC))
-    if wanted.cursor:
-        query = query.where(Job.id < wanted.cursor)
     for key, has_value, value in (label.partition("=") for label in wanted.label):
         labelled = exists().where(Label.job_id == Job.id, Label.key == key)
         query = query.where(labelled.where(Label.value == value) if has_value else labelled)
-    with backend.database.reading() as session:
-        jobs = list(session.scalars(query.limit(wanted.limit + 1)))
-    more = len(jobs) > wanted.limit
-    return jobs[: wanted.limit], jobs[wanted.limit - 1].id if more else None
+    return query
 
 
 def cancel(backend: Backend, job_id: str) -> Job:

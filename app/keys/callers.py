@@ -2,33 +2,66 @@
 
 from __future__ import annotations
 
-import hmac
+import hashlib
 from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from sqlalchemy import ColumnElement, true
 
 from app.problems import ApiError
-from app.tables import DEFAULT_PROJECT
+from app.tables import DEFAULT_PROJECT, InProject
 
 _bearer = HTTPBearer(auto_error=False, scheme_name="key")
+
+
+def digest_of(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 @dataclass(frozen=True)
 class Caller:
     project: str
     """Where what it submits goes."""
+    key_digest: str
+    spans_projects: bool = False
+
+
+def operator(admin_key: str) -> Caller:
+    return Caller(DEFAULT_PROJECT, digest_of(admin_key), spans_projects=True)
+
+
+def within_reach(table: type[InProject], caller: Caller | None) -> ColumnElement[bool]:
+    """The rows that the caller may know of. With no caller, all of them."""
+    return true() if caller is None or caller.spans_projects else table.project == caller.project
+
+
+class Keyring:
+    """Keys are looked up by their hash, so the time that it takes tells nothing about one."""
+
+    def __init__(self, *callers: Caller) -> None:
+        self._callers = {caller.key_digest: caller for caller in callers}
+
+    def find(self, key_digest: str) -> Caller | None:
+        return self._callers.get(key_digest)
+
+
+async def _keyring(request: Request) -> Keyring:
+    keyring: Keyring = request.app.state.keyring
+    return keyring
+
+
+TheKeyring = Annotated[Keyring, Depends(_keyring)]
 
 
 async def authenticate(
-    request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+    keyring: TheKeyring, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
 ) -> Caller:
-    expected: str = request.app.state.admin_key
-    if given is None or not hmac.compare_digest(given.credentials.encode(), expected.encode()):
+    if given is None or (caller := keyring.find(digest_of(given.credentials))) is None:
         detail = "The key is not valid." if given else "Send the header Authorization: Bearer KEY."
         raise ApiError(401, detail, headers={"WWW-Authenticate": "Bearer"})
-    return Caller(DEFAULT_PROJECT)
+    return caller
 
 
 TheCaller = Annotated[Caller, Depends(authenticate)]

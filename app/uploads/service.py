@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
+
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
 from app.backend import Backend
 from app.forms import Received
+from app.keys.callers import Caller, within_reach
 from app.problems import ApiError
 from app.tables import Job, Upload, now
 
 _NOT_INSPECTED = "stored"
+_ABANDONED_AFTER = timedelta(days=1)
 
 
 def add(
@@ -38,16 +42,35 @@ def create(backend: Backend, project: str, model: Received) -> Upload:
     return upload
 
 
-def find(session: Session, upload_id: str) -> Upload:
-    if (upload := session.get(Upload, upload_id)) is None:
+def create_for_job(backend: Backend, project: str, model: Received) -> Upload:
+    """One whose job is yet to be described. It goes with its last job, or if it never gets one."""
+    with backend.database.writing() as session:
+        upload = add(backend, session, project, model, standalone=False)
+    _remove_abandoned(backend)
+    return upload
+
+
+def _remove_abandoned(backend: Backend) -> None:
+    unused = ~exists().where(Job.upload_id == Upload.id)
+    old = Upload.created_at < now() - _ABANDONED_AFTER
+    with backend.database.writing() as session:
+        abandoned = session.scalars(select(Upload).where(~Upload.standalone, old, unused)).all()
+        for upload in abandoned:
+            session.delete(upload)
+    backend.remove_unused_blobs({upload.sha256 for upload in abandoned})
+
+
+def find(session: Session, upload_id: str, caller: Caller | None = None) -> Upload:
+    query = select(Upload).where(Upload.id == upload_id, within_reach(Upload, caller))
+    if (upload := session.scalar(query)) is None:
         raise ApiError(404, "There is no such upload.")
     return upload
 
 
-def inspected(backend: Backend, upload_id: str) -> Upload:
+def inspected(backend: Backend, upload_id: str, caller: Caller | None = None) -> Upload:
     """The upload, with its inspection done or under way."""
     with backend.database.reading() as session:
-        if (upload := find(session, upload_id)).status != _NOT_INSPECTED:
+        if (upload := find(session, upload_id, caller)).status != _NOT_INSPECTED:
             return upload
     with backend.database.writing() as session:
         if (upload := find(session, upload_id)).status == _NOT_INSPECTED:

@@ -53,6 +53,13 @@ def parser() -> argparse.ArgumentParser:
         "--method", default="forward", metavar="NAME", help="of TorchScript (default: %(default)s)"
     )
     inspect.add_argument("--json", action="store_true", help="print the inspection as JSON")
+
+    explain = commands.add_parser(
+        "explain",
+        help="say what a failure or warning code means, and what to do",
+        epilog="Exit status: 0 explained, 2 wrong call or no such code.",
+    )
+    explain.add_argument("code", nargs="?", metavar="CODE", help="with none, all are listed")
     return top
 
 

@@ -16,6 +16,8 @@ from modelkiln import Converter
 from modelkiln.contracts.events import Dumped, Event, Logged
 from modelkiln.contracts.report import STAGES
 from modelkiln.converter import check_destination
+from modelkiln.render import markdown
+from modelkiln.render.lines import takes_colour
 
 
 def run(options: Namespace) -> int:
@@ -36,7 +38,8 @@ def run(options: Namespace) -> int:
         )
     text = report.model_dump_json(indent=2) + "\n"
     (out / "report.json").write_text(text, encoding="utf-8")
-    sys.stdout.write(text if options.json else summary(report, out))
+    (out / "report.md").write_text(markdown.render(report), encoding="utf-8")
+    sys.stdout.write(text if options.json else summary(report, out, takes_colour(sys.stdout)))
     return 0 if report.status == "succeeded" else 1
 
 
@@ -45,7 +48,8 @@ def _prepare(out: Path, model: Path) -> None:
     try:
         check_destination(model, out)
         out.mkdir(parents=True, exist_ok=True)
-        (out / "report.json").unlink(missing_ok=True)
+        for name in ("report.json", "report.md"):
+            (out / name).unlink(missing_ok=True)
         for stage in STAGES:
             (out / "logs" / f"{stage}.log").unlink(missing_ok=True)
             for dump in (out / "dumps").glob(f"{stage}-*"):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 
 from pydantic import JsonValue
 
-from app.cli.summary import failure_lines, printable, warning_lines
 from modelkiln.contracts.report import ArchiveInfo, Inspection, ModelInfo
+from modelkiln.render import diagnostics, terminal
+from modelkiln.render.lines import joined, takes_colour
 
 _KINDS = {"torchscript": "TorchScript", "onnx": "ONNX", "pt2": "exported program"}
 _CONTAINERS = {"zip": "zip", "legacy-zip": "zip with model.json", "flatbuffer": "flatbuffer"}
@@ -17,17 +19,22 @@ _MOST_OPERATORS = 12
 
 
 def description(found: Inspection, method: str) -> str:
+    said = [diagnostics.of_finding(finding) for finding in found.warnings]
+    if found.failure:
+        said.append(diagnostics.of_failure(found.failure))
     sections = [
-        list(_model(found.model, method)) if found.model else [],
-        list(_archive(found.archive)) if found.archive else [],
-        list(_rejections(found.archive)) if found.archive else [],
-        warning_lines(found.warnings),
-        failure_lines(found.failure) if found.failure else [],
-        list(_spec(found.suggested_spec)) if found.suggested_spec else [],
+        _plain(_model(found.model, method)) if found.model else "",
+        _plain(_archive(found.archive)) if found.archive else "",
+        _plain(_rejections(found.archive)) if found.archive else "",
+        *(joined(terminal.lines_of(item), takes_colour(sys.stdout)) for item in said),
+        _plain([pointer]) if (pointer := diagnostics.pointer(said)) else "",
+        _plain(_spec(found.suggested_spec)) if found.suggested_spec else "",
     ]
-    return "\n".join(
-        "".join(f"{printable(line)}\n" for line in lines) for lines in sections if lines
-    )
+    return "\n".join(filter(None, sections))
+
+
+def _plain(lines: Iterable[str]) -> str:
+    return joined([line] for line in lines)
 
 
 def _row(label: str, text: str) -> str:

@@ -13,6 +13,8 @@ from app.cli import main
 from app.cli.summary import summary
 from modelkiln import Report
 from modelkiln.contracts.report import Finding
+from modelkiln.diagnose import catalogue
+from modelkiln.diagnose.codes import Caution, Code
 from tests.running import MODELKILN, environment
 
 
@@ -36,6 +38,7 @@ def test_convert_writes_the_results_and_plain_lines(linear, tmp_path, tensorrt):
     assert (out / "model.engine").stat().st_size == report["artifacts"][1]["bytes"]
     assert "agreed" in (out / "logs/verify.log").read_text()
     assert "Gemm" in (out / "dumps/export-1-onnx.txt").read_text()
+    assert (out / "report.md").read_text().startswith("## modelkiln: the conversion succeeded\n")
 
 
 def test_a_failure_exits_1_and_json_prints_only_the_report(linear, tmp_path):
@@ -44,19 +47,60 @@ def test_a_failure_exits_1_and_json_prints_only_the_report(linear, tmp_path):
     assert (result.returncode, result.stderr) == (1, "")
     assert json.loads(result.stdout)["failure"]["code"] == "model-rejects-input"
     assert not (tmp_path / "model.engine").exists()
+    assert "### Error `model-rejects-input`" in (tmp_path / "report.md").read_text()
 
 
-def test_a_terminal_gets_live_progress(linear, tmp_path):
+def on_a_terminal(*arguments, **variables):
     ours, theirs = pty.openpty()
-    command = [MODELKILN, "convert", linear, "--target", "onnx", "--out", tmp_path]
-    with subprocess.Popen(command, stderr=theirs, env=environment() | {"TERM": "xterm"}):
+    variables = environment() | {"TERM": "xterm", "NO_COLOR": ""} | variables
+    with subprocess.Popen([MODELKILN, *arguments], stdout=theirs, stderr=theirs, env=variables):
         os.close(theirs)
         shown = b""
         with suppress(OSError):  # how a terminal says that the other end has closed
             while data := os.read(ours, 4096):
                 shown += data
-    assert "loading torch" in shown.decode()
-    assert "✓" in shown.decode()
+    os.close(ours)
+    return shown.decode()
+
+
+def test_a_terminal_gets_live_progress_and_colour(linear, tmp_path):
+    shown = on_a_terminal("convert", linear, "--target", "onnx", "--out", tmp_path)
+    assert "loading torch" in shown
+    assert "✓" in shown
+    assert "\x1b[1mThe conversion succeeded.\x1b[0m" in shown
+
+
+@pytest.mark.parametrize(
+    ("variables", "coloured"), [({}, True), ({"NO_COLOR": "1"}, False), ({"TERM": "dumb"}, False)]
+)
+def test_a_terminal_gets_colour_unless_it_is_declined(variables, coloured):
+    shown = on_a_terminal("explain", "weak-check", **variables)
+    assert "Failing example" in shown
+    assert ("\x1b[" in shown) is coloured
+
+
+def test_explain_prints_the_page_and_imports_no_torch():
+    code = (
+        "import sys; from app.cli import main; main(['explain', 'timed-out']); "
+        "print({'torch', 'numpy', 'onnx'} & set(sys.modules))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed == catalogue.page("timed-out").markdown + "set()\n"
+
+
+def test_explain_with_no_code_lists_them_all(capsys):
+    assert main(["explain"]) == 0
+    failures, warnings, _ = capsys.readouterr().out.split("\n\n")
+    for listed, codes in ((failures, Code), (warnings, Caution)):
+        rows = [line.split(maxsplit=1) for line in listed.splitlines()[1:]]
+        assert rows == [[code, catalogue.page(code).summary] for code in codes]
+
+
+def test_explain_names_the_nearest_code(capsys):
+    assert main(["explain", "unsuported-operator\x1b[2J"]) == 2
+    out, error = capsys.readouterr()
+    assert "Did you mean unsupported-operator?" in error
+    assert (out, "\x1b" in error) == ("", False)
 
 
 @pytest.mark.parametrize(

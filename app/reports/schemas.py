@@ -1,0 +1,23 @@
+"""The catalogue as the API shows it."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from modelkiln.diagnose.catalogue import Kind
+
+
+class CodeSummary(BaseModel):
+    """A code of a failure or a warning."""
+
+    model_config = ConfigDict(from_attributes=True)
+
+    code: str
+    kind: Kind
+    summary: str
+
+
+class CodePage(CodeSummary):
+    """A code, with its page."""
+
+    markdown: str = Field(description="What it means and what to do, with two examples.")

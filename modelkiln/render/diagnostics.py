@@ -1,0 +1,140 @@
+"""What there is to say of a report, in the words that the terminal and Markdown share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from modelkiln.contracts.report import (
+    Blocker,
+    Divergence,
+    Failure,
+    Finding,
+    LimitOf,
+    Location,
+    Report,
+    Reproducer,
+)
+
+Severity = Literal["error", "warning", "repair"]
+
+_LIMITS: dict[LimitOf, str] = {
+    "every-tensorrt": "This is a limit of every TensorRT.",
+    "installed-tensorrt": "This is a limit of the installed TensorRT. Another may take it.",
+    "unknown": "Whether another TensorRT would take this is not known.",
+}
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    severity: Severity
+    code: str
+    message: str
+    places: Sequence[Location] = ()
+    op: str | None = None
+    notes: Sequence[str] = ()
+    hints: Sequence[str] = ()
+
+
+def errors(report: Report) -> list[Diagnostic]:
+    if report.failure is None:
+        return []
+    # A report from before blockers were listed has only its failure.
+    first, *others = report.blockers or [report.failure.as_blocker()]
+    return [of_failure(report.failure, first, report.reproducer), *map(_of_blocker, others)]
+
+
+def findings(report: Report) -> list[Diagnostic]:
+    repairs = [of_finding(finding, "repair") for finding in report.repairs]
+    return [*repairs, *map(of_finding, report.warnings)]
+
+
+def of_finding(finding: Finding, severity: Severity = "warning") -> Diagnostic:
+    return Diagnostic(severity, finding.code, finding.summary, _known([finding.location]))
+
+
+def of_failure(
+    failure: Failure, blocker: Blocker | None = None, reproducer: Reproducer | None = None
+) -> Diagnostic:
+    """`blocker` is the same cause, with its other places."""
+    plain = _of_blocker(failure.as_blocker(blocker.limit_of if blocker else None))
+    notes = [*(_divergence(failure.divergence) if failure.divergence else ()), *plain.notes]
+    if failure.reproducer:
+        notes.append(_reproducer(failure.reproducer, reproducer))
+    places = _known([*plain.places, *(blocker.locations if blocker else ())])
+    return replace(plain, places=places, notes=notes)
+
+
+def _of_blocker(blocker: Blocker) -> Diagnostic:
+    notes = [_LIMITS[blocker.limit_of]] if blocker.limit_of else []
+    places = _known(blocker.locations)
+    return Diagnostic(
+        "error", blocker.code, blocker.cause, places, blocker.op, notes, blocker.hints
+    )
+
+
+def _known(places: Sequence[Location]) -> list[Location]:
+    return [place for place in dict.fromkeys(places) if place != Location()]
+
+
+def _divergence(found: Divergence) -> Iterator[str]:
+    shapes = ", ".join(f"{name} {shape}" for name, shape in found.shapes.items())
+    what = "the results differ" if found.output is None else f"the output '{found.output}' differs"
+    size = f" by up to {found.max_error:.3g}" if found.max_error else ""
+    yield f"With {shapes or 'no inputs'}, {what}{size}."
+    if found.node or found.op:
+        node = " ".join(filter(None, (found.op, "node", found.node and f"'{found.node}'")))
+        how = f": {found.difference.removesuffix('.')}" if found.difference else ""
+        yield f"They first part at the {node}{how}."
+
+
+def _reproducer(name: str, held: Reproducer | None) -> str:
+    if held is None:
+        return f"{name} shows the same failure. It may hold the model's own weights."
+    sentences = [
+        f"{name} shows the same failure in {counted(held.nodes, 'node')}.",
+        "It holds some of the model's own weights."
+        if held.real_weights
+        else "It holds none of the model's weights.",
+    ]
+    if held.real_inputs:
+        sentences.append("Its inputs come from your samples.")
+    if not held.exhaustive:
+        sentences.append("The search for a smaller graph ran out of time.")
+    return " ".join(sentences)
+
+
+def verdict(report: Report) -> str:
+    if report.status == "succeeded":
+        return "The conversion succeeded."
+    if report.status == "cancelled":
+        return "The conversion was cancelled."
+    stage = f" at {report.failure.stage}" if report.failure else ""
+    several = f", with {len(report.blockers)} blockers" if len(report.blockers) > 1 else ""
+    return f"The conversion failed{stage}{several}."
+
+
+def assurances(report: Report) -> list[str]:
+    sentences = [
+        f"Checked on {check.runner}: it agreed with the model on "
+        f"{counted(len(check.trials), 'input')}."
+        for check in report.checks
+    ]
+    if engine := report.engine:
+        sentences.append(f"The engine loads in {engine.runtime} {engine.version}.")
+    return sentences
+
+
+def pointer(diagnostics: Sequence[Diagnostic]) -> str | None:
+    """To the pages of the errors, or with none, to those of the warnings."""
+    for severity in ("error", "warning"):
+        if codes := list(dict.fromkeys(d.code for d in diagnostics if d.severity == severity)):
+            first, *others = codes
+            also = f" There are pages for {', '.join(others)} too." if others else ""
+            return f"For more, run `modelkiln explain {first}`.{also}"
+    return None
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -6,6 +6,7 @@ limit until it had taken all of it.
 
 from __future__ import annotations
 
+import re
 from collections.abc import AsyncIterator, Collection
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ from modelkiln.contracts.spec import Spec
 _FILE_FIELDS = ("model", "samples")
 _BATCH_BYTES = 1024**2
 _FRAMING_BYTES = 64 * 1024
+_ENCODED = re.compile(rb"[\w.%+-]+=")
+_JOINED_AFTER_COMMENT = re.compile(rb"(?!(?:\xef\xbb\xbf)?\s*\{)[^\r\n#]*#[^\r\n]*")
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ async def read_form(
         if kind == b"multipart/form-data" and b"boundary" in options:
             await reader.read_multipart(request, options[b"boundary"])
         elif kind == b"application/x-www-form-urlencoded":
-            reader.read_encoded(await read_small_body(request))
+            await to_thread.run_sync(reader.read_encoded, await read_small_body(request))
         elif kind:
             raise ApiError(415, f"Send multipart/form-data with the fields {', '.join(fields)}.")
         yield reader.form
@@ -86,13 +89,20 @@ class _Reader:
         self._ended = False
 
     def read_encoded(self, body: bytes) -> None:
-        if body.lstrip().startswith(b"{"):  # JSON sent by `curl -d`, which labels it as a form
+        if body.strip() and not _ENCODED.match(body):  # curl labels any body as a form
             self._admit("spec", is_file=False)
+            if _JOINED_AFTER_COMMENT.fullmatch(body):
+                raise invalid(
+                    "spec",
+                    "is one line with a comment in it. curl -d removes line breaks, which would "
+                    "hide the rest of the spec; use --data-binary",
+                )
             self.form.take_text("spec", body)
             return
-        for name, value in parse_qsl(body.decode(errors="replace"), keep_blank_values=True):
+        # Latin-1 keeps each byte, so that a spec in UTF-16 arrives whole.
+        for name, value in parse_qsl(body.decode("latin-1"), True, encoding="latin-1"):
             self._admit(name, is_file=False)
-            self.form.take_text(name, value.encode())
+            self.form.take_text(name, value.encode("latin-1"))
 
     async def read_multipart(self, request: Request, boundary: bytes) -> None:
         files = sum(name in self._fields for name in _FILE_FIELDS)

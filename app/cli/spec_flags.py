@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import re
 from pathlib import Path
 from typing import Any
 
+from app.cli import shape_flags
 from app.cli.errors import WrongCall
-from modelkiln.contracts.parsing import read_fields, validate_spec
+from modelkiln.contracts import notation
+from modelkiln.contracts.parsing import MAX_SPEC_BYTES, read_fields, validate_spec
 from modelkiln.contracts.spec import Spec
-
-_INPUT = re.compile(r"(?P<name>.+?):(?P<shape>\d+(?:x\d+)*|scalar)(?::(?P<dtype>[a-z]\w*))?")
 
 
 def add_to(convert: argparse.ArgumentParser) -> None:
@@ -22,23 +21,32 @@ def add_to(convert: argparse.ArgumentParser) -> None:
         metavar="NAME:SHAPE[:DTYPE]",
         help="as in x:1x3x224x224:float32; once for each input, in order",
     )
-    convert.add_argument("--spec", type=Path, metavar="FILE", help="a spec, as JSON")
+    shape_flags.add_to(convert)
+    convert.add_argument("--spec", type=Path, metavar="FILE", help="a spec, as JSON or YAML")
     convert.add_argument("--target", help="tensorrt or onnx; replaces the spec's")
+    convert.add_argument("--repairs", help="safe, all or none; replaces the spec's")
 
 
 def spec_from(options: argparse.Namespace) -> Spec:
-    fields = read_fields(options.spec.read_bytes()) if options.spec else {}
+    fields = {}
+    if options.spec:
+        with options.spec.open("rb") as file:
+            fields = read_fields(file.read(MAX_SPEC_BYTES + 1))
     if options.input and fields.get("inputs") is not None:
         raise WrongCall(f"{options.spec} has inputs too; give them there or with --input")
-    flags = {"inputs": options.input, "target": options.target}
-    return validate_spec(fields | {name: value for name, value in flags.items() if value})
+    inputs = shape_flags.applied(options, options.input or fields.get("inputs"))
+    for item in inputs if options.input else ():
+        if notation.FREE in item["shape"] and not {"min_shape", "max_shape"} <= item.keys():
+            raise WrongCall(
+                f"-1 leaves an axis of {item['name']!r} free but gives no range, which an engine "
+                "needs; add --minShapes NAME:SHAPE and --maxShapes NAME:SHAPE, or give a fixed size"
+            )
+    flags = {"inputs": inputs, "target": options.target, "repairs": options.repairs}
+    return validate_spec(fields | {name: v for name, v in flags.items() if v is not None})
 
 
 def _input(text: str) -> dict[str, Any]:
-    if not (match := _INPUT.fullmatch(text)):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not NAME:SHAPE[:DTYPE], as in x:1x3x224x224:float32. "
-            "For a free axis, give min_shape and max_shape with --spec."
-        )
-    shape = [] if match["shape"] == "scalar" else [int(n) for n in match["shape"].split("x")]
-    return {"name": match["name"], "shape": shape, "dtype": match["dtype"]}
+    try:
+        return notation.input_fields(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

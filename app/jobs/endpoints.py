@@ -31,9 +31,9 @@ IdempotencyKey = Annotated[
     ),
 ]
 _FORM = {
-    "model": FILE | {"description": "TorchScript, .pt2 or ONNX."},
+    "model": FILE | {"description": "TorchScript, .pt2 or ONNX, also in a zip or tar."},
     "upload": {"type": "string", "description": "The id of an upload, in place of `model`."},
-    "spec": {"type": "string", "description": "A Spec, as JSON text."},
+    "spec": {"type": "string", "description": "A Spec, as JSON or YAML."},
     "samples": FILE | {"description": "Real inputs to test with, as an .npz file."},
 }
 _OPTIONAL_SPEC = {
@@ -116,9 +116,14 @@ async def _new_spec(request: Request, backend: Backend) -> Spec | None:
     if "form" in request.headers.get("content-type", ""):
         async with read_form(request, backend, ["spec"]) as form:
             return form.spec
-    body = await read_small_body(request)
+    return await to_thread.run_sync(_spec_in, await read_small_body(request))
+
+
+def _spec_in(body: bytes) -> Spec | None:
     fields = read_fields(body) if body.strip() else {}
-    fields = fields["spec"] if fields.keys() == {"spec"} else fields
+    if fields.keys() == {"spec"}:
+        inner = fields["spec"]
+        fields = read_fields(inner) if isinstance(inner, str) else inner
     return validate_spec(fields) if fields else None
 
 

@@ -1,4 +1,4 @@
-"""Reads a spec from text, with errors that name the field."""
+"""Reads a spec from JSON or YAML, with errors that name the field."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from modelkiln.contracts import json_text, yaml_text
+from modelkiln.contracts.decoding import UNDECODED, decoded
 from modelkiln.contracts.spec import Spec
 
 MAX_SPEC_BYTES = 1024 * 1024
@@ -32,20 +34,26 @@ def parse_spec(text: str | bytes) -> Spec:
     return validate_spec(read_fields(text))
 
 
-def read_fields(text: str | bytes) -> dict[str, Any]:
-    """The JSON object in `text`, before its fields are checked."""
+def read_fields(data: str | bytes) -> dict[str, Any]:
+    """The JSON or YAML object in `data`, before its fields are checked."""
+    if len(data) > MAX_SPEC_BYTES:
+        raise _whole_spec(f"is past the limit of {MAX_SPEC_BYTES:,} bytes")
+    text = decoded(data)
+    is_json = json_text.is_meant(text)
     try:
-        if len(text) > MAX_SPEC_BYTES:
-            raise ValueError(f"it is past the limit of {MAX_SPEC_BYTES:,} bytes")
-        fields = json.loads(text, object_pairs_hook=_unique_keys)
+        fields = json_text.read(text) if is_json else yaml_text.read(text)
         # Finds NaN and lone surrogates, which Python's parser takes and no database does.
-        json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
+        stored = json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
     except RecursionError:
         raise _whole_spec("is nested too deeply") from None
     except ValueError as error:
-        raise _whole_spec(f"cannot be read as JSON: {error}") from None
+        form = "JSON" if is_json else "YAML or JSON"
+        raise _whole_spec(f"cannot be read as {form}: {error}") from None
+    if UNDECODED in text and UNDECODED.encode() in stored:
+        line = text.count("\n", 0, text.index(UNDECODED)) + 1
+        raise _whole_spec(f"line {line} is in neither UTF-8 nor UTF-16; save the file as UTF-8")
     if not isinstance(fields, dict):
-        raise _whole_spec('must be a JSON object, such as {"inputs": [...]}')
+        raise _whole_spec(_not_an_object(fields))
     return fields
 
 
@@ -66,19 +74,16 @@ def field_errors(errors: Sequence[Mapping[str, Any]]) -> list[FieldError]:
             parts.append(error["ctx"]["field"])
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
         message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        if error.get("input") == -1 and "shape" in path:
-            message = "-1 is not a size; give the usual size, with min_shape and max_shape"
         messages[path.removeprefix(".")[:200] or "spec"] = message
     return [FieldError(field=field, message=message) for field, message in messages.items()]
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise ValueError(f"the key {key!r} appears twice")
-        fields[key] = value
-    return fields
+def _not_an_object(value: Any) -> str:
+    if value is None:
+        return "is empty"
+    if isinstance(value, str) and value.endswith((".json", ".yaml", ".yml")):
+        return "is a file's name, not its content; with curl, write -F spec=@PATH"
+    return 'must be a JSON or YAML object, such as {"inputs": [...]}'
 
 
 def _whole_spec(message: str) -> SpecError:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -20,6 +21,8 @@ from pydantic import (
     model_validator,
 )
 from pydantic_core import PydanticCustomError
+
+from modelkiln.contracts import notation
 
 DType = Literal[
     "float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"
@@ -37,6 +40,7 @@ _INTEGER_LIMITS = {
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
 }
 _FLOAT_LIMITS = {"float16": 65504.0, "float32": 3.4e38, "float64": 1e300}
+_SHAPE_FIELDS = ("shape", "min_shape", "max_shape")
 _NOT_BUILT = {"target": ("executorch", "dlc"), "precision": ("fp16", "bf16", "int8")}
 
 
@@ -50,6 +54,7 @@ Name = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_print
 Text = Annotated[str, Field(max_length=1024), AfterValidator(_printable)]
 Shape = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(max_length=32)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Switch = Annotated[StrictBool, BeforeValidator(notation.switch)]
 
 
 def field_error(field: str, message: str) -> PydanticCustomError:
@@ -81,6 +86,21 @@ class Input(_Closed):
     axes: list[Name | None] | None = Field(None, description="A name or null for each axis.")
     low: StrictInt | Number | None = Field(None, description="The least random test value.")
     high: StrictInt | Number | None = Field(None, description="The greatest random test value.")
+
+    _read_dtype = field_validator("dtype", mode="before")(notation.dtype)
+    _read_bounds = field_validator("low", "high", mode="before")(notation.number)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_shapes(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            data = notation.input_fields(data)
+        if not isinstance(data, dict):
+            return data
+        shapes = {field: _shape(field, data[field]) for field in _SHAPE_FIELDS if field in data}
+        if data.keys() <= cls.model_fields.keys():  # else the range may only be misspelt
+            _close_free_axes(shapes)
+        return data | shapes
 
     @property
     def smallest(self) -> list[int]:
@@ -140,11 +160,40 @@ class Input(_Closed):
         return list(zip(self.smallest, self.shape, self.largest, strict=True))
 
 
+def _shape(field: str, value: Any) -> Any:
+    try:
+        return notation.shape(value)
+    except ValueError as error:
+        raise field_error(field, str(error)) from None
+
+
+def _close_free_axes(shapes: dict[str, Any]) -> None:
+    """An axis that `shape` leaves open is tuned for its greatest size."""
+    least, most = shapes.get("min_shape"), shapes.get("max_shape")
+    for field in reversed(_SHAPE_FIELDS):
+        sizes = shapes.get(field)
+        for axis, size in enumerate(sizes if isinstance(sizes, list) else ()):
+            if size not in (notation.FREE, None):
+                continue
+            place, shown = f"{field}[{axis}]", "null" if size is None else "-1"
+            if field != "shape":
+                raise field_error(place, f"{shown} is not a size; a range needs a number here")
+            if least is None or not isinstance(most, list):
+                raise field_error(
+                    place,
+                    f"{shown} leaves the axis free but gives no range, which an engine needs; "
+                    "give min_shape and max_shape, or a fixed size",
+                )
+            shapes[field][axis] = most[axis] if axis < len(most) else 0
+
+
 class Tolerance(_Closed):
     """Floats agree where `|got - wanted| <= atol + rtol * |wanted|`."""
 
     rtol: Number = Field(ge=0)
     atol: Number = Field(ge=0)
+
+    _read_numbers = field_validator("rtol", "atol", mode="before")(notation.number)
 
 
 class Spec(_Closed):
@@ -161,18 +210,37 @@ class Spec(_Closed):
     target: TargetName = "tensorrt"
     precision: Literal["fp32"] = "fp32"
     repairs: Literal["safe", "all", "none"] = "safe"
-    cache: StrictBool = True
+    cache: Switch = True
     callback: None = Field(None, description="Reserved: any other value is refused.")
     tolerance: Tolerance | None = None
-    require_validation: StrictBool = Field(False, description="Fail if a check cannot run.")
+    require_validation: Switch = Field(False, description="Fail if a check cannot run.")
     opset: StrictInt | None = Field(None, ge=OLDEST_OPSET, le=NEWEST_OPSET)
     output_names: list[Name] | None = None
     name: Text | None = Field(None, description="Free text for finding the job.")
     labels: dict[Name, Text] = Field(default_factory=dict, max_length=64)
 
+    _read_keywords = field_validator("state", "repairs", mode="before")(notation.keyword)
+    _read_opset = field_validator("opset", mode="before")(notation.integer)
+
+    @field_validator("inputs", mode="before")
+    @classmethod
+    def _refuse_unordered_inputs(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            raise ValueError(
+                'must be a list, since order matters: [{"name": "x", "shape": [1, 3]}]. '
+                "In YAML, start each input with a dash"
+            )
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("constants", "labels", mode="before")
+    @classmethod
+    def _read_empty_section(cls, value: Any) -> Any:
+        return {} if value is None else value
+
     @field_validator("target", "precision", mode="before")
     @classmethod
     def _refuse_what_is_not_built(cls, value: Any, info: ValidationInfo) -> Any:
+        value = notation.target(value) if info.field_name == "target" else notation.precision(value)
         if value in _NOT_BUILT[str(info.field_name)]:
             choices = "'tensorrt' or 'onnx'" if info.field_name == "target" else "'fp32'"
             raise ValueError(f"'{value}' is not available in this release; use {choices}")

@@ -1,0 +1,55 @@
+"""Reads a spec's JSON, with the comments and last commas that editors allow in it."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+# An unclosed string or comment matches too, so that no text is scanned twice.
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT = r"(?://|#)[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
+_COMMENTS = re.compile(rf"({_STRING})|{_COMMENT}|[^\S \t\n]")
+_LAST_COMMAS = re.compile(rf"({_STRING}|[\[{{,]\s*+,)|,(?=\s*+[\]}}])")
+_START = re.compile(rf'(?:\s|(?>{_COMMENT}))*+\{{(?:\s|(?>{_COMMENT}))*+(?:["}}“”„]|\Z)')
+
+
+def is_meant(text: str) -> bool:
+    """Broken JSON is often valid YAML with another meaning, so it must never be read as that."""
+    return bool(_START.match(text))
+
+
+def read(text: str) -> Any:
+    """Raises ValueError, with the line."""
+    plain = _LAST_COMMAS.sub(_blanked, _COMMENTS.sub(_blanked, text))
+    try:
+        return json.loads(plain, object_pairs_hook=_unique_keys)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {error.lineno} column {error.colno}: {_cause(error)}") from None
+
+
+def _blanked(match: re.Match[str]) -> str:
+    """As many spaces, so that an error's line and column are those of the file."""
+    return match[1] or re.sub(r".", " ", match[0])
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    rest = error.doc[error.pos :]
+    if not rest.strip():
+        return "it ends before its last bracket is closed"
+    if rest[0] in "'“”„\N{LEFT SINGLE QUOTATION MARK}":
+        return f'text needs straight double quotes ("), not {rest[0]}'
+    if rest.startswith(("True", "False", "None")):
+        return "write true, false or null, not Python's words"
+    if error.msg == "Extra data":
+        return "more follows the end of the object, and a spec is one object"
+    return error.msg.removesuffix(" at")
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"the key {key[:60]!r} appears twice")
+        fields[key] = value
+    return fields

@@ -1,0 +1,173 @@
+"""Reads a spec's YAML as the values that its JSON would have.
+
+PyYAML only parses. Its own values are those of YAML 1.1, where `1e-3` is text, `no` is false,
+`010` is 8 and `1:30` is 90, so the meaning of a bare word is decided here, by the field it is in.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Literal
+
+import yaml
+
+from modelkiln.contracts import notation
+
+MOST_CHARACTERS = 256 * 1024
+"""Less than for JSON: the parser is pure Python, since the native one crashes on deep nesting."""
+MOST_VALUES = 100_000
+
+_Reading = Literal["field", "text", "constant"]
+_READINGS: dict[str, _Reading] = {
+    **dict.fromkeys(("name", "labels", "output_names", "method", "repairs"), "text"),
+    "constants": "constant",
+}
+_STANDARD = "tag:yaml.org,2002:"
+_COLLECTIONS = {_STANDARD + name for name in ("map", "seq", "python/tuple")}
+_TYPED: dict[str, tuple[type, ...]] = {
+    "int": (int,),
+    "float": (float, int),
+    "bool": (bool,),
+    "null": (type(None),),
+}
+_BARE = "bare"
+_NULLS = ("", "~", "null", "Null", "NULL")
+_AMBIGUOUS = re.compile(
+    r"yes|no|on|off|(?-i:None)|[-+]?\.?(?:inf|nan)|[-+]?infinity"
+    r"|[-+]?(?:0x[0-9a-f_]+|0[ob][0-7_]+|[0-9][0-9_]*(?:[:,] ?[0-9_]+)*(?:\.[0-9_]*)?)"
+    r"|\([-+0-9].*|.*[0-9]\)",
+    re.IGNORECASE,
+)
+
+
+class _Parser(yaml.BaseLoader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is yaml.ScalarNode and implicit[0]:
+            return _BARE
+        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+
+
+def read(text: str) -> Any:
+    """Raises ValueError, with the line. None if there are only comments."""
+    if len(text) > MOST_CHARACTERS:
+        raise ValueError(f"it is past the limit of {MOST_CHARACTERS:,} characters; use JSON")
+    try:
+        documents = [node for node in yaml.compose_all(text, _Parser) if not _is_blank(node)]
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(_explained(error, text)) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ValueError(f"line {line} has the control character U+{error.character:04X}") from None
+    if len(documents) > 1:
+        raise _fault(documents[1], "a second document starts here, and a spec is one")
+    return _Values().of(documents[0], "field") if documents else None
+
+
+class _Values:
+    def __init__(self) -> None:
+        self._left = MOST_VALUES
+        self._characters_left = 4 * MOST_CHARACTERS
+
+    def of(self, node: yaml.Node, reading: _Reading) -> Any:
+        self._count(node)
+        if isinstance(node, yaml.ScalarNode):
+            return _scalar(node, reading)
+        if node.tag not in _COLLECTIONS:
+            raise _unknown_tag(node)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.of(item, reading) for item in node.value]
+        return self._mapping(node, reading)
+
+    def _count(self, node: yaml.Node) -> None:
+        self._left -= 1
+        self._characters_left -= len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if min(self._left, self._characters_left) < 0:
+            raise ValueError(
+                f"with its aliases written out, it is past {MOST_VALUES:,} values or 1 MiB"
+            )
+
+    def _mapping(self, node: Any, reading: _Reading) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] | None = None
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _fault(key, "a key must be text; is a {{ template }} not filled in?")
+            self._count(key)
+            merges = key.tag == _BARE and key.value == "<<"
+            if key.value in own or (merges and merged is not None):
+                raise _fault(key, f"the key {key.value[:60]!r} appears twice")
+            if node.flow_style and _is_blank(value):
+                raise _fault(
+                    key,
+                    "a key has no value. Inside { }, a colon needs a space after it and a comma "
+                    "ends a value, so write a shape as [1, 3] or 1x3",
+                )
+            if merges:
+                merged = self._merged(value, reading)
+            else:
+                inner = _READINGS.get(key.value, reading) if reading == "field" else reading
+                own[key.value] = self.of(value, inner)
+        return (merged or {}) | own
+
+    def _merged(self, node: yaml.Node, reading: _Reading) -> dict[str, Any]:
+        value = self.of(node, reading)
+        merged: dict[str, Any] = {}
+        for part in reversed(value if isinstance(value, list) else [value]):
+            if not isinstance(part, dict):
+                raise _fault(node, "`<<` takes a mapping, or a list of them")
+            merged |= part
+        return merged
+
+
+def _scalar(node: yaml.ScalarNode, reading: _Reading) -> Any:
+    if node.tag == _BARE:
+        return _bare(node, reading)
+    if (tag := node.tag.removeprefix(_STANDARD)) == "str":
+        return node.value
+    if tag not in _TYPED:
+        raise _unknown_tag(node)
+    if type(value := _bare(node, "field")) not in _TYPED[tag]:
+        raise _fault(node, f"the value is not a plain {tag}")
+    return float(str(value)) if tag == "float" else value
+
+
+def _bare(node: yaml.ScalarNode, reading: _Reading) -> Any:
+    text = node.value
+    if text in _NULLS or (text == "None" and reading == "field"):
+        return None
+    if reading == "text":
+        return text
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if (number := notation.plain_number(text)) is not None:
+        return number
+    # A constant has no type that would tell which was meant.
+    if reading == "constant" and _AMBIGUOUS.fullmatch(text):
+        raise _fault(
+            node,
+            f"the constant {text[:60]!r} can be read in more than one way. Put it in quotes if it "
+            "is text; else write true, false, null, a decimal number or a [list]",
+        )
+    return text
+
+
+def _is_blank(node: yaml.Node) -> bool:
+    return node.tag == _BARE and not node.value
+
+
+def _explained(error: yaml.MarkedYAMLError, text: str) -> str:
+    mark = error.problem_mark or error.context_mark
+    assert mark is not None
+    problem = " ".join(filter(None, (error.context, error.problem)))
+    if text[mark.index : mark.index + 1] == "\t":
+        problem = "YAML takes no tab here; use spaces"
+    return f"line {mark.line + 1} column {mark.column + 1}: {problem}"
+
+
+def _unknown_tag(node: yaml.Node) -> ValueError:
+    tag = node.tag.replace(_STANDARD, "!!")[:80]
+    return _fault(node, f"the tag {tag!r} is not supported; write plain lists, numbers and text")
+
+
+def _fault(node: yaml.Node, message: str) -> ValueError:
+    return ValueError(f"line {node.start_mark.line + 1}: {message}")

@@ -15,6 +15,7 @@ from sqlalchemy import select
 
 from app import problems, sweeper
 from app.backend import Backend
+from app.dashboard import site
 from app.dependencies import TheBackend
 from app.jobs import endpoints as jobs
 from app.jobs import outputs
@@ -62,7 +63,7 @@ def create_app(backend: Backend, admin_key: str) -> FastAPI:
         summary="Turns PyTorch models into verified ONNX files and TensorRT engines.",
         version=version("modelkiln"),
         lifespan=sweeping,
-        # FastAPI's own documentation pages load their scripts from another host.
+        # FastAPI's own documentation pages load their scripts from another host; we serve ours.
         docs_url=None,
         redoc_url=None,
         separate_input_output_schemas=False,
@@ -77,6 +78,7 @@ def create_app(backend: Backend, admin_key: str) -> FastAPI:
             dependencies=[Depends(authenticate)],
             responses=problems.documented(401, 422),
         )
-    problems.install(app, lambda *_: None)
+    site.install(app)
+    problems.install(app, site.error_page)
     add_problem_schema(app)
     return app

@@ -56,16 +56,17 @@ class Service:
             self.process = subprocess.Popen(
                 [*self._command, *flags], env=self.environment, stderr=log, cwd=self._cwd
             )
-        self.url = eventually(self._announced_url)
+        self.url = eventually(lambda: self._announced("url"))
+        self.link = eventually(lambda: self._announced("link"))
         headers = {"Authorization": f"Bearer {KEY}"}
         self.api = httpx.Client(base_url=self.url, headers=headers, timeout=900, trust_env=False)
         self.api.get("/readyz").raise_for_status()
         return self
 
-    def _announced_url(self):
+    def _announced(self, field):
         assert self.process.poll() is None, self.log.read_text()
-        lines = [line for line in self.log.read_text().split("\n")[:-1] if '"url"' in line]
-        return lines and json.loads(lines[0])["url"]
+        lines = [line for line in self.log.read_text().split("\n")[:-1] if f'"{field}"' in line]
+        return lines and json.loads(lines[0])[field]
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

@@ -19,12 +19,16 @@ from app.api import create_app
 from app.backend import Backend
 from app.cli import worker
 from app.cli.errors import WrongCall
+from app.keys import sessions
 from app.keys.admin import admin_key, key_file
+from app.keys.callers import operator
 from app.settings import Settings
 from app.tables import DEFAULT_POOL
 
 log = logging.getLogger(__name__)
 
+# A browser refuses the addresses that mean "every interface".
+_BROWSABLE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _CLOSE_STREAMS_AFTER_SECONDS = 2
 _RESTART_AFTER_SECONDS = 2
 _WORKER_GRACE_SECONDS = 15
@@ -43,14 +47,15 @@ def run(options: Namespace) -> int:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, _exit_quietly)
     with _listen(loaded) as listener, Backend(loaded) as backend:
+        key = admin_key(loaded)
         config = uvicorn.Config(
-            create_app(backend, admin_key(loaded)),
+            create_app(backend, key),
             log_config=None,
             access_log=False,
             timeout_graceful_shutdown=_CLOSE_STREAMS_AFTER_SECONDS,
         )
         with nullcontext() if options.no_worker else _own_worker(loaded, as_json=options.json):
-            _announce(loaded, listener)
+            _announce(loaded, listener, sessions.issue(backend.database, operator(key), "link"))
             uvicorn.Server(config).run([listener])
     return 0
 
@@ -70,9 +75,13 @@ def _listen(loaded: Settings) -> socket.socket:
     return listener
 
 
-def _announce(loaded: Settings, listener: socket.socket) -> None:
-    host = f"[{loaded.host}]" if ":" in loaded.host else loaded.host
-    url = f"http://{host}:{listener.getsockname()[1]}"
+def _url(host: str, listener: socket.socket) -> str:
+    name = f"[{host}]" if ":" in host else host
+    return f"http://{name}:{listener.getsockname()[1]}"
+
+
+def _announce(loaded: Settings, listener: socket.socket, token: str) -> None:
+    url = _url(loaded.host, listener)
     log.info(
         "Listening on %s, with the data in %s.",
         url,
@@ -81,6 +90,10 @@ def _announce(loaded: Settings, listener: socket.socket) -> None:
     )
     if loaded.admin_key is None:
         log.info("The admin key is in %s.", key_file(loaded))
+    link = f"{_url(_BROWSABLE.get(loaded.host, loaded.host), listener)}/login?token={token}"
+    log.info(
+        "Open the dashboard with this one-time link: %s", link, extra={"fields": {"link": link}}
+    )
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""The web pages: Jinja templates, one stylesheet, and JavaScript that only adds to them."""

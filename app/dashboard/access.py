@@ -1,0 +1,101 @@
+"""Who is looking at a page, what they may see, and whether a form is really theirs."""
+
+from __future__ import annotations
+
+import hmac
+from dataclasses import dataclass
+from typing import Annotated
+from urllib.parse import parse_qsl
+
+from fastapi import Depends, Request, Response
+
+from app.dependencies import TheBackend
+from app.forms import read_small_body
+from app.jobs import service
+from app.keys import sessions
+from app.keys.callers import Caller, TheKeyring
+from app.problems import ApiError
+from app.tables import Job
+
+_STALE_FORM = "The form is out of date, or came from another site. Load its page and try again."
+
+
+@dataclass(frozen=True)
+class Viewer:
+    caller: Caller
+    token: str
+
+    @property
+    def csrf(self) -> str:
+        return csrf_of(self.token)
+
+
+def csrf_of(cookie: str) -> str:
+    return hmac.new(cookie.encode(errors="replace"), b"csrf", "sha256").hexdigest()
+
+
+def cookie_name(request: Request, purpose: str = "session") -> str:
+    """Cookies know no ports, so two services on one host would sign each other out."""
+    port = request.headers.get("host", "").rpartition(":")[2]
+    return f"modelkiln_{purpose}" + (f"_{port}" if port.isascii() and port.isdigit() else "")
+
+
+def set_cookie(request: Request, response: Response, purpose: str, value: str) -> None:
+    response.set_cookie(
+        cookie_name(request, purpose),
+        value,
+        max_age=int(sessions.LIFETIMES["session"].total_seconds()),
+        httponly=True,
+        samesite="lax",  # "strict" would sign out whoever follows a link to a job from a chat
+        secure=request.url.scheme == "https",
+    )
+
+
+def recognise(request: Request, backend: TheBackend, keyring: TheKeyring) -> Viewer | None:
+    request.state.viewer = None
+    # The browser's own word, which also covers another port of this host. SameSite does not.
+    origin = request.headers.get("sec-fetch-site", "same-origin")
+    if request.method == "POST" and origin != "same-origin":
+        raise ApiError(403, _STALE_FORM)
+    token = request.cookies.get(cookie_name(request))
+    if token and (caller := sessions.caller_of(backend.database, keyring, token)):
+        viewer = request.state.viewer = Viewer(caller, token)
+        return viewer
+    return None
+
+
+AnyViewer = Annotated[Viewer | None, Depends(recognise)]
+
+
+async def admit(viewer: AnyViewer) -> Viewer:
+    if viewer is None:
+        raise ApiError(401, "You are signed out. Load the page again to sign in.")
+    return viewer
+
+
+TheViewer = Annotated[Viewer, Depends(admit)]
+
+
+def check_csrf(cookie: str | None, given: object) -> None:
+    sent = given.encode(errors="replace") if isinstance(given, str) else b""
+    if not (cookie and hmac.compare_digest(csrf_of(cookie).encode(), sent)):
+        raise ApiError(403, _STALE_FORM)
+
+
+async def small_form(request: Request) -> dict[str, str]:
+    return dict(parse_qsl((await read_small_body(request)).decode(errors="replace")))
+
+
+async def _confirm(request: Request, viewer: TheViewer) -> None:
+    check_csrf(viewer.token, (await small_form(request)).get("csrf"))
+
+
+CONFIRMED = Depends(_confirm)
+"""For a form that is only a button."""
+
+
+def _job(job_id: str, backend: TheBackend, viewer: TheViewer) -> Job:
+    return service.get(backend, job_id, viewer.caller)
+
+
+TheJob = Annotated[Job, Depends(_job)]

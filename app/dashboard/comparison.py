@@ -1,0 +1,145 @@
+"""What differs between two jobs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from app.dashboard import formats
+from app.tables import Job, Upload
+from modelkiln.contracts.report import Finding, Report
+from modelkiln.contracts.spec import Spec
+
+Facts = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Side:
+    job: Job
+    upload: Upload
+    report: Report
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    left: str | None
+    right: str | None
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    changed: list[Row]
+    same: list[Row]
+
+
+def compare(left: Side, right: Side) -> list[Section]:
+    sections = []
+    for title, facts_of in _SECTIONS.items():
+        ours, theirs = facts_of(left), facts_of(right)
+        rows = [Row(name, ours.get(name), theirs.get(name)) for name in ours | theirs]
+        changed = [row for row in rows if row.left != row.right]
+        sections.append(Section(title, changed, [row for row in rows if row.left == row.right]))
+    return sections
+
+
+def _outcome(side: Side) -> Facts:
+    facts = {"Status": side.job.status}
+    if failure := side.report.failure:
+        facts |= {"Failure": f"{failure.code}, at {failure.stage}", "Cause": failure.cause}
+        if place := failure.location:
+            facts["Place"] = f"{place}\n{place.source or ''}".strip()
+    if others := side.report.blockers[1:]:
+        facts["Other blockers"] = "\n".join(f"{b.code}: {b.cause}" for b in others)
+    return facts
+
+
+def _spec(side: Side) -> Facts:
+    return dict(_flattened(Spec.model_validate(side.job.spec).model_dump(exclude_none=True), ""))
+
+
+def _flattened(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from _flattened(part, f"{path}.{key}" if path else key)
+    elif path == "inputs":
+        for index, part in enumerate(value):
+            yield from _flattened(part, f"inputs[{index}]")
+    else:
+        yield path, json.dumps(value, ensure_ascii=False)
+
+
+def _model(side: Side) -> Facts:
+    facts = {"File": side.upload.filename, "SHA-256": side.upload.sha256 or ""}
+    if model := side.report.model:
+        arguments = ", ".join(f"{p.name}: {p.type}" for p in model.signature)
+        facts["Kind"] = model.kind + (", traced" if model.traced else "")
+        facts["Signature"] = f"({arguments}) -> {model.returns}"
+        facts["Parameters"] = f"{model.parameters:,}"
+    if archive := side.report.archive:
+        facts["Written by"] = str(archive.written_by)
+    for output in side.report.outputs:
+        shape = "" if output.shape is None else formats.shape(output.shape)
+        facts[f"Output {output.name}"] = f"{output.dtype} {shape}".strip()
+    return facts
+
+
+def _operators(side: Side) -> Facts:
+    operators = side.report.model.operators if side.report.model else {}
+    return {name: f"{count:,}" for name, count in sorted(operators.items())}
+
+
+def _findings(findings: list[Finding]) -> Facts:
+    lines: dict[str, list[str]] = {}
+    for finding in findings:
+        place = f" ({finding.location})" if str(finding.location) else ""
+        lines.setdefault(finding.code, []).append(finding.summary + place)
+    return {code: "\n".join(texts) for code, texts in lines.items()}
+
+
+def _errors(side: Side) -> Facts:
+    facts = {}
+    for check in (check for check in side.report.checks if check.trials):
+        error = max(trial.max_error for trial in check.trials)
+        used = max(trial.tolerance_used for trial in check.trials)
+        facts[f"{check.stage}: largest error"] = formats.number(error)
+        facts[f"{check.stage}: tolerance used"] = formats.share(used)
+        facts[f"{check.stage}: tests"] = str(len(check.trials))
+    divergence = side.report.failure and side.report.failure.divergence
+    if side.report.failure and divergence and divergence.max_error is not None:
+        facts[f"{side.report.failure.stage}: largest error"] = formats.number(divergence.max_error)
+    return facts
+
+
+def _times(side: Side) -> Facts:
+    facts = {
+        stage.name: "skipped" if stage.status == "skipped" else formats.duration(stage.seconds)
+        for stage in side.report.stages
+        if side.job.report
+    }
+    return facts | {"In all": formats.elapsed(side.job) or "not started"}
+
+
+def _tools(side: Side) -> Facts:
+    facts = dict(side.report.versions)
+    if engine := side.report.engine:
+        facts |= {engine.runtime: engine.version, "GPU": engine.gpu or "none"}
+    if side.report.attempts:
+        facts["Routes tried"] = ", ".join(dict.fromkeys(a.route for a in side.report.attempts))
+    return facts
+
+
+_SECTIONS: dict[str, Callable[[Side], Facts]] = {
+    "Outcome": _outcome,
+    "Spec": _spec,
+    "Model": _model,
+    "Operators": _operators,
+    "Repairs": lambda side: _findings(side.report.repairs),
+    "Warnings": lambda side: _findings(side.report.warnings),
+    "Errors": _errors,
+    "Times": _times,
+    "Tools": _tools,
+}

@@ -1,0 +1,1 @@
+"""The routes. Each module has the pages of one subject."""

@@ -1,0 +1,70 @@
+"""The ONNX graph in Netron, served from its installed package and kept from calling home."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse, HTMLResponse
+
+from app.dashboard.access import TheJob
+from app.dashboard.headers import POLICY, policy_header
+from app.dashboard.rendering import render
+from app.dependencies import TheBackend
+from app.jobs import service
+from app.problems import ApiError
+
+router = APIRouter()
+
+# Netron takes the whole file into the tab's memory, so a large one waits to be asked for.
+_OPENS_AT_ONCE_BYTES = 300 * 1000**2
+_POLICY = POLICY | {
+    "style-src": "'self' 'unsafe-inline'",
+    "img-src": "'self' data: blob:",
+    "frame-src": "'none'",
+    "frame-ancestors": "'self'",
+}
+_SERVED = (".css", ".ico", ".js", ".json", ".png")
+
+
+@router.get("/jobs/{job_id}/graph")
+def show_graph(request: Request, job: TheJob, backend: TheBackend, load: bool = False) -> Response:
+    size = backend.blobs.path(service.artifact(backend, job.id, "model.onnx").sha256).stat().st_size
+    opens = load or size <= _OPENS_AT_ONCE_BYTES
+    return render(request, "graph.html", job=job, size=size, opens=opens)
+
+
+@router.get("/netron/{job_id}.html")
+def show_viewer(job: TheJob) -> Response:
+    """Version 0.0.0 sends no telemetry, and with no date it does not lock itself in time."""
+    ours = (
+        '<meta name="version" content="0.0.0">'
+        f'<meta name="file" content="../jobs/{job.id}/artifacts/model.onnx">'
+    )
+    page = (_folder() / "index.html").read_text(encoding="utf-8")
+    page = re.sub(r'<meta name="(?:version|date)"[^>]*>', "", page)
+    headers = policy_header(_POLICY) | {"Cache-Control": "no-store"}
+    response = HTMLResponse(page.replace("</head>", f"{ours}</head>", 1), headers=headers)
+    # Without it, Netron asks another host where the user is, to know whether to ask for consent.
+    response.set_cookie("consent", "1", path="/netron/", samesite="strict")
+    return response
+
+
+@router.get("/netron/{name}")
+def get_viewer_file(name: str) -> Response:
+    if name not in _files():
+        raise ApiError(404, "The viewer has no such file.")
+    return FileResponse(_folder() / name)
+
+
+@cache
+def _folder() -> Path:
+    return Path(str(distribution("netron").locate_file("netron")))
+
+
+@cache
+def _files() -> set[str]:
+    return {file.name for file in _folder().iterdir() if file.suffix in _SERVED}

@@ -1,0 +1,103 @@
+"""One job: its page, its events, its files, and what can be done to it."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from app.dashboard import access, dumps, snippets, timeline
+from app.dashboard.access import TheJob, TheViewer
+from app.dashboard.highlighting import highlighted
+from app.dashboard.listing import LONGEST_LINE
+from app.dashboard.rendering import go_to, render
+from app.dependencies import TheBackend
+from app.jobs import outputs, service
+from app.keys import sessions
+from app.keys.callers import TheKeyring
+from app.problems import ApiError
+from app.tables import Job
+from app.uploads import service as uploads
+from modelkiln.contracts.report import Report
+from modelkiln.render import markdown
+
+router = APIRouter(prefix="/jobs/{job_id}")
+
+
+@router.get("")
+def show_job(request: Request, job: TheJob, backend: TheBackend) -> Response:
+    report = Report.model_validate(job.report) if job.report else None
+    with backend.database.reading() as session:
+        upload = uploads.find(session, job.upload_id)
+        steps, names = timeline.steps(session, job, report), dumps.dumps_of(session, job)
+    loaders = snippets.loaders(report) if report else {}
+    return render(
+        request,
+        "job.html",
+        job=job,
+        report=report,
+        upload=upload,
+        steps=steps,
+        dumps=names,
+        loaders={name: highlighted(code, "python") for name, code in loaders.items()},
+        spec=json.dumps(job.spec, ensure_ascii=False),
+        tail_lines=timeline.TAIL_LINES,
+        longest_line=LONGEST_LINE,
+    )
+
+
+@router.get("/events")
+def follow_job(
+    job: TheJob,
+    backend: TheBackend,
+    keyring: TheKeyring,
+    viewer: TheViewer,
+    after: Annotated[int, Query(ge=0, lt=2**31)] = 0,
+    last: Annotated[int, Header(alias="Last-Event-ID", ge=0, lt=2**31)] = 0,
+) -> Response:
+    def signed_in() -> bool:
+        return sessions.caller_of(backend.database, keyring, viewer.token) is not None
+
+    return outputs.event_stream(backend, job, max(after, last), signed_in)
+
+
+@router.get("/artifacts/{name}")
+def download(request: Request, job: TheJob, name: str, backend: TheBackend) -> Response:
+    return outputs.get_artifact(job.id, name, request, backend)
+
+
+@router.get("/report.json")
+def download_report(job: TheJob) -> Response:
+    return Response(_report(job).model_dump_json(indent=2), media_type="application/json")
+
+
+@router.get("/report.md")
+def download_markdown(job: TheJob) -> Response:
+    return PlainTextResponse(markdown.render(_report(job)))
+
+
+@router.post("/cancel", dependencies=[access.CONFIRMED])
+def cancel(job: TheJob, backend: TheBackend) -> Response:
+    with suppress(ApiError):  # it has just ended, and its page says how
+        service.cancel(backend, job.id)
+    return go_to(f"/jobs/{job.id}")
+
+
+@router.get("/delete")
+def confirm_deletion(request: Request, job: TheJob) -> Response:
+    return render(request, "delete.html", job=job)
+
+
+@router.post("/delete", dependencies=[access.CONFIRMED])
+def delete(job: TheJob, backend: TheBackend) -> Response:
+    service.delete(backend, job.id)
+    return go_to("/jobs")
+
+
+def _report(job: Job) -> Report:
+    if job.report is None:
+        raise ApiError(404, "The job has no report until it ends.")
+    return Report.model_validate(job.report)

@@ -1,0 +1,244 @@
+"""From a file to a job: the upload, what it is, and the form for its spec."""
+
+from __future__ import annotations
+
+import secrets
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, BinaryIO, get_args
+
+from anyio import to_thread
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import PlainTextResponse
+from starlette.datastructures import FormData, UploadFile
+
+from app import waiting
+from app.backend import Backend
+from app.blobs import Staging
+from app.dashboard import access, example, snippets
+from app.dashboard.access import TheJob, TheViewer
+from app.dashboard.rendering import go_to, render
+from app.dashboard.spec_form import SpecForm
+from app.dependencies import TheBackend
+from app.forms import Received, read_form
+from app.jobs import service
+from app.problems import ApiError
+from app.tables import Job, Upload
+from app.uploads import service as uploads
+from modelkiln.contracts.parsing import MAX_SPEC_BYTES
+from modelkiln.contracts.report import Inspection, Report
+from modelkiln.contracts.spec import DType, Spec, TargetName
+
+router = APIRouter()
+
+_INSPECTION_SECONDS = 2
+_MOST_FIELDS = 10_000
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """What a form makes a job of."""
+
+    upload: Upload
+    found: Inspection
+    earlier: Job | None = None
+    base: dict[str, Any] = field(default_factory=dict)
+    """The spec that is being edited."""
+
+
+@router.get("/new")
+def choose_file(request: Request, backend: TheBackend) -> Response:
+    return _file_page(request, backend)
+
+
+@router.post("/uploads")
+async def take_file(
+    request: Request, backend: TheBackend, viewer: TheViewer, csrf: str = ""
+) -> Response:
+    access.check_csrf(viewer.token, csrf)  # in the address, to be checked before gigabytes arrive
+    by_script = request.headers.get("accept") == "application/json"
+    try:
+        async with read_form(request, backend, ["model"]) as form:
+            if "model" not in form.files:
+                raise ApiError(422, "Choose a file.")
+            upload = await to_thread.run_sync(
+                uploads.create_for_job, backend, viewer.caller.project, form.files["model"]
+            )
+    except ApiError as error:
+        if by_script:
+            raise
+        reason = "Choose a file." if error.status == 422 else error.detail
+        return _file_page(request, backend, error.status, reason)
+    page = f"/uploads/{upload.id}"
+    return Response(status_code=201, headers={"Location": page}) if by_script else go_to(page)
+
+
+@router.post("/example", dependencies=[access.CONFIRMED])
+def take_example(backend: TheBackend, viewer: TheViewer) -> Response:
+    with ExitStack() as cleanup, example.MODEL.open("rb") as file:
+        model = _staged(backend, example.MODEL.name, file, cleanup)
+        upload = uploads.create_for_job(backend, viewer.caller.project, model)
+    return go_to(f"/uploads/{upload.id}")
+
+
+@router.get("/uploads/{upload_id}")
+async def describe_upload(
+    request: Request, upload_id: str, backend: TheBackend, viewer: TheViewer
+) -> Response:
+    upload = await waiting.until(
+        lambda: uploads.inspected(backend, upload_id, viewer.caller),
+        lambda upload: bool(upload.inspection),
+        0 if "anyway" in request.query_params else _INSPECTION_SECONDS,
+    )
+    if upload.inspection is None and "anyway" not in request.query_params:
+        return render(request, "inspecting.html", upload=upload)
+    subject = _of_upload(upload)
+    suggested: dict[str, Any] = dict(subject.found.suggested_spec or {})
+    unknown = suggested.pop("constants", {})
+    form = SpecForm.of(example.SPEC if upload.sha256 == example.SHA256 else suggested)
+    form.rows["constants"] += [{"key": name, "value": ""} for name in unknown]
+    return _first_form(request, subject, form)
+
+
+@router.get("/jobs/{job_id}/retry")
+def edit_spec(request: Request, job: TheJob, backend: TheBackend) -> Response:
+    subject = _of_job(backend, job)
+    inputs = job.spec.get("inputs") or (job.report or {}).get("inputs")
+    if not inputs and subject.found.model:  # the job ended before it knew them
+        tensors = [p for p in subject.found.model.signature if p.required and "Tensor" in p.type]
+        inputs = [{"name": p.name if p.type == "Tensor" else f"{p.name}.0"} for p in tensors]
+    return _first_form(request, subject, SpecForm.of(job.spec | {"inputs": inputs}))
+
+
+async def _posted(
+    request: Request, backend: TheBackend, viewer: TheViewer
+) -> AsyncIterator[FormData]:
+    if "content-length" not in request.headers:
+        raise ApiError(411, "The form must state its length.")
+    limit = int(backend.settings.max_upload)
+    if int(request.headers["content-length"]) > limit + MAX_SPEC_BYTES:
+        raise ApiError(413, f"The form is past the limit of {limit:,} bytes.")
+    async with request.form(max_files=1, max_fields=_MOST_FIELDS) as posted:
+        access.check_csrf(viewer.token, posted.get("csrf"))
+        if sum(len(value) for value in posted.values() if isinstance(value, str)) > MAX_SPEC_BYTES:
+            raise ApiError(413, f"The spec is past the limit of {MAX_SPEC_BYTES:,} bytes.")
+        yield posted
+
+
+Posted = Annotated[FormData, Depends(_posted)]
+
+
+@router.post("/uploads/{upload_id}")
+def convert(
+    request: Request, upload_id: str, backend: TheBackend, viewer: TheViewer, posted: Posted
+) -> Response:
+    with backend.database.reading() as session:
+        upload = uploads.find(session, upload_id, viewer.caller)
+    return _act(request, backend, _of_upload(upload), posted)
+
+
+@router.post("/jobs/{job_id}/retry")
+def retry(request: Request, job: TheJob, backend: TheBackend, posted: Posted) -> Response:
+    return _act(request, backend, _of_job(backend, job), posted)
+
+
+def _of_upload(upload: Upload) -> _Subject:
+    return _Subject(upload, Inspection.model_validate(upload.inspection or {}))
+
+
+def _of_job(backend: Backend, job: Job) -> _Subject:
+    with backend.database.reading() as session:
+        upload = uploads.find(session, job.upload_id)
+    report = Report.model_validate(job.report or {})
+    found = Inspection(model=report.model, archive=report.archive, failure=report.failure)
+    return _Subject(upload, found, job, job.spec)
+
+
+def _act(request: Request, backend: Backend, subject: _Subject, posted: FormData) -> Response:
+    """Does what the pressed button says."""
+    form, action = SpecForm.typed(posted), str(posted.get("action", "convert"))
+    file = posted.get("samples")
+    chosen = file if isinstance(file, UploadFile) and file.filename else None
+    samples = chosen.filename if chosen else None
+    if action not in ("convert", "curl"):
+        return _form_page(request, subject, form, samples, focus=form.edit(action))
+    if action == "curl":
+        return PlainTextResponse(_curl(request, subject, form, samples))
+    if (spec := _spec(subject, form, samples)) is None:
+        return _form_page(request, subject, form, samples, 422)
+    upload, earlier = subject.upload, subject.earlier
+    with ExitStack() as cleanup:
+        kept = earlier.samples if earlier else None
+        submission = service.Submission(
+            upload.project,
+            upload.id,
+            spec,
+            _staged(backend, "samples.npz", chosen.file, cleanup) if chosen else kept,
+            retry_of=earlier.id if earlier else None,
+        )
+        # A double click makes one job, and the same form sent with other values makes another.
+        once = f"form:{str(posted.get('once') or secrets.token_hex())[:64]}:{submission.digest()}"
+        job = service.submit(backend, replace(submission, idempotency_key=once))
+    return go_to(f"/jobs/{job.id}")
+
+
+def _spec(subject: _Subject, form: SpecForm, samples: str | None) -> Spec | None:
+    return form.spec(subject.base, has_samples=bool(_samples_name(subject, samples)))
+
+
+def _samples_name(subject: _Subject, chosen: str | None) -> str | None:
+    return chosen or ("samples.npz" if subject.earlier and subject.earlier.samples else None)
+
+
+def _curl(request: Request, subject: _Subject, form: SpecForm, samples: str | None) -> str:
+    trial = replace(form)  # its errors are not to be shown at the fields yet
+    if (spec := _spec(subject, trial, samples)) is None:
+        faults = (f"# {name}: {message}" for name, message in trial.errors.items())
+        return "\n".join(["# The command appears once the form is complete.", *faults])
+    fields = spec.model_dump(mode="json", exclude_unset=True)
+    file, service_url = subject.upload.filename, str(request.base_url)
+    return snippets.curl(service_url, file, fields, _samples_name(subject, samples))
+
+
+def _first_form(request: Request, subject: _Subject, form: SpecForm) -> Response:
+    form.offer_arguments(subject.found.model.signature if subject.found.model else ())
+    return _form_page(request, subject, form, None)
+
+
+def _form_page(
+    request: Request,
+    subject: _Subject,
+    form: SpecForm,
+    lost_samples: str | None,
+    status: int = 200,
+    focus: str | None = None,
+) -> Response:
+    return render(
+        request,
+        "spec.html",
+        status,
+        upload=subject.upload,
+        found=subject.found,
+        earlier=subject.earlier,
+        form=form,
+        focus=focus,
+        lost_samples=lost_samples,
+        curl=_curl(request, subject, form, None),
+        once=secrets.token_hex(16),
+        dtypes=get_args(DType),
+        targets=get_args(TargetName),
+    )
+
+
+def _file_page(request: Request, backend: Backend, status: int = 200, error: str = "") -> Response:
+    limit = int(backend.settings.max_upload)
+    return render(request, "new.html", status, max_upload=limit, error=error)
+
+
+def _staged(backend: Backend, name: str, file: BinaryIO, cleanup: ExitStack) -> Received:
+    staging = Staging(backend.scratch.path)
+    cleanup.callback(staging.discard)
+    shutil.copyfileobj(file, staging)
+    return Received(name, staging.finish())

@@ -1,0 +1,40 @@
+"""The pages that are the same for everyone: the codes, and the API."""
+
+from __future__ import annotations
+
+from fastapi import APIRouter, Request, Response
+from markdown_it import MarkdownIt
+from markupsafe import Markup
+
+from app.dashboard.highlighting import highlighted
+from app.dashboard.rendering import render
+from app.problems import ApiError
+from modelkiln.diagnose import catalogue
+
+router = APIRouter()
+
+
+def _highlight(code: str, language: str, _: str) -> str:
+    return highlighted(code.removesuffix("\n"), "python") if language in ("python", "json") else ""
+
+
+_markdown = MarkdownIt("commonmark", {"html": False, "highlight": _highlight}).enable("table")
+
+
+@router.get("/codes")
+def list_codes(request: Request) -> Response:
+    return render(request, "codes.html", pages=catalogue.pages())
+
+
+@router.get("/codes/{code}")
+def show_code(request: Request, code: str) -> Response:
+    try:
+        page = catalogue.page(code)
+    except catalogue.UnknownCode as error:
+        raise ApiError(404, str(error)) from None
+    return render(request, "code.html", page=page, body=Markup(_markdown.render(page.markdown)))
+
+
+@router.get("/docs")
+def show_api(request: Request) -> Response:
+    return render(request, "docs.html", api=request.app.openapi())

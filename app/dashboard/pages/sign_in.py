@@ -1,0 +1,82 @@
+"""Signing in, by a one-time link or by a key, and out."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+
+from app.backend import Backend
+from app.dashboard import access
+from app.dashboard.access import AnyViewer, TheViewer
+from app.dashboard.rendering import go_to, render
+from app.dependencies import TheBackend
+from app.keys import sessions
+from app.keys.callers import Caller, TheKeyring, digest_of
+
+router = APIRouter()
+
+_OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")
+
+
+@router.get("/login")
+def show_sign_in(
+    request: Request,
+    backend: TheBackend,
+    keyring: TheKeyring,
+    viewer: AnyViewer,
+    token: str = "",
+    wanted: Annotated[str, Query(alias="next")] = "",
+) -> Response:
+    if token and (caller := sessions.spend(backend.database, keyring, token, "link")):
+        return _start(request, backend, caller, wanted)
+    if viewer:
+        return go_to(_own(wanted))
+    return _form(request, wanted, spent=bool(token))
+
+
+@router.post("/login")
+def sign_in(
+    request: Request,
+    backend: TheBackend,
+    keyring: TheKeyring,
+    form: Annotated[dict[str, str], Depends(access.small_form)],
+) -> Response:
+    access.check_csrf(request.cookies.get(access.cookie_name(request, "form")), form.get("csrf"))
+    if caller := keyring.find(digest_of(form.get("key", "").strip())):
+        return _start(request, backend, caller, form.get("next", ""))
+    return _form(request, form.get("next", ""), error="this key is not valid")
+
+
+@router.post("/logout", dependencies=[access.CONFIRMED])
+def sign_out(
+    request: Request, backend: TheBackend, keyring: TheKeyring, viewer: TheViewer
+) -> Response:
+    sessions.spend(backend.database, keyring, viewer.token, "session")
+    response = go_to("/login")
+    response.delete_cookie(access.cookie_name(request))
+    return response
+
+
+def _form(request: Request, wanted: str, error: str = "", *, spent: bool = False) -> Response:
+    """With no session yet, the form is tied to a cookie of its own."""
+    cookie = request.cookies.get(access.cookie_name(request, "form")) or secrets.token_urlsafe(32)
+    status, csrf = 401 if error or spent else 200, access.csrf_of(cookie)
+    response = render(
+        request, "login.html", status, token=csrf, next=wanted, error=error, spent=spent
+    )
+    access.set_cookie(request, response, "form", cookie)
+    return response
+
+
+def _start(request: Request, backend: Backend, caller: Caller, wanted: str) -> Response:
+    response = go_to(_own(wanted))
+    token = sessions.issue(backend.database, caller, "session")
+    access.set_cookie(request, response, "session", token)
+    return response
+
+
+def _own(wanted: str) -> str:
+    return wanted if _OWN_PATH.fullmatch(wanted) else "/"

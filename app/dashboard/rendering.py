@@ -1,0 +1,59 @@
+"""Templates into replies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from urllib.parse import urlencode
+
+from fastapi import Request
+from fastapi.responses import HTMLResponse, RedirectResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from app.dashboard import formats, plot, prose
+from app.jobs.schemas import UNFINISHED
+from modelkiln.diagnose import catalogue
+
+
+def link(path: str, query: Mapping[str, object] | None = None, **more: object) -> str:
+    """The path with those parameters that have a value."""
+    given = {name: value for name, value in {**(query or {}), **more}.items() if value}
+    return f"{path}?{urlencode(given, doseq=True)}" if given else path
+
+
+_templates = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    auto_reload=False,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals |= {
+    "link": link,
+    "error_scale": plot.Scale.of,
+    "KNOWN_CODES": catalogue.KINDS,
+    "UNFINISHED": UNFINISHED,
+}
+_templates.filters |= {
+    "count": formats.count,
+    "duration": formats.duration,
+    "elapsed": formats.elapsed,
+    "number": formats.number,
+    "shape": formats.shape,
+    "share": formats.share,
+    "size": formats.size,
+    "hint": prose.hint,
+    "marked": prose.marked,
+    "sentence": prose.sentence,
+}
+
+
+def render(request: Request, template: str, status: int = 200, **context: object) -> HTMLResponse:
+    viewer = getattr(request.state, "viewer", None)
+    page = _templates.get_template(template).render(context, viewer=viewer, path=request.url.path)
+    # A model's own text can hold half a surrogate pair.
+    return HTMLResponse(page.encode(errors="replace"), status)
+
+
+def go_to(location: str) -> RedirectResponse:
+    return RedirectResponse(location, 303)

@@ -1,0 +1,181 @@
+"""A spec as the fields of a form, and back. Fields are named as the spec's errors name them."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from app.dashboard import formats
+from modelkiln.contracts.parsing import FieldError, SpecError, validate_spec
+from modelkiln.contracts.report import Parameter
+from modelkiln.contracts.spec import Spec
+
+_SHAPES = ("shape", "min_shape", "max_shape")
+_COLUMNS = {
+    "inputs": ("name", *_SHAPES, "dtype", "low", "high", "axes"),
+    "constants": ("key", "value"),
+    "labels": ("key", "value"),
+}
+_TEXTS = ("name", "method", "target", "repairs", "state")
+_SINGLES = (*_TEXTS, "opset", "output_names", "require_validation")
+_TOLERANCES = ("tolerance.rtol", "tolerance.atol")
+_SHOWN = {*_COLUMNS, *_SINGLES, "tolerance"}
+_CELL = re.compile(r"(inputs|constants|labels)\[(\d{1,4})\]\.(\w+)")
+_DEFAULTS = Spec().model_dump(include=set(_TEXTS))
+
+Row = dict[str, str]
+
+
+@dataclass
+class SpecForm:
+    """What is typed in each field, kept as text so that a mistake can be shown as it was made."""
+
+    values: dict[str, str]
+    rows: dict[str, list[Row]]
+    errors: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spec: Mapping[str, Any]) -> Self:
+        """`spec` may be a suggestion, with null for what is not known."""
+        values = {name: str(spec.get(name) or _DEFAULTS.get(name) or "") for name in _SINGLES}
+        values["output_names"] = "\n".join(spec.get("output_names") or ())
+        for name in _TOLERANCES:
+            values[name] = _shown((spec.get("tolerance") or {}).get(name.partition(".")[2]))
+        constants, labels = spec.get("constants", {}), spec.get("labels", {})
+        rows = {
+            "inputs": [_input_row(item) for item in spec.get("inputs") or ()],
+            "constants": [{"key": k, "value": _constant_text(v)} for k, v in constants.items()],
+            "labels": [{"key": key, "value": value} for key, value in labels.items()],
+        }
+        return cls(values, rows)
+
+    @classmethod
+    def typed(cls, fields: Mapping[str, object]) -> Self:
+        texts = {name: value.strip() for name, value in fields.items() if isinstance(value, str)}
+        numbered: dict[str, dict[int, Row]] = {table: {} for table in _COLUMNS}
+        for name, text in texts.items():
+            if (cell := _CELL.fullmatch(name)) and cell[3] in _COLUMNS[cell[1]]:
+                numbered[cell[1]].setdefault(int(cell[2]), _blank(cell[1]))[cell[3]] = text
+        rows = {table: [found[i] for i in sorted(found)] for table, found in numbered.items()}
+        return cls({name: texts.get(name, "") for name in (*_SINGLES, *_TOLERANCES)}, rows)
+
+    def offer_arguments(self, signature: Iterable[Parameter]) -> None:
+        """Adds an empty constant for each argument that the form does not yet name."""
+        named = {row["key"] for row in self.rows["constants"]}
+        named |= {row["name"].partition(".")[0] for row in self.rows["inputs"]}
+        for parameter in signature:
+            if parameter.name not in named and "Tensor" not in parameter.type:
+                self.rows["constants"].append({"key": parameter.name, "value": ""})
+
+    def edit(self, action: str) -> str | None:
+        """Does `add:TABLE` or `remove:TABLE:INDEX`, and gives the field to go to."""
+        match action.split(":"):
+            case ["add", table] if table in _COLUMNS:
+                self.rows[table].append(_blank(table))
+                return f"{table}[{len(self.rows[table]) - 1}].{_COLUMNS[table][0]}"
+            case ["remove", table, index] if table in _COLUMNS:
+                self.rows[table] = [r for i, r in enumerate(self.rows[table]) if str(i) != index]
+                return f"add:{table}"
+        return None
+
+    def spec(self, earlier: Mapping[str, Any], *, has_samples: bool) -> Spec | None:
+        """None if there are errors. What the form has no field for is kept from `earlier`."""
+        self.errors = {}
+        fields = {name: value for name, value in earlier.items() if name not in _SHOWN}
+        fields |= self._fields(has_samples)
+        try:
+            spec = validate_spec(fields)
+        except SpecError as refused:
+            self.errors = dict(map(self._placed, refused.errors)) | self.errors
+            return None
+        return None if self.errors else spec
+
+    def _fields(self, has_samples: bool) -> dict[str, Any]:
+        values, inputs = self.values, self.rows["inputs"]
+        tolerance = {n.partition(".")[2]: values[n] for n in _TOLERANCES if values[n]}
+        constants = self._pairs("constants")
+        fields: dict[str, Any] = {
+            "inputs": [self._input(index, row) for index, row in enumerate(inputs)]
+            if any(row["shape"] for row in inputs) or not has_samples
+            else None,
+            "constants": {key: _value(text) for key, text in constants.items() if text},
+            **{name: values[name] for name in _TEXTS if values[name] != _DEFAULTS[name]},
+            "labels": self._pairs("labels"),
+            "tolerance": tolerance,
+            "opset": values["opset"],
+            "require_validation": bool(values["require_validation"]),
+            "output_names": [n.strip() for n in values["output_names"].splitlines() if n.strip()],
+        }
+        return {name: value for name, value in fields.items() if value}
+
+    def _input(self, index: int, row: Row) -> dict[str, Any]:
+        fields: dict[str, Any] = {name: text for name, text in row.items() if text}
+        if not row["shape"]:
+            self.errors[f"inputs[{index}].shape"] = "give the usual shape, such as 1x3x224x224"
+        if row["axes"]:
+            names = [name.strip() for name in row["axes"].split(",")]
+            fields["axes"] = [None if name in ("", "-") else name for name in names]
+        return fields
+
+    def _pairs(self, table: str) -> dict[str, str]:
+        pairs: dict[str, str] = {}
+        for index, row in enumerate(self.rows[table]):
+            if row["key"] in pairs:
+                self.errors[f"{table}[{index}].key"] = "is given twice"
+            elif row["key"]:
+                pairs[row["key"]] = row["value"]
+            elif row["value"]:
+                self.errors[f"{table}[{index}].key"] = "is required"
+        return pairs
+
+    def _placed(self, error: FieldError) -> tuple[str, str]:
+        """The error, at the field that holds its value."""
+        message = "is required" if error.message == "Field required" else error.message
+        table, _, key = error.field.partition(".")
+        if table in ("constants", "labels"):
+            for index, row in enumerate(self.rows[table]):
+                if row["key"] == key:
+                    return f"{table}[{index}].value", message
+        if (cell := _CELL.match(error.field)) is None:
+            return error.field.partition("[")[0], message
+        if cell[3] in _SHAPES and "?" in self.rows["inputs"][int(cell[2])][cell[3]]:
+            message = "put a size in place of each ?"
+        return cell[0], message
+
+
+def _blank(table: str) -> Row:
+    return dict.fromkeys(_COLUMNS[table], "")
+
+
+def _input_row(item: Mapping[str, Any]) -> Row:
+    row = {name: _shown(item.get(name)) for name in _COLUMNS["inputs"]}
+    row |= {name: formats.shape(item[name]) for name in _SHAPES if item.get(name) is not None}
+    axes: Sequence[str | None] = item.get("axes") or ()
+    return row | {"axes": ", ".join(name or "-" for name in axes)}
+
+
+def _shown(value: object) -> str:
+    return "" if value is None else str(value)
+
+
+def _value(text: str) -> Any:
+    """A number, a list and so on if it reads as one, and else the text itself."""
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            # The way through JSON makes tuples lists, and refuses what a spec cannot hold.
+            return json.loads(
+                json.dumps(read(text), allow_nan=False, ensure_ascii=False).encode().decode()
+            )
+    return text
+
+
+def _constant_text(value: object) -> str:
+    plain = isinstance(value, str) and value.isprintable() and value == value.strip()
+    if plain and value and _value(str(value)) == value:
+        return str(value)
+    return json.dumps(value, ensure_ascii=False)

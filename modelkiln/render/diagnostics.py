@@ -80,13 +80,15 @@ def _known(places: Sequence[Location]) -> list[Location]:
 
 def _divergence(found: Divergence) -> Iterator[str]:
     shapes = ", ".join(f"{name} {shape}" for name, shape in found.shapes.items())
-    what = "the results differ" if found.output is None else f"the output '{found.output}' differs"
-    size = f" by up to {found.max_error:.3g}" if found.max_error else ""
-    yield f"With {shapes or 'no inputs'}, {what}{size}."
+    if found.output is None:  # the graph gave no result to compare
+        yield f"It happens with {shapes or 'no inputs'}."
+    else:
+        size = f" by up to {found.max_error:.3g}" if found.max_error else ""
+        yield f"With {shapes or 'no inputs'}, the output '{found.output}' differs{size}."
     if found.node or found.op:
         node = " ".join(filter(None, (found.op, "node", found.node and f"'{found.node}'")))
-        how = f": {found.difference.removesuffix('.')}" if found.difference else ""
-        yield f"They first part at the {node}{how}."
+        how = f" {found.difference.removesuffix('.')}." if found.difference else ""
+        yield f"The first to go wrong is the {node}.{how}"
 
 
 def _reproducer(name: str, held: Reproducer | None) -> str:
@@ -116,7 +118,13 @@ def verdict(report: Report) -> str:
 
 
 def assurances(report: Report) -> list[str]:
-    sentences = [
+    """What was established besides, and how far."""
+    sentences = []
+    if report.failure and report.blockers_complete:
+        sentences.append("A search of the whole model found no other blocker.")
+    elif any(blocker.limit_of for blocker in report.blockers):
+        sentences.append("There may be other blockers: the search did not cover the whole model.")
+    sentences += [
         f"Checked on {check.runner}: it agreed with the model on "
         f"{counted(len(check.trials), 'input')}."
         for check in report.checks

@@ -52,7 +52,7 @@ def _title(place: Location) -> str:
         place.file and _position(place.file, place.line),
         place.archived and "archived code",
         place.module and f"in module {place.module}",
-        place.node and f"node {place.node}",
+        place.node and f"node '{place.node}'",
     ]
     return ", ".join(str(part) for part in parts if part) or "in the model"
 

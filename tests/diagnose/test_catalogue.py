@@ -93,7 +93,8 @@ def with_silent_workers(_converter, folder, spec):
 
 def with_the_scratch_folder_removed(converter, folder, spec):
     def remove(event):
-        if event.type == "stage_started" and event.stage == "verify":
+        # The child can be one event ahead, and `verify` needs the folder.
+        if event.type == "stage_started" and event.stage == "optimize":
             for scratch in folder.glob("out/.work-*/scratch"):
                 shutil.rmtree(scratch)
 

@@ -21,7 +21,7 @@ warning[branch-not-tested]: Never true.
   = note: The file has no original source, so the archived code is torch's rewording of it.
 
 error[data-dependent-shape]: The number of rows depends on the data.
-   --> detector.py:41, in module head.filter, node NonZero_2
+   --> detector.py:41, in module head.filter, node 'NonZero_2'
     |
  41 | return boxes[scores > 0.7]
     |        ^^^^^^^^^^^^^^^^^^^ aten::index
@@ -41,12 +41,13 @@ error[data-dependent-shape]: The number of rows depends on the data.
                     best = scores.topk(100)
 
 error[tensorrt-unsupported]: TensorRT has no Det.
- --> node Det_7
+ --> node 'Det_7'
   = note: This is a limit of every TensorRT.
   = help: Move it out.
 
 The conversion failed at build, with 2 blockers.
 For more, run `modelkiln explain data-dependent-shape`. There are pages for tensorrt-unsupported too.
+There may be other blockers: the search did not cover the whole model.
 out/model.onnx (2,048 bytes)
 """  # noqa: E501
 
@@ -92,7 +93,7 @@ def test_a_long_list_of_places_says_how_many_it_leaves_out(blocked):
     places = [Location(node=f"Det_{index}") for index in range(25)]
     second = blocked.blockers[1].model_copy(update={"locations": places})
     text = render(blocked.model_copy(update={"blockers": [blocked.blockers[0], second]}))
-    assert " ::: node Det_19\n ::: and 5 more places" in text
+    assert " ::: node 'Det_19'\n ::: and 5 more places" in text
 
 
 def test_a_divergence_gives_the_shapes_the_error_and_the_node():
@@ -106,8 +107,13 @@ def test_a_divergence_gives_the_shapes_the_error_and_the_node():
     )
     assert render(failing(divergence=divergence)).splitlines()[1:3] == [
         "  = note: With x [2, 4], the output 'y' differs by up to 0.214.",
-        "  = note: They first part at the Div node 'Div_3': 3 of 8 values differ.",
+        "  = note: The first to go wrong is the Div node 'Div_3'. 3 of 8 values differ.",
     ]
+
+
+def test_a_graph_that_gave_no_result_is_not_said_to_differ():
+    text = render(failing(divergence=Divergence(shapes={"x": [0, 4]})))
+    assert text.splitlines()[1:3] == ["  = note: It happens with x [0, 4].", ""]
 
 
 def test_a_reproducer_says_what_is_private_in_it():
@@ -118,6 +124,13 @@ def test_a_reproducer_says_what_is_private_in_it():
         "in 1 node. It holds some of the model's own weights. Its inputs come from your samples. "
         "The search for a smaller graph ran out of time.\n"
     ) in render(report.model_copy(update={"reproducer": held}))
+
+
+def test_the_blockers_are_called_all_only_after_a_whole_search(blocked):
+    text = render(blocked.model_copy(update={"blockers_complete": True}))
+    assert "found no other blocker" in text
+    assert "may be other" not in text
+    assert "blocker" not in render(failing())
 
 
 def test_a_stored_report_with_no_blockers_still_shows_its_failure():

@@ -12,11 +12,21 @@ from pathlib import Path
 
 import pytest
 
+from app.cli.arguments import parser
 from app.settings import Settings
-from modelkiln import Input, Report, Spec
+from modelkiln import Input, Spec
+from modelkiln.contracts import report
 from modelkiln.contracts.parsing import parse_spec
+from modelkiln.converter import ARTIFACT_NAMES
 from modelkiln.diagnose.codes import Caution, Code
 from tests.running import ROOT, environment, eventually
+
+# An archive's fields have a page of their own, and a check's trials are left to the schema.
+REPORT_PARTS = [
+    *(report.Report, report.Stage, report.ModelInfo, report.Output, report.Artifact, report.Engine),
+    *(report.Attempt, report.Check, report.Finding, report.Failure, report.Divergence),
+    *(report.Blocker, report.Reproducer, report.Location, report.Call),
+]
 
 
 def blocks(page, language):
@@ -58,7 +68,9 @@ def test_the_readmes_commands_convert_the_example(tmp_path, need, tensorrt):
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("docs/report.md", [*Code, *Caution, *Report.model_fields]),
+        ("docs/report.md", [name for part in REPORT_PARTS for name in part.model_fields]),
+        ("docs/report.md", ARTIFACT_NAMES),
+        ("docs/running.md", ARTIFACT_NAMES),
         ("docs/spec.md", [*Spec.model_fields, *Input.model_fields]),
         ("docs/running.md", [f"MODELKILN_{name.upper()}" for name in Settings.model_fields]),
     ],
@@ -66,6 +78,28 @@ def test_the_readmes_commands_convert_the_example(tmp_path, need, tensorrt):
 def test_the_page_lists_every_name(page, names):
     text = (ROOT / page).read_text()
     assert [name for name in names if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize(("heading", "codes"), [("Failures", Code), ("Warnings", Caution)])
+def test_the_table_of_codes_links_each_to_its_page(heading, codes):
+    section = (ROOT / "docs/report.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    rows = re.findall(r"(?m)^\| \[`(.+?)`\]\((.+?)\) \|", section)
+    assert rows == [(code, f"../modelkiln/diagnose/catalogue/{code}.md") for code in codes]
+
+
+def test_the_running_page_lists_every_command_and_flag():
+    text = (ROOT / "docs/running.md").read_text()
+    [commands] = parser()._subparsers._group_actions
+    for name, command in commands.choices.items():
+        assert f"`modelkiln {name} " in text
+        flags = set(command._option_string_actions) - {"-h", "--help"}
+        assert [flag for flag in flags if not re.search(rf"{flag}\b", text)] == []
+
+
+@pytest.mark.parametrize("page", ["api.md", "report.md", "running.md"])
+def test_the_pages_links_lead_to_files(page):
+    links = re.findall(r"\]\(([^#)]+)[#)]", (ROOT / "docs" / page).read_text())
+    assert [link for link in links if not (ROOT / "docs" / link).is_file()] == []
 
 
 def test_the_api_page_lists_every_route(service):

@@ -9,7 +9,12 @@ from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validato
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from modelkiln.contracts.parsing import field_errors
-from modelkiln.sandbox.limits import DEFAULT_SECONDS, Limits, default_memory
+from modelkiln.sandbox.limits import (
+    DEFAULT_DIAGNOSIS_SECONDS,
+    DEFAULT_SECONDS,
+    Limits,
+    default_memory,
+)
 
 
 class SettingsError(ValueError):
@@ -23,10 +28,11 @@ class JobLimits(BaseSettings):
 
     job_seconds: float = Field(DEFAULT_SECONDS, gt=0)
     job_memory: ByteSize = Field(default_factory=lambda: ByteSize(default_memory()), gt=0)
+    diagnosis_seconds: float = Field(DEFAULT_DIAGNOSIS_SECONDS, ge=0)
 
     @property
     def limits(self) -> Limits:
-        return Limits(self.job_seconds, int(self.job_memory))
+        return Limits(self.job_seconds, int(self.job_memory), self.diagnosis_seconds)
 
 
 class Settings(JobLimits):

@@ -13,8 +13,9 @@ from typing import Self
 from modelkiln.archive import note
 from modelkiln.contracts.events import Event, Finished, Logged, StageEnded
 from modelkiln.contracts.report import Inspection, Report
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import Examination, Request
 from modelkiln.contracts.spec import Spec
+from modelkiln.diagnose.codes import EXAMINED, Code
 from modelkiln.sandbox.launcher import Launcher
 from modelkiln.sandbox.limits import Limits
 from modelkiln.sandbox.supervision import CutShort, Supervision
@@ -22,6 +23,8 @@ from modelkiln.sandbox.supervision import CutShort, Supervision
 __all__ = ["ARTIFACT_NAMES", "Converter", "Limits", "check_destination"]
 
 ARTIFACT_NAMES = ("model.onnx", "model.onnx.data", "model.engine", "state.npz", "reproducer.zip")
+# Each search keeps to its own time. This many of them are the bound on a child that hangs.
+_SEARCHES = 4
 
 
 class Converter:
@@ -78,6 +81,7 @@ class Converter:
             ending = self._run(request, on_event, cancel, limits)
             report = ending.result if isinstance(ending, Finished) else _salvage(ending, on_event)
             assert report is not None
+            report = self._examined(report, request, on_event, cancel, limits or self._limits)
             for name in {artifact.name for artifact in report.artifacts} & set(ARTIFACT_NAMES):
                 (request.folder / name).rename(out / name)
         return report
@@ -104,6 +108,30 @@ class Converter:
             return ending.inspection or Inspection()
         failure = ending.refusal.at("inspect") if ending.refusal else None
         return Inspection(archive=ending.draft.archive, failure=failure)
+
+    def _examined(
+        self,
+        report: Report,
+        request: Request,
+        on_event: Callable[[Event], None],
+        cancel: threading.Event | None,
+        limits: Limits,
+    ) -> Report:
+        """A second child looks into a failure. However it ends, what it has found stands."""
+        failure, seconds = report.failure, limits.diagnosis_seconds
+        if failure is None or failure.code not in EXAMINED or not seconds:
+            return report
+
+        def pass_on(event: Event) -> None:
+            if isinstance(event, Logged):
+                where = {"stage": failure.stage, "round": max(len(report.attempts), 1)}
+                on_event(event.model_copy(update=where))
+
+        examination = Examination(report=report, seconds=seconds, memory=limits.memory)
+        request = request.model_copy(update={"examination": examination})
+        ending = self._run(request, pass_on, cancel, replace(limits, seconds=_SEARCHES * seconds))
+        found = ending.result if isinstance(ending, Finished) else ending.draft
+        return found if found and found.failure else report
 
     def _run(
         self,
@@ -140,7 +168,14 @@ def _salvage(ending: CutShort, on_event: Callable[[Event], None]) -> Report:
     if ending.refusal is None:
         report = report.cancelled(during=stage)
     else:
-        report = report.failed(failure := ending.refusal.at(stage))
+        failure = ending.refusal.at(stage)
+        if failure.code == Code.CRASHED and (earlier := report.failure):  # of the first route
+            report = report.with_stage(stage, status="failed").rewound_to(earlier.stage)
+            report = report.with_last_attempt(lost=f"{failure.code}: {failure.cause}").failed(
+                earlier
+            )
+        else:
+            report = report.failed(failure)
         on_event(Logged(stage=stage, round=ending.round, text=f"{failure.code}: {failure.cause}\n"))
     ended = report.stage(stage)
     on_event(

@@ -8,6 +8,7 @@ from pathlib import Path
 from modelkiln import inputs
 from modelkiln.archive import note
 from modelkiln.archive.description import describe_archive
+from modelkiln.archive.opening import open_upload
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
 from modelkiln.contracts.report import ArchiveInfo, Inspection, Output
 from modelkiln.contracts.requests import Request
@@ -32,10 +33,9 @@ def describe(request: Request) -> Inspection:
     """What the upload is, without running it."""
     archive = None
     try:
-        archive = _read_archive(request)
-        source = open_source(
-            request.model, request.folder, sidecars=request.sidecars, spec=request.spec
-        )
+        model = open_upload(request.model, request.folder, sidecars=request.sidecars)
+        archive = _read_archive(model.path, request.folder)
+        source = open_source(model, request.folder, request.spec)
         method = request.spec.model_dump(include={"method"}, exclude_defaults=True)
         return Inspection(
             model=source.describe(),
@@ -51,8 +51,9 @@ def inspect_model(
     request: Request, spec: Spec, scratch: Path, journal: Journal
 ) -> tuple[Source, Goal, Checker | None]:
     """There is no Checker for a model that cannot be run here."""
-    journal.record(archive=_read_archive(request))
-    source = open_source(request.model, scratch, sidecars=request.sidecars, spec=spec)
+    model = open_upload(request.model, scratch, sidecars=request.sidecars)
+    journal.record(archive=_read_archive(model.path, request.folder))
+    source = open_source(model, scratch, spec)
     info = source.describe()
     journal.record(model=info)
     operators = sum(info.operators.values())
@@ -64,6 +65,7 @@ def inspect_model(
     shapes = settled.shapes
     journal.record(inputs=list(shapes.inputs))
     journal.warn([*source.findings, *settled.findings])
+    journal.save()
     log.info("Inputs: %s.", describe_shapes(shapes.shapes_at({})))
     if isinstance(source, OnnxSource) and source.cannot_run:
         outputs = _declared_outputs(source, spec, shapes)
@@ -73,7 +75,7 @@ def inspect_model(
     tolerance = applied(spec.tolerance)
     watch = Watch(source, tolerance)
     plan = trials.plan(shapes, info.parameters, source.thresholds())
-    found, warnings = references.compute(source, shapes, plan, settled.samples)
+    found, warnings = references.compute(source, shapes, plan, settled.samples, info.operators)
     watch.check(found)
     usual = found[0]
     names = output_names(list(usual.results), spec.output_names, usual.feed)
@@ -90,9 +92,9 @@ def inspect_model(
     return source, goal, Checker(found, names, tolerance)
 
 
-def _read_archive(request: Request) -> ArchiveInfo | None:
-    if archive := describe_archive(request.model):
-        note.leave(archive, request.folder)
+def _read_archive(model: Path, folder: Path) -> ArchiveInfo | None:
+    if archive := describe_archive(model):
+        note.leave(archive, folder)
     return archive
 
 

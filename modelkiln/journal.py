@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import time
 import traceback
@@ -12,8 +11,6 @@ from pathlib import Path
 
 from modelkiln.contracts.events import Draft, Dumped, Message, StageEnded, StageStarted
 from modelkiln.contracts.report import (
-    NOT_REACHED,
-    STAGES,
     Artifact,
     Failure,
     Finding,
@@ -46,7 +43,7 @@ class Journal:
     def stage(self, name: StageName) -> Iterator[None]:
         """Turns any error inside into StageFailed."""
         self.running, self._skipped = name, None
-        self._emit(Draft(report=self.report))
+        self.save()
         self._emit(StageStarted(stage=name, round=self.round))
         start = time.monotonic()
         try:
@@ -75,16 +72,6 @@ class Journal:
             StageEnded(stage=name, round=self.round, status=status, seconds=seconds, reason=reason)
         )
 
-    def rewind_to(self, last: StageName) -> None:
-        """Gives the stages the statuses of a round that got as far as `last`."""
-        for stage in self.report.stages:
-            if STAGES.index(stage.name) > STAGES.index(last):
-                self.report = self.report.with_stage(
-                    stage.name, status="skipped", reason=NOT_REACHED
-                )
-            elif stage.status == "failed":
-                self.report = self.report.with_stage(stage.name, status="succeeded")
-
     def dump(self, name: str, text: str) -> None:
         if len(text) > MAX_DUMP_CHARACTERS:
             cut = len(text) - MAX_DUMP_CHARACTERS
@@ -93,6 +80,10 @@ class Journal:
         names = list(dict.fromkeys([*self.report.stage(self.running).dumps, name]))
         self.report = self.report.with_stage(self.running, dumps=names)
         self._emit(Dumped(stage=self.running, round=self.round, name=name, text=text))
+        self.save()
+
+    def save(self) -> None:
+        """The report as it is now stands if this process dies."""
         self._emit(Draft(report=self.report))
 
     def record(self, **fields: object) -> None:
@@ -109,8 +100,4 @@ class Journal:
     def publish(self, files: Iterable[Path], folder: Path) -> None:
         """Moves files that passed their checks to where the caller takes them from."""
         for file in files:
-            published = file.rename(folder / file.name)
-            with published.open("rb") as content:
-                sha256 = hashlib.file_digest(content, "sha256").hexdigest()
-            size = published.stat().st_size
-            self.append("artifacts", Artifact(name=file.name, bytes=size, sha256=sha256))
+            self.append("artifacts", Artifact.of(file.rename(folder / file.name)))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import fcntl
 import logging
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import onnx
@@ -20,6 +20,7 @@ from modelkiln.contracts.events import Message
 from modelkiln.contracts.report import Attempt, Failure, Report
 from modelkiln.contracts.requests import Request
 from modelkiln.contracts.spec import Spec
+from modelkiln.diagnose import evidence
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, gist, lacks_memory
 from modelkiln.export import interface, routes_for
@@ -31,7 +32,8 @@ from modelkiln.sources.base import Source
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Built, Target
-from modelkiln.verify.checking import tie_warnings
+from modelkiln.targets.tensorrt.gpu import gpu_turn
+from modelkiln.verify.checking import Disagreement, tie_warnings
 from modelkiln.verify.repeatable import random_output
 from modelkiln.verify.runners import OnnxRuntimeRunner, Runner
 from modelkiln.verify.ties import TieProbe
@@ -39,6 +41,7 @@ from modelkiln.verify.ties import TieProbe
 log = logging.getLogger(__name__)
 
 _VERSIONS = {library.__name__: str(library.__version__) for library in (torch, onnx, onnxruntime)}
+_VERSIONS["modelkiln"] = version("modelkiln")
 
 
 def convert(request: Request, emit: Callable[[Message], None]) -> Report:
@@ -74,23 +77,22 @@ class _Conversion:
             source, self._goal, self._checker = inspect_model(
                 self.request, self.spec, self._scratch, self.journal
             )
-        failures: list[Failure] = []
         for route in routes_for(source):
-            for graph in self._candidates(source, route, failures):
+            for graph in self._candidates(source, route):
                 try:
                     with self.journal.stage("verify"):
                         self._verify(source, graph)
                 except StageFailed as lost:
-                    self._lose(lost.failure, failures)
+                    self._lose(lost.failure)
                 else:
+                    self.journal.record(failure=None)
                     return graphs.depends_on_sizes(graph)
-        # The first route knows the user's code best; `attempts` has the others' reasons.
-        self.journal.rewind_to(failures[0].stage)
-        raise StageFailed(failures[0])
+        failure = self.journal.report.failure
+        assert failure is not None
+        self.journal.report = self.journal.report.rewound_to(failure.stage)
+        raise StageFailed(failure)
 
-    def _candidates(
-        self, source: Source, route: Route, failures: list[Failure]
-    ) -> Iterator[ir.Model]:
+    def _candidates(self, source: Source, route: Route) -> Iterator[ir.Model]:
         """A route's optimized graph, then the same as exported, in case optimizing broke it."""
         self._begin_round(route)
         try:
@@ -99,7 +101,7 @@ class _Conversion:
             with self.journal.stage("optimize"):
                 simpler = self._optimize(source, exported)
         except StageFailed as lost:
-            self._lose(lost.failure, failures)
+            self._lose(lost.failure)
             return
         if simpler is not None:
             self._amend_attempt(optimized=True)
@@ -115,12 +117,17 @@ class _Conversion:
         self.journal.append("attempts", attempt)
 
     def _amend_attempt(self, **changes: object) -> None:
-        *earlier, last = self.journal.report.attempts
-        self.journal.record(attempts=[*earlier, last.model_copy(update=changes)])
+        self.journal.report = self.journal.report.with_last_attempt(**changes)
 
-    def _lose(self, failure: Failure, failures: list[Failure]) -> None:
+    def _lose(self, failure: Failure) -> None:
+        """The first route knows the user's code best, and does so before constants are folded."""
         self._amend_attempt(lost=f"{failure.code}: {failure.cause}")
-        failures.append(failure)
+        earlier, attempts = self.journal.report.failure, self.journal.report.attempts
+        if earlier is None or (
+            earlier.code == failure.code and attempts[0].route == attempts[-1].route
+        ):
+            self.journal.record(failure=failure)
+            evidence.keep_candidate(self.request.folder)
 
     def _export(self, source: Source, route: Route) -> ir.Model:
         log.info("Route: %s.", route.name)
@@ -147,7 +154,7 @@ class _Conversion:
         return simpler
 
     def _verify(self, source: Source, graph: ir.Model) -> None:
-        folder = self._scratch / "candidate"
+        folder = evidence.candidate(self.request.folder)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         files = graphs.save(graph, folder / self._onnx.name)
@@ -159,7 +166,11 @@ class _Conversion:
         else:
             # As an upload's reference ran: the runtime's rewrites alter quantized results.
             rewrites = not isinstance(source, OnnxSource)
-            self._check(_load_onnx(files[0], rewrites), files[0])
+            try:
+                self._check(_load_onnx(files[0], rewrites), files[0])
+            except Disagreement as found:
+                evidence.leave(folder, found.feed, found.wanted)
+                raise
         self.journal.publish([*files, *source.companion_files(folder)], self.request.folder)
 
     def _build(self, depends_on_sizes: bool, gpu: ExitStack) -> tuple[Target, Built] | None:
@@ -168,7 +179,7 @@ class _Conversion:
             return None
         target = TARGETS[self.spec.target]()
         if target.uses_gpu and self.request.gpu_lock:
-            gpu.enter_context(_locked(self.request.gpu_lock))
+            gpu.enter_context(gpu_turn(self.request.gpu_lock))
         goal = self._goal
         order = BuildOrder(
             self._onnx,
@@ -224,8 +235,8 @@ def _load_onnx(file: Path, rewrites: bool) -> Runner:
         raise Refusal(
             Code.INVALID_ONNX,
             f"ONNX Runtime cannot load the exported graph, so it cannot be checked: {reason}",
-            "Find the node that it names in the dump onnx.txt, and write that step with other "
-            "operators or types.",
+            "Write that step with other operators or types. ONNX Runtime lacks many operators for "
+            "float64, float16 and small integers, so .float() before it often helps.",
             detail=error,
         ) from error
 
@@ -240,12 +251,3 @@ def _load_engine(target: Target, built: Built, running: ExitStack) -> Runner:
             "Check that the driver suits the installed TensorRT, and that the GPU has memory free.",
             detail=error,
         ) from error
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Jobs take turns on the GPU: the builder times kernels, and a neighbour would mislead it."""
-    with path.open("a") as file:
-        log.info("Waiting for the GPU.")
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield

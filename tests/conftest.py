@@ -13,7 +13,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from modelkiln import Converter, Report, Spec
+from modelkiln import Converter, Limits, Report, Spec
 from tests import making
 from tests.running import ROOT, Service
 
@@ -127,6 +127,19 @@ def convert(converter, tmp_path):
             model, out, spec, samples=samples, on_event=record, limits=limits, sidecars=sidecars
         )
         return Conversion(report, out, events)
+
+    return run
+
+
+@pytest.fixture
+def diagnose(convert):
+    """With so much time for diagnosis that a busy machine finds as much as an idle one."""
+
+    def run(*arguments, **spec):
+        result = convert(*arguments, limits=Limits(diagnosis_seconds=120), **spec)
+        logs = "".join(event.text for event in result.events if event.type == "log")
+        assert "Diagnosis stopped" not in logs, logs[logs.index("Diagnosis stopped") :]
+        return result
 
     return run
 

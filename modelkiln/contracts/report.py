@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+from pathlib import Path
 from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
@@ -138,6 +140,12 @@ class Artifact(Frozen):
     bytes: int
     sha256: str
 
+    @classmethod
+    def of(cls, file: Path) -> Artifact:
+        with file.open("rb") as content:
+            sha256 = hashlib.file_digest(content, "sha256").hexdigest()
+        return cls(name=file.name, bytes=file.stat().st_size, sha256=sha256)
+
 
 class Engine(Frozen):
     """What can load the engine, and whether it has run."""
@@ -271,6 +279,9 @@ class Report(Frozen):
     warnings: list[Finding] = []
     failure: Failure | None = None
     blockers: list[Blocker] = Field([], description="Every cause found. `failure` is the first.")
+    blockers_complete: bool = Field(
+        False, description="Whether the search for further blockers covered the whole model."
+    )
     reproducer: Reproducer | None = None
     versions: dict[str, str] = {}
 
@@ -286,6 +297,20 @@ class Report(Frozen):
         blockers = self.blockers or [failure.as_blocker()]
         changes = {"status": "failed", "failure": failure, "blockers": blockers}
         return report.model_copy(update=changes)
+
+    def rewound_to(self, last: StageName) -> Report:
+        """With the stages' statuses of a round that got as far as `last`."""
+        report = self
+        for stage in self.stages:
+            if STAGES.index(stage.name) > STAGES.index(last):
+                report = report.with_stage(stage.name, status="skipped", reason=NOT_REACHED)
+            elif stage.status == "failed":
+                report = report.with_stage(stage.name, status="succeeded")
+        return report
+
+    def with_last_attempt(self, **changes: object) -> Report:
+        *earlier, last = self.attempts
+        return self.model_copy(update={"attempts": [*earlier, last.model_copy(update=changes)]})
 
     def cancelled(self, during: StageName | None = None) -> Report:
         report = self.model_copy(update={"status": "cancelled", "failure": None, "blockers": []})

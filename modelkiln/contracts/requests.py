@@ -4,8 +4,16 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from modelkiln.contracts.report import Frozen
+from modelkiln.contracts.report import Frozen, Report
 from modelkiln.contracts.spec import Spec
+
+
+class Examination(Frozen):
+    """The report of a failed conversion, and the bounds of each search for more about it."""
+
+    report: Report
+    seconds: float
+    memory: int
 
 
 class Request(Frozen):
@@ -18,3 +26,5 @@ class Request(Frozen):
     sidecars: bool = False
     """Whether an ONNX file may read external data from beside it."""
     gpu_lock: Path | None = None
+    examination: Examination | None = None
+    """If given, the folder is as the failed conversion left it."""

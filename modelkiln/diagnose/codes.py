@@ -60,3 +60,20 @@ class Caution(StrEnum):
     NOT_VERIFIED = "not-verified"
     ENGINE_TYPE_DIFFERS = "engine-type-differs"
     ENGINE_NOT_RUN = "engine-not-run"
+
+
+IN_THE_GRAPH = frozenset(
+    {Code.UNSUPPORTED_OPERATOR, Code.NOT_LIFTABLE, Code.EXPORT_FAILED}
+    | {Code.STATEFUL_MODEL, Code.RANDOM_OUTPUT, Code.UNSUPPORTED_OUTPUT}
+    | {Code.OUTPUT_STRUCTURE_VARIES}
+)
+"""Faults that leave no ONNX graph, whatever the target."""
+IN_VERIFYING = frozenset(
+    {Code.INVALID_ONNX, Code.RUN_FAILED}
+    | {Code.SHAPE_MISMATCH, Code.TYPE_MISMATCH, Code.VALUE_MISMATCH}
+)
+IN_BUILDING = frozenset(
+    {Code.TENSORRT_UNSUPPORTED, Code.DATA_DEPENDENT_SHAPE}
+    | {Code.BUILD_FAILED, Code.RANGE_NOT_BUILDABLE}
+)
+EXAMINED = IN_THE_GRAPH | IN_VERIFYING | IN_BUILDING | {Code.CRASHED}

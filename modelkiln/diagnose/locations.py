@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from modelkiln.contracts.report import Call, Location
 
+NO_FILE = "<string>"
+
 _SCRIPT_FRAME = re.compile(r'^(?:Serialized)? *File "([^"\n]+)", line (\d+)', re.MULTILINE)
 _TRACE_FRAME = re.compile(r"^([^\n]+)\((\d+)\): [\w<>]+$", re.MULTILINE)
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]|code/__torch__/")
@@ -85,7 +87,7 @@ def users_line(chain: Sequence[Frame], module: str | None = None) -> Location | 
     own = [frame for frame in chain if not is_library(frame.file)]
     if not own:
         return None
-    frame = min(own, key=lambda frame: frame.archived)
+    frame = min(own, key=lambda frame: (frame.file == NO_FILE, frame.archived))
     return Location(
         **frame._asdict(), module=module or None, archived=frame.archived, calls=_calls(chain)
     )

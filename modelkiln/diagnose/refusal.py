@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from modelkiln.contracts.report import Failure, Finding, Location, StageName
+from modelkiln.contracts.report import Divergence, Failure, Finding, Location, StageName
 from modelkiln.diagnose.codes import Caution, Code
 
 _DETAIL_CHARACTERS = 4000
@@ -29,6 +29,7 @@ class Refusal(Exception):
         super().__init__(cause)
         self.code, self.cause, self.hints = code, cause, hints
         self.op, self.location = op, location
+        self.divergence: Divergence | None = None
         self.detail = None if detail is None else _shorten(str(detail).strip(), _DETAIL_CHARACTERS)
 
     def at(self, stage: StageName) -> Failure:
@@ -40,6 +41,7 @@ class Refusal(Exception):
             op=self.op,
             location=self.location,
             detail=self.detail,
+            divergence=self.divergence,
         )
 
 

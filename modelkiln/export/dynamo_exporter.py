@@ -90,20 +90,25 @@ def _return_only_tensors(program: Any) -> None:
     program.graph_module.recompile()
 
 
+def no_onnx_form(operator: str, location: Location | None, detail: object = None) -> Refusal:
+    return Refusal(
+        Code.UNSUPPORTED_OPERATOR,
+        f"PyTorch's exporter has no ONNX form for {operator}.",
+        "Upload the model scripted or traced: modelkiln has more operators for TorchScript.",
+        "Or return what this step takes, and do the step in the calling program.",
+        op=operator,
+        location=location,
+        detail=detail,
+    )
+
+
 def _refusal(error: BaseException, source: ExportedSource) -> Refusal:
     location = _place_of_failed_node(error)
     while error.__cause__ is not None:
         error = error.__cause__
     if missing := _NO_FUNCTION.search(str(error)):
         operator = "::".join(missing.groups())
-        return Refusal(
-            Code.UNSUPPORTED_OPERATOR,
-            f"PyTorch's exporter has no ONNX form for {operator}.",
-            "Write that step with other operators, or move it out of the model.",
-            op=operator,
-            location=location or source.place_of_operator(operator),
-            detail=error,
-        )
+        return no_onnx_form(operator, location or source.place_of_operator(operator), error)
     return Refusal(
         Code.EXPORT_FAILED,
         f"PyTorch's exporter failed: {gist(error)}",

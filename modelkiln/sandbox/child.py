@@ -19,6 +19,7 @@ from typing import NoReturn
 from modelkiln import inspection, pipeline
 from modelkiln.contracts.events import Finished, Message
 from modelkiln.contracts.requests import Request
+from modelkiln.diagnose.examine.steps import examine
 from modelkiln.sandbox.lifetime import die_with
 
 _LIBC = ctypes.CDLL(None)
@@ -70,5 +71,7 @@ def _serve(channel: socket.socket) -> None:
 
     if request.inspect_only:
         emit(Finished(inspection=inspection.describe(request)))
+    elif request.examination:
+        emit(Finished(result=examine(request, request.examination, emit)))
     else:
         emit(Finished(result=pipeline.convert(request, emit)))

@@ -9,6 +9,7 @@ import psutil
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 DEFAULT_SECONDS = 3600
+DEFAULT_DIAGNOSIS_SECONDS = 10
 
 
 def default_memory() -> int:
@@ -25,3 +26,5 @@ class Limits:
     seconds: float = DEFAULT_SECONDS
     memory: int = field(default_factory=default_memory)
     """Resident bytes. Address space is no measure: the imports alone map 4 GB, and CUDA more."""
+    diagnosis_seconds: float = DEFAULT_DIAGNOSIS_SECONDS
+    """For each search after a failure: for its blockers, and for its reproducer. 0 is none."""

@@ -46,6 +46,7 @@ class Source(ABC):
         self.findings: list[Finding] = []
         self.cannot_run: str | None = None
         """Why no reference outputs can be computed here, if so."""
+        self.is_trace = False
 
     @abstractmethod
     def describe(self) -> ModelInfo: ...
@@ -77,6 +78,14 @@ class Source(ABC):
 
     def place_of_state(self, attribute: str) -> Location | None:
         return None
+
+    def example_like(self, feed: Feed) -> Feed:
+        """Inputs of the shapes and types that the file recorded."""
+        return {}
+
+    def traps(self) -> list[Finding]:
+        """Where a trace may have kept something of its example's data."""
+        return []
 
     def place_of_result(self) -> Location | None:
         return None

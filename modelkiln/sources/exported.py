@@ -136,9 +136,12 @@ class ExportedSource(Source):
         self.names = [inputs[places.index(name)].name for name in known]
         return [known[place] for place in places]
 
-    def run(self, feed: Feed) -> Results:
+    def flat_arguments(self, feed: Feed) -> list[Any]:
         tensors = (torch.from_numpy(feed[name].copy()) for name in self.names)
-        values = [next(tensors) if torch.is_tensor(v) else v for v in self._arguments]
+        return [next(tensors) if torch.is_tensor(v) else v for v in self._arguments]
+
+    def run(self, feed: Feed) -> Results:
+        values = self.flat_arguments(feed)
         positions, keywords = pytree.tree_unflatten(values, self.program.call_spec.in_spec)
         with torch.no_grad():
             return flatten(self._module(*positions, **keywords))

@@ -47,18 +47,24 @@ class Site:
 
 
 def frames_of(node: Node) -> list[Frame]:
-    own = locations.frames(node.sourceRange())
-    if node.kind() != "prim::CallFunction" or (own and not own[0].archived):
+    own, is_call = locations.frames(node.sourceRange()), node.kind() == "prim::CallFunction"
+    if _is_in_a_file(own) or not (is_call or (own and own[0].file == locations.NO_FILE)):
         return own
-    # Loading loses the line of a call whose function has a short name. What is computed for it,
-    # or from it, in the same expression still has the line.
+    # Loading loses the line of a call whose function has a short name, and `2 * x` has the line of
+    # one of torch's built-in functions. What is computed for it, or from it, in the same expression
+    # still has the user's line.
     uses = [use.user for output in node.outputs() for use in output.uses()]
     code = _serialized_line(node)
     for other in (*(value.node() for value in node.inputs()), *uses):
         found = locations.frames(other.sourceRange()) if _serialized_line(other) == code else []
-        if found and not found[0].archived:
-            return [_spanning_call(found[0], node), *found[1:]]
+        if _is_in_a_file(found):
+            first = _spanning_call(found[0], node) if is_call else found[0]._replace(span=None)
+            return [first, *found[1:]]
     return own
+
+
+def _is_in_a_file(frames: list[Frame]) -> bool:
+    return bool(frames) and not frames[0].archived and frames[0].file != locations.NO_FILE
 
 
 def _spanning_call(frame: Frame, call: Node) -> Frame:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from modelkiln.contracts.spec import Input
 from modelkiln.diagnose import locations
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution
-from modelkiln.sources import arguments, branches, explicit_state, settling
+from modelkiln.sources import arguments, branches, explicit_state, settling, traps
 from modelkiln.sources.arguments import Slot
 from modelkiln.sources.base import Feed, KnownInput, Results, Source
 from modelkiln.sources.explicit_state import StatePart
@@ -47,6 +48,9 @@ class TorchScriptSource(Source):
                 f"The module has no method '{method}'.",
                 f"Set `method` in the spec to one of: {methods}.",
             )
+        operators = (s.node for s in program.sites if s.node.kind().startswith("aten::"))
+        self.is_trace = any(locations.is_traced(n.sourceRange()) for n in islice(operators, 1))
+        self._known: dict[str, KnownInput] = {}
         if self._path != loadable or devices.stores_tensors_off_cpu(path):
             self.findings.append(settling.MOVED_TO_CPU)
         self.findings += settling.settle_script(self.program)
@@ -69,10 +73,9 @@ class TorchScriptSource(Source):
         # What mending added is left out: this describes the upload.
         sites = [s for s in self.program.sites if not (s.caller and _mended_operator(s.caller))]
         kinds = Counter(_mended_operator(site) or site.node.kind() for site in sites)
-        first = next((s for s in sites if s.node.kind().startswith("aten::")), None)
         return ModelInfo(
             kind="torchscript",
-            traced=first is not None and locations.is_traced(first.node.sourceRange()),
+            traced=self.is_trace,
             signature=[
                 Parameter(name=p.name, type=p.type.annotation_str, required=_is_required(p))
                 for p in self.parameters
@@ -134,6 +137,7 @@ class TorchScriptSource(Source):
                     f"'{name}', not to the argument '{tree.name}'."
                 )
                 self.findings.append(caution(Caution.INPUT_ORDER, summary))
+        self._known = known
         return [known[item.name] for item in inputs]
 
     def _traced(self) -> dict[str, Any]:
@@ -202,6 +206,16 @@ class TorchScriptSource(Source):
         ]
         users.sort(key=lambda site: not site.node.kind().endswith("_"))
         return next(filter(None, (site.location() for site in setters + users)), None)
+
+    def example_like(self, feed: Feed) -> Feed:
+        return {
+            name: np.resize(feed[name] > 0, cast(tuple[int, ...], own.shape)).astype(own.dtype)
+            for name, own in self._known.items()
+            if own.shape is not None
+        }
+
+    def traps(self) -> list[Finding]:
+        return traps.find(self.program.entry.inlined_graph) if self.is_trace else []
 
     def place_of_result(self) -> Location | None:
         waiting = list(self.program.entry.graph.outputs())

@@ -10,11 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelkiln.contracts.dimensions import describe_shapes
-from modelkiln.contracts.report import AppliedTolerance, Check, Finding, StageName, TrialResult
+from modelkiln.contracts.report import (
+    AppliedTolerance,
+    Check,
+    Divergence,
+    Finding,
+    StageName,
+    TrialResult,
+)
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, gist
-from modelkiln.sources.base import Array
-from modelkiln.verify.compare import Comparison, compare
+from modelkiln.sources.base import Array, Feed
+from modelkiln.verify.compare import Comparison, compare, largest_error
 from modelkiln.verify.references import Reference
 from modelkiln.verify.runners import Runner
 from modelkiln.verify.ties import TieProbe
@@ -24,13 +31,29 @@ log = logging.getLogger(__name__)
 # Rounding makes few ties. More than this share of an output is a rule that differs.
 _MOST_TIES = 0.005
 _FROZEN_SIZE = (
-    "The usual shape passed, so a size was probably frozen on the way. Convert at a fixed shape "
-    "by removing min_shape and max_shape, or upload a .pt2 that has free dimensions."
+    "The usual shape passed, so the step goes wrong at other sizes only. Narrow the range, or "
+    "convert at a fixed shape by removing min_shape and max_shape."
 )
 _REWRITE = (
-    "An operator was given another meaning on the way. Compare the dumps to find it, and write "
-    "that step with other operators; or upload the model as a .pt2, which takes another exporter."
+    "Write that step with other operators, or upload the model in another form (scripted, traced "
+    "or .pt2), which is exported in another way."
 )
+
+
+class Disagreement(Refusal):
+    """A refusal that has the input on which it shows, and the result that was wanted."""
+
+    def __init__(
+        self, refusal: Refusal, feed: Feed, output: str | None = None, *arrays: Array
+    ) -> None:
+        """`arrays` are that output as the model gives it, and as the runner does."""
+        super().__init__(refusal.code, refusal.cause, *refusal.hints, detail=refusal.detail)
+        self.feed, self.wanted = feed, arrays[0] if arrays else None
+        self.divergence = Divergence(
+            shapes={name: list(array.shape) for name, array in feed.items()},
+            output=output,
+            max_error=largest_error(*arrays) if len(arrays) == 2 else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -71,17 +94,22 @@ class Checker:
             results = runner.run(reference.feed)
         except Exception as error:
             cause = f"The model runs at {at}, but {runner.name} fails there: {gist(error)}"
-            raise Refusal(Code.RUN_FAILED, cause, hint, detail=error) from error
+            refusal = Refusal(Code.RUN_FAILED, cause, hint, detail=error)
+            raise Disagreement(refusal, reference.feed) from error
         comparisons = []
         for name, (path, wanted) in zip(self.outputs, reference.results.items(), strict=True):
             got, gives = results.get(name), f"At {at}, {runner.name} gives '{name}'"
             if not isinstance(got, np.ndarray) or got.dtype != wanted.dtype:
                 found = getattr(got, "dtype", type(got).__name__)
                 cause = f"{gives} as {found}, and the model as {wanted.dtype}."
-                raise Refusal(Code.TYPE_MISMATCH, cause, "Cast it in the model, with .to(dtype).")
+                refusal = Refusal(
+                    Code.TYPE_MISMATCH, cause, "Cast it in the model, with .to(dtype)."
+                )
+                raise Disagreement(refusal, reference.feed, name, wanted)
             if got.shape != wanted.shape:
                 cause = f"{gives} the shape {list(got.shape)}, and the model {list(wanted.shape)}."
-                raise Refusal(Code.SHAPE_MISMATCH, cause, hint)
+                refusal = Refusal(Code.SHAPE_MISMATCH, cause, hint)
+                raise Disagreement(refusal, reference.feed, name, wanted)
             comparisons.append(comparison := compare(got, wanted, self.tolerance))
             if comparison.agrees:
                 continue
@@ -92,7 +120,8 @@ class Checker:
                 or ties[name] > max(2 * (elements > 400), _MOST_TIES * elements)
                 or not probe.explains(reference.feed, name, comparison.differing, got, wanted)
             ):
-                raise _value_mismatch(gives, got, wanted, comparison, hint)
+                refusal = _value_mismatch(gives, got, wanted, comparison, hint)
+                raise Disagreement(refusal, reference.feed, name, wanted, got)
         return TrialResult(
             label=reference.label,
             shapes=reference.shapes,

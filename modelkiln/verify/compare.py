@@ -39,7 +39,7 @@ def compare(got: Array, wanted: Array, tolerance: AppliedTolerance) -> Compariso
     got, wanted = got.reshape(-1), wanted.reshape(-1)
     if wanted.dtype.kind != "f":
         return Comparison(np.flatnonzero(got != wanted))
-    atol = max(tolerance.atol, tolerance.atol_of_max * _largest(wanted))
+    atol = atol_for(wanted, tolerance)
     differing, max_error, used = [np.zeros(0, np.int64)], 0.0, 0.0
     for start in range(0, wanted.size, _CHUNK):  # in pieces, as the work is done in float64
         a, b = (array[start : start + _CHUNK].astype(np.float64) for array in (got, wanted))
@@ -51,6 +51,17 @@ def compare(got: Array, wanted: Array, tolerance: AppliedTolerance) -> Compariso
         max_error = max(max_error, float(np.max(error, where=finite, initial=0)))
         differing.append(start + np.flatnonzero(~close))
     return Comparison(np.concatenate(differing), max_error, used)
+
+
+def atol_for(wanted: Array, tolerance: AppliedTolerance) -> float:
+    return max(tolerance.atol, tolerance.atol_of_max * _largest(wanted))
+
+
+def largest_error(a: Array, b: Array) -> float:
+    """Among the places where both are finite."""
+    exact = AppliedTolerance(rtol=0, atol=0, atol_of_max=0)
+    a, b = (x if x.dtype.kind == "f" else x.astype(np.float64) for x in (a, b))
+    return compare(a, b, exact).max_error
 
 
 def _largest(wanted: Array) -> float:

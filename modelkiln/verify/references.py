@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
 from modelkiln.contracts.report import Finding
-from modelkiln.diagnose import locations
 from modelkiln.diagnose.codes import Caution, Code
-from modelkiln.diagnose.refusal import Refusal, caution, gist, lacks_memory
+from modelkiln.diagnose.refusal import Refusal, caution, lacks_memory
 from modelkiln.sources.base import Feed, Results, Source
-from modelkiln.verify import trials
+from modelkiln.verify import emptying, rejections, trials
 from modelkiln.verify.compare import ATOL_FLOOR
+from modelkiln.verify.rejections import Rejection
 from modelkiln.verify.trials import Trial
 
 log = logging.getLogger(__name__)
@@ -35,20 +35,18 @@ class Reference:
         return _shapes(self.feed)
 
 
-@dataclass(frozen=True)
-class _Rejection:
-    feed: Feed
-    error: Exception
-
-
 def compute(
-    source: Source, shapes: ShapeRange, plan: Sequence[Trial], samples: Sequence[Feed]
+    source: Source,
+    shapes: ShapeRange,
+    plan: Sequence[Trial],
+    samples: Sequence[Feed],
+    operators: Collection[str],
 ) -> tuple[list[Reference], list[Finding]]:
     """The references, with one at the usual shape first."""
     recorder = _Recorder(source)
     for index, feed in enumerate(samples):
         if not recorder.attempt(f"sample {index}", feed):
-            raise _rejected(f"sample {index}", recorder.rejections[-1])
+            raise recorder.refusal(f"sample {index}")
     rng = np.random.default_rng(0)
     for trial in plan:
         if trial.extra and recorder.bytes > _MOST_BYTES_FOR_EXTRAS:
@@ -58,19 +56,24 @@ def compute(
         taken = any(recorder.attempt(t.label, trials.draw(shapes, t, rng)) for t in tries)
         wanted = shapes.shapes_at(trial.sizes)
         if trial.required and not taken and all(r.shapes != wanted for r in recorder.references):
-            raise _rejected(f"the {trial.label} shape", recorder.rejections[-1])
+            raise recorder.refusal(f"the {trial.label} shape")
     usual = shapes.shapes_at({})
     references = sorted(recorder.references, key=lambda reference: reference.shapes != usual)
-    _check_structure(references)
+    planned = len(references)
+    for feed in emptying.feeds(source, shapes, references[0].feed, operators):
+        recorder.attempt(rejections.EMPTY, feed)
+    references += recorder.references[planned:]
+    _check_structure(source, references)
     log.info("Ran the model on %d inputs; it rejected %d more.", *recorder.counts())
-    return references, _rejection_warning(recorder)
+    warnings = rejections.warnings(source, recorder.rejections, len(references))
+    return references, [*source.traps(), *warnings]
 
 
 class _Recorder:
     def __init__(self, source: Source) -> None:
         self._source = source
         self.references: list[Reference] = []
-        self.rejections: list[_Rejection] = []
+        self.rejections: list[Rejection] = []
         self.bytes = 0
 
     def attempt(self, label: str, feed: Feed) -> bool:
@@ -79,11 +82,14 @@ class _Recorder:
         except Exception as error:
             if isinstance(error, Refusal) or lacks_memory(error):
                 raise
-            self.rejections.append(_Rejection(feed, error.with_traceback(None)))
+            self.rejections.append(Rejection(label, feed, error.with_traceback(None)))
             return False
         self.references.append(Reference(label, feed, results))
         self.bytes += sum(array.nbytes for array in (*feed.values(), *results.values()))
         return True
+
+    def refusal(self, what: str) -> Refusal:
+        return rejections.refusal(self._source, what, self.rejections[-1], bool(self.references))
 
     def counts(self) -> tuple[int, int]:
         return len(self.references), len(self.rejections)
@@ -116,7 +122,7 @@ def weak_checks(references: Sequence[Reference], names: Sequence[str]) -> list[F
     return findings
 
 
-def _check_structure(references: Sequence[Reference]) -> None:
+def _check_structure(source: Source, references: Sequence[Reference]) -> None:
     first = references[0]
     if not first.results:
         raise Refusal(
@@ -130,36 +136,8 @@ def _check_structure(references: Sequence[Reference]) -> None:
                 f"{describe_shapes(first.shapes)}, but {len(other.results)}, or other keys, for "
                 f"{describe_shapes(other.shapes)}. An engine has one fixed set of outputs.",
                 "Stack or concatenate the items into one tensor, or fix the size that they follow.",
+                location=source.place_of_result(),
             )
-
-
-def _rejected(what: str, rejection: _Rejection) -> Refusal:
-    types = ", ".join(
-        f"{name} {array.dtype}{list(array.shape)}" for name, array in rejection.feed.items()
-    )
-    return Refusal(
-        Code.MODEL_REJECTS_INPUT,
-        f"The model itself fails on {what} ({types}): {gist(rejection.error)}",
-        "Check the shapes, the types and the order of `inputs`.",
-        "If the model needs particular values, such as indices, set `low` and `high` or send "
-        "`samples` of this shape.",
-        "A trace keeps any size that Python read with int() or len(). Script that part to free it.",
-        location=locations.users_line(locations.frames(str(rejection.error))),
-        detail=rejection.error,
-    )
-
-
-def _rejection_warning(recorder: _Recorder) -> list[Finding]:
-    if not recorder.rejections:
-        return []
-    first, (taken, rejected) = recorder.rejections[0], recorder.counts()
-    summary = (
-        f"The model itself rejected {rejected} of {taken + rejected} test inputs, the first at "
-        f"{describe_shapes(_shapes(first.feed))}: {gist(first.error)} "
-        "The converted model is not checked for such inputs."
-    )
-    place = locations.users_line(locations.frames(str(first.error)))
-    return [caution(Caution.INPUTS_REJECTED, summary, place)]
 
 
 def _shapes(feed: Feed) -> dict[str, list[int]]:

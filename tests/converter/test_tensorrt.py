@@ -77,14 +77,22 @@ def test_a_refused_graph_keeps_its_verified_onnx_file(convert, tmp_path):
     report = convert(path, target="tensorrt").report
     failure = report.failure
     assert (failure.code, failure.stage, failure.op) == ("tensorrt-unsupported", "build", "Det")
-    assert (artifacts(report), report.engine) == (["model.onnx"], None)
+    assert (artifacts(report)[0], report.engine) == ("model.onnx", None)
 
 
-def test_a_graph_that_is_invalid_at_an_end_of_the_range_is_refused(convert_case):
-    result = convert_case("squeeze_pooled_features", target="tensorrt")
-    assert result.code == "range-not-buildable"
-    assert "[1, 4, 3, 3]" in result.report.failure.cause
-    assert artifacts(result.report) == ["model.onnx"]
+class TopThree(nn.Module):
+    def forward(self, x):
+        if x.shape[0] > 3:
+            x = x.topk(3, dim=0).values
+        return x.sum(0)
+
+
+def test_a_graph_that_is_invalid_at_an_end_of_the_range_is_refused(diagnose):
+    report = diagnose(TopThree(), FREE_X | {"shape": [8, 4]}, target="tensorrt").report
+    assert report.failure.code == "range-not-buildable"
+    assert "[1, 4]" in report.failure.cause
+    assert "x.shape[0] > 3" in report.failure.location.source
+    assert artifacts(report) == ["model.onnx", "reproducer.zip"]
 
 
 def test_without_tensorrt_onnx_works_and_engines_name_the_install(monkeypatch, in_this_process):

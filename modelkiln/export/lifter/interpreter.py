@@ -33,6 +33,10 @@ _ITEM_TYPES = {
 }
 
 
+Detour = Callable[[CannotLift, Operator, Sequence[Any]], Any]
+"""Gives a result for an operator that cannot be lifted, so that the rest can be looked at."""
+
+
 @dataclass
 class Step:
     """A node, read once out of torch's slow bindings."""
@@ -63,8 +67,10 @@ class Frame:
 
 
 class Interpreter:
-    def __init__(self, program: ScriptProgram, importer: Importer) -> None:
-        self._program, self._importer = program, importer
+    def __init__(
+        self, program: ScriptProgram, importer: Importer, detour: Detour | None = None
+    ) -> None:
+        self._program, self._importer, self._detour = program, importer, detour
         self._functions: dict[str, Code] = {}
         self._steps = 0
 
@@ -141,7 +147,13 @@ class Interpreter:
         if name in _PRIMITIVES:
             result = _PRIMITIVES[name](step, *given)
         else:
-            result = dispatch.evaluate(name, step.operator, given, step.gives_text)
+            try:
+                result = dispatch.evaluate(name, step.operator, given, step.gives_text)
+            except CannotLift as error:
+                if self._detour is None or step.operator is None or error.site is not None:
+                    raise
+                error.site = builder().site = site
+                result = self._detour(error, step.operator, given)
         return [result] if len(step.outputs) == 1 else result if step.outputs else []
 
     def _block(self, code: Code, frame: Frame) -> branching.Block:

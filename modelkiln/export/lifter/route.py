@@ -11,20 +11,18 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.contracts.dimensions import Dimension
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, gist
 from modelkiln.export.lifter import aliasing, branching, composites, finishing, symbols
 from modelkiln.export.lifter.builder import Value, builder, building
-from modelkiln.export.lifter.errors import CannotLift, Draws, LiftError, NoRule, Raised
+from modelkiln.export.lifter.errors import CannotLift, LiftError
+from modelkiln.export.lifter.explaining import refusal_for
 from modelkiln.export.lifter.heap import Cell, Dict, List, Maybe, Object, Ref, Unusable
-from modelkiln.export.lifter.interpreter import Frame, Interpreter
+from modelkiln.export.lifter.interpreter import Detour, Frame, Interpreter
 from modelkiln.export.lifter.objects import Importer
 from modelkiln.export.lifter.python import lists
 from modelkiln.export.lifter.tensor import Tensor, item, scalar, wrap
 from modelkiln.export.route import Goal
 from modelkiln.sources import arguments
 from modelkiln.sources.torchscript import TorchScriptSource
-from modelkiln.verify.repeatable import random_output
 
 _PYTHON_FRAMES = 20_000  # the interpreter recurses for each call, branch and case
 
@@ -34,6 +32,8 @@ class Lifter:
     source: TorchScriptSource
     name: str = "lifter"
     notes_true_shapes: bool = True
+    detour: Detour | None = None
+    """Only for diagnosis: the graph is then not the model's."""
 
     def export(self, goal: Goal) -> ir.Model:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), _PYTHON_FRAMES))
@@ -43,7 +43,7 @@ class Lifter:
                 results = branching.in_cases(lambda: self._call(inputs, len(goal.outputs)))
                 graph.root.outputs = [_output(result).value for result in results]
             except LiftError as error:
-                raise _refusal(error) from error
+                raise refusal_for(error) from error
             return finishing.to_model(graph.root)
 
     def _call(self, inputs: dict[str, Tensor], count: int) -> Sequence[Any]:
@@ -60,10 +60,11 @@ class Lifter:
             for tree in arguments.fill(source.arguments, lambda s: refs[s.name])
         ]
         entry = f"{module.type_name}.{program.method}"
-        result = Interpreter(program, importer).call(entry, [module, *given], Frame("", None, 0))
+        interpreter = Interpreter(program, importer, self.detour)
+        result = interpreter.call(entry, [module, *given], Frame("", None, 0))
         kept = [_attribute(importer, module, part.attribute) for part in source.exposed]
         flat = list(_flatten((result, *kept)))
-        if len(flat) != count:
+        if len(flat) != count and not self.detour:
             raise CannotLift(f"for some inputs the model returns {len(flat)} tensors, not {count}")
         return flat
 
@@ -119,28 +120,3 @@ def _output(result: Tensor | Unusable) -> Tensor:
         error.site = result.site
         raise error
     return result
-
-
-def _refusal(error: LiftError) -> Refusal:
-    site = error.site
-    operator, location = (site.node.kind(), site.location()) if site else (None, None)
-    if isinstance(error, Draws):
-        return random_output((str(operator), location))
-    if isinstance(error, NoRule):
-        return Refusal(
-            Code.UNSUPPORTED_OPERATOR,
-            f"{operator} cannot be converted: {gist(error)}.",
-            "Write that step with other operators, or move it out of the model.",
-            op=operator,
-            location=location,
-            detail=error.__cause__,
-        )
-    reason = f"every path through it raises ({gist(error)})" if isinstance(error, Raised) else error
-    return Refusal(
-        Code.NOT_LIFTABLE,
-        f"The model has no faithful ONNX graph: {reason}.",
-        "Make the ranks, types and number of its tensors the same for every input.",
-        "If they follow a free size, narrow the range or convert once for each shape.",
-        op=operator,
-        location=location,
-    )

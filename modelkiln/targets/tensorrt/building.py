@@ -6,25 +6,38 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.dimensions import ShapeRange, Sizes
 from modelkiln.contracts.spec import Input
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.diagnose.complaint import Complaint
+from modelkiln.diagnose.refusal import gist
 from modelkiln.sources.base import Feed
 from modelkiln.targets.tensorrt.flavour import Flavour
 
 log = logging.getLogger(__name__)
 
-KEEPS_ONNX = 'The job keeps model.onnx. Set "target": "onnx" if that is all that you need.'
-_DATA_DEPENDENT = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
+_MOST_VALUES_OF_A_SIZE = 4096
 _NOISE = re.compile(
     r"^\S* ?Error Code \d+: | In \w+ at \S+:\d+|^Invalid Node - .*\n|^Assertion failed: .*?: "
 )
-_NO_IMPORTER = re.compile(r"^false$|Plugin not found|not found in the plugin registry")
+
+
+@dataclass(frozen=True)
+class Range:
+    """One input's least, usual and greatest shapes, and values in case those decide a size."""
+
+    shapes: Sequence[Sequence[int]]
+    values: Sequence[Sequence[int]] | None
+
+
+class Objection(Exception):
+    def __init__(self, complaints: list[Complaint]) -> None:
+        super().__init__(complaints[0].reason)
+        self.complaints = complaints
 
 
 @cache
@@ -50,8 +63,7 @@ def logger_for(flavour: Flavour) -> Any:
 
 
 class Network:
-    def __init__(self, flavour: Flavour, onnx: Path, samples: Sequence[Feed]) -> None:
-        self._samples = samples
+    def __init__(self, flavour: Flavour, onnx: Path) -> None:
         self._flavour, self._logger = flavour, logger_for(flavour)
         self._builder = flavour.api.Builder(self._logger)
         self._network = self._builder.create_network(flavour.network_flags)
@@ -59,7 +71,7 @@ class Network:
         self._parser = flavour.api.OnnxParser(self._network, self._logger)
         self._logger.errors.clear()
         if not self._parser.parse_from_file(str(onnx)):
-            raise self._parse_refusal()
+            raise Objection(self._parse_complaints())
 
     def inputs(self) -> list[Any]:
         return [self._network.get_input(index) for index in range(self._network.num_inputs)]
@@ -80,67 +92,56 @@ class Network:
         lines += [f"output {_tensor_text(tensor)}" for tensor in self.outputs()]
         return "\n".join(lines) + "\n"
 
-    def build(
-        self, shapes: ShapeRange, usual: Mapping[str, Sequence[int]], *, tuned: bool = True
-    ) -> memoryview:
+    def build(self, ranges: Mapping[str, Range], *, tuned: bool = True) -> memoryview:
         config = self._builder.create_builder_config()
         if hasattr(self._flavour.api.BuilderFlag, "TF32"):  # on by default; costs three digits
             config.clear_flag(self._flavour.api.BuilderFlag.TF32)
         if not tuned:
             config.builder_optimization_level = 0
-        config.add_optimization_profile(self._profile(shapes, usual))
+        config.add_optimization_profile(self._profile(ranges))
         self._logger.errors.clear()
         engine = self._builder.build_serialized_network(self._network, config)
         if engine is None:
-            errors = self._logger.errors or ["it gave no reason"]
-            raise Refusal(
-                Code.BUILD_FAILED,
-                f"{self._flavour.title} cannot build the graph: {_plain(errors[0])}",
-                "Find the layer that it names in the dump layers.txt, and write that step with "
-                "shapes that do not depend on a branch or on the data.",
-                KEEPS_ONNX,
-                detail="\n".join(errors),
-            )
+            errors = self._errors() or ["it gave no reason"]
+            raise Objection([Complaint("build", _plain(errors[0]), "\n".join(errors))])
         return memoryview(engine)
 
-    def _profile(self, shapes: ShapeRange, usual: Mapping[str, Sequence[int]]) -> Any:
+    def _profile(self, ranges: Mapping[str, Range]) -> Any:
         profile = self._builder.create_optimization_profile()
-        items = {item.name: item for item in shapes.inputs}
         for tensor in self.inputs():
-            item = items[tensor.name]
-            if tensor.is_shape_tensor:  # its values decide a size, so they need bounds too
-                profile.set_shape_input(item.name, *value_range(item, self._samples))
+            if tensor.is_shape_tensor and (values := ranges[tensor.name].values):
+                profile.set_shape_input(tensor.name, *values)
             else:
-                profile.set_shape(item.name, item.smallest, usual[item.name], item.largest)
+                profile.set_shape(tensor.name, *ranges[tensor.name].shapes)
         return profile
 
-    def _parse_refusal(self) -> Refusal:
+    def _errors(self) -> list[str]:
+        """With no GPU, TensorRT-RTX logs errors of CUDA that stop nothing."""
+        return [text for text in self._logger.errors if "cudaError 35" not in text]
+
+    def _parse_complaints(self) -> list[Complaint]:
         errors = [self._parser.get_error(index) for index in range(self._parser.num_errors)]
-        detail = "\n".join([*map(str, errors), *self._logger.errors])
-        title = self._flavour.title
-        operator = (errors[0].node_operator() or None) if errors else None
-        if operator in _DATA_DEPENDENT:
-            return Refusal(
-                Code.DATA_DEPENDENT_SHAPE,
-                f"The size of the result of {operator} ('{errors[0].node_name()}') depends on the "
-                f"data, and {title} does not take that.",
-                "Keep a fixed number of rows, with topk or torch.where, and return a count.",
-                KEEPS_ONNX,
-                op=operator,
-                detail=detail,
-            )
-        what = f"the {operator} node '{errors[0].node_name()}'" if operator else "the graph"
-        reason = _plain(errors[0].desc() if errors else "".join(self._logger.errors[:1]))
-        if _NO_IMPORTER.search(reason):
-            reason = "it has no layer or plugin for that operator."
-        return Refusal(
-            Code.TENSORRT_UNSUPPORTED,
-            f"{title} does not take {what}: {reason}",
-            "Write that step with other operators or types, or move it out of the model.",
-            KEEPS_ONNX,
-            op=operator,
-            detail=detail,
+        detail = "\n".join([*map(str, errors), *self._errors()])
+        return [
+            Complaint("parse", _plain(e.desc()), detail, e.node_operator() or None, e.node_name())
+            for e in errors
+        ] or [Complaint("parse", _plain("".join(self._errors()[:1])), detail)]
+
+
+def ranges_of(shapes: ShapeRange, usual: Sizes, samples: Sequence[Feed]) -> dict[str, Range]:
+    at = shapes.shapes_at(usual)
+    return {
+        item.name: Range(
+            [item.smallest, at[item.name], item.largest],
+            value_range(item, samples) if _may_hold_sizes(item) else None,
         )
+        for item in shapes.inputs
+    }
+
+
+def _may_hold_sizes(item: Input) -> bool:
+    is_small = item.smallest == item.largest and math.prod(item.shape) <= _MOST_VALUES_OF_A_SIZE
+    return is_small and "float" not in item.element_type
 
 
 def value_range(item: Input, samples: Sequence[Feed]) -> list[list[int]]:

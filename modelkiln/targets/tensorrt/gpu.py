@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+
+log = logging.getLogger(__name__)
 
 _COMPUTE_CAPABILITY = (75, 76)  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 
@@ -33,3 +40,15 @@ def find_gpu(library: str = "libcuda.so.1") -> Gpu | None:
     for value, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
         driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
     return Gpu(name.value.decode(errors="replace"), major.value, minor.value)
+
+
+@contextmanager
+def gpu_turn(lock: Path | None) -> Iterator[None]:
+    """Jobs take turns on the GPU: the builder times kernels, and a neighbour would mislead it."""
+    if lock is None or find_gpu() is None:
+        yield
+        return
+    with lock.open("a") as file:
+        log.info("Waiting for the GPU.")
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -10,11 +10,12 @@ import numpy as np
 
 from modelkiln.contracts.dimensions import describe_shapes
 from modelkiln.contracts.report import Engine, Finding
-from modelkiln.diagnose.codes import Caution, Code
+from modelkiln.diagnose.codes import Caution
 from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.targets.base import BuildOrder, Built
 from modelkiln.targets.tensorrt import flavour
-from modelkiln.targets.tensorrt.building import KEEPS_ONNX, Network
+from modelkiln.targets.tensorrt.building import Network, Objection, ranges_of
+from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX, Explainer, at_an_end
 from modelkiln.targets.tensorrt.gpu import find_gpu
 from modelkiln.targets.tensorrt.running import engine_runner
 from modelkiln.verify.runners import Runner
@@ -34,10 +35,13 @@ class TensorRtTarget:
 
     def build(self, order: BuildOrder) -> Built:
         log.info("Building with %s.", self._flavour.title)
-        network = Network(self._flavour, order.onnx, order.samples)
-        order.dump("layers.txt", network.layers_text())
-        file = order.folder / "model.engine"
-        file.write_bytes(network.build(order.shapes, order.shapes.shapes_at({})))
+        try:
+            network = Network(self._flavour, order.onnx)
+            order.dump("layers.txt", network.layers_text())
+            file = order.folder / "model.engine"
+            file.write_bytes(network.build(ranges_of(order.shapes, {}, order.samples)))
+        except Objection as objection:
+            raise self._refusal(objection, order) from None
         if order.depends_on_sizes:
             self._check_ends(network, order)
         self._output_types = {output.name: np.dtype(output.dtype) for output in order.outputs}
@@ -57,17 +61,15 @@ class TensorRtTarget:
                 continue
             log.info("Checking that the graph also builds for %s.", describe_shapes(at))
             try:
-                network.build(shapes, at, tuned=False)
-            except Refusal as refusal:
-                raise Refusal(
-                    Code.RANGE_NOT_BUILDABLE,
-                    f"The engine builds for the usual shape, but would not be valid for "
-                    f"{describe_shapes(at)}. {refusal.cause}",
-                    "A rank or a branch follows a size, as with squeeze() on an axis of 1. "
-                    "Name the axes, use flatten or reshape, or narrow the range.",
-                    KEEPS_ONNX,
-                    detail=refusal.detail,
-                ) from None
+                network.build(ranges_of(shapes, end, order.samples), tuned=False)
+            except Objection as objection:
+                raise at_an_end(self._refusal(objection, order), at) from None
+
+    def _refusal(self, objection: Objection, order: BuildOrder) -> Refusal:
+        first = objection.complaints[0]
+        refusal, _ = Explainer(self._flavour, order.shapes).explain(first, first.op)
+        refusal.hints += (KEEPS_ONNX,)
+        return refusal
 
     def _changed_types(self, network: Network, order: BuildOrder) -> list[Finding]:
         wanted = {item.name: item.element_type for item in order.shapes.inputs}

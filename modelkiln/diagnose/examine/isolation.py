@@ -1,0 +1,106 @@
+"""Runs each experiment in a process of its own, since the point of many is that they abort.
+
+The examining process itself never computes, so that it stays safe to fork.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import select
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NoReturn, TypeVar
+
+import psutil
+
+from modelkiln.sandbox.lifetime import die_with
+
+T = TypeVar("T")
+_TICK_SECONDS = 0.05
+
+
+class Spent(Exception):
+    """The time or the memory for diagnosis is used up."""
+
+
+class Failed(Exception):
+    """The experiment raised. The message is its traceback."""
+
+
+class Aborted(Exception):
+    def __init__(self, status: int) -> None:
+        super().__init__(signal.strsignal(-status) if status < 0 else f"exit status {status}")
+
+
+@dataclass(frozen=True)
+class Budget:
+    seconds: float
+    memory: int
+    started: float = field(default_factory=time.monotonic)
+
+    def renewed(self, share: float = 1) -> Budget:
+        return Budget(self.seconds * share, self.memory)
+
+    def run(self, experiment: Callable[[], T]) -> T:
+        """Whatever it changes is lost with its process, so it may cut a model up in place."""
+        self._check(None)
+        parent, (reading, writing) = os.getpid(), os.pipe()
+        if (pid := os.fork()) == 0:
+            _perform(experiment, parent, writing)
+        os.close(writing)
+        try:
+            reply = self._read(reading, pid)
+        except BaseException:
+            os.kill(pid, signal.SIGKILL)
+            raise
+        finally:
+            os.close(reading)
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if status:
+            raise Aborted(status)
+        result: T | Failed = pickle.loads(reply)
+        if isinstance(result, Failed):
+            raise result
+        return result
+
+    def _read(self, pipe: int, pid: int) -> bytearray:
+        reply, waiting = bytearray(), select.poll()
+        waiting.register(pipe, select.POLLIN)
+        while True:
+            if not waiting.poll(_TICK_SECONDS * 1000):
+                self._check(pid)
+            elif data := os.read(pipe, 1024**2):
+                reply += data
+            else:
+                return reply
+
+    def _check(self, pid: int | None) -> None:
+        if time.monotonic() - self.started > self.seconds:
+            raise Spent
+        with suppress(psutil.Error):
+            memory = psutil.Process(pid).memory_info()
+            if memory.rss - memory.shared > self.memory:
+                raise Spent
+
+
+def _perform(experiment: Callable[[], object], parent: int, pipe: int) -> NoReturn:
+    status = 1
+    try:
+        die_with(parent)
+        silence = os.open(os.devnull, os.O_WRONLY)
+        for stream in (1, 2):
+            os.dup2(silence, stream)
+        try:
+            result = experiment()
+        except Exception:
+            result = Failed(traceback.format_exc())
+        with os.fdopen(pipe, "wb") as file:
+            pickle.dump(result, file)
+        status = 0
+    finally:
+        os._exit(status)

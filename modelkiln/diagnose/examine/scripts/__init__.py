@@ -1,0 +1,1 @@
+"""The scripts that go into reproducer.zip. Each stands alone, and never imports modelkiln."""

@@ -1,0 +1,66 @@
+"""Chooses what to look into, from the failure's stage and code."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import onnx_ir as ir
+
+from modelkiln.contracts.events import Message
+from modelkiln.contracts.report import Report
+from modelkiln.contracts.requests import Examination, Request
+from modelkiln.diagnose import evidence
+from modelkiln.diagnose.codes import IN_THE_GRAPH, Code
+from modelkiln.diagnose.examine import aborts, divergence, engine, reproducer, runtime, survey
+from modelkiln.diagnose.examine.case import Case
+from modelkiln.diagnose.examine.isolation import Budget, Spent
+
+log = logging.getLogger(__name__)
+
+
+def examine(request: Request, given: Examination, emit: Callable[[Message], None]) -> Report:
+    folder = reproducer.emptied(request.folder / "examination")
+    case = Case(request, given.report, emit, Budget(given.seconds, given.memory), folder)
+    try:
+        _look_into(case)
+    except Spent:
+        log.info("Diagnosis stopped at its limit of time or memory.")
+    except Exception:
+        log.info("Diagnosis stopped on an error of its own:\n%s", traceback.format_exc().rstrip())
+    return case.report
+
+
+def _look_into(case: Case) -> None:
+    code, stage = case.failure.code, case.failure.stage
+    if stage == "build":
+        engine.examine(case)
+    elif code in IN_THE_GRAPH:
+        survey.examine(case)
+    elif stage == "verify":
+        _look_into_verifying(case)
+    elif stage == "inspect" and code == Code.CRASHED and case.report.inputs:
+        aborts.examine(case)
+
+
+def _look_into_verifying(case: Case) -> None:
+    folder = evidence.failed(case.request.folder)
+    model = ir.load(folder / "model.onnx")
+    feed = evidence.feed_in(folder, [item.name for item in case.shapes.inputs])
+    is_sample = feed is not None and any(
+        all(np.array_equal(feed[name], array, equal_nan=True) for name, array in sample.items())
+        for sample in case.samples
+    )
+    with suppress(Spent):
+        if feed is not None and case.failure.code != Code.RUN_FAILED:
+            wanted = evidence.wanted_in(folder)
+            divergence.examine(case, model, feed, wanted, is_sample=is_sample)
+        else:
+            feeds = case.feeds if feed is None else [feed]
+            runtime.examine(case, model.clone(), feeds, is_sample=is_sample)
+    if engine.is_available(case):
+        case.budget = case.budget.renewed()
+        engine.Search(case, model).rest()

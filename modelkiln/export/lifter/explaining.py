@@ -1,0 +1,66 @@
+"""Says why lifting stopped, in the user's terms."""
+
+from __future__ import annotations
+
+import re
+
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.export.lifter.errors import Draws, LiftError, NoRule, Raised
+from modelkiln.verify.repeatable import random_output
+
+_MOVE_OUT = "Return what this step takes, and do the step in the calling program."
+_BY_OPERATOR = {
+    "eig": "For the largest eigenvalue alone, a fixed number of power iterations will do:\n"
+    "    for _ in range(50):\n"
+    "        v = F.normalize(a @ v, dim=0)",
+    "svd|pinv|lstsq|linalg_qr": "For least squares with few columns, solve the normal equations:\n"
+    "    x = torch.linalg.solve(a.mT @ a, a.mT @ b)",
+    "matrix_exp": "Use a few terms of its series on a / 2**k, and square the result k times.",
+    "as_strided": "Use unfold, slices or an index tensor, which do not depend on strides.",
+    "embedding_renorm": "Normalise the table once before saving, and remove `max_norm`.",
+    "cov|corrcoef": "Subtract the mean, and multiply the result by its transpose.",
+}
+_BY_REASON = {
+    "integers": "Convert to floats before this step, with .float(), and back after it.",
+    "shares on some inputs": "Clone the tensor before writing to it, or make a new one in place of "
+    "the write: `x = x + 1`, not `x += 1`. For an item of a list, assign the whole item.",
+    "running statistics": "Call model.eval() before scripting or tracing.",
+    "axes on one path|from one turn": "Give the value the same number of axes and the same type on "
+    "every path and in every turn, as with reshape or .to(dtype).",
+    "list": "Keep the items in one tensor, made at its largest size, and a count beside it.",
+    "known in advance": "This value decides the graph's form, so it cannot come from the data. Use "
+    "a constant, or pick with tensor operations such as torch.where or an index.",
+}
+_NARROW = "If it follows a free size, narrow the range or convert once for each shape."
+
+
+def _hints(table: dict[str, str], text: object) -> list[str]:
+    return [hint for pattern, hint in table.items() if re.search(pattern, str(text))][:1]
+
+
+def refusal_for(error: LiftError) -> Refusal:
+    site = error.site
+    operator, location = (site.node.kind(), site.location()) if site else (None, None)
+    if isinstance(error, Draws):
+        return random_output((str(operator), location))
+    if isinstance(error, NoRule):
+        return Refusal(
+            Code.UNSUPPORTED_OPERATOR,
+            f"{operator} cannot be converted: {gist(error)}.",
+            *(_hints(_BY_OPERATOR, operator) or _hints(_BY_REASON, error)),
+            _MOVE_OUT,
+            op=operator,
+            location=location,
+            detail=error.__cause__,
+        )
+    reason = f"every path through it raises ({gist(error)})" if isinstance(error, Raised) else error
+    return Refusal(
+        Code.NOT_LIFTABLE,
+        f"The model has no faithful ONNX graph: {reason}.",
+        *_hints(_BY_REASON, error)
+        or ["Make the ranks, types and number of its tensors the same for every input."],
+        _NARROW,
+        op=operator,
+        location=location,
+    )

@@ -1,0 +1,47 @@
+"""Checks that the weights which an ONNX file keeps in other files are here, and whole."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from modelkiln import graphs
+from modelkiln.archive.wrong import texts
+from modelkiln.archive.wrong.advice import damaged, quoted, shell_word, with_code
+from modelkiln.archive.wrong.suspect import Suspect
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+
+
+def check(model: ir.Model, folder: Path, *, sidecars: bool) -> None:
+    folder, needed = folder.resolve(), dict[str, int]()
+    for tensor in graphs.tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            location = str(tensor.location)
+            needed[location] = max(needed.get(location, 0), (tensor.offset or 0) + tensor.nbytes)
+    for location, size in needed.items():
+        file = (folder / location).resolve()
+        if not (sidecars and file.is_relative_to(folder) and file.is_file()):
+            raise _missing(location, is_only=len(needed) == 1)
+        suspect = Suspect(file, location, role="external data")
+        # A pointer or a page may well be longer than a few small weights.
+        if stand_in := texts.stand_in(suspect):
+            raise stand_in
+        if suspect.size < size:
+            raise damaged(suspect, f"is cut short: it has {suspect.size:,} bytes of {size:,}.")
+
+
+def _missing(location: str, *, is_only: bool) -> Refusal:
+    files = f"model.onnx {shell_word(location)}" if is_only else "-C path/to/folder ."
+    return Refusal(
+        Code.EXTERNAL_DATA_MISSING,
+        f"The weights are in another file, {quoted(location)}, which is not here.",
+        with_code("Upload the model with its data, in a tar or zip:", f"tar -cf model.tar {files}"),
+        with_code(
+            "Or, under 2 GB, put the weights inside:",
+            "import onnx",
+            'onnx.save(onnx.load("model.onnx"), "whole.onnx")',
+        ),
+        "`modelkiln convert` reads external data from beside the model.",
+    )

@@ -1,0 +1,89 @@
+"""Where the numbers part."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tests import making
+from tests.diagnosing import line_of, reproduced
+from tests.making import FREE_X
+
+
+class PoolsNan(nn.Module):
+    """torch's pooling passes NaN on, and ONNX Runtime's does not."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 9), nn.Linear(9, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.first(x).log()
+        if x.size(0) > 1:
+            y = F.max_pool1d(y[None], 3, 1, 1)[0]
+        return self.last(y.nan_to_num().tanh())
+
+
+@pytest.mark.parametrize("form", ["scripted", "traced"])
+def test_the_first_step_that_differs_is_named_and_reproduced(diagnose, tmp_path, form):
+    example = () if form == "scripted" else (torch.zeros(2, 4),)
+    result = diagnose(getattr(making, form)(PoolsNan().eval(), tmp_path / "m.pt", *example), FREE_X)
+    failure, divergence = result.report.failure, result.report.failure.divergence
+    assert (failure.code, failure.op, divergence.op) == (
+        "value-mismatch",
+        "aten::max_pool1d",
+        "MaxPool",
+    )
+    assert failure.location.line == line_of("max_pool1d", PoolsNan)
+    assert (divergence.shapes, divergence.output) == ({"x": [2, 4]}, "output")
+    assert divergence.max_error > 0.01
+    assert (result.report.reproducer.nodes, result.report.reproducer.real_weights) == (1, False)
+    status, output = reproduced(result)
+    assert status == 1
+    assert "Not equal to tolerance" in output
+
+
+class Pools(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2))
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        x = F.avg_pool2d(x, 2, divisor_override=1)
+        return x.sin().mean()
+
+
+class Counts(nn.Module):
+    def forward(self, x):
+        steps = torch.arange(0, 0.3, 0.1)
+        return x.sum() * steps.exp()
+
+
+class Scatters(nn.Module):
+    def forward(self, x):
+        index = torch.tensor([[0, 1], [1, 1]])
+        y = torch.zeros(2, 4).scatter_add(1, index, x.sin()[0, 0, :2])
+        return y + 1
+
+
+@pytest.mark.parametrize(
+    ("model", "code", "text", "says"),
+    [
+        (Pools, "value-mismatch", "avg_pool2d", "differs from the model's by up to"),
+        (Counts, "shape-mismatch", "arange", "float32[4], and the model's is float32[3]"),
+        (Scatters, "run-failed", "scatter_add", "dimensions"),
+    ],
+)
+def test_an_exported_program_that_is_converted_wrongly(diagnose, tmp_path, model, code, text, says):
+    result = diagnose(making.exported(model().eval(), tmp_path / "m.pt2", torch.zeros(1, 1, 4, 4)))
+    failure = result.report.failure
+    assert (failure.code, failure.location.line) == (code, line_of(text, model))
+    assert says in failure.divergence.difference
+    assert reproduced(result)[0] == 1
+
+
+def test_a_reproducer_says_when_its_inputs_come_from_a_sample(diagnose):
+    sample = {"x": np.random.default_rng(0).standard_normal([2, 4], np.float32)}
+    assert diagnose(PoolsNan(), FREE_X, samples=sample).report.reproducer.real_inputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 # An unclosed string or comment matches too, so that no text is scanned twice.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
@@ -23,7 +23,7 @@ def read(text: str) -> Any:
     """Raises ValueError, with the line."""
     plain = _LAST_COMMAS.sub(_blanked, _COMMENTS.sub(_blanked, text))
     try:
-        return json.loads(plain, object_pairs_hook=_unique_keys)
+        return json.loads(plain, object_pairs_hook=_unique_keys, parse_constant=_refuse)
     except json.JSONDecodeError as error:
         raise ValueError(f"line {error.lineno} column {error.colno}: {_cause(error)}") from None
 
@@ -44,6 +44,10 @@ def _cause(error: json.JSONDecodeError) -> str:
     if error.msg == "Extra data":
         return "more follows the end of the object, and a spec is one object"
     return error.msg.removesuffix(" at")
+
+
+def _refuse(word: str) -> NoReturn:
+    raise ValueError(f"it has {word}, and a spec's numbers must be finite")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

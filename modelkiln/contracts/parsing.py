@@ -42,7 +42,7 @@ def read_fields(data: str | bytes) -> dict[str, Any]:
     is_json = json_text.is_meant(text)
     try:
         fields = json_text.read(text) if is_json else yaml_text.read(text)
-        # Finds NaN and lone surrogates, which Python's parser takes and no database does.
+        # Finds 1e999 and lone surrogates, which Python's parser takes and no database does.
         stored = json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
     except RecursionError:
         raise _whole_spec("is nested too deeply") from None

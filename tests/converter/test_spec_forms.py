@@ -1,9 +1,11 @@
 """Specs as people type and save them."""
 
 import json
+import re
 import time
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +14,7 @@ from app.cli.arguments import parser
 from app.cli.spec_flags import spec_from
 from modelkiln import Input, Spec
 from modelkiln.contracts.parsing import SpecError, parse_spec
+from tests.running import ROOT
 
 FIELDS = {
     "inputs": [{"name": "y", "shape": [1, 3], "dtype": "float16", "low": 0, "high": 0.001}],
@@ -57,8 +60,11 @@ def test_any_editors_file_reads_the_same(text, newline, codec):
         JSON.replace("  ", "\xa0"),
         repr(FIELDS),
         f"---\n{YAML}...\n---\n",
+        f"```json\n{JSON}\n```\n",
+        f"\n```yaml\n{YAML}```",
+        YAML.replace("  ", "\xa0\xa0").replace(": ", ":\xa0"),
     ],
-    ids=["comments", "tabs", "no-break spaces", "python", "markers"],
+    ids=["comments", "tabs", "no-break spaces", "python", "markers", "fence", "fence", "pasted"],
 )
 def test_looser_text_reads_the_same(text):
     assert parse_spec(text) == WANTED
@@ -174,6 +180,7 @@ def test_anchors_merges_and_empty_sections():
         ('{"constants": {"a": [1,,]}}', "JSON: line 1"),
         ('{"cache": True}', "not Python's words"),
         ("{“cache”: true}", "straight double quotes"),
+        ('{"constants": {"a": NaN}}', "it has NaN"),
         ('{"cache": true', "ends before"),
     ],
 )  # fmt: skip
@@ -227,6 +234,25 @@ def test_any_text_is_read_or_refused(text):
         str(error).encode()
 
 
+class Scales(torch.nn.Module):
+    def forward(self, x: torch.Tensor, by: float) -> torch.Tensor:
+        return x * by
+
+
+def test_a_constant_is_a_number_only_without_quotes(convert):
+    def converted(number):
+        spec = parse_spec(f"inputs: [x:1]\nconstants: {{by: {number}}}\ntarget: onnx")
+        return convert(Scales(), **spec.model_dump())
+
+    assert converted("5e-1").run(x=torch.ones(1))["output"].tolist() == [0.5]
+    assert "'5e-1'" in converted("'5e-1'").report.failure.cause
+
+
+def test_the_examples_in_the_docs_are_valid():
+    blocks = re.findall(r"```(?:json|yaml)\n(.*?)```", (ROOT / "docs/spec.md").read_text(), re.S)
+    assert [len(parse_spec(block).inputs) for block in blocks] == [1, 2, 1]
+
+
 def flags(text):
     return spec_from(parser().parse_args(["convert", "m", "--out", "o", *text.split()]))
 
@@ -276,7 +302,7 @@ def test_wrong_flags_exit_2(capsys, linear, tmp_path, text, says):
     assert says in capsys.readouterr().err
 
 
-def test_the_service_reads_a_spec_wherever_it_takes_one(service, linear):
+def test_the_service_reads_a_spec_wherever_it_takes_one(service):
     saved = YAML.replace("\n", "\r\n").encode("utf-16")
     as_form = {"Content-Type": "application/x-www-form-urlencoded"}
     first = service.api.post("/v1/jobs", files={"model": b"none", "spec": ("s.yaml", saved)}).json()

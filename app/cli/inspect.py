@@ -10,7 +10,7 @@ from app import settings
 from app.cli.arguments import check_model
 from app.cli.description import description
 from modelkiln import Converter, Limits
-from modelkiln.archive.kind import identify
+from modelkiln.archive.opening import check_could_hold_model
 from modelkiln.contracts.parsing import validate_spec
 from modelkiln.contracts.report import Inspection
 from modelkiln.diagnose.refusal import Refusal
@@ -27,7 +27,7 @@ def run(options: Namespace) -> int:
 
 def _inspect(model: Path, method: str, limits: Limits) -> Inspection:
     try:
-        identify(model)  # a file that is no model need not wait for torch to start
+        check_could_hold_model(model)  # a file that is no model need not wait for torch to start
     except Refusal as refusal:
         return Inspection(failure=refusal.at("inspect"))
     with Converter(limits) as converter:

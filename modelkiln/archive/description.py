@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from modelkiln.archive import loaders, traits, writers
-from modelkiln.archive.kind import identify
+from modelkiln.archive.kind import kind_of
 from modelkiln.contracts.report import ArchiveInfo
 
 
 def describe_archive(path: Path) -> ArchiveInfo | None:
-    """None for a model of another kind."""
-    if identify(path) != "torchscript":
+    """None for a file of another kind."""
+    if kind_of(path) != "torchscript":
         return None
     found = traits.read(path)
     evidence = writers.evidence(found)

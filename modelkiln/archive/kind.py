@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import lzma
 import zipfile
 import zlib
-from collections.abc import Container
+from collections.abc import Collection, Container
 from pathlib import Path
 from typing import BinaryIO
 
+from modelkiln.archive.protobuf import LENGTH_DELIMITED, VARINT, fields
 from modelkiln.contracts.report import ModelKind
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
 
+ZIP_MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
 ZIP_DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
+    lzma.LZMAError,
     EOFError,
     OSError,
     RuntimeError,
@@ -22,29 +24,24 @@ ZIP_DAMAGE = (
 )
 """What zipfile raises for damage, depending on where it is."""
 
-_WHAT_WORKS = (
-    "Upload TorchScript, from torch.jit.script(model).save(path) or "
-    "torch.jit.trace(model, example).save(path); an exported program, from "
-    "torch.export.save(torch.export.export(model, example), path); or an ONNX file."
-)
+ONNX_FIELDS = {
+    **dict.fromkeys((1, 5), VARINT),
+    **dict.fromkeys((2, 3, 4, 6, 7, 8, 14, 20, 25, 26), LENGTH_DELIMITED),
+}
+"""The wire type of each field of a ModelProto."""
+
 _IR_VERSION, _GRAPH = 1, 7
-_VARINT, _LENGTH_DELIMITED = 0, 2
-_MOST_TOP_LEVEL_FIELDS = 100_000
 
 
-def identify(path: Path) -> ModelKind:
+def kind_of(path: Path) -> ModelKind | None:
+    """None for any other file; `wrong` says what that is."""
     with path.open("rb") as file:
         start = file.read(8)
-        if not start:
-            raise _unrecognised("The file is empty.")
-        if start.startswith(b"PK\x03\x04"):
+        if start.startswith(ZIP_MAGIC):
             return _kind_of_zip(path)
         if is_flatbuffer(start):
             return "torchscript"
-        file.seek(0)
-        if _is_onnx(file, path.stat().st_size):
-            return "onnx"
-    raise _unrecognised("The file is not TorchScript, an exported program or a whole ONNX model.")
+        return "onnx" if _is_onnx(file, path.stat().st_size) else None
 
 
 def is_flatbuffer(start: bytes) -> bool:
@@ -57,56 +54,40 @@ def is_legacy(names: Container[str]) -> bool:
     return "model.json" in names and "version" in names and "data.pkl" not in names
 
 
+def is_compiled_package(names: Collection[str]) -> bool:
+    """AOTInductor's .pt2, which need not hold the program that it was compiled from."""
+    folders = {name.rpartition("/")[0] for name in names}
+    return "models" not in folders and any(f.startswith("data/aotinductor") for f in folders)
+
+
+def is_first_torch_format(head: bytes) -> bool:
+    """torch.save once wrote a tar, and the first pretrained weights are still in one."""
+    return any(head.startswith(b"sys_info\0", block) for block in (0, 1024))
+
+
 def members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     """Members by their path below the one folder that torch puts them in."""
     return {info.filename.split("/", 1)[-1]: info for info in archive.infolist()}
 
 
-def _kind_of_zip(path: Path) -> ModelKind:
+def _kind_of_zip(path: Path) -> ModelKind | None:
     try:
         with zipfile.ZipFile(path) as archive:
             names = members(archive)
-    except ZIP_DAMAGE as error:
-        raise _unrecognised(
-            "The file starts as a zip archive but is cut short or damaged."
-        ) from error
+    except ZIP_DAMAGE:
+        return None
     if "archive_format" in names or "serialized_exported_program.json" in names:
-        return "pt2"
+        return None if is_compiled_package(names) else "pt2"
     if ("data.pkl" in names and "constants.pkl" in names) or is_legacy(names):
         return "torchscript"
-    if "data.pkl" in names:
-        raise _unrecognised(
-            "The file was written by torch.save. It holds weights or a pickled object, "
-            "but not the model's code."
-        )
-    raise _unrecognised("The file is a zip archive, but not one that torch wrote.")
+    return None
 
 
 def _is_onnx(file: BinaryIO, size: int) -> bool:
     """ONNX has no magic number, so this skims the top-level fields of a ModelProto."""
-    seen = set()
-    for _ in range(_MOST_TOP_LEVEL_FIELDS):
-        if file.tell() >= size:
-            break
-        tag, value = _varint(file), _varint(file)
-        if tag is None or value is None or tag & 7 not in (_VARINT, _LENGTH_DELIMITED):
-            return False
-        if tag & 7 == _LENGTH_DELIMITED:
-            file.seek(min(value, size), 1)
-        seen.add((tag >> 3, tag & 7))
-    return file.tell() == size and {(_IR_VERSION, _VARINT), (_GRAPH, _LENGTH_DELIMITED)} <= seen
-
-
-def _varint(file: BinaryIO) -> int | None:
-    value = 0
-    for shift in range(0, 70, 7):
-        if not (byte := file.read(1)):
-            return None
-        value |= (byte[0] & 127) << shift
-        if byte[0] < 128:
-            return value
-    return None
-
-
-def _unrecognised(cause: str) -> Refusal:
-    return Refusal(Code.UNRECOGNISED_FILE, cause, _WHAT_WORKS)
+    found = list(fields(file, 0, size))
+    return (
+        {_IR_VERSION, _GRAPH} <= {field.number for field in found}
+        and all(ONNX_FIELDS.get(f.number, f.wire_type) == f.wire_type for f in found)
+        and found[-1].end == size
+    )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from modelkiln.archive.kind import identify
+from modelkiln.archive import checksums
+from modelkiln.archive.opening import ModelFile
+from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
@@ -14,19 +16,20 @@ from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.sources.torchscript import TorchScriptSource
 
 
-def open_source(path: Path, scratch: Path, *, sidecars: bool, spec: Spec) -> Source:
-    kind = identify(path)
+def open_source(model: ModelFile, scratch: Path, spec: Spec) -> Source:
+    path, kind = model.path, model.kind
     if kind != "torchscript" and (spec.method != "forward" or spec.state == "explicit"):
         raise spec_mismatch(
             f"`method` and `state` apply only to TorchScript, and the file is a '{kind}' one.",
             "Remove them from the spec, or upload the scripted module.",
         )
+    checksums.check(Suspect(path, model.member))
     try:
         if kind == "torchscript":
             return TorchScriptSource(path, scratch, spec.method)
         if kind == "pt2":
             return ExportedSource(path, scratch)
-        return OnnxSource(path, sidecars=sidecars)
+        return OnnxSource(path, sidecars=model.sidecars)
     except Refusal:
         raise
     except Exception as error:

@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any, get_args
 
 import onnx_ir as ir
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from modelkiln import graphs
+from modelkiln.archive.wrong.advice import damaged
+from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.contracts.report import Location, ModelInfo, Output, Parameter
 from modelkiln.contracts.spec import OLDEST_OPSET, DType, Input
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.sources import external_data
 from modelkiln.sources.base import (
     Feed,
     FreeAxis,
@@ -30,6 +34,7 @@ _RUNTIME_LACKS = re.compile(
     r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered for"
     r"|Unsupported model IR version|is under development"
 )
+_FIRST_IR_WITH_OPSETS = 3
 _RESULT_TYPES = {*get_args(DType), "uint16", "uint32", "uint64"}
 
 
@@ -37,7 +42,7 @@ class OnnxSource(Source):
     def __init__(self, path: Path, *, sidecars: bool) -> None:
         super().__init__()
         self._path = path
-        self.model = ir.load(path, format="protobuf")
+        self.model = _load(path)
         if "ai.onnx" in self.model.opset_imports:  # the default domain's other name
             self.model.opset_imports[""] = self.model.opset_imports.pop("ai.onnx")
         self.opset = self.model.opset_imports.get("")
@@ -47,25 +52,12 @@ class OnnxSource(Source):
                 f"The file is of opset {self.opset}; the oldest that is taken is {OLDEST_OPSET}.",
                 "Export it again at a newer opset, or use onnx.version_converter.convert_version.",
             )
-        self._check_external_data(sidecars)
+        external_data.check(self.model, path.parent, sidecars=sidecars)
         _check_defined(self.model.graph)
         graph = self.model.graph
         self._inputs = [value for value in graph.inputs if value.name not in graph.initializers]
         self.names: dict[str, str] = {}
         """The spec's name for each of the graph's inputs."""
-
-    def _check_external_data(self, sidecars: bool) -> None:
-        folder = self._path.parent.resolve()
-        for tensor in graphs.tensors(self.model):
-            if isinstance(tensor, ir.ExternalTensor):
-                file = (folder / tensor.location).resolve()
-                if not (sidecars and file.is_relative_to(folder) and file.is_file()):
-                    raise Refusal(
-                        Code.EXTERNAL_DATA_MISSING,
-                        f"The weights are in another file, '{tensor.location}', which is not here.",
-                        "Under 2 GB, put them inside: onnx.save(onnx.load(path), 'whole.onnx').",
-                        "`modelkiln convert` reads external data from beside the model.",
-                    )
 
     def describe(self) -> ModelInfo:
         operators = Counter(node.op_type for node in self.model.graph.all_nodes())
@@ -142,6 +134,17 @@ class OnnxSource(Source):
     def random_operator(self) -> tuple[str, Location | None] | None:
         node = graphs.random_node(self.model)
         return None if node is None else (node.op_type, None)
+
+
+def _load(path: Path) -> ir.Model:
+    try:
+        model = ir.load(path, format="protobuf")
+    except DecodeError as error:
+        what = "is an ONNX model whose graph is damaged."
+        raise damaged(Suspect(path), what, detail=error) from error
+    if not model.opset_imports and model.ir_version >= _FIRST_IR_WITH_OPSETS:
+        raise damaged(Suspect(path), "is an ONNX model that ends before it names its opset.")
+    return model
 
 
 def _check_defined(graph: ir.Graph) -> None:

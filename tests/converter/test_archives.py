@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from modelkiln import Converter, Limits
-from modelkiln.archive import mobile
+from modelkiln.archive import checksums, mobile
 from modelkiln.archive.description import describe_archive
+from modelkiln.archive.opening import check_could_hold_model
+from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.diagnose.refusal import Refusal
 from tests import making
 from tests.running import ROOT
@@ -169,10 +171,19 @@ def test_damage_anywhere_gives_a_description_or_a_refusal(tmp_path):
             damaged[draw.randrange(len(whole))] = draw.randrange(256)
         (tmp_path / "damaged.ptl").write_bytes(damaged)
         try:
-            outcomes.add(describe_archive(tmp_path / "damaged.ptl").container)
+            check_could_hold_model(tmp_path / "damaged.ptl")
+            archive = describe_archive(tmp_path / "damaged.ptl")
+            outcomes.add(archive and archive.container)
         except Refusal as refusal:
             outcomes.add(refusal.code)
-    assert outcomes == {"zip", "unrecognised-file"}
+    assert {"zip", "damaged-file"} <= outcomes <= {"zip", "damaged-file", "unrecognised-file", None}
+
+
+def test_every_release_writes_checksums_that_hold():
+    paths = list(ARCHIVES.rglob("*.pt*"))
+    assert len(paths) > 15
+    for path in paths:
+        checksums.check(Suspect(path))
 
 
 def test_other_kinds_of_model_have_no_archive(tmp_path):

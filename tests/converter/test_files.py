@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from modelkiln.archive.kind import identify
+from modelkiln.archive.kind import kind_of
 from tests import making
 from tests.making import X
 
@@ -21,28 +21,33 @@ def test_kinds_are_told_by_content_and_not_by_name(tmp_path, linear):
     program = making.exported(nn.ReLU(), tmp_path / "a.pt2", torch.zeros(2))
     graph = making.onnx_file(RELU, tmp_path / "a.onnx")
     for kind, file in {"torchscript": linear, "pt2": program, "onnx": graph}.items():
-        assert identify(shutil.copy(file, tmp_path / "model.bin")) == kind
+        assert kind_of(shutil.copy(file, tmp_path / "model.bin")) == kind
 
 
-@pytest.mark.parametrize(
-    ("write", "says"),
-    [
-        (lambda path, model: path.write_bytes(b""), "empty"),
-        (lambda path, model: path.write_text("<html>Not found</html>"), "not TorchScript"),
-        (lambda path, model: path.write_bytes(model.read_bytes()[:500]), "cut short"),
-        (lambda path, model: torch.save({"w": torch.zeros(1)}, path), "torch.save"),
-        (
-            lambda path, model: path.write_bytes(making.onnx_file(RELU, path).read_bytes()[:30]),
-            "whole",
-        ),
-    ],
-)
-def test_other_files_fail_with_what_would_work(convert, tmp_path, linear, write, says):
-    write(tmp_path / "wrong.pt", linear)
+def test_a_wrong_file_fails_at_inspect_with_what_would_work(convert, tmp_path):
+    torch.save({"w": torch.zeros(1)}, tmp_path / "wrong.pt")
     failure = convert(tmp_path / "wrong.pt").report.failure
-    assert (failure.code, failure.stage) == ("unrecognised-file", "inspect")
-    assert says in failure.cause
-    assert "torch.jit.script" in failure.hints[0]
+    assert (failure.code, failure.stage) == ("weights-only", "inspect")
+    assert "\n    torch.jit.script(" in failure.hints[0]
+
+
+@pytest.mark.parametrize("form", ["traced", "exported"])
+def test_a_changed_weight_that_torch_would_load_is_damage(convert, tmp_path, form):
+    model = nn.Linear(4, 3).eval()
+    path = getattr(making, form)(model, tmp_path / "model.pt2", torch.zeros(2, 4))
+    weight = model.weight.detach().numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weight, bytes(len(weight))))
+    result = convert(path)
+    assert result.code == "damaged-file"
+    assert "not as it was saved" in result.report.failure.cause
+
+
+def test_an_onnx_file_that_only_looks_whole_is_damage(convert, tmp_path):
+    path = making.onnx_file(RELU, tmp_path / "m.onnx")
+    whole = path.read_bytes()
+    for damaged in (whole[: whole.rindex(b"\x42")], whole[:8] + b"\xff" * 20 + whole[28:]):
+        path.write_bytes(damaged)
+        assert convert(path).code == "damaged-file"
 
 
 def test_an_archive_that_torch_cannot_load_fails_with_its_reason(convert, tmp_path, linear):
@@ -157,3 +162,18 @@ def test_external_data_beside_the_model_ends_up_inside_it(convert, split_onnx):
 
 def test_external_data_is_not_read_unless_the_caller_allows_it(convert, split_onnx):
     assert convert(split_onnx, sidecars=False).code == "external-data-missing"
+
+
+@pytest.mark.parametrize(
+    ("content", "code", "says"),
+    [
+        (bytes(31), "damaged-file", "31 bytes of 32"),
+        (b"version https://git-lfs.github.com/spec/v1\nsize 32\n", "not-downloaded", "Git LFS"),
+    ],
+)
+def test_external_data_that_did_not_arrive_is_named(convert, split_onnx, content, code, says):
+    (split_onnx.parent / "w").write_bytes(content)
+    failure = convert(split_onnx).report.failure
+    assert failure.code == code
+    assert failure.cause.startswith("The external data 'w'")
+    assert says in failure.cause

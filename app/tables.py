@@ -137,6 +137,7 @@ class Job(Work):
         Index(None, "project", "id"),
         Index(None, "target", "id"),
         Index(None, "failure_code", "id"),
+        Index(None, "id", "project", "name"),
         UniqueConstraint("project", "idempotency_key"),
     )
 
@@ -168,7 +169,7 @@ class OfJob(InProject):
 
 class Label(OfJob):
     __tablename__ = "labels"
-    __table_args__ = (Index(None, "key", "value"),)
+    __table_args__ = (Index(None, "key", "value", "job_id"),)
 
     key: Mapped[str] = mapped_column(primary_key=True)
     value: Mapped[str]

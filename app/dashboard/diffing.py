@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import Literal, NamedTuple
 
 from rapidfuzz.distance import Indel, Levenshtein, Postfix, Prefix
@@ -70,26 +70,46 @@ def diff(before: str, after: str, page: int) -> Diff:
 
 
 def _pairs(left: Sequence[str], right: Sequence[str]) -> Iterator[_Pair]:
+    a = b = 0
+    for start, other_start, size in [*_runs(left, right), (len(left), len(right), 0)]:
+        for one, other in zip_longest(range(a, start), range(b, other_start)):
+            yield _Pair("changed", one, other)
+        a, b = start + size, other_start + size
+        head = _CONTEXT if start or other_start else 0
+        tail = _CONTEXT if a < len(left) or b < len(right) else 0
+        hidden = size - head - tail
+        if hidden < 2:
+            yield from (_Pair("same", start + i, other_start + i) for i in range(size))
+            continue
+        yield from (_Pair("same", start + i, other_start + i) for i in range(head))
+        yield _Pair("folded", folded=hidden)
+        yield from (_Pair("same", a - i, b - i) for i in range(tail, 0, -1))
+
+
+def _runs(left: Sequence[str], right: Sequence[str]) -> Iterator[tuple[int, int, int]]:
+    """Each stretch that both have: where it starts on either side, and its length."""
+    for _, run in groupby(enumerate(_matches(left, right)), _offsets):
+        matches = [match for _, match in run]
+        yield (*matches[0], len(matches))
+
+
+def _offsets(numbered: tuple[int, tuple[int, int]]) -> tuple[int, int]:
+    index, (a, b) = numbered
+    return a - index, b - index
+
+
+def _matches(left: Sequence[str], right: Sequence[str]) -> Iterator[tuple[int, int]]:
     known: dict[str, int] = {}
     ours, theirs = (
         [known.setdefault(_NODE_NUMBER.sub("", line), len(known)) for line in lines]
         for lines in (left, right)
     )
-    align = Indel.editops if len(left) * len(right) <= _MOST_PAIRS else Levenshtein.editops
-    a = b = 0
-    for block in align(ours, theirs).as_matching_blocks():  # the last is empty, and at the ends
-        for one, other in zip_longest(range(a, block.a), range(b, block.b)):
-            yield _Pair("changed", one, other)
-        a, b = block.a + block.size, block.b + block.size
-        head = _CONTEXT if block.a or block.b else 0
-        tail = _CONTEXT if a < len(left) or b < len(right) else 0
-        hidden = block.size - head - tail
-        if hidden < 2:
-            yield from (_Pair("same", block.a + i, block.b + i) for i in range(block.size))
-            continue
-        yield from (_Pair("same", block.a + i, block.b + i) for i in range(head))
-        yield _Pair("folded", folded=hidden)
-        yield from (_Pair("same", a - i, b - i) for i in range(tail, 0, -1))
+    # A line that only one side has cannot match, and without those little is left to align.
+    shared = set(ours) & set(theirs)
+    here, there = ([i for i, key in enumerate(keys) if key in shared] for keys in (ours, theirs))
+    align = Indel.editops if len(here) * len(there) <= _MOST_PAIRS else Levenshtein.editops
+    for block in align([ours[i] for i in here], [theirs[i] for i in there]).as_matching_blocks():
+        yield from ((here[block.a + i], there[block.b + i]) for i in range(block.size))
 
 
 def _text(lines: Sequence[str], index: int | None) -> str:

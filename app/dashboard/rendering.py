@@ -30,7 +30,7 @@ _templates = Environment(
 )
 _templates.globals |= {
     "link": link,
-    "error_scale": plot.Scale.of,
+    "plot_of": plot.plot,
     "KNOWN_CODES": catalogue.KINDS,
     "UNFINISHED": UNFINISHED,
 }

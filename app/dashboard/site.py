@@ -15,14 +15,16 @@ from app.dashboard.pages import compare, graph, job, job_list, new_job, referenc
 from app.dashboard.rendering import go_to, render
 from app.problems import ApiError
 
+PUBLIC = (sign_in, reference)
+PRIVATE = (job_list, new_job, job, texts, graph, compare)
+
 
 def install(app: FastAPI) -> None:
-    """A router is closed to strangers unless it is listed here as open."""
-    for public in (sign_in, reference):
+    for public in PUBLIC:
         app.include_router(
             public.router, include_in_schema=False, dependencies=[Depends(access.recognise)]
         )
-    for private in (job_list, new_job, job, texts, graph, compare):
+    for private in PRIVATE:
         app.include_router(
             private.router, include_in_schema=False, dependencies=[Depends(access.admit)]
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC
 
 from sqlalchemy import Select, exists, select
-from sqlalchemy.orm import Session, defer
+from sqlalchemy.orm import Session, aliased, defer
 
 from app.backend import Backend
 from app.forms import Received
@@ -110,24 +110,28 @@ def get(backend: Backend, job_id: str, caller: Caller | None = None) -> Job:
 def page(
     backend: Backend, wanted: JobFilter, caller: Caller | None = None
 ) -> tuple[list[Job], str | None]:
-    query = _matching(wanted, caller).options(defer(Job.report)).order_by(Job.id.desc())
+    ids = _matching(wanted, caller)
     if wanted.cursor:
-        query = query.where(Job.id < wanted.cursor)
+        ids = ids.where(ids.selected_columns[0] < wanted.cursor)
+    ids = ids.order_by(ids.selected_columns[0].desc()).limit(wanted.limit + 1)
+    query = select(Job).options(defer(Job.report)).where(Job.id.in_(ids.correlate(None)))
     with backend.database.reading() as session:
-        jobs = list(session.scalars(query.limit(wanted.limit + 1)))
+        jobs = list(session.scalars(query.order_by(Job.id.desc())))
     more = len(jobs) > wanted.limit
     return jobs[: wanted.limit], jobs[wanted.limit - 1].id if more else None
 
 
 def cursor_before(backend: Backend, wanted: JobFilter, caller: Caller) -> str | None:
     """The cursor of the page of newer jobs. None if that is the first page."""
-    newer = _matching(wanted, caller).where(Job.id >= wanted.cursor).with_only_columns(Job.id)
+    ids = _matching(wanted, caller)
+    newer = ids.where(ids.selected_columns[0] >= wanted.cursor).order_by(ids.selected_columns[0])
     with backend.database.reading() as session:
-        return session.scalar(newer.order_by(Job.id).offset(wanted.limit).limit(1))
+        return session.scalar(newer.offset(wanted.limit).limit(1))
 
 
-def _matching(wanted: JobFilter, caller: Caller | None) -> Select[Job]:
-    query = select(Job).where(within_reach(Job, caller))
+def _matching(wanted: JobFilter, caller: Caller | None) -> Select[str]:
+    """Only the ids, so that a search reads an index and not rows that each hold a report."""
+    query = select(Job.id).where(within_reach(Job, caller))
     equal = {
         "target": wanted.target,
         "failure_code": wanted.failure_code,
@@ -145,6 +149,11 @@ def _matching(wanted: JobFilter, caller: Caller | None) -> Select[Job]:
     for key, has_value, value in (label.partition("=") for label in wanted.label):
         labelled = exists().where(Label.job_id == Job.id, Label.key == key)
         query = query.where(labelled.where(Label.value == value) if has_value else labelled)
+    if exact := next((label for label in wanted.label if "=" in label), None):
+        # That label's index is in the order of the ids, so the other jobs are never read.
+        first, (key, _, value) = aliased(Label), exact.partition("=")
+        query = query.with_only_columns(first.job_id).where(first.job_id == Job.id)
+        query = query.where(first.key == key, first.value == value)
     return query
 
 

@@ -20,3 +20,6 @@ def upgrade() -> None:
     )
     op.create_index("ix_jobs_target_id", "jobs", ["target", "id"])
     op.create_index("ix_jobs_failure_code_id", "jobs", ["failure_code", "id"])
+    op.create_index("ix_jobs_id_project_name", "jobs", ["id", "project", "name"])
+    op.drop_index("ix_labels_key_value", "labels")
+    op.create_index("ix_labels_key_value_job_id", "labels", ["key", "value", "job_id"])

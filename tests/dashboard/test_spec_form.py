@@ -1,0 +1,96 @@
+"""Between a spec and the form's fields."""
+
+import pytest
+
+from app.dashboard.spec_form import SpecForm
+from modelkiln import Spec
+
+X = {"inputs[0].name": "x", "inputs[0].shape": "2x4"}
+
+
+def sent(form):
+    """As a browser sends it."""
+    cells = {
+        f"{table}[{index}].{column}": text
+        for table, rows in form.rows.items()
+        for index, row in enumerate(rows)
+        for column, text in row.items()
+    }
+    return SpecForm.typed(form.values | cells)
+
+
+def test_a_spec_comes_back_unchanged():
+    ranged = {"shape": [2, 3], "min_shape": [1, 3], "max_shape": [4, 3], "axes": ["batch", None]}
+    constants = ["nearest", "3", "True", "", " a", "a\nb", None, False, 0, 2.0, [1, {"a": 2}]]
+    spec = {
+        "inputs": [
+            {"name": "a.0", "low": 0, "high": 1e-7, **ranged},
+            {"name": "count", "shape": [], "dtype": "int64", "low": -3, "high": 0},
+        ],
+        "constants": {f"c{index}": value for index, value in enumerate(constants)},
+        "method": "encode",
+        "state": "explicit",
+        "target": "onnx",
+        "repairs": "none",
+        "cache": False,
+        "tolerance": {"rtol": 0.0, "atol": 1e-05},
+        "require_validation": True,
+        "opset": 17,
+        "output_names": ["a, b", "c"],
+        "name": "a name",
+        "labels": {"a=b": "c", "empty": ""},
+    }
+    back = sent(SpecForm.of(spec)).spec(spec, has_samples=False)
+    assert back.model_dump_json() == Spec.model_validate(spec).model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("True", True),
+        ("true", True),
+        ("None", None),
+        (".5", 0.5),
+        ("(2, 2)", [2, 2]),
+        ("'3'", "3"),
+        ("bilinear", "bilinear"),
+        ("NaN", "NaN"),
+        ("{1, 2}", "{1, 2}"),
+        ('"\\ud800"', '"\\ud800"'),
+        pytest.param("[" * 5000, "[" * 5000, id="deep"),
+    ],
+)
+def test_a_constant_is_read_as_python_or_json_or_else_as_text(text, value):
+    form = SpecForm.typed(X | {"constants[0].key": "c", "constants[0].value": text})
+    assert form.spec({}, has_samples=False).constants == {"c": value}
+
+
+@pytest.mark.parametrize(
+    ("typed", "field", "says"),
+    [
+        ({"inputs[0].shape": ""}, "inputs[0].shape", "give the usual shape"),
+        ({"inputs[0].shape": "1x3x?x?"}, "inputs[0].shape", "in place of each ?"),
+        ({"inputs[0].shape": "Nx3"}, "inputs[0].shape", "not a size"),
+        ({"inputs[0].name": ""}, "inputs[0].name", "is required"),
+        ({"inputs[0].min_shape": "4"}, "inputs[0].min_shape", "has 1 axes"),
+        ({"inputs[0].low": "0"}, "inputs[0].high", "give both"),
+        ({"inputs[0].low": "zero", "inputs[0].high": "1"}, "inputs[0].low", "number"),
+        ({"inputs[7].name": "x", "inputs[7].shape": "1"}, "inputs[1].name", "two inputs"),
+        ({"tolerance.rtol": "0.1"}, "tolerance.atol", "is required"),
+        ({"output_names": "a\r\na"}, "output_names", "two tensors"),
+        ({"constants[0].value": "1"}, "constants[0].key", "is required"),
+        ({"labels[0].key": "a", "labels[1].key": "a"}, "labels[1].key", "twice"),
+        ({"labels[0].key": "a.b", "labels[0].value": "c" * 2000}, "labels[0].value", "at most"),
+    ],
+)
+def test_an_error_is_laid_at_its_field(typed, field, says):
+    form = SpecForm.typed(X | typed)
+    assert form.spec({}, has_samples=False) is None
+    assert list(form.errors) == [field]
+    assert says in form.errors[field]
+
+
+def test_removing_a_row_keeps_the_others():
+    form = SpecForm.typed(X | {"inputs[1].name": "y", "inputs[1].shape": "5"})
+    form.edit("remove:inputs:0")
+    assert [(i.name, i.shape) for i in form.spec({}, has_samples=False).inputs] == [("y", [5])]

@@ -122,9 +122,12 @@ def _check_range(feed: Feed, shapes: ShapeRange) -> None:
             for size, (least, _, most) in zip(shape, item.ranges(), strict=True)
         )
         if not fits:
-            raise _bad(
+            raise Refusal(
+                Code.BAD_SAMPLES,
                 f"A sample of '{item.name}' is {list(shape)}, outside the spec's range of "
-                f"{item.smallest} to {item.largest}."
+                f"{item.smallest} to {item.largest}.",
+                "Widen the range with min_shape and max_shape, or leave that sample out.",
+                _LAYOUT,
             )
         for size, axis in zip(shape, shapes.axes[item.name], strict=True):
             if isinstance(axis, Dimension) and sizes.setdefault(axis, size) != size:

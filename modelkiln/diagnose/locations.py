@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from modelkiln.contracts.report import Call, Location
@@ -18,7 +18,7 @@ _LIBRARY = re.compile(r"torch(?:vision|audio)?[/\\]")
 _LIBRARY_CHECKOUT = re.compile(
     r"[/\\](?:torch[/\\](?:nn|jit|ao|functional|_)|torchvision[/\\](?:ops|models|transforms))"
 )
-_TRACER = re.compile(r"(?m)^.*torch[/\\]jit[/\\](?:_trace|__init__)\.py\(")
+_TRACER = re.compile(r"torch[/\\]jit[/\\](?:_trace|__init__)\.py$")
 _PLUMBING = re.compile(r"torch[/\\](?:nn[/\\]modules[/\\]module|_jit_internal|_ops)\.py$")
 _MOST_CHARACTERS = 500
 
@@ -51,12 +51,24 @@ def frames(text: str) -> list[Frame]:
     They are the original ones, or with no debug records those of the code in the archive.
     """
     text = text.rpartition("(most recent call last):\n")[2].partition('Serialized   File "')[0]
-    if is_traced(text):
-        inside = text[: tracer.start()] if (tracer := _TRACER.search(text)) else text
-        found = [Frame(file, int(line)) for file, line in _TRACE_FRAME.findall(inside)]
-    else:
-        found = _with_text(text)
-    return [frame for frame in found if not _PLUMBING.search(frame.file)]
+    if not is_traced(text):
+        return [frame for frame in _with_text(text) if not _PLUMBING.search(frame.file)]
+    found = []
+    for line in text.splitlines():
+        frame, is_tracer = _traced_frame(line)
+        if is_tracer:  # what lies beyond it is the script that made the trace
+            break
+        if frame:
+            found.append(frame)
+    return found
+
+
+@cache
+def _traced_frame(line: str) -> tuple[Frame | None, bool]:
+    """Every node of a trace has its whole stack, so the same lines come again and again."""
+    if not (match := _TRACE_FRAME.match(line)) or _PLUMBING.search(match[1]):
+        return None, False
+    return Frame(match[1], int(match[2])), bool(_TRACER.search(match[1]))
 
 
 def archived_frames(text: str) -> list[Frame]:
@@ -64,7 +76,8 @@ def archived_frames(text: str) -> list[Frame]:
     return [frame for frame in _with_text(text) if frame.archived]
 
 
-def _with_text(text: str) -> list[Frame]:
+@lru_cache(maxsize=4096)
+def _with_text(text: str) -> Sequence[Frame]:
     _, *parts = _SCRIPT_FRAME.split(text)
     triples = zip(parts[::3], parts[1::3], parts[2::3], strict=True)
     return [Frame(file, int(line), *_marked(excerpt)) for file, line, excerpt in triples][::-1]

@@ -37,6 +37,10 @@ class Site:
 
     def chain(self) -> list[Frame]:
         """The node's own line, and those of the calls that lead to it, innermost first."""
+        return self._chain
+
+    @cached_property
+    def _chain(self) -> list[Frame]:
         own = frames_of(self.node)
         # A traced node has its whole stack already.
         is_whole = own and own[0].source is None

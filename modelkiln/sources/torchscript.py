@@ -215,7 +215,7 @@ class TorchScriptSource(Source):
         }
 
     def traps(self) -> list[Finding]:
-        return traps.find(self.program.entry.inlined_graph) if self.is_trace else []
+        return traps.find(self.program) if self.is_trace else []
 
     def place_of_result(self) -> Location | None:
         waiting = list(self.program.entry.graph.outputs())

@@ -14,7 +14,7 @@ from modelkiln.contracts.report import Finding, Location
 from modelkiln.diagnose import locations
 from modelkiln.diagnose.codes import Caution
 from modelkiln.diagnose.refusal import caution
-from modelkiln.sources.script_program import Graph, Node
+from modelkiln.sources.script_program import Graph, Node, ScriptProgram
 
 SCRIPT_IT = "Script that part, with @torch.jit.script on a function of its own, and trace the rest."
 
@@ -24,13 +24,17 @@ _JOIN_MASKS = {"__and__", "__or__", "bitwise_and", "bitwise_or", "bitwise_not", 
 _KEEP_ROWS = {"ListConstruct", "ListUnpack", "index", "slice", "squeeze", "flatten", "to", "clone"}
 _KEEP_ROWS |= {"detach", "contiguous", "sort", "argsort", "add", "sub", "mul", "div", "clamp"}
 _KEEP_ROWS |= {"index_select", "select", "view", "reshape"}
+_MAY_MARK = _SELECT | {"where", "index", "select"}
 _FEWEST_IRREGULAR = 4
 
 
-def find(graph: Graph) -> list[Finding]:
-    """`graph` is inlined."""
+def find(program: ScriptProgram) -> list[Finding]:
+    marks = list(_ignored_inputs(program.entry.graph))
+    if any(_name(site.node) in _MAY_MARK for site in program.sites):
+        graph = program.entry.inlined_graph
+        marks = [*_counted_rows(graph), *_picked_rows(graph), *marks]
     found: dict[str, Finding] = {}
-    for what, place in (*_counted_rows(graph), *_picked_rows(graph), *_ignored_inputs(graph)):
+    for what, place in marks:
         summary = f"{what} {SCRIPT_IT}"
         found.setdefault(str(place or what), caution(Caution.TRACE_MAY_BE_FROZEN, summary, place))
     return list(found.values())

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -32,11 +33,11 @@ def built(tmp_path):
 
 @pytest.fixture
 def judged(roomy, tmp_path, tensorrt):
-    """Sends a folder through the service, and gives each model's verdict."""
+    """Sends a folder through the service, and gives the models of each verdict."""
 
-    def judge(models, target="tensorrt"):
+    def judge(models, target="tensorrt", repairs="all"):
         results = tmp_path / "results"
-        script("run.py", roomy.url, models, results, "--target", target)
+        script("run.py", roomy.url, models, results, "--target", target, "--repairs", repairs)
         *lines, tally = script("judge.py", models, results, "--target", target).splitlines()
         print(*lines, tally, sep="\n")
         verdicts = {line.split()[1]: line.split()[0] for line in lines}
@@ -45,6 +46,7 @@ def judged(roomy, tmp_path, tensorrt):
             assert report["status"] == "succeeded" or report["failure"]["hints"]
             assert report["status"] == "succeeded" or report["failure"]["code"] != "unclassified"
         assert "WRONG" not in verdicts.values()
-        return {name for name, verdict in verdicts.items() if verdict == "converted"}
+        kinds = ("converted", "explained", "refused")
+        return SimpleNamespace(**{k: {n for n in verdicts if verdicts[n] == k} for k in kinds})
 
     return judge

@@ -61,4 +61,4 @@ def test_it_becomes_an_engine(judged, tmp_path, name):
     model, example, inputs = MODELS[name]()
     making.traced(model.eval(), tmp_path / f"{name}.pt", *example)
     (tmp_path / f"{name}.spec.json").write_text(json.dumps({"inputs": inputs}))
-    assert judged(tmp_path) == {name}
+    assert judged(tmp_path).converted == {name}

@@ -24,7 +24,7 @@ from modelkiln.sources import open_source
 from modelkiln.sources.base import Feed, Source
 from modelkiln.verify import trials
 
-_MOST_PLACES = 20
+_MOST_PLACES = 200
 
 
 @dataclass

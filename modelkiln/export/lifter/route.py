@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +39,7 @@ class Lifter:
 
     def export(self, goal: Goal) -> ir.Model:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), _PYTHON_FRAMES))
-        with building() as graph, torch.no_grad():
+        with building() as graph, torch.no_grad(), _collector_paused():
             try:
                 inputs = _inputs(goal)
                 results = branching.in_cases(lambda: self._call(inputs, len(goal.outputs)))
@@ -67,6 +69,18 @@ class Lifter:
         if len(flat) != count and not self.detour:
             raise CannotLift(f"for some inputs the model returns {len(flat)} tensors, not {count}")
         return flat
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Nearly all that is made stays alive, so each collection would only walk a larger graph."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _inputs(goal: Goal) -> dict[str, Tensor]:

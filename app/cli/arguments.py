@@ -37,7 +37,9 @@ def parser() -> argparse.ArgumentParser:
         help="convert one model, with no service",
         epilog="Exit status: 0 converted, 1 failed with a report, 2 wrong call.",
     )
-    convert.add_argument("model", type=Path, help="a TorchScript, .pt2 or ONNX file")
+    convert.add_argument(
+        "model", type=Path, help="TorchScript, .pt2 or ONNX; may be in a zip or tar"
+    )
     spec_flags.add_to(convert)
     convert.add_argument("--samples", type=Path, metavar="FILE", help="real inputs, as .npz")
     convert.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
@@ -48,7 +50,9 @@ def parser() -> argparse.ArgumentParser:
         help="say what a model file is, without running it",
         epilog="Exit status: 0 inspected, 1 the file cannot be loaded, 2 wrong call.",
     )
-    inspect.add_argument("model", type=Path, help="a TorchScript, .pt2 or ONNX file")
+    inspect.add_argument(
+        "model", type=Path, help="TorchScript, .pt2 or ONNX; may be in a zip or tar"
+    )
     inspect.add_argument(
         "--method", default="forward", metavar="NAME", help="of TorchScript (default: %(default)s)"
     )

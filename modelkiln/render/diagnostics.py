@@ -68,6 +68,8 @@ def of_failure(
 
 def _of_blocker(blocker: Blocker) -> Diagnostic:
     notes = [_LIMITS[blocker.limit_of]] if blocker.limit_of else []
+    if blocker.limit_of == "every-tensorrt" and blocker.stage != "build":
+        notes = ["This leaves no ONNX graph, so it stops every TensorRT."]
     places = _known(blocker.locations)
     return Diagnostic(
         "error", blocker.code, blocker.cause, places, blocker.op, notes, blocker.hints

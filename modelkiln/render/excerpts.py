@@ -32,7 +32,7 @@ def excerpts(diagnostic: Diagnostic, style: str = "") -> Iterator[Line]:
         line = (place.file, place.line, place.source, place.span)
         if place.source and index < _MOST_DRAWN and line not in drawn:
             drawn.add(line)
-            yield from _underlined(place, pad, diagnostic.op, style)
+            yield from _underlined(place, pad, None if index else diagnostic.op, style)
         if index == 0 and _adds_to(place):
             yield labelled(pad, "calls", "outermost first")
             yield from _chain(place.calls, pad)

@@ -42,9 +42,11 @@ class Site:
     @cached_property
     def _chain(self) -> list[Frame]:
         own = frames_of(self.node)
-        # A traced node has its whole stack already.
-        is_whole = own and own[0].source is None
-        return own if is_whole or self.caller is None else own + self.caller.chain()
+        if own and own[0].source is None:
+            # A traced node has its whole stack, but no text other than the archive's own code.
+            in_archive = str(self.node.sourceRange()).rpartition("\nSerialized")[2]
+            return [*locations.archived_frames(in_archive)[:1], *own]
+        return own if self.caller is None else own + self.caller.chain()
 
     def location(self) -> Location | None:
         return locations.locate(self.chain(), self.module)

@@ -60,7 +60,7 @@ def refusal(source: Source, what: str, rejection: Rejection, took_others: bool) 
         )
         hints = [SCRIPT_IT]
         if not traps:
-            hints.append("Or use x.size(0) with no int() around it, or -1, and trace again.")
+            hints.insert(0, "Use x.size(0) with no int() around it, or -1, and trace again.")
             hints.append("Or remove min_shape and max_shape, to convert at the traced shape alone.")
         cause = f"The trace fails on {what} ({given}): {reason}. {kept}"
         return Refusal(

@@ -44,13 +44,15 @@ def test_a_refused_node_names_its_line_module_and_calls(diagnose, tmp_path, form
     place = failure.location
     assert (place.file, place.line, place.module) == (__file__, line_of("pool2d", Pool), "neck.1")
     assert "aten::max_pool2d" in failure.op
-    assert [call.line for call in place.calls if not call.library] == [
+    assert [call.line for call in place.calls if call.file == __file__] == [
         line_of("self.neck(x)", Net),
         place.line,
     ]
     if form == "scripted":
         assert place.source[slice(*place.span)] == "F.max_pool2d"
         assert place.calls[-1].library
+    if form == "traced":
+        assert "torch.max_pool2d(" in place.calls[-1].source
 
 
 def test_with_no_debug_records_the_archived_code_is_named(diagnose, tmp_path):

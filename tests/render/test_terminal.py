@@ -33,7 +33,7 @@ error[data-dependent-shape]: The number of rows depends on the data.
    ::: nms.py:100
     |
 100 | keep = order[mask]
-    | ^^^^^^^^^^^^^^^^^^ aten::index
+    | ^^^^^^^^^^^^^^^^^^
     = note: This is a limit of the installed TensorRT. Another may take it.
     = note: reproducer.zip shows the same failure in 2 nodes. It holds none of the model's weights.
     = help: Keep a fixed number:

@@ -159,7 +159,7 @@ class Search:
         limit = limit_for(finding.complaint, self._blamed(finding).op_type)
         if limit is None:
             return finding.complaint.signature
-        return limit.cause.format(op=finding.node.op_type, tensorrt="", reason="")
+        return limit.cause.replace("{op}", finding.node.op_type)
 
     def _blamed(self, finding: _Finding) -> ir.Node:
         node, complaint = finding.node, finding.complaint

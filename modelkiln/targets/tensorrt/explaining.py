@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,8 +16,13 @@ from modelkiln.targets.tensorrt.limits import INSTALLED, LIMITS, Limit
 
 KEEPS_ONNX = 'The job keeps model.onnx. Set "target": "onnx" if that is all that you need.'
 _TRY_CLASSIC = (
-    "Classic TensorRT 10 takes this operator. It needs an NVIDIA GPU to build: "
-    "pip install modelkiln[tensorrt] on such a worker."
+    "NVIDIA lists this operator as supported in classic TensorRT 10. Convert on a worker that has "
+    "an NVIDIA GPU and the extra modelkiln[tensorrt]."
+)
+_ANOTHER_WAY = "Write the step with other operators or types, or move it out of the model."
+_WITHOUT_A_BRANCH = (
+    "Do without the branch: take one side always, or compute both and choose with torch.where. If "
+    "the branch is in a library, call what it calls, such as F.interpolate in place of resize."
 )
 _UNKNOWN = {
     "parse": "{tensorrt} does not take %s: {reason}",
@@ -56,10 +62,12 @@ class Explainer:
         what = "this step ({op})" if op else "the graph"
         limit = limit_for(complaint, op) or Limit(
             _UNKNOWN[complaint.phase] % what,
-            "Write the step with other operators or types, or move it out of the model.",
+            _WITHOUT_A_BRANCH if op == "If" else _ANOTHER_WAY,
             "unknown",
             follows_free_axes=complaint.phase != "parse",
         )
+        match = re.search(limit.reason, complaint.reason)
+        named = match.groupdict() if match else {}
         name = (operator or "").partition("::")[2].removesuffix("_")
         hints = [limit.by_operator.get(name, limit.hint)]
         if limit.follows_free_axes and (free := self._free_axes()):
@@ -71,7 +79,9 @@ class Explainer:
             hints.append(_TRY_CLASSIC)
         refusal = Refusal(
             limit.code or _CODES[complaint.phase],
-            limit.cause.format(tensorrt=self.flavour.title, op=op, reason=complaint.reason),
+            limit.cause.format(
+                tensorrt=self.flavour.title, op=op, reason=complaint.reason, **named
+            ),
             *hints,
             op=operator or op,
             detail=complaint.detail,

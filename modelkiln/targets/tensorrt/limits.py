@@ -21,7 +21,7 @@ NO_IMPORTER = r"^false$|Plugin not found|not found in the plugin registry|has no
 @dataclass(frozen=True)
 class Limit:
     cause: str
-    """May name the {tensorrt}, the ONNX {op}, and the {reason} that TensorRT gave."""
+    """May name the {tensorrt}, the ONNX {op}, the {reason} given, and the groups of `reason`."""
     hint: str
     of: LimitOf
     op: str = ".*"
@@ -58,7 +58,9 @@ _OVERLAP_ADD = (
     "matrix, with the same stride: F.conv_transpose1d or F.conv_transpose2d."
 )
 _SCATTER_HINTS = {
-    **dict.fromkeys(("index_add", "embedding_bag", "index_put"), _SUM_BY_PRODUCT),
+    **dict.fromkeys(("index_add", "index_put"), _SUM_BY_PRODUCT),
+    "embedding_bag": "Pad the bags to one length, and sum a plain embedding under a mask:\n"
+    "    total = (F.embedding(ids, weight) * real[..., None]).sum(1)",
     **dict.fromkeys(("col2im", "istft"), _OVERLAP_ADD),
     "bincount": "Count by comparing, for `n` classes:\n"
     "    counts = (labels[:, None] == torch.arange(n)).sum(0)",
@@ -169,12 +171,12 @@ LIMITS = (
         reason="type UInt8",
     ),
     Limit(
-        "A size here is computed from the values of a float input, and TensorRT takes sizes only "
-        "from integer inputs.",
+        "A size here is computed from the values of the float input '{input}', and TensorRT takes "
+        "sizes only from integer inputs.",
         'Pass the sizes as an integer tensor: set "dtype": "int64", with `low` and `high`, on that '
         "input.",
         EVERY,
-        reason="is a shape tensor and must have type",
+        reason=r"input (?P<input>.+) is a shape tensor and must have type",
     ),
     Limit(
         "A tensor changes its shape from one turn of this loop to the next, and TensorRT's loops "

@@ -45,7 +45,7 @@ def graph(nodes, changed_every=None):
     for n in range(nodes):
         operator = "Gemm" if changed_every and n % changed_every == 0 else "Conv"
         yield f"{n:6} |  # block.{n}/{operator}\n"
-        yield f'    %"v_{n + 1}"<FLOAT,[batch,64,56,56]> = ::{operator}(%"v_{n}", %"w_{n}") {{group=1}}\n'
+        yield f'    %"v_{n + 1}"<FLOAT,[batch,64,56,56]> = ::{operator}(%"v_{n}", %"w_{n}")\n'
 
 
 def make_job(worker, log_lines, nodes):

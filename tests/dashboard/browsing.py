@@ -47,7 +47,8 @@ class Tab:
     """A page that notes each console error, and each request to another host."""
 
     def __init__(self, browser, service, *, sign_in=True, **options):
-        self.context = browser.new_context(base_url=service.url, **options)
+        # With no GPU, a turning spinner keeps a core busy.
+        self.context = browser.new_context(base_url=service.url, reduced_motion="reduce", **options)
         self.context.set_default_timeout(PATIENCE_MS)
         self._own = (f"{service.url}/", f"blob:{service.url}/", "data:")
         self._faults, self._expected = [], []

@@ -20,8 +20,9 @@ class Head(nn.Module):
         return torch.relu(x @ self.weight) * scale
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
+    """No wider a scope: while Playwright is open, no other event loop can run in this thread."""
     if not browsing.program():
         missing("Chromium", browsing.INSTALL)
     with browsing.chromium() as shared:
@@ -44,14 +45,14 @@ def open_tab(browser):
     assert faults == []
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def idle(tmp_path_factory):
     """A service with no worker, whose jobs are moved by `worker`."""
     with Service(tmp_path_factory.mktemp("idle"), "--no-worker", max_upload="5MB") as service:
         yield service
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def worker(idle):
     with standing_in(idle) as stand_in:
         yield stand_in
@@ -63,7 +64,7 @@ def web(idle):
         yield client
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def failed(worker):
     job = worker.start(worker.queue("detector.pt", labels={"team": "vision"}))
     worker.log(job, "build", "Parsing.\nerror: NonZero is not supported\n")
@@ -72,13 +73,13 @@ def failed(worker):
     return worker.finish(job, **full_failure())
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def head(tmp_path_factory):
     """It takes rows of 6, and a `scale`."""
     return making.scripted(Head().eval(), tmp_path_factory.mktemp("models") / "head.pt")
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def converted(service, tensorrt):
     spec = json.loads((ROOT / "examples/spec.json").read_text())
     job = service.convert(ROOT / "app/dashboard/example/classifier.pt", **spec)

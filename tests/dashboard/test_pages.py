@@ -14,6 +14,7 @@ from sqlalchemy import update
 from app.dashboard import example
 from app.tables import Upload, now
 from tests.dashboard.browsing import csrf_in
+from tests.dashboard.staging import full_failure
 from tests.running import ROOT, environment
 
 X = {"inputs[0].name": "x", "inputs[0].shape": "2x4"}
@@ -143,6 +144,19 @@ def test_a_mistake_is_shown_at_its_field_and_nothing_is_lost(idle, worker, post)
     assert idle.api.get(f"/v1{job}").json()["name"] == "kept"
 
 
+def test_a_job_that_lacked_shapes_is_retried_with_a_row_for_each_tensor(web, worker):
+    types = {"image": "Tensor", "levels": "List[Tensor]", "mode": "str"}
+    signature = [{"name": name, "type": kind} for name, kind in types.items()]
+    model = full_failure()["model"] | {"signature": signature}
+    job = worker.finish(worker.start(worker.queue()), model=model)
+    form = web.get(f"/jobs/{job}/retry").text
+    assert re.findall(r'name="(\w+)\[\d\]\.(?:name|key)" value="([^"]*)"', form) == [
+        ("inputs", "image"),
+        ("inputs", "levels.0"),
+        ("constants", "mode"),
+    ]
+
+
 def test_a_double_click_makes_one_job(worker, post):
     page, form = f"/uploads/{worker.upload()}", X | {"once": "a"}
     made = [post(page, f).headers["Location"] for f in (form, form, form | {"target": "onnx"})]
@@ -183,7 +197,9 @@ def test_the_api_page_has_every_route_and_a_code_its_page(idle, web):
     text = text_of(web.get("/docs"))
     for path, methods in idle.api.get("/openapi.json").json()["paths"].items():
         assert all(f"{method.upper()} {path}" in text for method in methods)
-    assert "<h1>data-dependent-shape</h1>" in web.get("/codes/data-dependent-shape").text
+    page = web.get("/codes/data-dependent-shape").text
+    assert "<h1>data-dependent-shape</h1>" in page
+    assert '<pre><code class="language-python"><span class="t-keyword">import</span>' in page
 
 
 def test_the_saved_example_is_the_one_in_examples(monkeypatch, tmp_path):

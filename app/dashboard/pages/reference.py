@@ -15,7 +15,10 @@ router = APIRouter()
 
 
 def _highlight(code: str, language: str, _: str) -> str:
-    return highlighted(code.removesuffix("\n"), "python") if language in ("python", "json") else ""
+    if language not in ("python", "json"):
+        return ""
+    # Markup would escape the tags that the renderer puts around it.
+    return str(highlighted(code.removesuffix("\n"), "python"))
 
 
 _markdown = MarkdownIt("commonmark", {"html": False, "highlight": _highlight}).enable("table")

@@ -1,0 +1,5 @@
+import sys
+
+from modelkiln_client.cli import main
+
+sys.exit(main())

@@ -15,6 +15,7 @@ from sqlalchemy import select
 
 from app import problems, sweeper
 from app.backend import Backend
+from app.callbacks import endpoints as callbacks
 from app.dashboard import site
 from app.dependencies import TheBackend
 from app.jobs import endpoints as jobs
@@ -71,7 +72,7 @@ def create_app(backend: Backend, admin_key: str) -> FastAPI:
     )
     app.state.backend, app.state.keyring = backend, Keyring(operator(admin_key))
     app.include_router(health)
-    for router in (jobs.router, outputs.router, uploads.router, reports.router):
+    for router in (jobs.router, outputs.router, uploads.router, reports.router, callbacks.router):
         app.include_router(
             router,
             prefix="/v1",

@@ -26,6 +26,7 @@ class Database:
             URL.create("sqlite", database=str(file)),
             connect_args={"timeout": _BUSY_SECONDS},
             max_overflow=-1,
+            hide_parameters=True,  # errors are logged, and rows hold secrets
         )
         event.listen(self.engine, "connect", _configure)
         event.listen(self.engine, "begin", _begin)

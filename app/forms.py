@@ -20,8 +20,9 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from app.backend import Backend
 from app.blobs import Staged, Staging
+from app.jobs import specs
 from app.problems import ApiError, invalid
-from modelkiln.contracts.parsing import MAX_SPEC_BYTES, parse_spec
+from modelkiln.contracts.parsing import MAX_SPEC_BYTES, read_fields
 from modelkiln.contracts.spec import Spec
 
 _FILE_FIELDS = ("model", "samples")
@@ -47,7 +48,7 @@ class Form:
         if name == "upload":
             self.upload = text.decode(errors="replace").strip() or None
         elif text.strip():
-            self.spec = parse_spec(text)
+            self.spec = specs.validate(read_fields(text))
 
 
 @asynccontextmanager

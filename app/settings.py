@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from app.outgoing.policy import Policy
+from app.outgoing.urls import BaseUrl
 from modelkiln.contracts.parsing import field_errors
 from modelkiln.sandbox.limits import (
     DEFAULT_DIAGNOSIS_SECONDS,
@@ -43,6 +45,10 @@ class Settings(JobLimits):
     max_upload: ByteSize = Field(ByteSize(8 * 1024**3), gt=0)
     concurrency: int = Field(1, ge=1, le=256)
     lease_seconds: float = Field(20, ge=1)
+    public_url: BaseUrl | None = None
+    allowed_hosts: str = ""
+    stall_seconds: float = Field(30, gt=0, le=3600)
+    retry_seconds: float = Field(5, gt=0, le=3600)
     database_url: None = None
     broker_url: None = None
     storage_url: None = None
@@ -51,6 +57,12 @@ class Settings(JobLimits):
     @classmethod
     def _absolute(cls, path: Path) -> Path:
         return path.expanduser().absolute()
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _readable(cls, hosts: str) -> str:
+        Policy(hosts)
+        return hosts
 
     @field_validator("database_url", "broker_url", "storage_url", mode="before")
     @classmethod

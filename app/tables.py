@@ -65,7 +65,11 @@ class Table(DeclarativeBase):
             "uq": "uq_%(table_name)s_%(column_0_N_name)s",
         }
     )
-    type_annotation_map: ClassVar = {datetime: UtcTime, dict[str, Any]: JSON(none_as_null=True)}
+    type_annotation_map: ClassVar = {
+        datetime: UtcTime,
+        dict[str, Any]: JSON(none_as_null=True),
+        list[Any]: JSON,
+    }
 
 
 class Project(Table):
@@ -157,6 +161,8 @@ class Job(Work):
     failure_code: Mapped[str | None]
     started_at: Mapped[datetime | None]
     ended_at: Mapped[datetime | None]
+    callback: Mapped[dict[str, Any] | None]
+    """The spec's, with its secret. It is kept apart, since `spec` is shown."""
 
 
 class OfJob(InProject):
@@ -203,3 +209,54 @@ class ArtifactFile(OfJob):
 
     name: Mapped[str] = mapped_column(primary_key=True)
     sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), index=True)
+
+
+class Signer(InProject):
+    """Has a secret, and for a while after a rotation the one before it."""
+
+    __abstract__ = True
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
+    secret: Mapped[str]
+    old_secret: Mapped[str | None]
+    old_secret_until: Mapped[datetime | None]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+
+
+class Subscription(Signer):
+    __tablename__ = "subscriptions"
+
+    url: Mapped[str]
+    statuses: Mapped[list[Any]]
+    active: Mapped[bool] = mapped_column(default=True)
+
+
+class Errand(Work):
+    """Work that waits on another server."""
+
+    __abstract__ = True
+
+    status: Mapped[str] = mapped_column(default="queued")
+    lane: Mapped[str]
+    """Names that server. One lane gets only some of a worker's threads."""
+    due_at: Mapped[datetime | None] = mapped_column(default=now)
+    """None once it has ended."""
+    begun_at: Mapped[datetime] = mapped_column(default=now)
+    failures: Mapped[int] = mapped_column(default=0)
+    """Counts from `begun_at`, which sending it again by hand resets."""
+    tries: Mapped[list[Any]] = mapped_column(default=list)
+
+
+class Callback(Errand):
+    __tablename__ = "callbacks"
+    __table_args__ = (Index(None, "status", "due_at"),)
+
+    job_id: Mapped[str] = mapped_column(index=True)
+    """No foreign key: a job that is deleted just after its end is still told of."""
+    subscription_id: Mapped[str | None] = mapped_column(
+        ForeignKey("subscriptions.id", ondelete="CASCADE"), index=True
+    )
+    url: Mapped[str]
+    secret: Mapped[str | None]
+    """A job's own. A subscription's is read at each attempt, so a rotation takes effect."""
+    event: Mapped[dict[str, Any]]

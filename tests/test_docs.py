@@ -96,7 +96,7 @@ def test_the_running_page_lists_every_command_and_flag():
         assert [flag for flag in flags if not re.search(rf"{flag}\b", text)] == []
 
 
-@pytest.mark.parametrize("page", ["api.md", "report.md", "running.md"])
+@pytest.mark.parametrize("page", ["api.md", "report.md", "running.md", "webhooks.md"])
 def test_the_pages_links_lead_to_files(page):
     links = re.findall(r"\]\(([^#)]+)[#)]", (ROOT / "docs" / page).read_text())
     assert [link for link in links if not (ROOT / "docs" / link).is_file()] == []

@@ -7,21 +7,26 @@ import logging
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 from app import logs, settings, sweeper
 from app.backend import Backend
 from app.broker import CONVERT_TASK, INSPECT_QUEUE, INSPECT_TASK, job_queue
+from app.callbacks import sending
 from app.jobs.attempts import HAS_ITS_MODEL
 from app.settings import Settings, SettingsError
-from app.tables import DEFAULT_POOL, Job, Upload
+from app.tables import DEFAULT_POOL, Callback, Job, Upload
 from modelkiln import Converter
 from modelkiln.sandbox.launcher import WarmParentError
 from modelkiln.sandbox.lifetime import die_with
 from workers.consumers import Consumer
+from workers.dispatch import Dispatcher
 from workers.tasks import Tasks
 
 log = logging.getLogger("workers")
+
+_TIDY_SECONDS = 3600
 
 
 def main() -> int:
@@ -57,6 +62,14 @@ def _work(tasks: Tasks, pool: str) -> None:
     folder = backend.broker_folder
     converting = [Consumer(folder, job_queue(pool), CONVERT_TASK, tasks.convert) for _ in slots]
     inspecting = Consumer(folder, INSPECT_QUEUE, INSPECT_TASK, tasks.inspect)
+    dispatchers = [Dispatcher(backend, Callback, sending.send, slots=16, slots_a_lane=4)]
+    tidy_at = 0.0
+
+    def tidy() -> None:
+        nonlocal tidy_at
+        if time.monotonic() > tidy_at:
+            tidy_at = time.monotonic() + _TIDY_SECONDS
+            sending.remove_old(backend)
 
     def ask_for_work() -> None:
         if any(consumer.idle for consumer in converting):
@@ -66,8 +79,12 @@ def _work(tasks: Tasks, pool: str) -> None:
 
     for consumer in (*converting, inspecting):
         consumer.start()
+    for dispatcher in dispatchers:
+        dispatcher.start()
     log.info("A worker of the pool '%s' is ready, for %d at a time.", pool, len(slots))
-    sweeper.sweep_until(stop, backend, ask_for_work)
+    sweeper.sweep_until(stop, backend, ask_for_work, tidy)
+    for dispatcher in dispatchers:
+        dispatcher.stop()
     for consumer in (*converting, inspecting):
         consumer.drain()
 

@@ -48,6 +48,7 @@ def run(options: Namespace) -> int:
         signal.signal(stop, _exit_quietly)
     with _listen(loaded) as listener, Backend(loaded) as backend:
         key = admin_key(loaded)
+        backend.announce(_url(_BROWSABLE.get(loaded.host, loaded.host), listener))
         config = uvicorn.Config(
             create_app(backend, key),
             log_config=None,

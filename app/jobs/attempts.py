@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 
 from app.backend import Backend
 from app.blobs import Staged
+from app.callbacks import recording
 from app.jobs import history
 from app.leases import Lease, requeue
 from app.tables import ArtifactFile, Job, Upload, now
@@ -69,3 +70,4 @@ def _end(session: Session, job: Job, report: Report) -> None:
     job.failure_code = report.failure.code if report.failure else None
     job.ended_at, job.lease_ends_at = now(), None
     history.add_status(session, job)
+    recording.record(session, job, report)

@@ -11,12 +11,12 @@ from app import tables, waiting
 from app.backend import Backend
 from app.dependencies import TheBackend
 from app.forms import read_form, read_small_body
-from app.jobs import service
+from app.jobs import service, specs
 from app.jobs.schemas import UNFINISHED, Job, JobFilter, JobPage, JobSummary
 from app.keys.callers import TheCaller
 from app.openapi import FILE, multipart_body
 from app.problems import documented, invalid
-from modelkiln.contracts.parsing import read_fields, validate_spec
+from modelkiln.contracts.parsing import read_fields
 from modelkiln.contracts.spec import Spec
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
@@ -39,7 +39,7 @@ _FORM = {
 _OPTIONAL_SPEC = {
     "requestBody": {
         "required": False,
-        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Spec"}}},
+        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/JobSpec"}}},
     }
 }
 
@@ -124,7 +124,7 @@ def _spec_in(body: bytes) -> Spec | None:
     if fields.keys() == {"spec"}:
         inner = fields["spec"]
         fields = read_fields(inner) if isinstance(inner, str) else inner
-    return validate_spec(fields) if fields else None
+    return specs.validate(fields) if fields else None
 
 
 def _accepted(job: tables.Job, response: Response) -> Job:

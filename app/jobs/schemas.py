@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
+from app.jobs.specs import JobSpec
 from modelkiln.contracts.report import Report, StageName
-from modelkiln.contracts.spec import Spec, Text
+from modelkiln.contracts.spec import Text
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED = ("queued", "running")
@@ -30,7 +31,7 @@ class JobSummary(BaseModel):
     target: str
     failure_code: str | None
     upload_id: str
-    spec: Spec
+    spec: JobSpec
     attempt: int = Field(description="How many times a worker has taken it.")
     cancel_requested: bool
     retry_of: str | None

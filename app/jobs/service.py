@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session, aliased, defer
 
 from app.backend import Backend
 from app.forms import Received
-from app.jobs import attempts, history
+from app.jobs import attempts, history, specs
 from app.jobs.schemas import UNFINISHED, JobFilter
 from app.keys.callers import Caller, within_reach
 from app.problems import ApiError, invalid
@@ -37,11 +37,16 @@ class Submission:
             f.staged.sha256 if isinstance(f, Received) else f for f in (self.model, self.samples)
         ]
         parts = [*files, self.retry_of, self.spec.model_dump(mode="json", exclude_defaults=True)]
+        if callback := specs.callback_in(self.spec):
+            parts.append(callback)
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def submit(backend: Backend, submission: Submission) -> Job:
     project, model, samples = submission.project, submission.model, submission.samples
+    callback = specs.callback_in(submission.spec)
+    if callback and (objection := backend.guard.policy.objection(callback["url"])):
+        raise invalid("callback.url", objection)
     with backend.database.writing() as session:
         if earlier := _earlier(session, submission):
             return earlier
@@ -61,6 +66,7 @@ def submit(backend: Backend, submission: Submission) -> Job:
             upload_id=upload.id,
             samples=samples,
             spec=spec.model_dump(mode="json", exclude_unset=True),
+            callback=callback,
             name=spec.name or upload.filename,
             target=spec.target,
             retry_of=submission.retry_of,
@@ -90,7 +96,7 @@ def _earlier(session: Session, submission: Submission) -> Job | None:
 
 def retry(backend: Backend, job_id: str, spec: Spec | None, idempotency_key: str | None) -> Job:
     old = get(backend, job_id)
-    spec = spec or Spec.model_validate(old.spec)
+    spec = spec or specs.with_callback_of(old, old.spec)
     again = Submission(old.project, old.upload_id, spec, old.samples, idempotency_key, old.id)
     return submit(backend, again)
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from sqlalchemy import ColumnElement, true
+from sqlalchemy import ColumnElement, select, true
+from sqlalchemy.orm import Session
 
 from app.problems import ApiError
 from app.tables import DEFAULT_PROJECT, InProject
+
+_Row = TypeVar("_Row", bound=InProject)
 
 _bearer = HTTPBearer(auto_error=False, scheme_name="key")
 
@@ -35,6 +38,13 @@ def operator(admin_key: str) -> Caller:
 def within_reach(table: type[InProject], caller: Caller | None) -> ColumnElement[bool]:
     """The rows that the caller may know of. With no caller, all of them."""
     return true() if caller is None or caller.spans_projects else table.project == caller.project
+
+
+def owned(session: Session, table: type[_Row], row_id: str, caller: Caller) -> _Row:
+    query = select(table).filter_by(id=row_id).where(within_reach(table, caller))
+    if (row := session.scalar(query)) is None:
+        raise ApiError(404, f"There is no such {table.__name__.lower()}.")
+    return row
 
 
 class Keyring:

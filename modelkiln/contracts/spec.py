@@ -211,7 +211,7 @@ class Spec(_Closed):
     precision: Literal["fp32"] = "fp32"
     repairs: Literal["safe", "all", "none"] = "safe"
     cache: Switch = True
-    callback: None = Field(None, description="Reserved: any other value is refused.")
+    callback: None = Field(None, description="Only the service takes one.")
     tolerance: Tolerance | None = None
     require_validation: Switch = Field(False, description="Fail if a check cannot run.")
     opset: StrictInt | None = Field(None, ge=OLDEST_OPSET, le=NEWEST_OPSET)
@@ -263,9 +263,12 @@ class Spec(_Closed):
 
     @field_validator("callback", mode="before")
     @classmethod
-    def _refuse_callbacks(cls, value: Any) -> None:
+    def _refuse_callbacks(cls, value: Any) -> Any:
         if value is not None:
-            raise ValueError("is not available in this release; use GET /v1/jobs/{id}?wait=60")
+            raise ValueError(
+                "needs the service, and is not available in `modelkiln convert` or the library; "
+                "remove it, or submit the job to `modelkiln serve`"
+            )
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

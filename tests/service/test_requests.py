@@ -51,7 +51,7 @@ def test_every_v1_route_needs_the_key(strict):
         ({"inputs": [{"name": "x", "shape": [2], "max_shape": [1]}]}, "inputs[0].max_shape"),
         ({"target": "dlc"}, "target"),
         ({"precision": "int8"}, "precision"),
-        ({"callback": {"url": "https://example.com"}}, "callback"),
+        ({"callback": {"url": "https://example.com"}}, "callback.secret"),
     ],
 )
 def test_a_wrong_spec_gets_422_and_leaves_nothing(strict, linear, spec, field):

@@ -23,7 +23,7 @@ from app.dashboard.rendering import go_to, render
 from app.dashboard.spec_form import SpecForm
 from app.dependencies import TheBackend
 from app.forms import Received, read_form
-from app.jobs import service
+from app.jobs import service, specs
 from app.problems import ApiError
 from app.tables import Job, Upload
 from app.uploads import service as uploads
@@ -169,6 +169,8 @@ def _act(request: Request, backend: Backend, subject: _Subject, posted: FormData
     if (spec := _spec(subject, form, samples)) is None:
         return _form_page(request, subject, form, samples, 422)
     upload, earlier = subject.upload, subject.earlier
+    if earlier:
+        spec = specs.with_callback_of(earlier, spec.model_dump(mode="json", exclude_unset=True))
     with ExitStack() as cleanup:
         kept = earlier.samples if earlier else None
         submission = service.Submission(

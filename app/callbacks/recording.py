@@ -1,0 +1,44 @@
+"""Notes who must hear of a job's end, in the transaction that ends it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from app.outgoing import urls
+from app.tables import Callback, Job, Subscription
+from modelkiln.contracts.report import Report
+
+
+def record(session: Session, job: Job, report: Report) -> None:
+    if job.callback:
+        add(session, job, report, job.callback["url"], secret=job.callback["secret"])
+    for subscription in session.scalars(select(Subscription).filter_by(project=job.project)):
+        if subscription.active and job.status in subscription.statuses:
+            add(session, job, report, subscription.url, subscription_id=subscription.id)
+
+
+def add(session: Session, job: Job, report: Report, url: str, **more: str) -> None:
+    lane, event = urls.origin(urls.parse(url)), _event(job, report)
+    session.add(
+        Callback(project=job.project, job_id=job.id, url=url, lane=lane, event=event, **more)
+    )
+
+
+def _event(job: Job, report: Report) -> dict[str, Any]:
+    told = {"failure", "artifacts", "engine"}
+    data = {"id": job.id, "status": job.status, "name": job.name}
+    data |= {"labels": job.spec.get("labels", {})} | report.model_dump(mode="json", include=told)
+    ended = job.ended_at and job.ended_at.isoformat()
+    return {"type": f"job.{job.status}", "timestamp": ended, "data": data}
+
+
+def with_links(event: dict[str, Any], base: str) -> dict[str, Any]:
+    """Links are added when it is sent, since the service's address can change until then."""
+    data = event["data"]
+    job = f"{base}/v1/jobs/{data['id']}"
+    artifacts = [a | {"url": f"{job}/artifacts/{a['name']}"} for a in data["artifacts"]]
+    links = {"url": job, "page": f"{base}/jobs/{data['id']}", "artifacts": artifacts}
+    return event | {"data": data | links}

@@ -1,0 +1,66 @@
+"""Subscriptions and callbacks as the API shows them. No secret is a field of a reply."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from app.errands import Try
+from app.jobs.schemas import Status
+from app.jobs.specs import Receiver
+from app.outgoing import urls
+from app.paging import Paged
+from modelkiln.contracts.spec import Text
+
+Ending = Literal["succeeded", "failed", "cancelled"]
+ShownUrl = Annotated[str, AfterValidator(urls.shown), Field(description="Without its query.")]
+
+
+class NewSubscription(Receiver):
+    """A receiver for every job of the project."""
+
+    statuses: list[Ending] = Field(["succeeded", "failed", "cancelled"], min_length=1, max_length=3)
+
+
+class Subscription(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    id: str
+    url: ShownUrl
+    statuses: list[Ending]
+    active: bool = Field(description="False once the receiver has answered 410.")
+    old_secret_until: datetime | None
+    created_at: datetime
+
+
+class SubscriptionList(BaseModel):
+    items: list[Subscription]
+
+
+class Callback(BaseModel):
+    """Word of one job's end to one receiver. Its id is the `webhook-id`."""
+
+    model_config = ConfigDict(from_attributes=True)
+
+    id: str
+    job_id: str
+    subscription_id: str | None
+    url: ShownUrl
+    status: Status
+    event: dict[str, Any] = Field(description="The body, before its links are added.")
+    tries: list[Try]
+    due_at: datetime | None = Field(description="When it is tried next.")
+    created_at: datetime
+
+
+class CallbackPage(BaseModel):
+    items: list[Callback]
+    next: str | None = Field(description="Pass it as `cursor` for the next page.")
+
+
+class CallbackFilter(Paged):
+    job: Text | None = None
+    subscription: Text | None = None
+    status: Status | None = None

@@ -1,0 +1,98 @@
+"""The worker's side of a callback: one attempt, and what follows from its reply."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from sqlalchemy import delete, update
+from sqlalchemy.orm import Session
+
+from app import errands, signing
+from app.backend import Backend
+from app.callbacks.recording import with_links
+from app.errands import Try
+from app.leases import Lease
+from app.outgoing import urls
+from app.outgoing.failures import RequestFailed
+from app.tables import Callback, Subscription, now
+
+log = logging.getLogger(__name__)
+
+SECONDS = 15
+RETRY_FOR = timedelta(days=1)
+KEPT_FOR = timedelta(days=30)
+GONE = 410
+_REPLY_BYTES = 16 * 1024
+_REPLY_CHARACTERS = 1000
+
+
+@dataclass(frozen=True)
+class _Message:
+    """All of the bodies must be taken for the callback to count as delivered."""
+
+    bodies: Sequence[bytes]
+    headers: Mapping[str, str]
+    secrets: Sequence[str]
+
+
+def send(lease: Lease[Callback]) -> None:
+    backend, callback, start = lease.backend, lease.peek(), now()
+    try:
+        status, text, wait = _post(backend, callback.url, _message(backend, callback))
+        attempt, again = Try.since(start, status, text), status != GONE
+    except RequestFailed as failure:
+        attempt = Try.since(start, error=" ".join([failure.cause, *failure.hints]))
+        again, wait = failure.transient, 0
+    with lease.fenced() as (session, row):
+        errands.note(row, attempt)
+        if attempt.status is not None and 200 <= attempt.status < 300:
+            errands.end(row, "succeeded")
+        elif again and now() - row.begun_at < RETRY_FOR:
+            errands.put_off(row, backend.settings.retry_seconds, wait)
+        else:
+            errands.end(row, "failed")
+            if attempt.status == GONE and row.subscription_id:
+                _switch_off(session, row.subscription_id)
+    outcome = attempt.error or f"answered {attempt.status}"
+    log.info("job %s: callback to %s: %s", row.job_id, row.lane, outcome)
+
+
+def _message(backend: Backend, callback: Callback) -> _Message:
+    event = with_links(callback.event, backend.public_url())
+    with backend.database.reading() as session:
+        secrets = [str(callback.secret)]
+        if callback.subscription_id:
+            secrets = signing.valid_secrets(session.get_one(Subscription, callback.subscription_id))
+    body = json.dumps(event).encode()
+    keys = [secret.removeprefix(signing.PREFIX) for secret in secrets]
+    return _Message([body], signing.headers(secrets, callback.id, body), keys)
+
+
+def _post(backend: Backend, url: str, message: _Message) -> tuple[int, str, float]:
+    headers = {"Content-Type": "application/json", **message.headers}
+    for body in message.bodies:
+        with backend.guard.open(url, seconds=SECONDS, headers=headers, body=body) as reply:
+            try:
+                text = reply.start(_REPLY_BYTES).decode(errors="replace")
+            except Exception:  # the status is the answer, whatever becomes of the body
+                text = ""
+        if not reply.ok:
+            break
+    text = urls.without_secrets(text, url, message.secrets)[:_REPLY_CHARACTERS]
+    return reply.status, text.replace("\0", ""), reply.retry_after
+
+
+def _switch_off(session: Session, subscription_id: str) -> None:
+    session.get_one(Subscription, subscription_id).active = False
+    waiting = update(Callback).filter_by(subscription_id=subscription_id, status="queued")
+    session.execute(waiting.values(status="cancelled", due_at=None))
+
+
+def remove_old(backend: Backend) -> None:
+    old = delete(Callback).where(Callback.due_at.is_(None), Callback.begun_at < now() - KEPT_FOR)
+    with backend.database.writing() as session:
+        session.execute(old)

@@ -1,0 +1,75 @@
+"""The caller's side of subscriptions and callbacks."""
+
+from __future__ import annotations
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from app import errands, paging, signing
+from app.backend import Backend
+from app.callbacks.schemas import CallbackFilter, NewSubscription
+from app.keys.callers import Caller, owned, within_reach
+from app.problems import ApiError, invalid
+from app.tables import Callback, Subscription
+
+
+def subscribe(backend: Backend, caller: Caller, wanted: NewSubscription) -> Subscription:
+    if objection := backend.guard.policy.objection(wanted.url):
+        raise invalid("url", objection)
+    row = Subscription(project=caller.project, statuses=wanted.statuses, **wanted.revealed())
+    with backend.database.writing() as session:
+        session.add(row)
+    return row
+
+
+def subscriptions(backend: Backend, caller: Caller) -> list[Subscription]:
+    query = select(Subscription).where(within_reach(Subscription, caller))
+    with backend.database.reading() as session:
+        return list(session.scalars(query.order_by(Subscription.id.desc())))
+
+
+def rotate(
+    backend: Backend, caller: Caller, subscription_id: str, rotation: signing.Rotation
+) -> Subscription:
+    try:
+        signing.key_of(rotation.secret.get_secret_value())
+    except ValueError as error:
+        raise invalid("secret", str(error)) from None
+    with backend.database.writing() as session:
+        rotation.apply(row := _subscription(session, caller, subscription_id))
+    return row
+
+
+def unsubscribe(backend: Backend, caller: Caller, subscription_id: str) -> None:
+    with backend.database.writing() as session:
+        session.delete(_subscription(session, caller, subscription_id))
+
+
+def _subscription(session: Session, caller: Caller, subscription_id: str) -> Subscription:
+    return owned(session, Subscription, subscription_id, caller)
+
+
+def page(
+    backend: Backend, caller: Caller, wanted: CallbackFilter
+) -> tuple[list[Callback], str | None]:
+    equal = {"job_id": wanted.job, "subscription_id": wanted.subscription, "status": wanted.status}
+    reach = within_reach(Callback, caller)
+    with backend.database.reading() as session:
+        return paging.newest_first(session, Callback, wanted, reach, **equal)
+
+
+def get(backend: Backend, caller: Caller, callback_id: str) -> Callback:
+    with backend.database.reading() as session:
+        return owned(session, Callback, callback_id, caller)
+
+
+def send_again(backend: Backend, caller: Caller, callback_id: str) -> Callback:
+    """It also wakes a subscription that a 410 has ended. Another 410 ends it again."""
+    with backend.database.writing() as session:
+        callback = owned(session, Callback, callback_id, caller)
+        if callback.status == "running":
+            raise ApiError(409, "The callback is being sent right now.")
+        errands.start_over(callback)
+        if callback.subscription_id:
+            session.get_one(Subscription, callback.subscription_id).active = True
+    return callback

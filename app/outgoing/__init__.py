@@ -1,0 +1,1 @@
+"""Requests to addresses that users name. All of them go through `guard.Guard`."""

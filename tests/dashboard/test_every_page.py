@@ -8,11 +8,15 @@ from tests.dashboard.staging import full_failure
 from tests.running import Service
 
 MARKUP = "\"'><img src=x id=injected></textarea></title></pre>&amp;"
+WIDE, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
+# Every rule runs once, and again where the theme or the layout can change its answer.
+OF_LAYOUT = ["button-name", "label", "link-name", "scrollable-region-focusable"]
 LOOKS = {
-    "light": ("light", {"width": 1280, "height": 800}),
-    "dark": ("dark", {"width": 1280, "height": 800}),
-    "phone": ("light", {"width": 390, "height": 800}),
+    "light": ("light", WIDE, {}),
+    "dark": ("dark", WIDE, {"runOnly": ["color-contrast", "link-in-text-block"]}),
+    "phone": ("light", PHONE, {"runOnly": OF_LAYOUT}),
 }
+AXE = Axe().axe_script
 # Netron disables eval, which axe needs. It is not a page of ours.
 AXE_OPTIONS = {"resultTypes": ["violations"], "iframes": False}
 UNFOLD = "document.querySelectorAll('details').forEach((details) => (details.open = true))"
@@ -53,18 +57,12 @@ def marked_up(worker):
 
 
 def faults_of(page):
-    """In each look. Colours are checked once for each theme, and the rest at both widths."""
     page.evaluate(UNFOLD)
-    axe, faults = Axe(), []
-    page.evaluate(axe.axe_script)
-    for look, (scheme, size) in LOOKS.items():
+    page.evaluate(AXE)
+    faults = []
+    for look, (scheme, size, only) in LOOKS.items():
         page.emulate_media(color_scheme=scheme)
         page.set_viewport_size(size)
-        only = {
-            "light": {},
-            "dark": {"runOnly": ["color-contrast", "link-in-text-block"]},
-            "phone": {"rules": {"color-contrast": {"enabled": False}}},
-        }[look]
         found = page.evaluate("async (o) => (await axe.run(o)).violations", AXE_OPTIONS | only)
         faults += [
             (page.url, look, violation["id"], violation["nodes"][0]["html"][:200])

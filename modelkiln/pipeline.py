@@ -87,6 +87,8 @@ class _Conversion:
                 else:
                     self.journal.record(failure=None)
                     return graphs.depends_on_sizes(graph)
+            if (first := self.journal.report.failure) and first.code == Code.STATEFUL_MODEL:
+                break  # another route would freeze the state, and pass
         failure = self.journal.report.failure
         assert failure is not None
         self.journal.report = self.journal.report.rewound_to(failure.stage)

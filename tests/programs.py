@@ -88,6 +88,7 @@ _GRAMMAR = {
             "<I>, <M> = pairs[0]",
         ],
         *["pairs.append((<INT>, <MATRIX>))", "pairs.reverse()", "<I>, <M> = pairs[-1]"],
+        *["table['p'].add_(1)", "items[0].neg_()", "pairs[0][1].zero_()"] * 2,
         *["if len(items) > 1: <M> = items.pop()", "if maybe is not None: <I> = maybe"],
     ],
     "LOOP": [

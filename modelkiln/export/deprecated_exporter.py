@@ -14,7 +14,7 @@ import torch
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
-from modelkiln.export import deprecated_lowerings
+from modelkiln.export import aliased_writes, deprecated_lowerings
 from modelkiln.export.flat_module import flat_module
 from modelkiln.export.route import DEFAULT_OPSET, Goal
 from modelkiln.export.tagging import Tags
@@ -41,6 +41,16 @@ class DeprecatedExporter:
     notes_true_shapes: bool = False
 
     def export(self, goal: Goal) -> ir.Model:
+        # Verification cannot be left to catch this: such a write often matters on rare data only.
+        if write := aliased_writes.first(self.source.program):
+            raise Refusal(
+                Code.EXPORT_FAILED,
+                "PyTorch's TorchScript exporter may drop a write to a tensor that has a view, or "
+                "that a list or another name holds too.",
+                "Make a new tensor in place of the write.",
+                op=write.node.kind(),
+                location=write.location(),
+            )
         try:
             return self._export(goal, min(goal.opset or DEFAULT_OPSET, _NEWEST_OPSET))
         except Refusal as refusal:

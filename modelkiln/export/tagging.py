@@ -37,6 +37,13 @@ class Tags:
         """Inserts the program's entry method before the graph's return, and gives its result."""
         return self._inline(graph, self._program.entry.graph, arguments, graph.return_node(), None)
 
+    def inlined(self) -> Graph:
+        """A copy of the entry method with no calls, which takes the module first."""
+        graph: Graph = torch._C.Graph()
+        given = [graph.addInput().setType(v.type()) for v in self._program.entry.graph.inputs()]
+        graph.registerOutput(self.insert_call(graph, given))
+        return graph
+
     def site_in(self, text: str) -> Site | None:
         found = _TAG.search(text)
         index = int(found[1]) - _FIRST_LINE if found else -1

@@ -128,7 +128,10 @@ class Supervision:
             raise Refusal(
                 Code.TIMED_OUT,
                 f"The job passed its time limit of {limits.seconds:g} s, and was stopped.",
-                "Check that the model's loops end on random inputs; set `low` and `high` if not.",
+                "TensorRT can take very long over a long chain of small steps, such as an "
+                "unrolled loop."
+                if self._position.stage == "build"
+                else "Check that the model's loops end on random inputs, or set `low` and `high`.",
                 "If it is only slow, lower max_shape or raise MODELKILN_JOB_SECONDS.",
             )
         with suppress(psutil.Error):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from modelkiln.contracts.report import Finding
 from modelkiln.diagnose import locations
 from modelkiln.diagnose.codes import Caution
 from modelkiln.diagnose.refusal import caution
-from modelkiln.sources.script_program import Graph, Node, ScriptProgram
+from modelkiln.sources.script_program import Graph, Node, ScriptProgram, nodes_in
 
 # The spec fixes what these read, so a branch on them has no other side to test.
 _FIXED = {"aten::dim", "aten::__is__", "aten::__isnot__", "prim::isinstance", "prim::dtype"}
@@ -46,7 +46,7 @@ def untaken(
         _spread(graph, moving, sizes_vary)
     watched = [
         (node, place)
-        for node in _nodes(graph)
+        for node in nodes_in(graph)
         if node.kind() == "prim::If" and node.input().unique() in moving
         if (place := locations.users_line(locations.frames(node.sourceRange())))
     ]
@@ -74,15 +74,8 @@ def untaken(
     ]
 
 
-def _nodes(block: Any) -> Iterator[Node]:
-    for node in block.nodes():
-        yield node
-        for inner in node.blocks():
-            yield from _nodes(inner)
-
-
 def _spread(graph: Graph, moving: set[int], sizes_vary: bool) -> None:
-    for node in _nodes(graph):
+    for node in nodes_in(graph):
         kind = node.kind()
         if kind in _FIXED:
             continue

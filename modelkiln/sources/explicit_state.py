@@ -46,15 +46,23 @@ def written_attributes(program: ScriptProgram) -> set[str]:
     """Those that the code sets or writes to by name, whether or not a test input gets there."""
     read = {site.attribute for site in program.sites if site.node.kind() == "prim::GetAttr"}
     written = {site.attribute for site in program.sites if site.node.kind() == "prim::SetAttr"}
-    for site in program.sites:
-        for use in (
-            use for output in site.node.outputs() if site.attribute for use in output.uses()
-        ):
-            arguments = getattr(schema_of(use.user), "arguments", ())
-            alias = arguments[use.offset].alias_info if use.offset < len(arguments) else None
-            if alias and alias.is_write and not site.attribute.endswith("num_batches_tracked"):  # type: ignore[union-attr]
-                written.add(site.attribute)
+    written |= {
+        site.attribute
+        for site in program.sites
+        if site.attribute and not site.attribute.endswith("num_batches_tracked")
+        if any(map(_is_written, site.node.outputs()))
+    }
     return {path for path in read & written if path}
+
+
+def _is_written(value: Any) -> bool:
+    """Directly, or through a view."""
+    for use in value.uses():
+        arguments = getattr(schema_of(use.user), "arguments", ())
+        alias = arguments[use.offset].alias_info if use.offset < len(arguments) else None
+        if alias and (alias.is_write or any(map(_is_written, use.user.outputs()))):
+            return True
+    return False
 
 
 def parts_of(module: Any, attributes: Sequence[str]) -> list[StatePart]:

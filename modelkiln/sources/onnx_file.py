@@ -175,7 +175,7 @@ def _check_fit(item: Input, own: KnownInput) -> None:
 
 def _axis(size: int | ir.SymbolicDim) -> int | FreeAxis:
     if isinstance(size, int):
-        return size if size > 0 else FreeAxis()  # some exporters write 0 or -1 for "any"
+        return size if size >= 0 else FreeAxis()  # some exporters write -1 for "any"
     return FreeAxis(size.value)
 
 

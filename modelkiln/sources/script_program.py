@@ -154,3 +154,11 @@ class ScriptProgram:
 def schema_of(node: Node) -> Any:
     text = node.schema()
     return None if text == "(no schema)" else torch._C.parse_schema(text)
+
+
+def nodes_in(block: Any) -> Iterator[Node]:
+    """Those of its branches and loops too."""
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from nodes_in(inner)

@@ -58,10 +58,14 @@ def _constant(value: Any) -> Any:
 def _counted_rows(graph: Graph) -> Iterator[tuple[str, Location | None]]:
     """Steps that need a number of rows, of a tensor whose number of rows follows the data."""
     masks, selected = set[int](), set[int]()
+    data = {value.unique() for value in list(graph.inputs())[1:]}
     needs: dict[str, tuple[int, Node]] = {}
     for node in graph.nodes():
         name, given = _name(node), [value.unique() for value in node.inputs()]
         made = [value.unique() for value in node.outputs()]
+        if name == "size" or data.isdisjoint(given):
+            continue
+        data.update(made)
         reads_mask = not masks.isdisjoint(given)
         if name in _MAKE_MASKS or (reads_mask and name in (*_JOIN_MASKS, "ListConstruct")):
             masks.update(made)

@@ -41,7 +41,7 @@ class Watch:
         elif not all(self._agree(source.run(first.feed), first.results) for _ in range(2)):
             if operator := source.random_operator():
                 raise random_output(operator)
-            raise self._stateful(changed)
+            raise stateful(self._source, changed)
 
     def _check_state(self, references: Sequence[Reference], changed: list[str], drew: bool) -> None:
         """A cache is harmless: it settles, and a model that starts without it agrees."""
@@ -50,12 +50,12 @@ class Watch:
         before = source.state()
         source.run(references[0].feed)
         if still_moving := _changed(before, source.state()):
-            raise self._stateful(still_moving)
+            raise stateful(self._source, still_moving)
         step = max(1, (len(references) - 1) // _FRESH_COPIES)
         for reference in [] if drew else references[:0:-step][:_FRESH_COPIES]:
             source.reset()
             if not self._agree(source.run(reference.feed), reference.results):
-                raise self._stateful(changed)
+                raise stateful(self._source, changed)
 
     def _agree(self, got: Results, wanted: Results) -> bool:
         return got.keys() == wanted.keys() and all(
@@ -63,24 +63,25 @@ class Watch:
             for path, array in wanted.items()
         )
 
-    def _stateful(self, attributes: list[str]) -> Refusal:
+
+def stateful(source: Source, attributes: list[str]) -> Refusal:
+    hints = [
+        'For TorchScript, set "state": "explicit" in the spec. The state then becomes extra '
+        "inputs and outputs, which your program passes from each call to the next.",
+        "Or take the state as an argument of forward, and return its new value.",
+    ]
+    if any(name.endswith(_BATCH_NORM_STATE) for name in attributes):
         hints = [
-            'For TorchScript, set "state": "explicit" in the spec. The state then becomes extra '
-            "inputs and outputs, which your program passes from each call to the next.",
-            "Or take the state as an argument of forward, and return its new value.",
+            "Batch normalisation was recorded in training mode, which also overwrote its "
+            "statistics. Load the weights again, call model.eval(), and then trace."
         ]
-        if any(name.endswith(_BATCH_NORM_STATE) for name in attributes):
-            hints = [
-                "Batch normalisation was recorded in training mode, which also overwrote its "
-                "statistics. Load the weights again, call model.eval(), and then trace."
-            ]
-        kept = f" It keeps state in {', '.join(attributes[:5])}." if attributes else ""
-        return Refusal(
-            Code.STATEFUL_MODEL,
-            f"The model's results can depend on the calls before, and an engine's cannot.{kept}",
-            *hints,
-            location=self._source.place_of_state(attributes[0]) if attributes else None,
-        )
+    kept = f" It keeps state in {', '.join(attributes[:5])}." if attributes else ""
+    return Refusal(
+        Code.STATEFUL_MODEL,
+        f"The model's results can depend on the calls before, and an engine's cannot.{kept}",
+        *hints,
+        location=source.place_of_state(attributes[0]) if attributes else None,
+    )
 
 
 def random_output(operator: tuple[str, Location | None] | None) -> Refusal:

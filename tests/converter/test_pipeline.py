@@ -68,9 +68,7 @@ def by_routes(corpus, monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(
-    "case", ["floor_divide_negatives", "heading_of_flow", "repad_with_value", "fill_through_view"]
-)
+@pytest.mark.parametrize("case", ["floor_divide_negatives", "heading_of_flow", "repad_with_value"])
 def test_what_the_deprecated_exporter_gets_wrong_in_silence_is_caught(by_routes, case):
     report, folder = by_routes(case, DeprecatedExporter)
     assert (report.failure.code, report.failure.stage) == ("value-mismatch", "verify")

@@ -135,7 +135,7 @@ CASES = {
         "return x % 16, x // 16",
     ),
     "eigenvalue": Case(
-        "power iterations",
+        "power iteration",
         [ROWS | {"low": 0.1, "high": 1}],
         "return torch.linalg.eigvalsh(rows.mT @ rows)[-1]",
         "a, v = rows.mT @ rows, torch.ones(4)\nHINT\nreturn v @ a @ v",

@@ -79,7 +79,7 @@ def test_a_size_that_a_trace_kept_is_not_blamed_on_the_spec(convert_case):
 
 class Sound(nn.Module):
     def forward(self, scores: Tensor) -> Tensor:
-        pairs = scores.view(50, 2)
+        pairs = scores[torch.arange(100) >= 0].view(50, 2)
         return pairs[pairs[:, 0] > 0.001][:, 1] + sum([pairs[row, 0] for row in range(0, 50, 5)])
 
 

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+import torchvision
 from torch import Tensor, nn
 
 from modelkiln.diagnose.refusal import Refusal
+from modelkiln.export.deprecated_exporter import DeprecatedExporter
 from modelkiln.export.lifter import looping
 from tests.lifting import agrees, fixed, free, lifted
 
@@ -203,3 +205,37 @@ def test_a_write_to_memory_that_only_some_inputs_share_follows_each():
     model = agrees(sometimes, ROWS)
     for value in (-1, 1):
         model.check({"x": np.full([2, 3], value, np.float32)})
+
+
+def test_a_write_on_one_side_is_kept_when_the_other_side_rebinds_its_holder():
+    def reset_or_grow(x):
+        table, rows = {"h": x[0] + 1}, [x[0] + 2]
+        if bool(x.sum() > 0):
+            table["h"].zero_()
+            rows[0].neg_()
+        else:
+            table["h"] = table["h"] * 2
+            rows.append(x[0])
+        return table["h"], torch.stack(rows)
+
+    model = agrees(reset_or_grow, ROWS)
+    for value in (-3, 3):
+        model.check({"x": np.full([2, 3], value, np.float32)})
+
+
+def test_the_deprecated_exporter_is_not_given_a_write_that_it_would_drop(convert):
+    class Floors(nn.Module):
+        def forward(self, x: Tensor) -> Tensor:
+            rows = [row * 1.0 for row in x]
+            for row in rows:
+                row.clamp_(min=1e-7)
+            return torch.stack(rows).log()
+
+    report = convert(Floors(), free("x", [1, 3], [200, 3], low=0, high=1)).report
+    assert report.failure.code == "not-liftable"
+    assert "may drop a write" in report.attempts[-1].lost
+
+
+def test_it_is_still_given_writes_that_nothing_else_sees():
+    block = torchvision.models.resnet.BasicBlock(3, 3)
+    assert "Relu" in agrees(block, fixed("x", [1, 3, 4, 4]), route=DeprecatedExporter).operators

@@ -51,7 +51,7 @@ def each(*lines):
     "i << j, i >> j, i & j, i | 6, i ^ j, ~i, ~(i > 0)",
     "torch.atan2(i.float(), j - 3.0), torch.hypot(x * 1e25, y), torch.copysign(x, i)",
     "torch.log1p(p * 1e-6) * 1e6, torch.expm1(x * 1e-6) * 1e6, x.clamp(0.5, -0.5), i.clamp(0.5)",
-    "a = x.log(); torch.fmax(a, y), torch.fmin(y, a), a.nan_to_num(2.0), a.nansum(1)",
+    "a = x.log(); torch.fmax(a, y), torch.fmin(y, a), a.nan_to_num(2.0), a.nansum(1), a.sign()",
     "F.hardtanh(i, -2.5, 3.5), F.relu(i), F.gelu(x, approximate='tanh'), F.elu(x), F.mish(x)",
     "F.softplus(x * 30, 2), F.logsigmoid(x * 60), x.softmax(0), x.log_softmax(1), F.glu(image, 1)",
 )

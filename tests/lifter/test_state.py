@@ -1,10 +1,11 @@
 """`state: "explicit"`: what a module keeps between calls becomes inputs and outputs."""
 
 import numpy as np
+import pytest
 import torch
 from torch import Tensor, nn
 
-from tests.making import X
+from tests.making import FREE_X, X
 
 
 class Average(nn.Module):
@@ -54,3 +55,48 @@ def test_state_that_has_no_tensor_form_is_refused(convert):
     failure = convert(Remembers(), X, state="explicit").report.failure
     assert failure.code == "stateful-model"
     assert "'last'" in failure.cause
+
+
+class Peak(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("peak", torch.full([2], 60.0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.peak[0] = torch.maximum(self.peak[0], x.max())
+        return x / self.peak[0]
+
+
+class CountsOutliers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        for _ in range(int((x > 60).sum())):
+            self.count += 1
+        return x + self.count
+
+
+@pytest.mark.parametrize(("model", "name"), [(Peak, "peak"), (CountsOutliers, "count")])
+def test_state_that_no_test_input_moves_is_still_state(convert, model, name):
+    failure = convert(model(), X).report.failure
+    assert (failure.code, f"state in {name}" in failure.cause) == ("stateful-model", True)
+    assert convert(model(), X, state="explicit").report.inputs[-1].name == f"state.{name}"
+
+
+class CacheAndScratch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.grid = torch.zeros(1)
+        self.register_buffer("scratch", torch.zeros(4))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.grid.size(0) != x.size(0):
+            self.grid = torch.arange(x.size(0)).float()
+        self.scratch.copy_(x[0])
+        return x + self.grid[:, None] + self.scratch
+
+
+def test_a_cache_and_a_scratch_buffer_are_not(convert):
+    assert convert(CacheAndScratch(), FREE_X).code is None

@@ -217,7 +217,9 @@ class Search:
                     "inputs": {n: asdict(r) for n, r in self._builder.ranges(inputs).items()},
                 }
                 (staged / "profile.json").write_text(json.dumps(settings))
-                case.publish(staged, "build", finding.complaint.reason, about)
+                case.publish(
+                    staged, "build", finding.complaint.detail or finding.complaint.reason, about
+                )
                 return
 
 

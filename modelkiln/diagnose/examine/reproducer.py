@@ -28,7 +28,17 @@ from modelkiln.sources.base import Array
 NAME = "reproducer.zip"
 # Operands that say what an operator does, and are not learnt.
 _SETTINGS = {"Resize", "Upsample", "Clip", "Pad", "Range", "NonMaxSuppression", "OneHot"}
-_MOST_INTEGERS_IN_A_SETTING = 32
+_SETTINGS |= {
+    "Reshape",
+    "Expand",
+    "Slice",
+    "Squeeze",
+    "Unsqueeze",
+    "Split",
+    "Tile",
+    "TopK",
+    "CumSum",
+}
 
 
 def reduced(
@@ -82,10 +92,14 @@ def _constants(model: ir.Model) -> Iterator[ir.Value]:
 
 def _is_weight(value: ir.Value) -> bool:
     tensor = value.const_value
-    if tensor is None or all(user.op_type in _SETTINGS and place for user, place in value.uses()):
+    if tensor is None or all(_is_setting(user.op_type, place) for user, place in value.uses()):
         return False
     is_size = tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
-    return tensor.size > (_MOST_INTEGERS_IN_A_SETTING if is_size else 0)
+    return tensor.size > is_size
+
+
+def _is_setting(op: str, place: int) -> bool:
+    return op == "ConstantOfShape" or (place > 0 and (op in _SETTINGS or op.startswith("Reduce")))
 
 
 def _with_random(model: ir.Model, names: list[str]) -> ir.Model:

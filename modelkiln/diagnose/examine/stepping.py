@@ -15,7 +15,7 @@ from modelkiln.export.tagging import Tags
 from modelkiln.sources.base import Array, Feed, Source
 from modelkiln.sources.exported import ExportedSource, origin_of
 from modelkiln.sources.onnx_file import OnnxSource
-from modelkiln.sources.script_program import Graph, Node, Site
+from modelkiln.sources.script_program import Graph, Node, Site, nodes_in
 from modelkiln.sources.torchscript import TorchScriptSource
 
 
@@ -99,26 +99,17 @@ def run_marking(source: TorchScriptSource, feed: Feed, mark: torch.Tensor) -> No
 def _run_with(
     source: TorchScriptSource,
     feed: Feed,
-    instrument: Callable[[Graph, Node, Site, list[Any]], None],
+    instrument: Callable[[Graph, Node, Site, nodes_in, list[Any]], None],
     extra: list[Any],
 ) -> None:
     """Runs an inlined copy of the program, which takes `extra` too."""
-    program, graph = source.program, torch._C.Graph()
-    tags = Tags(program)
-    given = [graph.addInput().setType(value.type()) for value in program.entry.graph.inputs()]
+    program = source.program
+    graph = (tags := Tags(program)).inlined()
     types = (torch._C._jit_try_infer_type(list(x) if not torch.is_tensor(x) else x) for x in extra)
     more = [graph.addInput().setType(inferred.type()) for inferred in types]
-    graph.registerOutput(tags.insert_call(graph, given))
-    for node in list(_nodes(graph)):
+    for node in list(nodes_in(graph)):
         if site := tags.site_in(node.sourceRange()):
             instrument(graph, node, site, more)
     function = torch._C._create_function_from_graph("stepped", graph)
     with torch.no_grad(), torch.jit.optimized_execution(False):
         function(program.module._c, *source.call_arguments(feed), *extra)
-
-
-def _nodes(block: Any) -> Iterator[Node]:
-    for node in block.nodes():
-        yield node
-        for inner in node.blocks():
-            yield from _nodes(inner)

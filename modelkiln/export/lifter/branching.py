@@ -26,6 +26,15 @@ class Outcome:
     scope: Scope
     results: list[Any]
     written: dict[Cell, Any]
+    left: dict[Cell, Any]
+    """As `written`, but not frozen."""
+
+    def holding(self, cells: Sequence[Cell], since: int) -> list[Any]:
+        """What each held at the end. The block may have written only to the items of one."""
+        with builder().inside(self.scope), heap.trial():
+            for other, content in self.left.items():
+                other.set(content)
+            return [freeze(cell.content, since) for cell in cells]
 
 
 def run_apart(scope: Scope, block: Block, since: int) -> Outcome:
@@ -33,7 +42,7 @@ def run_apart(scope: Scope, block: Block, since: int) -> Outcome:
     with builder().inside(scope), heap.trial() as left:
         results = [freeze(result, since) for result in in_cases(block)]
         written = {cell: freeze(cell.content, since) for cell in heap.written()}
-    return Outcome(scope, results, {cell: written[cell] for cell in left})
+    return Outcome(scope, results, {cell: written[cell] for cell in left}, left)
 
 
 def forms_of(joiner: Joiner, rows: Sequence[Sequence[Any]], cells: Sequence[Cell]) -> list[Form]:
@@ -77,8 +86,7 @@ def branch(
 
 def _merge(condition: Sym, sides: Sequence[Outcome], since: int) -> Sequence[Any]:
     cells = list(dict.fromkeys(cell for side in sides for cell in side.written))
-    before = {cell: freeze(cell.content, since) for cell in cells}
-    rows = [[*s.results, *(s.written.get(cell, before[cell]) for cell in cells)] for s in sides]
+    rows = [[*side.results, *side.holding(cells, since)] for side in sides]
     forms = forms_of(Joiner(since, condition), rows, cells)
     for side, row in zip(sides, rows, strict=True):
         with builder().inside(side.scope):

@@ -11,10 +11,11 @@ from modelkiln.verify.repeatable import random_output
 
 _MOVE_OUT = "Return what this step takes, and do the step in the calling program."
 _BY_OPERATOR = {
-    "eig": "For the largest eigenvalue alone, a fixed number of power iterations will do:\n"
+    "eig": "For the largest eigenvalue alone, power iteration will do in ONNX, though "
+    "TensorRT-RTX takes minutes to build it:\n"
     "    for _ in range(50):\n"
     "        v = F.normalize(a @ v, dim=0)",
-    "svd|pinv|lstsq|linalg_qr": "For least squares with few columns, solve the normal equations:\n"
+    "pinv|lstsq": "For least squares with few columns, solve the normal equations:\n"
     "    x = torch.linalg.solve(a.mT @ a, a.mT @ b)",
     "matrix_exp": "Use a few terms of its series on a / 2**k, and square the result k times.",
     "as_strided": "Use unfold, slices or an index tensor, which do not depend on strides.",

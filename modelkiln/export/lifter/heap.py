@@ -45,6 +45,7 @@ class Cell:
     def __init__(self, content: Any, *, from_module: bool = False) -> None:
         self.content = content
         self.born = 0 if from_module else now()
+        self.made_in = builder().root if from_module else builder().scope
         self.doubles: list[Cell] = []
         """Cells that are the same memory on some inputs only. A write makes them unusable."""
         self.doubt: Sym | None = None
@@ -61,7 +62,7 @@ class Cell:
             if (double := waiting.pop()) not in stale:
                 stale.add(double)
                 waiting += double.doubles
-                if not isinstance(double.content, Unusable):
+                if double.made_in.is_open and not isinstance(double.content, Unusable):
                     why = "this writes to memory that another value shares on some inputs only"
                     double.set(Unusable(why, self.doubt or double.doubt))
         self.set(content)

@@ -9,8 +9,10 @@ import torch
 
 from modelkiln.export.lifter.builder import builder
 from modelkiln.export.lifter.composites import from_torch
-from modelkiln.export.lifter.heap import Cell, Dict, List, Object, Ref
+from modelkiln.export.lifter.heap import Cell, Dict, List, Object, Ref, Unusable
 from modelkiln.export.lifter.operators import SCALAR_TYPES
+from modelkiln.export.lifter.symbols import Sym
+from modelkiln.export.lifter.tensor import Tensor
 from modelkiln.sources.script_types import ScriptedObject
 
 
@@ -19,6 +21,7 @@ class Importer:
         """`replaced` gives lifted values for some attributes, by their paths."""
         self._replaced = replaced
         self._tensors: dict[Hashable, Ref] = {}
+        self._read: dict[str, Cell] = {}
 
     def attribute(self, owner: Object, name: str) -> Cell:
         if name not in owner.attributes:
@@ -33,7 +36,19 @@ class Importer:
                 content = self.lifted(owner.loaded.getattr(name), path)
             cell = owner.attributes[name] = Cell(content)
             cell.born = owner.born
+            if path is not None and path not in self._replaced:
+                self._read[path] = cell
         return owner.attributes[name]
+
+    def moved(self) -> set[str]:
+        """The attributes that now hold a tensor or a number which is known only at run time."""
+
+        def varies(content: Any) -> bool:
+            content = content.memory.content if isinstance(content, Ref) else content
+            is_tensor = isinstance(content, Tensor) and content.constant is None
+            return is_tensor or isinstance(content, Sym | Unusable)
+
+        return {path for path, cell in self._read.items() if varies(cell.content)}
 
     def lifted(self, value: Any, path: str | None = None) -> Any:
         """Its cells count as older than the call, wherever they are first read."""

@@ -5,15 +5,23 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
-from modelkiln.contracts.dimensions import Dimension
-from modelkiln.export.lifter import aliasing, branching, composites, finishing, symbols
+from modelkiln.contracts.dimensions import Dimension, ShapeRange
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.export.lifter import (
+    aliasing,
+    branching,
+    composites,
+    finishing,
+    hidden_state,
+    symbols,
+)
 from modelkiln.export.lifter.builder import Value, builder, building
 from modelkiln.export.lifter.errors import CannotLift, LiftError
 from modelkiln.export.lifter.explaining import refusal_for
@@ -23,8 +31,10 @@ from modelkiln.export.lifter.objects import Importer
 from modelkiln.export.lifter.python import lists
 from modelkiln.export.lifter.tensor import Tensor, item, scalar, wrap
 from modelkiln.export.route import Goal
-from modelkiln.sources import arguments
+from modelkiln.sources import arguments, explicit_state
+from modelkiln.sources.explicit_state import StatePart
 from modelkiln.sources.torchscript import TorchScriptSource
+from modelkiln.verify.repeatable import stateful
 
 _PYTHON_FRAMES = 20_000  # the interpreter recurses for each call, branch and case
 
@@ -38,22 +48,51 @@ class Lifter:
     """Only for diagnosis: the graph is then not the model's."""
 
     def export(self, goal: Goal) -> ir.Model:
+        moved: set[str] = set()
+        model = self._lift(goal.shapes, len(goal.outputs), self.source.exposed, moved)
+        if moved and not self.detour:
+            self._check_state(goal, moved)
+        return model
+
+    def _check_state(self, goal: Goal, moved: set[str]) -> None:
+        """Lifts again, with those attributes as inputs, to see whether the results follow them."""
+        source, parts = self.source, []
+        for attribute in sorted(moved):
+            with suppress(Refusal):  # one that is saved as None moves on the first call
+                parts += explicit_state.parts_of(source.program.module._c, [attribute])
+        if not parts:
+            return
+        try:
+            shapes = ShapeRange([*goal.shapes.inputs, *(part.default_input() for part in parts)])
+            model = self._lift(
+                shapes, len(goal.outputs) + len(parts), source.exposed + parts, set()
+            )
+        except (Refusal, ValueError):  # a cache may have no form as an input
+            return
+        if kept := hidden_state.kept(model, [part.attribute for part in parts]):
+            raise stateful(source, kept)
+
+    def _lift(
+        self, shapes: ShapeRange, count: int, state: Sequence[StatePart], moved: set[str]
+    ) -> ir.Model:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), _PYTHON_FRAMES))
         with building() as graph, torch.no_grad(), _collector_paused():
             try:
-                inputs = _inputs(goal)
-                results = branching.in_cases(lambda: self._call(inputs, len(goal.outputs)))
+                inputs = _inputs(shapes)
+                results = branching.in_cases(lambda: self._call(inputs, count, state, moved))
                 graph.root.outputs = [_output(result).value for result in results]
             except LiftError as error:
                 raise refusal_for(error) from error
             return finishing.to_model(graph.root)
 
-    def _call(self, inputs: dict[str, Tensor], count: int) -> Sequence[Any]:
+    def _call(
+        self, inputs: dict[str, Tensor], count: int, exposed: Sequence[StatePart], moved: set[str]
+    ) -> Sequence[Any]:
         source, program = self.source, self.source.program
         refs = {name: Ref(Cell(tensor)) for name, tensor in inputs.items()}
         state = {
             part.attribute: refs[part.input] if part.is_tensor else item(inputs[part.input])
-            for part in source.exposed
+            for part in exposed
         }
         importer = Importer(state)
         module = importer.lifted(program.module._c, "")
@@ -64,7 +103,8 @@ class Lifter:
         entry = f"{module.type_name}.{program.method}"
         interpreter = Interpreter(program, importer, self.detour)
         result = interpreter.call(entry, [module, *given], Frame("", None, 0))
-        kept = [_attribute(importer, module, part.attribute) for part in source.exposed]
+        kept = [_attribute(importer, module, part.attribute) for part in exposed]
+        moved |= importer.moved()
         flat = list(_flatten((result, *kept)))
         if len(flat) != count and not self.detour:
             raise CannotLift(f"for some inputs the model returns {len(flat)} tensors, not {count}")
@@ -83,12 +123,12 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _inputs(goal: Goal) -> dict[str, Tensor]:
+def _inputs(shapes: ShapeRange) -> dict[str, Tensor]:
     graph, sizes, inputs = builder(), dict[Dimension, Any](), {}
-    for spec in goal.shapes.inputs:
+    for spec in shapes.inputs:
         value = Value(graph.root, getattr(torch, spec.element_type), name=spec.name)
         graph.root.inputs.append(value)
-        axes = goal.shapes.axes[spec.name]
+        axes = shapes.axes[spec.name]
         for axis, size in enumerate(axes):
             if isinstance(size, Dimension) and size not in sizes:
                 sizes[size] = symbols.make(

@@ -12,7 +12,7 @@ from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.targets.tensorrt.flavour import Flavour
-from modelkiln.targets.tensorrt.limits import INSTALLED, LIMITS, Limit
+from modelkiln.targets.tensorrt.limits import INSTALLED, LIMITS, SCATTER_HINTS, Limit
 
 KEEPS_ONNX = 'The job keeps model.onnx. Set "target": "onnx" if that is all that you need.'
 _TRY_CLASSIC = (
@@ -64,6 +64,7 @@ class Explainer:
             _UNKNOWN[complaint.phase] % what,
             _WITHOUT_A_BRANCH if op == "If" else _ANOTHER_WAY,
             "unknown",
+            by_operator=SCATTER_HINTS,
             follows_free_axes=complaint.phase != "parse",
         )
         match = re.search(limit.reason, complaint.reason)

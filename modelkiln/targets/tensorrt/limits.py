@@ -40,7 +40,8 @@ class Limit:
 _KEEP_ALL_ROWS = (
     "Keep every row, move the chosen ones to the front, and return how many there are:\n"
     "    order = torch.sort(keep.float(), descending=True, stable=True)[1]\n"
-    "    return rows[order], keep.sum()"
+    "    return rows[order], keep.sum()\n"
+    "If the selection is only summed or written back, torch.where(keep, x, other) is enough."
 )
 _SUM_BY_PRODUCT = (
     "Write the sum as a matrix product, for `n` targets:\n"
@@ -57,10 +58,11 @@ _OVERLAP_ADD = (
     "Overlapping pieces can be added by a transposed convolution whose weight is an identity "
     "matrix, with the same stride: F.conv_transpose1d or F.conv_transpose2d."
 )
-_SCATTER_HINTS = {
+SCATTER_HINTS = {
     **dict.fromkeys(("index_add", "index_put"), _SUM_BY_PRODUCT),
     "embedding_bag": "Pad the bags to one length, and sum a plain embedding under a mask:\n"
-    "    total = (F.embedding(ids, weight) * real[..., None]).sum(1)",
+    "    total = (F.embedding(ids, weight) * real[..., None]).sum(1)\n"
+    "For the mode `mean`, divide by real.sum(1, keepdim=True).",
     **dict.fromkeys(("col2im", "istft"), _OVERLAP_ADD),
     "bincount": "Count by comparing, for `n` classes:\n"
     "    counts = (labels[:, None] == torch.arange(n)).sum(0)",
@@ -100,7 +102,9 @@ LIMITS = (
             ("_pack_padded_sequence", "_pad_packed_sequence"),
             "Leave the batch padded, and mask it by the lengths:\n"
             "    real = torch.arange(x.size(1)) < lengths[:, None]\n"
-            "    x = torch.where(real[..., None], x, 0.0)",
+            "    x = torch.where(real[..., None], x, 0.0)\n"
+            "That is exact around a forward RNN, whose last state is its output at lengths - 1. "
+            "For the backward direction, reverse each row within its length first.",
         ),
     ),
     Limit(
@@ -126,14 +130,14 @@ LIMITS = (
         INSTALLED,
         op="ScatterElements|",
         reason="Unsupported reduction type",
-        by_operator=_SCATTER_HINTS,
+        by_operator=SCATTER_HINTS,
     ),
     Limit(
         "This step scatters more rows than its target has, which TensorRT does not take.",
         _COMBINE_BY_MASK,
         EVERY,
         reason="Indices dimensions must be less",
-        by_operator=_SCATTER_HINTS,
+        by_operator=SCATTER_HINTS,
     ),
     Limit(
         "This step sorts or selects more than 3840 elements along an axis, TensorRT's limit.",
@@ -199,6 +203,13 @@ LIMITS = (
         follows_free_axes=True,
     ),
     Limit(
+        "squeeze() drops every axis of size 1, so its result's number of axes follows a free size.",
+        "Name the axes to drop, or use flatten(1).",
+        EVERY,
+        reason="ISqueezeLayer",
+        follows_free_axes=True,
+    ),
+    Limit(
         "This step takes one path for some sizes and another for the rest. {tensorrt} checks both "
         "paths at every size, and one of them does not fit.",
         "Write it so that one path serves every size in the range.",
@@ -228,7 +239,8 @@ LIMITS = (
     ),
     Limit(
         "TensorRT has no bitwise operators on integers ({op}).",
-        "Use arithmetic: `x & 15` is `x % 16`, and `x >> 4` is `x // 16`. Convert uint8 first.",
+        "Use arithmetic: `x & 15` is `x % 16`, and `x >> 4` is `x // 16`. "
+        "On single bits, & is a product and ^ is a sum % 2. Convert uint8 first.",
         EVERY,
         op="Bitwise.*",
     ),

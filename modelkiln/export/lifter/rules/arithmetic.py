@@ -55,7 +55,7 @@ RULES |= {
     "ceil": partial(_rounding, "Ceil"),
     "abs": abs,
     "neg": Tensor.__neg__,
-    "sign": lambda x: x.widened().apply("Sign").to(x.dtype),
+    "sign": lambda x: where(x < 0, -1, (x > 0).to(torch.int32)).to(x.dtype),  # 0 for NaN
     "rsqrt": lambda x: 1 / _as_float("Sqrt", x),
     "log2": lambda x: _as_float("Log", x) / math.log(2),
     "log10": lambda x: _as_float("Log", x) / math.log(10),

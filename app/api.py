@@ -18,6 +18,7 @@ from app.backend import Backend
 from app.callbacks import endpoints as callbacks
 from app.dashboard import site
 from app.dependencies import TheBackend
+from app.hooks import endpoints as hooks
 from app.jobs import endpoints as jobs
 from app.jobs import outputs
 from app.keys.callers import Keyring, authenticate, operator
@@ -72,13 +73,14 @@ def create_app(backend: Backend, admin_key: str) -> FastAPI:
     )
     app.state.backend, app.state.keyring = backend, Keyring(operator(admin_key))
     app.include_router(health)
-    for router in (jobs.router, outputs.router, uploads.router, reports.router, callbacks.router):
+    for feature in (jobs, outputs, uploads, reports, hooks, callbacks):
         app.include_router(
-            router,
+            feature.router,
             prefix="/v1",
             dependencies=[Depends(authenticate)],
             responses=problems.documented(401, 422),
         )
+    app.include_router(hooks.signed, prefix="/v1")
     site.install(app)
     problems.install(app, site.error_page)
     add_problem_schema(app)

@@ -15,3 +15,10 @@ async def _backend(request: Request) -> Backend:
 
 
 TheBackend = Annotated[Backend, Depends(_backend)]
+
+
+async def _base_url(request: Request, backend: TheBackend) -> str:
+    return backend.settings.public_url or str(request.base_url).rstrip("/")
+
+
+BaseUrl = Annotated[str, Depends(_base_url)]

@@ -86,4 +86,4 @@ def end(row: Errand, status: str) -> None:
 
 def start_over(row: Errand) -> None:
     requeue(row)
-    row.failures, row.due_at, row.begun_at = 0, now(), now()
+    row.failures, row.losses, row.due_at, row.begun_at = 0, 0, now(), now()

@@ -48,6 +48,7 @@ class Settings(JobLimits):
     public_url: BaseUrl | None = None
     allowed_hosts: str = ""
     stall_seconds: float = Field(30, gt=0, le=3600)
+    download_seconds: float = Field(3600, gt=0, le=7 * 24 * 3600)
     retry_seconds: float = Field(5, gt=0, le=3600)
     database_url: None = None
     broker_url: None = None

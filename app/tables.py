@@ -163,6 +163,8 @@ class Job(Work):
     ended_at: Mapped[datetime | None]
     callback: Mapped[dict[str, Any] | None]
     """The spec's, with its secret. It is kept apart, since `spec` is shown."""
+    delivery_id: Mapped[str | None] = mapped_column(index=True)
+    """The delivery that it came of, which may since have been deleted."""
 
 
 class OfJob(InProject):
@@ -256,7 +258,48 @@ class Callback(Errand):
     subscription_id: Mapped[str | None] = mapped_column(
         ForeignKey("subscriptions.id", ondelete="CASCADE"), index=True
     )
+    delivery_id: Mapped[str | None] = mapped_column(index=True)
+    """Set if this goes back to a hook's sender, in that sender's own form."""
     url: Mapped[str]
     secret: Mapped[str | None]
     """A job's own. A subscription's is read at each attempt, so a rotation takes effect."""
     event: Mapped[dict[str, Any]]
+
+
+class Hook(Signer):
+    __tablename__ = "hooks"
+
+    kind: Mapped[str]
+    settings: Mapped[dict[str, Any]]
+    """A `HookSettings`, with its tokens."""
+
+
+class Delivery(Errand):
+    __tablename__ = "deliveries"
+    __table_args__ = (
+        Index(None, "status", "due_at"),
+        Index(None, "hook_id", "id"),
+        UniqueConstraint("hook_id", "key"),
+    )
+
+    hook_id: Mapped[str] = mapped_column(ForeignKey("hooks.id", ondelete="CASCADE"))
+    key: Mapped[str | None]
+    """The same for a repeat of the delivery."""
+    subject: Mapped[str | None]
+    reason: Mapped[str | None]
+    body: Mapped[bytes] = mapped_column(LargeBinary, deferred=True)
+
+
+class Download(Errand):
+    """Brings an upload its file."""
+
+    __tablename__ = "downloads"
+    __table_args__ = (Index(None, "status", "due_at"),)
+
+    upload_id: Mapped[str] = mapped_column(ForeignKey("uploads.id", ondelete="CASCADE"), index=True)
+    delivery_id: Mapped[str | None] = mapped_column(
+        ForeignKey("deliveries.id", ondelete="SET NULL"), index=True
+    )
+    url: Mapped[str]
+    sha256: Mapped[str | None]
+    """What the sender announced."""

@@ -9,14 +9,16 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from app import logs, settings, sweeper
 from app.backend import Backend
 from app.broker import CONVERT_TASK, INSPECT_QUEUE, INSPECT_TASK, job_queue
 from app.callbacks import sending
+from app.hooks import downloading, planning
 from app.jobs.attempts import HAS_ITS_MODEL
 from app.settings import Settings, SettingsError
-from app.tables import DEFAULT_POOL, Callback, Job, Upload
+from app.tables import DEFAULT_POOL, Callback, Delivery, Download, Job, Upload
 from modelkiln import Converter
 from modelkiln.sandbox.launcher import WarmParentError
 from modelkiln.sandbox.lifetime import die_with
@@ -62,7 +64,11 @@ def _work(tasks: Tasks, pool: str) -> None:
     folder = backend.broker_folder
     converting = [Consumer(folder, job_queue(pool), CONVERT_TASK, tasks.convert) for _ in slots]
     inspecting = Consumer(folder, INSPECT_QUEUE, INSPECT_TASK, tasks.inspect)
-    dispatchers = [Dispatcher(backend, Callback, sending.send, slots=16, slots_a_lane=4)]
+    dispatchers: list[Dispatcher[Any]] = [
+        Dispatcher(backend, Callback, sending.send, slots=16, slots_a_lane=4),
+        Dispatcher(backend, Delivery, planning.plan, slots=4, slots_a_lane=2),
+        Dispatcher(backend, Download, downloading.download, slots=4, slots_a_lane=2),
+    ]
     tidy_at = 0.0
 
     def tidy() -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
+from app.hooks.events import outcome_url
 from app.outgoing import urls
 from app.tables import Callback, Job, Subscription
 from modelkiln.contracts.report import Report
@@ -18,9 +19,15 @@ def record(session: Session, job: Job, report: Report) -> None:
     for subscription in session.scalars(select(Subscription).filter_by(project=job.project)):
         if subscription.active and job.status in subscription.statuses:
             add(session, job, report, subscription.url, subscription_id=subscription.id)
+    if url := outcome_url(session, job.delivery_id):
+        # An earlier job's outcome that is still on its way must not land on top of this one.
+        stale = update(Callback).filter_by(delivery_id=job.delivery_id)
+        stale = stale.where(Callback.due_at.is_not(None))
+        session.execute(stale.values(status="cancelled", due_at=None))
+        add(session, job, report, url, delivery_id=job.delivery_id)
 
 
-def add(session: Session, job: Job, report: Report, url: str, **more: str) -> None:
+def add(session: Session, job: Job, report: Report, url: str, **more: str | None) -> None:
     lane, event = urls.origin(urls.parse(url)), _event(job, report)
     session.add(
         Callback(project=job.project, job_id=job.id, url=url, lane=lane, event=event, **more)

@@ -47,6 +47,7 @@ class Callback(BaseModel):
     id: str
     job_id: str
     subscription_id: str | None
+    delivery_id: str | None = Field(description="Set if it writes tags back to MLflow.")
     url: ShownUrl
     status: Status
     event: dict[str, Any] = Field(description="The body, before its links are added.")

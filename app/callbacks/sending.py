@@ -7,6 +7,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 from sqlalchemy import delete, update
 from sqlalchemy.orm import Session
@@ -15,10 +16,11 @@ from app import errands, signing
 from app.backend import Backend
 from app.callbacks.recording import with_links
 from app.errands import Try
+from app.hooks.events import event_of
 from app.leases import Lease
 from app.outgoing import urls
 from app.outgoing.failures import RequestFailed
-from app.tables import Callback, Subscription, now
+from app.tables import Callback, Delivery, Subscription, now
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ _REPLY_CHARACTERS = 1000
 class _Message:
     """All of the bodies must be taken for the callback to count as delivered."""
 
+    url: str
     bodies: Sequence[bytes]
     headers: Mapping[str, str]
     secrets: Sequence[str]
@@ -42,8 +45,10 @@ class _Message:
 def send(lease: Lease[Callback]) -> None:
     backend, callback, start = lease.backend, lease.peek(), now()
     try:
-        status, text, wait = _post(backend, callback.url, _message(backend, callback))
-        attempt, again = Try.since(start, status, text), status != GONE
+        status, text, wait = _post(backend, _message(backend, callback))
+        # A registry's 404 says that the version has been deleted.
+        final = (GONE, 404) if callback.delivery_id else (GONE,)
+        attempt, again = Try.since(start, status, text), status not in final
     except RequestFailed as failure:
         attempt = Try.since(start, error=" ".join([failure.cause, *failure.hints]))
         again, wait = failure.transient, 0
@@ -64,16 +69,28 @@ def send(lease: Lease[Callback]) -> None:
 def _message(backend: Backend, callback: Callback) -> _Message:
     event = with_links(callback.event, backend.public_url())
     with backend.database.reading() as session:
+        if callback.delivery_id:
+            return _for_the_sender(session, callback.delivery_id, event["data"])
         secrets = [str(callback.secret)]
         if callback.subscription_id:
             secrets = signing.valid_secrets(session.get_one(Subscription, callback.subscription_id))
     body = json.dumps(event).encode()
     keys = [secret.removeprefix(signing.PREFIX) for secret in secrets]
-    return _Message([body], signing.headers(secrets, callback.id, body), keys)
+    return _Message(callback.url, [body], signing.headers(secrets, callback.id, body), keys)
 
 
-def _post(backend: Backend, url: str, message: _Message) -> tuple[int, str, float]:
-    headers = {"Content-Type": "application/json", **message.headers}
+def _for_the_sender(session: Session, delivery_id: str, ending: dict[str, Any]) -> _Message:
+    if session.get(Delivery, delivery_id) is None:
+        raise RequestFailed("The hook has been deleted.")
+    event = event_of(session, delivery_id)
+    bodies = [json.dumps(body).encode() for body in event.write_back(ending)]
+    headers, token = event.credentials(event.outcome_url), event.settings.token
+    secrets = [headers["Authorization"], token.get_secret_value()] if token else []
+    return _Message(event.outcome_url, bodies, headers, secrets)
+
+
+def _post(backend: Backend, message: _Message) -> tuple[int, str, float]:
+    url, headers = message.url, {"Content-Type": "application/json", **message.headers}
     for body in message.bodies:
         with backend.guard.open(url, seconds=SECONDS, headers=headers, body=body) as reply:
             try:

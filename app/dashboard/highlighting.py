@@ -9,7 +9,17 @@ from typing import ClassVar, Literal
 from markupsafe import Markup, escape
 from pygments.lexer import Lexer, RegexLexer
 from pygments.lexers.python import PythonLexer
-from pygments.token import Comment, Generic, Keyword, Name, Number, String, Text, _TokenType
+from pygments.token import (
+    Comment,
+    Generic,
+    Keyword,
+    Name,
+    Number,
+    String,
+    Text,
+    _TokenType,
+    is_token_subtype,
+)
 
 Language = Literal["python", "ir", "log"]
 
@@ -84,4 +94,4 @@ def highlighted(text: str, language: Language) -> Markup:
 
 @cache
 def _class_of(token: _TokenType) -> str | None:
-    return next((name for kind, name in _CLASSES.items() if token in kind), None)
+    return next((name for kind, name in _CLASSES.items() if is_token_subtype(token, kind)), None)

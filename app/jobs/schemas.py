@@ -35,6 +35,7 @@ class JobSummary(BaseModel):
     attempt: int = Field(description="How many times a worker has taken it.")
     cancel_requested: bool
     retry_of: str | None
+    delivery_id: str | None = Field(description="The hook's delivery that it came of.")
     created_at: datetime
     started_at: datetime | None
     ended_at: datetime | None

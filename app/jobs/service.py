@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC
 
 from sqlalchemy import Select, exists, select
@@ -31,6 +31,7 @@ class Submission:
     """A file, or the SHA-256 of one that an earlier job has."""
     idempotency_key: str | None = None
     retry_of: str | None = None
+    delivery_id: str | None = None
 
     def digest(self) -> str:
         files = [
@@ -58,27 +59,35 @@ def submit(backend: Backend, submission: Submission) -> Job:
             raise invalid("upload", "there is no upload with this id")
         if isinstance(samples, Received):
             samples = backend.blobs.keep(session, samples.staged)
-        spec = submission.spec
-        job = Job(
-            project=project,
-            status="queued",
-            sent_at=now(),
-            upload_id=upload.id,
-            samples=samples,
-            spec=spec.model_dump(mode="json", exclude_unset=True),
-            callback=callback,
-            name=spec.name or upload.filename,
-            target=spec.target,
-            retry_of=submission.retry_of,
-            idempotency_key=submission.idempotency_key,
-            request_digest=submission.digest(),
-        )
-        session.add(job)
-        session.flush()
-        for key, value in spec.labels.items():
-            session.add(Label(project=project, job_id=job.id, key=key, value=value))
-        history.add_status(session, job)
+        if upload.sha256 is None:
+            uploads.fetch_again(session, upload)
+        job = add(session, submission, upload, samples)
     backend.doorbell.ring(job)
+    return job
+
+
+def add(session: Session, submission: Submission, upload: Upload, samples: str | None) -> Job:
+    project, spec = submission.project, submission.spec
+    job = Job(
+        project=project,
+        status="queued",
+        sent_at=now(),
+        upload_id=upload.id,
+        samples=samples,
+        spec=spec.model_dump(mode="json", exclude_unset=True),
+        callback=specs.callback_in(spec),
+        name=spec.name or upload.filename,
+        target=spec.target,
+        retry_of=submission.retry_of,
+        delivery_id=submission.delivery_id,
+        idempotency_key=submission.idempotency_key,
+        request_digest=submission.digest(),
+    )
+    session.add(job)
+    session.flush()
+    for key, value in spec.labels.items():
+        session.add(Label(project=project, job_id=job.id, key=key, value=value))
+    history.add_status(session, job)
     return job
 
 
@@ -98,7 +107,7 @@ def retry(backend: Backend, job_id: str, spec: Spec | None, idempotency_key: str
     old = get(backend, job_id)
     spec = spec or specs.with_callback_of(old, old.spec)
     again = Submission(old.project, old.upload_id, spec, old.samples, idempotency_key, old.id)
-    return submit(backend, again)
+    return submit(backend, replace(again, delivery_id=old.delivery_id))
 
 
 def find(session: Session, job_id: str, caller: Caller | None = None, *, lock: bool = False) -> Job:

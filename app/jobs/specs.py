@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from app.outgoing.urls import Url
 from app.signing import StandardSecret
@@ -21,6 +21,14 @@ class Receiver(BaseModel):
 
     url: Url = Field(repr=False)
     secret: StandardSecret = Field(description="`whsec_` and base64. It signs each callback.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_fields(cls, data: Any) -> Any:
+        """Without naming them: in YAML, a missing space makes the secret part of a name."""
+        if isinstance(data, dict) and data.keys() - cls.model_fields.keys():
+            raise ValueError(f"has an unknown field; the fields are {', '.join(cls.model_fields)}")
+        return data
 
     def revealed(self) -> dict[str, Any]:
         return {"url": self.url, "secret": self.secret.get_secret_value()}

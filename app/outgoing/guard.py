@@ -53,6 +53,12 @@ class Reply:
         asked = self.headers.get("retry-after", "")
         return int(asked) if re.fullmatch("[0-9]{1,9}", asked) else 0
 
+    @property
+    def length(self) -> int:
+        """As announced, or 0."""
+        stated = self.headers.get("content-length", "")
+        return int(stated) if stated.isdecimal() else 0
+
     def start(self, size: int) -> bytes:
         data = bytearray()
         for chunk in self.chunks:

@@ -7,11 +7,12 @@ from datetime import timedelta
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
+from app import errands
 from app.backend import Backend
 from app.forms import Received
 from app.keys.callers import Caller, within_reach
-from app.problems import ApiError
-from app.tables import Job, Upload, now
+from app.problems import ApiError, invalid
+from app.tables import Download, Job, Upload, now
 
 _NOT_INSPECTED = "stored"
 _ABANDONED_AFTER = timedelta(days=1)
@@ -33,6 +34,24 @@ def add(
     session.add(upload)
     session.flush()
     return upload
+
+
+def expect(session: Session, project: str, filename: str) -> Upload:
+    """One whose file a download will bring."""
+    upload = Upload(project=project, filename=filename, standalone=False, status=_NOT_INSPECTED)
+    session.add(upload)
+    session.flush()
+    return upload
+
+
+def fetch_again(session: Session, upload: Upload) -> None:
+    """For a new job of an upload that has no file, which would otherwise wait for ever."""
+    download = session.scalar(select(Download).filter_by(upload_id=upload.id).with_for_update())
+    if download is None:
+        raise invalid("upload", "has no file; send the hook's delivery again instead")
+    if download.due_at is None:
+        errands.start_over(download)
+        upload.status, upload.inspection = _NOT_INSPECTED, None
 
 
 def create(backend: Backend, project: str, model: Received) -> Upload:

@@ -132,6 +132,7 @@ def test_a_subscription_is_rotated_ended_by_410_and_woken(kiln, server, junk):
     ("callback", "field", "says"),
     [
         ("https://a.test", "callback", "must be an object"),
+        ({"url": "https://a.test", "secret:private": None}, "callback", "unknown field"),
         (to("a.test/done"), "callback.url", "https://"),
         (to("https://me:private@a.test"), "callback.url", "password"),
         ({"url": "https://a.test", "secret": "private"}, "callback.secret", "openssl"),
@@ -142,6 +143,14 @@ def test_a_wrong_callback_is_named_and_not_repeated(callback, field, says):
         specs.validate({"callback": callback})
     [error] = caught.value.errors
     assert (error.field, says in error.message, "private" in error.message) == (field, True, False)
+
+
+@pytest.mark.parametrize(
+    "form", ['{"callback": {"secret": "%s" "url"}}', "callback: {secret: %s", '{"callback": %s}']
+)
+def test_a_spec_that_cannot_be_read_is_not_quoted(kiln, form):
+    refusal = kiln.api.post("/v1/jobs", data={"spec": form % SECRET})
+    assert (refusal.status_code, SECRET[6:14] in refusal.text) == (422, False)
 
 
 def queued(backend, url):

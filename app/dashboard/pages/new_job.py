@@ -179,6 +179,7 @@ def _act(request: Request, backend: Backend, subject: _Subject, posted: FormData
             spec,
             _staged(backend, "samples.npz", chosen.file, cleanup) if chosen else kept,
             retry_of=earlier.id if earlier else None,
+            delivery_id=earlier.delivery_id if earlier else None,
         )
         # A double click makes one job, and the same form sent with other values makes another.
         once = f"form:{str(posted.get('once') or secrets.token_hex())[:64]}:{submission.digest()}"

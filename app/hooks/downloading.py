@@ -1,0 +1,144 @@
+"""The worker's side of a download: streams a model into the store, for the jobs that wait."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from app import errands
+from app.backend import Backend
+from app.blobs import Staged, Staging
+from app.errands import Try
+from app.hooks.events import event_of
+from app.jobs import attempts
+from app.leases import Lease, requeue
+from app.outgoing import urls
+from app.outgoing.failures import RequestFailed
+from app.tables import Download, Errand, Job, Upload, now
+from app.uploads import inspections
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+
+log = logging.getLogger(__name__)
+
+MAX_TRIES = 5
+_MAX_LOSSES = 3
+_LOOK_SECONDS = 1
+
+
+class _Unwanted(Exception):
+    """No job waits for the file any more."""
+
+
+def download(lease: Lease[Download]) -> None:
+    start = now()
+    with ExitStack() as cleanup:
+        try:
+            _keep(lease, _fetch(lease, cleanup), Try.since(start, 200))
+        except _Unwanted:
+            with lease.fenced() as (session, row):
+                if _waiting(session, row):  # a retry has come since
+                    requeue(row)
+                else:
+                    errands.end(row, "cancelled")
+        except (RequestFailed, Refusal) as failure:
+            _fail(lease, failure, Try.since(start, error=failure.cause))
+        except OSError as error:
+            cause = f"The service could not store the file: {error.strerror}."
+            _fail(lease, RequestFailed(cause, transient=True), Try.since(start, error=cause))
+
+
+def _fetch(lease: Lease[Download], cleanup: ExitStack) -> Staged:
+    backend, row, limit = lease.backend, _wanted(lease), int(lease.backend.settings.max_upload)
+    if row.delivery_id is None:
+        raise RequestFailed("The hook that announced it has been deleted.")
+    if row.losses >= _MAX_LOSSES:
+        raise RequestFailed(f"The worker died {_MAX_LOSSES} times during the download.")
+    with backend.database.reading() as session:
+        event = event_of(session, row.delivery_id)
+    too_large = RequestFailed(
+        f"The file is past the limit of {limit:,} bytes.",
+        "The operator can raise MODELKILN_MAX_UPLOAD.",
+    )
+    staging = Staging(backend.scratch.path)
+    cleanup.callback(staging.discard)
+    with event.get(backend.guard, row.url, backend.settings.download_seconds) as reply:
+        reply.require_success()
+        if reply.length > limit:
+            raise too_large
+        looked = time.monotonic()
+        for chunk in reply.chunks:
+            if staging.size + len(chunk) > limit:
+                raise too_large
+            staging.write(chunk)
+            if time.monotonic() - looked > _LOOK_SECONDS:
+                _wanted(lease)
+                looked = time.monotonic()
+    staged = staging.finish()
+    if row.sha256 not in (None, staged.sha256):
+        raise Refusal(
+            Code.DAMAGED_FILE,
+            f"The download ({staged.size:,} bytes) has the SHA-256 {staged.sha256}, "
+            f"but {row.sha256} was announced.",
+            "Announce a file only once it is whole, and give each checkpoint a URL of its own.",
+        )
+    return staged
+
+
+def _wanted(lease: Lease[Download]) -> Download:
+    row = lease.peek()
+    with lease.backend.database.reading() as session:
+        if not _waiting(session, row):
+            raise _Unwanted
+    return row
+
+
+def _waiting(session: Session, row: Download) -> Sequence[Job]:
+    return session.scalars(select(Job).filter_by(upload_id=row.upload_id, status="queued")).all()
+
+
+def _keep(lease: Lease[Download], staged: Staged, attempt: Try) -> None:
+    with lease.fenced() as (session, row):
+        upload = session.get_one(Upload, row.upload_id, with_for_update=True)
+        upload.sha256, upload.size = lease.backend.blobs.keep(session, staged), staged.size
+        errands.note(row, attempt)
+        errands.end(row, "succeeded")
+        row.url = urls.shown(row.url)  # its signature is of no more use
+        for job in (jobs := _waiting(session, row)):
+            job.sent_at = now()
+    for job in jobs:
+        log.info("job %s: downloaded %d bytes (%.1f s)", job.id, staged.size, attempt.seconds)
+        lease.backend.doorbell.ring(job)
+
+
+def _fail(lease: Lease[Download], failure: RequestFailed | Refusal, attempt: Try) -> None:
+    with lease.fenced() as (session, row):
+        errands.note(row, attempt)
+        jobs = _waiting(session, row)
+        final = failure if isinstance(failure, Refusal) else None
+        if isinstance(failure, RequestFailed):
+            final = put_off_or_refuse(lease.backend, row, failure)
+        if final:
+            errands.end(row, "failed")
+            inspections.give_up(session.get_one(Upload, row.upload_id), final)
+            for job in jobs:
+                attempts.give_up(session, job, final)
+    for job in jobs:
+        log.info("job %s: the download %s: %s", job.id, "failed" if final else "waits", failure)
+
+
+def put_off_or_refuse(backend: Backend, row: Errand, failure: RequestFailed) -> Refusal | None:
+    """None if there will be another try."""
+    tries = row.failures + 1
+    if failure.transient and tries < MAX_TRIES:
+        errands.put_off(row, backend.settings.retry_seconds, failure.retry_after)
+        return None
+    times = f" in {tries} tries" if tries > 1 else ""
+    again = "Once that is mended, send the hook's delivery again."
+    cause = f"The model could not be downloaded{times}. {failure.cause}"
+    return Refusal(Code.NOT_DOWNLOADED, cause, *failure.hints, again)

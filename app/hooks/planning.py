@@ -1,0 +1,106 @@
+"""Turns a delivery into jobs, each waiting for a download."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+from sqlalchemy.orm import Session
+
+from app import errands
+from app.errands import Try
+from app.hooks import downloading
+from app.hooks.events import event_of
+from app.hooks.senders.base import Event, Ignored, Model
+from app.jobs import attempts, service, specs
+from app.leases import Lease
+from app.outgoing.failures import RequestFailed
+from app.tables import Delivery, Download, Job, now
+from app.uploads import inspections
+from app.uploads import service as uploads
+from modelkiln.contracts.parsing import SpecError
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+
+log = logging.getLogger(__name__)
+
+
+def plan(lease: Lease[Delivery]) -> None:
+    """The worker's side: asks the sender's server which files there are."""
+    backend, start = lease.backend, now()
+    try:
+        with backend.database.reading() as session:
+            event = event_of(session, lease.peek().id)
+        event.check_wanted()
+        found = _look_up(lease, event)
+    except (Ignored, SpecError) as error:
+        with lease.fenced() as (_, delivery):
+            close(delivery, "ignored" if isinstance(error, Ignored) else "rejected", str(error))
+        say(delivery)
+        return
+    with lease.fenced() as (session, delivery):
+        error_text = None if isinstance(found, list) else found.cause
+        errands.note(delivery, Try.since(start, error=error_text))
+        if isinstance(found, list):
+            add_jobs(session, delivery, found)
+            close(delivery, "accepted", None)
+        elif isinstance(found, Refusal):
+            _add_failed_job(session, delivery, event, found)
+        elif refusal := downloading.put_off_or_refuse(backend, delivery, found):
+            _add_failed_job(session, delivery, event, refusal)
+    say(delivery)
+
+
+def _look_up(lease: Lease[Delivery], event: Event) -> list[Model] | RequestFailed | Refusal:
+    try:
+        return event.models(lease.backend.guard)
+    except (RequestFailed, Refusal) as failure:
+        return failure
+    except SpecError as error:
+        return Refusal(
+            Code.SPEC_MISMATCH,
+            f"The hook's spec and what the sender says of the model make no valid spec: {error}",
+            "Change the hook, and send the delivery again.",
+        )
+
+
+def add_jobs(session: Session, delivery: Delivery, models: Sequence[Model]) -> None:
+    for model in models:
+        job = _add_job(session, delivery, model.filename, model.spec)
+        download = Download(
+            project=delivery.project,
+            lane=delivery.hook_id,
+            delivery_id=delivery.id,
+            upload_id=job.upload_id,
+            url=model.url,
+            sha256=model.sha256,
+        )
+        session.add(download)
+
+
+def _add_job(session: Session, delivery: Delivery, filename: str, spec: specs.JobSpec) -> Job:
+    upload = uploads.expect(session, delivery.project, filename)
+    submission = service.Submission(delivery.project, upload.id, spec, delivery_id=delivery.id)
+    return service.add(session, submission, upload, None)
+
+
+def _add_failed_job(session: Session, delivery: Delivery, event: Event, refusal: Refusal) -> None:
+    """So that the failure reaches whoever waits for a callback or a tag."""
+    try:
+        spec = event.spec(name=event.name)
+    except SpecError:
+        spec = event.settings.spec
+    job = _add_job(session, delivery, event.name, spec)
+    inspections.give_up(uploads.find(session, job.upload_id), refusal)
+    attempts.give_up(session, job, refusal)
+    close(delivery, "failed", refusal.cause)
+
+
+def close(delivery: Delivery, status: str, reason: str | None) -> None:
+    errands.end(delivery, status)
+    delivery.reason = reason
+
+
+def say(delivery: Delivery) -> None:
+    reason = f". {delivery.reason!r}" if delivery.reason else ""
+    log.info("hook %s: delivery %s is %s%s", delivery.hook_id, delivery.id, delivery.status, reason)

@@ -23,7 +23,9 @@ class ModelkilnError(Exception):
 
 
 def _restored(kind: type[ModelkilnError], arguments: tuple[Any, ...]) -> ModelkilnError:
-    return kind.__new__(kind, *arguments)
+    error = kind.__new__(kind)
+    error.args = arguments
+    return error
 
 
 class ApiError(ModelkilnError):

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import runpy
 import select
 import subprocess
@@ -15,6 +16,7 @@ import onnxruntime
 import pytest
 import torch
 from modelkiln_client.cli import main
+from modelkiln_client.progress import Progress
 
 from tests.running import KEY, ROOT, environment, eventually
 
@@ -111,6 +113,20 @@ def test_a_terminal_gets_a_bar_that_fits_and_is_cleared(service, running):
     frames = shown.decode().split("\r")
     assert max(len(frame) for frame in frames if frame.startswith(f"[{'-' * 24}]   0% ")) == 43
     assert frames[-2:] == [" " * 43, ""]
+
+
+def test_the_bar_fills_as_the_stages_end(client, done, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    ours, theirs = pty.openpty()
+    with os.fdopen(theirs, "w") as terminal, Progress(terminal) as progress:
+        client.wait(done, on_event=progress.on_event)
+        terminal.write("END\n")
+        shown = b""
+        while b"END" not in shown:
+            shown += os.read(ours, 4096)
+    os.close(ours)
+    bars = re.findall(r"\[(#*)-*\] +(\d+)% \S+ (\w+)", shown.decode())
+    assert {("#" * 4, "17", "inspect"), ("#" * 16, "67", "verify")} <= set(bars)
 
 
 def test_sigterm_in_a_download_leaves_no_part(proxy, done, tmp_path):

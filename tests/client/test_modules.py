@@ -48,12 +48,15 @@ class Unruly(nn.Module):
         super().__init__()
         self.first, self.norm, self.drop = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()
         self.lock, self.calls = threading.Lock(), []
+        self.config = {}
+        self.config["root"] = self.config
+        self.scripted = torch.jit.script(nn.BatchNorm1d(4))
         self.normed = lambda x: self.norm(x)
 
     def forward(self, x):
         self.calls.append((random.random(), np.random.rand()))
         torch.rand(1)
-        self.last = self.drop(self.normed(self.first(x.add_(1))))
+        self.last = self.drop(self.normed(self.scripted(self.first(x.add_(1)))))
         return self.last
 
 
@@ -124,7 +127,7 @@ def test_the_module_and_the_generators_are_left_as_they_were(client, tmp_path):
 
     assert generators() == before
     assert torch.equal(torch.get_rng_state(), torch_before)
-    assert [part.training for part in model.modules()] == [True, True, True, False]
+    assert [part.training for part in model.modules()] == [True, True, True, False, True]
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert [(p.data_ptr(), p.requires_grad, p.grad.tolist()) for p in model.parameters()] == tensors
     assert (len(model.calls), model.last is last, torch.equal(x, example)) == (1, True, True)

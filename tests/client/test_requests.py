@@ -160,10 +160,18 @@ def test_events_that_never_advance_are_given_up_on(proxy, proxied, done):
         list(proxied.events(done))
 
 
+def test_a_connection_that_goes_silent_is_replaced(client, proxy, done, monkeypatch):
+    monkeypatch.setattr("modelkiln_client.following._QUIET_SECONDS", 0)
+    proxy.spoil("/events", cut=100, stall=True)
+    with Client(proxy.url, KEY, request_timeout=0.5, retries=99) as impatient:
+        assert list(impatient.events(done)) == list(client.events(done))
+
+
 def test_waiting_ends_at_its_timeout_and_leaves_the_job_to_be_cancelled(client, running):
     for on_event in (None, lambda _: None):
-        with pytest.raises(WaitTimedOut, match=f"Job {running} has not ended after 0.3 s"):
+        with pytest.raises(WaitTimedOut, match=f"{running} has not ended after 0.3 s") as caught:
             client.wait(running, timeout=0.3, on_event=on_event)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
     assert not client.job(running).ended
     client.cancel(running)
     with pytest.raises(ConversionFailed, match=f"Job {running} was cancelled"):

@@ -52,9 +52,8 @@ def wheel(tmp_path_factory):
 def test_it_installs_and_converts_with_no_torch(
     service, tensorrt, linear, wheel, tmp_path, version, pins
 ):
-    subprocess.run(
-        [python(version) if version else sys.executable, "-m", "venv", tmp_path / "venv"]
-    )
+    base = python(version) if version else sys.executable
+    subprocess.run([base, "-m", "venv", tmp_path / "venv"], check=True)
     tools = tmp_path / "venv/bin"
     subprocess.run([tools / "pip", "install", "--quiet", wheel, *pins], check=True)
     assert "\nRequires: httpx\n" in subprocess.check_output(

@@ -36,6 +36,10 @@ def entry(module: nn.Module, method: str) -> Callable[..., Any]:
 
 
 def script(module: nn.Module, method: str, path: Path) -> Callable[[Example], Any]:
+    for part in module.modules():
+        for name, value in vars(part).items():
+            if _holds_itself(value):  # torch.jit.script would overflow the stack, and end the run
+                raise Unfaithful(f"The attribute '{name}' holds a container that holds itself.")
     scripted = torch.jit.script(module)
     run = entry(scripted, method)
     torch.jit.save(scripted, str(path))
@@ -91,6 +95,13 @@ def _flat(module: nn.Module, example: Example, method: str) -> nn.Module:
     """A module that needs no wrapper gets none, so that a report names its own submodules."""
     plain = list(example.tensors) == list(example.positional) and not example.keywords
     return module if plain and method == "forward" else _Flat(module, example, method)
+
+
+def _holds_itself(value: object, around: tuple[int, ...] = ()) -> bool:
+    if not isinstance(value, (dict, list, tuple)):
+        return False
+    parts, inside = value.values() if isinstance(value, dict) else value, (*around, id(value))
+    return id(value) in around or any(_holds_itself(part, inside) for part in parts)
 
 
 def _free_axes(item: Mapping[str, Any], rank: int) -> list[int]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from modelkiln_client.examples import Example, leaves
+from modelkiln_client.examples import Example
 
 
 @contextmanager
@@ -43,10 +43,10 @@ def copy_of_example(example: Example) -> Example:
 
 
 def copy_of_module(module: nn.Module) -> nn.Module:
-    """On the CPU and in eval mode. It takes no memory on the GPU, and has no gradients."""
+    """On the CPU and in eval mode. Weights go straight there, and gradients are left behind."""
     attributes = [value for part in module.modules() for value in vars(part).values()]
     ready: dict[int, Any] = {}
-    for _, value in leaves(attributes):
+    for value in _within(attributes):
         if isinstance(value, torch.Tensor) and id(value) not in ready:
             ready[id(value)] = _on_cpu(value)
         elif isinstance(value, torch.device):
@@ -63,8 +63,21 @@ def copy_of_module(module: nn.Module) -> nn.Module:
         for name, value in vars(part).items():
             if isinstance(value, types.FunctionType) and value.__closure__:
                 vars(part)[name] = _rebound(value, memo)
+    twin.cpu()  # a scripted submodule keeps its weights where `vars` does not show them
     twin.eval()
     return twin
+
+
+def _within(values: list[Any]) -> Iterator[Any]:
+    """Through plain containers, which may hold themselves."""
+    waiting, seen = list(values), set()
+    while waiting:
+        value = waiting.pop()
+        if not isinstance(value, (dict, list, tuple)):
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            waiting += value.values() if isinstance(value, dict) else value
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ run: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt scripts/install.sh
+.venv/installed: pyproject.toml client/pyproject.toml constraints.txt scripts/install.sh
 	PYTHON="$(PYTHON)" scripts/install.sh
 	touch $@
 

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Creates .venv, and installs modelkiln with the TensorRT that this machine can take.
+# Creates .venv, and installs modelkiln and its client with the TensorRT that this machine can take.
 set -eu
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -18,6 +18,7 @@ install() {
 
 echo "Installing modelkiln and torch. The first time, this downloads about 3 GB."
 install ".[dev]"
+install ./client
 
 if nvidia-smi -L >/dev/null 2>&1; then
     if install ".[tensorrt]" && .venv/bin/python -c "import tensorrt"; then

@@ -10,7 +10,7 @@ from app.backend import Backend
 from app.callbacks.schemas import CallbackFilter, NewSubscription
 from app.keys.callers import Caller, owned, within_reach
 from app.problems import ApiError, invalid
-from app.tables import Callback, Subscription
+from app.tables import Callback, Job, Subscription
 
 
 def subscribe(backend: Backend, caller: Caller, wanted: NewSubscription) -> Subscription:
@@ -28,6 +28,11 @@ def subscriptions(backend: Backend, caller: Caller) -> list[Subscription]:
         return list(session.scalars(query.order_by(Subscription.id.desc())))
 
 
+def subscription(backend: Backend, caller: Caller, subscription_id: str) -> Subscription:
+    with backend.database.reading() as session:
+        return owned(session, Subscription, subscription_id, caller)
+
+
 def rotate(
     backend: Backend, caller: Caller, subscription_id: str, rotation: signing.Rotation
 ) -> Subscription:
@@ -36,17 +41,17 @@ def rotate(
     except ValueError as error:
         raise invalid("secret", str(error)) from None
     with backend.database.writing() as session:
-        rotation.apply(row := _subscription(session, caller, subscription_id))
+        rotation.apply(row := owned(session, Subscription, subscription_id, caller))
     return row
 
 
 def unsubscribe(backend: Backend, caller: Caller, subscription_id: str) -> None:
     with backend.database.writing() as session:
-        session.delete(_subscription(session, caller, subscription_id))
+        session.delete(owned(session, Subscription, subscription_id, caller))
 
 
-def _subscription(session: Session, caller: Caller, subscription_id: str) -> Subscription:
-    return owned(session, Subscription, subscription_id, caller)
+def exist_for(session: Session, job: Job) -> bool:
+    return session.scalar(select(Callback.id).filter_by(job_id=job.id).limit(1)) is not None
 
 
 def page(

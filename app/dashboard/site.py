@@ -11,12 +11,23 @@ from fastapi.staticfiles import StaticFiles
 
 from app.dashboard import access
 from app.dashboard.headers import SecurityHeaders
-from app.dashboard.pages import compare, graph, job, job_list, new_job, reference, sign_in, texts
+from app.dashboard.pages import (
+    callbacks,
+    compare,
+    graph,
+    hooks,
+    job,
+    job_list,
+    new_job,
+    reference,
+    sign_in,
+    texts,
+)
 from app.dashboard.rendering import go_to, render
 from app.problems import ApiError
 
 PUBLIC = (sign_in, reference)
-PRIVATE = (job_list, new_job, job, texts, graph, compare)
+PRIVATE = (job_list, new_job, job, texts, graph, compare, hooks, callbacks)
 
 
 def install(app: FastAPI) -> None:

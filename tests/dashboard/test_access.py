@@ -11,25 +11,47 @@ from app.api import create_app
 from app.dashboard import site
 from app.keys import sessions
 from app.keys.callers import Caller, Keyring, digest_of, operator
+from app.signing import new_secret
 from app.tables import SignIn, now
 from tests.dashboard.browsing import csrf_in, signed_in, stranger
 from tests.running import KEY
+from tests.serving import signed
 
 
-def requests_about(job, upload):
+def requests_about(job, upload, webhooks):
     """One for each route behind the sign-in, so that a new one cannot be left open unnoticed."""
     names = {"/artifacts/": "model.onnx", "/dumps/": "onnx.txt", "/netron/": "view.js"}
     dump = f"{job}/export/1/onnx.txt"
     queries = {"/diff": f"?left={dump}&right={dump}", "/compare": f"?job={job}"}
     for route in (route for module in site.PRIVATE for route in module.router.routes):
         name = next((name for part, name in names.items() if part in route.path), "")
-        path = route.path.format(job_id=job, upload_id=upload, stage="export", name=name)
+        path = route.path.format(
+            job_id=job, upload_id=upload, stage="export", name=name, **webhooks
+        )
         yield from ((method, path + queries.get(path, "")) for method in route.methods)
 
 
+@pytest.fixture(scope="module")
+def webhooks(idle):
+    """One of each. This service has no worker, so nothing is ever sent."""
+    secret, api = new_secret(), idle.api
+    hook = api.post("/v1/hooks", json={"kind": "standard", "secret": secret}).json()
+    receiver = {"url": "https://receiver.invalid", "secret": secret}
+    subscription = api.post("/v1/subscriptions", json=receiver).json()["id"]
+    receipt = api.post(hook["url"], **signed(secret, {"url": "https://files.invalid/a"})).json()
+    api.post(f"/v1/jobs/{receipt['jobs'][0]}/cancel")
+    yield {
+        "hook_id": hook["id"],
+        "delivery_id": receipt["id"],
+        "subscription_id": subscription,
+        "callback_id": api.get("/v1/callbacks").json()["items"][0]["id"],
+    }
+    api.delete(f"/v1/subscriptions/{subscription}")
+
+
 @pytest.fixture
-def walk(idle, failed):
-    found = list(requests_about(failed, idle.job(failed)["upload_id"]))
+def walk(idle, failed, webhooks):
+    found = list(requests_about(failed, idle.job(failed)["upload_id"], webhooks))
     assert len(found) > 20
     return [(method, path + "?anyway" * path.startswith("/uploads/")) for method, path in found]
 

@@ -9,6 +9,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
+from app.callbacks import service as callbacks
 from app.dashboard import access, dumps, snippets, timeline
 from app.dashboard.access import TheJob, TheViewer
 from app.dashboard.highlighting import highlighted
@@ -33,6 +34,7 @@ def show_job(request: Request, job: TheJob, backend: TheBackend) -> Response:
     with backend.database.reading() as session:
         upload = uploads.find(session, job.upload_id)
         steps, names = timeline.steps(session, job, report), dumps.dumps_of(session, job)
+        has_callbacks = callbacks.exist_for(session, job)
     loaders = snippets.loaders(report) if report else {}
     return render(
         request,
@@ -42,6 +44,7 @@ def show_job(request: Request, job: TheJob, backend: TheBackend) -> Response:
         upload=upload,
         steps=steps,
         dumps=names,
+        has_callbacks=has_callbacks,
         loaders={name: highlighted(code, "python") for name, code in loaders.items()},
         spec=json.dumps(job.spec, ensure_ascii=False),
         tail_lines=timeline.TAIL_LINES,

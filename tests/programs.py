@@ -6,6 +6,7 @@ that torch and the graph take the same branches and must agree exactly.
 """
 
 import hashlib
+import io
 import linecache
 import math
 
@@ -151,6 +152,7 @@ def verdict(text, dtype="float32"):
     inputs = [free(name, [1, 1], [5, 4], dtype) for name in "xy"]
     try:
         function = _scripted(text)
+        torch.jit.load(io.BytesIO(function.save_to_buffer()))  # it cannot read all that it writes
         with torch.jit.optimized_execution(False):
             function(*(torch.ones(5, 4, dtype=getattr(torch, dtype)) for _ in "xy"))
     except (RuntimeError, torch.jit.Error):

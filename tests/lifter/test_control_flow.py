@@ -239,3 +239,10 @@ def test_the_deprecated_exporter_is_not_given_a_write_that_it_would_drop(convert
 def test_it_is_still_given_writes_that_nothing_else_sees():
     block = torchvision.models.resnet.BasicBlock(3, 3)
     assert "Relu" in agrees(block, fixed("x", [1, 3, 4, 4]), route=DeprecatedExporter).operators
+
+
+def test_text_about_the_device_is_known_in_advance():
+    def as_older_encoders_ask(x):
+        return x.sin() if x.is_cuda or "cpu" in str(x.device) else x.cos()
+
+    assert "Cos" not in agrees(as_older_encoders_ask, ROWS).operators

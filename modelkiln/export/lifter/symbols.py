@@ -179,7 +179,8 @@ def static(number: Number) -> Any:
         return bool(number)
     values = ranges.possible_values(number)
     if values is not None:
-        options = np.unique(values)
+        if not (options := np.unique(values)).size:
+            raise Raised("no input in the range gets here")
         raise NeedsCase(number <= options[(len(options) - 1) // 2].item())
     low, high = number.bounds
     if number.kind is not int or math.isinf(high - low):

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any, TypeGuard
 
+import torch
+
 from modelkiln.export.lifter import aliasing, operators, symbols
 from modelkiln.export.lifter.aliasing import held, plain
 from modelkiln.export.lifter.errors import NoRule
@@ -101,7 +103,8 @@ def _is_plain(value: Any) -> bool:
 
 def _text(name: str, arguments: Sequence[Any]) -> str | Unusable:
     if not all(
-        isinstance(argument, str | int) and not isinstance(argument, Enum) for argument in arguments
+        isinstance(argument, str | int | torch.device) and not isinstance(argument, Enum)
+        for argument in arguments
     ):
         return Unusable("text is made from a value that TorchScript prints in its own way")
     if name == "str":

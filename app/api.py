@@ -19,6 +19,7 @@ from app.callbacks import endpoints as callbacks
 from app.dashboard import site
 from app.dependencies import TheBackend
 from app.hooks import endpoints as hooks
+from app.hooks.receiving import Intake
 from app.jobs import endpoints as jobs
 from app.jobs import outputs
 from app.keys.callers import Keyring, authenticate, operator
@@ -72,6 +73,7 @@ def create_app(backend: Backend, admin_key: str) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.backend, app.state.keyring = backend, Keyring(operator(admin_key))
+    app.state.intake = Intake(backend)
     app.include_router(health)
     for feature in (jobs, outputs, uploads, reports, hooks, callbacks):
         app.include_router(

@@ -98,7 +98,7 @@ def test_the_running_page_lists_every_command_and_flag():
 
 @pytest.mark.parametrize("page", ["api.md", "report.md", "running.md", "webhooks.md"])
 def test_the_pages_links_lead_to_files(page):
-    links = re.findall(r"\]\(([^#)]+)[#)]", (ROOT / "docs" / page).read_text())
+    links = re.findall(r"\]\((?!https:)([^#)]+)[#)]", (ROOT / "docs" / page).read_text())
     assert [link for link in links if not (ROOT / "docs" / link).is_file()] == []
 
 

@@ -39,14 +39,16 @@ _ANY_OBJECT = {"requestBody": {"content": {"application/json": {"schema": {"type
 )
 async def deliver(id: str, request: Request, backend: TheBackend) -> Receipt:
     """The hook's own URL. It takes no key: a delivery is signed in its sender's way."""
+    intake: receiving.Intake = request.app.state.intake
     body = await read_small_body(request)
+    key = await to_thread.run_sync(receiving.prove, backend, id, request.headers, body)
 
     def take() -> Receipt:
-        row, repeated = receiving.receive(backend, id, request.headers, body)
+        row, repeated = intake.store(id, key, body)
         told = {"id": row.id, "status": row.status, "reason": row.reason, "repeated": repeated}
         return Receipt.model_validate(told | {"jobs": service.jobs_of(backend, row.id)})
 
-    return await to_thread.run_sync(take)
+    return await to_thread.run_sync(take, limiter=intake.threads)
 
 
 @router.post("/hooks", status_code=201)

@@ -32,7 +32,8 @@ def announce(backend, url):
     secret = new_secret()
     hook = service.create(backend, ADMIN, schemas.NewHook(kind="standard", secret=secret))
     sent = signed(secret, {"url": url})
-    delivery, _ = receiving.receive(backend, hook.id, sent["headers"], sent["content"].encode())
+    key = receiving.prove(backend, hook.id, sent["headers"], body := sent["content"].encode())
+    delivery, _ = receiving.Intake(backend).store(hook.id, key, body)
     return hook, service.jobs_of(backend, delivery.id)[0]
 
 

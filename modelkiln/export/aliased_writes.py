@@ -18,7 +18,8 @@ def first(program: ScriptProgram) -> Site | None:
     graph = tags.inlined()
     torch._C._jit_pass_constant_propagation_immutable_types(graph)
     for node in nodes_in(graph):
-        if _writes(node) and not _is_alone(node.inputsAt(0)):
+        is_idle = "dropout" in node.kind()  # in eval mode
+        if _writes(node) and not is_idle and not _is_alone(node.inputsAt(0)):
             return tags.site_in(node.sourceRange())
     return None
 

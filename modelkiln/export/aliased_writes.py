@@ -16,7 +16,7 @@ _MAY_RETURN_THEIR_INPUT = ("dropout", "type_as")
 def first(program: ScriptProgram) -> Site | None:
     tags = Tags(program)
     graph = tags.inlined()
-    torch._C._jit_pass_constant_propagation_immutable_types(graph)
+    torch._C._jit_pass_constant_propagation_immutable_types(graph)  # type: ignore[attr-defined]
     for node in nodes_in(graph):
         is_idle = "dropout" in node.kind()  # in eval mode
         if _writes(node) and not is_idle and not _is_alone(node.inputsAt(0)):

@@ -99,7 +99,7 @@ def run_marking(source: TorchScriptSource, feed: Feed, mark: torch.Tensor) -> No
 def _run_with(
     source: TorchScriptSource,
     feed: Feed,
-    instrument: Callable[[Graph, Node, Site, nodes_in, list[Any]], None],
+    instrument: Callable[[Graph, Node, Site, list[Any]], None],
     extra: list[Any],
 ) -> None:
     """Runs an inlined copy of the program, which takes `extra` too."""

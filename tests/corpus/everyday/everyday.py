@@ -566,7 +566,9 @@ class FarthestPointGrouping(nn.Module):
 
 @case("lidar_birds_eye_raster", Input("sweep", [200, 4], "float32", -10, 10, [1, 4], [600, 4]))
 class LidarBirdsEyeRaster(nn.Module):
-    """Crops a lidar sweep, and rasterises its density, height and reflectance as seen from above."""
+    """Crops a lidar sweep, and rasterises its density, height and reflectance as seen
+    from above.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -675,7 +677,9 @@ class Forecast(NamedTuple):
     constants={"days": 10},
 )
 class SeasonalDemandForecast(nn.Module):
-    """Holt-Winters smoothing with a weekly season, and bounds from the quantiles of its own errors."""
+    """Holt-Winters smoothing with a weekly season, and bounds from the quantiles of its
+    own errors.
+    """
 
     period: torch.jit.Final[int]
 
@@ -715,7 +719,9 @@ class SeasonalDemandForecast(nn.Module):
     Input("received", [2, 40, 3], "bool", min_shape=[1, 9, 3], max_shape=[4, 96, 3]),
 )
 class GappySensorAnomalies(nn.Module):
-    """Fills gaps with the last reading, predicts each step causally, and scores how far off it was."""
+    """Fills gaps with the last reading, predicts each step causally, and scores how far
+    off it was.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -26,7 +26,7 @@ def from_wheel(folder):
 
 
 def from_git(_folder):
-    return f"modelkiln[rtx] @ git+{ROOT.as_uri()}"
+    return f"modelkiln[rtx] @ git+file://localhost{ROOT}"  # older pips need a host
 
 
 @pytest.mark.parametrize("requirement", [from_wheel, from_git])

@@ -30,6 +30,7 @@ DType = Literal[
 TargetName = Literal["tensorrt", "onnx"]
 
 MAX_ELEMENTS = 2**31 - 1
+POOL_NAME = "[A-Za-z0-9_-]{1,64}"
 MAX_NESTING = 32
 OLDEST_OPSET = 9
 NEWEST_OPSET = 24
@@ -211,6 +212,11 @@ class Spec(_Closed):
     precision: Literal["fp32"] = "fp32"
     repairs: Literal["safe", "all", "none"] = "safe"
     cache: Switch = True
+    pool: str | None = Field(
+        None,
+        pattern=f"^{POOL_NAME}$",
+        description="The workers to run on. Only the service has any.",
+    )
     callback: None = Field(None, description="Only the service takes one.")
     tolerance: Tolerance | None = None
     require_validation: Switch = Field(False, description="Fail if a check cannot run.")

@@ -39,6 +39,8 @@ class Code(StrEnum):
     DATA_DEPENDENT_SHAPE = "data-dependent-shape"
     BUILD_FAILED = "build-failed"
     RANGE_NOT_BUILDABLE = "range-not-buildable"
+    FILE_ACCESS = "file-access"
+    TOO_LARGE = "too-large"
     CRASHED = "crashed"
     TIMED_OUT = "timed-out"
     OUT_OF_MEMORY = "out-of-memory"
@@ -60,6 +62,7 @@ class Caution(StrEnum):
     NOT_VERIFIED = "not-verified"
     ENGINE_TYPE_DIFFERS = "engine-type-differs"
     ENGINE_NOT_RUN = "engine-not-run"
+    NOT_CONFINED = "not-confined"
 
 
 IN_THE_GRAPH = frozenset(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import threading
 from collections.abc import Callable
@@ -12,11 +13,12 @@ from typing import Self
 
 from modelkiln.archive import note
 from modelkiln.contracts.events import Event, Finished, Logged, StageEnded
+from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.report import Inspection, Report
 from modelkiln.contracts.requests import Examination, Request
 from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.codes import EXAMINED, Code
-from modelkiln.sandbox.launcher import Launcher
+from modelkiln.sandbox.launcher import Launcher, WarmParentError
 from modelkiln.sandbox.limits import Limits
 from modelkiln.sandbox.supervision import CutShort, Supervision
 
@@ -25,6 +27,7 @@ __all__ = ["ARTIFACT_NAMES", "Converter", "Limits", "check_destination"]
 ARTIFACT_NAMES = ("model.onnx", "model.onnx.data", "model.engine", "state.npz", "reproducer.zip")
 # Each search keeps to its own time. This many of them are the bound on a child that hangs.
 _SEARCHES = 4
+_PROBE_SECONDS = 120
 
 
 class Converter:
@@ -45,6 +48,16 @@ class Converter:
 
     def wait_until_warm(self) -> None:
         self._launcher.wait_until_warm()
+
+    def machine(self) -> Machine:
+        """Asks a child, which is confined as a job's would be. Raises WarmParentError."""
+        with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
+            request = Request(model=Path(os.devnull), folder=Path(folder), machine_only=True)
+            ending = self._run(request, lambda event: None, None, Limits(seconds=_PROBE_SECONDS))
+        if isinstance(ending, CutShort):
+            raise WarmParentError(f"The machine could not be examined. {ending.refusal}")
+        assert ending.machine is not None
+        return ending.machine
 
     def convert(
         self,

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.report import Frozen, Inspection, Report, StageName, StageStatus
 
 
@@ -52,6 +53,7 @@ class Finished(Frozen):
     type: Literal["finished"] = "finished"
     result: Report | None = None
     inspection: Inspection | None = None
+    machine: Machine | None = None
 
 
 Event = StageStarted | StageEnded | Logged | Dumped

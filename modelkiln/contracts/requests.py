@@ -22,6 +22,8 @@ class Request(Frozen):
     """Empty at the start. Artifacts are left at its top."""
     spec: Spec = Spec()
     inspect_only: bool = False
+    machine_only: bool = False
+    """Asks about the machine, and touches no model."""
     samples: Path | None = None
     sidecars: bool = False
     """Whether an ONNX file may read external data from beside it."""

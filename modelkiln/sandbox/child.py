@@ -21,6 +21,7 @@ from modelkiln.contracts.events import Finished, Message
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.examine.steps import examine
 from modelkiln.sandbox.lifetime import die_with
+from modelkiln.sandbox.probe import describe_machine
 
 _LIBC = ctypes.CDLL(None)
 _LINE_BUFFERED = 1
@@ -69,7 +70,9 @@ def _serve(channel: socket.socket) -> None:
         channel.sendall(message.model_dump_json().encode() + b"\n")
         replies.read(1)
 
-    if request.inspect_only:
+    if request.machine_only:
+        emit(Finished(machine=describe_machine("Confinement is not in place.")))
+    elif request.inspect_only:
         emit(Finished(inspection=inspection.describe(request)))
     elif request.examination:
         emit(Finished(result=examine(request, request.examination, emit)))

@@ -6,7 +6,7 @@ import ctypes
 import fcntl
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +40,19 @@ def find_gpu(library: str = "libcuda.so.1") -> Gpu | None:
     for value, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
         driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device)
     return Gpu(name.value.decode(errors="replace"), major.value, minor.value)
+
+
+def driver_version(library: str = "libcuda.so.1", nvml: str = "libnvidia-ml.so.1") -> str | None:
+    """A Jetson may lack NVML, and then only the driver's CUDA version is known."""
+    with suppress(OSError, AttributeError):
+        management, text = ctypes.CDLL(nvml), ctypes.create_string_buffer(96)
+        if not (management.nvmlInit_v2() or management.nvmlSystemGetDriverVersion(text, len(text))):
+            return text.value.decode(errors="replace")
+    with suppress(OSError, AttributeError):
+        number = ctypes.c_int()
+        if not ctypes.CDLL(library).cuDriverGetVersion(ctypes.byref(number)):
+            return f"CUDA {number.value // 1000}.{number.value % 1000 // 10}"
+    return None
 
 
 @contextmanager

@@ -1,0 +1,21 @@
+"""What a converter can do on the machine that it runs on."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from modelkiln.contracts.report import Frozen
+
+
+class Machine(Frozen):
+    """As a job's own process sees it."""
+
+    gpu: str | None = None
+    compute_capability: str | None = Field(None, examples=["8.7"])
+    driver: str | None = Field(None, description="NVIDIA's version, or else the CUDA that it has.")
+    runtime: str | None = Field(None, examples=["tensorrt", "tensorrt-rtx"])
+    tensorrt: str | None = Field(None, description="The runtime's version.")
+    architecture: str
+    targets: list[str] = Field(description="Those that can be built here.")
+    confined: bool
+    not_confined_because: str | None = None

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from modelkiln.archive import note
 from modelkiln.contracts.events import Event, Finished, Logged, StageEnded
 from modelkiln.contracts.machine import Machine
-from modelkiln.contracts.report import Inspection, Report
+from modelkiln.contracts.report import Finding, Inspection, Report
 from modelkiln.contracts.requests import Examination, Request
 from modelkiln.contracts.spec import Spec
-from modelkiln.diagnose.codes import EXAMINED, Code
+from modelkiln.diagnose.codes import EXAMINED, Caution, Code
+from modelkiln.diagnose.refusal import Refusal, caution
+from modelkiln.sandbox import artifacts, confinement, landlock
+from modelkiln.sandbox.artifacts import ARTIFACT_NAMES, job_folder
 from modelkiln.sandbox.launcher import Launcher, WarmParentError
 from modelkiln.sandbox.limits import Limits
 from modelkiln.sandbox.supervision import CutShort, Supervision
 
 __all__ = ["ARTIFACT_NAMES", "Converter", "Limits", "check_destination"]
 
-ARTIFACT_NAMES = ("model.onnx", "model.onnx.data", "model.engine", "state.npz", "reproducer.zip")
 # Each search keeps to its own time. This many of them are the bound on a child that hangs.
 _SEARCHES = 4
 _PROBE_SECONDS = 120
@@ -33,8 +33,19 @@ _PROBE_SECONDS = 120
 class Converter:
     """Owns one warm parent, which takes seconds to start. Keep it, and share it between threads."""
 
-    def __init__(self, limits: Limits | None = None, gpu_lock: Path | None = None) -> None:
-        self._limits, self._gpu_lock = limits or Limits(), gpu_lock
+    def __init__(
+        self,
+        limits: Limits | None = None,
+        gpu_lock: Path | None = None,
+        *,
+        confine: bool = True,
+        private: Iterable[Path] = (),
+    ) -> None:
+        """`private` folders stay closed to models even inside the Python installation."""
+        self._limits, self._gpu_lock = limits or Limits(), gpu_lock and gpu_lock.absolute()
+        self._private = [folder.absolute() for folder in private]
+        self._obstacle = confinement.obstacle() if confine else "Confinement was switched off."
+        self._landlock = None if self._obstacle else landlock.version()
         self._launcher = Launcher()
 
     def __enter__(self) -> Self:
@@ -51,13 +62,15 @@ class Converter:
 
     def machine(self) -> Machine:
         """Asks a child, which is confined as a job's would be. Raises WarmParentError."""
-        with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
-            request = Request(model=Path(os.devnull), folder=Path(folder), machine_only=True)
+        with job_folder("modelkiln-") as folder:
+            request = Request(model=Path(os.devnull), folder=folder, machine_only=True)
             ending = self._run(request, lambda event: None, None, Limits(seconds=_PROBE_SECONDS))
         if isinstance(ending, CutShort):
-            raise WarmParentError(f"The machine could not be examined. {ending.refusal}")
+            said = ending.refusal and (ending.refusal.detail or ending.refusal.cause)
+            raise WarmParentError(f"A job's process does not start on this machine: {said}")
         assert ending.machine is not None
-        return ending.machine
+        facts = {"confined": self._obstacle is None, "not_confined_because": self._obstacle}
+        return ending.machine.model_copy(update=facts)
 
     def convert(
         self,
@@ -82,10 +95,11 @@ class Converter:
         out.mkdir(parents=True, exist_ok=True)
         for name in ARTIFACT_NAMES:
             (out / name).unlink(missing_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".work-", dir=out) as folder:
+        limits = limits or self._limits
+        with job_folder(".work-", out) as folder:
             request = Request(
                 model=model,
-                folder=Path(folder),
+                folder=folder,
                 spec=spec or Spec(),
                 samples=samples,
                 sidecars=sidecars,
@@ -94,10 +108,9 @@ class Converter:
             ending = self._run(request, on_event, cancel, limits)
             report = ending.result if isinstance(ending, Finished) else _salvage(ending, on_event)
             assert report is not None
-            report = self._examined(report, request, on_event, cancel, limits or self._limits)
-            for name in {artifact.name for artifact in report.artifacts} & set(ARTIFACT_NAMES):
-                (request.folder / name).rename(out / name)
-        return report
+            report = self._examined(report, request, on_event, cancel, limits)
+            report = _delivered(report, folder, out, limits)
+        return report.model_copy(update={"warnings": self._with_own(report.warnings)})
 
     def inspect(
         self,
@@ -108,19 +121,27 @@ class Converter:
         sidecars: bool = True,
     ) -> Inspection:
         """What the file is, its signature and a spec to edit. The model is loaded, not run."""
-        with tempfile.TemporaryDirectory(prefix="modelkiln-") as folder:
+        with job_folder("modelkiln-") as folder:
             request = Request(
                 model=_existing(model),
-                folder=Path(folder),
+                folder=folder,
                 spec=Spec(method=method),
                 inspect_only=True,
                 sidecars=sidecars,
             )
-            ending = self._run(request, lambda event: None, cancel, None)
+            ending = self._run(request, lambda event: None, cancel, self._limits)
         if isinstance(ending, Finished):
-            return ending.inspection or Inspection()
-        failure = ending.refusal.at("inspect") if ending.refusal else None
-        return Inspection(archive=ending.draft.archive, failure=failure)
+            found = ending.inspection or Inspection()
+        else:
+            failure = ending.refusal.at("inspect") if ending.refusal else None
+            found = Inspection(archive=ending.draft.archive, failure=failure)
+        return found.model_copy(update={"warnings": self._with_own(found.warnings)})
+
+    def _with_own(self, warnings: list[Finding]) -> list[Finding]:
+        if self._obstacle is None:
+            return warnings
+        summary = f"The model had the files and network of the converter's user. {self._obstacle}"
+        return [*warnings, caution(Caution.NOT_CONFINED, summary)]
 
     def _examined(
         self,
@@ -144,22 +165,31 @@ class Converter:
         request = request.model_copy(update={"examination": examination})
         ending = self._run(request, pass_on, cancel, replace(limits, seconds=_SEARCHES * seconds))
         found = ending.result if isinstance(ending, Finished) else ending.draft
-        return found if found and found.failure else report
+        return found if found and found.failure and found.status == report.status else report
 
     def _run(
         self,
         request: Request,
         on_event: Callable[[Event], None],
         cancel: threading.Event | None,
-        limits: Limits | None,
+        limits: Limits,
     ) -> Finished | CutShort:
+        terms = {"limits": limits, "landlock": self._landlock, "private": self._private}
+        request, cancel = request.model_copy(update=terms), cancel or threading.Event()
         with closing(self._launcher.fork()) as child:
-            cancel = cancel or threading.Event()
-            ending = Supervision(child, limits or self._limits, on_event, cancel).run(request)
-        if isinstance(ending, CutShort) and ending.draft.archive is None:
-            archive = note.find(request.folder)
-            return replace(ending, draft=ending.draft.model_copy(update={"archive": archive}))
-        return ending
+            return Supervision(child, request, on_event, cancel).run()
+
+
+def _delivered(report: Report, folder: Path, out: Path, limits: Limits) -> Report:
+    names = [artifact.name for artifact in report.artifacts]
+    try:
+        taken = artifacts.take(names, folder, out, limits.file_bytes)
+    except Refusal as refusal:
+        report = report.model_copy(
+            update={"artifacts": [], "engine": None, "reproducer": None, "blockers": []}
+        )
+        return report if report.status == "cancelled" else report.failed(refusal.at("verify"))
+    return report.model_copy(update={"artifacts": taken})
 
 
 def check_destination(model: Path, out: Path) -> None:
@@ -182,7 +212,8 @@ def _salvage(ending: CutShort, on_event: Callable[[Event], None]) -> Report:
         report = report.cancelled(during=stage)
     else:
         failure = ending.refusal.at(stage)
-        if failure.code == Code.CRASHED and (earlier := report.failure):  # of the first route
+        earlier = report.failure  # of the first route
+        if failure.code == Code.CRASHED and earlier and report.attempts:
             report = report.with_stage(stage, status="failed").rewound_to(earlier.stage)
             report = report.with_last_attempt(lost=f"{failure.code}: {failure.cause}").failed(
                 earlier

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shutil
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -19,10 +20,12 @@ from modelkiln.contracts.report import (
     StageStatus,
 )
 from modelkiln.diagnose.refusal import Refusal, as_refusal
+from modelkiln.sandbox.limits import Limits, in_force
+from modelkiln.sandbox.output import cut_dump
 
 log = logging.getLogger(__name__)
 
-MAX_DUMP_CHARACTERS = 8 * 1024**2
+MAX_DUMP_CHARACTERS = Limits.dump_characters
 
 
 class StageFailed(Exception):
@@ -73,9 +76,7 @@ class Journal:
         )
 
     def dump(self, name: str, text: str) -> None:
-        if len(text) > MAX_DUMP_CHARACTERS:
-            cut = len(text) - MAX_DUMP_CHARACTERS
-            text = f"{text[:MAX_DUMP_CHARACTERS]}\n[cut: {cut:,} more characters]\n"
+        text = cut_dump(text, in_force().dump_characters)
         text = text.replace("\0", "").encode(errors="replace").decode()
         names = list(dict.fromkeys([*self.report.stage(self.running).dumps, name]))
         self.report = self.report.with_stage(self.running, dumps=names)
@@ -88,6 +89,8 @@ class Journal:
 
     def record(self, **fields: object) -> None:
         self.report = self.report.model_copy(update=fields)
+        if fields.get("archive"):  # loading it comes next, and may kill this process
+            self.save()
 
     def append(self, field: str, *items: object) -> None:
         self.record(**{field: [*getattr(self.report, field), *items]})
@@ -98,6 +101,8 @@ class Journal:
             self.append("warnings", finding)
 
     def publish(self, files: Iterable[Path], folder: Path) -> None:
-        """Moves files that passed their checks to where the caller takes them from."""
+        """Moves files that passed their checks to where the caller takes and hashes them."""
         for file in files:
-            self.append("artifacts", Artifact.of(file.rename(folder / file.name)))
+            size = file.stat().st_size
+            shutil.move(file, folder / file.name)  # before Linux 5.19, Landlock makes this a copy
+            self.append("artifacts", Artifact(name=file.name, bytes=size, sha256=""))

@@ -1,26 +1,18 @@
-"""Hands an archive's description to the caller even if loading the archive kills the child."""
+"""Tells the caller what an archive is before it is loaded, which may kill the child."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 
-from pydantic import ValidationError
+from modelkiln.contracts.events import Draft
+from modelkiln.contracts.report import ArchiveInfo, Report
 
-from modelkiln.contracts.report import ArchiveInfo
-
-_NAME = "archive.json"
-_MOST_BYTES = 64 * 1024
-
-
-def leave(archive: ArchiveInfo, folder: Path) -> None:
-    (folder / _NAME).write_text(archive.model_dump_json(), encoding="utf-8")
+EMIT: ContextVar[Callable[[Draft], None]] = ContextVar("emit")
+"""Set for an inspection. In a conversion, the journal sends the draft."""
 
 
-def find(folder: Path) -> ArchiveInfo | None:
-    path = folder / _NAME
-    try:
-        if path.is_symlink() or not path.is_file() or path.stat().st_size > _MOST_BYTES:
-            return None  # a model has had the chance to replace it
-        return ArchiveInfo.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError):
-        return None
+def leave(archive: ArchiveInfo, _folder: Path) -> None:
+    if emit := EMIT.get(None):
+        emit(Draft(report=Report(archive=archive)))

@@ -9,20 +9,22 @@ from pydantic import Field
 from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.report import Frozen, Inspection, Report, StageName, StageStatus
 
+Round = Annotated[int, Field(ge=0, le=1000)]
+
 
 class StageStarted(Frozen):
     type: Literal["stage_started"] = "stage_started"
     stage: StageName
-    round: int
+    round: Round
 
 
 class StageEnded(Frozen):
     type: Literal["stage_ended"] = "stage_ended"
     stage: StageName
-    round: int
+    round: Round
     status: StageStatus
-    seconds: float
-    reason: str | None = None
+    seconds: float = Field(ge=0, le=1e9)
+    reason: str | None = Field(None, max_length=10_000)
 
 
 class Logged(Frozen):
@@ -30,14 +32,14 @@ class Logged(Frozen):
 
     type: Literal["log"] = "log"
     stage: StageName
-    round: int
+    round: Round
     text: str
 
 
 class Dumped(Frozen):
     type: Literal["dump"] = "dump"
     stage: StageName
-    round: int
+    round: Round
     name: str = Field(pattern=r"^\w[\w.-]{0,63}$")
     text: str
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from pydantic import ConfigDict, Field
+
 from modelkiln.contracts.report import Frozen, Report
 from modelkiln.contracts.spec import Spec
+from modelkiln.sandbox.limits import Limits
 
 
 class Examination(Frozen):
@@ -17,6 +20,8 @@ class Examination(Frozen):
 
 
 class Request(Frozen):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     model: Path
     folder: Path
     """Empty at the start. Artifacts are left at its top."""
@@ -30,3 +35,8 @@ class Request(Frozen):
     gpu_lock: Path | None = None
     examination: Examination | None = None
     """If given, the folder is as the failed conversion left it."""
+    limits: Limits = Field(default_factory=Limits)
+    landlock: int | None = None
+    """The version of Landlock with which the child confines itself. With None it does not."""
+    private: list[Path] = []
+    """Folders that stay closed even where they lie among what a child may read."""

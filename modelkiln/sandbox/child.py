@@ -17,20 +17,27 @@ from pathlib import Path
 from typing import NoReturn
 
 from modelkiln import inspection, pipeline
+from modelkiln.archive import note
 from modelkiln.contracts.events import Finished, Message
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.examine.steps import examine
+from modelkiln.sandbox.confinement import confine
 from modelkiln.sandbox.lifetime import die_with
+from modelkiln.sandbox.limits import IN_FORCE
 from modelkiln.sandbox.probe import describe_machine
+from modelkiln.sandbox.reach import rights_for
 
 _LIBC = ctypes.CDLL(None)
 _LINE_BUFFERED = 1
+_CACHES = ("HOME", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def main(parent: int, channel: int, output: int) -> NoReturn:
     status = 1
     try:
         _detach(parent, output)
+        os.closerange(3, channel)
+        os.closerange(channel + 1, 2**31 - 1)
         _serve(socket.socket(fileno=channel))
         status = 0
     except BaseException:
@@ -57,11 +64,31 @@ def _detach(parent: int, output: int) -> None:
     logging.getLogger("modelkiln").setLevel(logging.INFO)
 
 
+def _enter(request: Request) -> int | None:
+    """Takes on the request's folder, limits and confinement. No model has been loaded yet."""
+    os.chdir(request.folder)
+    tempfile.tempdir = str(request.folder)
+    os.environ.update(dict.fromkeys(_CACHES, tempfile.tempdir))
+    IN_FORCE.set(request.limits)
+    most, (_, hard) = request.limits.file_bytes, resource.getrlimit(resource.RLIMIT_FSIZE)
+    most = most if hard == resource.RLIM_INFINITY else min(most, hard)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # a library may not notice a short write
+    if request.landlock is None:
+        return None
+    if request.gpu_lock:
+        with suppress(OSError):  # only a job that uses the GPU need fail for this
+            request.gpu_lock.touch()
+    return confine(rights_for(request), request.landlock, lends_proc=bool(request.examination))
+
+
 def _serve(channel: socket.socket) -> None:
     replies = channel.makefile("rb")
     request = Request.model_validate_json(replies.readline())
-    os.chdir(request.folder)
-    tempfile.tempdir = os.environ["TMPDIR"] = str(request.folder)
+    listener = _enter(request)
+    socket.send_fds(channel, [b"."], [] if listener is None else [listener])
+    if listener is not None:
+        os.close(listener)
 
     def emit(message: Message) -> None:
         """Waits for the caller to read what was printed, so that each line has the right stage."""
@@ -71,8 +98,9 @@ def _serve(channel: socket.socket) -> None:
         replies.read(1)
 
     if request.machine_only:
-        emit(Finished(machine=describe_machine("Confinement is not in place.")))
+        emit(Finished(machine=describe_machine()))
     elif request.inspect_only:
+        note.EMIT.set(emit)
         emit(Finished(inspection=inspection.describe(request)))
     elif request.examination:
         emit(Finished(result=examine(request, request.examination, emit)))

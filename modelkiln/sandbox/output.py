@@ -6,14 +6,23 @@ import codecs
 import re
 from collections import Counter
 
-MAX_LOG_CHARACTERS = 4 * 1024**2
+from modelkiln.sandbox.limits import Limits
+
+MAX_LOG_CHARACTERS = Limits.log_characters
 _LONGEST_LINE = 64 * 1024
 _TAIL_CHARACTERS = 3000
 _UNWANTED = re.compile(r"\0|\x1b\[[0-9;]*m")
 
 
+def cut_dump(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    return f"{text[:most]}\n[cut: {len(text) - most:,} more characters]\n"
+
+
 class OutputLines:
-    def __init__(self) -> None:
+    def __init__(self, most: int = MAX_LOG_CHARACTERS) -> None:
+        self._most = most
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._pending = ""
         self._kept: Counter[str] = Counter()
@@ -31,10 +40,10 @@ class OutputLines:
         if everything or len(self._pending) - end > _LONGEST_LINE:
             end = len(self._pending)
         text, self._pending = self._pending[:end], self._pending[end:]
-        room = MAX_LOG_CHARACTERS - self._kept[stage]
+        room = self._most - self._kept[stage]
         if not text or room < 0:
             return ""
         self._kept[stage] += len(text)
         if len(text) > room:
-            return f"{text[:room]}\n[cut: the log passed {MAX_LOG_CHARACTERS:,} characters]\n"
+            return f"{text[:room]}\n[cut: the log passed {self._most:,} characters]\n"
         return text if text.endswith("\n") else f"{text}\n"

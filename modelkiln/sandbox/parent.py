@@ -33,12 +33,14 @@ def main() -> None:
     for category in (DeprecationWarning, FutureWarning):  # about our calls, not the user's model
         warnings.simplefilter("ignore", category)
     warnings.filterwarnings("ignore", "no signature found for")
-    from modelkiln.sandbox import child
-    from modelkiln.targets.tensorrt import flavour
+    from modelkiln.sandbox import child, reach
+    from modelkiln.targets.tensorrt import flavour, gpu
 
     for module in _LAZY_IMPORTS:
         importlib.import_module(module)
     flavour.installed()
+    gpu.make_device_files()
+    reach.installation()
     gc.freeze()  # a collection in a child would otherwise copy every page of the parent
 
     wakeup, alarm = socket.socketpair()
@@ -61,8 +63,6 @@ def main() -> None:
                 leash, channel, output = socket.socket(fileno=descriptors[0]), *descriptors[1:]
                 parent = os.getpid()
                 if (pid := os.fork()) == 0:
-                    for inherited in (control, wakeup, leash, *leashes.values()):
-                        inherited.close()
                     signal.set_wakeup_fd(-1)
                     child.main(parent, channel, output)
                 os.close(channel)

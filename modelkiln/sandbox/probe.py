@@ -12,7 +12,7 @@ from modelkiln.targets.tensorrt import flavour
 from modelkiln.targets.tensorrt.gpu import driver_version, find_gpu
 
 
-def describe_machine(not_confined_because: str | None) -> Machine:
+def describe_machine() -> Machine:
     gpu, targets = find_gpu(), ["onnx"]
     for name, target in TARGETS.items():
         with suppress(Refusal):
@@ -27,6 +27,5 @@ def describe_machine(not_confined_because: str | None) -> Machine:
         tensorrt=found.version if found else None,
         architecture=platform.machine(),
         targets=targets,
-        confined=not_confined_because is None,
-        not_confined_because=not_confined_because,
+        confined=False,  # that is for the caller to say
     )

@@ -12,21 +12,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from threading import Event as Flag
 
-import psutil
-from pydantic import TypeAdapter, ValidationError
-
-from modelkiln.contracts.events import Draft, Event, Finished, Logged, Message, StageStarted
+from modelkiln.contracts.events import Draft, Event, Finished, Logged, StageStarted
 from modelkiln.contracts.report import Report, StageName
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, out_of_memory
+from modelkiln.sandbox.gate import Gate
 from modelkiln.sandbox.launcher import Child
-from modelkiln.sandbox.limits import Limits
+from modelkiln.sandbox.limits import file_too_large, too_large
+from modelkiln.sandbox.messages import Inbox
 from modelkiln.sandbox.output import OutputLines
+from modelkiln.sandbox.usage import Group
 
-_MESSAGE: TypeAdapter[Message] = TypeAdapter(Message)
 _TICK_SECONDS = 0.05
-_MOST_MESSAGE_BYTES = 128 * 1024**2
 _PIPE_BYTES = 64 * 1024
 
 
@@ -45,18 +43,22 @@ class CutShort:
 
 class Supervision:
     def __init__(
-        self, child: Child, limits: Limits, on_event: Callable[[Event], None], cancel: Flag
+        self, child: Child, request: Request, on_event: Callable[[Event], None], cancel: Flag
     ) -> None:
-        self._child, self._limits, self._on_event, self._cancel = child, limits, on_event, cancel
-        self._lines, self._received = OutputLines(), bytearray()
+        self._child, self._request, self._on_event, self._cancel = child, request, on_event, cancel
+        self._limits, self._group = request.limits, Group(child.pid)
+        self._lines, self._inbox = OutputLines(request.limits.log_characters), Inbox(request)
+        self._gate: Gate | None = None
+        self._has_entered = False
         self._draft, self._position = Report(), StageStarted(stage="inspect", round=1)
         self._started = self._stage_started = time.monotonic()
         os.set_blocking(child.output, False)
 
-    def run(self, request: Request) -> Finished | CutShort:
+    def run(self) -> Finished | CutShort:
+        """When this returns, the job's processes have been killed."""
         child = self._child
         with suppress(OSError):  # a child that is dead already is noticed below
-            child.channel.sendall(request.model_dump_json().encode() + b"\n")
+            child.channel.sendall(self._request.model_dump_json().encode() + b"\n")
         with selectors.PollSelector() as selector:
             for source in (child.leash, child.channel, child.output):
                 selector.register(source, selectors.EVENT_READ)
@@ -64,6 +66,10 @@ class Supervision:
                 return self._watch(selector)
             except Refusal as refusal:
                 return self._cut_short(refusal)
+            finally:
+                self._stop()
+                if self._gate:
+                    self._gate.close()
 
     def _watch(self, selector: selectors.BaseSelector) -> Finished | CutShort:
         child, next_tick = self._child, 0.0
@@ -71,7 +77,11 @@ class Supervision:
             ready = {key.fileobj for key, _ in selector.select(_TICK_SECONDS)}
             if child.output in ready and not self._read_output():
                 selector.unregister(child.output)
-            if child.channel in ready:
+            if self._gate and self._gate in ready and not self._gate.answer():
+                selector.unregister(self._gate)
+            if child.channel in ready and not self._has_entered:
+                self._take_gate(selector)
+            elif child.channel in ready:
                 if not (data := _receive(child.channel, 1024**2)):
                     selector.unregister(child.channel)
                 elif finished := self._read_message(data):
@@ -84,6 +94,15 @@ class Supervision:
                 self._pass_on_lines(everything=False)
                 self._check_limits()
         return self._cut_short(None)
+
+    def _take_gate(self, selector: selectors.BaseSelector) -> None:
+        """The child's first byte, which it sends before it touches the model."""
+        self._has_entered = True
+        with suppress(ConnectionError):
+            for listener in socket.recv_fds(self._child.channel, 1, 1)[1]:
+                os.set_inheritable(listener, False)
+                self._gate = Gate(listener, self._group, lambda: self._check_processes(more=1))
+                selector.register(self._gate, selectors.EVENT_READ)
 
     def _read_output(self) -> bool:
         try:
@@ -99,18 +118,14 @@ class Supervision:
             self._on_event(Logged(stage=at.stage, round=at.round, text=text))
 
     def _read_message(self, data: bytes) -> Finished | None:
-        """The child waits after each message, so there is never more than one."""
-        self._received += data
-        if not data.endswith(b"\n") and len(self._received) < _MOST_MESSAGE_BYTES:
-            return None
         try:
-            message = _MESSAGE.validate_json(self._received)
-        except ValidationError as error:
-            raise self._crashed("sent a message that cannot be read") from error
-        self._received.clear()
+            if (message := self._inbox.add(data)) is None:
+                return None
+        except ValueError as error:
+            raise self._crashed(str(error)) from error
         self._read_output()
         with suppress(OSError):
-            self._child.channel.send(b".")
+            self._child.channel.send(b".", socket.MSG_DONTWAIT)
         self._pass_on_lines(everything=True)
         if isinstance(message, Finished):
             return message
@@ -134,14 +149,16 @@ class Supervision:
                 else "Check that the model's loops end on random inputs, or set `low` and `high`.",
                 "If it is only slow, lower max_shape or raise MODELKILN_JOB_SECONDS.",
             )
-        with suppress(psutil.Error):
-            memory = psutil.Process(self._child.pid).memory_info()
-            # Mapped files are left out: the kernel can drop those pages at any time.
-            if memory.rss - memory.shared > limits.memory:
-                raise out_of_memory(
-                    f"The job passed its memory limit of {limits.memory / 1e9:.3g} GB, "
-                    "and was stopped."
-                )
+        if self._group.has_more_memory_than(limits.memory):
+            raise out_of_memory(
+                f"The job passed its memory limit of {limits.memory / 1e9:.3g} GB, and was stopped."
+            )
+        self._check_processes()
+
+    def _check_processes(self, more: int = 0) -> None:
+        if self._group.threads() + more > (most := self._limits.processes):
+            cause = f"The job passed its limit of {most:,} processes and threads, and was stopped."
+            raise too_large(cause, "JOB_PROCESSES", "OMP_NUM_THREADS sets how many torch starts.")
 
     def _crash(self, reply: bytes) -> Refusal:
         if not reply:
@@ -151,6 +168,8 @@ class Supervision:
             return out_of_memory(
                 "The system killed the job's process (SIGKILL), as it does when memory runs out."
             )
+        if status == -signal.SIGXFSZ:
+            return file_too_large(self._limits.file_bytes)
         if status < 0:
             return self._crashed(f"died of signal {-status} ({signal.strsignal(-status)})")
         return self._crashed(f"exited with status {status}")
@@ -164,10 +183,13 @@ class Supervision:
             detail=self._lines.tail or None,
         )
 
-    def _cut_short(self, refusal: Refusal | None) -> CutShort:
+    def _stop(self) -> None:
         with suppress(OSError):
             self._child.leash.shutdown(socket.SHUT_WR)
         _receive(self._child.leash, 32)  # it has stopped writing files once this returns
+
+    def _cut_short(self, refusal: Refusal | None) -> CutShort:
+        self._stop()
         self._read_output()
         self._pass_on_lines(everything=True)
         seconds = round(time.monotonic() - self._stage_started, 3)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import fcntl
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -42,6 +43,17 @@ def find_gpu(library: str = "libcuda.so.1") -> Gpu | None:
     return Gpu(name.value.decode(errors="replace"), major.value, minor.value)
 
 
+def make_device_files() -> None:
+    """CUDA's first start after a boot runs a setuid program for that, as no confined child can."""
+    if Path("/proc/driver/nvidia").exists() and not Path("/dev/nvidia-uvm").exists():
+        if (pid := os.fork()) == 0:
+            try:
+                find_gpu()
+            finally:
+                os._exit(0)
+        os.waitpid(pid, 0)
+
+
 def driver_version(library: str = "libcuda.so.1", nvml: str = "libnvidia-ml.so.1") -> str | None:
     """A Jetson may lack NVML, and then only the driver's CUDA version is known."""
     with suppress(OSError, AttributeError):
@@ -61,7 +73,9 @@ def gpu_turn(lock: Path | None) -> Iterator[None]:
     if lock is None or find_gpu() is None:
         yield
         return
-    with lock.open("a") as file:
+    if not lock.exists():
+        lock.touch()
+    with lock.open() as file:  # a confined child may only read it
         log.info("Waiting for the GPU.")
         fcntl.flock(file, fcntl.LOCK_EX)
         yield

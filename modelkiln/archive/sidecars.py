@@ -1,0 +1,48 @@
+"""Which files beside an ONNX file may be read as its external data."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from modelkiln.archive.kind import ZIP_MAGIC
+
+_KEY = b"\x0a\x08location\x12"
+"""How protobuf starts the entry that names a tensor's file."""
+_MOST_NAMES = 100_000
+
+
+def is_allowed(location: str, folder: Path) -> bool:
+    """Inside the folder and not hidden, since a model may well lie in a home directory."""
+    file = Path(os.path.realpath(folder / location))
+    return file.is_relative_to(folder) and not any(
+        part.startswith(".") for part in file.relative_to(folder).parts
+    )
+
+
+def named_beside(model: Path) -> list[Path]:
+    """Found by a search for bytes, since this runs before the child is confined."""
+    folder, found = model.parent.resolve(), []
+    for location in set(_locations(model)):
+        with suppress(OSError, ValueError):
+            if is_allowed(location, folder) and (folder / location).is_file():
+                found.append(folder / location)
+    return found
+
+
+def _locations(model: Path) -> Iterator[str]:
+    with suppress(OSError, ValueError), model.open("rb") as file:
+        if file.read(4) in ZIP_MAGIC:
+            return
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            start = 0
+            for _ in range(_MOST_NAMES):
+                if (start := data.find(_KEY, start)) < 0:
+                    return
+                start += len(_KEY)
+                low, high = data[start : start + 2]
+                size, first = (low, start + 1) if low < 128 else (low - 128 + high * 128, start + 2)
+                yield os.fsdecode(data[first : first + size])

@@ -1,26 +1,39 @@
 """Uploads and artifacts, as files named by their SHA-256.
 
-A blob's row is its lock: the file is put in place, and removed, only inside a transaction that
-writes that row. So a blob is never removed from under a job that is about to use it.
+A file is put in the store only while a hold on its row is committed, and is removed only under
+that row's lock, when nothing holds it or refers to it. So no transaction stays open while a file
+travels, and no blob is removed from under a job that is about to use it.
 """
 
 from __future__ import annotations
 
 import hashlib
+import logging
 import os
 import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
-from sqlalchemy import delete, exists
-from sqlalchemy.orm import Session
+from sqlalchemy import delete, exists, select
 
-from app.tables import ArtifactFile, Blob, Job, Upload
+from app.database import Database, upsert
+from app.outages import OUTAGES, reason
+from app.stores import Missing, Store
+from app.tables import ArtifactFile, Blob, BlobHold, Job, Upload, new_id, now
+
+log = logging.getLogger(__name__)
+
+HELD_FOR = timedelta(days=1)
+_USERS = (Upload.sha256, Job.samples, ArtifactFile.sha256, BlobHold.sha256)
+_UNUSED = [~exists().where(column == Blob.sha256) for column in _USERS]
 
 
 @dataclass(frozen=True)
 class Staged:
-    """A whole file, safely on the store's disk but not yet in it."""
+    """A whole file that is not yet in the store."""
 
     path: Path
     sha256: str
@@ -29,7 +42,6 @@ class Staged:
     @classmethod
     def from_file(cls, path: Path) -> Staged:
         with path.open("rb") as file:
-            os.fsync(file.fileno())
             return cls(path, hashlib.file_digest(file, "sha256").hexdigest(), file.tell())
 
 
@@ -48,44 +60,83 @@ class Staging:
         self.size += len(data)
 
     def finish(self) -> Staged:
-        self._file.flush()
-        os.fsync(self._file.fileno())
         self._file.close()
         return Staged(self._path, self._hash.hexdigest(), self.size)
 
     def discard(self) -> None:
-        """Removes the file unless the store has taken it."""
         self._path.unlink(missing_ok=True)
-        self._file.close()
+        with suppress(OSError):  # the disk is full
+            self._file.close()
 
 
-class BlobStore:
-    def __init__(self, root: Path) -> None:
-        root.mkdir(exist_ok=True)
-        self._root = root
+def key_of(sha256: str) -> str:
+    return f"{sha256[:2]}/{sha256}"
 
-    def path(self, sha256: str) -> Path:
-        return self._root / sha256[:2] / sha256
 
-    def keep(self, session: Session, staged: Staged) -> str:
-        """Call it in the transaction that adds the row which refers to the blob."""
-        if session.get(Blob, staged.sha256, with_for_update=True) is None:
-            session.add(Blob(sha256=staged.sha256, size=staged.size))
-            session.flush()
-        path = self.path(staged.sha256)
-        path.parent.mkdir(exist_ok=True)
-        staged.path.replace(path)
-        folder = os.open(path.parent, os.O_RDONLY)
+class Blobs:
+    def __init__(self, database: Database, store: Store) -> None:
+        self._database, self.store = database, store
+
+    @contextmanager
+    def keeping(self, *files: Staged) -> Iterator[None]:
+        """Stores the files. Those that the block commits no reference to are removed again."""
+        holder, distinct = new_id(), {file.sha256: file for file in files}
+        if distinct:
+            with self._database.writing() as session:
+                for sha256 in sorted(distinct):
+                    upsert(session, Blob, sha256=sha256, size=distinct[sha256].size)
+                    session.add(BlobHold(holder=holder, sha256=sha256, until=now() + HELD_FOR))
         try:
-            os.fsync(folder)
+            for sha256, file in distinct.items():
+                self.store.put(key_of(sha256), file.path)
+            yield
         finally:
-            os.close(folder)
-        return staged.sha256
+            if distinct:
+                self.release(holder)
+                self.remove_unused(distinct)
 
-    def remove_unused(self, session: Session, candidates: set[str]) -> None:
-        """Call it in a transaction of its own, after the one that dropped the references."""
-        users = (Upload.sha256, Job.samples, ArtifactFile.sha256)
-        unused = [~exists().where(column == Blob.sha256) for column in users]
-        removal = delete(Blob).where(Blob.sha256.in_(candidates), *unused)
-        for sha256 in session.scalars(removal.returning(Blob.sha256)).all():
-            self.path(sha256).unlink(missing_ok=True)
+    def release(self, holder: str) -> None:
+        with suppress(*OUTAGES), self._database.writing() as session:  # or else they expire
+            session.execute(delete(BlobHold).filter_by(holder=holder))
+
+    def size(self, sha256: str) -> int:
+        with self._database.reading() as session:
+            if (blob := session.get(Blob, sha256)) is None:
+                raise Missing(sha256)
+            return blob.size
+
+    def fetch(self, sha256: str, folder: Path) -> Path:
+        """The blob as a file to read. If it is not on this machine, a checked copy in `folder`."""
+        if (path := self.store.local(key_of(sha256))) and path.is_file():
+            return path
+        staging = Staging(folder)
+        try:
+            for chunk in self.store.read(key_of(sha256), 0, self.size(sha256)):
+                staging.write(chunk)
+            if (staged := staging.finish()).sha256 != sha256:
+                raise Missing(sha256)
+        except BaseException:
+            staging.discard()
+            raise
+        return staged.path
+
+    def remove_unused(self, candidates: Iterable[str | None] | None = None) -> None:
+        """With no candidates, any that is unused. What an outage leaves, a later call removes."""
+        unused = select(Blob.sha256).where(*_UNUSED)
+        if candidates is not None:
+            unused = unused.where(Blob.sha256.in_(set(filter(None, candidates))))
+        try:
+            with self._database.reading() as session:
+                found = session.scalars(unused).all()
+            for sha256 in found:
+                self._remove_if_unused(sha256)
+        except OUTAGES as error:
+            log.warning("Unused files stay for now: %s", reason(error))
+
+    def _remove_if_unused(self, sha256: str) -> None:
+        with self._database.writing() as session:
+            # A statement of its own, so that the next sees all that was committed before the lock.
+            session.get(Blob, sha256, with_for_update=True)
+            removal = delete(Blob).where(Blob.sha256 == sha256, *_UNUSED)
+            if session.scalar(removal.returning(Blob.sha256)):
+                self.store.remove(key_of(sha256))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
+import socket
 import time
 import uuid
 from pathlib import Path
@@ -13,6 +15,7 @@ from kombu import Queue
 from kombu.transport import filesystem
 from kombu.utils.json import dumps
 
+from app.outages import reason
 from app.tables import Job, Work
 
 log = logging.getLogger(__name__)
@@ -20,6 +23,7 @@ log = logging.getLogger(__name__)
 CONVERT_TASK = "modelkiln.convert"
 INSPECT_TASK = "modelkiln.inspect"
 INSPECT_QUEUE = "inspect"
+_REDIS_SECONDS = 2
 
 
 def job_queue(pool: str) -> str:
@@ -39,23 +43,49 @@ class Transport(filesystem.Transport):
     Channel = _WholeMessages
 
 
-def celery_app(folder: Path, queue: str = INSPECT_QUEUE) -> Celery:
-    folder.mkdir(exist_ok=True)
-    app = Celery("modelkiln", broker="filesystem://localhost", set_as_current=False, fixups=[])
+def celery_app(place: Path | str, queue: str = INSPECT_QUEUE) -> Celery:
+    """`place` is a folder, or the URL of a Redis."""
+    app = Celery("modelkiln", set_as_current=False, fixups=[])
     app.conf.update(
-        broker_transport=f"{__name__}:Transport",
-        broker_transport_options={
-            "data_folder_in": str(folder),
-            "data_folder_out": str(folder),
-            "control_folder": str(folder),
-            "polling_interval": 0.025,
-        },
         task_queues=[_queue(queue)],
         task_default_queue=queue,
         task_ignore_result=True,
         worker_enable_remote_control=False,
+        # Our own loops try again, and sooner than Celery's would.
+        broker_connection_retry=False,
+        broker_connection_retry_on_startup=False,
+        **(_in_folder(place) if isinstance(place, Path) else _on_redis(place)),
     )
     return app
+
+
+def _in_folder(folder: Path) -> dict[str, Any]:
+    folder.mkdir(exist_ok=True)
+    folders = dict.fromkeys(("data_folder_in", "data_folder_out", "control_folder"), str(folder))
+    return _at("filesystem://localhost") | {
+        "broker_transport": f"{__name__}:Transport",
+        "broker_transport_options": folders | {"polling_interval": 0.025},
+    }
+
+
+def _on_redis(url: str) -> dict[str, Any]:
+    options = {
+        "global_keyprefix": "modelkiln:",
+        "max_retries": 0,
+        "socket_connect_timeout": _REDIS_SECONDS,
+        "socket_timeout": _REDIS_SECONDS,
+        "socket_keepalive": True,
+        "socket_keepalive_options": {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2},
+    }
+    # Kombu's default is to take any certificate.
+    checked = url.startswith("rediss:") and "ssl_cert_reqs" not in url
+    url += f"{'&' if '?' in url else '?'}ssl_cert_reqs=required" if checked else ""
+    return _at(url) | {"broker_transport_options": options}
+
+
+def _at(url: str) -> dict[str, Any]:
+    """Not `broker_url`, which a CELERY_BROKER_URL meant for another program would replace."""
+    return {"broker_read_url": url, "broker_write_url": url}
 
 
 def _queue(name: str) -> Queue:
@@ -63,15 +93,31 @@ def _queue(name: str) -> Queue:
 
 
 class Doorbell:
-    def __init__(self, folder: Path) -> None:
-        self._app: Any = celery_app(folder)  # the stubs do not take a Queue
+    def __init__(self, place: Path | str) -> None:
+        self.place = place
+        self._app: Any = celery_app(place)  # the stubs do not take a Queue
+        self._silent_until = 0.0
 
     def ring(self, work: Work) -> None:
         """Call it after the commit. A message that is not sent is the sweeper's to send."""
+        if time.monotonic() < self._silent_until:
+            return  # so that a broker which hangs does not slow every request
         task, queue = INSPECT_TASK, INSPECT_QUEUE
         if isinstance(work, Job):
             task, queue = CONVERT_TASK, job_queue(work.pool)
         try:
             self._app.send_task(task, [work.id], queue=_queue(queue), retry=False)
         except Exception as error:
-            log.warning("Could not send %s to the queue; it will be sent again: %s", work.id, error)
+            self._silent_until = time.monotonic() + _REDIS_SECONDS
+            log.warning("%s is not in the queue yet: %s", work.id, reason(error))
+
+    def fault(self) -> str | None:
+        """Why a message could not be sent now."""
+        if isinstance(self.place, Path):
+            return None if os.access(self.place, os.W_OK) else "Its folder cannot be written."
+        try:
+            with self._app.connection_for_write() as connection:
+                connection.ensure_connection(max_retries=0).default_channel.client.ping()
+        except Exception as error:
+            return reason(error)
+        return None

@@ -1,57 +1,101 @@
-"""Transactions, and bringing the schema up to date."""
+"""Transactions on SQLite or PostgreSQL, and bringing the schema up to date.
+
+A reader sees one moment. SQLite has one writer at a time, but PostgreSQL has many, so a writer
+locks each row that it decides by, in this order: project, job, upload, blob.
+"""
 
 from __future__ import annotations
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from alembic import command
 from alembic.config import Config
-from alembic.util import CommandError
-from sqlalchemy import URL, Connection, create_engine, event
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import URL, Connection, Engine, create_engine, event, func, select
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.orm import Session
 
+from app import clock
 from app.settings import SettingsError
+from app.tables import Table
 
 _BUSY_SECONDS = 60
+_KEPT_CONNECTIONS, _MORE_CONNECTIONS = 4, 12
+_MIGRATION_LOCK = int.from_bytes(b"mdlkiln")
+# A server that has vanished must be noticed in seconds, and not by TCP's own quarter of an hour.
+_IMPATIENCE = {
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "tcp_user_timeout": "10000",
+    "application_name": "modelkiln",
+}
 
 
 class Database:
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        self.engine = create_engine(
-            URL.create("sqlite", database=str(file)),
-            connect_args={"timeout": _BUSY_SECONDS},
-            max_overflow=-1,
-            hide_parameters=True,  # errors are logged, and rows hold secrets
-        )
-        event.listen(self.engine, "connect", _configure)
-        event.listen(self.engine, "begin", _begin)
-        self._writer = self.engine.execution_options(writes=True)
+    def __init__(self, url: URL, lease_seconds: float = 20) -> None:
+        self._url = url
+        self.is_embedded = url.get_backend_name() == "sqlite"
+        if self.is_embedded:
+            self.engine = self._reader = _sqlite(url)
+            self._writer = self.engine.execution_options(writes=True)
+        else:
+            self.engine = self._writer = _postgresql(url, lease_seconds)
+            self._reader = self.engine.execution_options(isolation_level="REPEATABLE READ")
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
-        with Session(self.engine) as session:
+        with Session(self._reader) as session:
             yield session
 
     @contextmanager
     def writing(self) -> Iterator[Session]:
-        with Session(self._writer, expire_on_commit=False) as session, session.begin():
+        session = Session(self._writer, expire_on_commit=False, info={"writes": True})
+        with session, session.begin():
             yield session
+
+    def set_clock(self) -> None:
+        if not self.is_embedded:
+            with self.engine.connect() as connection:
+                asked_at = datetime.now(UTC)
+                clock.set_by(connection.execute(select(func.now())).scalar_one(), asked_at)
 
     def migrate(self) -> None:
         """Safe when several processes start at once."""
-        with self._file.with_suffix(".lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            with self._writer.begin() as connection:
-                try:
-                    command.upgrade(alembic_config(connection), "head")
-                except CommandError as error:
-                    message = f"{self._file} was written by a newer modelkiln ({error})"
-                    raise SettingsError(message) from None
+        with ExitStack() as held:
+            if self.is_embedded:
+                lock = Path(str(self._url.database)).with_suffix(".lock")
+                fcntl.flock(held.enter_context(lock.open("a")), fcntl.LOCK_EX)
+            if self.is_current():
+                return
+            connection = held.enter_context(self._writer.begin())
+            if not self.is_embedded:
+                connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+                connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            command.upgrade(alembic_config(connection), "head")
+
+    def is_current(self) -> bool:
+        """False if the schema is older than this release's. One that is newer is an error."""
+        with self._reader.connect() as connection:
+            found = MigrationContext.configure(connection).get_current_revision()
+            scripts = ScriptDirectory.from_config(alembic_config(connection))
+        if found and found not in {script.revision for script in scripts.walk_revisions()}:
+            raise SettingsError(f"the database was written by a newer modelkiln (schema {found})")
+        return found == scripts.get_current_head()
+
+
+def upsert(session: Session, table: type[Table], **values: object) -> None:
+    """Adds the row or changes it, and holds its lock either way."""
+    dialect = sqlite if session.get_bind().dialect.name == "sqlite" else postgresql
+    keys = [column.name for column in table.__table__.primary_key]
+    insertion = dialect.insert(table).values(values)
+    session.execute(insertion.on_conflict_do_update(index_elements=keys, set_=values))
 
 
 def alembic_config(connection: Connection) -> Config:
@@ -64,13 +108,42 @@ def alembic_config(connection: Connection) -> Config:
     return config
 
 
-def _configure(connection: Any, _record: Any) -> None:
-    connection.isolation_level = None  # the driver's own BEGIN comes too late; see _begin
-    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
-        connection.execute(f"PRAGMA {pragma}")
+def _postgresql(url: URL, lease_seconds: float) -> Engine:
+    engine = create_engine(
+        url.set(query={**_IMPATIENCE, **url.query}),
+        isolation_level="READ COMMITTED",
+        pool_size=_KEPT_CONNECTIONS,
+        max_overflow=_MORE_CONNECTIONS,
+        pool_timeout=10,
+        pool_pre_ping=True,
+        hide_parameters=True,  # errors are logged, and rows hold secrets
+    )
+
+    @event.listens_for(engine, "connect")
+    def limit_pauses(connection: Any, _record: Any) -> None:
+        """A process that is paused inside a transaction loses its locks with its lease."""
+        milliseconds = int(max(lease_seconds, 5) * 1000)
+        connection.execute(f"SET idle_in_transaction_session_timeout = {milliseconds}")
+        connection.commit()
+
+    return engine
 
 
-def _begin(connection: Connection) -> None:
-    """A writer takes the lock at once, since SQLite cannot wait for it after a read."""
-    writes = connection.get_execution_options().get("writes")
-    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+def _sqlite(url: URL) -> Engine:
+    engine = create_engine(
+        url, connect_args={"timeout": _BUSY_SECONDS}, max_overflow=-1, hide_parameters=True
+    )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, _record: Any) -> None:
+        connection.isolation_level = None  # the driver's own BEGIN comes too late
+        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+            connection.execute(f"PRAGMA {pragma}")
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        """A writer takes the lock at once, since SQLite cannot wait for it after a read."""
+        writes = connection.get_execution_options().get("writes")
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    return engine

@@ -51,7 +51,7 @@ def claim(backend: Backend, table: type[Kind], full: Collection[str] = ()) -> Le
         if session.scalar(due.with_only_columns(table.id)) is None:
             return None
     with backend.database.writing() as session:
-        row = session.scalar(due.with_for_update())
+        row = session.scalar(due.with_for_update(skip_locked=True))
         return None if row is None else Lease.take(backend, row)
 
 
@@ -62,7 +62,7 @@ def recover(backend: Backend, table: type[Kind]) -> None:
         if session.scalar(lost.limit(1)) is None:
             return
     with backend.database.writing() as session:
-        for row in session.scalars(lost.with_for_update()):
+        for row in session.scalars(lost.with_for_update(skip_locked=True)):
             row.losses += 1
             note(row, Try.since(now(), error="The worker died before it recorded a reply."))
             requeue(row)

@@ -20,6 +20,15 @@ class _JsonLines(logging.Formatter):
         return json.dumps(fields)
 
 
+def about(kind: str, row_id: str) -> dict[str, object]:
+    """A record's `extra`, which gives its JSON line a field such as `job`."""
+    return {"fields": {kind: row_id}}
+
+
+def job(job_id: str, message: str) -> None:
+    logging.getLogger("app").info("job %s: %s", job_id, message, extra=about("job", job_id))
+
+
 def configure(*, as_json: bool) -> None:
     handler = logging.StreamHandler()
     plain = logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S")

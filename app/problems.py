@@ -12,10 +12,10 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
-from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from app.outages import OF_THE_DATABASE, OUTAGES, reason
 from modelkiln.contracts.parsing import FieldError, SpecError, field_errors
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,10 @@ def invalid(field: str, message: str) -> ApiError:
     return ApiError(422, f"{field}: {message}", [FieldError(field=field, message=message)])
 
 
+def unavailable(detail: str) -> ApiError:
+    return ApiError(503, detail, headers={"Retry-After": "10"})
+
+
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
     return {s: {"description": HTTPStatus(s).phrase, "content": content} for s in statuses}
@@ -62,7 +66,7 @@ def install(app: FastAPI, as_page: Callable[[Request, ApiError], Response | None
         return as_page(request, error) or _document(error)
 
     expected = (ApiError, SpecError, RequestValidationError, HTTPException, ClientDisconnect)
-    for kind in (*expected, OperationalError, OSError, Exception):
+    for kind in (*expected, *OUTAGES, OSError, Exception):
         app.add_exception_handler(kind, respond)
 
 
@@ -88,9 +92,11 @@ def _as_api_error(error: Exception) -> ApiError:
         return ApiError(error.status_code, error.detail, headers=error.headers)
     if isinstance(error, ClientDisconnect):
         return ApiError(400, "The request was cut short.")
+    if isinstance(error, OUTAGES):
+        server = "database" if isinstance(error, OF_THE_DATABASE) else "store"
+        log.error("The %s failed a request: %s", server, reason(error))
+        return unavailable(f"The {server} is down or full.")
     log.error("A request failed.", exc_info=error)
-    if isinstance(error, OperationalError):
-        return ApiError(503, "The database is not available.", headers={"Retry-After": "10"})
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return ApiError(503, "The service's disk is full.", headers={"Retry-After": "60"})
     return ApiError(500, "The service failed. Its log has the cause.")

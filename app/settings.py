@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ByteSize, Field, SecretStr, ValidationError, field_validator
+from pydantic import ByteSize, Field, SecretStr, ValidationError, ValidationInfo, field_validator
 
+from app import addresses
 from app.job_limits import JobLimits as JobLimits
 from app.outgoing.policy import Policy
 from app.outgoing.urls import BaseUrl
@@ -30,9 +31,17 @@ class Settings(JobLimits):
     stall_seconds: float = Field(30, gt=0, le=3600)
     download_seconds: float = Field(3600, gt=0, le=7 * 24 * 3600)
     retry_seconds: float = Field(5, gt=0, le=3600)
-    database_url: None = None
-    broker_url: None = None
-    storage_url: None = None
+    database_url: SecretStr | None = None
+    broker_url: SecretStr | None = None
+    storage_url: SecretStr | None = None
+    retention_days: float | None = Field(None, gt=0, le=36_500)
+    allow_unconfined: bool = False
+
+    def is_own_store(self, url: str) -> bool:
+        place = self.storage_url and addresses.storage(self.storage_url.get_secret_value())
+        if not isinstance(place, addresses.Bucket):
+            return False
+        return url.startswith(f"s3://{place.name}/{place.prefix}")
 
     @field_validator("data_dir")
     @classmethod
@@ -45,11 +54,14 @@ class Settings(JobLimits):
         Policy(hosts)
         return hosts
 
-    @field_validator("database_url", "broker_url", "storage_url", mode="before")
+    @field_validator("database_url", "broker_url", "storage_url")
     @classmethod
-    def _refuse_other_servers(cls, url: Any) -> None:
-        if url is not None:
-            raise ValueError("this release keeps everything in the data directory; unset it")
+    def _well_formed(cls, url: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        if url is None:
+            return None
+        text = url.get_secret_value().strip()
+        getattr(addresses, str(info.field_name).removesuffix("_url"))(text)
+        return SecretStr(text)
 
 
 _Kind = TypeVar("_Kind", bound=JobLimits)

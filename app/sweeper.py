@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 from sqlalchemy import ColumnElement, or_, select
+from sqlalchemy.orm import Session
 
+from app import errands, logs
 from app.backend import Backend
 from app.jobs import attempts
 from app.leases import Row
-from app.tables import Job, Upload, now
+from app.outages import OF_THE_DATABASE, reason
+from app.tables import Callback, Delivery, Download, Job, Upload, now
 from app.uploads import inspections
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
@@ -35,15 +39,21 @@ def recover_lost_workers(backend: Backend) -> None:
         if not any(session.scalar(select(t.id).where(_expired(t)).limit(1)) for t in (Job, Upload)):
             return
     with backend.database.writing() as session:
-        jobs = session.scalars(select(Job).where(_expired(Job)).with_for_update()).all()
-        uploads = session.scalars(select(Upload).where(_expired(Upload)).with_for_update()).all()
+        jobs, uploads = _lost(session, Job), _lost(session, Upload)
         for row in (*jobs, *uploads):
             row.losses += 1
-            log.warning("%s lost its worker (%d of %d).", row.id, row.losses, MAX_LOSSES)
+            kind = type(row).__name__.lower()
+            told = (kind, row.id, row.losses, MAX_LOSSES)
+            log.warning("%s %s: lost its worker (%d of %d)", *told, extra=logs.about(kind, row.id))
         for job in jobs:
             attempts.give_up(session, job, _WORKER_LOST if job.losses >= MAX_LOSSES else None)
         for upload in uploads:
             inspections.give_up(upload, _WORKER_LOST if upload.losses >= MAX_LOSSES else None)
+
+
+def _lost(session: Session, table: type[Row]) -> Sequence[Row]:
+    lost = select(table).where(_expired(table)).with_for_update(skip_locked=True)
+    return session.scalars(lost).all()
 
 
 def _expired(table: type[Row]) -> ColumnElement[bool]:
@@ -59,7 +69,7 @@ def send_again(backend: Backend, table: type[Row], *conditions: ColumnElement[bo
         if session.scalar(waiting) is None:
             return
     with backend.database.writing() as session:
-        rows = session.scalars(waiting.with_for_update()).all()
+        rows = session.scalars(waiting.with_for_update(skip_locked=True)).all()
         for row in rows:
             row.sent_at = now()
     for row in rows:
@@ -67,12 +77,26 @@ def send_again(backend: Backend, table: type[Row], *conditions: ColumnElement[bo
 
 
 def sweep_until(stop: threading.Event, backend: Backend, *more: Callable[[], None]) -> None:
+    """After an outage of the database every lease has run out, so workers get time to renew."""
+    grace, answering_since, down = backend.lease.total_seconds() / 2, time.monotonic(), False
     while not stop.is_set():
+        started = time.monotonic()
         try:
-            recover_lost_workers(backend)
+            backend.database.set_clock()
+            if down or time.monotonic() - started > grace:  # it was away, or it hung
+                answering_since, down = time.monotonic(), False
+                log.info("The database is back.")
+            if time.monotonic() - answering_since > grace:
+                recover_lost_workers(backend)
+                for table in (Callback, Delivery, Download):
+                    errands.recover(backend, table)
             backend.scratch.remove_abandoned()
             for step in more:
                 step()
+        except OF_THE_DATABASE as error:
+            if not down:
+                log.warning("The database is down: %s", reason(error))
+            down = True
         except Exception:
             log.exception("The sweep failed; it will run again.")
         stop.wait(_SWEEP_SECONDS)

@@ -17,17 +17,16 @@ from sqlalchemy import (
     Index,
     LargeBinary,
     MetaData,
+    String,
     TypeDecorator,
     UniqueConstraint,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
+from app.clock import now as now
+
 DEFAULT_PROJECT = "default"
 DEFAULT_POOL = "default"
-
-
-def now() -> datetime:
-    return datetime.now(UTC)
 
 
 def new_id() -> str:
@@ -43,6 +42,16 @@ class UtcTime(TypeDecorator[datetime]):
 
     def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
         return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+class PlainText(TypeDecorator[str]):
+    """PostgreSQL takes no NUL, and neither database takes half a surrogate pair."""
+
+    impl = String
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\0", "\ufffd").encode(errors="replace").decode()
 
 
 class CompressedText(TypeDecorator[str]):
@@ -66,10 +75,48 @@ class Table(DeclarativeBase):
         }
     )
     type_annotation_map: ClassVar = {
+        str: PlainText,
         datetime: UtcTime,
         dict[str, Any]: JSON(none_as_null=True),
         list[Any]: JSON,
     }
+
+
+def _only_on(dialect: str, *columns: str, **options: Any) -> Index:
+    """A B-tree of PostgreSQL takes rows of up to 2,704 bytes, and a name or label can be longer."""
+    return Index(None, *columns, info={"dialect": dialect}, **options)
+
+
+class Fact(Table):
+    """What one process tells all the others."""
+
+    __tablename__ = "facts"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    value: Mapped[str]
+
+
+class Tally(Table):
+    """Amounts to add to the metrics' counters. They outlive the jobs that they came from."""
+
+    __tablename__ = "tallies"
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
+    amounts: Mapped[dict[str, Any]]
+
+
+class Worker(Table):
+    __tablename__ = "workers"
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
+    pool: Mapped[str]
+    host: Mapped[str]
+    version: Mapped[str]
+    slots: Mapped[int]
+    machine: Mapped[dict[str, Any]]
+    started_at: Mapped[datetime] = mapped_column(default=now)
+    seen_at: Mapped[datetime]
+    live_until: Mapped[datetime]
 
 
 class Project(Table):
@@ -85,6 +132,16 @@ class Blob(Table):
 
     sha256: Mapped[str] = mapped_column(primary_key=True)
     size: Mapped[int] = mapped_column(BigInteger)
+
+
+class BlobHold(Table):
+    """Keeps a blob that no row refers to yet. It expires, in case its holder dies."""
+
+    __tablename__ = "blob_holds"
+
+    holder: Mapped[str] = mapped_column(primary_key=True)
+    sha256: Mapped[str] = mapped_column(ForeignKey("blobs.sha256"), primary_key=True, index=True)
+    until: Mapped[datetime]
 
 
 class InProject(Table):
@@ -141,7 +198,9 @@ class Job(Work):
         Index(None, "project", "id"),
         Index(None, "target", "id"),
         Index(None, "failure_code", "id"),
-        Index(None, "id", "project", "name"),
+        Index(None, "project", "started_at"),
+        Index(None, "ended_at"),
+        _only_on("sqlite", "id", "project", "name"),
         UniqueConstraint("project", "idempotency_key"),
     )
 
@@ -151,6 +210,8 @@ class Job(Work):
     name: Mapped[str]
     target: Mapped[str]
     pool: Mapped[str] = mapped_column(default=DEFAULT_POOL)
+    worker: Mapped[str | None]
+    """The id of the one that has it, or had it last."""
     retry_of: Mapped[str | None]
     idempotency_key: Mapped[str | None]
     request_digest: Mapped[str]
@@ -177,7 +238,10 @@ class OfJob(InProject):
 
 class Label(OfJob):
     __tablename__ = "labels"
-    __table_args__ = (Index(None, "key", "value", "job_id"),)
+    __table_args__ = (
+        _only_on("sqlite", "key", "value", "job_id"),
+        _only_on("postgresql", "value", postgresql_using="hash"),
+    )
 
     key: Mapped[str] = mapped_column(primary_key=True)
     value: Mapped[str]

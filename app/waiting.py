@@ -17,15 +17,11 @@ Wait = Annotated[
 ]
 
 
-async def pause(since: float) -> None:
-    """Looks often at first, when a short job may end, and seldom later."""
-    await anyio.sleep(min(0.02 + (anyio.current_time() - since) / 50, 0.5))
-
-
 async def until(look: Callable[[], T], ended: Callable[[T], bool], seconds: float) -> T:
     start = anyio.current_time()
     while True:
         found = await anyio.to_thread.run_sync(look)
         if ended(found) or anyio.current_time() - start >= seconds:
             return found
-        await pause(start)
+        # Often at first, when a short task may end, and seldom later.
+        await anyio.sleep(min(0.02 + (anyio.current_time() - start) / 50, 0.5))

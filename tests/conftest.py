@@ -2,7 +2,6 @@ import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything imports ONNX Runtime
 
-import shutil
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +15,7 @@ from hypothesis import settings
 from modelkiln import Converter, Limits, Report, Spec
 from tests import making
 from tests.running import ROOT, Service
+from tests.servers import INSTALL, Servers, program
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,13 +27,26 @@ def missing(what, install):
     pytest.skip(f"{what} is missing. Run: {install}")
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def need():
-    def program(name):
-        if not shutil.which(name):
-            missing(name, f"apt-get install {name}")
+    def path_of(name):
+        return program(name) or missing(name, INSTALL.get(name, f"apt-get install {name}"))
 
-    return program
+    return path_of
+
+
+@pytest.fixture(scope="session")
+def servers(need):
+    for name in ("initdb", "redis-server", "weed"):
+        need(name)
+    with Servers() as running:
+        yield running
+
+
+@pytest.fixture(scope="session", params=["embedded", "production"])
+def urls(request):
+    """Gives the URL settings of a new, empty service. A test that takes it runs on both sets."""
+    return dict if request.param == "embedded" else request.getfixturevalue("servers").fresh
 
 
 @pytest.fixture(scope="session")

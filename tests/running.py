@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,13 +13,18 @@ from pathlib import Path
 import httpx
 import psutil
 
+from app.backend import Backend
+from app.settings import Settings
+
 ROOT = Path(__file__).parent.parent
 MODELKILN = Path(sys.executable).with_name("modelkiln")
 KEY = "key-for-tests"
 
 
 def environment(**settings):
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("MODELKILN_")}
+    ours = ("MODELKILN_", "AWS_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    kept["AWS_EC2_METADATA_DISABLED"] = "true"
     return kept | {f"MODELKILN_{name.upper()}": str(value) for name, value in settings.items()}
 
 
@@ -38,18 +44,69 @@ def is_gone(process):
         return True
 
 
+class Worker:
+    """`modelkiln worker`, with the service's settings."""
+
+    def __init__(self, service, *flags, data=None, **settings):
+        folder = Path(tempfile.mkdtemp(prefix="worker-", dir=service.data.parent))
+        self.log = folder / "worker.log"
+        self.data = data or (folder / "data" if service.is_production else service.data)
+        command = [MODELKILN, "worker", "--data-dir", self.data, "--json", *flags]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, env=environment(**service.settings | settings), stderr=log
+            )
+
+    def wait_until_ready(self):
+        def is_ready():
+            assert self.process.poll() is None, self.log.read_text()
+            return "is ready" in self.log.read_text()
+
+        eventually(is_ready)
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(60)
+
+
 class Service:
-    def __init__(self, folder, *flags, program=MODELKILN, cwd=None, **settings):
+    def __init__(self, folder, *flags, program=MODELKILN, cwd=None, port=0, **settings):
+        folder.mkdir(exist_ok=True)
         self.data, self.log = folder / "data", folder / "serve.log"
-        self._command = [program, "serve", "--port", "0", "--data-dir", self.data, "--json"]
+        self._command = [program, "serve", "--port", str(port), "--data-dir", self.data, "--json"]
         self._flags, self._cwd = flags, cwd
-        self.environment = environment(**{"admin_key": KEY, **settings})
+        self.settings, self.workers = {"admin_key": KEY, **settings}, []
+        self.environment = environment(**self.settings)
+        self.is_production = "storage_url" in settings
 
     def __enter__(self):
         return self.start(*self._flags)
 
     def __exit__(self, *_):
+        for worker in self.workers:
+            worker.stop(signal.SIGKILL)
         self.stop()
+
+    def add_worker(self, *flags, **settings):
+        """On the production set, it has an empty data directory of its own."""
+        self.workers.append(worker := Worker(self, *flags, **settings))
+        return worker
+
+    def backend(self, **settings):
+        """The service's own servers, opened in this process."""
+        return Backend(Settings(data_dir=self.data, **self.settings | settings))
+
+    def stored(self):
+        """The SHA-256 of each blob that is in the store itself."""
+        if not self.is_production:
+            return {file.name for file in self.data.glob("blobs/??/*")}
+        with self.backend() as backend:
+            store = backend.blobs.store
+            at = store._at("")
+            found = store._client.list_objects_v2(Bucket=at["Bucket"], Prefix=at["Key"])
+        names = (item["Key"].rpartition("/")[2] for item in found.get("Contents", []))
+        return {name for name in names if len(name) == 64}
 
     def start(self, *flags):
         with self.log.open("w") as log:
@@ -74,6 +131,7 @@ class Service:
     def model_processes(self):
         """The children of the warm parent."""
         worker = psutil.Process(self.process.pid).children()
+        worker += [psutil.Process(w.process.pid) for w in self.workers if w.process.poll() is None]
         return [child for w in worker for warm in w.children() for child in warm.children()]
 
     def stop(self, how=signal.SIGTERM):

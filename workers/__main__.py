@@ -7,7 +7,6 @@ import logging
 import signal
 import sys
 import threading
-import time
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +16,19 @@ from app.broker import CONVERT_TASK, INSPECT_QUEUE, INSPECT_TASK, job_queue
 from app.callbacks import sending
 from app.hooks import downloading, planning
 from app.jobs.attempts import HAS_ITS_MODEL
+from app.outages import outlast
 from app.settings import Settings, SettingsError
 from app.tables import DEFAULT_POOL, Callback, Delivery, Download, Job, Upload
 from modelkiln import Converter
+from modelkiln.contracts.machine import Machine
 from modelkiln.sandbox.launcher import WarmParentError
 from modelkiln.sandbox.lifetime import die_with
 from workers.consumers import Consumer
 from workers.dispatch import Dispatcher
+from workers.presence import Presence
 from workers.tasks import Tasks
 
 log = logging.getLogger("workers")
-
-_TIDY_SECONDS = 3600
 
 
 def main() -> int:
@@ -50,32 +50,54 @@ def main() -> int:
         loaded = settings.load(Settings, data_dir=options.data_dir, concurrency=options.concurrency)
         gpu_lock = loaded.data_dir / "gpu.lock"
         with Converter(loaded.limits, gpu_lock) as converter, Backend(loaded) as backend:
-            converter.wait_until_warm()
-            _work(Tasks(backend, converter, stop), options.pool)
+            backend.check_for_serving()
+            presence = Presence(backend, options.pool, _machine(converter, loaded))
+            if _wait_for_the_api(backend, stop):
+                _work(Tasks(backend, converter, presence, stop))
     except (SettingsError, WarmParentError) as error:
         log.error("The worker cannot start: %s", error)
         return 2
     return 0
 
 
-def _work(tasks: Tasks, pool: str) -> None:
-    backend, stop = tasks.backend, tasks.stop
+def _machine(converter: Converter, loaded: Settings) -> Machine:
+    machine = converter.machine()
+    if not machine.confined:
+        why = f"Models cannot be confined on this machine. {machine.not_confined_because}"
+        if loaded.broker_url and not loaded.allow_unconfined:
+            raise SettingsError(f"{why} To run them anyway, set MODELKILN_ALLOW_UNCONFINED=1.")
+        log.warning("%s", why)
+    return machine
+
+
+def _wait_for_the_api(backend: Backend, stop: threading.Event) -> bool:
+    """A worker with a store of its own would fail every job that it took."""
+    told = False
+    while (shared := outlast(backend.shares_the_store, stop)) is None:
+        if not told:
+            log.info("No API has started on this database yet. Waiting for one.")
+        told = True
+        if stop.wait(0.5):
+            return False
+    if not shared:
+        raise SettingsError(
+            "its store is not the API's. Give both the same MODELKILN_STORAGE_URL, "
+            "or on one machine the same data directory."
+        )
+    return True
+
+
+def _work(tasks: Tasks) -> None:
+    backend, stop, pool = tasks.backend, tasks.stop, tasks.presence.pool
     slots = range(backend.settings.concurrency)
-    folder = backend.broker_folder
-    converting = [Consumer(folder, job_queue(pool), CONVERT_TASK, tasks.convert) for _ in slots]
-    inspecting = Consumer(folder, INSPECT_QUEUE, INSPECT_TASK, tasks.inspect)
+    place = backend.doorbell.place
+    converting = [Consumer(place, job_queue(pool), CONVERT_TASK, tasks.convert) for _ in slots]
+    inspecting = Consumer(place, INSPECT_QUEUE, INSPECT_TASK, tasks.inspect)
     dispatchers: list[Dispatcher[Any]] = [
         Dispatcher(backend, Callback, sending.send, slots=16, slots_a_lane=4),
         Dispatcher(backend, Delivery, planning.plan, slots=4, slots_a_lane=2),
         Dispatcher(backend, Download, downloading.download, slots=4, slots_a_lane=2),
     ]
-    tidy_at = 0.0
-
-    def tidy() -> None:
-        nonlocal tidy_at
-        if time.monotonic() > tidy_at:
-            tidy_at = time.monotonic() + _TIDY_SECONDS
-            sending.remove_old(backend)
 
     def ask_for_work() -> None:
         if any(consumer.idle for consumer in converting):
@@ -83,16 +105,18 @@ def _work(tasks: Tasks, pool: str) -> None:
         if inspecting.idle:
             sweeper.send_again(backend, Upload, Upload.sha256.is_not(None))
 
+    outlast(tasks.presence.renew, stop)
     for consumer in (*converting, inspecting):
         consumer.start()
     for dispatcher in dispatchers:
         dispatcher.start()
     log.info("A worker of the pool '%s' is ready, for %d at a time.", pool, len(slots))
-    sweeper.sweep_until(stop, backend, ask_for_work, tidy)
+    sweeper.sweep_until(stop, backend, tasks.presence.renew, ask_for_work)
     for dispatcher in dispatchers:
         dispatcher.stop()
     for consumer in (*converting, inspecting):
         consumer.drain()
+    tasks.presence.leave()
 
 
 if __name__ == "__main__":

@@ -14,20 +14,27 @@ from pathlib import Path
 
 from celery.worker import WorkController
 
-from app.broker import celery_app
+from app.broker import Doorbell, celery_app
+from app.outages import OUTAGES, reason
 
 log = logging.getLogger(__name__)
 
 
 class Consumer:
-    def __init__(self, folder: Path, queue: str, task: str, work: Callable[[str], None]) -> None:
+    def __init__(
+        self, place: Path | str, queue: str, task: str, work: Callable[[str], None]
+    ) -> None:
         self._busy = threading.Lock()
-        self._app = celery_app(folder, queue)
+        self._app = celery_app(place, queue)
+        self._place = place
 
         @self._app.task(name=task, shared=False)
         def run(work_id: str) -> None:
             with self._busy:
-                work(work_id)
+                try:
+                    work(work_id)
+                except OUTAGES as error:  # the work stays queued, or its lease runs out
+                    log.warning("Left %s for later: %s", work_id, reason(error))
 
     @property
     def idle(self) -> bool:
@@ -42,17 +49,25 @@ class Consumer:
 
     def _consume(self) -> None:
         self._app.set_current()
+        doorbell, told = Doorbell(self._place), False
         while True:
+            while fault := doorbell.fault():
+                if not told:
+                    log.warning("The broker is down, so jobs wait until it is back: %s", fault)
+                told = True
+                time.sleep(1)
+            told = False
             try:
                 WorkController(
                     app=self._app,
                     pool_cls="solo",
                     concurrency=1,
                     prefetch_multiplier=1,
+                    use_eventloop=False,  # a process has only one, and we have several consumers
                     without_gossip=True,
                     without_heartbeat=True,
                     without_mingle=True,
                 ).start()
-            except Exception:
-                log.exception("A consumer failed; starting it again.")
+            except (Exception, SystemExit) as error:
+                log.warning("A consumer stopped, and starts again: %s", reason(error))
             time.sleep(1)

@@ -17,6 +17,7 @@ from app import errands
 from app.backend import Backend
 from app.errands import Kind, Try
 from app.leases import Lease, LeaseLost, requeue
+from app.outages import OUTAGES
 from app.tables import now
 from workers.heartbeat import heartbeat
 
@@ -49,18 +50,19 @@ class Dispatcher(Generic[Kind]):
         self._stop.set()
         self._thread.join()
         for lease in self._held.copy():
-            with suppress(LeaseLost), lease.fenced() as (_, row):
+            with suppress(LeaseLost, *OUTAGES), lease.fenced() as (_, row):
                 requeue(row)
 
     def _dispatch(self) -> None:
         while not self._stop.is_set():
             self._wake.clear()
             try:
-                errands.recover(self._backend, self._table)
                 while not self._stop.is_set() and self._start_one():
                     pass
             except LeaseLost:
                 continue
+            except OUTAGES:  # the sweeper says so
+                self._stop.wait(1)
             except Exception:
                 log.exception("Could not look for %s; trying again.", self._table.__tablename__)
                 self._stop.wait(1)
@@ -79,7 +81,7 @@ class Dispatcher(Generic[Kind]):
 
     def _run(self, lease: Lease[Kind]) -> None:
         try:
-            with suppress(LeaseLost), heartbeat(lease, lambda _: False):
+            with suppress(LeaseLost, *OUTAGES), heartbeat(lease):
                 self._attempt(lease)
         finally:
             del self._held[lease]

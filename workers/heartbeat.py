@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from app.leases import Lease, LeaseLost, Row
+from app.outages import OUTAGES
 
 log = logging.getLogger(__name__)
 
@@ -16,14 +17,20 @@ _LOOK_SECONDS = 0.25
 
 
 @contextmanager
-def heartbeat(lease: Lease[Row], unwanted: Callable[[Row], bool]) -> Iterator[threading.Event]:
-    """The flag is set once the lease is lost, or `unwanted` is true of the row."""
+def heartbeat(
+    lease: Lease[Row],
+    stop: threading.Event | None = None,
+    unwanted: Callable[[Row], bool] = lambda _: False,
+) -> Iterator[threading.Event]:
+    """The flag is set with `stop`, once the lease is lost, or if `unwanted` is true of the row."""
     halt, done = threading.Event(), threading.Event()
 
     def beat() -> None:
         renewed = time.monotonic()
         while not done.wait(_LOOK_SECONDS):
             try:
+                if stop and stop.is_set():
+                    halt.set()
                 if unwanted(lease.peek()):
                     halt.set()
                 if time.monotonic() - renewed > lease.backend.lease.total_seconds() / 4:
@@ -32,6 +39,8 @@ def heartbeat(lease: Lease[Row], unwanted: Callable[[Row], bool]) -> Iterator[th
             except LeaseLost:
                 halt.set()
                 return
+            except OUTAGES:  # the sweeper says so, and leaves time to renew afterwards
+                continue
             except Exception as error:
                 log.warning("Could not renew the lease on %s: %s", lease.id, error)
 

@@ -1,81 +1,129 @@
-"""What a worker does with a message. Any other error lets the lease run out, for the sweeper."""
+"""What a worker does when the bell rings.
+
+It waits out an outage of the database or the store, and keeps its work. Any other error lets the
+lease run out, for the sweeper.
+"""
 
 from __future__ import annotations
 
-import logging
 import tempfile
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
+from app import logs
 from app.backend import Backend
 from app.blobs import Staged
-from app.jobs import attempts, history
+from app.jobs import attempts
 from app.leases import Lease, LeaseLost
+from app.outages import OUTAGES, outlast
+from app.stores import Missing
 from app.tables import Job
 from app.uploads import inspections
 from modelkiln import Converter, Report, Spec
-from modelkiln.contracts.events import Event, StageEnded
+from modelkiln.contracts.report import Inspection
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
 from workers.heartbeat import heartbeat
+from workers.presence import Presence
+from workers.recorder import recording
 
-log = logging.getLogger(__name__)
+_BLOB_LOST = Refusal(
+    Code.DAMAGED_FILE,
+    "The service's store has lost the uploaded file, or changed it.",
+    "Upload the file again. The operator can look for more such files with `modelkiln doctor`.",
+)
 
 
 @dataclass(frozen=True)
 class Tasks:
     backend: Backend
     converter: Converter
+    presence: Presence
     stop: threading.Event
     """Set when the worker is shutting down. What it holds is handed back."""
 
-    def convert(self, job_id: str) -> None:
-        if self.stop.is_set() or (claim := attempts.claim(self.backend, job_id)) is None:
-            return
-        lease, job, blobs = claim.lease, claim.job, self.backend.blobs
-        _say(job_id, f"started, attempt {lease.attempt}")
-        with (
-            suppress(LeaseLost),
-            tempfile.TemporaryDirectory(dir=self.backend.scratch.path) as out,
-            heartbeat(lease, lambda row: row.cancel_requested or self.stop.is_set()) as halt,
-        ):
-            report = self.converter.convert(
-                blobs.path(claim.model),
-                out,
+    def convert(self, _job_id: str) -> None:
+        """Runs the pool's jobs in their fair order, until none is left."""
+        pool, worker = self.presence.pool, self.presence.id
+        while not self.stop.is_set() and (claim := attempts.claim_next(self.backend, pool, worker)):
+            lease = claim.lease
+            logs.job(lease.id, f"started, attempt {lease.attempt}")
+            try:
+                with (
+                    self._folder() as folder,
+                    heartbeat(lease, self.stop, lambda row: row.cancel_requested) as halt,
+                ):
+                    report = self._run(claim, Path(folder), halt)
+                    self._end(lease, report, Path(folder), halt)
+            except LeaseLost:
+                logs.job(lease.id, f"attempt {lease.attempt} is no longer this worker's")
+
+    def _run(self, claim: attempts.Claim, folder: Path, halt: threading.Event) -> Report | None:
+        """None if it was halted."""
+        job = claim.job
+        try:
+            model = self._fetch(claim.model, folder, halt)
+            samples = self._fetch(job.samples, folder, halt) if job.samples else None
+        except Missing:
+            return Report().failed(_BLOB_LOST.at("inspect"))
+        except OUTAGES:
+            return None
+        with recording(claim.lease, self.stop) as record:
+            return self.converter.convert(
+                model,
+                folder / "out",
                 Spec.model_validate(job.spec),
-                samples=blobs.path(job.samples) if job.samples else None,
-                on_event=partial(_record, lease),
+                samples=samples,
+                on_event=record,
                 cancel=halt,
                 sidecars=False,  # what lies beside a blob is other people's
             )
-            if report.status == "cancelled" and not lease.peek().cancel_requested:
-                with lease.fenced() as (session, row):
-                    attempts.give_up(session, row, None)
-                _say(job_id, "handed back")
+
+    def _end(
+        self, lease: Lease[Job], report: Report | None, folder: Path, halt: threading.Event
+    ) -> None:
+        def give_up() -> None:
+            with lease.fenced() as (session, job):
+                attempts.give_up(session, job, None)
+            logs.job(job.id, "handed back" if job.status == "queued" else job.status)
+
+        cancelled = outlast(lease.peek, self.stop).cancel_requested
+        if report and (report.status != "cancelled" or cancelled):
+            files = _staged(report, folder / "out")
+            with suppress(*OUTAGES):  # halted while a server was down
+                outlast(lambda: attempts.finish(lease, report, files), halt)
+                code = f": {report.failure.code}" if report.failure else ""
+                logs.job(lease.id, report.status + code)
                 return
-            attempts.finish(lease, report, _staged(report, Path(out)))
-            _say(job_id, report.status + (f": {report.failure.code}" if report.failure else ""))
+        outlast(give_up, self.stop)
 
     def inspect(self, upload_id: str) -> None:
         if self.stop.is_set() or (claim := inspections.claim(self.backend, upload_id)) is None:
             return
         lease, upload = claim
-        with suppress(LeaseLost), heartbeat(lease, lambda _: self.stop.is_set()) as halt:
-            model = self.backend.blobs.path(str(upload.sha256))
-            found = self.converter.inspect(model, cancel=halt, sidecars=False)
-            with lease.fenced() as (_, row):
-                if found.model or found.failure:
-                    inspections.end(row, found)
-                else:
-                    inspections.give_up(row, None)
+        with suppress(LeaseLost), self._folder() as folder, heartbeat(lease, self.stop) as halt:
+            try:
+                model = self._fetch(str(upload.sha256), Path(folder), halt)
+                found = self.converter.inspect(model, cancel=halt, sidecars=False)
+            except Missing:
+                found = Inspection(failure=_BLOB_LOST.at("inspect"))
 
+            def end() -> None:
+                with lease.fenced() as (_, row):
+                    if found.model or found.failure:
+                        inspections.end(row, found)
+                    else:
+                        inspections.give_up(row, None)
 
-def _record(lease: Lease[Job], event: Event) -> None:
-    with lease.fenced() as (session, job):
-        history.add_event(session, job, event)
-    if isinstance(event, StageEnded):
-        _say(lease.id, f"{event.stage} {event.status} ({event.seconds:.1f} s)")
+            outlast(end, self.stop)
+
+    def _folder(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(dir=self.backend.scratch.path)
+
+    def _fetch(self, sha256: str, folder: Path, halt: threading.Event) -> Path:
+        return outlast(lambda: self.backend.blobs.fetch(sha256, folder), halt)
 
 
 def _staged(report: Report, out: Path) -> dict[str, Staged]:
@@ -84,7 +132,3 @@ def _staged(report: Report, out: Path) -> dict[str, Staged]:
         if files[artifact.name].sha256 != artifact.sha256:
             raise OSError(f"{artifact.name} changed after it was checked")
     return files
-
-
-def _say(job_id: str, message: str) -> None:
-    log.info("job %s: %s", job_id, message, extra={"fields": {"job": job_id}})

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import delete, update
+from sqlalchemy import update
 from sqlalchemy.orm import Session
 
-from app import errands, signing
+from app import errands, logs, signing
 from app.backend import Backend
 from app.callbacks.recording import with_links
 from app.errands import Try
@@ -22,11 +21,8 @@ from app.outgoing import urls
 from app.outgoing.failures import RequestFailed
 from app.tables import Callback, Delivery, Subscription, now
 
-log = logging.getLogger(__name__)
-
 SECONDS = 15
 RETRY_FOR = timedelta(days=1)
-KEPT_FOR = timedelta(days=30)
 GONE = 410
 _REPLY_BYTES = 16 * 1024
 _REPLY_CHARACTERS = 1000
@@ -63,7 +59,7 @@ def send(lease: Lease[Callback]) -> None:
             if attempt.status == GONE and row.subscription_id:
                 _switch_off(session, row.subscription_id)
     outcome = attempt.error or f"answered {attempt.status}"
-    log.info("job %s: callback to %s: %s", row.job_id, row.lane, outcome)
+    logs.job(row.job_id, f"callback to {row.lane}: {outcome}")
 
 
 def _message(backend: Backend, callback: Callback) -> _Message:
@@ -107,9 +103,3 @@ def _switch_off(session: Session, subscription_id: str) -> None:
     session.get_one(Subscription, subscription_id).active = False
     waiting = update(Callback).filter_by(subscription_id=subscription_id, status="queued")
     session.execute(waiting.values(status="cancelled", due_at=None))
-
-
-def remove_old(backend: Backend) -> None:
-    old = delete(Callback).where(Callback.due_at.is_(None), Callback.begun_at < now() - KEPT_FOR)
-    with backend.database.writing() as session:
-        session.execute(old)

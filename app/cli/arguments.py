@@ -7,7 +7,7 @@ import re
 from importlib.metadata import version
 from pathlib import Path
 
-from app.cli import spec_flags
+from app.cli import key_flags, spec_flags
 from app.cli.errors import WrongCall
 
 
@@ -31,6 +31,8 @@ def parser() -> argparse.ArgumentParser:
         service.add_argument("--concurrency", type=int, help="jobs at a time (default: 1)")
         service.add_argument("--data-dir", type=Path, help="(default: ./modelkiln-data)")
         service.add_argument("--json", action="store_true", help="log JSON lines")
+
+    key_flags.add_to(commands.add_parser("keys", help="make, list and revoke the API's keys"))
 
     convert = commands.add_parser(
         "convert",

@@ -47,6 +47,7 @@ def run(options: Namespace) -> int:
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, _exit_quietly)
     with _listen(loaded) as listener, Backend(loaded) as backend:
+        backend.check_for_serving()
         key = admin_key(loaded)
         backend.announce(_url(_BROWSABLE.get(loaded.host, loaded.host), listener))
         config = uvicorn.Config(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,7 +9,7 @@ from contextlib import ExitStack
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app import errands
+from app import errands, logs
 from app.backend import Backend
 from app.blobs import Staged, Staging
 from app.errands import Try
@@ -23,8 +22,6 @@ from app.tables import Download, Errand, Job, Upload, now
 from app.uploads import inspections
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
-
-log = logging.getLogger(__name__)
 
 MAX_TRIES = 5
 _MAX_LOSSES = 3
@@ -59,6 +56,8 @@ def _fetch(lease: Lease[Download], cleanup: ExitStack) -> Staged:
         raise RequestFailed("The hook that announced it has been deleted.")
     if row.losses >= _MAX_LOSSES:
         raise RequestFailed(f"The worker died {_MAX_LOSSES} times during the download.")
+    if backend.settings.is_own_store(row.url):
+        raise RequestFailed("The URL names the service's own store, which no hook may read.")
     with backend.database.reading() as session:
         event = event_of(session, row.delivery_id)
     too_large = RequestFailed(
@@ -99,20 +98,22 @@ def _wanted(lease: Lease[Download]) -> Download:
 
 
 def _waiting(session: Session, row: Download) -> Sequence[Job]:
-    return session.scalars(select(Job).filter_by(upload_id=row.upload_id, status="queued")).all()
+    jobs = select(Job).filter_by(upload_id=row.upload_id, status="queued").order_by(Job.id)
+    return session.scalars(jobs.with_for_update() if session.info.get("writes") else jobs).all()
 
 
 def _keep(lease: Lease[Download], staged: Staged, attempt: Try) -> None:
-    with lease.fenced() as (session, row):
+    with lease.backend.blobs.keeping(staged), lease.fenced() as (session, row):
+        jobs = _waiting(session, row)
         upload = session.get_one(Upload, row.upload_id, with_for_update=True)
-        upload.sha256, upload.size = lease.backend.blobs.keep(session, staged), staged.size
+        upload.sha256, upload.size = staged.sha256, staged.size
         errands.note(row, attempt)
         errands.end(row, "succeeded")
         row.url = urls.shown(row.url)  # its signature is of no more use
-        for job in (jobs := _waiting(session, row)):
+        for job in jobs:
             job.sent_at = now()
     for job in jobs:
-        log.info("job %s: downloaded %d bytes (%.1f s)", job.id, staged.size, attempt.seconds)
+        logs.job(job.id, f"downloaded {staged.size} bytes ({attempt.seconds:.1f} s)")
         lease.backend.doorbell.ring(job)
 
 
@@ -129,7 +130,7 @@ def _fail(lease: Lease[Download], failure: RequestFailed | Refusal, attempt: Try
             for job in jobs:
                 attempts.give_up(session, job, final)
     for job in jobs:
-        log.info("job %s: the download %s: %s", job.id, "failed" if final else "waits", failure)
+        logs.job(job.id, f"the download {'failed' if final else 'waits'}: {failure}")
 
 
 def put_off_or_refuse(backend: Backend, row: Errand, failure: RequestFailed) -> Refusal | None:

@@ -15,10 +15,11 @@ from app.hooks.senders.base import Event, Ignored, Model
 from app.jobs import attempts, service, specs
 from app.leases import Lease
 from app.outgoing.failures import RequestFailed
+from app.pools import service as pools
 from app.tables import Delivery, Download, Job, now
 from app.uploads import inspections
 from app.uploads import service as uploads
-from modelkiln.contracts.parsing import SpecError
+from modelkiln.contracts.parsing import FieldError, SpecError
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
 
@@ -42,8 +43,11 @@ def plan(lease: Lease[Delivery]) -> None:
         error_text = None if isinstance(found, list) else found.cause
         errands.note(delivery, Try.since(start, error=error_text))
         if isinstance(found, list):
-            add_jobs(session, delivery, found)
-            close(delivery, "accepted", None)
+            try:
+                add_jobs(session, delivery, found)
+                close(delivery, "accepted", None)
+            except SpecError as error:
+                close(delivery, "rejected", str(error))
         elif isinstance(found, Refusal):
             _add_failed_job(session, delivery, event, found)
         elif refusal := downloading.put_off_or_refuse(backend, delivery, found):
@@ -65,6 +69,9 @@ def _look_up(lease: Lease[Delivery], event: Event) -> list[Model] | RequestFaile
 
 
 def add_jobs(session: Session, delivery: Delivery, models: Sequence[Model]) -> None:
+    for model in models:
+        if message := pools.objection(session, model.spec.pool):
+            raise SpecError([FieldError(field="spec.pool", message=message)])
     for model in models:
         job = _add_job(session, delivery, model.filename, model.spec)
         download = Download(

@@ -10,6 +10,7 @@ from app.hooks import schemas
 from app.hooks.configuration import HookSettings
 from app.hooks.senders import KINDS
 from app.keys.callers import Caller, owned, within_reach
+from app.pools import service as pools
 from app.problems import ApiError, invalid
 from app.signing import Rotation
 from app.tables import Delivery, Download, Hook, Job
@@ -42,6 +43,8 @@ def change(backend: Backend, caller: Caller, hook_id: str, changes: HookSettings
 
 def _check(backend: Backend, kind: str, settings: HookSettings) -> None:
     KINDS[kind].check_settings(settings)
+    with backend.database.reading() as session:
+        pools.require_known(session, settings.spec.pool, "spec.pool")
     addresses = {
         "endpoint": settings.endpoint,
         "s3.endpoint": settings.s3.endpoint if settings.s3 else None,

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
-from sqlalchemy import exists
+from sqlalchemy import ColumnElement, Select, exists, func, select
 from sqlalchemy.orm import Session
 
+from app import tallies
 from app.backend import Backend
 from app.blobs import Staged
 from app.callbacks import recording
@@ -29,25 +31,59 @@ class Claim:
     """The SHA-256 of the model's blob."""
 
 
-def claim(backend: Backend, job_id: str) -> Claim | None:
-    """None if the message is a repeat, or early: the job is over, taken, or has no file yet."""
+def claim(backend: Backend, job_id: str, worker: str | None = None) -> Claim | None:
+    """None if the job is over, is taken, or has no file yet."""
     with backend.database.writing() as session:
-        job = session.get(Job, job_id, with_for_update=True)
-        if job is None or job.status != "queued":
-            return None
-        if (model := session.get_one(Upload, job.upload_id).sha256) is None:
-            return None
-        lease = Lease.take(backend, job)
-        job.started_at = now()
-        history.add_status(session, job)
-    return Claim(lease, job, model)
+        job = session.scalar(_unlocked(Job.id == job_id))
+        return job and _take(backend, session, job, worker)
+
+
+def claim_next(backend: Backend, pool: str, worker: str | None = None) -> Claim | None:
+    """The oldest job of the project whose turn it is, whichever job rang the bell."""
+    with backend.database.reading() as session:
+        projects = _in_turn(session, pool)
+    for project in projects:
+        with backend.database.writing() as session:
+            if job := session.scalar(_unlocked(Job.pool == pool, Job.project == project)):
+                return _take(backend, session, job, worker)
+    return None
+
+
+def _in_turn(session: Session, pool: str) -> list[str]:
+    """First the projects with the fewest running jobs, then those that were served longest ago."""
+    here = select(Job.project).where(Job.pool == pool)
+    waiting = here.add_columns(func.min(Job.id)).where(Job.status == "queued")
+    oldest = dict(session.execute(waiting.group_by(Job.project)).all())
+    if len(oldest) < 2:
+        return list(oldest)
+    running = Counter(session.scalars(here.where(Job.status == "running")))
+
+    def rank(project: str) -> tuple[int, float, str]:
+        served = session.scalar(select(func.max(Job.started_at)).where(Job.project == project))
+        return running[project], served.timestamp() if served else 0, oldest[project]
+
+    return sorted(oldest, key=rank)
+
+
+def _unlocked(*conditions: ColumnElement[bool]) -> Select[Job]:
+    ready = select(Job).where(Job.status == "queued", HAS_ITS_MODEL, *conditions)
+    return ready.order_by(Job.id).limit(1).with_for_update(skip_locked=True)
+
+
+def _take(backend: Backend, session: Session, job: Job, worker: str | None) -> Claim:
+    lease = Lease.take(backend, job)
+    job.started_at, job.worker = now(), worker
+    history.add_status(session, job)
+    return Claim(lease, job, str(session.get_one(Upload, job.upload_id).sha256))
 
 
 def finish(lease: Lease[Job], report: Report, artifacts: Mapping[str, Staged]) -> None:
-    with lease.fenced() as (session, job):
+    lease.peek()  # no file is sent for a job that is lost
+    with lease.backend.blobs.keeping(*artifacts.values()), lease.fenced() as (session, job):
         for name, staged in artifacts.items():
-            sha256 = lease.backend.blobs.keep(session, staged)
-            session.add(ArtifactFile(project=job.project, job_id=job.id, name=name, sha256=sha256))
+            session.add(
+                ArtifactFile(project=job.project, job_id=job.id, name=name, sha256=staged.sha256)
+            )
         _end(session, job, report)
 
 
@@ -71,3 +107,4 @@ def _end(session: Session, job: Job, report: Report) -> None:
     job.ended_at, job.lease_ends_at = now(), None
     history.add_status(session, job)
     recording.record(session, job, report)
+    tallies.count(session, job, report)

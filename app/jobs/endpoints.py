@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, TypeVar
 
 from anyio import to_thread
 from fastapi import APIRouter, Header, Query, Request, Response
@@ -13,14 +14,18 @@ from app.dependencies import TheBackend
 from app.forms import read_form, read_small_body
 from app.jobs import service, specs
 from app.jobs.schemas import UNFINISHED, Job, JobFilter, JobPage, JobSummary
+from app.jobs.watching import TheWatcher
 from app.keys.callers import TheCaller
 from app.openapi import FILE, multipart_body
+from app.outages import OUTAGES
+from app.pools import service as pools
 from app.problems import documented, invalid
 from modelkiln.contracts.parsing import read_fields
 from modelkiln.contracts.spec import Spec
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
 
+_Form = TypeVar("_Form", bound=JobSummary)
 IdempotencyKey = Annotated[
     str | None,
     Header(
@@ -65,23 +70,31 @@ async def create_job(
         submission = service.Submission(
             caller.project, model, form.spec or Spec(), form.files.get("samples"), key
         )
-        return _accepted(await to_thread.run_sync(service.submit, backend, submission), response)
+        job = await to_thread.run_sync(service.submit, backend, submission)
+    return await to_thread.run_sync(_accepted, backend, job, response)
 
 
 @router.get("")
 def list_jobs(wanted: Annotated[JobFilter, Query()], backend: TheBackend) -> JobPage:
     """Jobs, newest first."""
     jobs, cursor = service.page(backend, wanted)
-    return JobPage(items=[JobSummary.model_validate(job) for job in jobs], next=cursor)
+    return JobPage(items=_shown(backend, JobSummary, *jobs), next=cursor)
 
 
 @router.get("/{job_id}", responses=documented(404))
-async def get_job(job_id: str, backend: TheBackend, wait: waiting.Wait = 0) -> Job:
+async def get_job(
+    job_id: str, backend: TheBackend, watcher: TheWatcher, wait: waiting.Wait = 0
+) -> Job:
     """The job, with its report once it has ended. `wait` holds the reply until then."""
-    job = await waiting.until(
-        lambda: service.get(backend, job_id), lambda job: job.status not in UNFINISHED, wait
-    )
-    return Job.model_validate(job)
+
+    def look() -> Job:
+        return _shown(backend, Job, service.get(backend, job_id))[0]
+
+    job = await to_thread.run_sync(look)
+    if wait and job.status in UNFINISHED:
+        await watcher.wait(job_id, wait)
+        job = await to_thread.run_sync(look)
+    return job
 
 
 @router.post("/{job_id}/cancel", responses=documented(404, 409))
@@ -102,7 +115,8 @@ async def retry_job(
 ) -> Job:
     """Make a new job from the same upload and samples. A spec in the body replaces the old one."""
     spec = await _new_spec(request, backend)
-    return _accepted(await to_thread.run_sync(service.retry, backend, job_id, spec, key), response)
+    job = await to_thread.run_sync(service.retry, backend, job_id, spec, key)
+    return await to_thread.run_sync(_accepted, backend, job, response)
 
 
 @router.delete("/{job_id}", status_code=204, responses=documented(404))
@@ -127,6 +141,14 @@ def _spec_in(body: bytes) -> Spec | None:
     return specs.validate(fields) if fields else None
 
 
-def _accepted(job: tables.Job, response: Response) -> Job:
+def _accepted(backend: Backend, job: tables.Job, response: Response) -> Job:
     response.headers["Location"] = f"/v1/jobs/{job.id}"
-    return Job.model_validate(job)
+    return _shown(backend, Job, job)[0]
+
+
+def _shown(backend: Backend, form: type[_Form], *jobs: tables.Job) -> list[_Form]:
+    reasons = {}
+    # A job that has been accepted is never answered with a 503.
+    with suppress(*OUTAGES), backend.database.reading() as session:
+        reasons = pools.why_waiting(session, jobs)
+    return [form.model_validate(j).model_copy(update={"waiting": reasons.get(j.id)}) for j in jobs]

@@ -13,7 +13,7 @@ from app.tables import Dump, Job, JobEvent
 from modelkiln.contracts.events import Dumped, Event, Logged, StageEnded, StageStarted
 from modelkiln.contracts.report import Report
 
-_EVENTS_A_PAGE = 100
+EVENTS_A_PAGE = 100
 
 
 def add_status(session: Session, job: Job) -> None:
@@ -50,14 +50,14 @@ def _add(session: Session, job: Job, kind: str, data: dict[str, Any]) -> None:
 
 def events_after(session: Session, job: Job, number: int) -> Sequence[JobEvent]:
     later = select(JobEvent).where(JobEvent.job_id == job.id, JobEvent.number > number)
-    return session.scalars(later.order_by(JobEvent.number).limit(_EVENTS_A_PAGE)).all()
+    return session.scalars(later.order_by(JobEvent.number).limit(EVENTS_A_PAGE)).all()
 
 
 def events_so_far(session: Session, job: Job) -> Iterator[JobEvent]:
     """Those of the latest attempt, up to `job.last_event`: a stream can go on from there."""
     events = select(JobEvent).filter_by(job_id=job.id, attempt=job.attempt)
     events = events.where(JobEvent.number <= job.last_event).order_by(JobEvent.number)
-    yield from session.scalars(events.execution_options(yield_per=_EVENTS_A_PAGE))
+    yield from session.scalars(events.execution_options(yield_per=EVENTS_A_PAGE))
 
 
 def log_of(session: Session, job: Job, stage: str, attempt: int) -> str:

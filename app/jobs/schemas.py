@@ -29,6 +29,9 @@ class JobSummary(BaseModel):
     status: Status
     stage: StageName | None = Field(description="The stage that is running, or that ran last.")
     target: str
+    pool: str
+    worker: str | None = Field(description="The id of the one that has it, or had it last.")
+    waiting: str | None = Field(None, description="While it is queued: why.")
     failure_code: str | None
     upload_id: str
     spec: JobSpec

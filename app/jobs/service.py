@@ -10,13 +10,16 @@ from datetime import UTC
 from sqlalchemy import Select, exists, select
 from sqlalchemy.orm import Session, aliased, defer
 
+from app import logs
 from app.backend import Backend
+from app.blobs import Staged
 from app.forms import Received
 from app.jobs import attempts, history, specs
 from app.jobs.schemas import UNFINISHED, JobFilter
-from app.keys.callers import Caller, within_reach
+from app.keys.callers import Caller, owned, within_reach
+from app.pools import service as pools
 from app.problems import ApiError, invalid
-from app.tables import ArtifactFile, Job, Label, Upload, now
+from app.tables import DEFAULT_POOL, ArtifactFile, Blob, Job, Label, Project, Upload, now
 from app.uploads import service as uploads
 from modelkiln.contracts.spec import Spec
 
@@ -33,6 +36,10 @@ class Submission:
     retry_of: str | None = None
     delivery_id: str | None = None
 
+    @property
+    def files(self) -> list[Staged]:
+        return [f.staged for f in (self.model, self.samples) if isinstance(f, Received)]
+
     def digest(self) -> str:
         files = [
             f.staged.sha256 if isinstance(f, Received) else f for f in (self.model, self.samples)
@@ -44,26 +51,38 @@ class Submission:
 
 
 def submit(backend: Backend, submission: Submission) -> Job:
-    project, model, samples = submission.project, submission.model, submission.samples
     callback = specs.callback_in(submission.spec)
     if callback and (objection := backend.guard.policy.objection(callback["url"])):
         raise invalid("callback.url", objection)
-    with backend.database.writing() as session:
+    with backend.database.reading() as session:  # before gigabytes are sent to the store
         if earlier := _earlier(session, submission):
             return earlier
-        if isinstance(model, Received):
-            upload = uploads.add(backend, session, project, model, standalone=False)
-        elif (found := session.get(Upload, model, with_for_update=True)) is not None:
-            upload = found
-        else:
-            raise invalid("upload", "there is no upload with this id")
+        pools.require_known(session, submission.spec.pool)
+    with backend.blobs.keeping(*submission.files), backend.database.writing() as session:
+        # A project's submissions take turns. This kind of lock lets its other rows be written.
+        session.get(Project, submission.project, with_for_update={"key_share": True})
+        if earlier := _earlier(session, submission):
+            return earlier
+        upload, samples = _upload_for(session, submission), submission.samples
         if isinstance(samples, Received):
-            samples = backend.blobs.keep(session, samples.staged)
-        if upload.sha256 is None:
-            uploads.fetch_again(session, upload)
+            samples = samples.staged.sha256
+        elif samples and session.get(Blob, samples, with_for_update={"read": True}) is None:
+            raise ApiError(404, "There is no such job.")  # it was deleted just now
         job = add(session, submission, upload, samples)
+    logs.job(job.id, f"queued for the pool {job.pool}")
     backend.doorbell.ring(job)
     return job
+
+
+def _upload_for(session: Session, submission: Submission) -> Upload:
+    if isinstance(submission.model, Received):
+        return uploads.add(session, submission.project, submission.model, standalone=False)
+    upload = session.get(Upload, submission.model, with_for_update=True)
+    if upload is None or upload.project != submission.project:
+        raise invalid("upload", "there is no upload with this id")
+    if upload.sha256 is None:
+        uploads.fetch_again(session, upload)
+    return upload
 
 
 def add(session: Session, submission: Submission, upload: Upload, samples: str | None) -> Job:
@@ -78,6 +97,7 @@ def add(session: Session, submission: Submission, upload: Upload, samples: str |
         callback=specs.callback_in(spec),
         name=spec.name or upload.filename,
         target=spec.target,
+        pool=spec.pool or DEFAULT_POOL,
         retry_of=submission.retry_of,
         delivery_id=submission.delivery_id,
         idempotency_key=submission.idempotency_key,
@@ -110,11 +130,8 @@ def retry(backend: Backend, job_id: str, spec: Spec | None, idempotency_key: str
     return submit(backend, replace(again, delivery_id=old.delivery_id))
 
 
-def find(session: Session, job_id: str, caller: Caller | None = None, *, lock: bool = False) -> Job:
-    query = select(Job).where(Job.id == job_id, within_reach(Job, caller))
-    if (job := session.scalar(query.with_for_update() if lock else query)) is None:
-        raise ApiError(404, "There is no such job.")
-    return job
+def find(session: Session, job_id: str, caller: Caller | None = None) -> Job:
+    return owned(session, Job, job_id, caller)
 
 
 def get(backend: Backend, job_id: str, caller: Caller | None = None) -> Job:
@@ -174,7 +191,7 @@ def _matching(wanted: JobFilter, caller: Caller | None) -> Select[str]:
 
 def cancel(backend: Backend, job_id: str) -> Job:
     with backend.database.writing() as session:
-        job = find(session, job_id, lock=True)
+        job = find(session, job_id)
         if job.status not in (*UNFINISHED, "cancelled"):
             raise ApiError(409, f"The job has already {job.status}.")
         job.cancel_requested = True
@@ -186,7 +203,7 @@ def cancel(backend: Backend, job_id: str) -> Job:
 def delete(backend: Backend, job_id: str) -> None:
     """A worker that has the job loses its lease, and so stops."""
     with backend.database.writing() as session:
-        job = find(session, job_id, lock=True)
+        job = find(session, job_id)
         upload = uploads.find(session, job.upload_id)
         artifacts = session.scalars(select(ArtifactFile.sha256).filter_by(job_id=job.id))
         blobs = {job.samples, upload.sha256, *artifacts}
@@ -194,7 +211,7 @@ def delete(backend: Backend, job_id: str) -> None:
         session.flush()
         if not upload.standalone and not uploads.has_jobs(session, upload):
             session.delete(upload)
-    backend.remove_unused_blobs(blobs)
+    backend.blobs.remove_unused(blobs)
 
 
 def artifact(backend: Backend, job_id: str, name: str) -> ArtifactFile:

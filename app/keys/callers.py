@@ -40,9 +40,12 @@ def within_reach(table: type[InProject], caller: Caller | None) -> ColumnElement
     return true() if caller is None or caller.spans_projects else table.project == caller.project
 
 
-def owned(session: Session, table: type[_Row], row_id: str, caller: Caller) -> _Row:
+def owned(session: Session, table: type[_Row], row_id: str, caller: Caller | None) -> _Row:
+    """A session that writes gets the row's lock too."""
     query = select(table).filter_by(id=row_id).where(within_reach(table, caller))
-    if (row := session.scalar(query)) is None:
+    if (
+        row := session.scalar(query.with_for_update() if session.info.get("writes") else query)
+    ) is None:
         raise ApiError(404, f"There is no such {table.__name__.lower()}.")
     return row
 

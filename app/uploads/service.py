@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
-
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
 from app import errands
 from app.backend import Backend
 from app.forms import Received
-from app.keys.callers import Caller, within_reach
+from app.keys.callers import Caller, owned
 from app.problems import ApiError, invalid
 from app.tables import Download, Job, Upload, now
 
 _NOT_INSPECTED = "stored"
-_ABANDONED_AFTER = timedelta(days=1)
 
 
-def add(
-    backend: Backend, session: Session, project: str, model: Received, *, standalone: bool
-) -> Upload:
+def add(session: Session, project: str, model: Received, *, standalone: bool) -> Upload:
     """One that came with a job is inspected only if somebody asks, since the job does that too."""
     upload = Upload(
         project=project,
         filename=model.filename,
-        sha256=backend.blobs.keep(session, model.staged),
+        sha256=model.staged.sha256,
         size=model.staged.size,
         standalone=standalone,
         status="queued" if standalone else _NOT_INSPECTED,
@@ -55,35 +50,23 @@ def fetch_again(session: Session, upload: Upload) -> None:
 
 
 def create(backend: Backend, project: str, model: Received) -> Upload:
-    with backend.database.writing() as session:
-        upload = add(backend, session, project, model, standalone=True)
+    upload = _store(backend, project, model, standalone=True)
     backend.doorbell.ring(upload)
     return upload
 
 
 def create_for_job(backend: Backend, project: str, model: Received) -> Upload:
     """One whose job is yet to be described. It goes with its last job, or if it never gets one."""
-    with backend.database.writing() as session:
-        upload = add(backend, session, project, model, standalone=False)
-    _remove_abandoned(backend)
-    return upload
+    return _store(backend, project, model, standalone=False)
 
 
-def _remove_abandoned(backend: Backend) -> None:
-    unused = ~exists().where(Job.upload_id == Upload.id)
-    old = Upload.created_at < now() - _ABANDONED_AFTER
-    with backend.database.writing() as session:
-        abandoned = session.scalars(select(Upload).where(~Upload.standalone, old, unused)).all()
-        for upload in abandoned:
-            session.delete(upload)
-    backend.remove_unused_blobs({upload.sha256 for upload in abandoned})
+def _store(backend: Backend, project: str, model: Received, *, standalone: bool) -> Upload:
+    with backend.blobs.keeping(model.staged), backend.database.writing() as session:
+        return add(session, project, model, standalone=standalone)
 
 
 def find(session: Session, upload_id: str, caller: Caller | None = None) -> Upload:
-    query = select(Upload).where(Upload.id == upload_id, within_reach(Upload, caller))
-    if (upload := session.scalar(query)) is None:
-        raise ApiError(404, "There is no such upload.")
-    return upload
+    return owned(session, Upload, upload_id, caller)
 
 
 def inspected(backend: Backend, upload_id: str, caller: Caller | None = None) -> Upload:
@@ -108,4 +91,4 @@ def delete(backend: Backend, upload_id: str) -> None:
         if has_jobs(session, upload):
             raise ApiError(409, "Jobs still use this upload. Delete them first.")
         session.delete(upload)
-    backend.remove_unused_blobs({upload.sha256})
+    backend.blobs.remove_unused({upload.sha256})

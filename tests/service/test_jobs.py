@@ -121,9 +121,9 @@ def test_a_blob_goes_with_the_last_job_that_uses_it(service, tmp_path):
     sha256 = hashlib.sha256(b"only here").hexdigest()
     first, second = service.convert(model), service.convert(model)
     service.api.delete(f"/v1/jobs/{first['id']}")
-    assert list(service.data.rglob(sha256))
+    assert sha256 in service.stored()
     service.api.delete(f"/v1/jobs/{second['id']}")
-    assert not list(service.data.rglob(sha256))
+    assert sha256 not in service.stored()
     assert service.api.get(f"/v1/uploads/{second['upload_id']}").status_code == 404
 
 

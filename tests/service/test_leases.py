@@ -7,31 +7,17 @@ from alembic import command
 from sqlalchemy import text
 
 from app import sweeper
-from app.backend import Backend
-from app.blobs import Staged
+from app.broker import celery_app, job_queue
 from app.database import alembic_config
-from app.forms import Received
 from app.jobs import attempts, history, service
 from app.leases import LeaseLost
 from app.scratch import Scratch
-from app.settings import Settings, SettingsError
+from app.settings import SettingsError
 from app.tables import Job, Upload, now
 from app.uploads import inspections
 from app.uploads import service as uploads
 from modelkiln import Report, Spec
 from modelkiln.contracts.events import Logged, StageEnded, StageStarted
-
-
-@pytest.fixture
-def backend(tmp_path):
-    with Backend(Settings(data_dir=tmp_path / "data")) as opened:
-        yield opened
-
-
-@pytest.fixture
-def model(backend):
-    (file := backend.scratch.path / "model").write_text("model")
-    return Received("model.pt", Staged.from_file(file))
 
 
 @pytest.fixture
@@ -52,7 +38,9 @@ def record(lease, *events):
 
 
 def messages(backend):
-    return list(backend.broker_folder.glob("*.msg"))
+    """Takes them out of the queue, and counts them."""
+    with celery_app(backend.doorbell.place).connection_for_read() as connection:
+        return connection.default_channel.queue_purge(job_queue("default"))
 
 
 def test_a_repeated_message_makes_no_second_claim(backend, job_id):
@@ -102,19 +90,14 @@ def test_an_inspection_that_keeps_losing_workers_fails_too(backend, model):
 
 
 def test_a_lost_message_is_sent_again_once_it_is_overdue(backend, job_id):
-    messages(backend)[0].unlink()
+    assert messages(backend) == 1
     sweeper.send_again(backend, Job)
     assert not messages(backend)
     with backend.database.writing() as session:
         session.get(Job, job_id).sent_at = now() - timedelta(minutes=1)
     for _ in range(2):
         sweeper.send_again(backend, Job)
-    assert len(messages(backend)) == 1
-
-
-def test_a_job_is_accepted_while_the_broker_is_down(backend, model):
-    backend.broker_folder.rmdir()
-    assert service.submit(backend, service.Submission("default", model, Spec())).status == "queued"
+    assert messages(backend) == 1
 
 
 def test_a_job_waits_until_its_upload_has_a_file(backend, job_id, model):
@@ -136,7 +119,6 @@ def test_only_the_scratch_of_a_dead_process_is_removed(tmp_path):
 def test_the_migrations_give_exactly_the_tables_of_the_code(backend):
     with backend.database.engine.connect() as connection:
         command.check(alembic_config(connection))  # raises on any difference
-        assert connection.scalar(text("PRAGMA journal_mode")) == "wal"
 
 
 def test_a_database_from_a_newer_release_is_left_alone(backend):

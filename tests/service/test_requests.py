@@ -17,15 +17,16 @@ PART = b'--b\r\nContent-Disposition: form-data; name="model"; filename="m.pt"\r\
 
 
 @pytest.fixture(scope="module")
-def strict(tmp_path_factory):
+def strict(tmp_path_factory, urls):
     """With no worker and a small limit."""
-    with Service(tmp_path_factory.mktemp("strict"), "--no-worker", max_upload="1MB") as service:
+    with Service(
+        tmp_path_factory.mktemp("strict"), "--no-worker", max_upload="1MB", **urls()
+    ) as service:
         yield service
 
 
 def stored(service):
-    folders = (service.data / "blobs", service.data / "scratch")
-    return [file for folder in folders for file in folder.rglob("*") if file.is_file()]
+    return service.stored(), [file for file in service.data.glob("scratch/*/*") if file.is_file()]
 
 
 def problem(reply, status):

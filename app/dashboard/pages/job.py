@@ -16,9 +16,11 @@ from app.dashboard.highlighting import highlighted
 from app.dashboard.listing import LONGEST_LINE
 from app.dashboard.rendering import go_to, render
 from app.dependencies import TheBackend
-from app.jobs import outputs, service
+from app.jobs import outputs, service, streams
+from app.jobs.watching import TheWatcher
 from app.keys import sessions
 from app.keys.callers import TheKeyring
+from app.pools import service as pools
 from app.problems import ApiError
 from app.tables import Job
 from app.uploads import service as uploads
@@ -35,6 +37,7 @@ def show_job(request: Request, job: TheJob, backend: TheBackend) -> Response:
         upload = uploads.find(session, job.upload_id)
         steps, names = timeline.steps(session, job, report), dumps.dumps_of(session, job)
         has_callbacks = callbacks.exist_for(session, job)
+        waiting = pools.why_waiting(session, [job]).get(job.id)
     loaders = snippets.loaders(report) if report else {}
     return render(
         request,
@@ -43,6 +46,7 @@ def show_job(request: Request, job: TheJob, backend: TheBackend) -> Response:
         report=report,
         upload=upload,
         steps=steps,
+        waiting=waiting,
         dumps=names,
         has_callbacks=has_callbacks,
         loaders={name: highlighted(code, "python") for name, code in loaders.items()},
@@ -56,6 +60,7 @@ def show_job(request: Request, job: TheJob, backend: TheBackend) -> Response:
 def follow_job(
     job: TheJob,
     backend: TheBackend,
+    watcher: TheWatcher,
     keyring: TheKeyring,
     viewer: TheViewer,
     after: Annotated[int, Query(ge=0, lt=2**31)] = 0,
@@ -64,7 +69,7 @@ def follow_job(
     def signed_in() -> bool:
         return sessions.caller_of(backend.database, keyring, viewer.token) is not None
 
-    return outputs.event_stream(backend, job, max(after, last), signed_in)
+    return streams.reply(backend, watcher, job, max(after, last), signed_in)
 
 
 @router.get("/artifacts/{name}")

@@ -1,0 +1,52 @@
+"""The errors that mean "a server is down or full", which pass without our doing."""
+
+from __future__ import annotations
+
+import logging
+import re
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from sqlalchemy import exc
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PAUSE_SECONDS = 1
+
+
+class StoreUnavailable(OSError):
+    """The store did not answer, or refused. `strerror` says why, and holds no secret."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(0, reason)
+
+    def __str__(self) -> str:
+        return str(self.strerror)
+
+
+# PostgreSQL reports a read-only standby, and a transaction that it has ended, as internal errors.
+OF_THE_DATABASE = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
+OUTAGES = (*OF_THE_DATABASE, StoreUnavailable)
+
+
+def reason(error: BaseException) -> str:
+    """One line, without the statement or the address of a page about it."""
+    text = str(getattr(error, "orig", None) or error).strip() or type(error).__name__
+    return re.sub(r"\s+", " ", text.splitlines()[0])
+
+
+def outlast(step: Callable[[], T], give_up: threading.Event) -> T:
+    """Repeats `step` through an outage. Once `give_up` is set, the next error is raised."""
+    told = False
+    while True:
+        try:
+            return step()
+        except OUTAGES as error:
+            if not told:
+                log.warning("Waiting for a server to come back: %s", reason(error))
+            told = True
+            if give_up.wait(_PAUSE_SECONDS):
+                raise

@@ -1,0 +1,1 @@
+"""Workers, and the pools that they form."""

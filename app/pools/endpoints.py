@@ -1,0 +1,18 @@
+"""/v1/workers"""
+
+from __future__ import annotations
+
+from fastapi import APIRouter
+
+from app.dependencies import TheBackend
+from app.pools import service
+from app.pools.schemas import Fleet
+
+router = APIRouter(tags=["workers"])
+
+
+@router.get("/workers")
+def list_workers(backend: TheBackend) -> Fleet:
+    """The workers with their GPUs, and each pool's queue."""
+    with backend.database.reading() as session:
+        return service.fleet(session)

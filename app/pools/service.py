@@ -1,0 +1,99 @@
+"""Which workers there are, and what waits for them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from datetime import timedelta
+
+from sqlalchemy import delete, exists, func, select
+from sqlalchemy.orm import Session, aliased
+
+from app.pools import schemas
+from app.problems import invalid
+from app.tables import DEFAULT_POOL, Job, Upload, Worker, now
+
+_SHOWN = ("id", "pool", "host", "version", "slots", "started_at", "seen_at")
+_LISTED_FOR = timedelta(hours=1)
+_POOL_KNOWN_FOR = timedelta(days=90)
+
+
+def known(session: Session) -> list[str]:
+    return sorted({DEFAULT_POOL, *session.scalars(select(Worker.pool).distinct())})
+
+
+def objection(session: Session, pool: str | None) -> str | None:
+    if pool is None or pool in (pools := known(session)):
+        return None
+    return (
+        f"no worker has joined the pool '{pool}'; the pools are {', '.join(pools)}. "
+        f"A new one begins with: modelkiln worker --pool {pool}"
+    )
+
+
+def require_known(session: Session, pool: str | None, field: str = "pool") -> None:
+    if message := objection(session, pool):
+        raise invalid(field, message)
+
+
+def why_waiting(session: Session, jobs: Iterable[Job]) -> dict[str, str]:
+    """A sentence for each of the jobs that is queued, by its id."""
+    if not (queued := [job for job in jobs if job.status == "queued"]):
+        return {}
+    latest = select(Worker.pool, func.max(Worker.live_until)).group_by(Worker.pool)
+    live_until = dict(session.execute(latest).all())
+    theirs = Upload.id.in_({job.upload_id for job in queued})
+    no_file = set(session.scalars(select(Upload.id).where(theirs, Upload.sha256.is_(None))))
+
+    def why(job: Job) -> str:
+        until = live_until.get(job.pool)
+        if until is None or until <= now():
+            since = f" since {until:%Y-%m-%d %H:%M} UTC" if until else " yet"
+            return (
+                f"No worker of the pool '{job.pool}' has been live{since}. "
+                f"Start one with: modelkiln worker --pool {job.pool}"
+            )
+        if job.upload_id in no_file:
+            return "Its model has not been downloaded yet."
+        return f"It waits for its turn on a worker of the pool '{job.pool}'."
+
+    return {job.id: why(job) for job in queued}
+
+
+def fleet(session: Session) -> schemas.Fleet:
+    running = session.execute(select(Job.pool, Job.worker).filter_by(status="running")).all()
+    by_pool, by_worker = (Counter(row[column] for row in running) for column in (0, 1))
+    queues = select(Job.pool, func.count(), func.min(Job.created_at)).filter_by(status="queued")
+    queued = {pool: (n, oldest) for pool, n, oldest in session.execute(queues.group_by(Job.pool))}
+    workers = [
+        schemas.Worker.model_validate(
+            row.machine
+            | {name: getattr(row, name) for name in _SHOWN}
+            | {"live": row.live_until > now(), "running": by_worker[row.id]}
+        )
+        for row in session.scalars(select(Worker).order_by(Worker.pool, Worker.id.desc()))
+    ]
+
+    def pool(name: str) -> schemas.Pool:
+        live = [worker for worker in workers if worker.pool == name and worker.live]
+        kinds = {(w.gpu, w.runtime, w.tensorrt, w.architecture) for w in live}
+        count, oldest = queued.get(name, (0, None))
+        return schemas.Pool(
+            name=name,
+            workers=len(live),
+            slots=sum(worker.slots for worker in live),
+            running=by_pool[name],
+            queued=count,
+            oldest_queued_at=oldest,
+            mixed=len(kinds) > 1,
+        )
+
+    return schemas.Fleet(items=workers, pools=list(map(pool, sorted({*known(session), *queued}))))
+
+
+def forget_old_workers(session: Session) -> None:
+    """A pool's last worker stays for longer, so that a machine may be off for a while."""
+    other = aliased(Worker)
+    outlived = exists().where(other.pool == Worker.pool, other.live_until > Worker.live_until)
+    session.execute(delete(Worker).where(outlived, Worker.live_until < now() - _LISTED_FOR))
+    session.execute(delete(Worker).where(Worker.live_until < now() - _POOL_KNOWN_FOR))

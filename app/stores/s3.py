@@ -1,0 +1,117 @@
+"""A store in a bucket of Amazon S3, or of any server that speaks its protocol."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import boto3
+from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import TransferConfig
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from urllib3.exceptions import HTTPError
+
+from app.addresses import Bucket
+from app.outages import StoreUnavailable, reason
+from app.stores.base import CHUNK_BYTES, Missing
+
+_CONFIG = Config(
+    connect_timeout=3,
+    read_timeout=30,
+    retries={"mode": "standard", "total_max_attempts": 2},
+    max_pool_connections=64,
+    # Many servers refuse Amazon's newer checksums. Each blob is checked by its name instead.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+_PARTS = TransferConfig(max_concurrency=4)
+_ABSENT = {"404", "NoSuchKey", "InvalidRange"}
+_PROBE = "probe"
+
+
+class S3Store:
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+        with _outages():
+            self._client: Any = boto3.Session().client(
+                "s3",
+                endpoint_url=bucket.endpoint,
+                region_name=bucket.region,
+                aws_access_key_id=bucket.key_id,
+                aws_secret_access_key=bucket.secret,
+                config=_CONFIG,
+            )
+
+    def _at(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._bucket.name, "Key": self._bucket.prefix + key}
+
+    def put(self, key: str, file: Path) -> None:
+        with _outages():
+            if file.stat().st_size < _PARTS.multipart_threshold:
+                self._client.put_object(Body=file.read_bytes(), **self._at(key))
+            else:
+                self._client.upload_file(str(file), **self._at(key), Config=_PARTS)
+
+    def has(self, key: str) -> bool:
+        try:
+            with _outages(unless_absent=True):
+                self._client.head_object(**self._at(key))
+        except Missing:
+            return False
+        return True
+
+    def read(self, key: str, start: int, end: int) -> Iterator[bytes]:
+        wanted = {"Range": f"bytes={start}-{end - 1}"} if end else {}
+        with _outages(unless_absent=True):
+            reply = self._client.get_object(**self._at(key), **wanted)
+        if reply["ContentLength"] != end - start:
+            reply["Body"].close()
+            raise Missing(key)
+        return _chunks(reply["Body"])
+
+    def local(self, key: str) -> Path | None:
+        return None
+
+    def remove(self, key: str) -> None:
+        with _outages():
+            self._client.delete_object(**self._at(key))
+
+    def check(self) -> None:
+        with _outages():
+            # Some servers would make the bucket for whoever puts a file, and so hide a typo.
+            self._client.list_objects_v2(
+                Bucket=self._bucket.name, Prefix=self._at(_PROBE)["Key"], MaxKeys=1
+            )
+            self._client.put_object(Body=b"modelkiln can write here.\n", **self._at(_PROBE))
+
+    def create(self) -> None:
+        region, name = self._client.meta.region_name, self._bucket.name
+        anywhere = self._bucket.endpoint or region in (None, "us-east-1", "aws-global")
+        where = {} if anywhere else {"CreateBucketConfiguration": {"LocationConstraint": region}}
+        try:
+            with _outages(unless_absent=True):
+                self._client.head_bucket(Bucket=name)
+        except Missing:
+            with _outages():
+                self._client.create_bucket(Bucket=name, **where)
+
+
+@contextmanager
+def _outages(*, unless_absent: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except ClientError as error:
+        fault = error.response.get("Error", {})
+        if unless_absent and fault.get("Code") in _ABSENT:
+            raise Missing from None
+        raise StoreUnavailable(f"{fault.get('Code')}: {fault.get('Message')}") from None
+    except (BotoCoreError, Boto3Error, HTTPError) as error:
+        raise StoreUnavailable(reason(error)) from None
+
+
+def _chunks(body: Any) -> Iterator[bytes]:
+    with closing(body), _outages():
+        yield from body.iter_chunks(CHUNK_BYTES)

@@ -1,0 +1,62 @@
+"""Writes a job's events from a thread of its own, so no conversion waits for the database."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from queue import SimpleQueue
+
+from app import logs
+from app.jobs import history
+from app.leases import Lease
+from app.outages import outlast
+from app.tables import Job
+from modelkiln.contracts.events import Event, StageEnded
+
+_MOST_AT_ONCE = 50
+
+
+@contextmanager
+def recording(lease: Lease[Job], stop: threading.Event) -> Iterator[Callable[[Event], None]]:
+    """All the events are committed when the block ends, or else it raises."""
+    events: SimpleQueue[Event | None] = SimpleQueue()
+
+    def write_all() -> None:
+        while (first := events.get()) is not None:
+            batch: list[Event | None] = [first]
+            while len(batch) < _MOST_AT_ONCE and not events.empty():
+                batch.append(events.get())
+            _write(lease, list(filter(None, batch)), stop)
+            if batch[-1] is None:
+                return
+
+    def record(event: Event) -> None:
+        if writer.done():
+            writer.result()  # raises what stopped it
+        events.put(event)
+        if isinstance(event, StageEnded):
+            logs.job(lease.id, f"{event.stage} {event.status} ({event.seconds:.1f} s)")
+
+    with ThreadPoolExecutor(1) as thread:
+        writer = thread.submit(write_all)
+        try:
+            yield record
+        finally:
+            events.put(None)
+    writer.result()
+
+
+def _write(lease: Lease[Job], batch: list[Event], stop: threading.Event) -> None:
+    before: int | None = None
+
+    def once() -> None:
+        nonlocal before
+        with lease.fenced() as (session, job):
+            if before in (None, job.last_event):  # or a commit went through, and its reply was lost
+                before = job.last_event
+                for event in batch:
+                    history.add_event(session, job, event)
+
+    outlast(once, stop)

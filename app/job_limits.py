@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from pydantic import ByteSize, Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from modelkiln.contracts.parsing import SpecLimits
+from modelkiln.contracts.spec import MAX_ELEMENTS
 from modelkiln.sandbox.limits import (
     DEFAULT_DIAGNOSIS_SECONDS,
     DEFAULT_SECONDS,
@@ -18,10 +22,36 @@ class JobLimits(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix="MODELKILN_", env_ignore_empty=True, frozen=True)
 
+    data_dir: Path = Path("modelkiln-data")
+    """No model may read it."""
     job_seconds: float = Field(DEFAULT_SECONDS, gt=0)
     job_memory: ByteSize = Field(default_factory=lambda: ByteSize(default_memory()), gt=0)
     diagnosis_seconds: float = Field(DEFAULT_DIAGNOSIS_SECONDS, ge=0)
+    job_processes: int = Field(Limits.processes, gt=0)
+    max_file: ByteSize = Field(ByteSize(Limits.file_bytes), gt=0, lt=2**63)
+    max_unpacked: ByteSize = Field(ByteSize(Limits.unpacked_bytes), gt=0)
+    max_members: int = Field(Limits.members, gt=0)
+    max_elements: int = Field(Limits.input_elements, gt=0, le=MAX_ELEMENTS)
+    max_log: ByteSize = Field(ByteSize(Limits.log_characters), gt=0)
+    max_dump: ByteSize = Field(ByteSize(Limits.dump_characters), gt=0)
+    max_spec: ByteSize = Field(ByteSize(SpecLimits.bytes), gt=0)
+    max_spec_depth: int = Field(SpecLimits.depth, ge=4, le=200)
 
     @property
     def limits(self) -> Limits:
-        return Limits(self.job_seconds, int(self.job_memory), self.diagnosis_seconds)
+        return Limits(
+            seconds=self.job_seconds,
+            memory=int(self.job_memory),
+            diagnosis_seconds=self.diagnosis_seconds,
+            processes=self.job_processes,
+            file_bytes=int(self.max_file),
+            unpacked_bytes=int(self.max_unpacked),
+            members=self.max_members,
+            input_elements=self.max_elements,
+            log_characters=int(self.max_log),
+            dump_characters=int(self.max_dump),
+        )
+
+    @property
+    def spec_limits(self) -> SpecLimits:
+        return SpecLimits(int(self.max_spec), self.max_spec_depth)

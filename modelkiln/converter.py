@@ -43,7 +43,7 @@ class Converter:
     ) -> None:
         """`private` folders stay closed to models even inside the Python installation."""
         self._limits, self._gpu_lock = limits or Limits(), gpu_lock and gpu_lock.absolute()
-        self._private = [folder.absolute() for folder in private]
+        self._private = tuple(folder.absolute() for folder in private)
         self._obstacle = confinement.obstacle() if confine else "Confinement was switched off."
         self._landlock = None if self._obstacle else landlock.version()
         self._launcher = Launcher()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from modelkiln.contracts.spec import MAX_ELEMENTS, DType, Input, Spec
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.samples import Samples
+from modelkiln.sandbox.limits import in_force, too_large
 from modelkiln.sources.base import Feed, FreeAxis, KnownInput, Source, spec_mismatch
 from modelkiln.sources.explicit_state import PREFIX as STATE_PREFIX
 from modelkiln.sources.torchscript import TorchScriptSource
@@ -156,6 +158,13 @@ def _validated(fields: dict[str, Any]) -> Input:
         raise spec_mismatch(
             f"The input '{fields['name']}' is of type {fields['dtype']}, which cannot be tested.",
             f"Make the model take one of {', '.join(get_args(DType))}, and convert it inside.",
+        )
+    elements = math.prod(fields.get("max_shape") or fields["shape"])
+    if elements > (most := in_force().input_elements):
+        raise too_large(
+            f"The input '{fields['name']}' can have {elements:,} elements; the limit is {most:,}.",
+            "MAX_ELEMENTS",
+            "Give it a smaller shape or max_shape in the spec.",
         )
     try:
         return Input.model_validate(fields)

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from modelkiln.archive.sizes import check_zip
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
 from modelkiln.contracts.spec import Input
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.sandbox.limits import in_force, too_large
 from modelkiln.sources.base import Array, Feed
 
 _NUMBERED = re.compile(r"(\d+)/(.+)")
@@ -25,8 +27,11 @@ _LAYOUT = (
 class Samples:
     def __init__(self, path: Path) -> None:
         try:
+            check_zip(path, "The samples file")
             with np.load(path, allow_pickle=False) as file:
                 arrays = {key: file[key] for key in file.files}
+        except Refusal:
+            raise
         except Exception as error:
             raise _bad(f"The samples are not an .npz file of arrays: {gist(error)}") from error
         groups: dict[str, dict[str, Array]] = {}
@@ -81,7 +86,7 @@ class Samples:
         for group in self._groups:
             arrays = self._by_name(group, shapes.inputs)
             feed = {item.name: _converted(arrays[item.name], item) for item in shapes.inputs}
-            feeds += _unstacked(feed, shapes.inputs)
+            feeds += _unstacked(feed, shapes.inputs, len(feeds))
         for sample in feeds:
             _check_range(sample, shapes)
         return feeds
@@ -104,12 +109,14 @@ def _converted(array: Array, item: Input) -> Array:
     return converted
 
 
-def _unstacked(feed: dict[str, Array], inputs: Sequence[Input]) -> list[Feed]:
+def _unstacked(feed: dict[str, Array], inputs: Sequence[Input], earlier: int) -> list[Feed]:
     """Arrays that all have one more axis than their inputs are a stack of samples."""
     stacked = all(feed[item.name].ndim == len(item.shape) + 1 for item in inputs)
     if not stacked or len({len(array) for array in feed.values()}) != 1:
         return [feed]
     count = len(next(iter(feed.values())))
+    if earlier + count > (most := in_force().members):
+        raise too_large(f"There are more than {most:,} samples, which is the limit.", "MAX_MEMBERS")
     return [{name: array[index, ...] for name, array in feed.items()} for index in range(count)]
 
 

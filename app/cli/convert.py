@@ -25,9 +25,12 @@ def run(options: Namespace) -> int:
     for file in filter(None, (options.spec, options.samples)):
         check_readable(file)
     spec, out = spec_from(options), options.out
-    limits = settings.load(settings.JobLimits).limits
+    loaded = settings.load(settings.JobLimits)
     _prepare(out, options.model)
-    with progress_for(quiet=options.json) as show, Converter(limits) as converter:
+    with (
+        progress_for(quiet=options.json) as show,
+        Converter(loaded.limits, private=[loaded.data_dir.expanduser()]) as converter,
+    ):
 
         def record(event: Event) -> None:
             _save(event, out)

@@ -14,6 +14,7 @@ from modelkiln.archive.opening import check_could_hold_model
 from modelkiln.contracts.parsing import validate_spec
 from modelkiln.contracts.report import Inspection
 from modelkiln.diagnose.refusal import Refusal
+from modelkiln.sandbox.limits import IN_FORCE
 
 
 def run(options: Namespace) -> int:
@@ -26,9 +27,12 @@ def run(options: Namespace) -> int:
 
 
 def _inspect(model: Path, method: str, limits: Limits) -> Inspection:
+    token = IN_FORCE.set(limits)
     try:
         check_could_hold_model(model)  # a file that is no model need not wait for torch to start
     except Refusal as refusal:
         return Inspection(failure=refusal.at("inspect"))
+    finally:
+        IN_FORCE.reset(token)
     with Converter(limits) as converter:
         return converter.inspect(model, method=method)

@@ -16,17 +16,13 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal
 
+from modelkiln.archive import sizes
 from modelkiln.archive.kind import ZIP_DAMAGE, ZIP_MAGIC, is_first_torch_format
 from modelkiln.archive.wrong import zips
 from modelkiln.archive.wrong.advice import damaged, quoted, with_code
 from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
-
-MOST_BYTES = 32 * 1024**3
-MOST_GROWTH = 100
-ALWAYS_ALLOWED_BYTES = 1024**3
-MOST_MEMBERS = 10_000
 
 Form = Literal["zip", "tar", "gzip", "bzip2", "xz"]
 
@@ -68,10 +64,6 @@ def form_of(suspect: Suspect) -> Form | None:
     return next((form for form, (magic, _) in _STREAMS.items() if re.match(magic, head)), None)
 
 
-def allowance(upload_bytes: int) -> int:
-    return min(MOST_BYTES, max(ALWAYS_ALLOWED_BYTES, MOST_GROWTH * upload_bytes))
-
-
 def unpack(suspect: Suspect, form: Form, folder: Path, most_bytes: int) -> Unpacked:
     return _Unpacking(suspect, form, folder, most_bytes).run()
 
@@ -86,9 +78,7 @@ class _Unpacking:
 
     def run(self) -> Unpacked:
         found = Unpacked({}, [])
-        for count, member in enumerate(self._members(), 1):
-            if count > MOST_MEMBERS:
-                raise self._refusal(f"has more than {MOST_MEMBERS:,} files, which is the limit.")
+        for member in self._members():
             name = _inside(member.name)
             if not name or _is_litter(name):
                 continue
@@ -100,8 +90,8 @@ class _Unpacking:
 
     def _write(self, member: _Member, name: str) -> Path:
         self._check_room(member.size)
-        sizes = [len(part) for part in name.encode().split(b"/")]
-        if max(sizes) > _MOST_PART_BYTES or sum(sizes) + len(sizes) > _MOST_NAME_BYTES:
+        lengths = [len(part) for part in name.encode().split(b"/")]
+        if max(lengths) > _MOST_PART_BYTES or sum(lengths) + len(lengths) > _MOST_NAME_BYTES:
             raise self._refusal(f"has a name that is too long: {quoted(name)}.")
         path = self.folder / name
         try:
@@ -116,9 +106,7 @@ class _Unpacking:
 
     def _check_room(self, size: int) -> None:
         if self.written + size > self.most_bytes:
-            raise self._refusal(
-                f"unpacks to more than {self.most_bytes:,} bytes, the limit for one of its size."
-            )
+            raise sizes.too_many_bytes(self.suspect.subject, self.most_bytes)
 
     # These two are generators so that an error in writing, such as a full disk, is not damage.
     def _chunks(self, member: _Member) -> Iterator[bytes]:
@@ -141,6 +129,7 @@ class _Unpacking:
 
     def _of_zip(self) -> Iterator[_Member]:
         with zipfile.ZipFile(self.suspect.path) as archive:
+            sizes.check_members(self.suspect.subject, len(archive.infolist()))
             for info in archive.infolist():
                 if info.flag_bits & _ENCRYPTED:
                     raise self._refusal("is locked with a password.")
@@ -154,6 +143,8 @@ class _Unpacking:
 
     def _of_tar(self) -> Iterator[_Member]:
         with self.suspect.path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
+            for count, _ in enumerate(archive, 1):
+                sizes.check_members(self.suspect.subject, count)
             for info in archive:
                 read = partial(archive.extractfile, info) if info.isfile() else None
                 yield _Member("" if info.isdir() else info.name, info.size, read)

@@ -6,8 +6,8 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelkiln.archive import containers
-from modelkiln.archive.kind import kind_of
+from modelkiln.archive import containers, sizes
+from modelkiln.archive.kind import ZIP_MAGIC, kind_of
 from modelkiln.archive.wrong import refusal_for
 from modelkiln.archive.wrong.advice import counted, listed, shell_word, unrecognised, with_code
 from modelkiln.archive.wrong.suspect import Suspect
@@ -36,15 +36,14 @@ class ModelFile:
 
 def check_could_hold_model(upload: Path) -> None:
     """The refusals that need nothing unpacked."""
-    if not kind_of(upload) and not containers.form_of(suspect := Suspect(upload)):
+    if not _kind_of(suspect := Suspect(upload)) and not containers.form_of(suspect):
         raise refusal_for(suspect)
 
 
 def open_upload(upload: Path, scratch: Path, *, sidecars: bool) -> ModelFile:
-    if kind := kind_of(upload):
+    if kind := _kind_of(suspect := Suspect(upload)):
         return ModelFile(upload, kind, sidecars)
-    suspect = Suspect(upload)
-    most_bytes = containers.allowance(suspect.size)
+    most_bytes = sizes.allowance(suspect.size)
     for layer in range(MOST_LAYERS):
         if (form := containers.form_of(suspect)) is None:
             raise refusal_for(suspect)
@@ -59,11 +58,19 @@ def open_upload(upload: Path, scratch: Path, *, sidecars: bool) -> ModelFile:
     raise unrecognised(f"The file is an archive in an archive, more than {MOST_LAYERS} deep.")
 
 
+def _kind_of(file: Suspect) -> ModelKind | None:
+    if file.head.startswith(ZIP_MAGIC):
+        sizes.check_declared_members(file.path, file.subject)
+    if (kind := kind_of(file.path)) and file.head.startswith(ZIP_MAGIC):
+        sizes.check_zip(file.path, file.subject)
+    return kind
+
+
 def _only_model(files: list[Suspect]) -> ModelFile | None:
     models = [
         ModelFile(file.path, kind, sidecars=True, member=file.member)
         for file in files
-        if (kind := kind_of(file.path))
+        if (kind := _kind_of(file))
     ]
     if not models:
         return None

@@ -17,6 +17,8 @@ _MOST_NAMES = 100_000
 
 def is_allowed(location: str, folder: Path) -> bool:
     """Inside the folder and not hidden, since a model may well lie in a home directory."""
+    if "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
+        return False
     file = Path(os.path.realpath(folder / location))
     return file.is_relative_to(folder) and not any(
         part.startswith(".") for part in file.relative_to(folder).parts

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -13,6 +14,15 @@ from modelkiln.contracts.decoding import UNDECODED, decoded
 from modelkiln.contracts.spec import Spec
 
 MAX_SPEC_BYTES = 1024 * 1024
+
+
+@dataclass(frozen=True)
+class SpecLimits:
+    bytes: int = MAX_SPEC_BYTES
+    depth: int = 64
+
+
+_USUAL = SpecLimits()
 
 
 class FieldError(BaseModel):
@@ -30,14 +40,14 @@ class SpecError(ValueError):
         self.errors = list(errors)
 
 
-def parse_spec(text: str | bytes) -> Spec:
-    return validate_spec(read_fields(text))
+def parse_spec(text: str | bytes, limits: SpecLimits = _USUAL) -> Spec:
+    return validate_spec(read_fields(text, limits))
 
 
-def read_fields(data: str | bytes) -> dict[str, Any]:
+def read_fields(data: str | bytes, limits: SpecLimits = _USUAL) -> dict[str, Any]:
     """The JSON or YAML object in `data`, before its fields are checked."""
-    if len(data) > MAX_SPEC_BYTES:
-        raise _whole_spec(f"is past the limit of {MAX_SPEC_BYTES:,} bytes")
+    if len(data) > limits.bytes:
+        raise _whole_spec(f"is past the limit of {limits.bytes:,} bytes (MODELKILN_MAX_SPEC)")
     text = decoded(data)
     is_json = json_text.is_meant(text)
     try:
@@ -45,7 +55,7 @@ def read_fields(data: str | bytes) -> dict[str, Any]:
         # Finds 1e999 and lone surrogates, which Python's parser takes and no database does.
         stored = json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
     except RecursionError:
-        raise _whole_spec("is nested too deeply") from None
+        raise _too_deep(limits) from None
     except ValueError as error:
         form = "JSON" if is_json else "YAML or JSON"
         raise _whole_spec(f"cannot be read as {form}: {error}") from None
@@ -54,7 +64,23 @@ def read_fields(data: str | bytes) -> dict[str, Any]:
         raise _whole_spec(f"line {line} is in neither UTF-8 nor UTF-16; save the file as UTF-8")
     if not isinstance(fields, dict):
         raise _whole_spec(_not_an_object(fields))
+    check_depth(fields, limits)
     return fields
+
+
+def check_depth(fields: Mapping[str, Any], limits: SpecLimits = _USUAL) -> None:
+    level: list[Any] = [fields]
+    for _ in range(limits.depth):
+        inner = (v for each in level for v in (each if isinstance(each, list) else each.values()))
+        if not (level := [value for value in inner if isinstance(value, dict | list)]):
+            return
+    raise _too_deep(limits)
+
+
+def _too_deep(limits: SpecLimits) -> SpecError:
+    return _whole_spec(
+        f"is nested too deeply; the limit is {limits.depth} levels (MODELKILN_MAX_SPEC_DEPTH)"
+    )
 
 
 def validate_spec(fields: Mapping[str, Any]) -> Spec:

@@ -38,5 +38,5 @@ class Request(Frozen):
     limits: Limits = Field(default_factory=Limits)
     landlock: int | None = None
     """The version of Landlock with which the child confines itself. With None it does not."""
-    private: list[Path] = []
+    private: tuple[Path, ...] = ()
     """Folders that stay closed even where they lie among what a child may read."""

@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+# -P keeps the current directory off the import path.
+_COMMAND = (sys.executable, "-P", "-m", "modelkiln.sandbox.parent")
 _KEPT = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH", "TMPDIR")
 _KEPT_PREFIXES = ("CUDA_", "NVIDIA_", "OMP_", "MKL_", "OPENBLAS_", "LC_")
 
@@ -46,9 +48,8 @@ class Launcher:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._ready = False
         with theirs:
-            # -P keeps the current directory off the import path.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "modelkiln.sandbox.parent", str(theirs.fileno())],
+                [*_COMMAND, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 env=_scrubbed_environment(),
                 cwd="/",

@@ -10,6 +10,7 @@ from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.sources import file_access
 from modelkiln.sources.base import Source, spec_mismatch
 from modelkiln.sources.exported import ExportedSource
 from modelkiln.sources.onnx_file import OnnxSource
@@ -33,6 +34,8 @@ def open_source(model: ModelFile, scratch: Path, spec: Spec) -> Source:
     except Refusal:
         raise
     except Exception as error:
+        if file_access.was_denied(error):
+            raise file_access.denied(error) from error
         raise Refusal(
             Code.LOAD_FAILED,
             f"The file is of the kind '{kind}', but loading it failed: {gist(error)}",

@@ -14,7 +14,7 @@ from modelkiln.archive import devices
 from modelkiln.contracts.report import Location, ModelInfo, Parameter
 from modelkiln.contracts.spec import Input
 from modelkiln.diagnose import locations, origins
-from modelkiln.sources import settling
+from modelkiln.sources import file_access, settling
 from modelkiln.sources.arguments import leaves
 from modelkiln.sources.base import (
     Feed,
@@ -43,8 +43,9 @@ class ExportedSource(Source):
         """The spec's name for each of the program's input tensors."""
 
     def _load(self) -> list[Any]:
-        with self._path.open("rb") as file:
+        with self._path.open("rb") as file, file_access.tensors_only():
             self.program: Any = torch.export.load(file)
+        self._check_file_access()
         changes = settling.settle_exported(self.program)
         self._module = self.program.module()
         values = {node.name: node.meta.get("val") for node in self.program.graph.nodes}
@@ -55,6 +56,14 @@ class ExportedSource(Source):
         ]
         """Each leaf of the call: a stand-in for a tensor, or the constant that was exported."""
         return changes
+
+    def _check_file_access(self) -> None:
+        for module in self.program.graph_module.modules():  # a branch or a loop is a module
+            for node in module.graph.nodes:
+                schema = getattr(node.target, "_schema", None)
+                if schema and schema.name in file_access.OPERATORS:
+                    place = origins.location_of(origin_of(node.meta))
+                    raise file_access.refusal(schema.name, place)
 
     def reset(self) -> None:
         self._load()

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import onnx_ir as ir
 
 from modelkiln import graphs
+from modelkiln.archive.sidecars import is_allowed
 from modelkiln.archive.wrong import texts
 from modelkiln.archive.wrong.advice import damaged, quoted, shell_word, with_code
 from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
+
+_NOWHERE = Path("/dev/null/upload")
+"""Judges a name without a look at the files beside the model."""
 
 
 def check(model: ir.Model, folder: Path, *, sidecars: bool) -> None:
@@ -21,8 +26,9 @@ def check(model: ir.Model, folder: Path, *, sidecars: bool) -> None:
             location = str(tensor.location)
             needed[location] = max(needed.get(location, 0), (tensor.offset or 0) + tensor.nbytes)
     for location, size in needed.items():
-        file = (folder / location).resolve()
-        if not (sidecars and file.is_relative_to(folder) and file.is_file()):
+        if not is_allowed(location, folder if sidecars else _NOWHERE):
+            raise _elsewhere(location)
+        if not (sidecars and os.path.isfile(file := folder / location)):  # noqa: PTH113
             raise _missing(location, is_only=len(needed) == 1)
         suspect = Suspect(file, location, role="external data")
         # A pointer or a page may well be longer than a few small weights.
@@ -30,6 +36,15 @@ def check(model: ir.Model, folder: Path, *, sidecars: bool) -> None:
             raise stand_in
         if suspect.size < size:
             raise damaged(suspect, f"is cut short: it has {suspect.size:,} bytes of {size:,}.")
+
+
+def _elsewhere(location: str) -> Refusal:
+    return Refusal(
+        Code.FILE_ACCESS,
+        f"The model names {quoted(location)} for its weights, which is hidden or leads out of "
+        "the model's folder.",
+        "Keep external data beside the model or below it, as a plain file with a relative name.",
+    )
 
 
 def _missing(location: str, *, is_only: bool) -> Refusal:

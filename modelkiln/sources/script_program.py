@@ -106,6 +106,9 @@ class ScriptProgram:
     def function(self, name: str) -> Graph | None:
         return self._functions[name].graph if name in self._functions else None
 
+    def graphs(self) -> list[Graph]:
+        return [function.graph for function in self._functions.values()]
+
     @cached_property
     def sites(self) -> list[Site]:
         """Every node that the entry method can reach, once for each way of reaching it."""

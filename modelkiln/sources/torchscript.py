@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from modelkiln.archive import devices, mobile, support
-from modelkiln.archive.torchscript import TracedTensor, code_of, traced_arguments
+from modelkiln.archive.torchscript import TracedTensor, code_files, code_of, traced_arguments
 from modelkiln.contracts.report import Finding, Location, ModelInfo, Parameter
 from modelkiln.contracts.spec import Input
 from modelkiln.diagnose import locations
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution
-from modelkiln.sources import arguments, branches, explicit_state, settling, traps
+from modelkiln.sources import arguments, branches, explicit_state, file_access, settling, traps
 from modelkiln.sources.arguments import Slot
 from modelkiln.sources.base import Feed, KnownInput, Results, Source
 from modelkiln.sources.explicit_state import StatePart
@@ -33,6 +33,7 @@ class TorchScriptSource(Source):
     def __init__(self, path: Path, scratch: Path, method: str = "forward") -> None:
         super().__init__()
         support.check(path)
+        file_access.check_loading(code_files(path))
         loadable = mobile.mended(path, scratch / "mended.pt")
         if loadable != path:
             self.findings.append(settling.MENDED)
@@ -54,6 +55,7 @@ class TorchScriptSource(Source):
         if self._path != loadable or devices.stores_tensors_off_cpu(path):
             self.findings.append(settling.MOVED_TO_CPU)
         self.findings += settling.settle_script(self.program)
+        file_access.check_script(self.program)
         self.parameters = self.program.entry.schema.arguments[1:]
         self.arguments: list[Any] = []
         """The bound call, with a Slot wherever an input goes."""

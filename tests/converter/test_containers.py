@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from app.cli import inspect, main
-from modelkiln.archive import containers
+from modelkiln.archive import sizes
 from modelkiln.archive.opening import open_upload
 from modelkiln.diagnose.refusal import Refusal
 from tests import making
@@ -137,7 +137,7 @@ def test_external_data_comes_only_from_the_container(convert, upload, tmp_path, 
     graph, data = split_onnx(location)
     outside.write_bytes(data)
     result = convert(upload(tarred({"m.onnx": graph, "w": str(outside)})), sidecars=False)
-    assert result.code == "external-data-missing"
+    assert result.code == ("external-data-missing" if way == "link" else "file-access")
 
 
 @pytest.mark.parametrize("pack", [zipped, tarred])
@@ -190,7 +190,6 @@ def test_a_saved_models_fingerprint_is_not_taken_for_onnx(refused):
         (tarred({"a" * 300: b"1"}), "unrecognised-file", "too long"),
         (zipped({"a": b"1"}).replace(b"\x14\0\0\0\x08", b"\x14\0\1\0\x08"), "unrecognised-file",
          "password"),
-        (zipped({f"{n}/": b"" for n in range(10_001)}), "unrecognised-file", "10,000 files"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value,
 )  # fmt: skip
@@ -217,14 +216,14 @@ def test_a_damaged_container_gives_no_model(refused, model, damage):
 
 @pytest.mark.parametrize("pack", [gzip.compress, lambda data: zipped({"a": data})])
 def test_unpacking_stops_at_the_limit(monkeypatch, refused, tmp_path, pack):
-    monkeypatch.setattr(containers, "ALWAYS_ALLOWED_BYTES", 2_000_000)
+    monkeypatch.setattr(sizes, "ALWAYS_ALLOWED_BYTES", 2_000_000)
     assert "more than 2,000,000 bytes" in refused(pack(bytes(10_000_000))).cause
     assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 2_100_000
 
 
 def test_the_limit_follows_the_uploads_size():
-    sizes = [containers.allowance(size) for size in (1, 2**26, 2**33)]
-    assert sizes == [2**30, 100 * 2**26, 2**35]
+    allowed = [sizes.allowance(size) for size in (1, 2**26, 2**33)]
+    assert allowed == [2**30, 100 * 2**26, 2**35]
 
 
 def test_layers_end(refused, model):

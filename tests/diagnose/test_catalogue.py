@@ -17,7 +17,7 @@ from app.forms import Received
 from app.jobs import attempts, service
 from app.settings import Settings
 from app.tables import now
-from modelkiln import Report, Spec, pipeline
+from modelkiln import Converter, Report, Spec, pipeline
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose import catalogue
 from modelkiln.diagnose.codes import Caution, Code
@@ -101,10 +101,16 @@ def with_the_scratch_folder_removed(converter, folder, spec):
     return plainly(converter, folder, spec, on_event=remove)
 
 
+def unconfined(_converter, folder, spec):
+    with Converter(confine=False) as converter:
+        return plainly(converter, folder, spec)
+
+
 # What no model can provoke alone. Each of these pages names its circumstance.
 CIRCUMSTANCES = {
     ("tensorrt-missing", FAILING): without_tensorrt,
     ("tensorrt-missing", FIXED): without_tensorrt,
+    ("not-confined", FAILING): unconfined,
     ("worker-lost", FAILING): with_silent_workers,
     ("unclassified", FAILING): with_the_scratch_folder_removed,
 }

@@ -1,0 +1,142 @@
+"""Refuses a model that reads or writes files, before any of it runs.
+
+Confinement is what keeps files safe. This gives the failure its code and the user's line.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pickle import UnpicklingError
+from types import SimpleNamespace
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+from torch._export.serde.serialize import _reconstruct_fake_tensor
+from torch.export.pt2_archive import _package
+
+from modelkiln.archive.torchscript import STRING_LITERAL
+from modelkiln.contracts.report import Location
+from modelkiln.diagnose import locations
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.sources import explicit_state
+from modelkiln.sources.script_program import ScriptProgram, Site, nodes_in
+
+OPERATORS = {
+    "aten::from_file": "reads",
+    "aten::save": "writes",
+    "image::read_file": "reads",
+    "image::write_file": "writes",
+    "debugprims::load_tensor": "reads",
+}
+_IN_CODE = {re.sub(r"ops.aten", "torch", f"ops.{op}").replace("::", "."): op for op in OPERATORS}
+_CALL = re.compile(rf"\b({'|'.join(map(re.escape, _IN_CODE))})\(")
+_DENIED = re.compile(r"Permission denied|File \S+ cannot be opened")
+
+
+def refusal(operator: str, location: Location | None) -> Refusal:
+    reads = OPERATORS[operator] == "reads"
+    return Refusal(
+        Code.FILE_ACCESS,
+        f"The model {OPERATORS[operator]} a file ({operator}), which a converted model cannot do.",
+        "Load the data in __init__ and keep it with register_buffer, or make it an input."
+        if reads
+        else "Return the value from the model, and save it in the caller.",
+        op=operator,
+        location=location,
+    )
+
+
+def was_denied(error: Exception) -> bool:
+    """Whether confinement stopped what no check here had seen."""
+    return bool(_DENIED.search(gist(error)))
+
+
+def denied(error: Exception) -> Refusal:
+    return Refusal(
+        Code.FILE_ACCESS,
+        f"Loading the model tried to open a file outside the job: {gist(error)}",
+        "Keep all that the model needs in its own weights and buffers.",
+        location=locations.locate(locations.frames(str(error))),
+    )
+
+
+def check_loading(files: Mapping[str, str]) -> None:
+    """Loading runs each __setstate__, and whatever that calls."""
+    code = {name: re.sub(STRING_LITERAL, '""', text) for name, text in files.items()}
+    if not any("def __setstate__" in text for text in code.values()):
+        return
+    for name, text in code.items():
+        if call := _CALL.search(text):
+            line = text.count("\n", 0, call.start())
+            source = files[name].split("\n")[line].strip()[:500]
+            place = Location(file=name, line=line + 1, source=source, archived=True)
+            raise refusal(_IN_CODE[call[1]], place)
+
+
+def check_script(program: ScriptProgram) -> None:
+    for site in program.sites:
+        if site.node.kind() in OPERATORS and not _is_switched_off(site, program):
+            raise refusal(site.node.kind(), site.location())
+    if _has_hidden_calls(program):
+        for node in (node for graph in program.graphs() for node in nodes_in(graph)):
+            if node.kind() in OPERATORS:
+                raise refusal(node.kind(), locations.locate(locations.frames(node.sourceRange())))
+
+
+def _is_switched_off(site: Site | None, program: ScriptProgram) -> bool:
+    """As under `if self.debug:`, where that is saved as False and nothing sets it."""
+    if site is None:
+        return False
+    written = explicit_state.written_attributes(program)
+    node = site.node
+    while (branch := node.owningBlock().owningNode()) and branch.kind() != "prim::Return":
+        if branch.kind() == "prim::If":
+            test = branch.inputsAt(0).node()
+            names = {s.attribute for s in program.sites if s.node == test}
+            if test.kind() == "prim::GetAttr" and None not in names and not names & written:
+                taken = {bool(explicit_state.read(program.module._c, str(n))) for n in names}
+                is_first = node in list(next(branch.blocks()).nodes())
+                if taken == {not is_first}:
+                    return True
+        node = branch
+    return _is_switched_off(site.caller, program)
+
+
+def _has_hidden_calls(program: ScriptProgram) -> bool:
+    """Hooks, forks and calls through an interface, which `sites` does not follow."""
+    module = program.module._c
+    return bool(module._get_forward_hooks() or module._get_forward_pre_hooks()) or any(
+        site.node.kind() in ("prim::fork", "prim::awaitable")
+        or (site.node.kind() == "prim::CallMethod" and not program.callee(site.node))
+        for site in program.sites
+    )
+
+
+@contextmanager
+def tensors_only() -> Iterator[None]:
+    """torch.export.load would unpickle any object in the file, and load its compiled libraries."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise UnpicklingError("a constant is a pickled Python object")
+
+    with (
+        mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"),
+        mock.patch.object(_package, "pickle", SimpleNamespace(loads=refuse)),
+        mock.patch.object(_package, "_load_aoti"),
+        torch.serialization.safe_globals([_reconstruct_fake_tensor]),
+    ):
+        try:
+            yield
+        except UnpicklingError as error:
+            named = re.search(r"GLOBAL ([\w.]{1,200})", str(error))
+            raise Refusal(
+                Code.FILE_ACCESS,
+                f"The file holds a pickled Python object{f' ({named[1]})' if named else ''}. "
+                "Loading one can run any code, so only plain tensors are loaded.",
+                "Export the model with plain tensors as its weights, constants and example inputs.",
+            ) from None

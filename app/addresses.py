@@ -10,7 +10,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-_ESCAPE = "write @, /, ? and # in a password as %40, %2F, %3F and %23"
+_ESCAPE = "percent-encode the signs in a password, such as @ / ? # as %40 %2F %3F %23"
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{1,61}[a-z0-9]")
 
 
@@ -36,6 +36,8 @@ def database(text: str) -> URL:
         raise _malformed(form) from None
     if "@" in (url.host or ""):
         raise _malformed(form)
+    if not str(url.query.get("port", 0)).isdecimal():
+        raise ValueError(f"must look like {form}")
     return url
 
 
@@ -62,6 +64,8 @@ def storage(text: str) -> Bucket | Path:
         raise _malformed(form)
     if bool(parts.username) != bool(parts.password):
         raise ValueError("needs both parts of a key, or neither: s3://KEY_ID:SECRET@BUCKET")
+    if not re.fullmatch(r"[!-~]*", unquote(parts.username or "")):
+        raise ValueError("has a key id that is not plain ASCII")
     prefix = unquote(parts.path).strip("/")
     return Bucket(
         name=str(parts.hostname),
@@ -88,8 +92,7 @@ def _split(text: str, form: str, *schemes: str) -> SplitResult:
     except ValueError:
         raise _malformed(form) from None
     # A password with such a character in it ends early, and its rest would be shown as the path.
-    in_option_name = any("@" in name for name, _ in parse_qsl(parts.query, True))
-    if "@" in parts.path or parts.fragment or in_option_name or re.search(r"\s", text):
+    if "@" in parts.path + parts.query or parts.fragment or re.search(r"\s|%00", text):
         raise _malformed(form)
     return parts
 

@@ -10,11 +10,12 @@ from datetime import timedelta
 from typing import Self
 
 from pydantic import SecretStr
-from sqlalchemy import URL
+from sqlalchemy import URL, select
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Session
 
 from app import addresses
-from app.blobs import Blobs
+from app.blobs import Blobs, key_of
 from app.broker import Doorbell
 from app.database import Database, upsert
 from app.outages import StoreUnavailable, reason
@@ -23,7 +24,7 @@ from app.outgoing.policy import Policy
 from app.scratch import Scratch
 from app.settings import Settings, SettingsError
 from app.stores import Store, open_store
-from app.tables import Fact, new_id
+from app.tables import Fact, Upload, new_id
 
 log = logging.getLogger(__name__)
 
@@ -85,13 +86,26 @@ class Backend:
         with blaming("database", self.settings), self.database.writing() as session:
             upsert(session, Fact, name="url", value=self.settings.public_url or url)
             mark = session.get(Fact, "store")  # the row above is its lock
+            is_first = mark is None
             if mark is None:
                 session.add(mark := Fact(name="store", value=f"mark-{new_id()}"))
             with blaming("storage", self.settings):
                 if not self.blobs.store.has(mark.value):
+                    if not is_first:
+                        self._refuse_another_store(session, mark.value)
                     (file := self.scratch.path / "mark").write_text("modelkiln\n")
                     self.blobs.store.put(mark.value, file)
                     file.unlink()
+
+    def _refuse_another_store(self, session: Session, mark: str) -> None:
+        """One that the files were copied to, without the mark, is the same store."""
+        newest = select(Upload.sha256).where(Upload.sha256.is_not(None)).order_by(Upload.id.desc())
+        some = session.scalars(newest.limit(5)).all()
+        if some and not any(self.blobs.store.has(key_of(str(sha256))) for sha256 in some):
+            raise StoreUnavailable(
+                "it does not have this database's files. If they are lost for good, "
+                f"put an empty file named {mark} in it."
+            )
 
     def shares_the_store(self) -> bool | None:
         """Whether this process sees the API's files. None if no API has started yet."""

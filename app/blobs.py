@@ -11,11 +11,14 @@ import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 from sqlalchemy import delete, exists, select
 
@@ -26,7 +29,10 @@ from app.tables import ArtifactFile, Blob, BlobHold, Job, Upload, new_id, now
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
+
 HELD_FOR = timedelta(days=1)
+_REMOVAL_SECONDS = 600
 _USERS = (Upload.sha256, Job.samples, ArtifactFile.sha256, BlobHold.sha256)
 _UNUSED = [~exists().where(column == Blob.sha256) for column in _USERS]
 
@@ -90,9 +96,13 @@ class Blobs:
             for sha256, file in distinct.items():
                 self.store.put(key_of(sha256), file.path)
             yield
+        except OUTAGES:
+            distinct.clear()  # a second wait for that server would only delay the answer
+            raise
         finally:
-            if distinct:
+            if files:
                 self.release(holder)
+            if distinct:
                 self.remove_unused(distinct)
 
     def release(self, holder: str) -> None:
@@ -106,19 +116,50 @@ class Blobs:
             return blob.size
 
     def fetch(self, sha256: str, folder: Path) -> Path:
-        """The blob as a file to read. If it is not on this machine, a checked copy in `folder`."""
-        if (path := self.store.local(key_of(sha256))) and path.is_file():
+        """The blob as a checked file to read. If it is not on this machine, a copy in `folder`."""
+        return self._twice(lambda: self._fetch(sha256, folder))
+
+    def _fetch(self, sha256: str, folder: Path) -> Path:
+        chunks = self._checked(sha256, size := self.size(sha256))
+        if path := self.store.local(key_of(sha256)):
+            deque(chunks, maxlen=0)
+            if path.stat().st_size != size:
+                raise Missing(sha256)
             return path
         staging = Staging(folder)
         try:
-            for chunk in self.store.read(key_of(sha256), 0, self.size(sha256)):
+            for chunk in chunks:
                 staging.write(chunk)
-            if (staged := staging.finish()).sha256 != sha256:
-                raise Missing(sha256)
+            return staging.finish().path
         except BaseException:
             staging.discard()
             raise
-        return staged.path
+
+    def read(self, sha256: str, size: int, part: tuple[int, int] | None) -> Iterator[bytes]:
+        """A whole blob that has been changed raises Missing in place of its last piece."""
+
+        def start() -> Iterator[bytes]:
+            chunks = self.store.read(key_of(sha256), *part) if part else self._checked(sha256, size)
+            return chain([next(chunks, b"")], chunks)
+
+        return self._twice(start)
+
+    def _checked(self, sha256: str, size: int) -> Iterator[bytes]:
+        digest, left = hashlib.sha256(), size
+        for chunk in self.store.read(key_of(sha256), 0, size):
+            digest.update(chunk)
+            if not (left := left - len(chunk)) and digest.hexdigest() != sha256:
+                break
+            yield chunk
+        if digest.hexdigest() != sha256:
+            raise Missing(sha256)
+
+    def _twice(self, read: Callable[[], _T]) -> _T:
+        """A store that is starting, or is not mounted, also says that it has no such file."""
+        with suppress(Missing):
+            return read()
+        self.store.check()
+        return read()
 
     def remove_unused(self, candidates: Iterable[str | None] | None = None) -> None:
         """With no candidates, any that is unused. What an outage leaves, a later call removes."""
@@ -136,7 +177,10 @@ class Blobs:
     def _remove_if_unused(self, sha256: str) -> None:
         with self._database.writing() as session:
             # A statement of its own, so that the next sees all that was committed before the lock.
-            session.get(Blob, sha256, with_for_update=True)
+            if session.get(Blob, sha256, with_for_update=True) is None:
+                return
+            # A removal that outlived its lock could take the file of a new upload.
+            self._database.allow_pause(session, _REMOVAL_SECONDS)
             removal = delete(Blob).where(Blob.sha256 == sha256, *_UNUSED)
             if session.scalar(removal.returning(Blob.sha256)):
                 self.store.remove(key_of(sha256))

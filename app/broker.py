@@ -77,6 +77,7 @@ def _on_redis(url: str) -> dict[str, Any]:
         "socket_keepalive": True,
         "socket_keepalive_options": {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2},
     }
+    url = url.replace(";", "%3B")  # Kombu would take it for the end of one URL
     # Kombu's default is to take any certificate.
     checked = url.startswith("rediss:") and "ssl_cert_reqs" not in url
     url += f"{'&' if '?' in url else '?'}ssl_cert_reqs=required" if checked else ""
@@ -96,7 +97,7 @@ class Doorbell:
     def __init__(self, place: Path | str) -> None:
         self.place = place
         self._app: Any = celery_app(place)  # the stubs do not take a Queue
-        self._silent_until = 0.0
+        self._silent_until = 0.0  # not 0 while the last message was not sent
 
     def ring(self, work: Work) -> None:
         """Call it after the commit. A message that is not sent is the sweeper's to send."""
@@ -107,9 +108,11 @@ class Doorbell:
             task, queue = CONVERT_TASK, job_queue(work.pool)
         try:
             self._app.send_task(task, [work.id], queue=_queue(queue), retry=False)
+            self._silent_until = 0.0
         except Exception as error:
+            if not self._silent_until:
+                log.warning("The broker takes no messages, so work waits: %s", reason(error))
             self._silent_until = time.monotonic() + _REDIS_SECONDS
-            log.warning("%s is not in the queue yet: %s", work.id, reason(error))
 
     def fault(self) -> str | None:
         """Why a message could not be sent now."""
@@ -117,7 +120,8 @@ class Doorbell:
             return None if os.access(self.place, os.W_OK) else "Its folder cannot be written."
         try:
             with self._app.connection_for_write() as connection:
-                connection.ensure_connection(max_retries=0).default_channel.client.ping()
+                client = connection.ensure_connection(max_retries=0).default_channel.client
+                client.set("probe", "", px=1000)  # a full or read-only Redis still answers a ping
         except Exception as error:
             return reason(error)
         return None

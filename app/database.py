@@ -23,19 +23,10 @@ from sqlalchemy.orm import Session
 
 from app import clock
 from app.settings import SettingsError
-from app.tables import Table
+from app.tables import Fact, Table
 
 _BUSY_SECONDS = 60
-_KEPT_CONNECTIONS, _MORE_CONNECTIONS = 4, 12
 _MIGRATION_LOCK = int.from_bytes(b"mdlkiln")
-# A server that has vanished must be noticed in seconds, and not by TCP's own quarter of an hour.
-_IMPATIENCE = {
-    "connect_timeout": "5",
-    "keepalives_idle": "5",
-    "keepalives_interval": "2",
-    "tcp_user_timeout": "10000",
-    "application_name": "modelkiln",
-}
 
 
 class Database:
@@ -46,7 +37,9 @@ class Database:
             self.engine = self._reader = _sqlite(url)
             self._writer = self.engine.execution_options(writes=True)
         else:
-            self.engine = self._writer = _postgresql(url, lease_seconds)
+            from app.postgresql import open_engine  # the embedded set needs no driver
+
+            self.engine = self._writer = open_engine(url, lease_seconds)
             self._reader = self.engine.execution_options(isolation_level="REPEATABLE READ")
 
     @contextmanager
@@ -59,6 +52,17 @@ class Database:
         session = Session(self._writer, expire_on_commit=False, info={"writes": True})
         with session, session.begin():
             yield session
+
+    def check(self) -> None:
+        """Raises unless a row can be written now."""
+        with self.writing() as session:
+            upsert(session, Fact, name="probed at", value=clock.now().isoformat())
+
+    def allow_pause(self, session: Session, seconds: int) -> None:
+        """Lets this transaction keep its locks past a lease, while it waits for another server."""
+        if not self.is_embedded:
+            limit = func.set_config("idle_in_transaction_session_timeout", f"{seconds}s", True)
+            session.execute(select(limit))
 
     def set_clock(self) -> None:
         if not self.is_embedded:
@@ -77,6 +81,7 @@ class Database:
             connection = held.enter_context(self._writer.begin())
             if not self.is_embedded:
                 connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+                connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
                 connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             command.upgrade(alembic_config(connection), "head")
 
@@ -94,8 +99,10 @@ def upsert(session: Session, table: type[Table], **values: object) -> None:
     """Adds the row or changes it, and holds its lock either way."""
     dialect = sqlite if session.get_bind().dialect.name == "sqlite" else postgresql
     keys = [column.name for column in table.__table__.primary_key]
+    # To set a key, even to itself, locks out the rows that refer to it, and invites deadlocks.
+    changes = {name: value for name, value in values.items() if name not in keys} or values
     insertion = dialect.insert(table).values(values)
-    session.execute(insertion.on_conflict_do_update(index_elements=keys, set_=values))
+    session.execute(insertion.on_conflict_do_update(index_elements=keys, set_=changes))
 
 
 def alembic_config(connection: Connection) -> Config:
@@ -106,27 +113,6 @@ def alembic_config(connection: Connection) -> Config:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(folder).replace("%", "%%"))
     return config
-
-
-def _postgresql(url: URL, lease_seconds: float) -> Engine:
-    engine = create_engine(
-        url.set(query={**_IMPATIENCE, **url.query}),
-        isolation_level="READ COMMITTED",
-        pool_size=_KEPT_CONNECTIONS,
-        max_overflow=_MORE_CONNECTIONS,
-        pool_timeout=10,
-        pool_pre_ping=True,
-        hide_parameters=True,  # errors are logged, and rows hold secrets
-    )
-
-    @event.listens_for(engine, "connect")
-    def limit_pauses(connection: Any, _record: Any) -> None:
-        """A process that is paused inside a transaction loses its locks with its lease."""
-        milliseconds = int(max(lease_seconds, 5) * 1000)
-        connection.execute(f"SET idle_in_transaction_session_timeout = {milliseconds}")
-        connection.commit()
-
-    return engine
 
 
 def _sqlite(url: URL) -> Engine:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -13,10 +12,8 @@ from pydantic import BaseModel, Field
 
 from app import metrics, problems
 from app.backend import Backend
-from app.database import upsert
 from app.dependencies import TheBackend
 from app.outages import OUTAGES
-from app.tables import Fact, now
 
 router = APIRouter(tags=["health"])
 
@@ -44,17 +41,13 @@ class Prober:
         with self._turn:
             if time.monotonic() > self._stale_at:
                 self._found = {
-                    "database": _works(self._write),
+                    "database": _works(backend.database.check),
                     "store": _works(backend.blobs.store.check),
-                    "disk": os.access(backend.scratch.path, os.W_OK),
+                    "disk": backend.scratch.has_room(),
                     "broker": backend.doorbell.fault() is None,
                 }
                 self._stale_at = time.monotonic() + _FRESH_SECONDS
             return self._found
-
-    def _write(self) -> None:
-        with self._backend.database.writing() as session:
-            upsert(session, Fact, name="probed at", value=now().isoformat())
 
 
 def _works(check: Callable[[], None]) -> bool:

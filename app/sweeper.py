@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
-from sqlalchemy import ColumnElement, or_, select
+from sqlalchemy import ColumnElement, exists, or_, select
 from sqlalchemy.orm import Session
 
 from app import errands, logs
@@ -27,6 +27,7 @@ MAX_LOSSES = 3
 _SWEEP_SECONDS = 1
 _SEND_AGAIN_AFTER = timedelta(seconds=5)
 _MOST_SENT_AT_ONCE = 32
+_ERRANDS = (Callback, Delivery, Download)
 _WORKER_LOST = Refusal(
     Code.WORKER_LOST,
     f"The worker died or stopped answering {MAX_LOSSES} times while it had this model.",
@@ -35,9 +36,6 @@ _WORKER_LOST = Refusal(
 
 
 def recover_lost_workers(backend: Backend) -> None:
-    with backend.database.reading() as session:  # most sweeps find nothing, and take no lock
-        if not any(session.scalar(select(t.id).where(_expired(t)).limit(1)) for t in (Job, Upload)):
-            return
     with backend.database.writing() as session:
         jobs, uploads = _lost(session, Job), _lost(session, Upload)
         for row in (*jobs, *uploads):
@@ -78,25 +76,39 @@ def send_again(backend: Backend, table: type[Row], *conditions: ColumnElement[bo
 
 def sweep_until(stop: threading.Event, backend: Backend, *more: Callable[[], None]) -> None:
     """After an outage of the database every lease has run out, so workers get time to renew."""
-    grace, answering_since, down = backend.lease.total_seconds() / 2, time.monotonic(), False
+    grace = backend.lease.total_seconds() / 2
+    answering_since = last_sweep = time.monotonic()
+    down = suspected = False
     while not stop.is_set():
-        started = time.monotonic()
         try:
             backend.database.set_clock()
-            if down or time.monotonic() - started > grace:  # it was away, or it hung
-                answering_since, down = time.monotonic(), False
-                log.info("The database is back.")
-            if time.monotonic() - answering_since > grace:
+            expired = _any_expired(backend)
+            if down or expired:
+                backend.database.check()  # one that is full still answers, but renews no lease
+            if down or time.monotonic() - last_sweep > _SWEEP_SECONDS + grace:  # or it hung
+                answering_since = time.monotonic()
+            last_sweep = time.monotonic()
+            if expired and suspected and last_sweep - answering_since > grace:
                 recover_lost_workers(backend)
-                for table in (Callback, Delivery, Download):
+                for table in _ERRANDS:
                     errands.recover(backend, table)
+            suspected = expired
             backend.scratch.remove_abandoned()
             for step in more:
                 step()
+            if down:
+                log.info("The database is back.")
+            down = False
         except OF_THE_DATABASE as error:
             if not down:
-                log.warning("The database is down: %s", reason(error))
+                log.warning("The database is down or full: %s", reason(error))
             down = True
         except Exception:
             log.exception("The sweep failed; it will run again.")
         stop.wait(_SWEEP_SECONDS)
+
+
+def _any_expired(backend: Backend) -> bool:
+    found = [exists().where(_expired(table)) for table in (Job, Upload, *_ERRANDS)]
+    with backend.database.reading() as session:  # most sweeps find nothing, and take no lock
+        return bool(session.scalar(select(or_(*found))))

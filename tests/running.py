@@ -45,13 +45,16 @@ def is_gone(process):
 
 
 class Worker:
-    """`modelkiln worker`, with the service's settings."""
+    """`modelkiln worker`, with the service's settings. See tests/stand_in.py for `stand_in`."""
 
-    def __init__(self, service, *flags, data=None, **settings):
+    def __init__(self, service, *flags, data=None, stand_in=None, **settings):
         folder = Path(tempfile.mkdtemp(prefix="worker-", dir=service.data.parent))
         self.log = folder / "worker.log"
         self.data = data or (folder / "data" if service.is_production else service.data)
-        command = [MODELKILN, "worker", "--data-dir", self.data, "--json", *flags]
+        program = [MODELKILN, "worker"]
+        if stand_in is not None:
+            program = [sys.executable, "-P", ROOT / "tests/stand_in.py", json.dumps(stand_in)]
+        command = [*program, "--data-dir", self.data, "--json", *flags]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 command, env=environment(**service.settings | settings), stderr=log
@@ -64,6 +67,17 @@ class Worker:
 
         eventually(is_ready)
         return self
+
+    def said(self):
+        """Its log so far, as records."""
+        lines = self.log.read_text().split("\n")[:-1]
+        return [json.loads(line) for line in lines if line.startswith("{")]
+
+    def times_said(self, words):
+        return sum(words in record["message"] for record in self.said())
+
+    def model_processes(self):
+        return [c for warm in psutil.Process(self.process.pid).children() for c in warm.children()]
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)

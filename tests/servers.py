@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import boto3
@@ -47,6 +47,12 @@ def free_port():
             return port
 
 
+def _signal(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 class Server:
     stop_signal, user = signal.SIGTERM, None
 
@@ -81,14 +87,31 @@ class Server:
         eventually(is_up)
         return self
 
+    @contextmanager
+    def stopped(self, how=None):
+        self.stop(how)
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextmanager
+    def frozen(self):
+        """Its ports stay open, and nothing answers."""
+        (parent := psutil.Process(self.process.pid)).suspend()
+        processes = [parent, *parent.children()]
+        try:
+            _signal(processes, signal.SIGSTOP)
+            yield
+        finally:
+            _signal(processes, signal.SIGCONT)
+
     def stop(self, how=None):
         if self.process and self.process.poll() is None:
             children = psutil.Process(self.process.pid).children()
             self.process.send_signal(how or self.stop_signal)
             self.process.wait(120)
-            for child in children:
-                with suppress(psutil.NoSuchProcess):
-                    child.kill()
+            _signal(children, signal.SIGKILL)
 
 
 class Postgres(Server):
@@ -109,14 +132,20 @@ class Postgres(Server):
     def url(self, database="postgres"):
         return f"postgresql://kiln:{PASSWORD}@127.0.0.1:{self.port}/{database}"
 
-    def run(self, statement):
-        with psycopg.connect(self.url(), autocommit=True) as connection:
+    def run(self, statement, url=None):
+        with psycopg.connect(url or self.url(), autocommit=True) as connection:
             cursor = connection.execute(statement)
             return cursor.fetchall() if cursor.description else None
 
     def answers(self):
         with suppress(psycopg.OperationalError):
             return self.run("SELECT 1")
+
+    def connections(self, url):
+        """How many our processes hold to the database of this URL."""
+        name = url.rpartition("/")[2]
+        ours = f"datname = '{name}' AND application_name = 'modelkiln'"
+        return self.run(f"SELECT count(*) FROM pg_stat_activity WHERE {ours}")[0][0]
 
     def fresh(self):
         self.run(f"CREATE DATABASE {(name := f'kiln_{secrets.token_hex(4)}')}")
@@ -146,6 +175,7 @@ class Seaweed(Server):
         self.environment = {"AWS_ACCESS_KEY_ID": "kiln", "AWS_SECRET_ACCESS_KEY": PASSWORD}
         own = ("master.port", "volume.port", "filer.port")
         ports = [f"-{name}={free_port()}" for name in (*own, *(f"{n}.grpc" for n in own))]
+        self._master = ".".join(ports[i].partition("=")[2] for i in (0, 3))
         self.command = [
             *(program("weed"), "server", "-s3", f"-dir={self.folder}", *ports),
             *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
@@ -165,6 +195,12 @@ class Seaweed(Server):
             if not self.client.list_buckets()["Buckets"]:
                 self.client.create_bucket(Bucket=BUCKET)
             return self.client.put_object(Bucket=BUCKET, Key="up", Body=bytes(100_000))
+
+    def shell(self, line):
+        """One command of SeaweedFS's own shell."""
+        command = [program("weed"), "shell", f"-master=127.0.0.1:{self._master}"]
+        options = {"cwd": self.folder, "text": True, "capture_output": True, "timeout": 120}
+        subprocess.run(command, input=line, check=True, **options)
 
     def fresh(self):
         return f"s3://kiln:{PASSWORD}@{BUCKET}/{secrets.token_hex(4)}?endpoint={self.endpoint}"

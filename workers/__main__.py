@@ -16,7 +16,7 @@ from app.broker import CONVERT_TASK, INSPECT_QUEUE, INSPECT_TASK, job_queue
 from app.callbacks import sending
 from app.hooks import downloading, planning
 from app.jobs.attempts import HAS_ITS_MODEL
-from app.outages import outlast
+from app.outages import OUTAGES, outlast, reason
 from app.settings import Settings, SettingsError
 from app.tables import DEFAULT_POOL, Callback, Delivery, Download, Job, Upload
 from modelkiln import Converter
@@ -48,14 +48,17 @@ def main() -> int:
         die_with(options.parent, signal.SIGTERM)
     try:
         loaded = settings.load(Settings, data_dir=options.data_dir, concurrency=options.concurrency)
-        gpu_lock = loaded.data_dir / "gpu.lock"
-        with Converter(loaded.limits, gpu_lock) as converter, Backend(loaded) as backend:
+        with Backend(loaded) as backend:
             backend.check_for_serving()
-            presence = Presence(backend, options.pool, _machine(converter, loaded))
-            if _wait_for_the_api(backend, stop):
-                _work(Tasks(backend, converter, presence, stop))
-    except (SettingsError, WarmParentError) as error:
-        log.error("The worker cannot start: %s", error)
+            _knows_the_api(backend, stop)  # a wrong setting is told before the slow start
+            gpu_lock = loaded.data_dir / "gpu.lock"
+            with Converter(loaded.limits, gpu_lock, private=[loaded.data_dir]) as converter:
+                presence = Presence(backend, options.pool, _machine(converter, loaded))
+                if _wait_for_the_api(backend, stop):
+                    _work(Tasks(backend, converter, presence, stop))
+    except (SettingsError, WarmParentError, *OUTAGES) as error:
+        said = reason(error) if isinstance(error, OUTAGES) else error
+        log.error("The worker cannot start: %s", said)
         return 2
     return 0
 
@@ -71,20 +74,21 @@ def _machine(converter: Converter, loaded: Settings) -> Machine:
 
 
 def _wait_for_the_api(backend: Backend, stop: threading.Event) -> bool:
+    if not _knows_the_api(backend, stop):
+        log.info("No API has started on this database yet. Waiting for one.")
+        while not (stop.wait(0.5) or _knows_the_api(backend, stop)):
+            pass
+    return not stop.is_set()
+
+
+def _knows_the_api(backend: Backend, stop: threading.Event) -> bool:
     """A worker with a store of its own would fail every job that it took."""
-    told = False
-    while (shared := outlast(backend.shares_the_store, stop)) is None:
-        if not told:
-            log.info("No API has started on this database yet. Waiting for one.")
-        told = True
-        if stop.wait(0.5):
-            return False
-    if not shared:
+    if (shared := outlast(backend.shares_the_store, stop)) is False:
         raise SettingsError(
             "its store is not the API's. Give both the same MODELKILN_STORAGE_URL, "
             "or on one machine the same data directory."
         )
-    return True
+    return bool(shared)
 
 
 def _work(tasks: Tasks) -> None:

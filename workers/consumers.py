@@ -18,6 +18,10 @@ from app.broker import Doorbell, celery_app
 from app.outages import OUTAGES, reason
 
 log = logging.getLogger(__name__)
+# It tells of each lost connection as a fatal error, which here it is not.
+logging.getLogger("celery.worker.consumer").setLevel(logging.CRITICAL + 1)
+
+_LONGEST_PAUSE = 30
 
 
 class Consumer:
@@ -49,14 +53,14 @@ class Consumer:
 
     def _consume(self) -> None:
         self._app.set_current()
-        doorbell, told = Doorbell(self._place), False
+        doorbell, told, pause = Doorbell(self._place), False, 0.5
         while True:
             while fault := doorbell.fault():
                 if not told:
                     log.warning("The broker is down, so jobs wait until it is back: %s", fault)
                 told = True
                 time.sleep(1)
-            told = False
+            told, started = False, time.monotonic()
             try:
                 WorkController(
                     app=self._app,
@@ -70,4 +74,6 @@ class Consumer:
                 ).start()
             except (Exception, SystemExit) as error:
                 log.warning("A consumer stopped, and starts again: %s", reason(error))
-            time.sleep(1)
+            # Where the broker answers and yet nothing can be consumed, the tries thin out.
+            pause = min(pause * 2, _LONGEST_PAUSE) if time.monotonic() - started < 1 else 0.5
+            time.sleep(pause)

@@ -6,6 +6,7 @@ lease run out, for the sweeper.
 
 from __future__ import annotations
 
+import logging
 import tempfile
 import threading
 from contextlib import suppress
@@ -29,6 +30,8 @@ from workers.heartbeat import heartbeat
 from workers.presence import Presence
 from workers.recorder import recording
 
+log = logging.getLogger(__name__)
+
 _BLOB_LOST = Refusal(
     Code.DAMAGED_FILE,
     "The service's store has lost the uploaded file, or changed it.",
@@ -47,7 +50,7 @@ class Tasks:
     def convert(self, _job_id: str) -> None:
         """Runs the pool's jobs in their fair order, until none is left."""
         pool, worker = self.presence.pool, self.presence.id
-        while not self.stop.is_set() and (claim := attempts.claim_next(self.backend, pool, worker)):
+        while self._is_able() and (claim := attempts.claim_next(self.backend, pool, worker)):
             lease = claim.lease
             logs.job(lease.id, f"started, attempt {lease.attempt}")
             try:
@@ -59,6 +62,14 @@ class Tasks:
                     self._end(lease, report, Path(folder), halt)
             except LeaseLost:
                 logs.job(lease.id, f"attempt {lease.attempt} is no longer this worker's")
+
+    def _is_able(self) -> bool:
+        """With a full disk, a worker would take every job in the queue and fail it."""
+        if not self.backend.scratch.has_room():
+            log.warning("This worker's disk is full, so it takes no work until there is room.")
+            while not (self.stop.wait(1) or self.backend.scratch.has_room()):
+                pass
+        return not self.stop.is_set()
 
     def _run(self, claim: attempts.Claim, folder: Path, halt: threading.Event) -> Report | None:
         """None if it was halted."""
@@ -90,7 +101,7 @@ class Tasks:
             logs.job(job.id, "handed back" if job.status == "queued" else job.status)
 
         cancelled = outlast(lease.peek, self.stop).cancel_requested
-        if report and (report.status != "cancelled" or cancelled):
+        if report and self._stands(report, cancelled=cancelled):
             files = _staged(report, folder / "out")
             with suppress(*OUTAGES):  # halted while a server was down
                 outlast(lambda: attempts.finish(lease, report, files), halt)
@@ -99,8 +110,14 @@ class Tasks:
                 return
         outlast(give_up, self.stop)
 
+    def _stands(self, report: Report, *, cancelled: bool) -> bool:
+        if report.status == "cancelled":
+            return cancelled
+        # systemd sends its SIGTERM to the model's process too, which then looks like a crash.
+        return report.status == "succeeded" or not self.stop.is_set()
+
     def inspect(self, upload_id: str) -> None:
-        if self.stop.is_set() or (claim := inspections.claim(self.backend, upload_id)) is None:
+        if not self._is_able() or (claim := inspections.claim(self.backend, upload_id)) is None:
             return
         lease, upload = claim
         with suppress(LeaseLost), self._folder() as folder, heartbeat(lease, self.stop) as halt:
@@ -112,7 +129,7 @@ class Tasks:
 
             def end() -> None:
                 with lease.fenced() as (_, row):
-                    if found.model or found.failure:
+                    if found.model or (found.failure and not self.stop.is_set()):
                         inspections.end(row, found)
                     else:
                         inspections.give_up(row, None)

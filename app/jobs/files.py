@@ -10,7 +10,6 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from app.backend import Backend
-from app.blobs import key_of
 from app.problems import ApiError
 from app.stores import Missing
 
@@ -43,10 +42,12 @@ def reply(backend: Backend, request: Request, sha256: str, name: str) -> Respons
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
         if request.method == "HEAD":
             return Response(None, 206 if part else 200, headers, BINARY)
-        chunks = backend.blobs.store.read(key_of(sha256), start, end)
+        chunks = backend.blobs.read(sha256, size, part)
     except Missing:
-        log.error("The store has lost the blob %s.", sha256)
-        raise ApiError(410, "The store has lost this file. Run the job again.") from None
+        log.error("The store has lost or changed the blob %s.", sha256)
+        raise ApiError(
+            410, "The store has lost this file, or changed it. Run the job again."
+        ) from None
     return StreamingResponse(chunks, 206 if part else 200, headers, BINARY)
 
 

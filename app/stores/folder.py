@@ -84,7 +84,7 @@ def _sync(path: Path) -> None:
 
 
 def _chunks(file: BinaryIO, start: int, end: int) -> Iterator[bytes]:
-    with file:
+    with file, _outages():
         file.seek(start)
         while chunk := file.read(min(CHUNK_BYTES, end - file.tell())):
             yield chunk

@@ -20,13 +20,15 @@ from app.stores.base import CHUNK_BYTES, Missing
 
 _CONFIG = Config(
     connect_timeout=3,
-    read_timeout=30,
+    read_timeout=8,
     retries={"mode": "standard", "total_max_attempts": 2},
     max_pool_connections=64,
     # Many servers refuse Amazon's newer checksums. Each blob is checked by its name instead.
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
 )
+# To join the parts of a large file can take a server minutes.
+_PATIENT = _CONFIG.merge(Config(read_timeout=120, retries={"mode": "standard"}))
 _PARTS = TransferConfig(max_concurrency=4)
 _ABSENT = {"404", "NoSuchKey", "InvalidRange"}
 _PROBE = "probe"
@@ -35,15 +37,16 @@ _PROBE = "probe"
 class S3Store:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        with _outages():
-            self._client: Any = boto3.Session().client(
-                "s3",
-                endpoint_url=bucket.endpoint,
-                region_name=bucket.region,
-                aws_access_key_id=bucket.key_id,
-                aws_secret_access_key=bucket.secret,
-                config=_CONFIG,
-            )
+        try:
+            with _outages():
+                session = boto3.Session(bucket.key_id, bucket.secret, region_name=bucket.region)
+                self._client: Any = session.client("s3", **self._options(_CONFIG))
+                self._patient: Any = session.client("s3", **self._options(_PATIENT))
+        except ValueError as error:  # of the endpoint
+            raise StoreUnavailable(reason(error)) from None
+
+    def _options(self, config: Config) -> dict[str, Any]:
+        return {"endpoint_url": self._bucket.endpoint, "config": config}
 
     def _at(self, key: str) -> dict[str, str]:
         return {"Bucket": self._bucket.name, "Key": self._bucket.prefix + key}
@@ -53,7 +56,8 @@ class S3Store:
             if file.stat().st_size < _PARTS.multipart_threshold:
                 self._client.put_object(Body=file.read_bytes(), **self._at(key))
             else:
-                self._client.upload_file(str(file), **self._at(key), Config=_PARTS)
+                self.check()  # so that a server which hangs is not waited for with patience
+                self._patient.upload_file(str(file), **self._at(key), Config=_PARTS)
 
     def has(self, key: str) -> bool:
         try:

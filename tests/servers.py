@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -226,3 +227,43 @@ class Servers:
         """The settings of a new, empty service."""
         kinds = {"database": self.database, "broker": self.broker, "storage": self.store}
         return {f"{name}_url": server.fresh() for name, server in kinds.items()}
+
+
+class Relay:
+    """A way to a server on loopback that can be cut, for one that takes long to restart."""
+
+    def __init__(self, to_port):
+        self.port, self._to_port, self._open = free_port(), to_port, []
+
+    def __enter__(self):
+        self._open = [listener := socket.create_server(("127.0.0.1", self.port))]
+        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        for end in self._open:
+            with end, suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    @contextmanager
+    def cut(self):
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
+
+    def _accept(self, listener):
+        with suppress(OSError):
+            while True:
+                ends = listener.accept()[0], socket.create_connection(("127.0.0.1", self._to_port))
+                self._open += ends
+                for pair in (ends, ends[::-1]):
+                    threading.Thread(target=_pass_on, args=pair, daemon=True).start()
+
+
+def _pass_on(source, sink):
+    with suppress(OSError):
+        while data := source.recv(65536):
+            sink.sendall(data)
+        sink.shutdown(socket.SHUT_WR)

@@ -21,7 +21,7 @@ lint: install
 	$(BIN)/lint-imports --no-logo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-long: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[pretrained]"

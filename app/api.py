@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 
-from fastapi import Depends, FastAPI
+from fastapi import Depends, FastAPI, Request
 
 from app import health, problems, retention, sweeper
 from app.backend import Backend
+from app.bodies import SmallBodies
 from app.callbacks import endpoints as callbacks
 from app.dashboard import site
 from app.hooks import endpoints as hooks
@@ -18,11 +19,26 @@ from app.hooks.receiving import Intake
 from app.jobs import endpoints as jobs
 from app.jobs import outputs
 from app.jobs.watching import Watcher
-from app.keys.callers import Keyring, authenticate, operator
+from app.keys import endpoints as keys
+from app.keys.gate import Needs, TheCaller
+from app.keys.keyring import Keyring
 from app.openapi import add_problem_schema
 from app.pools import endpoints as pools
 from app.reports import endpoints as reports
 from app.uploads import endpoints as uploads
+
+_ROUTERS = (
+    *((feature.router, Needs("read", "submit")) for feature in (jobs, outputs, uploads, reports)),
+    *((feature.router, Needs("read", "admin")) for feature in (hooks, callbacks, pools)),
+    (keys.router, Needs("admin", "admin")),
+)
+
+
+def _guard(needs: Needs) -> Callable[..., Awaitable[None]]:
+    async def guard(request: Request, caller: TheCaller) -> None:
+        needs.check(request, caller)
+
+    return guard
 
 
 def create_app(backend: Backend, admin_key: str) -> FastAPI:
@@ -45,19 +61,20 @@ def create_app(backend: Backend, admin_key: str) -> FastAPI:
         separate_input_output_schemas=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.backend, app.state.keyring = backend, Keyring(operator(admin_key))
+    app.state.backend, app.state.keyring = backend, Keyring(backend, admin_key)
     app.state.intake = Intake(backend)
     app.state.watcher, app.state.prober = Watcher(backend.database), health.Prober(backend)
     app.include_router(health.router)
-    for feature in (jobs, outputs, uploads, reports, hooks, callbacks, pools):
+    for router, needs in _ROUTERS:
         app.include_router(
-            feature.router,
+            router,
             prefix="/v1",
-            dependencies=[Depends(authenticate)],
-            responses=problems.documented(401, 422, 503),
+            dependencies=[Depends(_guard(needs))],
+            responses=problems.documented(401, 403, 422, 429, 503),
         )
     app.include_router(hooks.signed, prefix="/v1")
     site.install(app)
+    app.add_middleware(SmallBodies, most=backend.settings.spec_limits.bytes)
     problems.install(app, site.error_page)
     add_problem_schema(app)
     return app

@@ -1,4 +1,4 @@
-"""Reads a form as it arrives, with its files going straight to the store's disk.
+"""Reads a form as it arrives, with its files going straight to the data directory.
 
 Starlette's own reader would spool a model to the system's temporary folder, and would apply no
 limit until it had taken all of it.
@@ -18,11 +18,12 @@ from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from app import bodies
 from app.backend import Backend
 from app.blobs import Staged, Staging
 from app.jobs import specs
 from app.problems import ApiError, invalid
-from modelkiln.contracts.parsing import MAX_SPEC_BYTES, read_fields
+from modelkiln.contracts.parsing import read_fields
 from modelkiln.contracts.spec import Spec
 
 _FILE_FIELDS = ("model", "samples")
@@ -44,43 +45,29 @@ class Form:
     spec: Spec | None = None
     upload: str | None = None
 
-    def take_text(self, name: str, text: bytes) -> None:
-        if name == "upload":
-            self.upload = text.decode(errors="replace").strip() or None
-        elif text.strip():
-            self.spec = specs.validate(read_fields(text))
-
 
 @asynccontextmanager
 async def read_form(
     request: Request, backend: Backend, fields: Collection[str]
 ) -> AsyncIterator[Form]:
-    """Any file that the store has not taken by the end of the block is removed."""
+    """Its files are removed at the end of the block."""
     kind, options = parse_options_header(request.headers.get("content-type"))
     with ExitStack() as cleanup:
         reader = _Reader(backend, fields, cleanup)
         if kind == b"multipart/form-data" and b"boundary" in options:
             await reader.read_multipart(request, options[b"boundary"])
         elif kind == b"application/x-www-form-urlencoded":
-            await to_thread.run_sync(reader.read_encoded, await read_small_body(request))
+            await to_thread.run_sync(reader.read_encoded, await request.body())
         elif kind:
             raise ApiError(415, f"Send multipart/form-data with the fields {', '.join(fields)}.")
         yield reader.form
-
-
-async def read_small_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_SPEC_BYTES:
-            raise ApiError(413, f"The body is past the limit of {MAX_SPEC_BYTES:,} bytes.")
-    return bytes(body)
 
 
 class _Reader:
     def __init__(self, backend: Backend, fields: Collection[str], cleanup: ExitStack) -> None:
         self._backend, self._fields, self._cleanup = backend, fields, cleanup
         self._limit = int(backend.settings.max_upload)
+        self._spec_limits = backend.settings.spec_limits
         self.form = Form()
         self._seen: set[str] = set()
         self._header = bytearray()
@@ -88,6 +75,12 @@ class _Reader:
         self._text = bytearray()
         self._staging: Staging | None = None
         self._ended = False
+
+    def _take_text(self, name: str, text: bytes) -> None:
+        if name == "upload":
+            self.form.upload = text.decode(errors="replace").strip() or None
+        elif text.strip():
+            self.form.spec = specs.validate(read_fields(text, self._spec_limits))
 
     def read_encoded(self, body: bytes) -> None:
         if body.strip() and not _ENCODED.match(body):  # curl labels any body as a form
@@ -98,18 +91,19 @@ class _Reader:
                     "is one line with a comment in it. curl -d removes line breaks, which would "
                     "hide the rest of the spec; use --data-binary",
                 )
-            self.form.take_text("spec", body)
+            self._take_text("spec", body)
             return
         # Latin-1 keeps each byte, so that a spec in UTF-16 arrives whole.
         for name, value in parse_qsl(body.decode("latin-1"), True, encoding="latin-1"):
             self._admit(name, is_file=False)
-            self.form.take_text(name, value.encode("latin-1"))
+            self._take_text(name, value.encode("latin-1"))
 
     async def read_multipart(self, request: Request, boundary: bytes) -> None:
         files = sum(name in self._fields for name in _FILE_FIELDS)
-        most = files * self._limit + MAX_SPEC_BYTES + _FRAMING_BYTES
+        most = files * self._limit + self._spec_limits.bytes + _FRAMING_BYTES
         if int(request.headers.get("content-length", 0)) > most:
             raise self._too_large("request")
+        bodies.take_files(request)
         batch, total = bytearray(), 0
         try:
             parser = MultipartParser(
@@ -165,8 +159,9 @@ class _Reader:
     def _on_data(self, data: bytes, start: int, end: int) -> None:
         if self._staging is None:
             self._text += data[start:end]
-            if len(self._text) > MAX_SPEC_BYTES:
-                raise invalid(self._name, f"is past the limit of {MAX_SPEC_BYTES:,} bytes")
+            if len(self._text) > (most := self._spec_limits.bytes):
+                message = f"is past the limit of {most:,} bytes (MODELKILN_MAX_SPEC)"
+                raise invalid(self._name, message)
         elif self._staging.size + end - start > self._limit:
             raise self._too_large(self._name)
         else:
@@ -174,7 +169,7 @@ class _Reader:
 
     def _on_part_end(self) -> None:
         if self._staging is None:
-            self.form.take_text(self._name, bytes(self._text))
+            self._take_text(self._name, bytes(self._text))
         else:
             printable = "".join(filter(str.isprintable, PureWindowsPath(self._filename).name))
             self.form.files[self._name] = Received(printable[:255], self._staging.finish())

@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
-from app.tables import Work
+from app.tables import AuditEntry, Work
 
-_Row = TypeVar("_Row", bound=Work)
+_Row = TypeVar("_Row", bound=Work | AuditEntry)
 
 
 class Paged(BaseModel):

@@ -15,12 +15,13 @@ from app.jobs import service as jobs
 from app.outages import OUTAGES, reason
 from app.pools import service as pools
 from app.problems import ApiError
-from app.tables import BlobHold, Callback, Delivery, Job, Upload, now
+from app.tables import AuditEntry, BlobHold, Callback, Delivery, Job, Upload, now
 from app.uploads import service as uploads
 
 log = logging.getLogger(__name__)
 
 CALLBACKS_KEPT_FOR = timedelta(days=30)
+_AUDIT_KEPT_FOR = timedelta(days=400)
 _ABANDONED_AFTER = timedelta(days=1)
 _EVERY_SECONDS = 600
 _JOBS_AT_ONCE = 500
@@ -45,6 +46,7 @@ def tidy(backend: Backend) -> None:
     with backend.database.writing() as session:
         old = Callback.begun_at < now() - CALLBACKS_KEPT_FOR
         session.execute(delete(Callback).where(Callback.due_at.is_(None), old))
+        session.execute(delete(AuditEntry).where(AuditEntry.at < now() - _AUDIT_KEPT_FOR))
         session.execute(delete(BlobHold).where(BlobHold.until < now()))
         pools.forget_old_workers(session)
         tallies.fold(session)

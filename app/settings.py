@@ -35,6 +35,10 @@ class Settings(JobLimits):
     broker_url: SecretStr | None = None
     storage_url: SecretStr | None = None
     retention_days: float | None = Field(None, gt=0, le=36_500)
+    max_queued: int = Field(10_000, ge=1)
+    max_storage: ByteSize = Field(ByteSize(1024**4), gt=0, lt=2**62)
+    max_requests: int = Field(6000, ge=1)
+    max_failed_sign_ins: int = Field(30, ge=1)
     allow_unconfined: bool = False
 
     def is_own_store(self, url: str) -> bool:

@@ -123,6 +123,9 @@ class Project(Table):
     __tablename__ = "projects"
 
     name: Mapped[str] = mapped_column(primary_key=True)
+    stored_bytes: Mapped[int | None] = mapped_column(BigInteger)
+    """What it had at `counted_at`, and what it has uploaded since."""
+    counted_at: Mapped[datetime | None]
 
 
 class Blob(Table):
@@ -148,6 +151,33 @@ class InProject(Table):
     __abstract__ = True
 
     project: Mapped[str] = mapped_column(ForeignKey("projects.name"))
+
+
+class Key(InProject):
+    """Only a hash of it is kept. One that has ended stays, for the audit log to name."""
+
+    __tablename__ = "keys"
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
+    digest: Mapped[str] = mapped_column(unique=True)
+    role: Mapped[str]
+    name: Mapped[str | None]
+    created_at: Mapped[datetime] = mapped_column(default=now)
+    expires_at: Mapped[datetime | None]
+    revoked_at: Mapped[datetime | None]
+    used_at: Mapped[datetime | None]
+
+
+class AuditEntry(InProject):
+    __tablename__ = "audit_log"
+    __table_args__ = (Index(None, "project", "id"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
+    at: Mapped[datetime] = mapped_column(default=now)
+    actor: Mapped[str]
+    address: Mapped[str | None]
+    action: Mapped[str]
+    subject: Mapped[str | None]
 
 
 class SignIn(InProject):

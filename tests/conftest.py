@@ -20,6 +20,16 @@ from tests.servers import INSTALL, Servers, program
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+OF_THE_SERVICE = {"service", "webhooks"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs two halves at once: one shares a warm parent, and the other a service."""
+    for item in items:
+        part = item.path.relative_to(ROOT / "tests").parts[0]
+        item.add_marker(pytest.mark.xdist_group("service" if part in OF_THE_SERVICE else "library"))
+
 
 def missing(what, install):
     if os.environ.get("CI"):

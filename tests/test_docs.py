@@ -72,7 +72,6 @@ def test_the_readmes_commands_convert_the_example(tmp_path, need, tensorrt):
         ("docs/report.md", ARTIFACT_NAMES),
         ("docs/running.md", ARTIFACT_NAMES),
         ("docs/spec.md", [*Spec.model_fields, *Input.model_fields]),
-        ("docs/running.md", [f"MODELKILN_{name.upper()}" for name in Settings.model_fields]),
     ],
 )
 def test_the_page_lists_every_name(page, names):
@@ -87,16 +86,20 @@ def test_the_table_of_codes_links_each_to_its_page(heading, codes):
     assert rows == [(code, f"../modelkiln/diagnose/catalogue/{code}.md") for code in codes]
 
 
-def test_the_running_page_lists_every_command_and_flag():
-    text = (ROOT / "docs/running.md").read_text()
+def test_the_operators_pages_list_every_setting_command_and_flag():
+    pages = ("running.md", "production.md", "security.md")
+    text = "".join((ROOT / "docs" / page).read_text() for page in pages)
+    assert [
+        name for name in Settings.model_fields if f"`MODELKILN_{name.upper()}" not in text
+    ] == []
     [commands] = parser()._subparsers._group_actions
     for name, command in commands.choices.items():
-        assert f"`modelkiln {name} " in text
+        assert re.search(rf"`modelkiln {name}\b", text), name
         flags = set(command._option_string_actions) - {"-h", "--help"}
         assert [flag for flag in flags if not re.search(rf"{flag}\b", text)] == []
 
 
-@pytest.mark.parametrize("page", ["api.md", "report.md", "running.md", "webhooks.md"])
+@pytest.mark.parametrize("page", sorted(page.name for page in ROOT.glob("docs/*.md")))
 def test_the_pages_links_lead_to_files(page):
     links = re.findall(r"\]\((?!https:)([^#)]+)[#)]", (ROOT / "docs" / page).read_text())
     assert [link for link in links if not (ROOT / "docs" / link).is_file()] == []

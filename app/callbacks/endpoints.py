@@ -16,7 +16,7 @@ from app.callbacks.schemas import (
     SubscriptionList,
 )
 from app.dependencies import TheBackend
-from app.keys.callers import TheCaller
+from app.keys.gate import TheCaller
 from app.problems import documented
 from app.signing import Rotation
 

@@ -16,7 +16,9 @@ from modelkiln.contracts.report import Report
 def record(session: Session, job: Job, report: Report) -> None:
     if job.callback:
         add(session, job, report, job.callback["url"], secret=job.callback["secret"])
-    for subscription in session.scalars(select(Subscription).filter_by(project=job.project)):
+    its_own = select(Subscription).filter_by(project=job.project)
+    # The lock keeps each from being deleted before its callback is committed.
+    for subscription in session.scalars(its_own.with_for_update(read=True, key_share=True)):
         if subscription.active and job.status in subscription.statuses:
             add(session, job, report, subscription.url, subscription_id=subscription.id)
     if url := outcome_url(session, job.delivery_id):

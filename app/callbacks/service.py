@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 from app import errands, paging, signing
 from app.backend import Backend
 from app.callbacks.schemas import CallbackFilter, NewSubscription
+from app.keys import audit
 from app.keys.callers import Caller, owned, within_reach
 from app.problems import ApiError, invalid
 from app.tables import Callback, Job, Subscription
@@ -19,6 +20,7 @@ def subscribe(backend: Backend, caller: Caller, wanted: NewSubscription) -> Subs
     row = Subscription(project=caller.project, statuses=wanted.statuses, **wanted.revealed())
     with backend.database.writing() as session:
         session.add(row)
+        audit.note(session, caller, "create", row)
     return row
 
 
@@ -42,12 +44,15 @@ def rotate(
         raise invalid("secret", str(error)) from None
     with backend.database.writing() as session:
         rotation.apply(row := owned(session, Subscription, subscription_id, caller))
+        audit.note(session, caller, "rotate", row)
     return row
 
 
 def unsubscribe(backend: Backend, caller: Caller, subscription_id: str) -> None:
     with backend.database.writing() as session:
-        session.delete(owned(session, Subscription, subscription_id, caller))
+        row = owned(session, Subscription, subscription_id, caller)
+        audit.note(session, caller, "delete", row)
+        session.delete(row)
 
 
 def exist_for(session: Session, job: Job) -> bool:
@@ -75,6 +80,7 @@ def send_again(backend: Backend, caller: Caller, callback_id: str) -> Callback:
         if callback.status == "running":
             raise ApiError(409, "The callback is being sent right now.")
         errands.start_over(callback)
+        audit.note(session, caller, "retry", callback)
         if callback.subscription_id:
             session.get_one(Subscription, callback.subscription_id).active = True
     return callback

@@ -9,7 +9,7 @@ from typing import Any
 from app.cli import shape_flags
 from app.cli.errors import WrongCall
 from modelkiln.contracts import notation
-from modelkiln.contracts.parsing import MAX_SPEC_BYTES, read_fields, validate_spec
+from modelkiln.contracts.parsing import SpecLimits, read_fields, validate_spec
 from modelkiln.contracts.spec import Spec
 
 
@@ -27,11 +27,11 @@ def add_to(convert: argparse.ArgumentParser) -> None:
     convert.add_argument("--repairs", help="safe, all or none; replaces the spec's")
 
 
-def spec_from(options: argparse.Namespace) -> Spec:
-    fields = {}
+def spec_from(options: argparse.Namespace, limits: SpecLimits | None = None) -> Spec:
+    fields, limits = {}, limits or SpecLimits()
     if options.spec:
         with options.spec.open("rb") as file:
-            fields = read_fields(file.read(MAX_SPEC_BYTES + 1))
+            fields = read_fields(file.read(limits.bytes + 1), limits)
     if options.input and fields.get("inputs") is not None:
         raise WrongCall(f"{options.spec} has inputs too; give them there or with --input")
     inputs = shape_flags.applied(options, options.input or fields.get("inputs"))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import hmac
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import parse_qsl
 
 from fastapi import Depends, Request, Response
 
 from app.dependencies import TheBackend
-from app.forms import read_small_body
 from app.jobs import service
 from app.keys import sessions
-from app.keys.callers import Caller, TheKeyring
+from app.keys.callers import Caller
+from app.keys.gate import Needs, TheKeyring, address_of
 from app.problems import ApiError
 from app.tables import Job
 
@@ -59,7 +59,7 @@ def recognise(request: Request, backend: TheBackend, keyring: TheKeyring) -> Vie
         raise ApiError(403, _STALE_FORM)
     token = request.cookies.get(cookie_name(request))
     if token and (caller := sessions.caller_of(backend.database, keyring, token)):
-        viewer = request.state.viewer = Viewer(caller, token)
+        viewer = request.state.viewer = Viewer(keyring.admit(caller, address_of(request)), token)
         return viewer
     return None
 
@@ -76,6 +76,16 @@ async def admit(viewer: AnyViewer) -> Viewer:
 TheViewer = Annotated[Viewer, Depends(admit)]
 
 
+def guard(needs: Needs) -> Any:
+    async def check(request: Request, viewer: TheViewer) -> None:
+        needs.check(request, viewer.caller)
+
+    return Depends(check)
+
+
+FOR_ADMINS = guard(Needs("admin", "admin"))
+
+
 def check_csrf(cookie: str | None, given: object) -> None:
     sent = given.encode(errors="replace") if isinstance(given, str) else b""
     if not (cookie and hmac.compare_digest(csrf_of(cookie).encode(), sent)):
@@ -83,7 +93,7 @@ def check_csrf(cookie: str | None, given: object) -> None:
 
 
 async def small_form(request: Request) -> dict[str, str]:
-    return dict(parse_qsl((await read_small_body(request)).decode(errors="replace")))
+    return dict(parse_qsl((await request.body()).decode(errors="replace")))
 
 
 async def _confirm(request: Request, viewer: TheViewer) -> None:

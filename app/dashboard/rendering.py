@@ -50,7 +50,10 @@ _templates.filters |= {
 
 def render(request: Request, template: str, status: int = 200, **context: object) -> HTMLResponse:
     viewer = getattr(request.state, "viewer", None)
-    page = _templates.get_template(template).render(context, viewer=viewer, path=request.url.path)
+    may = viewer.caller.may if viewer else lambda _: False
+    page = _templates.get_template(template).render(
+        context, viewer=viewer, may=may, path=request.url.path
+    )
     # A model's own text can hold half a surrogate pair.
     return HTMLResponse(page.encode(errors="replace"), status)
 

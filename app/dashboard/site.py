@@ -18,16 +18,24 @@ from app.dashboard.pages import (
     hooks,
     job,
     job_list,
+    keys,
     new_job,
     reference,
     sign_in,
     texts,
+    workers,
 )
 from app.dashboard.rendering import go_to, render
+from app.keys.gate import Needs
 from app.problems import ApiError
 
 PUBLIC = (sign_in, reference)
-PRIVATE = (job_list, new_job, job, texts, graph, compare, hooks, callbacks)
+PRIVATE = {
+    **dict.fromkeys((job_list, job, texts, graph, compare, workers), Needs("read", "submit")),
+    new_job: Needs("submit", "submit"),
+    **dict.fromkeys((hooks, callbacks), Needs("read", "admin")),
+    keys: Needs("admin", "admin"),
+}
 
 
 def install(app: FastAPI) -> None:
@@ -35,9 +43,9 @@ def install(app: FastAPI) -> None:
         app.include_router(
             public.router, include_in_schema=False, dependencies=[Depends(access.recognise)]
         )
-    for private in PRIVATE:
+    for private, needs in PRIVATE.items():
         app.include_router(
-            private.router, include_in_schema=False, dependencies=[Depends(access.admit)]
+            private.router, include_in_schema=False, dependencies=[access.guard(needs)]
         )
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     app.add_middleware(SecurityHeaders)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from app.dashboard import formats
+from app.tables import DEFAULT_POOL
 from modelkiln.contracts.parsing import FieldError, SpecError, validate_spec
 from modelkiln.contracts.report import Parameter
 from modelkiln.contracts.spec import Spec
@@ -21,12 +22,12 @@ _COLUMNS = {
     "constants": ("key", "value"),
     "labels": ("key", "value"),
 }
-_TEXTS = ("name", "method", "target", "repairs", "state")
+_TEXTS = ("name", "method", "target", "repairs", "state", "pool")
 _SINGLES = (*_TEXTS, "opset", "output_names", "require_validation")
 _TOLERANCES = ("tolerance.rtol", "tolerance.atol")
 _SHOWN = {*_COLUMNS, *_SINGLES, "tolerance"}
 _CELL = re.compile(r"(inputs|constants|labels)\[(\d{1,4})\]\.(\w+)")
-_DEFAULTS = Spec().model_dump(include=set(_TEXTS))
+_DEFAULTS = Spec().model_dump(include=set(_TEXTS)) | {"pool": DEFAULT_POOL}
 
 Row = dict[str, str]
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app import errands, logs
+from app import errands, logs, quotas
 from app.backend import Backend
 from app.blobs import Staged, Staging
 from app.errands import Try
@@ -18,6 +18,7 @@ from app.jobs import attempts
 from app.leases import Lease, requeue
 from app.outgoing import urls
 from app.outgoing.failures import RequestFailed
+from app.problems import ApiError
 from app.tables import Download, Errand, Job, Upload, now
 from app.uploads import inspections
 from modelkiln.diagnose.codes import Code
@@ -26,6 +27,7 @@ from modelkiln.diagnose.refusal import Refusal
 MAX_TRIES = 5
 _MAX_LOSSES = 3
 _LOOK_SECONDS = 1
+_SEND_AGAIN = "Once that is mended, send the hook's delivery again."
 
 
 class _Unwanted(Exception):
@@ -104,6 +106,11 @@ def _waiting(session: Session, row: Download) -> Sequence[Job]:
 
 def _keep(lease: Lease[Download], staged: Staged, attempt: Try) -> None:
     with lease.backend.blobs.keeping(staged), lease.fenced() as (session, row):
+        quotas.take_turn(session, row.project)
+        try:
+            quotas.check_storage(session, lease.backend.settings, row.project, [staged])
+        except ApiError as error:
+            raise Refusal(Code.TOO_LARGE, error.detail, _SEND_AGAIN) from None
         jobs = _waiting(session, row)
         upload = session.get_one(Upload, row.upload_id, with_for_update=True)
         upload.sha256, upload.size = staged.sha256, staged.size
@@ -140,6 +147,5 @@ def put_off_or_refuse(backend: Backend, row: Errand, failure: RequestFailed) -> 
         errands.put_off(row, backend.settings.retry_seconds, failure.retry_after)
         return None
     times = f" in {tries} tries" if tries > 1 else ""
-    again = "Once that is mended, send the hook's delivery again."
     cause = f"The model could not be downloaded{times}. {failure.cause}"
-    return Refusal(Code.NOT_DOWNLOADED, cause, *failure.hints, again)
+    return Refusal(Code.NOT_DOWNLOADED, cause, *failure.hints, _SEND_AGAIN)

@@ -8,7 +8,6 @@ from anyio import to_thread
 from fastapi import APIRouter, Query, Request
 
 from app.dependencies import BaseUrl, TheBackend
-from app.forms import read_small_body
 from app.hooks import receiving, service
 from app.hooks.configuration import HookSettings
 from app.hooks.schemas import (
@@ -20,7 +19,7 @@ from app.hooks.schemas import (
     NewHook,
     Receipt,
 )
-from app.keys.callers import TheCaller
+from app.keys.gate import TheCaller, TheKeyring
 from app.problems import documented
 from app.signing import Rotation
 
@@ -34,14 +33,15 @@ _ANY_OBJECT = {"requestBody": {"content": {"application/json": {"schema": {"type
 @signed.post(
     "/hooks/{id}/deliveries",
     status_code=202,
-    responses=documented(401, 413, 422, 503),
+    responses=documented(401, 413, 422, 429, 503),
     openapi_extra=_ANY_OBJECT,
 )
-async def deliver(id: str, request: Request, backend: TheBackend) -> Receipt:
+async def deliver(id: str, request: Request, backend: TheBackend, keyring: TheKeyring) -> Receipt:
     """The hook's own URL. It takes no key: a delivery is signed in its sender's way."""
     intake: receiving.Intake = request.app.state.intake
-    body = await read_small_body(request)
+    body = await request.body()
     key = await to_thread.run_sync(receiving.prove, backend, id, request.headers, body)
+    keyring.requests.take(f"hook {id}")
 
     def take() -> Receipt:
         row, repeated = intake.store(id, key, body)

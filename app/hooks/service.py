@@ -9,6 +9,7 @@ from app.backend import Backend
 from app.hooks import schemas
 from app.hooks.configuration import HookSettings
 from app.hooks.senders import KINDS
+from app.keys import audit
 from app.keys.callers import Caller, owned, within_reach
 from app.pools import service as pools
 from app.problems import ApiError, invalid
@@ -23,6 +24,7 @@ def create(backend: Backend, caller: Caller, wanted: schemas.NewHook) -> Hook:
     hook = Hook(project=caller.project, kind=wanted.kind, secret=secret, settings=wanted.revealed())
     with backend.database.writing() as session:
         session.add(hook)
+        audit.note(session, caller, "create", hook)
     return hook
 
 
@@ -38,6 +40,7 @@ def change(backend: Backend, caller: Caller, hook_id: str, changes: HookSettings
             raise invalid("token", "must be given again when the endpoint changes")
         _check(backend, hook.kind, new)
         hook.settings = new.revealed()
+        audit.note(session, caller, "change", hook)
     return hook
 
 
@@ -60,6 +63,7 @@ def rotate(backend: Backend, caller: Caller, hook_id: str, rotation: Rotation) -
         hook = owned(session, Hook, hook_id, caller)
         KINDS[hook.kind].check_secret(rotation.secret.get_secret_value())
         rotation.apply(hook)
+        audit.note(session, caller, "rotate", hook)
     return hook
 
 
@@ -76,7 +80,8 @@ def get(backend: Backend, caller: Caller, hook_id: str) -> Hook:
 
 def delete(backend: Backend, caller: Caller, hook_id: str) -> None:
     with backend.database.writing() as session:
-        session.delete(owned(session, Hook, hook_id, caller))
+        audit.note(session, caller, "delete", hook := owned(session, Hook, hook_id, caller))
+        session.delete(hook)
 
 
 def deliveries(
@@ -111,3 +116,4 @@ def replay(backend: Backend, caller: Caller, delivery_id: str) -> None:
             raise ApiError(409, "A worker has the delivery right now.")
         errands.start_over(row)
         row.reason = None
+        audit.note(session, caller, "retry", row)

@@ -11,16 +11,17 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from app import tables, waiting
 from app.backend import Backend
 from app.dependencies import TheBackend
-from app.forms import read_form, read_small_body
+from app.forms import read_form
 from app.jobs import service, specs
+from app.jobs.access import TheJob
 from app.jobs.schemas import UNFINISHED, Job, JobFilter, JobPage, JobSummary
 from app.jobs.watching import TheWatcher
-from app.keys.callers import TheCaller
+from app.keys.gate import TheCaller, TheKeyring, refused
 from app.openapi import FILE, multipart_body
 from app.outages import OUTAGES
 from app.pools import service as pools
 from app.problems import documented, invalid
-from modelkiln.contracts.parsing import read_fields
+from modelkiln.contracts.parsing import SpecLimits, read_fields
 from modelkiln.contracts.spec import Spec
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
@@ -63,51 +64,61 @@ async def create_job(
     key: IdempotencyKey = None,
 ) -> Job:
     """Convert a model. The job waits in the queue until a worker takes it."""
+    await to_thread.run_sync(service.check_room, backend, caller, key)
     async with read_form(request, backend, _FORM) as form:
         model = form.files.get("model") or form.upload
         if model is None or (form.upload and "model" in form.files):
             raise invalid("model", "send either a `model` file or the id of an `upload`")
-        submission = service.Submission(
-            caller.project, model, form.spec or Spec(), form.files.get("samples"), key
-        )
+        spec, samples = form.spec or Spec(), form.files.get("samples")
+        submission = service.Submission(caller.project, model, spec, samples, key, caller=caller)
         job = await to_thread.run_sync(service.submit, backend, submission)
     return await to_thread.run_sync(_accepted, backend, job, response)
 
 
 @router.get("")
-def list_jobs(wanted: Annotated[JobFilter, Query()], backend: TheBackend) -> JobPage:
+def list_jobs(
+    wanted: Annotated[JobFilter, Query()], backend: TheBackend, caller: TheCaller
+) -> JobPage:
     """Jobs, newest first."""
-    jobs, cursor = service.page(backend, wanted)
+    jobs, cursor = service.page(backend, wanted, caller)
     return JobPage(items=_shown(backend, JobSummary, *jobs), next=cursor)
 
 
 @router.get("/{job_id}", responses=documented(404))
 async def get_job(
-    job_id: str, backend: TheBackend, watcher: TheWatcher, wait: waiting.Wait = 0
+    job_id: str,
+    backend: TheBackend,
+    caller: TheCaller,
+    keyring: TheKeyring,
+    watcher: TheWatcher,
+    wait: waiting.Wait = 0,
 ) -> Job:
     """The job, with its report once it has ended. `wait` holds the reply until then."""
 
     def look() -> Job:
-        return _shown(backend, Job, service.get(backend, job_id))[0]
+        return _shown(backend, Job, service.get(backend, job_id, caller))[0]
 
     job = await to_thread.run_sync(look)
     if wait and job.status in UNFINISHED:
         await watcher.wait(job_id, wait)
+        if await to_thread.run_sync(keyring.find, caller.key_digest) is None:
+            raise refused()
         job = await to_thread.run_sync(look)
     return job
 
 
 @router.post("/{job_id}/cancel", responses=documented(404, 409))
-def cancel_job(job_id: str, backend: TheBackend) -> Job:
+def cancel_job(job_id: str, backend: TheBackend, caller: TheCaller) -> Job:
     """Cancel a job. A queued one ends at once, and a running one within seconds."""
-    return Job.model_validate(service.cancel(backend, job_id))
+    return Job.model_validate(service.cancel(backend, job_id, caller))
 
 
 @router.post(
     "/{job_id}/retry", status_code=202, responses=documented(404, 413), openapi_extra=_OPTIONAL_SPEC
 )
 async def retry_job(
-    job_id: str,
+    old: TheJob,
+    caller: TheCaller,
     request: Request,
     response: Response,
     backend: TheBackend,
@@ -115,14 +126,14 @@ async def retry_job(
 ) -> Job:
     """Make a new job from the same upload and samples. A spec in the body replaces the old one."""
     spec = await _new_spec(request, backend)
-    job = await to_thread.run_sync(service.retry, backend, job_id, spec, key)
+    job = await to_thread.run_sync(service.retry, backend, caller, old, spec, key)
     return await to_thread.run_sync(_accepted, backend, job, response)
 
 
 @router.delete("/{job_id}", status_code=204, responses=documented(404))
-def delete_job(job_id: str, backend: TheBackend) -> None:
+def delete_job(job_id: str, backend: TheBackend, caller: TheCaller) -> None:
     """Delete a job with its logs, dumps and artifacts. A running one is stopped."""
-    service.delete(backend, job_id)
+    service.delete(backend, job_id, caller)
 
 
 async def _new_spec(request: Request, backend: Backend) -> Spec | None:
@@ -130,14 +141,14 @@ async def _new_spec(request: Request, backend: Backend) -> Spec | None:
     if "form" in request.headers.get("content-type", ""):
         async with read_form(request, backend, ["spec"]) as form:
             return form.spec
-    return await to_thread.run_sync(_spec_in, await read_small_body(request))
+    return await to_thread.run_sync(_spec_in, await request.body(), backend.settings.spec_limits)
 
 
-def _spec_in(body: bytes) -> Spec | None:
-    fields = read_fields(body) if body.strip() else {}
+def _spec_in(body: bytes, limits: SpecLimits) -> Spec | None:
+    fields = read_fields(body, limits) if body.strip() else {}
     if fields.keys() == {"spec"}:
         inner = fields["spec"]
-        fields = read_fields(inner) if isinstance(inner, str) else inner
+        fields = read_fields(inner, limits) if isinstance(inner, str) else inner
     return specs.validate(fields) if fields else None
 
 

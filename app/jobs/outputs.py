@@ -9,8 +9,10 @@ from fastapi.responses import PlainTextResponse
 
 from app.dependencies import TheBackend
 from app.jobs import files, history, service, streams
+from app.jobs.access import TheJob
 from app.jobs.schemas import DumpEntry
 from app.jobs.watching import TheWatcher
+from app.keys.gate import TheCaller, TheKeyring
 from app.openapi import FILE, reply_of
 from app.problems import ApiError, documented
 from app.tables import Job
@@ -26,34 +28,32 @@ Round = Annotated[int | None, Query(alias="round", ge=1, description="Default: t
 @router.get(
     "/artifacts/{name}", response_class=Response, responses={200: reply_of(files.BINARY, FILE)}
 )
-def get_artifact(job_id: str, name: str, request: Request, backend: TheBackend) -> Response:
+def get_artifact(job: TheJob, name: str, request: Request, backend: TheBackend) -> Response:
     """One file. Its ETag is its SHA-256, and Range requests are served."""
-    artifact = service.artifact(backend, job_id, name)
+    artifact = service.artifact(backend, job, name)
     return files.reply(backend, request, artifact.sha256, artifact.name)
 
 
 @router.get("/stages/{stage}/log", response_class=PlainTextResponse)
-def get_log(job_id: str, stage: StageName, backend: TheBackend, attempt: Attempt = None) -> str:
+def get_log(job: TheJob, stage: StageName, backend: TheBackend, attempt: Attempt = None) -> str:
     """All that the stage has printed so far, native code included."""
     with backend.database.reading() as session:
-        job = service.find(session, job_id)
         return history.log_of(session, job, stage, _chosen(job, attempt))
 
 
 @router.get("/stages/{stage}/dumps")
 def list_dumps(
-    job_id: str, stage: StageName, backend: TheBackend, attempt: Attempt = None
+    job: TheJob, stage: StageName, backend: TheBackend, attempt: Attempt = None
 ) -> list[DumpEntry]:
     """The dumps that the stage has made so far."""
     with backend.database.reading() as session:
-        job = service.find(session, job_id)
         dumps = history.dumps_of(session, job, stage, _chosen(job, attempt))
         return [DumpEntry(name=dump.name, round=dump.round) for dump in dumps]
 
 
 @router.get("/stages/{stage}/dumps/{name}", response_class=PlainTextResponse)
 def get_dump(
-    job_id: str,
+    job: TheJob,
     stage: StageName,
     name: str,
     backend: TheBackend,
@@ -62,7 +62,6 @@ def get_dump(
 ) -> str:
     """One IR dump, with the weights left out."""
     with backend.database.reading() as session:
-        job = service.find(session, job_id)
         dumps = history.dumps_of(session, job, stage, _chosen(job, attempt))
         for dump in reversed(dumps):
             if dump.name == name and of_round in (None, dump.round):
@@ -80,13 +79,15 @@ def get_dump(
     },
 )
 def follow_job(
-    job_id: str,
+    job: TheJob,
     backend: TheBackend,
     watcher: TheWatcher,
+    caller: TheCaller,
+    keyring: TheKeyring,
     last: Annotated[int, Header(alias="Last-Event-ID", ge=0, lt=2**31)] = 0,
 ) -> Response:
     """Server-sent events of the types status, stage, log and dump, until the job ends."""
-    return streams.reply(backend, watcher, service.get(backend, job_id), last, lambda: True)
+    return streams.reply(backend, watcher, job, last, lambda: bool(keyring.find(caller.key_digest)))
 
 
 def _chosen(job: Job, attempt: int | None) -> int:

@@ -59,6 +59,8 @@ class JobFilter(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     status: list[Status] = Field([], description="Any of these.")
+    project: Text | None = None
+    pool: Text | None = None
     target: Text | None = None
     name: Text | None = Field(None, description="Part of the name, in either case.")
     label: list[Text] = Field([], max_length=64, description="KEY or KEY=VALUE; all must match.")

@@ -10,16 +10,17 @@ from datetime import UTC
 from sqlalchemy import Select, exists, select
 from sqlalchemy.orm import Session, aliased, defer
 
-from app import logs
+from app import logs, quotas
 from app.backend import Backend
 from app.blobs import Staged
 from app.forms import Received
 from app.jobs import attempts, history, specs
 from app.jobs.schemas import UNFINISHED, JobFilter
+from app.keys import audit
 from app.keys.callers import Caller, owned, within_reach
 from app.pools import service as pools
 from app.problems import ApiError, invalid
-from app.tables import DEFAULT_POOL, ArtifactFile, Blob, Job, Label, Project, Upload, now
+from app.tables import DEFAULT_POOL, ArtifactFile, Blob, Job, Label, Upload, now
 from app.uploads import service as uploads
 from modelkiln.contracts.spec import Spec
 
@@ -35,6 +36,7 @@ class Submission:
     idempotency_key: str | None = None
     retry_of: str | None = None
     delivery_id: str | None = None
+    caller: Caller | None = None
 
     @property
     def files(self) -> list[Staged]:
@@ -50,7 +52,15 @@ class Submission:
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
+def check_room(backend: Backend, caller: Caller, idempotency_key: str | None = None) -> None:
+    """Before a request's files arrive. One that repeats an earlier request needs no room."""
+    with backend.database.reading() as session:
+        if _with_key(session, caller.project, idempotency_key) is None:
+            uploads.check_room(backend, session, caller, caller.project, ())
+
+
 def submit(backend: Backend, submission: Submission) -> Job:
+    caller, project = submission.caller, submission.project
     callback = specs.callback_in(submission.spec)
     if callback and (objection := backend.guard.policy.objection(callback["url"])):
         raise invalid("callback.url", objection)
@@ -58,17 +68,19 @@ def submit(backend: Backend, submission: Submission) -> Job:
         if earlier := _earlier(session, submission):
             return earlier
         pools.require_known(session, submission.spec.pool)
+        uploads.check_room(backend, session, caller, project, submission.files)
     with backend.blobs.keeping(*submission.files), backend.database.writing() as session:
-        # A project's submissions take turns. This kind of lock lets its other rows be written.
-        session.get(Project, submission.project, with_for_update={"key_share": True})
+        quotas.take_turn(session, project)
         if earlier := _earlier(session, submission):
             return earlier
+        uploads.check_room(backend, session, caller, project, submission.files)
         upload, samples = _upload_for(session, submission), submission.samples
         if isinstance(samples, Received):
             samples = samples.staged.sha256
         elif samples and session.get(Blob, samples, with_for_update={"read": True}) is None:
             raise ApiError(404, "There is no such job.")  # it was deleted just now
         job = add(session, submission, upload, samples)
+        audit.note(session, caller, "create", job)
     logs.job(job.id, f"queued for the pool {job.pool}")
     backend.doorbell.ring(job)
     return job
@@ -111,23 +123,24 @@ def add(session: Session, submission: Submission, upload: Upload, samples: str |
     return job
 
 
+def _with_key(session: Session, project: str, key: str | None) -> Job | None:
+    same_key = select(Job).filter_by(project=project, idempotency_key=key)
+    return session.scalar(same_key) if key else None
+
+
 def _earlier(session: Session, submission: Submission) -> Job | None:
-    if submission.idempotency_key is None:
-        return None
-    same_key = select(Job).filter_by(
-        project=submission.project, idempotency_key=submission.idempotency_key
-    )
-    job = session.scalar(same_key)
+    job = _with_key(session, submission.project, submission.idempotency_key)
     if job is not None and job.request_digest != submission.digest():
         raise invalid("Idempotency-Key", f"was used for job {job.id}, with another model or spec")
     return job
 
 
-def retry(backend: Backend, job_id: str, spec: Spec | None, idempotency_key: str | None) -> Job:
-    old = get(backend, job_id)
+def retry(
+    backend: Backend, caller: Caller, old: Job, spec: Spec | None, idempotency_key: str | None
+) -> Job:
     spec = spec or specs.with_callback_of(old, old.spec)
     again = Submission(old.project, old.upload_id, spec, old.samples, idempotency_key, old.id)
-    return submit(backend, replace(again, delivery_id=old.delivery_id))
+    return submit(backend, replace(again, delivery_id=old.delivery_id, caller=caller))
 
 
 def find(session: Session, job_id: str, caller: Caller | None = None) -> Job:
@@ -165,6 +178,8 @@ def _matching(wanted: JobFilter, caller: Caller | None) -> Select[str]:
     """Only the ids, so that a search reads an index and not rows that each hold a report."""
     query = select(Job.id).where(within_reach(Job, caller))
     equal = {
+        "project": wanted.project,
+        "pool": wanted.pool,
         "target": wanted.target,
         "failure_code": wanted.failure_code,
         "upload_id": wanted.upload,
@@ -189,21 +204,24 @@ def _matching(wanted: JobFilter, caller: Caller | None) -> Select[str]:
     return query
 
 
-def cancel(backend: Backend, job_id: str) -> Job:
+def cancel(backend: Backend, job_id: str, caller: Caller | None = None) -> Job:
     with backend.database.writing() as session:
-        job = find(session, job_id)
+        job = find(session, job_id, caller)
         if job.status not in (*UNFINISHED, "cancelled"):
             raise ApiError(409, f"The job has already {job.status}.")
+        if not job.cancel_requested:
+            audit.note(session, caller, "cancel", job)
         job.cancel_requested = True
         if job.status == "queued":
             attempts.give_up(session, job, None)
     return job
 
 
-def delete(backend: Backend, job_id: str) -> None:
+def delete(backend: Backend, job_id: str, caller: Caller | None = None) -> None:
     """A worker that has the job loses its lease, and so stops."""
     with backend.database.writing() as session:
-        job = find(session, job_id)
+        job = find(session, job_id, caller)
+        audit.note(session, caller, "delete", job)
         upload = uploads.find(session, job.upload_id)
         artifacts = session.scalars(select(ArtifactFile.sha256).filter_by(job_id=job.id))
         blobs = {job.samples, upload.sha256, *artifacts}
@@ -214,9 +232,8 @@ def delete(backend: Backend, job_id: str) -> None:
     backend.blobs.remove_unused(blobs)
 
 
-def artifact(backend: Backend, job_id: str, name: str) -> ArtifactFile:
+def artifact(backend: Backend, job: Job, name: str) -> ArtifactFile:
     with backend.database.reading() as session:
-        job = find(session, job_id)
         files = {f.name: f for f in session.scalars(select(ArtifactFile).filter_by(job_id=job.id))}
     if name not in files:
         has = ", ".join(files) or "none"

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import secrets
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from app.keys.service import new_secret
 from app.settings import Settings, SettingsError
 
 
@@ -22,7 +22,7 @@ def admin_key(settings: Settings) -> str:
     else:
         file = key_file(settings)
         with tempfile.NamedTemporaryFile("w", dir=file.parent) as new, suppress(FileExistsError):
-            print(f"mk_{secrets.token_urlsafe(32)}", file=new, flush=True)
+            print(new_secret(), file=new, flush=True)
             os.link(new.name, file)  # whole, and the first of two services wins
         key, origin = file.read_text().strip(), str(file)
     if not (key and key.isascii() and key.isprintable()):

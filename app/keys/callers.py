@@ -1,22 +1,22 @@
-"""Turns a request's key into the caller that it stands for."""
+"""Who is asking, and which rows are theirs."""
 
 from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Literal, TypeVar, get_args
 
-from fastapi import Depends, Request
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from sqlalchemy import ColumnElement, select, true
 from sqlalchemy.orm import Session
 
 from app.problems import ApiError
 from app.tables import DEFAULT_PROJECT, InProject
 
-_Row = TypeVar("_Row", bound=InProject)
+Role = Literal["read", "submit", "admin"]
+ROLES: tuple[Role, ...] = get_args(Role)
+"""Each may do all that those before it may."""
 
-_bearer = HTTPBearer(auto_error=False, scheme_name="key")
+_Row = TypeVar("_Row", bound=InProject)
 
 
 def digest_of(secret: str) -> str:
@@ -28,53 +28,34 @@ class Caller:
     project: str
     """Where what it submits goes."""
     key_digest: str
-    spans_projects: bool = False
+    role: Role
+    actor: str
+    """Its name in the audit log."""
+    is_operator: bool = False
+    """The operator spans all projects, and is held to none of their limits."""
+    address: str | None = None
+
+    def may(self, role: Role) -> bool:
+        return ROLES.index(self.role) >= ROLES.index(role)
+
+    def require(self, role: Role) -> None:
+        if not self.may(role):
+            raise ApiError(403, f"This needs the role '{role}', and the key has '{self.role}'.")
 
 
 def operator(admin_key: str) -> Caller:
-    return Caller(DEFAULT_PROJECT, digest_of(admin_key), spans_projects=True)
+    return Caller(DEFAULT_PROJECT, digest_of(admin_key), "admin", "operator", is_operator=True)
 
 
 def within_reach(table: type[InProject], caller: Caller | None) -> ColumnElement[bool]:
     """The rows that the caller may know of. With no caller, all of them."""
-    return true() if caller is None or caller.spans_projects else table.project == caller.project
+    return true() if caller is None or caller.is_operator else table.project == caller.project
 
 
 def owned(session: Session, table: type[_Row], row_id: str, caller: Caller | None) -> _Row:
     """A session that writes gets the row's lock too."""
     query = select(table).filter_by(id=row_id).where(within_reach(table, caller))
-    if (
-        row := session.scalar(query.with_for_update() if session.info.get("writes") else query)
-    ) is None:
+    row = session.scalar(query.with_for_update() if session.info.get("writes") else query)
+    if row is None:
         raise ApiError(404, f"There is no such {table.__name__.lower()}.")
     return row
-
-
-class Keyring:
-    """Keys are looked up by their hash, so the time that it takes tells nothing about one."""
-
-    def __init__(self, *callers: Caller) -> None:
-        self._callers = {caller.key_digest: caller for caller in callers}
-
-    def find(self, key_digest: str) -> Caller | None:
-        return self._callers.get(key_digest)
-
-
-async def _keyring(request: Request) -> Keyring:
-    keyring: Keyring = request.app.state.keyring
-    return keyring
-
-
-TheKeyring = Annotated[Keyring, Depends(_keyring)]
-
-
-async def authenticate(
-    keyring: TheKeyring, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
-) -> Caller:
-    if given is None or (caller := keyring.find(digest_of(given.credentials))) is None:
-        detail = "The key is not valid." if given else "Send the header Authorization: Bearer KEY."
-        raise ApiError(401, detail, headers={"WWW-Authenticate": "Bearer"})
-    return caller
-
-
-TheCaller = Annotated[Caller, Depends(authenticate)]

@@ -9,7 +9,9 @@ from typing import Literal
 from sqlalchemy import ColumnElement, delete, select
 
 from app.database import Database
-from app.keys.callers import Caller, Keyring, digest_of
+from app.keys import audit
+from app.keys.callers import Caller, digest_of
+from app.keys.keyring import Keyring
 from app.tables import SignIn, now
 
 Kind = Literal["link", "session"]
@@ -29,6 +31,8 @@ def issue(database: Database, caller: Caller, kind: Kind) -> str:
     with database.writing() as session:
         session.execute(delete(SignIn).where(SignIn.expires_at <= now()))
         session.add(row)
+        if kind == "session":
+            audit.add(session, caller, "dashboard.sign_in", caller.project, None)
     return token
 
 

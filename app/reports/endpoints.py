@@ -6,9 +6,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
 
-from app.dependencies import TheBackend
-from app.jobs import service
-from app.keys.callers import TheCaller
+from app.jobs.access import TheJob
 from app.problems import ApiError, documented
 from app.reports.schemas import CodePage, CodeSummary
 from modelkiln.contracts.report import Report
@@ -52,13 +50,10 @@ def get_report_schema() -> dict[str, Any]:
     responses={200: _FORMS, **documented(404, 409)},
 )
 def get_report(
-    job_id: str,
-    backend: TheBackend,
-    caller: TheCaller,
+    job: TheJob,
     form: Annotated[Literal["json", "text", "markdown"], Query(alias="format")] = "json",
 ) -> Response:
     """The report alone: as JSON, as the terminal shows it, or as Markdown for a bug tracker."""
-    job = service.get(backend, job_id, caller)
     if job.report is None:
         raise ApiError(409, f"The job is {job.status}, and has a report only once it has ended.")
     report = Report.model_validate(job.report)

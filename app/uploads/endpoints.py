@@ -8,7 +8,8 @@ from fastapi import APIRouter, Request, Response
 from app import waiting
 from app.dependencies import TheBackend
 from app.forms import read_form
-from app.keys.callers import TheCaller
+from app.jobs import service as jobs
+from app.keys.gate import TheCaller
 from app.openapi import FILE, multipart_body
 from app.problems import documented, invalid
 from app.uploads import service
@@ -27,24 +28,30 @@ async def create_upload(
     request: Request, response: Response, backend: TheBackend, caller: TheCaller
 ) -> Upload:
     """Store a model without converting it. A worker then finds out what it is."""
+    await to_thread.run_sync(jobs.check_room, backend, caller)
     async with read_form(request, backend, ["model"]) as form:
         if "model" not in form.files:
             raise invalid("model", "is required")
-        row = await to_thread.run_sync(service.create, backend, caller.project, form.files["model"])
+        model = form.files["model"]
+        row = await to_thread.run_sync(service.create, backend, caller.project, model, caller)
     response.headers["Location"] = f"/v1/uploads/{row.id}"
     return Upload.of(row)
 
 
 @router.get("/{upload_id}", responses=documented(404))
-async def get_upload(upload_id: str, backend: TheBackend, wait: waiting.Wait = 0) -> Upload:
+async def get_upload(
+    upload_id: str, backend: TheBackend, caller: TheCaller, wait: waiting.Wait = 0
+) -> Upload:
     """The model's kind, its signature and a suggested spec, once a worker has looked."""
     row = await waiting.until(
-        lambda: service.inspected(backend, upload_id), lambda row: bool(row.inspection), wait
+        lambda: service.inspected(backend, upload_id, caller),
+        lambda row: bool(row.inspection),
+        wait,
     )
     return Upload.of(row)
 
 
 @router.delete("/{upload_id}", status_code=204, responses=documented(404, 409))
-def delete_upload(upload_id: str, backend: TheBackend) -> None:
+def delete_upload(upload_id: str, backend: TheBackend, caller: TheCaller) -> None:
     """Delete an upload that no job uses."""
-    service.delete(backend, upload_id)
+    service.delete(backend, upload_id, caller)

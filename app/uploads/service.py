@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
-from app import errands
+from app import errands, quotas
 from app.backend import Backend
+from app.blobs import Staged
 from app.forms import Received
+from app.keys import audit
 from app.keys.callers import Caller, owned
 from app.problems import ApiError, invalid
 from app.tables import Download, Job, Upload, now
@@ -49,20 +53,37 @@ def fetch_again(session: Session, upload: Upload) -> None:
         upload.status, upload.inspection = _NOT_INSPECTED, None
 
 
-def create(backend: Backend, project: str, model: Received) -> Upload:
-    upload = _store(backend, project, model, standalone=True)
+def check_room(
+    backend: Backend, session: Session, caller: Caller | None, project: str, files: Sequence[Staged]
+) -> None:
+    if not (caller and caller.is_operator):
+        quotas.check(session, backend.settings, project, files)
+
+
+def create(backend: Backend, project: str, model: Received, caller: Caller | None = None) -> Upload:
+    upload = _store(backend, project, model, caller, standalone=True)
     backend.doorbell.ring(upload)
     return upload
 
 
-def create_for_job(backend: Backend, project: str, model: Received) -> Upload:
+def create_for_job(
+    backend: Backend, project: str, model: Received, caller: Caller | None = None
+) -> Upload:
     """One whose job is yet to be described. It goes with its last job, or if it never gets one."""
-    return _store(backend, project, model, standalone=False)
+    return _store(backend, project, model, caller, standalone=False)
 
 
-def _store(backend: Backend, project: str, model: Received, *, standalone: bool) -> Upload:
+def _store(
+    backend: Backend, project: str, model: Received, caller: Caller | None, *, standalone: bool
+) -> Upload:
+    with backend.database.reading() as session:
+        check_room(backend, session, caller, project, [model.staged])
     with backend.blobs.keeping(model.staged), backend.database.writing() as session:
-        return add(session, project, model, standalone=standalone)
+        quotas.take_turn(session, project)
+        check_room(backend, session, caller, project, [model.staged])
+        upload = add(session, project, model, standalone=standalone)
+        audit.note(session, caller, "create", upload)
+    return upload
 
 
 def find(session: Session, upload_id: str, caller: Caller | None = None) -> Upload:
@@ -85,10 +106,11 @@ def has_jobs(session: Session, upload: Upload) -> bool:
     return bool(session.scalar(select(exists().where(Job.upload_id == upload.id))))
 
 
-def delete(backend: Backend, upload_id: str) -> None:
+def delete(backend: Backend, upload_id: str, caller: Caller | None = None) -> None:
     with backend.database.writing() as session:
-        upload = find(session, upload_id)
+        upload = find(session, upload_id, caller)
         if has_jobs(session, upload):
             raise ApiError(409, "Jobs still use this upload. Delete them first.")
+        audit.note(session, caller, "delete", upload)
         session.delete(upload)
     backend.blobs.remove_unused({upload.sha256})

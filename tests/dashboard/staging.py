@@ -5,18 +5,18 @@ from contextlib import contextmanager
 
 from sqlalchemy import insert
 
-from app.backend import Backend
 from app.blobs import Staging
 from app.forms import Received
 from app.jobs import attempts, history
 from app.jobs import service as jobs
-from app.settings import Settings
 from app.tables import Job, Label, Project, new_id, now
 from app.uploads import inspections
 from app.uploads import service as uploads
 from modelkiln import Report, Spec
 from modelkiln.contracts.events import Dumped, Logged, StageEnded, StageStarted
+from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.report import Inspection
+from workers.presence import Presence
 
 
 class StandIn:
@@ -104,8 +104,15 @@ class StandIn:
 
 @contextmanager
 def standing_in(service):
-    with Backend(Settings(data_dir=service.data, lease_seconds=3600)) as backend:
+    with service.backend(lease_seconds=3600) as backend:
         yield StandIn(backend)
+
+
+def join(backend, pool, **machine):
+    """A worker's row, with no process behind it."""
+    fields = {"architecture": "aarch64", "targets": ["onnx"], "confined": True} | machine
+    (presence := Presence(backend, pool, Machine(**fields))).renew()
+    return presence
 
 
 def full_failure(text=""):

@@ -4,6 +4,7 @@ from app.backend import Backend
 from app.blobs import Staged
 from app.forms import Received
 from app.settings import Settings
+from tests.dashboard.staging import standing_in
 from tests.running import Service
 
 
@@ -19,6 +20,20 @@ def production(servers, tmp_path_factory):
 @pytest.fixture(scope="session")
 def service(service, urls, request):
     return service if urls is dict else request.getfixturevalue("production")
+
+
+@pytest.fixture(scope="session")
+def strict(tmp_path_factory, urls):
+    """With no worker, and small limits."""
+    limits = {"max_upload": "1MB", "max_queued": 4, "max_storage": "2MB"}
+    with Service(tmp_path_factory.mktemp("strict"), "--no-worker", **limits, **urls()) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def stand_in(strict):
+    with standing_in(strict) as worker:
+        yield worker
 
 
 @pytest.fixture

@@ -3,16 +3,12 @@
 from datetime import timedelta
 
 import pytest
-from alembic import command
-from sqlalchemy import text
 
 from app import sweeper
 from app.broker import celery_app, job_queue
-from app.database import alembic_config
 from app.jobs import attempts, history, service
 from app.leases import LeaseLost
 from app.scratch import Scratch
-from app.settings import SettingsError
 from app.tables import Job, Upload, now
 from app.uploads import inspections
 from app.uploads import service as uploads
@@ -114,15 +110,3 @@ def test_only_the_scratch_of_a_dead_process_is_removed(tmp_path):
     Scratch(tmp_path).remove_abandoned()
     assert alive.path.exists()
     assert not (tmp_path / "abandoned").exists()
-
-
-def test_the_migrations_give_exactly_the_tables_of_the_code(backend):
-    with backend.database.engine.connect() as connection:
-        command.check(alembic_config(connection))  # raises on any difference
-
-
-def test_a_database_from_a_newer_release_is_left_alone(backend):
-    with backend.database.writing() as session:
-        session.execute(text("UPDATE alembic_version SET version_num = '9999'"))
-    with pytest.raises(SettingsError, match="newer modelkiln"):
-        backend.database.migrate()

@@ -1,7 +1,6 @@
 """Keys, wrong requests, and the OpenAPI document."""
 
 import importlib
-import re
 import socket
 import subprocess
 import sys
@@ -10,40 +9,15 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.running import KEY, Service, environment, eventually
+from tests.running import KEY, environment, eventually
+from tests.service.asking import problem
 
 MULTIPART = {"Content-Type": "multipart/form-data; boundary=b"}
 PART = b'--b\r\nContent-Disposition: form-data; name="model"; filename="m.pt"\r\n\r\n'
 
 
-@pytest.fixture(scope="module")
-def strict(tmp_path_factory, urls):
-    """With no worker and a small limit."""
-    with Service(
-        tmp_path_factory.mktemp("strict"), "--no-worker", max_upload="1MB", **urls()
-    ) as service:
-        yield service
-
-
 def stored(service):
     return service.stored(), [file for file in service.data.glob("scratch/*/*") if file.is_file()]
-
-
-def problem(reply, status):
-    assert (reply.status_code, reply.json()["status"]) == (status, status)
-    assert reply.headers["Content-Type"] == "application/problem+json"
-    return reply.json()
-
-
-def test_every_v1_route_needs_the_key(strict):
-    paths = strict.api.get("/openapi.json").json()["paths"]
-    routes = [(method, path) for path in paths for method in paths[path] if path.startswith("/v1")]
-    assert len(routes) > 10
-    with httpx.Client(base_url=strict.url, trust_env=False) as stranger:
-        assert stranger.get("/healthz").status_code == stranger.get("/readyz").status_code == 200
-        for method, path in routes:
-            for headers in ({}, {"Authorization": "Bearer wrong"}):
-                problem(stranger.request(method, re.sub(r"{\w+}", "x", path), headers=headers), 401)
 
 
 @pytest.mark.parametrize(

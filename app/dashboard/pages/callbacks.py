@@ -22,7 +22,7 @@ router = APIRouter()
 _ENDINGS = get_args(Ending)
 
 
-@router.get("/subscriptions/new")
+@router.get("/subscriptions/new", dependencies=[access.FOR_ADMINS])
 def describe_subscription(request: Request) -> Response:
     return render(request, "webhooks/new_subscription.html", form=Typed(), endings=_ENDINGS)
 

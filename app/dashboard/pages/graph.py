@@ -32,7 +32,7 @@ _SERVED = (".css", ".ico", ".js", ".json", ".png")
 
 @router.get("/jobs/{job_id}/graph")
 def show_graph(request: Request, job: TheJob, backend: TheBackend, load: bool = False) -> Response:
-    size = backend.blobs.size(service.artifact(backend, job.id, "model.onnx").sha256)
+    size = backend.blobs.size(service.artifact(backend, job, "model.onnx").sha256)
     opens = load or size <= _OPENS_AT_ONCE_BYTES
     return render(request, "graph.html", job=job, size=size, opens=opens)
 

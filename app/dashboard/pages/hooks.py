@@ -34,7 +34,7 @@ def list_hooks(request: Request, backend: TheBackend, viewer: TheViewer, base: B
     return render(request, "webhooks/index.html", hooks=hooks, subscriptions=subscriptions)
 
 
-@router.get("/hooks/new")
+@router.get("/hooks/new", dependencies=[access.FOR_ADMINS])
 def describe_hook(request: Request) -> Response:
     return render(request, "webhooks/new_hook.html", form=Typed(), kinds=list(KINDS))
 

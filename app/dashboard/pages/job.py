@@ -19,7 +19,7 @@ from app.dependencies import TheBackend
 from app.jobs import outputs, service, streams
 from app.jobs.watching import TheWatcher
 from app.keys import sessions
-from app.keys.callers import TheKeyring
+from app.keys.gate import TheKeyring
 from app.pools import service as pools
 from app.problems import ApiError
 from app.tables import Job
@@ -74,7 +74,7 @@ def follow_job(
 
 @router.get("/artifacts/{name}")
 def download(request: Request, job: TheJob, name: str, backend: TheBackend) -> Response:
-    return outputs.get_artifact(job.id, name, request, backend)
+    return outputs.get_artifact(job, name, request, backend)
 
 
 @router.get("/report.json")
@@ -88,9 +88,9 @@ def download_markdown(job: TheJob) -> Response:
 
 
 @router.post("/cancel", dependencies=[access.CONFIRMED])
-def cancel(job: TheJob, backend: TheBackend) -> Response:
+def cancel(job: TheJob, backend: TheBackend, viewer: TheViewer) -> Response:
     with suppress(ApiError):  # it has just ended, and its page says how
-        service.cancel(backend, job.id)
+        service.cancel(backend, job.id, viewer.caller)
     return go_to(f"/jobs/{job.id}")
 
 
@@ -100,8 +100,8 @@ def confirm_deletion(request: Request, job: TheJob) -> Response:
 
 
 @router.post("/delete", dependencies=[access.CONFIRMED])
-def delete(job: TheJob, backend: TheBackend) -> Response:
-    service.delete(backend, job.id)
+def delete(job: TheJob, backend: TheBackend, viewer: TheViewer) -> Response:
+    service.delete(backend, job.id, viewer.caller)
     return go_to("/jobs")
 
 

@@ -18,7 +18,7 @@ from modelkiln.contracts.spec import TargetName
 
 router = APIRouter()
 
-_FILTERS = ("name", "status", "target", "failure_code", "label")
+_FILTERS = ("name", "status", "target", "failure_code", "label", "project", "pool")
 _LISTS = ("status", "label")
 
 
@@ -49,7 +49,7 @@ def list_jobs(request: Request, backend: TheBackend, viewer: TheViewer) -> Respo
         errors=errors,
         older=older,
         newer=newer,
-        is_empty=not (jobs or given or cursor),
+        is_empty=not (jobs or given or cursor) and viewer.caller.may("submit"),
         statuses=get_args(Status),
         targets=get_args(TargetName),
         max_upload=int(backend.settings.max_upload),

@@ -14,7 +14,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.datastructures import FormData, UploadFile
 
-from app import waiting
+from app import bodies, waiting
 from app.backend import Backend
 from app.blobs import Staging
 from app.dashboard import access, example, snippets
@@ -24,10 +24,10 @@ from app.dashboard.spec_form import SpecForm
 from app.dependencies import TheBackend
 from app.forms import Received, read_form
 from app.jobs import service, specs
+from app.pools import service as pools
 from app.problems import ApiError
 from app.tables import Job, Upload
 from app.uploads import service as uploads
-from modelkiln.contracts.parsing import MAX_SPEC_BYTES
 from modelkiln.contracts.report import Inspection, Report
 from modelkiln.contracts.spec import DType, Spec, TargetName
 
@@ -43,6 +43,7 @@ class _Subject:
 
     upload: Upload
     found: Inspection
+    pools: list[str]
     earlier: Job | None = None
     base: dict[str, Any] = field(default_factory=dict)
     """The spec that is being edited."""
@@ -58,13 +59,15 @@ async def take_file(
     request: Request, backend: TheBackend, viewer: TheViewer, csrf: str = ""
 ) -> Response:
     access.check_csrf(viewer.token, csrf)  # in the address, to be checked before gigabytes arrive
+    caller = viewer.caller
     by_script = request.headers.get("accept") == "application/json"
     try:
+        await to_thread.run_sync(service.check_room, backend, caller)
         async with read_form(request, backend, ["model"]) as form:
             if "model" not in form.files:
                 raise ApiError(422, "Choose a file.")
             upload = await to_thread.run_sync(
-                uploads.create_for_job, backend, viewer.caller.project, form.files["model"]
+                uploads.create_for_job, backend, caller.project, form.files["model"], caller
             )
     except ApiError as error:
         if by_script:
@@ -79,7 +82,7 @@ async def take_file(
 def take_example(backend: TheBackend, viewer: TheViewer) -> Response:
     with ExitStack() as cleanup, example.MODEL.open("rb") as file:
         model = _staged(backend, example.MODEL.name, file, cleanup)
-        upload = uploads.create_for_job(backend, viewer.caller.project, model)
+        upload = uploads.create_for_job(backend, viewer.caller.project, model, viewer.caller)
     return go_to(f"/uploads/{upload.id}")
 
 
@@ -94,7 +97,7 @@ async def describe_upload(
     )
     if upload.inspection is None and "anyway" not in request.query_params:
         return render(request, "inspecting.html", upload=upload)
-    subject = _of_upload(upload)
+    subject = await to_thread.run_sync(_of_upload, backend, upload)
     suggested: dict[str, Any] = dict(subject.found.suggested_spec or {})
     unknown = suggested.pop("constants", {})
     form = SpecForm.of(example.SPEC if upload.sha256 == example.SHA256 else suggested)
@@ -117,13 +120,14 @@ async def _posted(
 ) -> AsyncIterator[FormData]:
     if "content-length" not in request.headers:
         raise ApiError(411, "The form must state its length.")
-    limit = int(backend.settings.max_upload)
-    if int(request.headers["content-length"]) > limit + MAX_SPEC_BYTES:
+    limit, most = int(backend.settings.max_upload), backend.settings.spec_limits.bytes
+    if int(request.headers["content-length"]) > limit + most:
         raise ApiError(413, f"The form is past the limit of {limit:,} bytes.")
+    bodies.take_files(request)
     async with request.form(max_files=1, max_fields=_MOST_FIELDS) as posted:
         access.check_csrf(viewer.token, posted.get("csrf"))
-        if sum(len(value) for value in posted.values() if isinstance(value, str)) > MAX_SPEC_BYTES:
-            raise ApiError(413, f"The spec is past the limit of {MAX_SPEC_BYTES:,} bytes.")
+        if sum(len(value) for value in posted.values() if isinstance(value, str)) > most:
+            raise ApiError(413, f"The spec is past the limit of {most:,} bytes.")
         yield posted
 
 
@@ -136,27 +140,33 @@ def convert(
 ) -> Response:
     with backend.database.reading() as session:
         upload = uploads.find(session, upload_id, viewer.caller)
-    return _act(request, backend, _of_upload(upload), posted)
+    return _act(request, backend, viewer, _of_upload(backend, upload), posted)
 
 
 @router.post("/jobs/{job_id}/retry")
-def retry(request: Request, job: TheJob, backend: TheBackend, posted: Posted) -> Response:
-    return _act(request, backend, _of_job(backend, job), posted)
+def retry(
+    request: Request, job: TheJob, backend: TheBackend, viewer: TheViewer, posted: Posted
+) -> Response:
+    return _act(request, backend, viewer, _of_job(backend, job), posted)
 
 
-def _of_upload(upload: Upload) -> _Subject:
-    return _Subject(upload, Inspection.model_validate(upload.inspection or {}))
+def _of_upload(backend: Backend, upload: Upload) -> _Subject:
+    with backend.database.reading() as session:
+        known = pools.known(session)
+    return _Subject(upload, Inspection.model_validate(upload.inspection or {}), known)
 
 
 def _of_job(backend: Backend, job: Job) -> _Subject:
     with backend.database.reading() as session:
-        upload = uploads.find(session, job.upload_id)
+        upload, known = uploads.find(session, job.upload_id), pools.known(session)
     report = Report.model_validate(job.report or {})
     found = Inspection(model=report.model, archive=report.archive, failure=report.failure)
-    return _Subject(upload, found, job, job.spec)
+    return _Subject(upload, found, known, job, job.spec)
 
 
-def _act(request: Request, backend: Backend, subject: _Subject, posted: FormData) -> Response:
+def _act(
+    request: Request, backend: Backend, viewer: access.Viewer, subject: _Subject, posted: FormData
+) -> Response:
     """Does what the pressed button says."""
     form, action = SpecForm.typed(posted), str(posted.get("action", "convert"))
     file = posted.get("samples")
@@ -180,6 +190,7 @@ def _act(request: Request, backend: Backend, subject: _Subject, posted: FormData
             _staged(backend, "samples.npz", chosen.file, cleanup) if chosen else kept,
             retry_of=earlier.id if earlier else None,
             delivery_id=earlier.delivery_id if earlier else None,
+            caller=viewer.caller,
         )
         # A double click makes one job, and the same form sent with other values makes another.
         once = f"form:{str(posted.get('once') or secrets.token_hex())[:64]}:{submission.digest()}"
@@ -232,6 +243,7 @@ def _form_page(
         once=secrets.token_hex(16),
         dtypes=get_args(DType),
         targets=get_args(TargetName),
+        pools=subject.pools,
     )
 
 

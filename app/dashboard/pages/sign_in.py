@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import secrets
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -14,7 +15,8 @@ from app.dashboard.access import AnyViewer, TheViewer
 from app.dashboard.rendering import go_to, render
 from app.dependencies import TheBackend
 from app.keys import sessions
-from app.keys.callers import Caller, TheKeyring, digest_of
+from app.keys.callers import Caller
+from app.keys.gate import TheKeyring, address_of
 
 router = APIRouter()
 
@@ -45,7 +47,7 @@ def sign_in(
     form: Annotated[dict[str, str], Depends(access.small_form)],
 ) -> Response:
     access.check_csrf(request.cookies.get(access.cookie_name(request, "form")), form.get("csrf"))
-    if caller := keyring.find(digest_of(form.get("key", "").strip())):
+    if caller := keyring.sign_in(form.get("key", "").strip(), address_of(request)):
         return _start(request, backend, caller, form.get("next", ""))
     return _form(request, form.get("next", ""), error="this key is not valid")
 
@@ -73,7 +75,9 @@ def _form(request: Request, wanted: str, error: str = "", *, spent: bool = False
 
 def _start(request: Request, backend: Backend, caller: Caller, wanted: str) -> Response:
     response = go_to(_own(wanted))
-    token = sessions.issue(backend.database, caller, "session")
+    token = sessions.issue(
+        backend.database, replace(caller, address=address_of(request)), "session"
+    )
     access.set_cookie(request, response, "session", token)
     return response
 

@@ -37,7 +37,7 @@ TheView = Annotated[View, Query()]
 def show_log(
     request: Request, job: TheJob, stage: StageName, view: TheView, backend: TheBackend
 ) -> Response:
-    text = outputs.get_log(job.id, stage, backend, view.attempt)
+    text = outputs.get_log(job, stage, backend, view.attempt)
     return _show(request, text, "log", view, job=job, title=f"{stage}: log", dump=None)
 
 
@@ -45,7 +45,7 @@ def show_log(
 def show_dump(
     request: Request, job: TheJob, stage: StageName, name: str, view: TheView, backend: TheBackend
 ) -> Response:
-    text = outputs.get_dump(job.id, stage, name, backend, view.attempt, view.round)
+    text = outputs.get_dump(job, stage, name, backend, view.attempt, view.round)
     with backend.database.reading() as session:
         names = dumps.dumps_of(session, job)
     alike = (d for d in reversed(names) if (d.stage, d.name) == (stage, name))
@@ -91,9 +91,9 @@ def show_diff(
     by_key = {dump.key: dump for _, names in choices for dump in names}
     if left not in by_key or right not in by_key:
         raise ApiError(404, "The job has no such dump.")
-    pair = by_key[left], by_key[right]
+    pair, by_id = (by_key[left], by_key[right]), {job.id: job for job in jobs}
     before, after = (
-        outputs.get_dump(d.job_id, d.stage, d.name, backend, None, d.round) for d in pair
+        outputs.get_dump(by_id[d.job_id], d.stage, d.name, backend, None, d.round) for d in pair
     )
     return render(
         request,

@@ -1,0 +1,72 @@
+"""Making, listing and revoking keys, and reading the audit log."""
+
+from __future__ import annotations
+
+import secrets
+from datetime import UTC
+
+from sqlalchemy import delete, select
+
+from app import paging
+from app.backend import Backend
+from app.database import upsert
+from app.keys import audit, schemas
+from app.keys.callers import Caller, digest_of, owned, within_reach
+from app.problems import ApiError, invalid
+from app.tables import AuditEntry, Key, Project, SignIn, now
+
+
+def new_secret() -> str:
+    return f"mk_{secrets.token_urlsafe(32)}"
+
+
+def is_valid(key: Key | schemas.Key) -> bool:
+    return key.revoked_at is None and (key.expires_at is None or key.expires_at > now())
+
+
+def create(backend: Backend, caller: Caller, wanted: schemas.NewKey) -> schemas.IssuedKey:
+    project, secret = wanted.project or caller.project, new_secret()
+    if project != caller.project and not caller.is_operator:
+        raise ApiError(403, f"This key makes keys only for its own project, '{caller.project}'.")
+    if wanted.expires_at and wanted.expires_at <= now():
+        raise invalid("expires_at", "is in the past")
+    key = Key(
+        project=project,
+        digest=digest_of(secret),
+        role=wanted.role,
+        name=wanted.name,
+        expires_at=wanted.expires_at and wanted.expires_at.astimezone(UTC),
+    )
+    with backend.database.writing() as session:
+        if session.get(Project, project) is None:
+            upsert(session, Project, name=project)
+            audit.add(session, caller, "project.create", project, None)
+        session.add(key)
+        audit.note(session, caller, "create", key)
+    return schemas.IssuedKey(**schemas.Key.model_validate(key).model_dump(), key=secret)
+
+
+def keys(backend: Backend, caller: Caller, project: str | None = None) -> list[schemas.Key]:
+    query = select(Key).where(within_reach(Key, caller)).order_by(Key.id.desc())
+    with backend.database.reading() as session:
+        rows = session.scalars(query.filter_by(project=project) if project else query)
+        return [schemas.Key.model_validate(row) for row in rows]
+
+
+def revoke(backend: Backend, caller: Caller, key_id: str) -> None:
+    with backend.database.writing() as session:
+        key = owned(session, Key, key_id, caller)
+        if key.revoked_at is None:
+            key.revoked_at = now()
+            session.execute(delete(SignIn).filter_by(key_digest=key.digest))
+            audit.note(session, caller, "revoke", key)
+
+
+def audit_page(backend: Backend, caller: Caller, wanted: schemas.AuditFilter) -> schemas.AuditPage:
+    equal = wanted.model_dump(include={"project", "actor", "subject"})
+    with backend.database.reading() as session:
+        reach = within_reach(AuditEntry, caller)
+        rows, cursor = paging.newest_first(session, AuditEntry, wanted, reach, **equal)
+    return schemas.AuditPage(
+        items=[schemas.AuditEntry.model_validate(r) for r in rows], next=cursor
+    )

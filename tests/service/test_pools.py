@@ -1,0 +1,92 @@
+"""Pools of workers, and the order in which they take jobs."""
+
+import json
+import platform
+from datetime import timedelta
+
+import pytest
+from sqlalchemy import update
+
+from app import retention
+from app.jobs import attempts
+from app.pools import service as pools
+from app.tables import Worker, now
+from modelkiln import Report
+from tests.dashboard.browsing import signed_in
+from tests.dashboard.staging import StandIn, join
+from tests.running import eventually
+from tests.service.asking import problem
+
+
+def test_a_job_for_a_second_pool_runs_only_there(production, linear):
+    def fleet():
+        return production.api.get("/v1/workers").json()
+
+    assert production.convert(linear, target="onnx")["pool"] == "default"
+    refused = problem(production.submit(linear, pool="orin"), 422)["errors"][0]
+    assert (refused["field"], "the pools are default." in refused["message"]) == ("pool", True)
+
+    with production.backend() as backend:
+        join(backend, "orin").leave()
+    job_id = production.queue(linear, target="onnx", pool="orin")
+    usual = production.convert(linear, target="onnx")
+    job = production.job(job_id)
+    assert (job["status"], job["attempt"]) == ("queued", 0)
+    assert "No worker of the pool 'orin'" in job["waiting"]
+    assert [(p["name"], p["workers"], p["queued"]) for p in fleet()["pools"]] == [
+        ("default", 1, 0),
+        ("orin", 0, 1),
+    ]
+
+    worker = production.add_worker("--pool", "orin")
+    job = production.wait(job_id)
+    [there] = [item for item in fleet()["items"] if item["pool"] == "orin" and item["live"]]
+    assert (job["status"], job["waiting"], job["worker"]) == ("succeeded", None, there["id"])
+    assert usual["worker"] != there["id"]
+    assert (there["architecture"], "onnx" in there["targets"]) == (platform.machine(), True)
+    assert production.api.get(f"/v1/jobs/{job_id}/artifacts/model.onnx").status_code == 200
+    eventually(lambda: f"{job_id}: succeeded" in worker.log.read_text())
+    assert worker.stop() == 0
+    lines = [json.loads(line) for line in worker.log.read_text().splitlines()]
+    assert {line["job"] for line in lines if "job" in line} == {job_id}
+    assert not {"blobs", "modelkiln.db", "queue"} & {file.name for file in worker.data.iterdir()}
+    assert fleet()["pools"][1]["workers"] == 0
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_a_burst_does_not_starve_another_project(backend, slots):
+    staging, running, order = StandIn(backend), [], []
+    jobs = [staging.queue(project=name) for name in "aaaaabbc"]
+    while claim := attempts.claim_next(backend, "default"):
+        order.append(jobs.index(claim.job.id))
+        running.append(claim.lease)
+        if len(running) == slots:
+            attempts.finish(running.pop(0), Report(status="succeeded"), {})
+    assert order == [0, 5, 7, 1, 6, 2, 3, 4]
+
+
+def test_the_page_shows_gpus_and_what_is_amiss(strict, stand_in):
+    backend = stand_in.backend
+    join(backend, "desk", gpu="Orin <b>", compute_capability="8.7", driver="540.4", tensorrt="10.3")
+    join(backend, "desk", confined=False, not_confined_because="It has no Landlock.")
+    job = stand_in.queue(pool="desk")
+    with signed_in(strict) as web:
+        page = web.get("/workers").text
+        assert "its turn on a worker of the pool" in web.get(f"/jobs/{job}").text
+        assert 'value="desk" selected' in web.get(f"/jobs/{job}/retry").text
+    for text in ("Orin &lt;b&gt; (8.7)", "540.4", "10.3", "1 queued", "differ in GPU", "Landlock"):
+        assert text in page
+
+
+def test_a_pool_outlives_its_workers_for_a_while(backend):
+    def after(time):
+        with backend.database.writing() as session:
+            session.execute(update(Worker).values(live_until=now() - time))
+            session.get(Worker, last.id).live_until += timedelta(seconds=1)
+        retention.tidy(backend)
+        with backend.database.reading() as session:
+            return [worker.id for worker in pools.fleet(session).items], pools.known(session)
+
+    _, last = join(backend, "desk"), join(backend, "desk")
+    assert after(timedelta(days=30)) == ([last.id], ["default", "desk"])
+    assert after(timedelta(days=100)) == ([], ["default"])

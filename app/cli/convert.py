@@ -24,8 +24,8 @@ def run(options: Namespace) -> int:
     check_model(options.model)
     for file in filter(None, (options.spec, options.samples)):
         check_readable(file)
-    spec, out = spec_from(options), options.out
     loaded = settings.load(settings.JobLimits)
+    spec, out = spec_from(options, loaded.spec_limits), options.out
     _prepare(out, options.model)
     with (
         progress_for(quiet=options.json) as show,

@@ -36,8 +36,7 @@ def main(parent: int, channel: int, output: int) -> NoReturn:
     status = 1
     try:
         _detach(parent, output)
-        os.closerange(3, channel)
-        os.closerange(channel + 1, 2**31 - 1)
+        _close_all_but(0, 1, 2, channel)
         _serve(socket.socket(fileno=channel))
         status = 0
     except BaseException:
@@ -62,6 +61,12 @@ def _detach(parent: int, output: int) -> None:
     faulthandler.enable()
     logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)
     logging.getLogger("modelkiln").setLevel(logging.INFO)
+
+
+def _close_all_but(*kept: int) -> None:
+    for descriptor in {int(path.name) for path in Path("/proc/self/fd").iterdir()} - {*kept}:
+        with suppress(OSError):  # one was the listing's own
+            os.close(descriptor)
 
 
 def _enter(request: Request) -> int | None:

@@ -74,6 +74,6 @@ class Gate:
         file = os.open(f"/proc/{pid}/{path[2].decode()}", mode)
         try:
             loan = bytearray(struct.pack("=Q4I", key, 0, file, 0, os.O_CLOEXEC))
-            return fcntl.ioctl(self._listener, _LEND, loan)
+            return int(fcntl.ioctl(self._listener, _LEND, loan))
         finally:
             os.close(file)

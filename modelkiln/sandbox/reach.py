@@ -88,7 +88,7 @@ def _is_python(path: Path, private: Sequence[Path]) -> bool:
 
 def _imported() -> Iterator[Path]:
     for name, module in list(sys.modules.items()):
-        if "." not in name and (spec := vars(module).get("__spec__")):
+        if "." not in name and (spec := getattr(module, "__dict__", {}).get("__spec__")):
             places = spec.submodule_search_locations or [spec.origin] * spec.has_location
             yield from (Path(place).resolve() for place in places)
 

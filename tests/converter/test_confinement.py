@@ -14,8 +14,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from modelkiln import Converter, Limits
+from modelkiln import Converter
 from modelkiln.sandbox import confinement, landlock, policy, reach, seccomp, syscalls
+from tests import making
 from tests.running import ROOT, eventually, is_gone
 
 SECRET = "the marker's content"
@@ -303,12 +304,12 @@ def test_every_rule_names_a_call_and_assembles_for_a_jetson():
 
 
 def test_a_real_job_and_its_diagnosis_work_with_the_first_landlock(
-    converter, convert_case, monkeypatch, tensorrt
+    converter, diagnose, monkeypatch, tmp_path, tensorrt
 ):
+    """That one moves no file between folders."""
     monkeypatch.setattr(converter, "_landlock", 1)
-    result = convert_case(
-        "class_histogram", target="tensorrt", repairs="none", limits=Limits(diagnosis_seconds=120)
+    text = "g (float[2, 2] x) => (float y) { y = Det(x) }"
+    result = diagnose(
+        making.onnx_file(text, tmp_path / "m.onnx"), target="tensorrt", repairs="none"
     )
-    assert {path.name for path in result.out.iterdir()} >= {"model.onnx"}
-    assert "Diagnosis stopped" not in result.log("build")
-    assert result.code is None or (result.out / "reproducer.zip").exists()
+    assert {path.name for path in result.out.iterdir()} == {"model.onnx", "reproducer.zip"}

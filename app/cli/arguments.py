@@ -33,6 +33,7 @@ def parser() -> argparse.ArgumentParser:
         service.add_argument("--json", action="store_true", help="log JSON lines")
 
     key_flags.add_to(commands.add_parser("keys", help="make, list and revoke the API's keys"))
+    _add_operations(commands)
 
     convert = commands.add_parser(
         "convert",
@@ -67,6 +68,34 @@ def parser() -> argparse.ArgumentParser:
     )
     explain.add_argument("code", nargs="?", metavar="CODE", help="with none, all are listed")
     return top
+
+
+def _add_operations(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    migrate = commands.add_parser("migrate", help="bring the database's schema up to date")
+    migrate.add_argument("--create-bucket", action="store_true", help="unless it is there")
+
+    doctor = commands.add_parser(
+        "doctor",
+        help="check the set-up, and say what to fix",
+        epilog="Exit status: 0 no fault, 1 a fault, 2 wrong call.",
+    )
+    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+    doctor.add_argument(
+        "--skip-machine", action="store_true", help="leave out the GPU, TensorRT and confinement"
+    )
+
+    statuses = "Exit status: 0 done, 1 not done, 2 wrong call or settings."
+    backup = commands.add_parser("backup", help="copy the service into a folder", epilog=statuses)
+    restore = commands.add_parser(
+        "restore", help="load a backup into empty servers", epilog=statuses
+    )
+    for copying in (backup, restore):
+        copying.add_argument("folder", type=Path, metavar="DIR", help="the backup's folder")
+        copying.add_argument(
+            "--skip-lost", action="store_true", help="go on without files that are lost or damaged"
+        )
+    for command in (migrate, doctor, backup, restore):
+        command.add_argument("--data-dir", type=Path, help="(default: ./modelkiln-data)")
 
 
 def check_readable(file: Path) -> None:

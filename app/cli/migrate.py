@@ -1,0 +1,29 @@
+"""`modelkiln migrate`: brings the database's schema up to this release's."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from app import settings
+from app.backend import blaming, store_of
+from app.operations import schema
+from app.settings import Settings
+
+
+def run(options: Namespace) -> int:
+    loaded = settings.load(Settings, data_dir=options.data_dir)
+    with schema.as_found(loaded) as database:
+        before = schema.revision_of(database)
+        database.migrate()
+        after = schema.revision_of(database)
+    if before == after:
+        print(f"The schema is {after} already.")
+    else:
+        print(f"Migrated from {before or 'an empty database'} to the schema {after}.")
+    if options.create_bucket:
+        with blaming("storage", loaded):
+            store = store_of(loaded)
+            store.create()
+            store.check()
+        print("The store is ready.")
+    return 0

@@ -1,0 +1,65 @@
+"""What a worker could do on this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from app.operations.doctor.findings import Finding
+from app.settings import Settings
+from modelkiln import Converter
+from modelkiln.contracts.machine import Machine
+from modelkiln.sandbox.launcher import WarmParentError
+
+_RTX_RUNS_ON = {"7.5", "8.0", "8.6", "8.9", "12.0", "12.1"}
+
+
+def examine(settings: Settings) -> Iterator[Finding]:
+    if find_spec("torch") is None:
+        yield Finding("machine", "skipped", "There is no torch here, so only the API can run.")
+        return
+    try:
+        with Converter(settings.limits) as converter:
+            machine = converter.machine()
+    except WarmParentError as error:
+        yield Finding("machine", "fault", str(error), "Install modelkiln again, with its torch.")
+        return
+    yield from judge(machine, settings)
+
+
+def judge(machine: Machine, settings: Settings) -> list[Finding]:
+    return [_of_gpu(machine), _of_tensorrt(machine), _of_confinement(machine, settings)]
+
+
+def _of_gpu(machine: Machine) -> Finding:
+    if machine.gpu is None:
+        detail = "A job sees none, so no engine is run and compared with its model."
+        fix = "If there is one, check `nvidia-smi`, and that a container was given the GPU."
+        return Finding("gpu", "warning", detail, fix)
+    facts = f"compute capability {machine.compute_capability}, driver {machine.driver}"
+    return Finding("gpu", "ok", f"{machine.gpu}, {facts}, on {machine.architecture}.")
+
+
+def _of_tensorrt(machine: Machine) -> Finding:
+    name = f"{machine.runtime} {machine.tensorrt}"
+    if machine.runtime is None:
+        fix = f'Run: pip install ".[{"tensorrt" if machine.gpu else "rtx"}]"'
+        return Finding("tensorrt", "warning", "There is none, so no engine can be built.", fix)
+    if "tensorrt" not in machine.targets:
+        fix = 'Give it a GPU, or install TensorRT-RTX in its place: pip install ".[rtx]"'
+        return Finding("tensorrt", "fault", f"{name} cannot build an engine here.", fix)
+    is_rtx = machine.runtime == "tensorrt-rtx"
+    if is_rtx and machine.gpu and machine.compute_capability not in _RTX_RUNS_ON:
+        detail = f"The engines of {name} do not run on this GPU."
+        return Finding("tensorrt", "warning", detail, 'Run: pip install ".[tensorrt]"')
+    return Finding("tensorrt", "ok", f"{name} builds engines.")
+
+
+def _of_confinement(machine: Machine, settings: Settings) -> Finding:
+    if machine.confined:
+        return Finding("confinement", "ok", "Models are confined by Landlock and seccomp.")
+    detail = f"Models cannot be confined. {machine.not_confined_because}"
+    if settings.broker_url and not settings.allow_unconfined:
+        fix = "No worker starts until that is mended, or MODELKILN_ALLOW_UNCONFINED=1 is set."
+        return Finding("confinement", "fault", detail, fix)
+    return Finding("confinement", "warning", detail, "Submit only models that you trust.")

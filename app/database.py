@@ -30,6 +30,10 @@ _MIGRATION_LOCK = int.from_bytes(b"mdlkiln")
 
 
 class Database:
+    engine: Engine
+    _reader: Engine
+    _writer: Engine
+
     def __init__(self, url: URL, lease_seconds: float = 20) -> None:
         self._url = url
         self.is_embedded = url.get_backend_name() == "sqlite"

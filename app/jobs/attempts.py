@@ -35,7 +35,7 @@ def claim(backend: Backend, job_id: str, worker: str | None = None) -> Claim | N
     """None if the job is over, is taken, or has no file yet."""
     with backend.database.writing() as session:
         job = session.scalar(_unlocked(Job.id == job_id))
-        return job and _take(backend, session, job, worker)
+        return _take(backend, session, job, worker) if job else None
 
 
 def claim_next(backend: Backend, pool: str, worker: str | None = None) -> Claim | None:
@@ -52,7 +52,7 @@ def claim_next(backend: Backend, pool: str, worker: str | None = None) -> Claim 
 def _in_turn(session: Session, pool: str) -> list[str]:
     """First the projects with the fewest running jobs, then those that were served longest ago."""
     here = select(Job.project).where(Job.pool == pool)
-    waiting = here.add_columns(func.min(Job.id)).where(Job.status == "queued")
+    waiting = select(Job.project, func.min(Job.id)).where(Job.pool == pool, Job.status == "queued")
     oldest = dict(session.execute(waiting.group_by(Job.project)).all())
     if len(oldest) < 2:
         return list(oldest)

@@ -2,64 +2,51 @@
 
 import signal
 import stat
-import subprocess
 
 import httpx
 import psutil
 
 from tests.making import X
-from tests.running import MODELKILN, Service, eventually, is_gone
+from tests.running import Service, eventually, is_gone
 
 
-def test_jobs_and_their_records_outlive_a_kill(tmp_path, linear, endless):
-    with Service(tmp_path, lease_seconds=2) as service:
-        done = service.convert(linear, target="onnx")
-        paths = ("stages/verify/log", "stages/export/dumps/onnx.txt", "artifacts/model.onnx")
-        urls = [f"/v1/jobs/{done['id']}/{path}" for path in paths]
-        before = [service.api.get(url).raise_for_status().content for url in urls]
-        running, queued = service.queue(endless, inputs=[X]), service.queue(linear, target="onnx")
-        eventually(lambda: "looping now" in service.log_of(running, "inspect"))
-
-        [worker] = psutil.Process(service.process.pid).children()
-        processes = service.descendants()
-        worker.suspend()  # so that it cannot hand its job back
+def test_the_embedded_set_outlives_a_kill_and_the_loss_of_its_queue(tmp_path):
+    (quick := tmp_path / "quick.pt").write_text("model")
+    (slow := tmp_path / "slow.pt").write_text(f"hold {tmp_path / 'gate'}")
+    with Service(tmp_path, "--no-worker", lease_seconds=3) as service:
+        worker = service.add_worker(stand_in={})
+        artifact = f"/v1/jobs/{service.convert(quick)['id']}/artifacts/model.onnx"
+        running, queued = service.queue(slow), service.queue(quick)
+        eventually(lambda: service.log_of(running, "inspect"))
+        worker.stop(signal.SIGKILL)
         service.stop(signal.SIGKILL)
-        worker.kill()
-        eventually(lambda: all(map(is_gone, processes)))
         for message in service.data.glob("queue/*.msg"):
             message.unlink()
 
-        service.environment["MODELKILN_JOB_SECONDS"] = "5"
-        service.start()
-        assert service.wait(queued)["status"] == "succeeded"
-        again = service.wait(running)
-        assert (again["attempt"], again["failure_code"]) == (2, "timed-out")
-        assert "looping now" in service.log_of(running, "inspect", attempt=1)
-        assert [service.api.get(url).content for url in urls] == before
+        (tmp_path / "gate").touch()
+        service.add_worker(stand_in={})
+        service.start("--no-worker")
+        ended = [service.wait(job) for job in (queued, running)]
+        assert [(j["status"], j["attempt"]) for j in ended] == [("succeeded", 1), ("succeeded", 2)]
+        assert service.log_of(running, "inspect", attempt=1) == "holding\n"
+        assert service.api.get(artifact).text == "ledom"
         assert len(list((service.data / "scratch").iterdir())) == 2  # the API's and the worker's
 
 
-def test_a_separate_worker_keeps_its_lease_and_hands_back_on_sigterm(tmp_path, endless, linear):
-    with Service(tmp_path, "--no-worker", lease_seconds=2) as service:
-        jobs = [service.queue(endless, inputs=[X]), service.queue(linear, target="onnx")]
-        command = [MODELKILN, "worker", "--data-dir", service.data, "--concurrency", "2"]
-        with subprocess.Popen(command, env=service.environment) as worker:
-            try:
-                assert service.wait(jobs[1])["status"] == "succeeded"
-                job = service.job(jobs[0], wait=5)
-                assert (job["status"], job["attempt"]) == ("running", 1)
-                processes = psutil.Process(worker.pid).children(recursive=True)
-            finally:
-                worker.terminate()
-        assert (worker.returncode, service.job(jobs[0])["status"]) == (0, "queued")
-        eventually(lambda: all(map(is_gone, processes)))
-
-
-def test_serve_replaces_a_dead_worker_and_takes_it_along_when_killed(tmp_path, linear):
+def test_serve_replaces_its_worker_which_hands_back_on_sigterm(tmp_path, endless):
     with Service(tmp_path) as service:
-        eventually(psutil.Process(service.process.pid).children)[0].kill()
-        assert service.convert(linear, target="onnx")["status"] == "succeeded"
+        children = psutil.Process(service.process.pid).children
+        eventually(children)[0].kill()
+        job = service.queue(endless, inputs=[X])
+        eventually(lambda: "looping now" in service.log_of(job, "inspect"))
+
         processes = service.descendants()
+        for process in (*children(), *service.model_processes()):  # as systemd stops a service
+            process.terminate()
+        eventually(lambda: all(map(is_gone, processes)))
+        assert service.job(job)["status"] == "queued"
+
+        processes = eventually(lambda: [p for p in service.descendants() if not is_gone(p)])
         service.stop(signal.SIGKILL)
         eventually(lambda: all(map(is_gone, processes)))
 

@@ -7,13 +7,11 @@ from pathlib import Path
 
 # Only a job's own process imports these.
 FOR_MODELS = {"numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "torch", "torchvision"}
-# Kombu's Redis transport imports it. Elsewhere it comes with ONNX Runtime.
-UNDECLARED = ["packaging"]
 
 image, *extras = sys.argv[1:]
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
 left_out = {"api": FOR_MODELS, "worker": set()}[image]
 optional = [line for extra in extras for line in project["optional-dependencies"][extra]]
-for line in (*project["dependencies"], *optional, *UNDECLARED):
+for line in (*project["dependencies"], *optional):
     if re.split(r"[^\w.-]", line)[0] not in left_out:
         print(line)

@@ -16,7 +16,7 @@ from app.jobs import service, specs
 from app.jobs.access import TheJob
 from app.jobs.schemas import UNFINISHED, Job, JobFilter, JobPage, JobSummary
 from app.jobs.watching import TheWatcher
-from app.keys.gate import TheCaller, TheKeyring, refused
+from app.keys.gate import TheCaller, TheKeyring, check_again
 from app.openapi import FILE, multipart_body
 from app.outages import OUTAGES
 from app.pools import service as pools
@@ -101,8 +101,7 @@ async def get_job(
     job = await to_thread.run_sync(look)
     if wait and job.status in UNFINISHED:
         await watcher.wait(job_id, wait)
-        if await to_thread.run_sync(keyring.find, caller.key_digest) is None:
-            raise refused()
+        await check_again(keyring, caller)
         job = await to_thread.run_sync(look)
     return job
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Annotated
 
+from anyio import to_thread
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
@@ -32,6 +33,12 @@ def address_of(request: Request) -> str | None:
 
 def refused(detail: str = "The key is wrong, has expired or was revoked.") -> ApiError:
     return ApiError(401, detail, headers={"WWW-Authenticate": "Bearer"})
+
+
+async def check_again(keyring: Keyring, caller: Caller) -> None:
+    """After a wait, during which the key may have ended."""
+    if await to_thread.run_sync(keyring.find, caller.key_digest) is None:
+        raise refused()
 
 
 async def _keyring(request: Request) -> Keyring:

@@ -9,7 +9,7 @@ from app import waiting
 from app.dependencies import TheBackend
 from app.forms import read_form
 from app.jobs import service as jobs
-from app.keys.gate import TheCaller
+from app.keys.gate import TheCaller, TheKeyring, check_again
 from app.openapi import FILE, multipart_body
 from app.problems import documented, invalid
 from app.uploads import service
@@ -40,7 +40,11 @@ async def create_upload(
 
 @router.get("/{upload_id}", responses=documented(404))
 async def get_upload(
-    upload_id: str, backend: TheBackend, caller: TheCaller, wait: waiting.Wait = 0
+    upload_id: str,
+    backend: TheBackend,
+    caller: TheCaller,
+    keyring: TheKeyring,
+    wait: waiting.Wait = 0,
 ) -> Upload:
     """The model's kind, its signature and a suggested spec, once a worker has looked."""
     row = await waiting.until(
@@ -48,6 +52,8 @@ async def get_upload(
         lambda row: bool(row.inspection),
         wait,
     )
+    if wait:
+        await check_again(keyring, caller)
     return Upload.of(row)
 
 

@@ -9,6 +9,9 @@ from sqlalchemy import select, update
 
 from app.cli import main
 from app.tables import Key, Table, now
+from app.uploads import inspections
+from app.uploads import service as uploads
+from modelkiln.contracts.report import Inspection
 from tests.dashboard.browsing import signed_in
 from tests.running import eventually
 from tests.service.asking import bearer, new_key, new_project, problem
@@ -42,6 +45,24 @@ def test_a_projects_admin_makes_keys_only_for_it(strict):
 def test_a_wrong_field_is_named(strict, wrong):
     reply = strict.api.post("/v1/keys", json={"role": "read"} | wrong)
     assert problem(reply, 422)["errors"][0]["field"] in wrong
+
+
+def test_a_revoked_key_does_not_get_the_inspection_that_it_waited_for(strict, stand_in):
+    key = new_key(strict, project := new_project(), "read")
+    upload, database = stand_in.upload(project=project), stand_in.backend.database
+
+    def is_asked_for():
+        with database.reading() as session:
+            return uploads.find(session, upload).status == "queued"
+
+    with ThreadPoolExecutor() as threads:
+        path = f"/v1/uploads/{upload}?wait=100"
+        waiting = threads.submit(strict.api.get, path, headers=bearer(key))
+        eventually(is_asked_for)
+        strict.api.delete(f"/v1/keys/{key['id']}")
+        with database.writing() as session:
+            inspections.end(uploads.find(session, upload), Inspection(suggested_spec={}))
+        problem(waiting.result(), 401)
 
 
 @pytest.mark.parametrize("how", ["revoked", "expired"])

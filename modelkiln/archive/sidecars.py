@@ -15,11 +15,18 @@ _KEY = b"\x0a\x08location\x12"
 _MOST_NAMES = 100_000
 
 
-def is_allowed(location: str, folder: Path) -> bool:
-    """Inside the folder and not hidden, since a model may well lie in a home directory."""
+def is_allowed(location: str, model: Path) -> bool:
+    """In the model's folder and not hidden, since a model may well lie in a home directory.
+
+    A model that is a link also has the folder of its real file, as in Hugging Face's cache.
+    """
     if "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
         return False
-    file = Path(os.path.realpath(folder / location))
+    file, folder, real = (
+        Path(os.path.realpath(path)) for path in (model.parent / location, model.parent, model)
+    )
+    if file.parent == real.parent:
+        folder = real.parent
     return file.is_relative_to(folder) and not any(
         part.startswith(".") for part in file.relative_to(folder).parts
     )
@@ -30,7 +37,7 @@ def named_beside(model: Path) -> list[Path]:
     folder, found = model.parent.resolve(), []
     for location in set(_locations(model)):
         with suppress(OSError, ValueError):
-            if is_allowed(location, folder) and (folder / location).is_file():
+            if is_allowed(location, model) and (folder / location).is_file():
                 found.append(folder / location)
     return found
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from modelkiln.diagnose.refusal import Refusal
-from modelkiln.sandbox.limits import in_force, too_large
+from modelkiln.sandbox.limits import Limits, in_force, too_large
 
 MOST_GROWTH = 100
 ALWAYS_ALLOWED_BYTES = 1024**3
@@ -17,7 +17,10 @@ _UNPACK_IT = "Upload only what the model needs, and without compression."
 
 
 def allowance(upload_bytes: int) -> int:
-    return min(in_force().unpacked_bytes, max(ALWAYS_ALLOWED_BYTES, MOST_GROWTH * upload_bytes))
+    """A setting above the default raises what is always allowed in step, so that it does help."""
+    most = in_force().unpacked_bytes
+    raised = ALWAYS_ALLOWED_BYTES * most // Limits.unpacked_bytes
+    return min(most, max(ALWAYS_ALLOWED_BYTES, raised, MOST_GROWTH * upload_bytes))
 
 
 def too_many_bytes(subject: str, most: int) -> Refusal:

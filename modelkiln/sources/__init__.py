@@ -30,7 +30,7 @@ def open_source(model: ModelFile, scratch: Path, spec: Spec) -> Source:
             return TorchScriptSource(path, scratch, spec.method)
         if kind == "pt2":
             return ExportedSource(path, scratch)
-        return OnnxSource(path, sidecars=model.sidecars)
+        return OnnxSource(path, scratch, sidecars=model.sidecars)
     except Refusal:
         raise
     except Exception as error:

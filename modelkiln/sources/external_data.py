@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,18 +16,19 @@ from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
 
-_NOWHERE = Path("/dev/null/upload")
+_NOWHERE = Path("/dev/null/upload/model.onnx")
 """Judges a name without a look at the files beside the model."""
 
 
-def check(model: ir.Model, folder: Path, *, sidecars: bool) -> None:
-    folder, needed = folder.resolve(), dict[str, int]()
+def check(model: ir.Model, path: Path, *, sidecars: bool) -> list[str]:
+    """Gives the files' names."""
+    folder, needed = path.parent.resolve(), dict[str, int]()
     for tensor in graphs.tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
             location = str(tensor.location)
             needed[location] = max(needed.get(location, 0), (tensor.offset or 0) + tensor.nbytes)
     for location, size in needed.items():
-        if not is_allowed(location, folder if sidecars else _NOWHERE):
+        if not is_allowed(location, path if sidecars else _NOWHERE):
             raise _elsewhere(location)
         if not (sidecars and os.path.isfile(file := folder / location)):  # noqa: PTH113
             raise _missing(location, is_only=len(needed) == 1)
@@ -36,6 +38,19 @@ def check(model: ir.Model, folder: Path, *, sidecars: bool) -> None:
             raise stand_in
         if suspect.size < size:
             raise damaged(suspect, f"is cut short: it has {suspect.size:,} bytes of {size:,}.")
+    return list(needed)
+
+
+def without_links(path: Path, locations: list[str], spare: Path) -> Path:
+    """The model, or a copy in `spare` if its data is linked, which the ONNX libraries refuse."""
+    folder = path.parent.resolve()
+    files = [folder / location for location in locations]
+    if all(file.resolve() == file and file.stat().st_nlink == 1 for file in files):
+        return path
+    for name in {path.name, *locations}:
+        (spare / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / name, spare / name)
+    return spare / path.name
 
 
 def _elsewhere(location: str) -> Refusal:

@@ -15,16 +15,18 @@ from typing import Any, NoReturn
 from unittest import mock
 
 import torch
+from torch._dynamo.decorators import _DimRange
 from torch._export.serde.serialize import _reconstruct_fake_tensor
 from torch.export.pt2_archive import _package
+from torchvision import tv_tensors
 
 from modelkiln.archive.torchscript import STRING_LITERAL
 from modelkiln.contracts.report import Location
 from modelkiln.diagnose import locations
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
-from modelkiln.sources import explicit_state
-from modelkiln.sources.script_program import ScriptProgram, Site, nodes_in
+from modelkiln.sources.script_program import ScriptProgram, nodes_in
+from modelkiln.sources.switches import is_switched_off
 
 OPERATORS = {
     "aten::from_file": "reads",
@@ -36,6 +38,11 @@ OPERATORS = {
 _IN_CODE = {re.sub(r"ops.aten", "torch", f"ops.{op}").replace("::", "."): op for op in OPERATORS}
 _CALL = re.compile(rf"\b({'|'.join(map(re.escape, _IN_CODE))})\(")
 _DENIED = re.compile(r"Permission denied|File \S+ cannot be opened")
+_OF_TENSORS: list[Any] = [
+    _reconstruct_fake_tensor,
+    _DimRange,  # what mark_dynamic leaves on an example input
+    *(tv_tensors.Image, tv_tensors.Mask, tv_tensors.Video),
+]
 
 
 def refusal(operator: str, location: Location | None) -> Refusal:
@@ -80,31 +87,12 @@ def check_loading(files: Mapping[str, str]) -> None:
 
 def check_script(program: ScriptProgram) -> None:
     for site in program.sites:
-        if site.node.kind() in OPERATORS and not _is_switched_off(site, program):
+        if site.node.kind() in OPERATORS and not is_switched_off(site, program):
             raise refusal(site.node.kind(), site.location())
     if _has_hidden_calls(program):
         for node in (node for graph in program.graphs() for node in nodes_in(graph)):
             if node.kind() in OPERATORS:
                 raise refusal(node.kind(), locations.locate(locations.frames(node.sourceRange())))
-
-
-def _is_switched_off(site: Site | None, program: ScriptProgram) -> bool:
-    """As under `if self.debug:`, where that is saved as False and nothing sets it."""
-    if site is None:
-        return False
-    written = explicit_state.written_attributes(program)
-    node = site.node
-    while (branch := node.owningBlock().owningNode()) and branch.kind() != "prim::Return":
-        if branch.kind() == "prim::If":
-            test = branch.inputsAt(0).node()
-            names = {s.attribute for s in program.sites if s.node == test}
-            if test.kind() == "prim::GetAttr" and None not in names and not names & written:
-                taken = {bool(explicit_state.read(program.module._c, str(n))) for n in names}
-                is_first = node in list(next(branch.blocks()).nodes())
-                if taken == {not is_first}:
-                    return True
-        node = branch
-    return _is_switched_off(site.caller, program)
 
 
 def _has_hidden_calls(program: ScriptProgram) -> bool:
@@ -128,7 +116,7 @@ def tensors_only() -> Iterator[None]:
         mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"),
         mock.patch.object(_package, "pickle", SimpleNamespace(loads=refuse)),
         mock.patch.object(_package, "_load_aoti"),
-        torch.serialization.safe_globals([_reconstruct_fake_tensor]),
+        torch.serialization.safe_globals(_OF_TENSORS),
     ):
         try:
             yield

@@ -39,9 +39,8 @@ _RESULT_TYPES = {*get_args(DType), "uint16", "uint32", "uint64"}
 
 
 class OnnxSource(Source):
-    def __init__(self, path: Path, *, sidecars: bool) -> None:
+    def __init__(self, path: Path, scratch: Path, *, sidecars: bool) -> None:
         super().__init__()
-        self._path = path
         self.model = _load(path)
         if "ai.onnx" in self.model.opset_imports:  # the default domain's other name
             self.model.opset_imports[""] = self.model.opset_imports.pop("ai.onnx")
@@ -52,7 +51,11 @@ class OnnxSource(Source):
                 f"The file is of opset {self.opset}; the oldest that is taken is {OLDEST_OPSET}.",
                 "Export it again at a newer opset, or use onnx.version_converter.convert_version.",
             )
-        external_data.check(self.model, path.parent, sidecars=sidecars)
+        locations = external_data.check(self.model, path, sidecars=sidecars)
+        self._path = external_data.without_links(path, locations, scratch / "unlinked")
+        for tensor in graphs.tensors(self.model):
+            if isinstance(tensor, ir.ExternalTensor):
+                tensor.base_dir = self._path.parent
         _check_defined(self.model.graph)
         graph = self.model.graph
         self._inputs = [value for value in graph.inputs if value.name not in graph.initializers]

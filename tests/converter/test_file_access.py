@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torchvision  # noqa: F401  (registers the image operators)
+import torchvision.tv_tensors
 from torch import Tensor, nn
 
 from modelkiln import Limits
@@ -111,8 +111,39 @@ def test_a_model_that_uses_a_file_fails_at_its_line(convert, marker, kind, op, s
     assert_nothing_leaked(result, marker)
 
 
+def keep(x: Tensor, path: str, wanted: bool) -> None:
+    if wanted:
+        torch.save(x, path)
+
+
+class WritesOnRequest(WithPath):
+    folder: str | None
+
+    def __init__(self, path, **settings):
+        super().__init__(path, debug=False)
+        vars(self).update({"quiet": True, "level": 0, "folder": None, "sure": False} | settings)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.quiet or self.level > 1:
+            torch.save(x, self.path)
+        if self.folder is not None:
+            torch.save(x, self.path)
+        if x.size(0) > 0 and self.sure:
+            torch.save(x, self.path)
+        keep(x, self.path, self.debug)
+        return x + 1
+
+
 def test_a_write_that_is_switched_off_converts(convert, marker):
-    assert convert(Writes(marker, debug=False), X).code is None
+    assert convert(nn.Sequential(Writes(marker, False), WritesOnRequest(marker)), X).code is None
+
+
+@pytest.mark.parametrize(
+    "on", [{"quiet": False}, {"level": 2}, {"folder": ""}, {"sure": True}, {"debug": True}], ids=str
+)
+def test_one_module_with_its_switch_on_is_enough(convert, marker, on):
+    model = nn.Sequential(WritesOnRequest(marker), WritesOnRequest(marker, **on))
+    assert convert(model, X).report.failure.op == "aten::save"
 
 
 def test_confinement_stops_a_read_that_the_check_does_not_see(convert, marker, tmp_path):
@@ -190,6 +221,15 @@ def test_a_pickle_in_a_program_never_runs(convert, tmp_path, place):
     assert "the pickle ran" not in result.log("inspect")
 
 
+def test_example_inputs_may_be_torchs_own_kinds_of_tensor(convert, tmp_path):
+    program = torch.export.export(Scales(), (torch.ones(3, 2, 4),))
+    image = torchvision.tv_tensors.Image(torch.ones(3, 2, 4))
+    torch._dynamo.mark_dynamic(image, 1, min=2, max=8)
+    program.example_inputs = (image,), {}
+    torch.export.save(program, tmp_path / "m.pt2")
+    assert convert(tmp_path / "m.pt2").code is None
+
+
 def test_a_pickle_in_the_samples_never_runs(convert, linear):
     result = convert(linear, samples={"input": np.array([Prints()], dtype=object)})
     assert result.code == "bad-samples"
@@ -206,6 +246,23 @@ def test_external_data_elsewhere_is_refused(convert, marker, tmp_path, way):
     result = convert(folder / "m.onnx")
     assert result.code == "file-access"
     assert_nothing_leaked(result, marker)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_model_and_its_data_may_be_links_into_a_cache(convert, marker, tmp_path, link):
+    blobs, snapshot = tmp_path / ".cache/blobs", tmp_path / ".cache/snapshots/main"
+    for folder in (blobs, snapshot):
+        folder.mkdir(parents=True)
+    names = ("model.onnx", "model.onnx_data")
+    for blob, name, content in zip("ab", names, split_onnx(names[1]), strict=True):
+        (blobs / blob).write_bytes(content)
+        link(blobs / blob, snapshot / name)
+    assert convert(snapshot / names[0]).run(x=np.ones((2, 4), "f"))["y"].tolist() == [[5] * 4] * 2
+
+    (snapshot / names[1]).unlink()
+    (snapshot / names[1]).symlink_to(marker)
+    assert_nothing_leaked(refused := convert(snapshot / names[0]), marker)
+    assert refused.code == "file-access"
 
 
 def test_of_a_models_folder_only_its_named_data_is_open(take_over, marker):

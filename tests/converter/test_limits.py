@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from app.job_limits import JobLimits
 from modelkiln import Limits
+from modelkiln.archive import sizes
 from modelkiln.archive.opening import open_upload
 from modelkiln.contracts.parsing import SpecError, SpecLimits, parse_spec, read_fields
 from modelkiln.diagnose.codes import Code
@@ -207,3 +208,11 @@ def test_any_archive_gives_a_model_or_a_clear_refusal_and_stays_in_its_folder(co
         assert refusal.code != Code.UNCLASSIFIED
         assert refusal.hints
         assert 0 < len(refusal.cause.encode()) < 2000
+
+
+def test_raising_the_setting_makes_room_for_a_file_that_packs_very_well():
+    token = IN_FORCE.set(Limits(unpacked_bytes=128 * 1024**3))
+    try:
+        assert sizes.allowance(10**6) == 4 * 1024**3
+    finally:
+        IN_FORCE.reset(token)

@@ -9,7 +9,7 @@ from pathlib import Path
 from app import settings
 from app.cli.arguments import check_model
 from app.cli.description import description
-from modelkiln import Converter, Limits
+from modelkiln import Converter
 from modelkiln.archive.opening import check_could_hold_model
 from modelkiln.contracts.parsing import validate_spec
 from modelkiln.contracts.report import Inspection
@@ -20,19 +20,19 @@ from modelkiln.sandbox.limits import IN_FORCE
 def run(options: Namespace) -> int:
     check_model(options.model)
     method = validate_spec({"method": options.method}).method
-    found = _inspect(options.model, method, settings.load(settings.JobLimits).limits)
+    found = _inspect(options.model, method, settings.load(settings.JobLimits))
     text = found.model_dump_json(indent=2) + "\n" if options.json else description(found, method)
     sys.stdout.write(text)
     return 1 if found.failure else 0
 
 
-def _inspect(model: Path, method: str, limits: Limits) -> Inspection:
-    token = IN_FORCE.set(limits)
+def _inspect(model: Path, method: str, loaded: settings.JobLimits) -> Inspection:
+    token = IN_FORCE.set(loaded.limits)
     try:
         check_could_hold_model(model)  # a file that is no model need not wait for torch to start
     except Refusal as refusal:
         return Inspection(failure=refusal.at("inspect"))
     finally:
         IN_FORCE.reset(token)
-    with Converter(limits) as converter:
+    with Converter(loaded.limits, private=[loaded.data_dir.expanduser()]) as converter:
         return converter.inspect(model, method=method)

@@ -11,8 +11,10 @@ import threading
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import cast
 
 import uvicorn
+from fastapi import FastAPI
 
 from app import logs, settings
 from app.api import create_app
@@ -32,6 +34,12 @@ _BROWSABLE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _CLOSE_STREAMS_AFTER_SECONDS = 2
 _RESTART_AFTER_SECONDS = 2
 _WORKER_GRACE_SECONDS = 15
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        cast("FastAPI", self.config.app).state.watcher.close()
+        await super().shutdown(sockets)
 
 
 def run(options: Namespace) -> int:
@@ -58,7 +66,7 @@ def run(options: Namespace) -> int:
         )
         with nullcontext() if options.no_worker else _own_worker(loaded, as_json=options.json):
             _announce(loaded, listener, sessions.issue(backend.database, operator(key), "link"))
-            uvicorn.Server(config).run([listener])
+            _Server(config).run([listener])
     return 0
 
 

@@ -20,7 +20,7 @@ from app.keys.gate import TheCaller, TheKeyring, check_again
 from app.openapi import FILE, multipart_body
 from app.outages import OUTAGES
 from app.pools import service as pools
-from app.problems import documented, invalid
+from app.problems import documented, invalid, unavailable
 from modelkiln.contracts.parsing import SpecLimits, read_fields
 from modelkiln.contracts.spec import Spec
 
@@ -101,6 +101,8 @@ async def get_job(
     job = await to_thread.run_sync(look)
     if wait and job.status in UNFINISHED:
         await watcher.wait(job_id, wait)
+        if watcher.closed:
+            raise unavailable("The service is stopping. The job is kept.")
         await check_again(keyring, caller)
         job = await to_thread.run_sync(look)
     return job

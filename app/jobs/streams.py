@@ -46,7 +46,7 @@ def reply(
             text = "".join(f"id: {e.number}\nevent: {e.type}\ndata: {e.data}\n\n" for e in events)
             if text or not over:
                 yield text or ": still here\n\n"
-            if over:
+            if over or watcher.closed:
                 return
             after = events[-1].number if events else after
             if len(events) < history.EVENTS_A_PAGE:

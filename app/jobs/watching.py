@@ -31,12 +31,20 @@ class _Waiter:
 
 class Watcher:
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self._database, self.closed = database, False
         self._waiters: set[_Waiter] = set()
         self._task: asyncio.Task[None] | None = None
 
+    def close(self) -> None:
+        """Answers those who wait, before the process stops."""
+        self.closed = True
+        for waiter in self._waiters:
+            waiter.woken.set()
+
     async def wait(self, job_id: str, seconds: float, after: float = float("inf")) -> None:
         """Returns once the job has ended, is gone, or has an event past the number `after`."""
+        if self.closed:
+            return
         self._waiters.add(waiter := _Waiter(job_id, after))
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._watch())

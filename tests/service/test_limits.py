@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from app.signing import new_secret
-from tests.dashboard.browsing import csrf_in, stranger
+from tests.dashboard.browsing import csrf_in, signed_in, stranger
 from tests.running import KEY, Service
 from tests.service.asking import bearer, new_key, new_project, problem
 from tests.serving import signed
@@ -118,3 +118,10 @@ def test_a_spec_is_held_to_its_size_and_depth(capped, linear):
     refusal(capped.submit(linear, constants={"a": "a" * 2000}), 422, "MAX_SPEC")
     refusal(capped.submit(linear, constants={"a": [[[[[1]]]]]}), 422, "MAX_SPEC_DEPTH")
     assert capped.submit(linear, constants={"a": [[[[1]]]]}).status_code == 202
+
+
+def test_the_fields_of_a_pages_form_count_together(capped):
+    fields = {f"labels[{n}].value": "a" * 500 for n in range(5)}
+    with signed_in(capped) as web:
+        reply = web.post("/uploads/none", data=fields, files={"samples": bytes(10_000)})
+    assert (reply.status_code, "MODELKILN_MAX_SPEC" in reply.text) == (413, True)

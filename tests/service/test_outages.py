@@ -15,6 +15,7 @@ import redis
 
 from app.blobs import key_of
 from app.stores import Missing
+from tests.conftest import missing
 from tests.running import Service, eventually
 from tests.servers import Postgres, Redis, Relay
 
@@ -194,7 +195,7 @@ def small_disk(tmp_path):
     (folder := tmp_path / "disk").mkdir()
     mount = ["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", folder]
     if subprocess.run(mount, capture_output=True, check=False).returncode:
-        pytest.skip("Only root can mount a small file system.")
+        missing("The right to mount a small file system", "sudo make test")
 
     @contextmanager
     def filled():

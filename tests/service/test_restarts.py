@@ -56,7 +56,12 @@ def test_the_first_start_makes_a_private_key_that_lasts(tmp_path):
         file = service.data / "admin.key"
         headers = {"Authorization": f"Bearer {file.read_text().strip()}"}
         assert stat.S_IMODE(file.stat().st_mode) == 0o600
-        assert service.stop() == 0
+        job = service.api.post("/v1/jobs", files={"model": b"a"}, headers=headers).json()["id"]
+        events = f"{service.url}/v1/jobs/{job}/events"
+        with httpx.stream("GET", events, headers=headers, trust_env=False) as stream:
+            assert service.stop() == 0
+            assert b"queued" in stream.read()  # it ends, and is not cut off
+        assert "Traceback" not in service.log.read_text()
         service.start("--no-worker")
         assert httpx.URL(service.url).host == "127.0.0.1"
         assert service.api.get("/v1/jobs", headers=headers).status_code == 200

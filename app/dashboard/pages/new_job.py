@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import secrets
 import shutil
-from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, BinaryIO, get_args
+from typing import Any, BinaryIO, get_args
 
 from anyio import to_thread
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.datastructures import FormData, UploadFile
 
-from app import bodies, waiting
+from app import waiting
 from app.backend import Backend
 from app.blobs import Staging
 from app.dashboard import access, example, snippets
 from app.dashboard.access import TheJob, TheViewer
+from app.dashboard.big_form import Posted
 from app.dashboard.rendering import go_to, render
 from app.dashboard.spec_form import SpecForm
 from app.dependencies import TheBackend
@@ -34,7 +34,6 @@ from modelkiln.contracts.spec import DType, Spec, TargetName
 router = APIRouter()
 
 _INSPECTION_SECONDS = 2
-_MOST_FIELDS = 10_000
 
 
 @dataclass(frozen=True)
@@ -113,25 +112,6 @@ def edit_spec(request: Request, job: TheJob, backend: TheBackend) -> Response:
         tensors = [p for p in subject.found.model.signature if p.required and "Tensor" in p.type]
         inputs = [{"name": p.name if p.type == "Tensor" else f"{p.name}.0"} for p in tensors]
     return _first_form(request, subject, SpecForm.of(job.spec | {"inputs": inputs}))
-
-
-async def _posted(
-    request: Request, backend: TheBackend, viewer: TheViewer
-) -> AsyncIterator[FormData]:
-    if "content-length" not in request.headers:
-        raise ApiError(411, "The form must state its length.")
-    limit, most = int(backend.settings.max_upload), backend.settings.spec_limits.bytes
-    if int(request.headers["content-length"]) > limit + most:
-        raise ApiError(413, f"The form is past the limit of {limit:,} bytes.")
-    bodies.take_files(request)
-    async with request.form(max_files=1, max_fields=_MOST_FIELDS) as posted:
-        access.check_csrf(viewer.token, posted.get("csrf"))
-        if sum(len(value) for value in posted.values() if isinstance(value, str)) > most:
-            raise ApiError(413, f"The spec is past the limit of {most:,} bytes.")
-        yield posted
-
-
-Posted = Annotated[FormData, Depends(_posted)]
 
 
 @router.post("/uploads/{upload_id}")

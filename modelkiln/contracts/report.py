@@ -55,11 +55,25 @@ class Location(Frozen):
 
 
 class Finding(Frozen):
-    """A warning or a repair."""
+    """A warning."""
 
     code: str
     summary: str
     location: Location = Location()
+
+
+class Repair(Finding):
+    """A rewrite of one step of the model, which the target did not take as it was."""
+
+    op: str | None = None
+    count: int = Field(1, description="How many nodes of that step were rewritten.")
+    exact: bool = Field(True, description="False if its floats may be rounded in another way.")
+    changes_interface: bool = False
+    nodes: int = Field(0, description="How many nodes the graph gained.")
+    bytes: int | None = Field(
+        None, description="The largest tensor that it adds, at the largest shapes; null is unknown."
+    )
+    dump: str | None = Field(None, description="The dump of `optimize` with its before and after.")
 
 
 class Divergence(Frozen):
@@ -127,12 +141,22 @@ class Stage(Frozen):
     dumps: list[str] = []
 
 
+class Count(Frozen):
+    """Where to read how much of a padded output is valid."""
+
+    output: str = Field(description="An extra ONNX output. Past the axis's size, rows were cut.")
+    axis: int
+
+
 class Output(Frozen):
     """One result of the model, as the ONNX file returns it."""
 
     name: str
     dtype: str
     shape: list[int] | None = Field(None, description="At the usual input shapes.")
+    count: Count | None = Field(
+        None, description="Only on a padded output.", exclude_if=lambda count: count is None
+    )
 
 
 class Artifact(Frozen):
@@ -275,7 +299,7 @@ class Report(Frozen):
     engine: Engine | None = None
     attempts: list[Attempt] = []
     checks: list[Check] = []
-    repairs: list[Finding] = []
+    repairs: list[Repair] = []
     warnings: list[Finding] = []
     failure: Failure | None = None
     blockers: list[Blocker] = Field([], description="Every cause found. `failure` is the first.")

@@ -28,6 +28,7 @@ DType = Literal[
     "float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"
 ]  # fmt: skip
 TargetName = Literal["tensorrt", "onnx"]
+RepairLevel = Literal["safe", "all", "none"]
 
 MAX_ELEMENTS = 2**31 - 1
 POOL_NAME = "[A-Za-z0-9_-]{1,64}"
@@ -210,7 +211,19 @@ class Spec(_Closed):
     )
     target: TargetName = "tensorrt"
     precision: Literal["fp32"] = "fp32"
-    repairs: Literal["safe", "all", "none"] = "safe"
+    repairs: RepairLevel = "safe"
+    pad_to: StrictInt | None = Field(
+        None,
+        ge=1,
+        le=MAX_ELEMENTS,
+        description="The most rows that are kept where their number depends on the data.",
+    )
+    max_repair_nodes: StrictInt = Field(
+        20_000, ge=1, description="The most nodes that one repair may add."
+    )
+    max_repair_megabytes: StrictInt = Field(
+        4096, ge=1, description="The largest tensor that a repair may add, at the largest shapes."
+    )
     cache: Switch = True
     pool: str | None = Field(
         None,
@@ -226,7 +239,9 @@ class Spec(_Closed):
     labels: dict[Name, Text] = Field(default_factory=dict, max_length=64)
 
     _read_keywords = field_validator("state", "repairs", mode="before")(notation.keyword)
-    _read_opset = field_validator("opset", mode="before")(notation.integer)
+    _read_integers = field_validator(
+        "opset", "pad_to", "max_repair_nodes", "max_repair_megabytes", mode="before"
+    )(notation.integer)
 
     @field_validator("inputs", mode="before")
     @classmethod

@@ -1,0 +1,1 @@
+"""Rewrites of what a target refuses. Start with rule.py and loop.py."""

@@ -1,0 +1,78 @@
+"""What a rule is given, and where it records what it did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
+
+import onnx_ir as ir
+
+from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.report import Output
+from modelkiln.contracts.spec import Spec
+from modelkiln.repairs import outlines
+from modelkiln.repairs.sizes import Sizes
+
+_MEGABYTE = 1024**2
+
+
+class Decline(Exception):
+    """Why a rule leaves a node alone: a sentence for the user, with the figure if there is one."""
+
+    def __init__(self, reason: str, *, setting: str | None = None, node: ir.Node | None = None):
+        """`setting` is the field of the spec that would let the rule go ahead."""
+        super().__init__(reason)
+        self.reason, self.setting, self.node = reason, setting, node
+
+    def at(self, node: ir.Node) -> Self:
+        self.node = self.node or node
+        return self
+
+
+@dataclass(frozen=True)
+class Change:
+    """One entry for the report."""
+
+    node: ir.Node
+    """The node that was refused, which gives the user's line."""
+    before: str
+    added: list[ir.Node]
+    removed: int = 1
+    summary: str | None = None
+    """In place of the rule's own."""
+
+
+@dataclass
+class Context:
+    model: ir.Model
+    spec: Spec
+    shapes: ShapeRange
+    outputs: list[Output]
+    """The model's own results. A rule that pads or widens one replaces its entry."""
+    changes: list[Change] = field(default_factory=list)
+    declined: list[Decline] = field(default_factory=list)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        outlines.link(self.model)
+        return Sizes(self.shapes)
+
+    @property
+    def opset(self) -> int:
+        return self.model.opset_imports[""]
+
+    def afford(self, *, nodes: int = 0, bytes: int = 0) -> None:
+        """Declines a repair that would add so many nodes, or a tensor so large."""
+        if nodes > self.spec.max_repair_nodes:
+            raise Decline(
+                f"It would add {nodes:,} nodes or more, and the limit is "
+                f"{self.spec.max_repair_nodes:,}.",
+                setting="max_repair_nodes",
+            )
+        if bytes > self.spec.max_repair_megabytes * _MEGABYTE:
+            raise Decline(
+                f"It would need a tensor of {-(-bytes // _MEGABYTE):,} MB at the largest shapes, "
+                f"and the limit is {self.spec.max_repair_megabytes:,} MB.",
+                setting="max_repair_megabytes",
+            )

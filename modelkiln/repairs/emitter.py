@@ -1,0 +1,236 @@
+"""Writes the nodes that take another's place."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from modelkiln.repairs import inference
+from modelkiln.repairs.context import Change, Context, Decline
+
+Operand = Any
+"""A value, None for an input that is left out, an array, a number or a list of numbers."""
+INT64, BOOL = ir.DataType.INT64, ir.DataType.BOOL
+
+
+class Emitter:
+    """`g.Add(x, 1)` emits a node, with the source origin of the node that it stands for.
+
+    Nothing enters the graph before `replace` or `insert`.
+    """
+
+    def __init__(self, context: Context, origin: ir.Node) -> None:
+        self.context, self.origin = context, origin
+        self.sizes = context.sizes
+        self._before = str(origin)
+        self._scopes: list[list[ir.Node]] = [[]]
+        self._added: list[ir.Node] = []
+        self._constants: list[ir.Value] = []
+
+    def __getattr__(self, op: str) -> Callable[..., ir.Value]:
+        if not op[0].isupper():
+            raise AttributeError(op)
+        return partial(self.op, op)
+
+    def op(self, op: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+        return self.multi(op, 1, *inputs, **attributes)[0]
+
+    def multi(self, op: str, outputs: int, *inputs: Operand, **attributes: Any) -> list[ir.Value]:
+        given = {name: value for name, value in attributes.items() if value is not None}
+        node = self._emit(op, self._operands(op, inputs), given, outputs)
+        inference.annotate(node, self.context.opset)
+        return list(node.outputs)
+
+    def const(self, content: Any, dtype: ir.DataType | None = None) -> ir.Value:
+        """Python's integers become int64, and its floats float32."""
+        array = np.asarray(content, dtype and dtype.numpy())
+        if dtype is None and not isinstance(content, np.ndarray | np.generic):
+            is_float = array.dtype.kind == "f" and array.size
+            array = array if array.dtype == bool else array.astype("f" if is_float else np.int64)
+        name = fresh("constant")
+        self._constants.append(value := ir.val(name, const_value=ir.tensor(array, name=name)))
+        value.dtype, value.shape = ir.DataType.from_numpy(array.dtype), ir.Shape(array.shape)
+        return value
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return value if value.dtype == dtype else self.op("Cast", value, to=int(dtype))
+
+    def dtype(self, value: ir.Value) -> ir.DataType:
+        if (dtype := value.dtype or self.sizes.dtype(value)) is None:
+            raise Decline("The type of one of its tensors is not known.")
+        return dtype
+
+    def rank(self, value: ir.Value) -> int:
+        if (rank := self.sizes.rank(value)) is None:
+            raise Decline("The number of axes of one of its tensors is not known.")
+        return rank
+
+    def most(self, value: ir.Value, axis: int) -> int:
+        """The greatest size of the axis over the spec's range."""
+        if (most := self.sizes.most(value, axis)) is None:
+            raise Decline("One of its sizes has no bound that follows from the inputs' shapes.")
+        return most
+
+    def dim(self, value: ir.Value, axis: int) -> ir.Value:
+        """The size of an axis, as an int64 tensor of shape [1]."""
+        if value.shape is not None and isinstance(size := value.shape[axis], int):
+            return self.const([size])
+        return self.op("Shape", value, start=axis, end=axis + 1 or None)
+
+    def shape(self, *sizes: int | ir.Value) -> ir.Value:
+        """Joins numbers and int64 vectors into one vector."""
+        if all(isinstance(size, int) for size in sizes):
+            return self.const(sizes, INT64)
+        parts = [self.const([size]) if isinstance(size, int) else size for size in sizes]
+        return self.op("Concat", *parts, axis=0)
+
+    def arange(self, size: int | ir.Value) -> ir.Value:
+        """0, 1, ... as int64. `size` has one element."""
+        return self.op("Range", 0, size if isinstance(size, int) else self.scalar(size), 1)
+
+    def scalar(self, value: ir.Value) -> ir.Value:
+        return self.op("Reshape", value, self.const([], INT64))
+
+    def branch(
+        self,
+        condition: ir.Value,
+        then: Callable[[], Sequence[ir.Value]],
+        otherwise: Callable[[], Sequence[ir.Value]],
+    ) -> list[ir.Value]:
+        sides = {"then_branch": self._graph([], then), "else_branch": self._graph([], otherwise)}
+        results = sides["then_branch"].outputs
+        node = self._emit("If", [condition], sides, len(results))
+        for value, result in zip(node.outputs, results, strict=True):
+            value.type, value.shape = result.type, self._any_shape(result)
+        return list(node.outputs)
+
+    def loop(
+        self,
+        turns: Operand,
+        condition: Operand,
+        carried: Sequence[ir.Value],
+        body: Callable[..., Sequence[ir.Value]],
+    ) -> list[ir.Value]:
+        """`body(turn, *carried)` gives whether to go on, the carried values, then any to stack."""
+        inputs = [ir.val(fresh("turn"), INT64, []), ir.val(fresh("going"), BOOL, [])]
+        inputs += [ir.Value(name=fresh("carried"), type=v.type, shape=v.shape) for v in carried]
+        operands = self._operands("Loop", [turns, condition, *carried])
+        for inner, outer in zip(inputs[2:], carried, strict=True):
+            self.sizes.alias(inner, outer)
+        graph = self._graph(inputs, lambda: body(inputs[0], *inputs[2:]))
+        node = self._emit("Loop", operands, {"body": graph}, len(graph.outputs) - 1)
+        for value, result in zip(node.outputs, graph.outputs[1:], strict=True):
+            value.type = result.type
+        for value, first in zip(node.outputs, carried, strict=False):
+            value.shape = first.shape
+        return list(node.outputs)
+
+    def replace(
+        self, results: ir.Value | Sequence[ir.Value | None], summary: str | None = None
+    ) -> None:
+        """Puts what was emitted in the origin's place, and records that for the report."""
+        node, graph = self.origin, self.origin.graph
+        assert graph is not None
+        given = [results] if isinstance(results, ir.Value) else results
+        pairs = [
+            (old, self.op("Identity", new) if old.is_graph_output() else new)
+            for old, new in zip(node.outputs, given, strict=False)
+            if new is not None
+        ]
+        self.context.afford(bytes=self.sizes.largest_bytes(self._added) or 0)
+        added = self.insert()
+        for old, new in pairs:
+            if old.is_graph_output():
+                new.name, old.name = old.name, fresh("replaced")
+            if new.producer() in added:
+                new.type = new.type or old.type
+                new.shape = new.shape if old.shape is None else old.shape
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        removed = 1 + sum(1 for _ in _inside(node))
+        for inner in _inside(node):
+            _detach(inner)
+        graph.remove(node, safe=True)
+        self.context.changes.append(Change(node, self._before, added, removed, summary))
+
+    def insert(self, *, after: bool = False) -> list[ir.Node]:
+        """Puts what was emitted beside the origin, and returns it. Records nothing."""
+        graph, added = self.origin.graph, self._added
+        assert graph is not None
+        if self._scopes[0]:
+            (graph.insert_after if after else graph.insert_before)(self.origin, self._scopes[0])
+        for value in self._constants:
+            self.context.model.graph.register_initializer(value)
+        self._scopes, self._added, self._constants = [[]], [], []
+        return added
+
+    def discard(self) -> None:
+        for node in self._added:
+            _detach(node)
+        self._scopes, self._added, self._constants = [[]], [], []
+
+    def _emit(
+        self, op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any], outputs: int
+    ) -> ir.Node:
+        self.context.afford(nodes=len(self._added))
+        name = fresh(op)
+        values = [ir.Value(name=f"{name}:{index}") for index in range(outputs)]
+        node = ir.node(op, inputs, attributes, outputs=values, name=name)
+        node.version = self.context.opset
+        node.metadata_props.update(self.origin.metadata_props)
+        node.metadata_props.setdefault(REPLACES, self.origin.name or "")
+        self._scopes[-1].append(node)
+        self._added.append(node)
+        return node
+
+    def _operands(self, op: str, inputs: Sequence[Operand]) -> list[ir.Value | None]:
+        """A plain number takes the type that the operator's schema ties it to."""
+        formal = onnx.defs.get_schema(op, self.context.opset).inputs
+        kinds = [formal[min(index, len(formal) - 1)].type_str for index in range(len(inputs))]
+        known = {
+            kind: value
+            for kind, value in zip(kinds, inputs, strict=True)
+            if isinstance(value, ir.Value)
+        }
+        values: list[ir.Value | None] = []
+        for kind, value in zip(kinds, inputs, strict=True):
+            if value is None or isinstance(value, ir.Value):
+                values.append(value)
+            elif kind in known and not isinstance(value, np.ndarray):
+                values.append(self.const(value, self.dtype(known[kind])))
+            else:
+                values.append(self.const(value))
+        return values
+
+    def _graph(self, inputs: list[ir.Value], body: Callable[[], Sequence[ir.Value]]) -> ir.Graph:
+        self._scopes.append([])
+        outputs = [self.op("Identity", result) for result in body()]
+        return ir.Graph(inputs, outputs, nodes=self._scopes.pop(), name=fresh("body"))
+
+    def _any_shape(self, value: ir.Value) -> ir.Shape | None:
+        return None if value.shape is None else ir.Shape([None] * len(value.shape))
+
+
+REPLACES = "modelkiln.replaces"
+"""In a new node's metadata: the name of the node that it stands for."""
+FRESH = "repair/"
+
+
+def fresh(stem: str) -> str:
+    """A name that no graph has. The loop numbers these anew, so that its result is repeatable."""
+    return f"{FRESH}{stem}_{uuid.uuid4().hex[:12]}"
+
+
+def _inside(node: ir.Node) -> list[ir.Node]:
+    graphs = (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
+    return [inner for graph in graphs for inner in graph.all_nodes()]
+
+
+def _detach(node: ir.Node) -> None:
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)

@@ -1,0 +1,291 @@
+"""Runs a graph on sizes alone, for one choice of the inputs' shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+
+from modelkiln.repairs import inference
+from modelkiln.repairs.inference import SMALL, Array
+
+_NO_LONGER_THAN_THE_INPUT = ("Slice", "TopK", "Compress", "Split")
+
+
+@dataclass(frozen=True)
+class Outline:
+    dtype: ir.DataType | None = None
+    shape: tuple[int | None, ...] | None = None
+    content: Array | None = None
+    is_certain: bool = True
+    """False if `content` is only what it would be with every element kept."""
+    loose: frozenset[int] = frozenset()
+    """The axes whose size is only what it would be with every element kept."""
+    reached: bool = True
+    """False in a branch that these shapes do not take."""
+
+    def size(self, axis: int) -> int | None:
+        shape = self.shape
+        return shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
+
+    def follows_data(self, axis: int | None) -> bool:
+        if not self.shape:
+            return self.shape is None
+        axes = range(len(self.shape)) if axis is None else [axis % len(self.shape)]
+        return any(axis in self.loose or self.shape[axis] is None for axis in axes)
+
+    @property
+    def elements(self) -> int | None:
+        if self.shape is None or None in self.shape:
+            return None
+        return math.prod(size or 0 for size in self.shape)
+
+
+class Point:
+    def __init__(
+        self, inputs: Mapping[str, Sequence[int]], aliases: Mapping[ir.Value, ir.Value]
+    ) -> None:
+        self.inputs, self._aliases = inputs, aliases
+        self._known: dict[ir.Value, Outline] = {}
+        self._owners: dict[ir.Graph, ir.Node] = {}
+
+    def outline(self, value: ir.Value) -> Outline:
+        waiting = [value]
+        while waiting:  # not by recursion, which a deep graph would overflow
+            if (top := waiting[-1]) in self._known:
+                waiting.pop()
+            elif missing := [v for v in self._needs(top) if v not in self._known]:
+                waiting += missing
+            elif (node := top.producer()) is None:
+                self._known[top] = self._given(top)
+            else:
+                found = self._run(node) if self._is_reached(node) else []
+                found += [Outline(reached=bool(found))] * (len(node.outputs) - len(found))
+                self._known |= zip(node.outputs, map(_completed, found, node.outputs), strict=True)
+        return self._known[value]
+
+    def _needs(self, value: ir.Value) -> list[ir.Value]:
+        if (node := value.producer()) is None:
+            return [first] if (first := self._first_value(value)) else []
+        inner = [output for graph in _subgraphs(node) for output in graph.outputs]
+        owner = self._owner(node.graph)
+        conditions = owner.inputs if owner and owner.op_type == "If" else ()
+        return [v for v in (*node.inputs, *inner, *conditions) if v is not None]
+
+    def _owner(self, graph: ir.Graph | ir.Function | None) -> ir.Node | None:
+        return graph.meta.get(OWNER) if isinstance(graph, ir.Graph) else None
+
+    def _first_value(self, value: ir.Value) -> ir.Value | None:
+        """What a loop's body is given in its first turn."""
+        if value in self._aliases:
+            return self._aliases[value]
+        owner = self._owner(value.graph)
+        if owner and owner.op_type == "Loop" and value.graph and value.is_graph_input():
+            index = value.graph.inputs.index(value)
+            return owner.inputs[index] if index >= 2 else None
+        return None
+
+    def _given(self, value: ir.Value) -> Outline:
+        if (tensor := value.const_value) is not None:
+            shape = tuple(tensor.shape.numpy())
+            return Outline(tensor.dtype, shape, inference.small_constant(value))
+        if first := self._first_value(value):
+            return replace(self._known[first], content=None)
+        if value.name in self.inputs and self._owner(value.graph) is None:
+            return Outline(value.dtype, tuple(self.inputs[value.name]))
+        return _completed(Outline(), value)
+
+    def _is_reached(self, node: ir.Node) -> bool:
+        owner = self._owner(node.graph)
+        if owner and owner.op_type == "If" and owner.inputs[0] is not None:
+            condition = self._known[owner.inputs[0]]
+            if not condition.reached:
+                return False
+            if condition.content is not None and condition.is_certain:
+                side = "then_branch" if condition.content.item() else "else_branch"
+                if owner.attributes[side].as_graph() is not node.graph:
+                    return False
+        return all(value is None or self._known[value].reached for value in node.inputs)
+
+    def _run(self, node: ir.Node) -> list[Outline]:
+        given = [value and self._known[value] for value in node.inputs]
+        inner = [[self._known[value] for value in graph.outputs] for graph in _subgraphs(node)]
+        if node.op_type == "If":
+            return [_either(*sides) for sides in zip(*inner, strict=True)] or [Outline()]
+        if node.op_type == "Loop":
+            return _after_loop(given, inner[0])
+        try:
+            return _step(node, given)
+        except Exception:  # an unknown operator, a sequence, or sizes that the model rejects
+            return [Outline()]
+
+
+OWNER = "modelkiln.owner"
+
+
+def link(model: ir.Model) -> None:
+    """Notes on each subgraph the node that holds it, which onnx-ir does not keep."""
+    for node in model.graph.all_nodes():
+        for graph in _subgraphs(node):
+            graph.meta[OWNER] = node
+
+
+def _subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def _completed(outline: Outline, value: ir.Value) -> Outline:
+    """With what the graph declares, where the run could not tell."""
+    if not isinstance(value.type, ir.TensorType | None):
+        return Outline(reached=outline.reached)
+    shape = outline.shape
+    if value.shape is not None and (shape is None or len(shape) == len(value.shape)):
+        declared = [size if isinstance(size, int) else None for size in value.shape]
+        pairs = zip(shape or declared, declared, strict=True)
+        shape = tuple(other if size is None else size for size, other in pairs)
+    return replace(outline, dtype=outline.dtype or value.dtype, shape=shape)
+
+
+def _either(one: Outline, other: Outline) -> Outline:
+    if not (one.reached and other.reached):
+        return one if one.reached else other
+    if one.shape is None or other.shape is None or len(one.shape) != len(other.shape):
+        return Outline(one.dtype or other.dtype)
+    pairs = list(zip(one.shape, other.shape, strict=True))
+    shape = tuple(None if a is None or b is None else max(a, b) for a, b in pairs)
+    differing = {axis for axis, (a, b) in enumerate(pairs) if a != b}
+    return Outline(one.dtype, shape, loose=one.loose | other.loose | differing)
+
+
+def _after_loop(given: Sequence[Outline | None], results: Sequence[Outline]) -> list[Outline]:
+    turns, found = given[0], []
+    for first, last in zip(given[2:], results[1:], strict=False):
+        shape = None
+        if first and first.shape is not None and last.shape is not None:
+            pairs = zip(first.shape, last.shape, strict=False)
+            shape = tuple(a if a == b else None for a, b in pairs)
+        found.append(Outline(last.dtype, shape, loose=last.loose))
+    count = None if turns is None or turns.content is None else max(int(turns.content.item()), 0)
+    for piece in results[1 + len(found) :]:
+        shape = None if piece.shape is None else (count, *piece.shape)
+        found.append(Outline(piece.dtype, shape, loose=frozenset(a + 1 for a in piece.loose)))
+    return found
+
+
+def _step(node: ir.Node, given: Sequence[Outline | None]) -> list[Outline]:
+    op, first = node.op_type, given[0] if given else None
+    if op in ("Shape", "Size") and first and first.shape is not None:
+        start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end")
+        sizes = first.shape[start:end]
+        content = None if None in sizes else np.array(sizes, np.int64)
+        is_certain = first.loose.isdisjoint(range(len(first.shape))[start:end])
+        if op == "Size":
+            total = None if content is None else np.array(content.prod())
+            return [Outline(ir.DataType.INT64, (), total, is_certain)]
+        return [Outline(ir.DataType.INT64, (len(sizes),), content, is_certain)]
+    if kept := _with_everything_kept(node, given):
+        return kept
+    found = _inferred(node, given)
+    present = [outline for outline in given if outline]
+    is_certain = all(outline.is_certain for outline in present)
+    if not is_certain or any(outline.loose for outline in present):
+        emptier = _inferred(node, [outline and _blurred(outline) for outline in given])
+        found = [replace(a, loose=_lost(a, b)) for a, b in zip(found, emptier, strict=True)]
+    if op in _NO_LONGER_THAN_THE_INPUT and first and first.shape is not None:
+        found = [_within(outline, first, node, given) for outline in found]
+    is_small = all(o.elements is not None and o.elements <= SMALL for o in found)
+    if is_small and "Random" not in op and all(o.content is not None for o in present):
+        feed = {f"i{n}": o.content for n, o in enumerate(given) if o}
+        with np.errstate(all="ignore"):
+            arrays = _evaluator(inference.bare(node).SerializeToString(), _opset(node)).run(
+                None, feed
+            )
+        found = [
+            replace(outline, content=np.asarray(array), is_certain=is_certain)
+            for outline, array in zip(found, arrays, strict=True)
+        ]
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _evaluator(node: bytes, opset: int) -> ReferenceEvaluator:
+    proto = onnx.NodeProto.FromString(node)
+    inputs, outputs = (
+        [onnx.ValueInfoProto(name=name) for name in names if name]
+        for names in (proto.input, proto.output)
+    )
+    return ReferenceEvaluator(onnx.helper.make_graph([proto], "", inputs, outputs), {"": opset})
+
+
+def _opset(node: ir.Node) -> int:
+    graph = node.graph
+    while isinstance(graph, ir.Graph) and (owner := graph.meta.get(OWNER)):
+        graph = owner.graph
+    return node.version or (graph.opset_imports.get("") if graph is not None else None) or 18
+
+
+def _inferred(node: ir.Node, given: Sequence[Outline | None]) -> list[Outline]:
+    types = [o and onnx.helper.make_tensor_type_proto(o.dtype or 0, o.shape) for o in given]
+    found = []
+    for result in inference.infer(node, _opset(node), types, [o and o.content for o in given]):
+        tensor = (result or onnx.TypeProto()).tensor_type
+        shape = tuple(d.dim_value if d.HasField("dim_value") else None for d in tensor.shape.dim)
+        dtype = ir.DataType(tensor.elem_type) if tensor.elem_type else None
+        found.append(Outline(dtype, shape if tensor.HasField("shape") else None))
+    return found
+
+
+def _blurred(outline: Outline) -> Outline:
+    """Without what is only a bound."""
+    shape = outline.shape and tuple(
+        None if axis in outline.loose else size for axis, size in enumerate(outline.shape)
+    )
+    return Outline(outline.dtype, shape, outline.content if outline.is_certain else None)
+
+
+def _lost(full: Outline, blurred: Outline) -> frozenset[int]:
+    return frozenset(axis for axis in range(len(full.shape or ())) if blurred.size(axis) is None)
+
+
+def _within(
+    outline: Outline, source: Outline, node: ir.Node, given: Sequence[Outline | None]
+) -> Outline:
+    assert source.shape is not None
+    rank = len(source.shape)
+    if node.op_type == "Compress" and "axis" not in node.attributes:
+        return Outline(outline.dtype, (source.elements,), loose=frozenset({0}))
+    cut = set(range(rank))
+    if node.op_type != "Slice":
+        default = -1 if node.op_type == "TopK" else 0
+        cut = {node.attributes.get_int("axis", default) % rank}
+    elif len(given) > 3 and given[3] and given[3].content is not None:
+        cut = {int(axis) % rank for axis in given[3].content}
+    unknown = {axis for axis in range(rank) if outline.size(axis) is None}
+    shape = tuple((source if a in unknown else outline).size(a) for a in range(rank))
+    loose = ((outline.loose | unknown) & cut) | source.loose
+    return replace(outline, shape=shape, loose=frozenset(loose))
+
+
+def _with_everything_kept(node: ir.Node, given: Sequence[Outline | None]) -> list[Outline] | None:
+    first, int64, rows = given[0] if given else None, ir.DataType.INT64, frozenset({0})
+    if first is None or first.shape is None:
+        return None
+    if node.op_type == "NonZero":
+        return [Outline(int64, (len(first.shape), first.elements), loose=frozenset({1}))]
+    if node.op_type == "NonMaxSuppression" and given[1]:
+        return [Outline(int64, (given[1].elements, 3), loose=rows)]
+    if node.op_type == "Unique":
+        axis = node.attributes.get_int("axis")
+        count = first.elements if axis is None else first.size(axis)
+        values = Outline(first.dtype, (count,), loose=rows)
+        if axis is not None:
+            values = Outline(first.dtype, first.shape, loose=frozenset({axis % len(first.shape)}))
+        some, every = Outline(int64, (count,), loose=rows), Outline(int64, (count,))
+        return [values, some, every, some][: len(node.outputs)]
+    return None

@@ -1,0 +1,5 @@
+"""Rules about padding."""
+
+from modelkiln.repairs.rule import Rule
+
+RULES: tuple[Rule, ...] = ()

@@ -1,0 +1,59 @@
+"""The interface of a repair."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from modelkiln.repairs.context import Change, Context, Decline
+from modelkiln.repairs.emitter import Emitter
+
+__all__ = ["Change", "Context", "Decline", "Emitter", "NodeRule", "Rule"]
+
+
+class Rule(ABC):
+    """One identity about an operator. Its module's docstring states it."""
+
+    code: ClassVar[str]
+    summary: ClassVar[str]
+    """A sentence for the report: what became what."""
+    exact: ClassVar[bool] = True
+    """False if floats may be rounded in another way, as when a sum changes its order."""
+    changes_interface: ClassVar[bool] = False
+    """If so, it needs `repairs: all`."""
+    complaint: ClassVar[str | None] = None
+    """A pattern for the target's words, for a refusal that does not name a node that matches."""
+    preempts: ClassVar[bool] = False
+    """Whether what it matches crashes or stalls the builder, which therefore cannot be asked."""
+
+    @abstractmethod
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        """Whether the node has the form that a target refuses. What the rule emits must not."""
+
+    @abstractmethod
+    def apply(self, nodes: Sequence[ir.Node], context: Context) -> None:
+        """Rewrites `context.model` in place, and records each change in `context`.
+
+        `nodes` are all that match, in the graph's order. The model is a copy, which is thrown
+        away if this raises Decline.
+        """
+
+
+class NodeRule(Rule):
+    """Replaces one node at a time, in whichever graph it is."""
+
+    @abstractmethod
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value | None]:
+        """A value for each of the node's outputs that is used, or raises Decline."""
+
+    def apply(self, nodes: Sequence[ir.Node], context: Context) -> None:
+        for node in nodes:
+            g = Emitter(context, node)
+            try:
+                g.replace(self.rewrite(node, g))
+            except Decline as decline:
+                g.discard()
+                context.declined.append(decline.at(node))

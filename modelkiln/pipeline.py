@@ -23,6 +23,7 @@ from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose import evidence
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, gist, lacks_memory
+from modelkiln.engine_making import EngineMaker
 from modelkiln.export import interface, routes_for
 from modelkiln.export.route import Route
 from modelkiln.inspection import inspect_model
@@ -32,7 +33,6 @@ from modelkiln.sources.base import Source
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Built, Target
-from modelkiln.targets.tensorrt.gpu import gpu_turn
 from modelkiln.verify.checking import Disagreement, tie_warnings
 from modelkiln.verify.repeatable import random_output
 from modelkiln.verify.runners import OnnxRuntimeRunner, Runner
@@ -64,14 +64,13 @@ class _Conversion:
         self._scratch = self.request.folder / "scratch"
         self._scratch.mkdir()
         self._onnx = self.request.folder / "model.onnx"
-        depends_on_sizes = self._make_onnx()
+        self._make_onnx()
         with ExitStack() as gpu:
-            with self.journal.stage("build"):
-                made = self._build(depends_on_sizes, gpu)
+            made = self._build(gpu)
             with self.journal.stage("validate"):
                 self._validate(made)
 
-    def _make_onnx(self) -> bool:
+    def _make_onnx(self) -> None:
         """The first four stages. The model and its graphs are freed when this returns."""
         with self.journal.stage("inspect"):
             source, self._goal, self._checker = inspect_model(
@@ -86,7 +85,8 @@ class _Conversion:
                     self._lose(lost.failure)
                 else:
                     self.journal.record(failure=None)
-                    return graphs.depends_on_sizes(graph)
+                    self._plan_build(source, graph)
+                    return
             if (first := self.journal.report.failure) and first.code == Code.STATEFUL_MODEL:
                 break  # another route would freeze the state, and pass
         failure = self.journal.report.failure
@@ -166,35 +166,39 @@ class _Conversion:
         elif node := graphs.random_node(graph):
             raise random_output(source.random_operator() or (node.op_type, None))
         else:
-            # As an upload's reference ran: the runtime's rewrites alter quantized results.
-            rewrites = not isinstance(source, OnnxSource)
             try:
-                self._check(_load_onnx(files[0], rewrites), files[0])
+                self._check(_load_onnx(files[0], _rewrites(source)), files[0])
             except Disagreement as found:
                 evidence.leave(folder, found.feed, found.wanted)
                 raise
         self.journal.publish([*files, *source.companion_files(folder)], self.request.folder)
 
-    def _build(self, depends_on_sizes: bool, gpu: ExitStack) -> tuple[Target, Built] | None:
-        if self.spec.target not in TARGETS:
-            self.journal.skip(f"The target is {self.spec.target}, which needs no engine.")
-            return None
-        target = TARGETS[self.spec.target]()
-        if target.uses_gpu and self.request.gpu_lock:
-            gpu.enter_context(gpu_turn(self.request.gpu_lock))
+    def _plan_build(self, source: Source, graph: ir.Model) -> None:
         goal = self._goal
         order = BuildOrder(
             self._onnx,
             goal.shapes,
             goal.outputs,
             goal.samples,
-            depends_on_sizes,
+            graphs.depends_on_sizes(graph),
             self._scratch,
             self.journal.dump,
         )
-        built = target.build(order)
-        self.journal.warn(built.findings)
-        return target, built
+        self._maker = EngineMaker(
+            self.request, self.journal, order, self._checker, _rewrites(source)
+        )
+        if self.spec.target in TARGETS:
+            self._maker.look_for_danger(graph)
+
+    def _build(self, gpu: ExitStack) -> tuple[Target, Built] | None:
+        """A refusal sends the graph back through `optimize` and `verify`, to be repaired."""
+        if self.spec.target not in TARGETS:
+            with self.journal.stage("build"):
+                self.journal.skip(f"The target is {self.spec.target}, which needs no engine.")
+            return None
+        made = self._maker.make(gpu)
+        self._checker = self._maker.checker
+        return made
 
     def _validate(self, made: tuple[Target, Built] | None) -> None:
         if made is None:
@@ -227,6 +231,11 @@ class _Conversion:
             )
         self.journal.skip(reason)
         self.journal.warn([caution(code, summary)])
+
+
+def _rewrites(source: Source) -> bool:
+    """As an upload's reference ran: the runtime's rewrites alter quantized results."""
+    return not isinstance(source, OnnxSource)
 
 
 def _load_onnx(file: Path, rewrites: bool) -> Runner:

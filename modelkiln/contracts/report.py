@@ -76,6 +76,21 @@ class Repair(Finding):
     dump: str | None = Field(None, description="The dump of `optimize` with its before and after.")
 
 
+class DeclinedRepair(Frozen):
+    """A repair that matched a step, and was not made."""
+
+    code: str
+    reason: str
+    setting: str | None = Field(None, description="The field of the spec that governs it.")
+    location: Location = Location()
+    dropped: bool = Field(False, description="True if it was made, and failed verification.")
+
+    def as_hint(self) -> str:
+        setting = f" The spec's `{self.setting}` governs that." if self.setting else ""
+        verb = "was dropped" if self.dropped else "declined"
+        return f"The repair `{self.code}` {verb}. {self.reason}{setting}"
+
+
 class Divergence(Frozen):
     """Where a converted model first parts from the model."""
 
@@ -119,6 +134,9 @@ class Blocker(Frozen):
         None,
         description="Whether another TensorRT could take it. Null if the fault is not in the "
         "model's graph, but in the file, the spec or the machine.",
+    )
+    wider_repairs: Literal["safe", "all", "no"] | None = Field(
+        None, description="The `repairs` setting that gets past it. Null if none was tried."
     )
 
 
@@ -253,6 +271,7 @@ class Attempt(Frozen):
     round: int
     route: str
     optimized: bool
+    repaired: bool = False
     lost: str | None = None
 
 
@@ -295,11 +314,15 @@ class Report(Frozen):
     archive: ArchiveInfo | None = None
     inputs: list[Input] = []
     outputs: list[Output] = []
+    overflow: str | None = Field(
+        None, description="An extra ONNX output that is true when more rows were due than `pad_to`."
+    )
     artifacts: list[Artifact] = []
     engine: Engine | None = None
     attempts: list[Attempt] = []
     checks: list[Check] = []
     repairs: list[Repair] = []
+    declined_repairs: list[DeclinedRepair] = []
     warnings: list[Finding] = []
     failure: Failure | None = None
     blockers: list[Blocker] = Field([], description="Every cause found. `failure` is the first.")

@@ -5,10 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 
+import onnx_ir as ir
+
 from modelkiln.contracts.report import Location
 from modelkiln.diagnose.locations import Frame, locate
 
 STACK, MODULE, OPERATOR = "modelkiln.stack", "modelkiln.module", "modelkiln.op"
+REPLACES = "modelkiln.replaces"
+"""On a node that a repair made: the name of the one that it stands for."""
 
 
 def notes(chain: Sequence[Frame], module: str, operator: str | None) -> dict[str, str]:
@@ -28,3 +32,8 @@ def chain_of(metadata: Mapping[str, str]) -> list[Frame]:
 
 def location_of(metadata: Mapping[str, str]) -> Location | None:
     return locate(chain_of(metadata), metadata.get(MODULE))
+
+
+def place_of(node: ir.Node) -> Location:
+    place = location_of(node.metadata_props) or Location()
+    return place.model_copy(update={"node": node.metadata_props.get(REPLACES) or node.name})

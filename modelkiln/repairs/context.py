@@ -50,6 +50,8 @@ class Context:
     shapes: ShapeRange
     outputs: list[Output]
     """The model's own results. A rule that pads or widens one replaces its entry."""
+    overflow: str | None = None
+    """The name of an extra output that tells when rows were cut."""
     changes: list[Change] = field(default_factory=list)
     declined: list[Decline] = field(default_factory=list)
 

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from modelkiln.diagnose.origins import REPLACES
 from modelkiln.repairs import inference
 from modelkiln.repairs.context import Change, Context, Decline
 
@@ -216,8 +217,6 @@ class Emitter:
         return None if value.shape is None else ir.Shape([None] * len(value.shape))
 
 
-REPLACES = "modelkiln.replaces"
-"""In a new node's metadata: the name of the node that it stands for."""
 FRESH = "repair/"
 
 

@@ -10,6 +10,8 @@ from typing import Protocol
 
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Engine, Finding, Output
+from modelkiln.diagnose.complaint import Complaint
+from modelkiln.diagnose.refusal import Refusal
 from modelkiln.sources.base import Feed
 from modelkiln.verify.runners import Runner
 
@@ -19,6 +21,7 @@ class BuildOrder:
     onnx: Path
     shapes: ShapeRange
     outputs: Sequence[Output]
+    """All that the graph has, with the counts of padded ones."""
     samples: Sequence[Feed]
     depends_on_sizes: bool
     """Whether the graph's ranks, branches or operands can change with a free size."""
@@ -33,12 +36,29 @@ class Built:
     findings: list[Finding]
 
 
+class Refused(Refusal):
+    """A refusal that keeps the target's own words, for the repairs to answer."""
+
+    def __init__(self, refusal: Refusal, complaints: Sequence[Complaint]) -> None:
+        super().__init__(
+            refusal.code, refusal.cause, *refusal.hints, op=refusal.op, detail=refusal.detail
+        )
+        self.complaints = complaints
+
+
 class Target(Protocol):
+    @property
+    def title(self) -> str: ...
+
     @property
     def uses_gpu(self) -> bool: ...
 
+    def complaints(self, onnx: Path) -> list[Complaint]:
+        """What it refuses on reading a graph, which is much quicker than building it."""
+        ...
+
     def build(self, order: BuildOrder) -> Built:
-        """Raises a Refusal that says what the target does not take."""
+        """Raises Refused, which says what the target does not take."""
         ...
 
     def why_not_runnable(self) -> str | None:

@@ -66,8 +66,7 @@ class Case:
         return source
 
     def place_of(self, node: ir.Node) -> Location:
-        place = origins.location_of(node.metadata_props) or Location()
-        return place.model_copy(update={"node": node.name})
+        return origins.place_of(node)
 
     def record(self, **fields: object) -> None:
         self.report = self.report.model_copy(update=fields)

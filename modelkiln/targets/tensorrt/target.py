@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ import numpy as np
 from modelkiln.contracts.dimensions import describe_shapes
 from modelkiln.contracts.report import Engine, Finding
 from modelkiln.diagnose.codes import Caution
+from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal, caution
-from modelkiln.targets.base import BuildOrder, Built
+from modelkiln.targets.base import BuildOrder, Built, Refused
 from modelkiln.targets.tensorrt import flavour
 from modelkiln.targets.tensorrt.building import Network, Objection, ranges_of
 from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX, Explainer, at_an_end
@@ -30,8 +32,19 @@ class TensorRtTarget:
         self._output_types: dict[str, np.dtype[Any]] = {}
 
     @property
+    def title(self) -> str:
+        return self._flavour.title
+
+    @property
     def uses_gpu(self) -> bool:
         return self._gpu is not None
+
+    def complaints(self, onnx: Path) -> list[Complaint]:
+        try:
+            Network(self._flavour, onnx)
+        except Objection as objection:
+            return objection.complaints
+        return []
 
     def build(self, order: BuildOrder) -> Built:
         log.info("Building with %s.", self._flavour.title)
@@ -41,7 +54,7 @@ class TensorRtTarget:
             file = order.folder / "model.engine"
             file.write_bytes(network.build(ranges_of(order.shapes, {}, order.samples)))
         except Objection as objection:
-            raise self._refusal(objection, order) from None
+            raise Refused(self._refusal(objection, order), objection.complaints) from None
         if order.depends_on_sizes:
             self._check_ends(network, order)
         self._output_types = {output.name: np.dtype(output.dtype) for output in order.outputs}
@@ -63,7 +76,8 @@ class TensorRtTarget:
             try:
                 network.build(ranges_of(shapes, end, order.samples), tuned=False)
             except Objection as objection:
-                raise at_an_end(self._refusal(objection, order), at) from None
+                refusal = at_an_end(self._refusal(objection, order), at)
+                raise Refused(refusal, objection.complaints) from None
 
     def _refusal(self, objection: Objection, order: BuildOrder) -> Refusal:
         first = objection.complaints[0]

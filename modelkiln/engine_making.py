@@ -1,0 +1,148 @@
+"""From a verified ONNX file to what the target builds: `build`, and the rounds of repair."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from modelkiln.contracts.report import Attempt, Failure
+from modelkiln.contracts.requests import Request
+from modelkiln.diagnose.codes import Caution
+from modelkiln.diagnose.complaint import Complaint
+from modelkiln.journal import Journal, StageFailed
+from modelkiln.repairs import registry, trying
+from modelkiln.repairs.context import Context
+from modelkiln.repairs.loop import Repairer, is_dangerous
+from modelkiln.repairs.proving import Proof, Prover
+from modelkiln.targets import TARGETS
+from modelkiln.targets.base import BuildOrder, Built, Refused, Target
+from modelkiln.targets.tensorrt.gpu import gpu_turn
+from modelkiln.verify.checking import Checker, tie_warnings
+
+_UNVERIFIABLE = "No repair was tried, since this graph cannot be run here to verify one."
+
+
+@dataclass
+class EngineMaker:
+    request: Request
+    journal: Journal
+    order: BuildOrder
+    checker: Checker | None
+    """Replaced by one for the repaired graph's inputs and outputs."""
+    rewrites: bool
+
+    def __post_init__(self) -> None:
+        self._rules = registry.allowed(self.request.spec.repairs)
+        self._is_dangerous = False
+        folder = self.order.folder / "repaired"
+        self._prover = self.checker and Prover(self.checker, folder, self.rewrites)
+
+    def look_for_danger(self, graph: ir.Model) -> None:
+        """What would crash the builder, or pass it and fail on the GPU, is repaired unasked."""
+        self._is_dangerous = is_dangerous(self._context(graph), self._rules)
+
+    def make(self, gpu: ExitStack) -> tuple[Target, Built]:
+        """Returns with the GPU's turn in `gpu`."""
+        if self._is_dangerous:
+            with self.journal.stage("build"):  # fails here if the target is not installed
+                self.journal.skip(f"The graph is repaired before {self._target.title} sees it.")
+            self._repair(())
+        builds = 0
+        while True:
+            complaints: Sequence[Complaint] = ()
+            self.journal.record(failure=None)
+            try:
+                with self.journal.stage("build"):
+                    try:
+                        return self._target, self._build(gpu)
+                    except Refused as refused:
+                        complaints = refused.complaints
+                        raise
+            except StageFailed as lost:
+                gpu.close()
+                builds += 1
+                self.journal.record(failure=lost.failure)  # it stands if a repair crashes
+                may_repair = complaints and builds < trying.MAX_BUILDS
+                if not (may_repair and self._repair(complaints, lost.failure)):
+                    raise StageFailed(self._with_declined(lost.failure, complaints)) from None
+
+    @cached_property
+    def _target(self) -> Target:
+        return TARGETS[self.request.spec.target]()
+
+    @cached_property
+    def _repairer(self) -> Repairer:
+        ir.external_data.load_to_model(model := ir.load(self.order.onnx))
+        return trying.repairer_for(
+            self._context(model), self._rules, self._target, self.order.folder
+        )
+
+    def _context(self, model: ir.Model) -> Context:
+        return Context(model, self.request.spec, self.order.shapes, list(self.order.outputs))
+
+    def _build(self, gpu: ExitStack) -> Built:
+        if self._target.uses_gpu and self.request.gpu_lock:
+            gpu.enter_context(gpu_turn(self.request.gpu_lock))
+        built = self._target.build(self.order)
+        self.journal.warn(built.findings)
+        return built
+
+    def _repair(self, complaints: Sequence[Complaint], lost: Failure | None = None) -> bool:
+        """Tells whether there is a new verified graph to build."""
+        if not (self._rules and self._prover):
+            return False
+        journal, before = self.journal, self.journal.report
+        journal.round += 1
+        while True:  # each turn that does not end it takes one rule away
+            with journal.stage("optimize"):
+                self._repairer.advance(complaints)
+                steps = self._repairer.steps[self._prover.proven :]
+                for step in steps:
+                    journal.dump(*step.dump)
+                journal.record(declined_repairs=self._repairer.declined)
+            if not steps:
+                journal.round -= 1
+                optimize = before.stage("optimize").model_dump(include={"status", "reason"})
+                journal.report = journal.report.with_stage("optimize", **optimize)
+                return False
+            with journal.stage("verify"):
+                if proof := self._prover.prove(self._repairer):
+                    self._adopt(proof, lost)
+                    return True
+            complaints = () if len(self._repairer.steps) > self._prover.proven else complaints
+
+    def _adopt(self, proof: Proof, lost: Failure | None) -> None:
+        """The report now describes the repaired graph, which takes the other's place."""
+        journal, context = self.journal, self._repairer.current
+        last = journal.report.attempts[-1]
+        why = f"{lost.code}: {lost.cause}" if lost else "The builder cannot be trusted with it."
+        report = journal.report.with_last_attempt(lost=why)
+        attempt = Attempt(
+            round=journal.round, route=last.route, optimized=last.optimized, repaired=True
+        )
+        journal.record(
+            attempts=[*report.attempts, attempt],
+            inputs=list(context.shapes.inputs),
+            outputs=context.outputs,
+            overflow=context.overflow,
+            repairs=[repair for step in self._repairer.steps for repair in step.repairs],
+            checks=[proof.check],
+            warnings=[found for found in report.warnings if found.code not in _OF_A_CHECK],
+            artifacts=[a for a in report.artifacts if not a.name.startswith(self.order.onnx.name)],
+        )
+        journal.warn(tie_warnings(proof.check))
+        journal.publish(proof.files, self.request.folder)
+        self.checker, self.order = proof.checker, trying.order_for(context, self.order)
+
+    def _with_declined(self, failure: Failure, complaints: Sequence[Complaint]) -> Failure:
+        hints = [entry.as_hint() for entry in self.journal.report.declined_repairs]
+        if complaints and self._rules and not self._prover:
+            hints = [_UNVERIFIABLE]
+        return failure.model_copy(update={"hints": [*dict.fromkeys(hints), *failure.hints]})
+
+
+_OF_A_CHECK = (Caution.NEAR_TIES, "past-bound")

@@ -1,0 +1,105 @@
+"""Keeps only the repairs after which the graph still computes what the model does."""
+
+from __future__ import annotations
+
+import bisect
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from modelkiln import graphs
+from modelkiln.contracts.report import Check
+from modelkiln.diagnose.refusal import Refusal, gist, lacks_memory
+from modelkiln.export import older_opset
+from modelkiln.repairs.loop import Repairer
+from modelkiln.repairs.rule import Context, Decline
+from modelkiln.verify.checking import Checker
+from modelkiln.verify.references import Reference
+from modelkiln.verify.runners import OnnxRuntimeRunner
+from modelkiln.verify.ties import TieProbe
+
+
+@dataclass(frozen=True)
+class Proof:
+    files: list[Path]
+    checker: Checker
+    check: Check
+
+
+@dataclass
+class Prover:
+    checker: Checker
+    folder: Path
+    rewrites: bool
+    """Whether ONNX Runtime may rewrite the graph, as it did for the unrepaired one."""
+    proven: int = 0
+    """How many of the repairer's steps have passed."""
+
+    def prove(self, repairer: Repairer) -> Proof | None:
+        """Else drops the first step that fails, and those after it."""
+        steps = repairer.steps
+        outcomes = {len(steps) - 1: self._attempt(repairer.current)}
+        if isinstance(proof := outcomes[len(steps) - 1], Proof):
+            self.proven = len(steps)
+            return proof
+
+        def fails(index: int) -> bool:
+            outcomes[index] = self._attempt(steps[index].result)
+            return isinstance(outcomes[index], Decline)
+
+        first = bisect.bisect(range(len(steps) - 1), False, lo=self.proven, key=fails)
+        why = outcomes[first]
+        assert isinstance(why, Decline)
+        repairer.drop(first, why.reason, why.setting)
+        return None
+
+    def _attempt(self, context: Context) -> Proof | Decline:
+        try:
+            model = _at_the_opset_asked_for(context)
+        except Decline as why:
+            return why
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir()
+        files, checker = graphs.save(model, self.folder / "model.onnx"), self._checker_for(context)
+        try:
+            runner = OnnxRuntimeRunner(files[0], rewrites=self.rewrites)
+            probe = TieProbe(files[0], self.folder, checker.tolerance)
+            return Proof(files, checker, checker.check(runner, probe, "verify"))
+        except Refusal as refusal:
+            return Decline(f"It failed verification. {refusal.cause}")
+        except Exception as error:
+            if lacks_memory(error):
+                raise
+            reason = gist(error).replace(str(files[0]), files[0].name)
+            return Decline(f"It could not be verified, as ONNX Runtime does not load it: {reason}")
+
+    def _checker_for(self, context: Context) -> Checker:
+        """A widened input or output holds the same numbers in another type."""
+        inputs = {item.name: item.element_type for item in context.shapes.inputs}
+
+        def retyped(reference: Reference) -> Reference:
+            pairs = zip(reference.results.items(), context.outputs, strict=True)
+            return replace(
+                reference,
+                feed={n: a.astype(inputs[n], copy=False) for n, a in reference.feed.items()},
+                results={path: a.astype(out.dtype, copy=False) for (path, a), out in pairs},
+            )
+
+        checker = replace(self.checker, references=[*map(retyped, self.checker.references)])
+        if not hasattr(checker, "expecting"):
+            return checker
+        return checker.expecting(context.outputs, context.overflow)
+
+
+def _at_the_opset_asked_for(context: Context) -> ir.Model:
+    opset = context.spec.opset
+    if opset is None or opset >= context.opset:
+        return context.model
+    try:
+        older_opset.convert(model := context.model.clone(), opset)
+    except Exception as error:
+        reason = f"What it writes cannot be converted to opset {opset}: {gist(error)}"
+        raise Decline(reason, setting="opset") from error
+    return model

@@ -19,14 +19,14 @@ _IR_VERSION = 10
 
 def to_model(root: Scope) -> ir.Model:
     finisher = _Finisher()
-    graph = finisher.graph(root, _needed(root, set()), "main")
+    graph = finisher.graph(root, needed(root, set()), "main")
     graph.opset_imports[""] = OPSET
     for value in finisher.weights:
         graph.register_initializer(value)
     return ir.Model(graph, ir_version=_IR_VERSION, producer_name="modelkiln")
 
 
-def _needed(scope: Scope, live: set[Value]) -> set[Value]:
+def needed(scope: Scope, live: set[Value]) -> set[Value]:
     live.update(scope.outputs)
     for node in reversed(scope.nodes):
         if live.isdisjoint(node.outputs):
@@ -38,7 +38,7 @@ def _needed(scope: Scope, live: set[Value]) -> set[Value]:
         live.update(value for value in node.inputs if value is not None)
         for attribute in node.attributes.values():
             if isinstance(attribute, Scope):
-                _needed(attribute, live)
+                needed(attribute, live)
     return live
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.errors import CannotLift
-from modelkiln.export.lifter.rules.convolution import window_count
 from modelkiln.export.lifter.rules.reductions import position
 from modelkiln.export.lifter.rules.registry import RULES, each_axis, floats, rule
 from modelkiln.export.lifter.rules.shapes import flatten, windows
+from modelkiln.export.lifter.rules.sliding import Slide
 from modelkiln.export.lifter.symbols import Number, known
 from modelkiln.export.lifter.tensor import Size, Tensor, binary, emit, where
 
@@ -59,7 +59,7 @@ def _geometry(
     for size, width, step, pad, gap in zip(x.shape[-count:], *options, strict=True):
         if pad != 0 and gap != 1 and not known(size >= gap):
             raise CannotLift("a dilated window may hold nothing but padding")
-        number = window_count(size, width, step, 2 * pad + (step - 1 if ceil else 0), gap)
+        number = Slide(width, step, gap, pad, pad + (step - 1 if ceil else 0)).count(size)
         if ceil:  # a last window may not start in the padding
             number = symbols.minimum(number, (size + pad - 1) // step + 1)
         axes.append(Axis(size, width, step, pad, gap, number))
@@ -121,10 +121,13 @@ def _max_pool_with_indices(
     dilation: Sizes = (1,),
     ceil: Number = False,
 ) -> tuple[Tensor, Tensor]:
+    return max_with_places(x, _geometry(count, x, kernel, stride, padding, dilation, ceil))
+
+
+def max_with_places(x: Tensor, axes: Sequence[Axis]) -> tuple[Tensor, Tensor]:
+    """Each place is counted within its own image."""
     places = []
-    for size, width, step, pad, gap, number in _geometry(
-        count, x, kernel, stride, padding, dilation, ceil
-    ):
+    for size, width, step, pad, gap, number in axes:
         index = windows(number, width, step, gap) - pad
         # A place outside the image is replaced by the window's nearest one inside it.
         index = where(index < 0, binary("Mod", index, gap), index)

@@ -1,4 +1,4 @@
-"""Fourier transforms."""
+"""torch's Fourier transforms, and the windows that go with them."""
 
 from __future__ import annotations
 
@@ -12,70 +12,27 @@ import torch
 from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.composites import Complex, as_real
 from modelkiln.export.lifter.errors import NoRule
-from modelkiln.export.lifter.rules import complex_numbers, shapes
+from modelkiln.export.lifter.rules import complex_numbers, shapes, sliding
+from modelkiln.export.lifter.rules.fourier import Signal, each, fitted, transform
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import Number
-from modelkiln.export.lifter.tensor import Size, Tensor, binary, constant, emit, scalar, where
-
-MAX_MATRIX = 2048
-"""Up to this length a transform is a matrix product, which every runtime has and does exactly."""
-Signal = Tensor | Complex
+from modelkiln.export.lifter.tensor import Size, Tensor, binary, scalar, where
 
 
-def _each(x: Signal, change: Any) -> Any:
-    return x.map(change) if isinstance(x, Complex) else change(x)
-
-
-def _fitted(x: Tensor, axis: int, length: Size) -> Tensor:
-    extra = symbols.maximum(length - x.shape[axis], 0)
-    return arrays.narrow(
-        arrays.pad(x, [(0, extra), *[(0, 0)] * (x.rank - axis - 1)]), axis, 0, length
-    )
-
-
-def _transform(x: Signal, axis: int, length: Size, kept: Size, sign: int) -> Complex:
-    """The first `kept` of the sums of x[t] * exp(sign * 2πi * k * t / length)."""
-    if (arrays.most_of(length) or math.inf) > MAX_MATRIX:
-        pairs = _fitted(as_real(complex_numbers.joined(*complex_numbers.parts(x))), axis, length)
-        pairs = arrays.unsqueeze(pairs, 0)
-        pairs = emit("DFT", [pairs], pairs.dtype, pairs.shape, axis=axis + 1, inverse=int(sign > 0))
-        pairs = arrays.narrow(arrays.take(pairs, 0, 0), axis, 0, kept) * (length if sign > 0 else 1)
-        return Complex((arrays.take(pairs, -1, 0), arrays.take(pairs, -1, 1)))
-    if arrays.is_static(kept, length, x.shape[axis]):
-        turns = torch.outer(torch.arange(kept), torch.arange(x.shape[axis])) % length
-        angles = turns.double() * (sign * 2 * math.pi / length)
-        # Rounded, so that what should be an exact zero is one and has an angle of 0 or π.
-        waves = Complex(
-            tuple(constant(f(angles).round(decimals=12) + 0.0) for f in (torch.cos, torch.sin))
-        )
-    else:
-        steps = binary(
-            "Mod", arrays.unsqueeze(arrays.arange(kept), 1) * arrays.arange(x.shape[axis]), length
-        )
-        angle = steps.to(torch.float32) * (sign * 2 * math.pi / length)
-        waves = Complex(
-            (
-                angle.apply("Cos"),
-                where(binary("Mod", steps * 2, length).equals(0), 0.0, angle.apply("Sin")),
-            )
-        )
-    return complex_numbers.product(lambda part, matrix: arrays.mix(part, axis, matrix), x, waves)
-
-
-def _along(kind: str, x: Signal, length: Size, dim: Number, norm: str | None) -> Any:
+def along_axis(kind: str, x: Signal, length: Size, dim: Number, norm: str | None) -> Any:
     """`kind` is one of fft, ifft, rfft and irfft."""
     axis, sign = int(dim) % x.rank, 1 if kind.startswith("i") else -1
     if length in (None, -1):
         length = 2 * (x.shape[axis] - 1) if kind == "irfft" else x.shape[axis]
     read = symbols.minimum(length // 2 + 1 if kind == "irfft" else length, x.shape[axis])
-    x = _each(x, lambda part: arrays.narrow(part.floating(), axis, 0, read))
+    x = each(x, lambda part: arrays.narrow(part.floating(), axis, 0, read))
     if kind == "irfft":  # each bin but the ends stands for its mirror image too
         bins = arrays.arange(read)
         weights = arrays.along(
             where(bins.equals(0) | (bins * 2).equals(length), 1.0, 2.0), axis, x.rank
         )
-        x = _each(x, lambda part: part * weights)
-    result = _transform(x, axis, length, length // 2 + 1 if kind == "rfft" else length, sign)
+        x = each(x, lambda part: part * weights)
+    result = transform(x, axis, length, length // 2 + 1 if kind == "rfft" else length, sign)
     if norm == "ortho":
         result = result.map(lambda part: part / symbols.function("sqrt", length))
     elif (norm == "forward") == (sign < 0):
@@ -95,34 +52,32 @@ def _over_axes(
     steps = [(kind.replace("r", ""), *axis) for axis in others]
     steps.insert(0 if kind == "rfft" else len(steps), (kind, *last))
     for step, length, dim in steps:
-        x = _along(step, x, length, dim, norm)
+        x = along_axis(step, x, length, dim, norm)
     return x
 
 
 def _shift(direction: int, x: Signal, dims: Sequence[Number] | None = None) -> Any:
     dims = range(x.rank) if dims is None else dims
-    return _each(
+    return each(
         x, lambda part: shapes.roll(part, [direction * (x.shape[d] // 2) for d in dims], dims)
     )
 
 
 for _kind in ("fft", "ifft", "rfft", "irfft"):
-    RULES[f"fft_{_kind}"] = partial(_along, _kind)
+    RULES[f"fft_{_kind}"] = partial(along_axis, _kind)
     RULES[f"fft_{_kind}2"] = RULES[f"fft_{_kind}n"] = partial(_over_axes, _kind)
 
 
-def _hermitian(
-    transform: Any, kind: str, x: Signal, sizes: Any, dims: Any, norm: str | None
-) -> Any:
+def _hermitian(apply: Any, kind: str, x: Signal, sizes: Any, dims: Any, norm: str | None) -> Any:
     """Each is the conjugate of a real transform in the other direction."""
     norm = {"forward": "backward", "ortho": "ortho"}.get(norm or "", "forward")
     x = complex_numbers.conjugate(x) if isinstance(x, Complex) else x
-    result = transform(kind, x, sizes, dims, norm)
+    result = apply(kind, x, sizes, dims, norm)
     return complex_numbers.conjugate(result) if isinstance(result, Complex) else result
 
 
 for _name, _kind in (("hfft", "irfft"), ("ihfft", "rfft")):
-    RULES[f"fft_{_name}"] = partial(_hermitian, _along, _kind)
+    RULES[f"fft_{_name}"] = partial(_hermitian, along_axis, _kind)
     RULES[f"fft_{_name}2"] = RULES[f"fft_{_name}n"] = partial(_hermitian, _over_axes, _kind)
 
 
@@ -164,11 +119,11 @@ def stft(
     if align_to_window:
         raise NoRule("it aligns frames to the window")
     window = _window(window, length, size, x.dtype.to_real())
-    frames = _each(
+    frames = each(
         x, lambda part: shapes.unfold(part, -1, size, size // 4 if hop is None else hop) * window
     )
     onesided = isinstance(x, Tensor) if onesided is None else onesided
-    spectrum = _along(
+    spectrum = along_axis(
         "rfft" if onesided else "fft", frames, size, -1, "ortho" if normalized else None
     )
     result: Complex = spectrum.map(arrays.transpose)
@@ -186,7 +141,7 @@ def centred_stft(
     mode: str,
     *rest: Any,
 ) -> Signal:
-    x = _each(x, lambda part: shapes.pad(part, [size // 2] * 2, mode)) if center else x
+    x = each(x, lambda part: shapes.pad(part, [size // 2] * 2, mode)) if center else x
     return stft(x, size, hop, length, window, *rest)
 
 
@@ -206,26 +161,19 @@ def istft(
     if return_complex:
         raise NoRule("it returns a complex signal")
     hop, count = size // 4 if hop is None else hop, spectrum.shape[-1]
-    frames = _along(
+    frames = along_axis(
         "irfft", spectrum.map(arrays.transpose), size, -1, "ortho" if normalized else None
     )
     window, total = _window(window, length, size, frames.dtype), size + hop * (count - 1)
-    places = arrays.flat(shapes.windows(count, size, hop))
 
     def overlapped(x: Tensor) -> Tensor:
-        return arrays.put(
-            arrays.full([*x.shape[:-2], total], 0, x.dtype),
-            -1,
-            places,
-            shapes.flatten(x, -2),
-            "add",
-        )
+        return sliding.overlap_add(arrays.transpose(x), [sliding.Slide(size, hop)], [total])
 
     start = size // 2 if center else 0
     wanted = total - 2 * start if wanted is None else wanted
     parts = (overlapped(frames * window), overlapped(arrays.expand(window * window, [count, size])))
     signal, envelope = (shapes.slice_(part, -1, start, start + wanted) for part in parts)
-    return _fitted(signal / envelope, signal.rank - 1, wanted)
+    return fitted(signal / envelope, signal.rank - 1, wanted)
 
 
 def _cosine_window(

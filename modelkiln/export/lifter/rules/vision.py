@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from modelkiln.export.lifter import arrays, symbols
+from modelkiln.export.lifter.rules import sliding
+from modelkiln.export.lifter.rules.convolution import slides_of
 from modelkiln.export.lifter.rules.registry import rule
 from modelkiln.export.lifter.rules.resizing import grid_sampler
-from modelkiln.export.lifter.rules.shapes import diagonal, flatten, windows
+from modelkiln.export.lifter.rules.shapes import diagonal, windows
+from modelkiln.export.lifter.rules.sliding import Slide
 from modelkiln.export.lifter.symbols import Number, static
-from modelkiln.export.lifter.tensor import Tensor, emit, emit_many, ints, scalar, wrap
+from modelkiln.export.lifter.tensor import Size, Tensor, emit, emit_many, ints, scalar, wrap
 
 
 @rule("torchvision::nms")
@@ -76,28 +81,35 @@ def roi_pool(
 def deform_conv2d(
     x: Tensor, weight: Tensor, offsets: Tensor, mask: Tensor, bias: Tensor, *options: Number
 ) -> Tensor:
+    strides, pads, dilations = options[:2], options[2:4], options[4:6]
+    groups, offset_groups, use_mask = options[6:]
+    slides = slides_of(weight.shape[2:], dilations, pads, strides)
+    result = deformed(x, weight, offsets, mask if use_mask else None, slides, groups, offset_groups)
+    return sliding.biased(result, bias)
+
+
+def deformed(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    mask: Tensor | None,
+    slides: Sequence[Slide],
+    groups: Size,
+    offset_groups: Size,
+) -> Tensor:
     """Each tap is a bilinear sample with zeros outside, and the convolution a matrix product."""
-    strides, pads, dilations, (groups, offset_groups, use_mask) = (
-        options[:2],
-        options[2:4],
-        options[4:6],
-        options[6:],
-    )
     (batch, channels, *sizes), kernel, out = x.shape, weight.shape[2:], offsets.shape[2:]
     front, taps, cells = batch * offset_groups, kernel[0] * kernel[1], out[0] * out[1]
     offsets = arrays.reshape(offsets, [front, *kernel, 2, *out])
     grid = []
     for axis, shape in enumerate(([kernel[0], 1, out[0], 1], [kernel[1], 1, out[1]])):
-        usual = arrays.transpose(windows(out[axis], kernel[axis], strides[axis], dilations[axis]))
-        places = arrays.take(offsets, 3, axis) + arrays.reshape(usual - pads[axis], shape)
+        slide = slides[axis]
+        usual = arrays.transpose(windows(out[axis], slide.kernel, slide.stride, slide.dilation))
+        places = arrays.take(offsets, 3, axis) + arrays.reshape(usual - slide.before, shape)
         grid.append(arrays.reshape((places * 2 + 1) / sizes[axis] - 1, [front, taps, cells]))
     images = arrays.reshape(x, [front, channels // offset_groups, *sizes])
     columns = grid_sampler(images, arrays.stack(grid[::-1], -1), 0, 0, False)
-    if use_mask:
+    if mask is not None:
         columns = columns * arrays.reshape(mask, [front, 1, taps, cells])
-    columns = arrays.reshape(columns, [batch, groups, channels // groups * taps, cells])
-    filters = arrays.reshape(
-        flatten(weight, 1), [groups, weight.shape[0] // groups, columns.shape[2]]
-    )
-    result = arrays.reshape(arrays.matmul(filters, columns), [batch, weight.shape[0], *out])
-    return result + arrays.along(bias, 1, 4)
+    columns = arrays.reshape(columns, [batch, channels, taps, cells])
+    return arrays.reshape(sliding.filtered(columns, weight, groups), [batch, weight.shape[0], *out])

@@ -188,7 +188,6 @@ def test_a_row_that_may_attend_to_nothing_is_zero():
     "F.avg_pool2d(image.long(), 2)",
     "F.conv2d(image.long(), kernel.long(), None, 1, 0, 1, 2)",
     "F.max_pool1d(x, 2, 1, 1, 2)",
-    "torch.linalg.inv(torch.eye(65) + x.sum())",
     "x + torch.rand_like(x)",
     "F.dropout(x, 0.5, True)",
 )

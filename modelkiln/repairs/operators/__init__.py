@@ -1,5 +1,50 @@
-"""Rules about operators."""
+"""Rules about single operators. All of them keep the model's inputs, outputs and values."""
 
+from modelkiln.repairs.operators.affine_grid import AffineGrid
+from modelkiln.repairs.operators.bit_shift import BitShift
+from modelkiln.repairs.operators.bitwise import Bitwise
+from modelkiln.repairs.operators.col2im import Col2Im
+from modelkiln.repairs.operators.computed_top_k import ComputedTopK
+from modelkiln.repairs.operators.crowded_scatter import CrowdedScatter
+from modelkiln.repairs.operators.deconvolution import Deconvolution
+from modelkiln.repairs.operators.deform_conv import DeformConv
+from modelkiln.repairs.operators.determinant import Determinant
+from modelkiln.repairs.operators.fourier import Fourier
+from modelkiln.repairs.operators.free_convolution import FreeConvolution
+from modelkiln.repairs.operators.integer_product import IntegerProduct
+from modelkiln.repairs.operators.long_sort import LongSort
+from modelkiln.repairs.operators.max_unpool import MaxUnpool
+from modelkiln.repairs.operators.pool_positions import PoolPositions
+from modelkiln.repairs.operators.pooling import Pooling
+from modelkiln.repairs.operators.quantization import Quantization
+from modelkiln.repairs.operators.resize import Resize
+from modelkiln.repairs.operators.roi_align import RoiAlign
+from modelkiln.repairs.operators.roi_pool import RoiPool
+from modelkiln.repairs.operators.scatter_reduction import ScatterReduction
+from modelkiln.repairs.operators.vector_arg_max import VectorArgMax
 from modelkiln.repairs.rule import Rule
 
-RULES: tuple[Rule, ...] = ()
+RULES: tuple[Rule, ...] = (
+    ComputedTopK(),
+    LongSort(),
+    ScatterReduction(),
+    CrowdedScatter(),
+    VectorArgMax(),
+    Bitwise(),
+    BitShift(),
+    Fourier(),
+    Col2Im(),
+    Determinant(),
+    AffineGrid(),
+    Resize(),
+    PoolPositions(),
+    Pooling(),
+    MaxUnpool(),
+    Deconvolution(),
+    FreeConvolution(),
+    DeformConv(),
+    RoiAlign(),
+    RoiPool(),
+    IntegerProduct(),
+    Quantization(),
+)

@@ -79,11 +79,11 @@ def _nearest(offset: float, x: Tensor, sizes: Sequence[Size] | None, *scales: An
     return x
 
 
-def _triangle(distance: Tensor) -> Tensor:
+def triangle(distance: Tensor) -> Tensor:
     return arrays.clamp(1 - distance, 0.0)
 
 
-def _cubic(a: float, distance: Tensor) -> Tensor:
+def cubic(a: float, distance: Tensor) -> Tensor:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
     return where(distance < 1, near, where(distance < 2, far, 0.0))
@@ -102,7 +102,7 @@ def _smooth(
     if corners or all(factor is None for _, _, factor in axes):
         return _resize(x, axes, mode, "align_corners" if corners else "half_pixel")
     kernel, taps = (
-        (_triangle, (0, 1)) if mode == "linear" else (partial(_cubic, -0.75), (-1, 0, 1, 2))
+        (triangle, (0, 1)) if mode == "linear" else (partial(cubic, -0.75), (-1, 0, 1, 2))
     )
     for index, (old, new, factor) in enumerate(axes, 2):
         step = _step((old, new, factor))
@@ -151,8 +151,8 @@ for _n, _linear in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
     RULES[f"upsample_{_linear}{_n}d"] = partial(_smooth, "linear")
 RULES |= {
     "upsample_bicubic2d": partial(_smooth, "cubic"),
-    "_upsample_bilinear2d_aa": partial(_antialiased, _triangle),
-    "_upsample_bicubic2d_aa": partial(_antialiased, partial(_cubic, -0.5)),
+    "_upsample_bilinear2d_aa": partial(_antialiased, triangle),
+    "_upsample_bicubic2d_aa": partial(_antialiased, partial(cubic, -0.5)),
     "_upsample_lanczos2d_aa": partial(_antialiased, _lanczos),
 }
 

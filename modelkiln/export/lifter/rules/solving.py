@@ -1,42 +1,64 @@
-"""Linear solves and determinants that are small enough to write out, one step for each row."""
+"""Linear solves and determinants, in one step for each row."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 
 import torch
 
 from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.errors import NoRule
+from modelkiln.export.lifter.repeating import repeat
 from modelkiln.export.lifter.rules.creation import eye
 from modelkiln.export.lifter.rules.reductions import position
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import Number, static
-from modelkiln.export.lifter.tensor import Tensor, broadcast_shape, where
+from modelkiln.export.lifter.tensor import Size, Tensor, broadcast_shape, ints, where
 
-MAX_SOLVE = 64
-
-
-def _order(matrix: Tensor) -> int:
-    if (order := static(matrix.shape[-1])) > MAX_SOLVE:
-        raise NoRule(f"its matrix has more than {MAX_SOLVE} rows")
-    return int(order)
+MOST_UNROLLED = 4
 
 
-def _eliminate(a: Tensor, b: Tensor) -> tuple[Tensor, list[Tensor]]:
+def each_row(
+    count: Size, state: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
+) -> Sequence[Tensor]:
+    """`step` takes the row's number, as a vector of one index, and the state."""
+    if not arrays.is_static(count) or count > MOST_UNROLLED:
+        return repeat(count, state, lambda turn, *rest: step(arrays.flat(turn), *rest))
+    for row in range(count):
+        state = step(ints([row]), *state)
+    return state
+
+
+def row_numbers(a: Tensor) -> Tensor:
+    return arrays.unsqueeze(arrays.arange(a.shape[-2]), 1)
+
+
+def swap_in_pivot(table: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With the best row from `step` on in that place; that row; and where it was."""
+    rows = row_numbers(table)
+    sizes = where(rows >= step, abs(arrays.take(table, -1, step)), -1.0)
+    best = position("ArgMax", sizes, -2, True)
+    chosen = arrays.gather(table, -2, arrays.expand(best, [*table.shape[:-2], 1, table.shape[-1]]))
+    table = where(rows.equals(best), arrays.take(table, -2, step), table)
+    return where(rows.equals(step), chosen, table), chosen, best
+
+
+def _eliminate(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Gauss-Jordan with partial pivoting: the solution of ax = b, and the determinant's factors."""
-    order, batch = _order(a), broadcast_shape(a.shape[:-2], b.shape[:-2])
-    rows = arrays.unsqueeze(arrays.arange(order), 1)
-    table = arrays.cat([arrays.expand(x, [*batch, *x.shape[-2:]]) for x in (a, b)], -1)
-    factors = []
-    for step in range(order):
-        sizes = where(rows >= step, abs(arrays.narrow(table, -1, step, 1)), -1.0)
-        best = position("ArgMax", sizes, -2, True)
-        chosen = arrays.gather(table, -2, arrays.expand(best, [*batch, 1, table.shape[-1]]))
-        table = where(rows.equals(best), arrays.narrow(table, -2, step, 1), table)
-        pivot = arrays.narrow(chosen, -1, step, 1)
-        factors.append(arrays.reshape(where(best.equals(step), pivot, -pivot), batch))
+    order, batch = a.shape[-1], broadcast_shape(a.shape[:-2], b.shape[:-2])
+    rows = row_numbers(a)
+
+    def clear_column(step: Tensor, table: Tensor, factors: Tensor) -> list[Tensor]:
+        table, chosen, best = swap_in_pivot(table, step)
+        pivot = arrays.take(chosen, -1, step)
+        factors = where(rows.equals(step), where(best.equals(step), pivot, -pivot), factors)
         chosen = chosen / where(pivot.equals(0), 1.0, pivot)  # singular: the determinant is zero
-        table = where(rows.equals(step), chosen, table - arrays.narrow(table, -1, step, 1) * chosen)
-    return arrays.narrow(table, -1, order, b.shape[-1]), factors
+        cleared = table - arrays.take(table, -1, step) * chosen
+        return [where(rows.equals(step), chosen, cleared), factors]
+
+    table = arrays.cat([arrays.expand(x, [*batch, *x.shape[-2:]]) for x in (a, b)], -1)
+    ones = arrays.full([*batch, a.shape[-2], 1], 1, a.dtype)
+    table, factors = each_row(order, [table, ones], clear_column)
+    return arrays.narrow(table, -1, order, b.shape[-1]), arrays.squeeze(factors, [len(batch) + 1])
 
 
 @rule("linalg_solve")
@@ -50,12 +72,12 @@ def solve(a: Tensor, b: Tensor, left: bool = True) -> Tensor:
 
 @rule("linalg_inv", "inverse")
 def inverse(a: Tensor) -> Tensor:
-    return _eliminate(a, eye(_order(a), dtype=a.dtype))[0]
+    return _eliminate(a, eye(a.shape[-1], dtype=a.dtype))[0]
 
 
 def _determinant_factors(a: Tensor) -> Tensor:
-    one = arrays.full(a.shape[:-2], 1, a.dtype)
-    return arrays.stack([one, *_eliminate(a, arrays.narrow(a, -1, 0, min(_order(a), 1)))[1]], -1)
+    nothing = arrays.full([*a.shape[:-1], 1], 0, a.dtype)
+    return arrays.pad(_eliminate(a, nothing)[1], [(1, 0)], 1.0)
 
 
 @rule("linalg_det", "det")
@@ -77,17 +99,19 @@ def logdet(a: Tensor) -> Tensor:
     return size + sign.apply("Log")
 
 
-def _substitute(a: Tensor, b: Tensor, upper: bool, unit_diagonal: bool = False) -> Tensor:
+def substitute(a: Tensor, b: Tensor, upper: bool, unit_diagonal: bool = False) -> Tensor:
     """The solution of ax = b, reading one triangle of `a` only."""
-    order = _order(a)
-    rows = arrays.unsqueeze(arrays.arange(order), 1)
-    b = arrays.expand(b, [*broadcast_shape(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]])
-    for step in reversed(range(order)) if upper else range(order):
-        column, solved = arrays.narrow(a, -1, step, 1), arrays.narrow(b, -2, step, 1)
-        solved = solved if unit_diagonal else solved / arrays.narrow(column, -2, step, 1)
+    order, rows = a.shape[-1], row_numbers(a)
+
+    def solve_row(turn: Tensor, b: Tensor) -> list[Tensor]:
+        step = order - 1 - turn if upper else turn
+        column, solved = arrays.take(a, -1, step), arrays.take(b, -2, step)
+        solved = solved if unit_diagonal else solved / arrays.take(column, -2, step)
         b = where(rows < step if upper else rows > step, b - column * solved, b)
-        b = where(rows.equals(step), solved, b)
-    return b
+        return [where(rows.equals(step), solved, b)]
+
+    b = arrays.expand(b, [*broadcast_shape(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]])
+    return each_row(order, [b], solve_row)[0]
 
 
 @rule("linalg_solve_triangular")
@@ -95,41 +119,42 @@ def solve_triangular(
     a: Tensor, b: Tensor, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
     if left:
-        return _substitute(a, b, upper, unitriangular)
+        return substitute(a, b, upper, unitriangular)
     a, b = arrays.transpose(a), arrays.transpose(b)
-    return arrays.transpose(_substitute(a, b, not upper, unitriangular))
+    return arrays.transpose(substitute(a, b, not upper, unitriangular))
 
 
 @rule("triangular_solve")
 def triangular_solve(
     b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> tuple[Tensor, Tensor]:
-    x = _substitute(arrays.transpose(a) if transpose else a, b, upper != transpose, unitriangular)
+    x = substitute(arrays.transpose(a) if transpose else a, b, upper != transpose, unitriangular)
     return x, arrays.expand(a, [*x.shape[:-2], *a.shape[-2:]])
 
 
 @rule("linalg_cholesky", "cholesky")
 def cholesky(a: Tensor, upper: bool = False) -> Tensor:
-    a, columns = arrays.transpose(a) if upper else a, []
-    rows = arrays.unsqueeze(arrays.arange(_order(a)), 1)
-    for step in range(_order(a)):
-        column = arrays.narrow(a, -1, step, 1)
-        column = where(rows >= step, column / arrays.narrow(column, -2, step, 1).apply("Sqrt"), 0.0)
-        a = a - column * arrays.transpose(column)
-        columns.append(column)
-    lower = arrays.cat(columns or [a], -1)
+    rows = row_numbers(a)
+
+    def take_column(step: Tensor, a: Tensor) -> list[Tensor]:
+        column = arrays.take(a, -1, step)
+        column = where(rows >= step, column / arrays.take(column, -2, step).apply("Sqrt"), 0.0)
+        rest = where(arrays.transpose(rows) > step, a - column * arrays.transpose(column), a)
+        return [where(arrays.transpose(rows).equals(step), column, rest)]
+
+    [lower] = each_row(a.shape[-1], [arrays.transpose(a) if upper else a], take_column)
     return arrays.transpose(lower) if upper else lower
 
 
 @rule("cholesky_solve")
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     lower = arrays.transpose(factor) if upper else factor
-    return _substitute(arrays.transpose(lower), _substitute(lower, b, False), True)
+    return substitute(arrays.transpose(lower), substitute(lower, b, False), True)
 
 
 @rule("cholesky_inverse")
 def cholesky_inverse(factor: Tensor, upper: bool = False) -> Tensor:
-    return cholesky_solve(eye(_order(factor), dtype=factor.dtype), factor, upper)
+    return cholesky_solve(eye(factor.shape[-1], dtype=factor.dtype), factor, upper)
 
 
 def _first_zero_pivot(a: Tensor) -> Tensor:

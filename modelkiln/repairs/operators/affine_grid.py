@@ -1,0 +1,20 @@
+"""AffineGrid(theta) = the grid's own coordinates, with a 1 appended, times theta's transpose.
+
+It declines only past the memory limit.
+"""
+
+from __future__ import annotations
+
+from modelkiln.export.lifter.rules.resizing import affine_grid
+from modelkiln.export.lifter.tensor import Tensor
+from modelkiln.repairs.operators.lifted import Call, LiftedRule
+
+
+class AffineGrid(LiftedRule):
+    code = "affine-grid"
+    summary = "An affine grid became a matrix product."
+    exact = False
+    operators = ("AffineGrid",)
+
+    def compute(self, call: Call) -> Tensor:
+        return affine_grid(call[0], call.sizes(1), call.attribute("align_corners", 0))

@@ -1,0 +1,22 @@
+"""Col2Im = for each pixel, the sum of the taps that land on it, gathered one axis at a time.
+
+It declines only past the memory limit.
+"""
+
+from __future__ import annotations
+
+from modelkiln.export.lifter.rules.convolution import folded
+from modelkiln.export.lifter.tensor import Tensor
+from modelkiln.repairs.operators import windows
+from modelkiln.repairs.operators.lifted import Call, LiftedRule
+
+
+class Col2Im(LiftedRule):
+    code = "col2im"
+    summary = "A fold of patches into an image became gathers and sums."
+    exact = False
+    operators = ("Col2Im",)
+
+    def compute(self, call: Call) -> Tensor:
+        sizes = call.sizes(1)
+        return folded(call[0], windows.slides(call, call.sizes(2), sizes), sizes)

@@ -1,0 +1,50 @@
+"""A scatter with more updates than places = a gather of the last update that lands on each place.
+
+The last is the one with the greatest position, which is a scatter with a maximum. TensorRT checks
+the sizes only where they are fixed, so this does not wait for it to refuse. It declines only past
+the memory limit.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+import torch
+
+from modelkiln.export.lifter import arrays
+from modelkiln.export.lifter.tensor import Tensor, where
+from modelkiln.repairs.operators import combining
+from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
+from modelkiln.repairs.rule import Context
+
+
+class CrowdedScatter(LiftedRule):
+    code = "crowded-scatter"
+    summary = "A scatter of more values than it has places became a gather of the last for each."
+    preempts = True
+    operators = ("ScatterElements",)
+
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        data, index, axis = node.inputs[0], node.inputs[1], attribute(node, "axis", 0)
+        if attribute(node, "reduction", "none") != "none" or data is None or index is None:
+            return False
+        pairs = ([at.outline(v).size(axis) for v in (data, index)] for at in context.sizes.points)
+        return any(places is not None and (count or 0) > places for places, count in pairs)
+
+    def compute(self, call: Call) -> Tensor:
+        axis = (data := call[0]).axis(call.attribute("axis", 0))
+        index = combining.targets(call, axis, data.shape[axis])
+        few = combining.are_few(call, call.g.sizes.most(call.given(0), axis))
+        return overwritten(data, axis, index, call[2], few)
+
+
+def overwritten(data: Tensor, axis: int, index: Tensor, updates: Tensor, few: bool) -> Tensor:
+    own = 0 if index.rank == 1 else axis
+    order = combining.spread(arrays.arange(index.shape[own], torch.int32), own, index.rank)
+    last = combining.totals(
+        "Max", index, arrays.expand(order, index.shape), own, data.shape[axis], few
+    )
+    inside = arrays.clamp(last, 0).to(torch.int64)
+    values = combining.pick(combining.one_more(updates.widened(), axis, 0), axis, inside)
+    last = arrays.expand(combining.spread(last, axis, data.rank), values.shape)
+    written = combining.grown(last, data, -1) >= 0
+    return where(written, combining.grown(values, data, 0), data, data.dtype)

@@ -1,0 +1,29 @@
+"""DeformConv = a GridSample of each displaced tap, times the filters as a matrix product.
+
+It declines anything but images, and past the memory limit, since it holds every tap.
+"""
+
+from __future__ import annotations
+
+from modelkiln.export.lifter.rules import sliding
+from modelkiln.export.lifter.rules.vision import deformed
+from modelkiln.export.lifter.tensor import Tensor
+from modelkiln.repairs.operators import windows
+from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.repairs.rule import Decline
+
+
+class DeformConv(LiftedRule):
+    code = "deform-conv"
+    summary = "A deformable convolution became grid sampling and a matrix product."
+    exact = False
+    operators = ("DeformConv",)
+
+    def compute(self, call: Call) -> Tensor:
+        x, weight = call[0], call[1]
+        if x.rank != 4:
+            raise Decline(f"It slides along {x.rank - 2} axes, and only 2 are rewritten.")
+        slides = windows.slides(call, weight.shape[2:], x.shape[2:])
+        groups = call.attribute("group", 1), call.attribute("offset_group", 1)
+        result = deformed(x, weight, call[2], call.optional(4), slides, *groups)
+        return sliding.biased(result, call.optional(3))

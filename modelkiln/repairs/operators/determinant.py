@@ -1,0 +1,21 @@
+"""Det = the product of the pivots of an elimination with partial pivoting, signed by its swaps.
+
+ONNX has no operator for a solve or an inverse; the lifter writes those with the same elimination.
+It declines only past the memory limit.
+"""
+
+from __future__ import annotations
+
+from modelkiln.export.lifter.rules.solving import determinant
+from modelkiln.export.lifter.tensor import Tensor
+from modelkiln.repairs.operators.lifted import Call, LiftedRule
+
+
+class Determinant(LiftedRule):
+    code = "determinant"
+    summary = "A determinant became an elimination, one step for each row."
+    exact = False
+    operators = ("Det",)
+
+    def compute(self, call: Call) -> Tensor:
+        return determinant(call[0])

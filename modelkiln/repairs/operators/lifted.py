@@ -1,0 +1,177 @@
+"""Lets a rule be written on the lifter's tensors, so that the two share their algorithms."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
+
+from modelkiln.export.lifter import arrays, symbols
+from modelkiln.export.lifter.builder import Scope, Value, builder, building
+from modelkiln.export.lifter.emitting import onnx_type
+from modelkiln.export.lifter.errors import CannotLift, NeedsCase
+from modelkiln.export.lifter.finishing import needed
+from modelkiln.export.lifter.tensor import Size, Tensor, constant
+from modelkiln.repairs import inference
+from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+
+Results = Tensor | Sequence[Tensor | None]
+_SAMPLING_MODES_SINCE_20 = {"bilinear": "linear", "bicubic": "cubic"}
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+class Call:
+    """A node's inputs as lifted tensors.
+
+    The known bounds of sizes are sampled, so a free size is taken to be any size at all, and the
+    result is right whatever it is. Bounds only choose between methods.
+    """
+
+    def __init__(self, node: ir.Node, g: Emitter) -> None:
+        self.node, self.g, self.op = node, g, node.op_type
+        self.values: dict[Value, ir.Value] = {}
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return attribute(self.node, name, default)
+
+    def given(self, index: int) -> ir.Value:
+        value = self.node.inputs[index]
+        assert value is not None
+        return value
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.lift(self.given(index))
+
+    def optional(self, index: int) -> Tensor | None:
+        return None if operand(self.node, index) is None else self[index]
+
+    def lift(self, value: ir.Value, *, bounded: bool = False) -> Tensor:
+        """`bounded` is for a method whose own size must be chosen in advance."""
+        try:
+            dtype = to_torch_dtype(self.g.dtype(value))
+        except TypeError:
+            raise Decline(f"It works on {self.g.dtype(value).name.lower()}.") from None
+        if dtype != torch.bfloat16 and (array := inference.constant(value)) is not None:
+            return constant(torch.tensor(array))
+        self.values[source := Value(builder().root, dtype)] = value
+        axes = range(self.g.rank(value))
+        source.rank = len(axes)
+        shape = (self._size(source, value, axis, bounded) for axis in axes)
+        return Tensor(dtype, tuple(shape), source)
+
+    def _size(self, source: Value, value: ir.Value, axis: int, bounded: bool) -> Size:
+        if value.shape is not None and isinstance(size := value.shape[axis], int):
+            return size
+        is_sure = bounded or not self.g.context.shapes.free
+        if is_sure and (fixed := self.g.sizes.fixed(value, axis)) is not None:
+            return fixed
+        most = self.g.most(value, axis) if bounded else math.inf
+        return symbols.make("size", int, source, axis, bounds=(0, most))
+
+    def sizes(self, index: int, *, bounded: bool = False) -> list[Size]:
+        """An input that holds sizes."""
+        value = self.given(index)
+        line = arrays.flat(self[index])
+        if line.constant is not None:
+            return list(line.constant.tolist())
+        known = self.g.sizes.contents(value)
+        if known is not None and not self.g.context.shapes.free:
+            return list(known[0].reshape(-1).tolist())
+        most = max(int(each.max()) for each in known) if known and bounded else math.inf
+        parts = (arrays.take(line, 0, at) for at in range(self.g.sizes.elements(value) or 0))
+        return [symbols.make("item", int, part.value, bounds=(0, most)) for part in parts]
+
+
+class LiftedRule(NodeRule):
+    """Waits until no size of the node's inputs depends on the data, since it may emit a Loop."""
+
+    operators: ClassVar[tuple[str, ...]]
+
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return True
+
+    @abstractmethod
+    def compute(self, call: Call) -> Results: ...
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        return (
+            node.op_type in self.operators
+            and not node.domain
+            and self.is_refused(node, context)
+            and not any(context.sizes.follows_data(value) for value in node.inputs if value)
+        )
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> Sequence[ir.Value | None]:
+        with building() as records:
+            call = Call(node, g)
+            try:
+                results = self.compute(call)
+            except CannotLift as error:
+                raise Decline(f"It cannot be rewritten: {error}.") from error
+            except NeedsCase as error:
+                raise Decline("A size that it needs in advance is free.") from error
+            given = [results] if isinstance(results, Tensor) else results
+            values = [
+                new.value if new is not None and (old.uses() or old.is_graph_output()) else None
+                for old, new in zip(node.outputs, given, strict=False)
+            ]
+            records.root.outputs = [value for value in values if value]
+            copier = _Copier(g, call.values, needed(records.root, set()))
+            copier.copy(records.root)
+            return [copier.made(value) if value else None for value in values]
+
+
+class _Copier:
+    """Emits the lifter's records as nodes of the graph that is being repaired."""
+
+    def __init__(self, g: Emitter, values: dict[Value, ir.Value], live: set[Value]) -> None:
+        self._g, self._values, self._live = g, values, live
+
+    def made(self, value: Value) -> ir.Value:
+        if value not in self._values:
+            assert value.constant is not None
+            tensor = value.constant
+            plain = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+            array = np.array(plain.resolve_neg().numpy(), order="C")
+            self._values[value] = self._g.const(array, onnx_type(value.dtype))
+        return self._values[value]
+
+    def copy(self, scope: Scope) -> None:
+        for node in scope.nodes:
+            if self._live.isdisjoint(node.outputs):
+                continue
+            inputs = [value and self.made(value) for value in node.inputs]
+            attributes = dict(node.attributes)
+            if node.op == "GridSample" and self._g.context.opset >= 20:
+                mode = attributes["mode"]
+                attributes["mode"] = _SAMPLING_MODES_SINCE_20.get(mode, mode)
+            if node.op == "Loop":
+                outputs = self._loop(attributes["body"], *inputs)
+            else:
+                outputs = self._g.multi(node.op, len(node.outputs), *inputs, **attributes)
+            for value, output in zip(node.outputs, outputs, strict=True):
+                output.dtype = onnx_type(value.dtype)
+                if output.shape is None and value.rank is not None:
+                    output.shape = ir.Shape([None] * value.rank)
+                self._values[value] = output
+
+    def _loop(self, body: Scope, turns: Any, going: Any, *carried: Any) -> list[ir.Value]:
+        def step(turn: ir.Value, *state: ir.Value) -> list[ir.Value]:
+            self._values.update(zip(body.inputs, (turn, going, *state), strict=True))
+            self.copy(body)
+            return [*map(self.made, body.outputs)]
+
+        return self._g.loop(turns, going, carried, step)

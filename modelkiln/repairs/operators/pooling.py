@@ -1,0 +1,77 @@
+"""A pooling over a box = a pooling along each of its axes in turn.
+
+That takes a window of any volume, and a dilated axis is a reduction over gathered taps. It declines
+only past the memory limit.
+"""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from modelkiln.export.lifter import arrays, symbols
+from modelkiln.export.lifter.rules.arithmetic import power
+from modelkiln.export.lifter.rules.shapes import windows as places_of
+from modelkiln.export.lifter.rules.sliding import Slide
+from modelkiln.export.lifter.tensor import Size, Tensor, emit
+from modelkiln.repairs.operators import windows
+from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
+from modelkiln.repairs.rule import Context
+
+TOO_LARGE = 100_000
+"""The least volume of a window that TensorRT refuses."""
+
+
+class Pooling(LiftedRule):
+    code = "pooling"
+    summary = "A dilated or very large pooling became one pooling for each axis."
+    exact = False
+    operators = ("MaxPool", "AveragePool", "LpPool")
+
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        is_large = math.prod(attribute(node, "kernel_shape")) >= TOO_LARGE
+        return len(node.outputs) == 1 and (is_large or windows.exceeds_one(node, "dilations"))
+
+    def compute(self, call: Call) -> Tensor:
+        given, order = call[0], call.attribute("p", 2)
+        x = power(abs(given), order) if call.op == "LpPool" else given.floating()
+        for axis, (slide, count) in reversed(list(enumerate(geometry(call, given), 2))):
+            size, x = x.shape[axis], _along(call.op == "MaxPool", x, axis, slide, count)
+            if call.op == "AveragePool":
+                taps = places_of(count, slide.kernel, slide.stride, slide.dilation) - slide.before
+                if call.attribute("count_include_pad"):
+                    counted = taps < size + slide.after
+                else:
+                    counted = (taps >= 0) & (taps < size)
+                x = x / arrays.along(arrays.clamp(arrays.total(counted, 1), 1), axis, x.rank)
+        return power(x, 1 / order) if call.op == "LpPool" else x.to(given.dtype)
+
+
+def geometry(call: Call, x: Tensor) -> list[tuple[Slide, Size]]:
+    """For each axis, how its windows slide and how many there are."""
+    axes = []
+    slides = windows.slides(call, call.attribute("kernel_shape"), x.shape[2:])
+    for slide, size in zip(slides, x.shape[2:], strict=True):
+        count = slide.count(size)
+        if call.attribute("ceil_mode"):  # a last window may not start in the padding
+            starts = (size + slide.before - 1) // slide.stride + 1
+            count = symbols.minimum(slide.count(size + slide.stride - 1), starts)
+        axes.append((slide, count))
+    return axes
+
+
+def _along(is_max: bool, x: Tensor, axis: int, slide: Slide, count: Size) -> Tensor:
+    """The maximum or the sum of each window."""
+    after = symbols.maximum(slide.covered(count) + slide.after - x.shape[axis], 0)
+    pads = [(slide.before, after), *[(0, 0)] * (x.rank - axis - 1)]
+    x = arrays.pad(x, pads, -math.inf if is_max else 0.0)
+    if slide.dilation > 1 or slide.kernel >= TOO_LARGE:
+        taps = arrays.transpose(places_of(count, slide.kernel, slide.stride, slide.dilation))
+        return arrays.reduce(
+            "ReduceMax" if is_max else "ReduceSum", arrays.take(x, axis, taps), axis
+        )
+    kernel, strides = ([n if a == axis else 1 for a in range(2, x.rank)] for n in slide[:2])
+    op, shape = "MaxPool" if is_max else "AveragePool", x.resized(axis, count)
+    pooled = emit(op, [x], x.dtype, shape, kernel_shape=kernel, strides=strides)
+    return pooled if is_max else pooled * slide.kernel

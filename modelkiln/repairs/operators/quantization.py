@@ -1,0 +1,83 @@
+"""Quantize(x) = clip(round(x / scale) + zero), and Dequantize(q) = (q - zero) * scale, in floats.
+
+TensorRT has these only in pairs, with a zero point of 0. The engine then computes the same values
+in floats, with no gain in speed. Weights are dequantized in advance. It declines types of fewer
+than 8 bits and 8-bit floats.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
+
+from modelkiln.export.lifter import arrays
+from modelkiln.export.lifter.rules.arithmetic import clamp
+from modelkiln.export.lifter.tensor import Tensor, binary, constant, scalar, where
+from modelkiln.repairs import inference
+from modelkiln.repairs.operators.lifted import Call, LiftedRule, Results, operand
+from modelkiln.repairs.rule import Context, Decline
+
+_INTEGERS = ("INT8", "UINT8", "INT16", "UINT16", "INT32")
+
+
+class Quantization(LiftedRule):
+    code = "asymmetric-quantization"
+    summary = "Quantization with a zero point became the same arithmetic in floats."
+    operators = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        if node.op_type == "DynamicQuantizeLinear":
+            return True
+        if (zero := operand(node, 2)) is not None:
+            points = inference.constant(zero)
+            if points is None or points.any() or points.itemsize == 2:
+                return True
+        if inference.constant(node.inputs[1]) is None:
+            return True
+        if node.op_type == "QuantizeLinear":
+            return any(user.op_type != "DequantizeLinear" for user in node.outputs[0].consumers())
+        maker = node.inputs[0].producer() if node.inputs[0] else None
+        if maker is not None and maker.op_type == "QuantizeLinear":
+            return self.is_refused(maker, context)
+        return maker is not None and maker.op_type != "Constant"
+
+    def compute(self, call: Call) -> Results:
+        if call.op == "DynamicQuantizeLinear":
+            return _by_own_range(call[0])
+        whole = call.node.outputs[0] if call.op == "QuantizeLinear" else call.given(0)
+        if (kind := call.g.dtype(whole)).name not in _INTEGERS:
+            raise Decline(f"Its quantized type is {kind.name.lower()}.")
+        x, scale = call[0], call[1]
+        zero = call.optional(2)
+        zero = scalar(0, torch.float32) if zero is None else zero.to(torch.float32)
+        steps, zero = (_spread(call, each, x) for each in (scale.to(torch.float32), zero))
+        if call.op == "QuantizeLinear":
+            return quantized(x.to(torch.float32) / steps, zero, to_torch_dtype(kind))
+        dtype, x = to_torch_dtype(call.g.dtype(call.node.outputs[0])), x.to(torch.float32)
+        if x.constant is not None and zero.constant is not None and steps.constant is not None:
+            return constant(((x.constant - zero.constant) * steps.constant).to(dtype))
+        return ((x - zero) * steps).to(dtype)
+
+
+def quantized(steps: Tensor, zero: Tensor, dtype: torch.dtype) -> Tensor:
+    limits = torch.iinfo(dtype)
+    return clamp(steps.apply("Round") + zero, limits.min, limits.max).to(dtype)
+
+
+def _spread(call: Call, values: Tensor, x: Tensor) -> Tensor:
+    """One for the tensor, one for each index of an axis, or one for each block along it."""
+    if values.numel == 1:
+        return arrays.reshape(values, [])
+    axis = x.axis(call.attribute("axis", 1))
+    if block := call.attribute("block_size"):
+        return arrays.take(values, axis, binary("Div", arrays.arange(x.shape[axis]), block))
+    return arrays.along(values, axis, x.rank)
+
+
+def _by_own_range(x: Tensor) -> Results:
+    with_zero = arrays.pad(arrays.flat(x), [(0, 1)])
+    least, most = (arrays.reduce(op, with_zero, None) for op in ("ReduceMin", "ReduceMax"))
+    scale = where(most.equals(least), 1.0, (most - least) / 255)
+    zero = clamp(-least / scale, 0, 255).apply("Round")
+    return quantized(x / scale, zero, torch.uint8), scale, zero.to(torch.uint8)

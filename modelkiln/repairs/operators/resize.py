@@ -1,0 +1,159 @@
+"""A resize = along each axis in turn, a weighted sum of the pixels near each source position.
+
+With antialiasing the filter is stretched by the factor of shrinking, which for a linear filter is
+an average over the area. It also takes the ways of placing pixels that TensorRT lacks. It declines
+to interpolate integers, which runtimes round in their own ways.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial, reduce
+from typing import NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from modelkiln.export.lifter import arrays, symbols
+from modelkiln.export.lifter.rules.resizing import cubic, triangle
+from modelkiln.export.lifter.tensor import Size, Tensor, binary, scalar, where
+from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
+from modelkiln.repairs.rule import Context, Decline
+
+_PLACING = "coordinate_transformation_mode"
+_POLICY = "keep_aspect_ratio_policy"
+_CROP = "tf_crop_and_resize"
+
+
+class _Axis(NamedTuple):
+    axis: int
+    entry: int
+    """Its place in the node's scales, sizes and region."""
+    old: Size
+    new: Size
+    scale: Tensor
+
+
+class Resize(LiftedRule):
+    code = "resize"
+    summary = "An antialiased or specially placed resize became weighted sums along each axis."
+    exact = False
+    operators = ("Resize",)
+
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return bool(
+            attribute(node, "antialias")
+            or attribute(node, _PLACING) in ("half_pixel_symmetric", _CROP)
+            or attribute(node, _POLICY, "stretch") != "stretch"
+        )
+
+    def compute(self, call: Call) -> Tensor:
+        x, is_nearest = call[0], call.attribute("mode", "nearest") == "nearest"
+        if not x.is_float and not is_nearest:
+            raise Decline("It interpolates integers, which runtimes round in their own ways.")
+        outside = []
+        for axis in reversed(list(_axes(call, x))):
+            source = _source(call, axis)
+            if is_nearest:
+                x = arrays.take(x, axis.axis, _inside(_nearest(call, source), axis))
+            else:
+                x = _filtered(call, x, axis, source)
+            if call.attribute(_PLACING) == _CROP:
+                outside += [arrays.along((source < 0) | (source > axis.old - 1), axis.axis, x.rank)]
+        for mask in outside:
+            x = where(mask, call.attribute("extrapolation_value", 0.0), x, x.dtype)
+        return x
+
+
+def _single(size: Size) -> Tensor:
+    return scalar(size, torch.float32)
+
+
+def _times(size: Size, scale: Tensor, plus: float = 0.0) -> Size:
+    if scale.constant is not None and arrays.is_static(size):
+        return int(scale.constant * size + plus)
+    whole = (_single(size) * scale + plus).to(torch.int64)
+    return symbols.make("item", int, whole.value, bounds=(0, float("inf")))
+
+
+def _axes(call: Call, x: Tensor) -> Iterator[_Axis]:
+    """Those that change."""
+    axes = [x.axis(axis) for axis in call.attribute("axes", range(x.rank))]
+    olds, factors = [x.shape[axis] for axis in axes], call.optional(2)
+    if factors is not None and factors.numel != 0:
+        scales = [arrays.take(factors, 0, entry) for entry in range(len(axes))]
+        news = [*map(_times, olds, scales)]
+    else:
+        news = call.sizes(3)
+        scales = [_single(new) / _single(old) for old, new in zip(olds, news, strict=True)]
+        if op := {"not_larger": "Min", "not_smaller": "Max"}.get(call.attribute(_POLICY)):
+            scales = [reduce(partial(binary, op), scales)] * len(axes)
+            news = [*map(_times, olds, scales, [0.5] * len(axes))]
+    for entry, (axis, old, new, scale) in enumerate(zip(axes, olds, news, scales, strict=True)):
+        if call.attribute(_PLACING) == _CROP:
+            yield _Axis(axis, entry, old, new, scale)
+        elif scale.constant is not None:
+            yield from [] if scale.constant == 1 else [_Axis(axis, entry, old, new, scale)]
+        elif old != new and not (axis < min(2, x.rank - 2) and _keeps_size(call, axis)):
+            yield _Axis(axis, entry, old, new, scale)
+
+
+def _keeps_size(call: Call, axis: int) -> bool:
+    ends, points = (call.given(0), call.node.outputs[0]), call.g.sizes.points
+    pairs = [[at.outline(value).size(axis) for value in ends] for at in points]
+    return all(old is not None and old == new for old, new in pairs)
+
+
+def _source(call: Call, axis: _Axis) -> Tensor:
+    """Where each new pixel lies among the old ones."""
+    placing, (_, entry, old, new, scale) = call.attribute(_PLACING, "half_pixel"), axis
+    places, gaps = arrays.arange(new, torch.float32), symbols.maximum(new - 1, 1)
+    if placing == "asymmetric":
+        return places / scale
+    if placing == "align_corners":
+        return places * (old - 1) / gaps
+    if placing == _CROP:
+        region = call[1].to(torch.float32)
+        start, end = (arrays.take(region, 0, at) for at in (entry, entry + region.numel // 2))
+        spaced = start * (old - 1) + places * (end - start) * (old - 1) / gaps
+        return where(scalar(new > 1), spaced, (start + end) * 0.5 * (old - 1))
+    centres = (places + 0.5) / scale - 0.5
+    if placing == "half_pixel_symmetric":
+        return _single(old) / 2 * (1 - _single(new) / (scale * old)) + centres
+    return where(scalar(new > 1), centres, 0.0) if placing == "pytorch_half_pixel" else centres
+
+
+def _nearest(call: Call, source: Tensor) -> Tensor:
+    shift, op = {
+        "round_prefer_floor": (-0.5, "Ceil"),
+        "round_prefer_ceil": (0.5, "Floor"),
+        "floor": (0.0, "Floor"),
+        "ceil": (0.0, "Ceil"),
+    }[call.attribute("nearest_mode", "round_prefer_floor")]
+    return (source + shift).apply(op)
+
+
+def _inside(places: Tensor, axis: _Axis) -> Tensor:
+    return arrays.clamp(places.to(torch.int64), 0, axis.old - 1)
+
+
+def _filtered(call: Call, x: Tensor, axis: _Axis, source: Tensor) -> Tensor:
+    curve, reach = triangle, 1
+    if call.attribute("mode") == "cubic":
+        curve, reach = partial(cubic, call.attribute("cubic_coeff_a", -0.75)), 2
+    squeeze = scalar(1.0, torch.float32)
+    if call.attribute("antialias"):
+        squeeze = arrays.clamp(axis.scale, None, 1.0)
+        halves = 2 * axis.new - (call.attribute(_POLICY, "stretch") != "stretch")  # rounded up
+        stretched = symbols.ceil_divide(2 * reach * axis.old, symbols.maximum(halves, 1))
+        reach = symbols.maximum(stretched, reach)
+    source = arrays.unsqueeze(source, 1)
+    taps = source.apply("Floor") + (arrays.arange(2 * reach, torch.float32) - (reach - 1))
+    weights = curve(abs(taps - source) * squeeze)
+    if call.attribute("exclude_outside"):
+        weights = where((taps >= 0) & (taps < axis.old), weights, 0.0)
+    total = arrays.total(weights, 1, True)
+    weights = (weights / where(total.equals(0), 1.0, total)).to(x.dtype)
+    weights = arrays.reshape(weights, [*weights.shape, *[1] * (x.rank - axis.axis - 1)])
+    near = arrays.take(x, axis.axis, _inside(taps, axis))
+    return arrays.total(where(weights.equals(0), 0.0, near) * weights, axis.axis + 1)

@@ -300,6 +300,7 @@ class Check(Frozen):
     tolerance: AppliedTolerance
     trials: list[TrialResult]
     ties: int = Field(0, description="Integers that differed because of a near tie.")
+    overflows: int = Field(0, description="Test inputs that went past a bound: not compared.")
 
 
 class Report(Frozen):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from modelkiln.contracts.report import (
     Check,
     Divergence,
     Finding,
+    Output,
     StageName,
     TrialResult,
 )
@@ -25,6 +26,7 @@ from modelkiln.verify.compare import Comparison, compare, largest_error
 from modelkiln.verify.references import Reference
 from modelkiln.verify.runners import Runner
 from modelkiln.verify.ties import TieProbe
+from modelkiln.verify.trimming import Padding, PastBound
 
 log = logging.getLogger(__name__)
 
@@ -61,16 +63,31 @@ class Checker:
     references: Sequence[Reference]
     outputs: Sequence[str]
     tolerance: AppliedTolerance
+    padding: Padding = field(default_factory=Padding)
+
+    def expecting(self, outputs: Sequence[Output], overflow: str | None = None) -> Checker:
+        """For a graph with padded outputs, or with one that says when a size found no room."""
+        counts = {output.name: output.count for output in outputs if output.count}
+        return replace(self, padding=Padding(counts, overflow))
 
     def check(self, runner: Runner, probe: TieProbe, stage: StageName) -> Check:
         """Raises a Refusal at the first disagreement."""
         first = self.references[0]
         again = Reference("the first input again", first.feed, first.results)
         ties: Counter[str] = Counter()
-        trials = [
-            self._trial(runner, reference, probe, Counter() if reference is again else ties)
-            for reference in (first, again, *self.references[1:])
-        ]
+        trials, compared = [], []
+        for reference in (first, again, *self.references[1:]):
+            try:
+                counted = Counter[str]() if reference is again else ties
+                trials.append(self._trial(runner, reference, probe, counted))
+                compared.append(reference)
+            except PastBound:
+                if reference.label.startswith("sample"):
+                    raise _past_bound(f"Your {reference.label} goes", reference) from None
+        if len(compared) <= len(self.references) and not any(
+            all(array.size for array in reference.results.values()) for reference in compared
+        ):
+            raise _past_bound("Every test input that keeps anything goes", first)
         log.info(
             "%s agreed with the model on %d inputs, within %.2g of the tolerance.",
             runner.name,
@@ -83,6 +100,7 @@ class Checker:
             tolerance=self.tolerance,
             trials=trials,
             ties=ties.total(),
+            overflows=len(self.references) + 1 - len(trials),
         )
 
     def _trial(
@@ -91,7 +109,9 @@ class Checker:
         at = f"{describe_shapes(reference.shapes)} ({reference.label})"
         hint = _REWRITE if reference.shapes == self.references[0].shapes else _FROZEN_SIZE
         try:
-            results = runner.run(reference.feed)
+            results = self.padding.trimmed(runner.run(reference.feed))
+        except PastBound:
+            raise
         except Exception as error:
             cause = f"The model runs at {at}, but {runner.name} fails there: {gist(error)}"
             refusal = Refusal(Code.RUN_FAILED, cause, hint, detail=error)
@@ -118,7 +138,9 @@ class Checker:
             if (
                 wanted.dtype.kind == "f"
                 or ties[name] > max(2 * (elements > 400), _MOST_TIES * elements)
-                or not probe.explains(reference.feed, name, comparison.differing, got, wanted)
+                or not probe.explains(
+                    reference.feed, name, comparison.differing, got, wanted, self.padding
+                )
             ):
                 refusal = _value_mismatch(gives, got, wanted, comparison, hint)
                 raise Disagreement(refusal, reference.feed, name, wanted, got)
@@ -131,13 +153,28 @@ class Checker:
 
 
 def tie_warnings(check: Check) -> list[Finding]:
-    if not check.ties:
-        return []
-    summary = (
-        f"On {check.runner}, {check.ties} integers over {len(check.trials)} test inputs differ "
-        "from the model's. Each was decided by values that are within the tolerance of a tie."
-    )
-    return [caution(Caution.NEAR_TIES, summary)]
+    """What a check that passed left out: near ties, and inputs that went past a bound."""
+    findings = []
+    if check.ties:
+        summary = (
+            f"On {check.runner}, {check.ties} integers over {len(check.trials)} test inputs differ "
+            "from the model's. Each was decided by values that are within the tolerance of a tie."
+        )
+        findings.append(caution(Caution.NEAR_TIES, summary))
+    if check.overflows:
+        summary = (
+            f"On {check.runner}, {check.overflows} of {check.overflows + len(check.trials)} test "
+            "inputs went past the spec's bound on a size. The graph flagged each, and they were "
+            "not compared. Raise `pad_to` if real inputs can be like them."
+        )
+        findings.append(caution(Caution.WEAK_CHECK, summary))
+    return findings
+
+
+def _past_bound(which: str, reference: Reference) -> Disagreement:
+    cause = f"{which} past the bound that `pad_to`, `low` or `high` puts on a size."
+    hint = "Raise that bound, or send inputs that stay within it as `samples`."
+    return Disagreement(Refusal(Code.DATA_DEPENDENT_SHAPE, cause, hint), reference.feed)
 
 
 def _value_mismatch(

@@ -1,7 +1,8 @@
-"""Looks for an input on which a model's masks select nothing, since random ones seldom do."""
+"""Looks for inputs on which a model's masks select nothing or all, since random ones seldom do."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
@@ -13,56 +14,91 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.spec import Input
 from modelkiln.sources.base import Array, Feed, Source
+from modelkiln.verify.rejections import EMPTY
 
+FULL, EXTREME = "everything selected", "values close together"
 _IN_TORCH = {f"aten::{name}" for name in ("nonzero", "nonzero_numpy", "argwhere", "where")}
 _IN_TORCH |= {"aten::masked_select", "aten::index"}
 _IN_ONNX = {"NonZero", "Compress", "NonMaxSuppression"}
+_ORDERED = {"aten::sort": 0, "aten::topk": 0, "torchvision::nms": 1}
+_TIE = 1e-6
+# Values that are close but not equal come first, since equal ones tie in every sort.
+_SPREADS = (0.02, 0)
 _FAR = 8  # standard deviations, for an input with no bounds
 
 
-class _Selections(TorchDispatchMode):
+class _Watch(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.sizes: list[int] = []
+        self.masks: list[tuple[int, int]] = []
+        """How many each one kept, and of how many."""
+        self.is_sound = True
+        """Whether the model ran, and put nothing in order that rounding could reorder."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **kwargs or {}), func._schema.name
-        by_mask = name == "aten::index" and any(
-            index is not None and index.dtype == torch.bool for index in args[1]
-        )
-        if by_mask or name in ("aten::nonzero", "aten::masked_select"):
-            self.sizes.append(result.numel())
-        return result
+        name, masks = func._schema.name, []
+        if name == "aten::index":
+            masks = [index for index in args[1] if index is not None and index.dtype == torch.bool]
+        elif name in ("aten::nonzero", "aten::masked_select"):
+            masks = [args[name == "aten::masked_select"]]
+        elif name in _ORDERED and (scores := args[_ORDERED[name]].flatten().double()).numel() > 1:
+            self.is_sound &= bool(scores.sort()[0].diff().min() > _TIE * scores.abs().max())
+        self.masks += [(int(mask.count_nonzero()), mask.numel()) for mask in masks]
+        return func(*args, **kwargs or {})
+
+    def ends(self) -> set[tuple[str, int]]:
+        masks = list(enumerate(self.masks))
+        full = {(FULL, index) for index, (kept, of) in masks if kept == of and self.is_sound}
+        return full | {(EMPTY, index) for index, (kept, _) in masks if not kept}
 
 
 def feeds(
     source: Source, shapes: ShapeRange, usual: Feed, operators: Collection[str]
-) -> list[Feed]:
-    """Inputs of the usual shape, each of which empties a selection that those before it did not."""
-    in_onnx = not _IN_ONNX.isdisjoint(operators)
-    if not in_onnx and _IN_TORCH.isdisjoint(operators):
+) -> list[tuple[str, Feed]]:
+    """Labelled inputs of the usual shape. Each empties or fills a selection that others did not."""
+    if not _IN_ONNX.isdisjoint(operators):
+        return _for_onnx(source, shapes, usual)
+    if _IN_TORCH.isdisjoint(operators):
         return []
 
-    def sizes(feed: Feed) -> list[int]:
-        watch = _Selections()
-        with suppress(Exception), watch:  # a model that fails on an empty one is worth knowing of
-            results = source.run(feed)
-            watch.sizes += [array.size for array in results.values()] * in_onnx
-        return watch.sizes
+    def watched(feed: Feed) -> _Watch:
+        try:
+            with (watch := _Watch()):
+                source.run(feed)
+        except Exception:  # a model that fails on an empty selection is worth knowing of
+            watch.is_sound = False
+        return watch
 
-    full, found = {index for index, size in enumerate(sizes(usual)) if size}, []
-    for feed in _candidates(shapes) if full else ():
-        if emptied := full & {index for index, size in enumerate(sizes(feed)) if not size}:
-            found.append(feed)
-            if not (full := full - emptied):
+    first, found = watched(usual), []
+    wanted = set(itertools.product((EMPTY, FULL), range(len(first.masks)))) - first.ends()
+    for feed in _candidates(shapes, *_SPREADS) if wanted else ():
+        if new := wanted & watched(feed).ends():
+            found.append((EMPTY if any(end == EMPTY for end, _ in new) else FULL, feed))
+            if not (wanted := wanted - new):
                 break
     return found
 
 
-def _candidates(shapes: ShapeRange) -> Iterator[Feed]:
-    """Values that are close but not equal come first, since equal ones tie in every sort."""
+def _for_onnx(source: Source, shapes: ShapeRange, usual: Feed) -> list[tuple[str, Feed]]:
+    """Only its outputs can be watched, so inputs near each end are taken whatever they select."""
+
+    def empty_outputs(feed: Feed) -> int | None:
+        with suppress(Exception):
+            return sum(not array.size for array in source.run(feed).values())
+        return None
+
+    most, found = empty_outputs(usual) or 0, []
+    for spread in _SPREADS:
+        for feed in _candidates(shapes, spread):
+            if (empty := empty_outputs(feed)) is not None and (spread or empty > most):
+                found.append((EMPTY if empty > most else EXTREME, feed))
+                most = max(most, empty)
+    return found
+
+
+def _candidates(shapes: ShapeRange, *spreads: float) -> Iterator[Feed]:
     rng = np.random.default_rng(2)
-    for place, spread in ((0, 0.02), (1, 0.02), (0.5, 0.02), (0, 0), (1, 0), (0.5, 0)):
+    for spread, place in itertools.product(spreads, (0, 1, 0.5)):
         yield {item.name: _near(item, place, spread, rng) for item in shapes.inputs}
 
 

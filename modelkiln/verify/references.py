@@ -60,8 +60,8 @@ def compute(
     usual = shapes.shapes_at({})
     references = sorted(recorder.references, key=lambda reference: reference.shapes != usual)
     planned = len(references)
-    for feed in emptying.feeds(source, shapes, references[0].feed, operators):
-        recorder.attempt(rejections.EMPTY, feed)
+    for label, feed in emptying.feeds(source, shapes, references[0].feed, operators):
+        recorder.attempt(label, feed)
     references += recorder.references[planned:]
     _check_structure(source, references)
     log.info("Ran the model on %d inputs; it rejected %d more.", *recorder.counts())

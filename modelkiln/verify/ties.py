@@ -22,6 +22,7 @@ from modelkiln import graphs
 from modelkiln.contracts.report import AppliedTolerance
 from modelkiln.sources.base import Array, Feed
 from modelkiln.verify.runners import OnnxRuntimeRunner
+from modelkiln.verify.trimming import Padding
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,9 @@ class TieProbe:
     def __init__(self, onnx: Path, scratch: Path, tolerance: AppliedTolerance) -> None:
         self._onnx, self._scratch, self._tolerance = onnx, scratch, tolerance
 
-    def explains(self, feed: Feed, output: str, where: Array, got: Array, wanted: Array) -> bool:
+    def explains(
+        self, feed: Feed, output: str, where: Array, got: Array, wanted: Array, padding: Padding
+    ) -> bool:
         if self._runner is None:
             return False
         values = np.stack([got.reshape(-1)[where], wanted.reshape(-1)[where]])
@@ -44,6 +47,7 @@ class TieProbe:
         for strength in _STRENGTHS:
             try:
                 noisy = self._runner.run({**feed, _STRENGTH: np.array(strength, np.float32)})
+                noisy = padding.trimmed(noisy)
             except Exception:  # another decision can give sizes that no longer fit
                 continue
             if noisy[output].shape == wanted.shape:

@@ -1,5 +1,6 @@
-"""Rules about padding."""
+"""Sizes that depend on the data. docs/padding.md has the idea, and propagation.py the pass."""
 
+from modelkiln.repairs.padding.rules import HiddenCounts, PaddedOutputs
 from modelkiln.repairs.rule import Rule
 
-RULES: tuple[Rule, ...] = ()
+RULES: tuple[Rule, ...] = (HiddenCounts(), PaddedOutputs())

@@ -1,0 +1,121 @@
+"""If. Both sides pad a result to the same room, and return its count beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from modelkiln.export.lifter import symbols
+from modelkiln.export.lifter.builder import Node, Scope, Value, builder
+from modelkiln.export.lifter.symbols import Number, Sym
+from modelkiln.export.lifter.tensor import Size, scalar, wrap
+from modelkiln.repairs.padding import counts, numbers
+from modelkiln.repairs.padding.call import Call
+from modelkiln.repairs.padding.counts import is_count, ledger, room
+from modelkiln.repairs.padding.spans import hull
+from modelkiln.repairs.padding.values import Padded, fitted
+
+if TYPE_CHECKING:
+    from modelkiln.repairs.padding.walking import Found, Walker
+
+
+def branch(walker: Walker, node: ir.Node, operands: Sequence[Found | None]) -> Sequence[Found]:
+    test, bodies = (
+        operands[0],
+        [node.attributes[f"{s}_branch"].as_graph() for s in ("then", "else")],
+    )
+    if not isinstance(test, Padded) or test.numbers is None:
+        raise Call(node, []).decline("its condition is not one element")
+    condition = test.numbers.flat[0]
+    if (outcome := symbols.decide(condition)) is not None:
+        return walker.walk(bodies[not outcome])
+    scopes, sides, past = [builder().new_scope() for _ in bodies], [], []
+    for scope, body, holds in zip(scopes, bodies, (True, False), strict=True):
+        with builder().inside(scope):
+            symbols.assume(condition, holds)
+            sides.append(walker.walk(body))
+            past.append(counts.past_bound())
+    join = _Join(walker, node, condition, scopes)
+    results = [join.result(old, *pair) for old, *pair in zip(node.outputs, *sides, strict=True)]
+    was_cut = join.number(*past)
+    graphs = dict(zip(("then_branch", "else_branch"), scopes, strict=True))
+    inputs = [test.tensor.value]
+    builder().scope.nodes.append(Node("If", inputs, join.outputs, graphs, builder().site))
+    counts.note_past_bound(was_cut)
+    return [with_numbers(x) if isinstance(x, Padded) else x for x in results]
+
+
+def with_numbers(x: Padded) -> Padded:
+    return replace(x, numbers=numbers.read(x)) if numbers.may_hold_sizes(x) else x
+
+
+def value_of(x: Found) -> Value:
+    return x.tensor.value if isinstance(x, Padded) else x
+
+
+class _Join:
+    def __init__(
+        self, walker: Walker, node: ir.Node, condition: Sym, scopes: Sequence[Scope]
+    ) -> None:
+        self._walker, self._node, self._condition, self._scopes = walker, node, condition, scopes
+        self._numbers: dict[tuple[Number, Number], Number] = {}
+        self.outputs: list[Value] = []
+
+    def result(self, old: ir.Value, a: Found, b: Found) -> Found:
+        if not (isinstance(a, Padded) and isinstance(b, Padded)) or a.rank != b.rank:
+            if any(isinstance(x, Padded) and x.padded_axes for x in (a, b)):
+                raise Call(self._node, []).decline("its sides differ in their number of axes")
+            value = self._output([value_of(a), value_of(b)])
+            value.is_sequence = value_of(a).is_sequence
+            return value
+        sizes = [self._size(*pair) for pair in zip(a.sizes, b.sizes, strict=True)]
+        if any(map(is_count, sizes)):
+            self._walker.note_rewritten(self._node, is_source=not (a.padded_axes or b.padded_axes))
+        values = []
+        for scope, x in zip(self._scopes, (a, b), strict=True):
+            pairs = zip(x.tensor.shape, sizes, strict=True)
+            with builder().inside(scope):
+                shape = [room(size) if is_count(size) else own for own, size in pairs]
+                values.append(fitted(x.tensor, shape).value)
+        value = self._output(values)
+        for axis, size in enumerate(sizes):
+            if size is None:
+                bounds = hull([symbols.extremes(x.sizes[axis]) for x in (a, b)])
+                sizes[axis] = symbols.make("size", int, value, axis, bounds=bounds)
+        from_data = is_count(self._condition) or a.from_data or b.from_data
+        always, assumed = (hull(pair) for pair in zip(a.spans, b.spans, strict=True))
+        return Padded(wrap(value, [*map(room, sizes)]), tuple(sizes), from_data, (always, assumed))
+
+    def _size(self, a: Size, b: Size) -> Size | None:
+        """None is a size that follows from the inputs' shapes, to be read from the result."""
+        if a == b or any(map(is_count, (a, b, self._condition))):
+            return counts.bounded(self.number(a, b))
+        if symbols.visible(a) and symbols.visible(b):
+            return symbols.select(self._condition, a, b)
+        return None
+
+    def number(self, a: Number, b: Number) -> Number:
+        if a == b and symbols.visible(a):
+            return a
+        if symbols.visible(a) and symbols.visible(b):
+            return symbols.select(self._condition, a, b)
+        if (a, b) not in self._numbers:
+            values = []
+            for scope, number in zip(self._scopes, (a, b), strict=True):
+                with builder().inside(scope):
+                    values.append(scalar(number).value)
+            bounds = hull([symbols.extremes(a), symbols.extremes(b)])
+            self._numbers[a, b] = joined = counts.read(self._output(values), bounds)
+            if isinstance(joined, Sym):
+                ledger().sides[joined] = a, b
+        return self._numbers[a, b]
+
+    def _output(self, values: Sequence[Value]) -> Value:
+        for scope, value in zip(self._scopes, values, strict=True):
+            scope.outputs.append(value)
+        rank = values[0].rank if values[0].rank == values[1].rank else None
+        self.outputs.append(Value(builder().scope, values[0].dtype, rank))
+        return self.outputs[-1]

@@ -1,0 +1,126 @@
+"""One node of the original graph with its operands, and the table of what handles each operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
+
+from modelkiln.export.lifter.builder import Node, Value, builder
+from modelkiln.export.lifter.symbols import Number
+from modelkiln.export.lifter.tensor import Size, Tensor, wrap
+from modelkiln.repairs.context import Decline
+from modelkiln.repairs.padding.counts import bounded, ledger, room
+from modelkiln.repairs.padding.values import Padded, padded
+
+
+@dataclass(frozen=True)
+class Site:
+    """What an emitted node stands for."""
+
+    node: ir.Node
+    source: ir.Node | None = None
+    """The latest node to have made a count, if this one had to be rewritten."""
+    is_copy: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    node: ir.Node
+    operands: Sequence[Padded | None]
+
+    @property
+    def op(self) -> str:
+        return self.node.op_type
+
+    def __getitem__(self, index: int) -> Padded:
+        operand = self.operands[index]
+        assert operand is not None
+        return operand
+
+    def get(self, index: int) -> Padded | None:
+        return self.operands[index] if index < len(self.operands) else None
+
+    @property
+    def given(self) -> list[Padded]:
+        return [operand for operand in self.operands if operand is not None]
+
+    @property
+    def tensors(self) -> list[Tensor | None]:
+        return [None if x is None else x.tensor for x in self.operands]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.node.attributes[name].value if name in self.node.attributes else default
+
+    def axis(self, default: int, rank: int | None = None) -> int:
+        return int(self.attribute("axis", default)) % (rank or self[0].rank)
+
+    def numbers(self, index: int) -> list[Number] | None:
+        """None if the operand is left out."""
+        if (operand := self.get(index)) is None:
+            return None
+        if operand.numbers is None:
+            raise self.decline("how many sizes it takes is not fixed")
+        return list(operand.numbers.flat)
+
+    def fixed(self, index: int) -> list[int] | None:
+        numbers = self.numbers(index)
+        if numbers is not None and not all(isinstance(number, int) for number in numbers):
+            raise self.decline("its axes or steps are computed at run time")
+        return numbers
+
+    def decline(self, why: str) -> Decline:
+        return Decline(f"Padding cannot pass through {self.op} here: {why}.", node=self.node)
+
+    def only_along(self, x: Padded | None, axes: Sequence[int]) -> None:
+        if x is not None and (others := set(x.padded_axes) - set(axes)):
+            raise self.decline(f"the size of axis {min(others)} depends on the data")
+
+    def again(self, tensors: Sequence[Tensor | None], *sizes: Sequence[Size]) -> list[Padded]:
+        """The same operator on other tensors, given the sizes of each result.
+
+        Each result must come out with the room that its sizes have.
+        """
+        shapes = [[*map(bounded, shape)] for shape in sizes]
+        values = copy(self.node, values_of(tensors))
+        pairs = zip(values, shapes, strict=False)
+        return [padded(wrap(value, [*map(room, shape)]), shape) for value, shape in pairs]
+
+
+def values_of(tensors: Sequence[Tensor | None]) -> list[Value | None]:
+    return [None if tensor is None else tensor.value for tensor in tensors]
+
+
+def copy(node: ir.Node, inputs: Sequence[Value | None], **graphs: Any) -> list[Value]:
+    scope = builder().scope
+    outputs = [Value(scope, dtype_of(value)) for value in node.outputs]
+    site = Site(node, builder().site.source, is_copy=True)
+    scope.nodes.append(Node(node.op_type, inputs, outputs, graphs, site))
+    return outputs
+
+
+def dtype_of(value: ir.Value) -> torch.dtype:
+    if (dtype := value.dtype or ledger().context.sizes.dtype(value)) is None:
+        if value.uses() or value.is_graph_output():
+            raise Decline("The type of one of the tensors is not known.", node=value.producer())
+        return torch.float32
+    try:
+        return to_torch_dtype(dtype)
+    except TypeError:
+        return torch.bits8  # only copied nodes can read such a tensor
+
+
+Handler = Callable[[Call], Padded | Sequence[Padded]]
+HANDLERS: dict[str, Handler] = {}
+
+
+def handles(ops: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        HANDLERS.update(dict.fromkeys(ops.split(), handler))
+        return handler
+
+    return register

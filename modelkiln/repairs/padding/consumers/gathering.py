@@ -1,0 +1,67 @@
+"""Gathers. An index in a padded row may be anything, so every index is kept inside the tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from modelkiln.export.lifter import arrays
+from modelkiln.export.lifter.tensor import Size, Tensor, where
+from modelkiln.repairs.padding.call import Call, handles
+from modelkiln.repairs.padding.counts import is_count
+from modelkiln.repairs.padding.values import (
+    Padded,
+    common,
+    fitted,
+    inside,
+    matched,
+    padded,
+    positive,
+    readable,
+    rows,
+)
+
+
+@handles("Gather")
+def gather(call: Call) -> Padded | Sequence[Padded]:
+    x, index, axis = call[0], call[1], call.axis(0)
+    sizes = [*x.sizes[:axis], *index.sizes, *x.sizes[axis + 1 :]]
+    if axis not in x.padded_axes and not index.padded_axes:
+        return call.again(call.tensors, sizes)
+    return padded(rows(x.tensor, axis, positive(index, x.sizes[axis])), sizes)
+
+
+@handles("GatherElements")
+def gather_elements(call: Call) -> Sequence[Padded]:
+    x, index, axis = call[0], call[1], call.axis(0)
+    tensor = readable(x.tensor, axis)
+    shape = [
+        index.tensor.shape[a] if a != axis and (is_count(own) or is_count(other)) else length
+        for a, (own, other, length) in enumerate(
+            zip(x.sizes, index.sizes, tensor.shape, strict=True)
+        )
+    ]
+    safe = inside(positive(index, x.sizes[axis]), shape[axis])
+    return call.again([fitted(tensor, shape), safe], index.sizes)
+
+
+@handles("GatherND")
+def gather_nd(call: Call) -> Sequence[Padded]:
+    x, index, batch = call[0], call[1], call.attribute("batch_dims", 0)
+    front = [common(pair) for pair in zip(x.sizes[:batch], index.sizes, strict=False)]
+    sizes = [*front, *index.sizes[batch:]]
+    tensor, found = matched(x, [*front, *x.sizes[batch:]]).tensor, []
+    for axis, column in enumerate(columns(call, matched(index, sizes), x.sizes[batch:]), batch):
+        tensor = readable(tensor, axis)
+        found.append(inside(column, tensor.shape[axis]))
+    sizes = [*sizes[:-1], *x.sizes[batch + len(found) :]]
+    return call.again([tensor, arrays.stack(found, -1)], sizes)
+
+
+def columns(call: Call, index: Padded, sizes: Sequence[Size]) -> list[Tensor]:
+    """The index of a GatherND or a ScatterND, as one that is not negative for each axis."""
+    if not arrays.is_static(index.sizes[-1]):
+        raise call.decline("how many axes it indexes is not fixed")
+    parts = [arrays.take(index.tensor.to(torch.int64), -1, n) for n in range(index.sizes[-1])]
+    return [where(part < 0, part + size, part) for part, size in zip(parts, sizes, strict=False)]

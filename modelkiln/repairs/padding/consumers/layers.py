@@ -1,0 +1,143 @@
+"""Layers. Most take each item of a batch alone. A window that slides over the end of the valid
+rows must see there what the original's own padding holds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from modelkiln.export.lifter import symbols
+from modelkiln.export.lifter.tensor import Size, Tensor, ints, wrap
+from modelkiln.repairs.padding.call import Call, copy, handles, values_of
+from modelkiln.repairs.padding.counts import is_count, room
+from modelkiln.repairs.padding.values import (
+    Padded,
+    common,
+    filled,
+    fit,
+    inside,
+    matched,
+    padded,
+    readable,
+)
+
+
+def _with_fixed_weights(call: Call, axes: Sequence[int]) -> Padded:
+    call.only_along(call[0], axes)
+    for weight in call.given[1:]:
+        call.only_along(weight, [])
+    return call[0]
+
+
+@handles("BatchNormalization InstanceNormalization GroupNormalization LRN")
+def normalization(call: Call) -> Sequence[Padded]:
+    if call.attribute("training_mode"):
+        raise call.decline("it takes its statistics from the batch")
+    is_pointwise = call.op in ("BatchNormalization", "LRN")
+    x = _with_fixed_weights(call, [0, *(range(2, call[0].rank) if is_pointwise else ())])
+    return call.again(call.tensors, x.sizes)
+
+
+@handles("LayerNormalization RMSNormalization")
+def layer_normalization(call: Call) -> Sequence[Padded]:
+    axis = call.axis(-1)
+    x = _with_fixed_weights(call, range(axis))
+    moments = [*x.sizes[:axis], *[1] * (x.rank - axis)]
+    return call.again(call.tensors, x.sizes, moments, moments)[: len(call.node.outputs)]
+
+
+@handles("Conv ConvTranspose MaxPool AveragePool LpPool")
+def sliding(call: Call) -> Sequence[Padded]:
+    spatial = range(2, call[0].rank)
+    pads = call.attribute("pads") or [0] * 2 * len(spatial)
+    is_plain = call.attribute("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+    is_plain &= not (call.attribute("ceil_mode") or call.attribute("output_shape"))
+    counts_pads = call.op != "AveragePool" or call.attribute("count_include_pad") or not any(pads)
+    has_places = len(call.node.outputs) > 1
+    x = _with_fixed_weights(call, [0, *(spatial if counts_pads and not has_places else ())])
+    channels = call[1].sizes[0] if call.op == "Conv" else x.sizes[1]
+    if call.op == "ConvTranspose":
+        channels = call[1].sizes[1] * call.attribute("group", 1)
+    if not is_plain:
+        return _by_item(call, [x.sizes[0], channels, *[None] * len(spatial)])
+    tensor = filled(x, -math.inf if call.op == "MaxPool" else 0, spatial)
+    sizes = [x.sizes[0], channels, *_slid(call, x.sizes[2:], pads)]
+    shape = [x.tensor.shape[0], channels, *_slid(call, tensor.shape[2:], pads)]
+    if any(isinstance(length, int) and length < 1 for length in shape[2:]):
+        raise call.decline("its window is longer than the rows that can be kept")
+    results = copy(call.node, values_of([tensor, *call.tensors[1:]]))
+    return [padded(wrap(value, shape), sizes) for value in results]
+
+
+def _slid(call: Call, sizes: Sequence[Size], pads: Sequence[int]) -> list[Size]:
+    kernel, found = call.attribute("kernel_shape") or call[1].sizes[2:], []
+    for axis, size in enumerate(sizes):
+        stride, dilation, extra = (
+            call.attribute(name, [default] * len(sizes))[axis]
+            for name, default in (("strides", 1), ("dilations", 1), ("output_padding", 0))
+        )
+        reach = dilation * (kernel[axis] - 1) + 1 - pads[axis] - pads[axis + len(sizes)]
+        is_transposed = call.op == "ConvTranspose"
+        found.append(
+            (size - 1) * stride + reach + extra if is_transposed else (size - reach) // stride + 1
+        )
+    return found
+
+
+def _by_item(call: Call, sizes: Sequence[Size | None]) -> Sequence[Padded]:
+    """Padded along the batch alone. A size of None is as the original graph declares it."""
+    call.only_along(call[0], [0])
+    declared = call.node.outputs[0].shape or [None] * len(sizes)
+    known = [old if new is None else new for new, old in zip(sizes, declared, strict=True)]
+    if not all(map(symbols.is_number, known)):
+        raise call.decline("the size of its result is not fixed")
+    return call.again(call.tensors, *[known] * len(call.node.outputs))
+
+
+@handles("DepthToSpace SpaceToDepth")
+def shuffle(call: Call) -> Sequence[Padded]:
+    return _by_item(call, [call[0].sizes[0], None, None, None])
+
+
+@handles("Resize")
+def resize(call: Call) -> Sequence[Padded]:
+    x = call[0]
+    if call.attribute("axes") or call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise call.decline("it names its axes, or keeps the aspect ratio")
+    if sizes := call.numbers(3):
+        stays = [axis for axis, size in enumerate(sizes) if size == x.sizes[axis]]
+        if any(is_count(size) for axis, size in enumerate(sizes) if axis not in stays):
+            raise call.decline("the size that it resizes to depends on the data")
+        call.only_along(x, stays)
+        return call.again([filled(x, 0), *call.tensors[1:3], ints([*map(room, sizes)])], sizes)
+    if (scales := call[2].tensor.constant) is None or not all(s % 1 == 0 for s in scales.tolist()):
+        if scales is None or scales[0] != 1:
+            raise call.decline("its scales are computed at run time")
+        return _by_item(call, [x.sizes[0], *[None] * (x.rank - 1)])
+    factors = [int(scale) for scale in scales.tolist()]
+    call.only_along(x, [axis for axis, factor in enumerate(factors) if factor == 1])
+    sizes = [size * factor for size, factor in zip(x.sizes, factors, strict=True)]
+    return call.again([filled(x, 0), *call.tensors[1:]], sizes)
+
+
+@handles("GridSample")
+def grid_sample(call: Call) -> Sequence[Padded]:
+    call.only_along(call[0], [0])
+    call.only_along(call[1], range(call[1].rank - 1))
+    batch = common([call[0].sizes[0], call[1].sizes[0]])
+    x, grid = (matched(operand, operand.resized(0, batch)) for operand in call.given)
+    return call.again([x.tensor, filled(grid, 0)], [batch, x.sizes[1], *grid.sizes[1:-1]])
+
+
+@handles("RoiAlign MaxRoiPool")
+def regions(call: Call) -> Sequence[Padded]:
+    x, boxes = call[0], call[1]
+    call.only_along(x, [])
+    tensors: list[Tensor] = [readable(x.tensor, 0), filled(boxes, 0)]
+    if call.op == "RoiAlign":
+        images = fit(call[2].tensor, 0, boxes.tensor.shape[0])
+        tensors.append(inside(images, tensors[0].shape[0]))
+    size = call.attribute("pooled_shape")
+    size = size or [call.attribute(f"output_{side}", 1) for side in ("height", "width")]
+    return call.again(tensors, [boxes.sizes[0], x.sizes[1], *size])

@@ -1,0 +1,49 @@
+"""TopK. It sorts by a key on which padding comes strictly last, so no order of ties matters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from modelkiln.export.lifter import arrays
+from modelkiln.export.lifter.tensor import Size, Tensor, emit_many, ints, where, wrap
+from modelkiln.repairs.padding.call import Call, handles
+from modelkiln.repairs.padding.counts import bounded, is_count, most, smaller
+from modelkiln.repairs.padding.values import Padded, extreme, padded, pinned, within
+
+
+@handles("TopK")
+def top_k(call: Call) -> Sequence[Padded]:
+    x, axis, largest = call[0], call.axis(-1), bool(call.attribute("largest", 1))
+    [k], size = call.numbers(1) or [], x.sizes[axis]
+    if not is_count(k) and not is_count(size):
+        return call.again(call.tensors, x.resized(axis, k), x.resized(axis, k))
+    k = bounded(smaller(k, size)) if is_count(k) else k
+    tensor = pinned(x.tensor, axis)
+    key = sort_key(tensor, within(tensor, axis, size), largest=largest)
+    order = first_places(key, axis, min(max(most(k), 1), tensor.shape[axis]), largest)
+    values = arrays.gather(tensor, axis, order)
+    return padded(values, x.resized(axis, k)), padded(order, x.resized(axis, k))
+
+
+def sort_key(x: Tensor, is_valid: Tensor, *, largest: bool) -> Tensor:
+    """In the order of `x`, with NaN above all as in torch, and then what is not valid.
+
+    The infinities are left for that, so the few values nearest to them become equal.
+    """
+    x = x.to(torch.float32) if x.is_float and x.dtype.itemsize < 4 else x.widened()
+    last = extreme(x.dtype, highest=not largest)
+    if x.is_float:
+        top = torch.finfo(x.dtype).max
+        below = top * (1 - 2 * torch.finfo(x.dtype).eps)
+        x = where(x.equals(x), arrays.clamp(x, -below, below), top)
+    else:
+        x = where(x.equals(last), last + (1 if largest else -1), x, x.dtype)
+    return where(is_valid, x, last, x.dtype)
+
+
+def first_places(key: Tensor, axis: int, k: Size, largest: bool) -> Tensor:
+    types = [key.dtype, torch.int64]
+    _, order = emit_many("TopK", [key, ints([k])], types, axis=axis, largest=int(largest))
+    return wrap(order, key.resized(axis, k))

@@ -1,0 +1,178 @@
+"""Counts: the sizes that depend on the data, and the bounds that they are padded to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from modelkiln.export.lifter import ranges, symbols
+from modelkiln.export.lifter.builder import Scope, Value, builder
+from modelkiln.export.lifter.ranges import Bounds
+from modelkiln.export.lifter.symbols import Number, Sym
+from modelkiln.export.lifter.tensor import Size, Tensor
+from modelkiln.repairs.context import Context, Decline
+
+_MOST_SPLITS = 48
+_INDEX_BYTES = 8
+
+
+@dataclass
+class Ledger:
+    context: Context
+    from_data: dict[Sym, bool] = field(default_factory=dict)
+    assumed: dict[Sym, Bounds] = field(default_factory=dict)
+    """Tighter bounds, which hold if the inputs' values are within the spec's `low` and `high`."""
+    sides: dict[Sym, tuple[Number, Number]] = field(default_factory=dict)
+    """For a count that an If returns, what it is on each side."""
+    past_bound: dict[Scope, Number] = field(default_factory=dict)
+
+
+_current: ContextVar[Ledger] = ContextVar("ledger")
+
+
+def ledger() -> Ledger:
+    return _current.get()
+
+
+@contextmanager
+def counting(context: Context) -> Iterator[None]:
+    token = _current.set(Ledger(context))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def read(
+    value: Value, bounds: Bounds, assumed: Bounds | None = None, *, from_data: bool = True
+) -> Number:
+    """The one element of an integer or bool tensor."""
+    kind = bool if value.dtype == torch.bool else int
+    if bounds[0] == bounds[1]:
+        return kind(bounds[0])
+    number = symbols.make("item", kind, value, bounds=bounds)
+    ledger().from_data[number], ledger().assumed[number] = from_data, assumed or bounds
+    return number
+
+
+def kept(count: Tensor, most: int) -> Size:
+    """How many a selection keeps, of `most` or fewer. The spec's `pad_to` applies here."""
+    return capped(read(count.value, (0, most)), ledger().context.spec.pad_to)
+
+
+def is_count(number: Number) -> bool:
+    if not isinstance(number, Sym):
+        return False
+    known = ledger().from_data
+    if number not in known:
+        known[number] = any(map(is_count, _parts(number)))
+    return known[number]
+
+
+def _parts(number: Sym) -> list[Any]:
+    return [a for _, atoms in number.args for a in atoms] if number.op == "sum" else [*number.args]
+
+
+def assumed_bounds(number: Number) -> Bounds:
+    if not is_count(number) or number.kind is bool:
+        return symbols.extremes(number)
+    known = ledger().assumed
+    if number not in known:
+
+        def stand_in(part: Number) -> Any:
+            return SimpleNamespace(bounds=assumed_bounds(part)) if isinstance(part, Sym) else part
+
+        if number.op == "sum":
+            args = tuple((factor, [*map(stand_in, atoms)]) for factor, atoms in number.args)
+        else:
+            args = tuple(map(stand_in, number.args))
+        known[number] = ranges.bounds_of(number.op, args)
+    return known[number]
+
+
+def bounded(size: Size) -> Size:
+    """The size, with a bound. One that the graph itself does not bound gets the spec's."""
+    if not is_count(size):
+        return size
+    size = symbols.maximum(size, 0)
+    low, high = symbols.extremes(size)
+    if math.isinf(high):
+        high = min(assumed_bounds(size)[1], ledger().context.spec.pad_to or math.inf)
+        if math.isinf(high):
+            raise Decline(
+                "This size is computed from the data, and nothing bounds it. Give `low` and "
+                "`high` for the inputs that it follows from, or `pad_to`.",
+                setting="pad_to",
+            )
+        return capped(size, max(int(high), int(low) + 1))
+    return int(low) if low == high else size
+
+
+def capped(size: Size, most: int | None) -> Size:
+    """The size, cut at `most`. The graph notes when that happens."""
+    if most is None or symbols.extremes(size)[1] <= most:
+        return size
+    note_past_bound(size > most)
+    return symbols.minimum(size, most)
+
+
+def note_past_bound(condition: Number) -> None:
+    ledger().past_bound[builder().scope] = symbols.either(past_bound(), condition)
+
+
+def past_bound() -> Number:
+    """Whether a size was cut so far in the scope that is being made."""
+    return ledger().past_bound.get(builder().scope, False)
+
+
+def most(size: Size) -> int:
+    if math.isinf(high := symbols.extremes(size)[1]):
+        raise Decline("One of the sizes here has no bound that follows from the inputs' shapes.")
+    return int(high)
+
+
+def room(size: Size) -> Size:
+    """The length of the axis that holds a size. It is never 0, so that row 0 can always be read."""
+    if not is_count(size):
+        return size
+    afford(length := max(most(size), 1), _INDEX_BYTES)
+    return length
+
+
+def afford(elements: float, element_bytes: int) -> None:
+    try:
+        ledger().context.afford(bytes=int(elements) * element_bytes)
+    except Decline as decline:
+        reason = f"{decline.reason} A lower `pad_to` makes it smaller."
+        raise Decline(reason, setting=decline.setting) from None
+
+
+def highest(number: Number, splits: int = _MOST_SPLITS) -> float:
+    """An upper bound that sees terms cancel through choices, as in min(n + 3, 9) - n."""
+    high = symbols.extremes(number)[1]
+    if not isinstance(number, Sym) or splits < 2:
+        return high
+    terms = number.args if number.op == "sum" else [(1, (number,))]
+    for factor, atoms in reversed(terms):
+        if len(atoms) == 1 and (choices := _choices(atom := atoms[0])):
+            each = [highest(number + factor * (c - atom), splits // 2) for c in choices]
+            is_below_both = atom.op == ("min" if factor > 0 else "max")
+            return min(high, min(each) if is_below_both else max(each))
+    return high
+
+
+def _choices(atom: Sym) -> tuple[Number, ...] | None:
+    return atom.args[-2:] if atom.op in ("min", "max", "select") else ledger().sides.get(atom)
+
+
+def smaller(a: Size, b: Size) -> Size:
+    if highest(a - b) <= 0:
+        return a
+    return b if highest(b - a) <= 0 else symbols.minimum(a, b)

@@ -1,0 +1,49 @@
+"""Tells which nodes make a size that depends on the data."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from modelkiln import graphs
+from modelkiln.repairs.context import Context
+
+SELECTIONS = {"NonZero", "Compress", "Unique", "NonMaxSuppression"}
+SIZE_OPERANDS = {
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "Pad", "OneHot", "Split"), (1,)),
+    "ConstantOfShape": (0,),
+    "Range": (0, 1, 2),
+    "Slice": (1, 2),
+    "Resize": (2, 3),
+    "Loop": (0,),
+}
+"""The operands whose values decide the shape of the result."""
+
+
+def makes_a_count(node: ir.Node, context: Context) -> bool:
+    if node.domain:
+        return False
+    if node.op_type in SELECTIONS:
+        return True
+    sizing = [v for i, v in enumerate(node.inputs) if i in SIZE_OPERANDS.get(node.op_type, ())]
+    if any(_follows_data(value) for value in sizing if value is not None):
+        return True
+    if node.op_type == "Loop" or (node.op_type == "If" and _follows_data(node.inputs[0])):
+        tensors = [value for value in node.outputs if isinstance(value.type, ir.TensorType)]
+        return any(map(context.sizes.follows_data, tensors))
+    return False
+
+
+def _follows_data(start: ir.Value | None) -> bool:
+    """Whether an input's elements, or what a loop carries, reach it."""
+    pending, seen = [start], set()
+    while pending:
+        if (value := pending.pop()) is None or value in seen:
+            continue
+        seen.add(value)
+        if (node := value.producer()) is None:
+            if value.const_value is None:
+                return True
+        elif node.op_type not in ("Shape", "Size"):
+            pending += node.inputs
+            pending += (value for graph in graphs.subgraphs(node) for value in graph.outputs)
+    return False

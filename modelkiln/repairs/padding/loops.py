@@ -1,0 +1,305 @@
+"""Loop. A tensor whose size changes from turn to turn is carried padded, with its count.
+
+The body is walked again with more room, until what it returns fits what it was given. A size that
+grows by at most `g` a turn needs `g` for each turn.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+import torch
+
+from modelkiln.export.lifter import arrays, symbols
+from modelkiln.export.lifter.builder import Node, Scope, Value, builder
+from modelkiln.export.lifter.symbols import Number
+from modelkiln.export.lifter.tensor import Size, Tensor, scalar, wrap
+from modelkiln.repairs.context import Decline
+from modelkiln.repairs.padding import counts
+from modelkiln.repairs.padding.branches import value_of, with_numbers
+from modelkiln.repairs.padding.call import Call
+from modelkiln.repairs.padding.counts import is_count, ledger, room
+from modelkiln.repairs.padding.spans import of_type
+from modelkiln.repairs.padding.values import Padded, fitted, inside, padded
+
+if TYPE_CHECKING:
+    from modelkiln.repairs.padding.walking import Found, Walker
+
+_MOST_WALKS = 12
+_ENDLESS = 2**31 - 1
+Axis = tuple[int, int]
+"""Of a carried tensor: the tensor's position, and the axis."""
+
+
+@dataclass
+class _Varying:
+    most: int
+    widenings: int = 0
+    growth: float | None = None
+    """The growth a turn that `most` has room for. Infinite if `most` is the spec's `pad_to`."""
+
+
+@dataclass
+class _Walk:
+    scope: Scope
+    turn: Number
+    counts: dict[Axis, Size]
+    results: list[Found]
+    was_cut: Number
+
+
+def loop(walker: Walker, node: ir.Node, operands: Sequence[Found | None]) -> Sequence[Found]:
+    limit, going, *given = operands
+    trips = _number(node, limit, None)
+    if trips is not None and symbols.extremes(trips)[0] >= _ENDLESS:
+        trips = None
+    start = [x for x in given if x is not None]
+    return _Loop(walker, node, trips, _number(node, going, True), going is not None, start).emit()
+
+
+def _number(node: ir.Node, x: Found | None, default: Number) -> Number:
+    if x is None:
+        return default
+    if not isinstance(x, Padded) or x.numbers is None:
+        raise Call(node, []).decline("its condition or its number of turns is not one element")
+    return x.numbers.flat[0]
+
+
+@dataclass
+class _Loop:
+    walker: Walker
+    node: ir.Node
+    trips: Number | None
+    going: Number
+    has_condition: bool
+    start: Sequence[Found]
+    varying: dict[Axis, _Varying] = field(default_factory=dict)
+
+    @property
+    def most_turns(self) -> float:
+        return math.inf if self.trips is None else max(symbols.extremes(self.trips)[1], 0)
+
+    def emit(self) -> Sequence[Found]:
+        for _ in range(_MOST_WALKS):
+            if self._fits(walk := self._walk()):
+                return self._finish(walk)
+        raise Call(self.node, []).decline("the sizes that it carries have no bound")
+
+    def _walk(self) -> _Walk:
+        with builder().inside(builder().new_scope()) as scope:
+            last = max(self.most_turns - 1, 1)
+            turn, going = (
+                with_numbers(Padded(wrap(builder().carried(dtype, 0), []), (), spans=(span, span)))
+                for dtype, span in ((torch.int64, (0, last)), (torch.bool, (0, 1)))
+            )
+            sizes = {
+                axis: counts.read(builder().carried(torch.int64, 0), (0, max(varying.most, 1)))
+                for axis, varying in self.varying.items()
+            }
+            carried = []
+            for index, x in enumerate(self.start):
+                value = builder().carried(value_of(x).dtype)
+                carried.append(self._carried(index, value, sizes))
+            body = self.node.attributes["body"].as_graph()
+            results = self.walker.walk(body, [turn, going, *carried])
+            return _Walk(scope, _number(self.node, turn, 0), sizes, results, counts.past_bound())
+
+    def _carried(self, index: int, value: Value, sizes: dict[Axis, Size]) -> Found:
+        if not isinstance(x := self.start[index], Padded):
+            value.is_sequence = x.is_sequence
+            return value
+        shape = tuple(sizes.get((index, axis), size) for axis, size in enumerate(x.sizes))
+        spans = (of_type(x.dtype),) * 2
+        return with_numbers(Padded(wrap(value, [*map(room, shape)]), shape, spans=spans))
+
+    def _fits(self, walk: _Walk) -> bool:
+        """If not, makes more room for the next walk."""
+        fits = True
+        for index, (first, x) in enumerate(zip(self.start, walk.results[1:], strict=False)):
+            if not (isinstance(first, Padded) and isinstance(x, Padded) and x.rank == first.rank):
+                if isinstance(first, Padded) or (isinstance(x, Padded) and x.padded_axes):
+                    raise Call(self.node, []).decline("the axes of what it carries are not known")
+                continue
+            for axis, (before, after) in enumerate(zip(first.sizes, x.sizes, strict=True)):
+                if (index, axis) in walk.counts:
+                    varying, count = self.varying[index, axis], walk.counts[index, axis]
+                    fits &= self._has_room(varying, counts.most(before), count, after)
+                elif before != after and not self._stays(index, axis, before, after):
+                    self.varying[index, axis], fits = _Varying(counts.most(before)), False
+        return fits
+
+    def _stays(self, index: int, axis: int, before: Size, after: Size) -> bool:
+        """Whether two sizes that follow from the inputs' shapes are one, in other words."""
+        if is_count(before) or is_count(after):
+            return False
+        outlines = ledger().context.sizes.outlines(self.node.outputs[index])
+        return all(outline.size(axis) is not None for outline in outlines)
+
+    def _has_room(self, varying: _Varying, first: int, count: Size, after: Size) -> bool:
+        growth = counts.highest(after - count)
+        if counts.most(after) <= varying.most or growth <= (varying.growth or 0):
+            return True
+        varying.widenings += 1
+        needed, pad_to = first + growth * self.most_turns, ledger().context.spec.pad_to
+        if varying.widenings == 1:  # enough, if each turn makes the tensor anew
+            varying.most = counts.most(after)
+        elif varying.growth is None and needed <= (pad_to or _ENDLESS):
+            varying.most, varying.growth = max(int(needed), varying.most), growth
+        else:
+            varying.most, varying.growth = max(self._pad_to(), first), math.inf
+        return False
+
+    def _pad_to(self) -> int:
+        if (pad_to := ledger().context.spec.pad_to) is None:
+            reason = "A tensor grows in this loop, and nothing bounds it. Give `pad_to`."
+            raise Decline(reason, setting="pad_to")
+        return pad_to
+
+    def _finish(self, walk: _Walk) -> Sequence[Found]:
+        go_on = _number(self.node, walk.results[0], True) if self.has_condition else True
+        ends, pieces = walk.results[1 : 1 + len(self.start)], walk.results[1 + len(self.start) :]
+        is_counted = is_count(self.trips) or self.trips is None
+        runs_out = go_on is True and self.going is True and self.trips is not None
+        turns = symbols.maximum(self.trips, 0) if runs_out else None
+        collects = bool(pieces) and (is_counted or not runs_out)
+        if self.varying or is_count(self.trips) or collects:
+            is_padded = any(isinstance(x, Padded) and x.padded_axes for x in self.start)
+            self.walker.note_rewritten(self.node, is_source=not is_padded)
+        state = _State(walk.scope)
+        sizes = {axis: self._carry_count(state, walk, axis, ends, turns) for axis in self.varying}
+        results = [self._carry(state, walk, i, x, sizes) for i, x in enumerate(ends)]
+        if collects:
+            results += self._collected(state, walk, pieces, turns)
+        was_cut = state.flag(walk.was_cut, *self._cuts(walk, ends))
+        if not collects:
+            results += [self._stacked(state, x, turns) for x in pieces]
+        # TensorRT wants to know the number of turns from shapes, so a count becomes a condition.
+        going, limit = self.going, self.trips
+        if is_count(self.trips):
+            going, go_on = (
+                symbols.both(going, limit > 0),
+                symbols.both(go_on, walk.turn + 1 < limit),
+            )
+            limit = None if math.isinf(self.most_turns) else int(self.most_turns)
+        state.emit(limit, going, go_on)
+        counts.note_past_bound(was_cut)
+        found = [result() for result in results]
+        return [with_numbers(x) if isinstance(x, Padded) else x for x in found]
+
+    def _cuts(self, walk: _Walk, ends: Sequence[Found]) -> list[Number]:
+        return [
+            x.sizes[axis] > varying.most
+            for (index, axis), varying in self.varying.items()
+            if varying.growth == math.inf and isinstance(x := ends[index], Padded)
+        ]
+
+    def _carry_count(
+        self, state: _State, walk: _Walk, where: Axis, ends: Sequence[Found], turns: Size | None
+    ) -> Size:
+        (index, axis), varying = where, self.varying[where]
+        first, last = self.start[index], ends[index]
+        assert isinstance(first, Padded)
+        assert isinstance(last, Padded)
+        with builder().inside(walk.scope):
+            after = scalar(symbols.minimum(last.sizes[axis], varying.most))
+        value = state.carry(scalar(first.sizes[axis]).value, after.value, 0)
+        growth = last.sizes[axis] - walk.counts[where]
+        if turns is not None and symbols.visible(growth) and varying.growth != math.inf:
+            return first.sizes[axis] + growth * turns
+        return counts.read(value, (0, varying.most))
+
+    def _carry(
+        self, state: _State, walk: _Walk, index: int, last: Found, sizes: dict[Axis, Size]
+    ) -> _Later:
+        first = self.start[index]
+        if not (isinstance(first, Padded) and isinstance(last, Padded)):
+            value = state.carry(value_of(first), value_of(last), None)
+            value.is_sequence = value_of(first).is_sequence
+            return lambda: value
+        rooms = {axis: room(size) for (i, axis), size in walk.counts.items() if i == index}
+        shape = [rooms.get(axis, length) for axis, length in enumerate(first.tensor.shape)]
+        with builder().inside(walk.scope):
+            after = fitted(last.tensor, [rooms.get(a, n) for a, n in enumerate(last.tensor.shape)])
+        value = state.carry(fitted(first.tensor, shape).value, after.value, first.rank)
+        final = [sizes.get((index, axis), size) for axis, size in enumerate(first.sizes)]
+        return lambda: padded(wrap(value, shape), final)
+
+    def _piece(self, x: Found) -> Padded:
+        if not isinstance(x, Padded) or not all(map(symbols.visible, x.sizes)):
+            raise Call(self.node, []).decline("it stacks tensors whose sizes it computes")
+        return x
+
+    def _stacked(self, state: _State, x: Found, turns: Size) -> _Later:
+        value = state.stack(value_of(x))
+        if isinstance(x, Padded) and (x.padded_axes or all(map(symbols.visible, x.sizes))):
+            piece = self._piece(x)
+            return lambda: padded(wrap(value, [turns, *piece.tensor.shape]), [turns, *piece.sizes])
+        return lambda: value
+
+    def _collected(
+        self, state: _State, walk: _Walk, pieces: Sequence[Found], turns: Size | None
+    ) -> list[_Later]:
+        """What a loop of unknown length stacks is written into rows that are made before it."""
+        length = max(int(self.most_turns) if self.most_turns < _ENDLESS else self._pad_to(), 1)
+        if turns is None:
+            with builder().inside(walk.scope):
+                builder().carried(torch.int64, 0)
+                done = scalar(walk.turn + 1)
+            value = state.carry(scalar(0).value, done.value, 0)
+            turns = counts.read(value, (0, max(self.most_turns, 1)))
+        found: list[_Later] = []
+        for x in map(self._piece, pieces):
+            shape = [length, *x.tensor.shape]
+            with builder().inside(walk.scope):
+                before = wrap(builder().carried(x.dtype), shape)
+                row = arrays.flat(inside(scalar(walk.turn), length))
+                after = arrays.put(before, 0, row, arrays.unsqueeze(x.tensor, 0))
+            rows = wrap(state.carry(arrays.full(shape, 0, x.dtype).value, after.value, None), shape)
+            found.append(partial(_cut, rows, [turns, *x.sizes]))
+        return found
+
+
+def _cut(rows: Tensor, sizes: Sequence[Size]) -> Padded:
+    return padded(rows, [counts.capped(sizes[0], rows.shape[0]), *sizes[1:]])
+
+
+_Later = Callable[[], "Found"]
+"""A result, which can be read only once the Loop is in the graph."""
+
+
+@dataclass
+class _State:
+    """The Loop's inputs and outputs, in the order of its body's inputs."""
+
+    scope: Scope
+    first: list[Value] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+
+    def carry(self, first: Value, after: Value, rank: int | None) -> Value:
+        self.first.append(first)
+        return self.stack(after, rank)
+
+    def stack(self, piece: Value, rank: int | None = None) -> Value:
+        self.scope.outputs.append(piece)
+        self.results.append(Value(builder().scope, piece.dtype, rank))
+        return self.results[-1]
+
+    def flag(self, *conditions: Number) -> Number:
+        """Whether any of them held in any turn."""
+        if (condition := reduce(symbols.either, conditions)) is False:
+            return False
+        with builder().inside(self.scope):
+            after = wrap(builder().carried(torch.bool), []) | scalar(condition)
+        return counts.read(self.carry(scalar(False).value, after.value, 0), (0, 1))
+
+    def emit(self, limit: Number | None, going: Number, go_on: Number) -> None:
+        with builder().inside(self.scope):
+            self.scope.outputs.insert(0, scalar(go_on).value)
+        inputs = [None if limit is None else scalar(limit).value, scalar(going).value, *self.first]
+        node = Node("Loop", inputs, self.results, {"body": self.scope}, builder().site)
+        builder().scope.nodes.append(node)

@@ -1,0 +1,139 @@
+"""The pass as a whole: from the graph's inputs to its padded outputs and their counts."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+
+from modelkiln.contracts.dimensions import Dimension
+from modelkiln.contracts.report import Count
+from modelkiln.export.lifter import symbols
+from modelkiln.export.lifter.builder import Value, builder, building
+from modelkiln.export.lifter.errors import LiftError
+from modelkiln.export.lifter.tensor import Size, scalar, wrap
+from modelkiln.repairs.context import Change, Context, Decline
+from modelkiln.repairs.padding import consumers, counts, sources
+from modelkiln.repairs.padding.branches import value_of, with_numbers
+from modelkiln.repairs.padding.call import Site, dtype_of
+from modelkiln.repairs.padding.rebuilding import Rebuilder
+from modelkiln.repairs.padding.spans import of_type
+from modelkiln.repairs.padding.values import Padded, filled
+from modelkiln.repairs.padding.walking import Found, Walker
+
+__all__ = ["consumers", "pad", "sources"]  # importing the two packages registers their handlers
+_PYTHON_FRAMES = 20_000  # a symbol is emitted by recursion
+
+
+@dataclass(frozen=True)
+class _Output:
+    name: str
+    value: Value
+    shape: ir.Shape | None = None
+
+
+def pad(context: Context, *, may_change_outputs: bool) -> None:
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _PYTHON_FRAMES))
+    old, walker = context.model.graph, Walker()
+    with building() as emitted, counts.counting(context), torch.no_grad():
+        try:
+            results = walker.walk(old, _inputs(context, walker))
+        except LiftError as error:
+            reason = f"Padding cannot pass through this step: {error}."
+            raise Decline(reason, node=emitted.site and emitted.site.node) from error
+        if not walker.rewritten:
+            return
+        last = next(reversed(walker.rewritten.values()))
+        emitted.site = Site(last, last)
+        outputs, notes = _outputs(context, results)
+        if notes and not may_change_outputs:
+            raise Decline(f"It would change the outputs. {' '.join(notes)}", setting="repairs")
+        emitted.root.outputs = [output.value for output in outputs]
+        rebuilder = Rebuilder(walker.originals, context.opset)
+        context.model.graph = rebuilder.main(emitted.root, old)
+    for value, output in zip(context.model.graph.outputs, outputs, strict=True):
+        value.name, value.shape = output.name, output.shape or value.shape
+    context.afford(nodes=context.model.graph.num_nodes() - old.num_nodes())
+    replaced = defaultdict(list)
+    for node, source in walker.rewritten.items():
+        replaced[source].append(node)
+    for source, nodes in replaced.items():
+        summary = " ".join(notes) if notes and source is last else None
+        before = "\n".join(map(str, nodes))
+        context.changes.append(Change(source, before, rebuilder.added[source], len(nodes), summary))
+    vars(context).pop("sizes", None)
+
+
+def _inputs(context: Context, walker: Walker) -> list[Found]:
+    graph, sizes, found = builder(), dict[Dimension, Size](), list[Found]()
+    items = {item.name: item for item in context.shapes.inputs}
+    for old in context.model.graph.inputs:
+        item, value = items[old.name or ""], Value(graph.root, dtype_of(old))
+        graph.root.inputs.append(value)
+        walker.originals[value] = old
+        axes = context.shapes.axes[item.name]
+        for axis, size in enumerate(axes):
+            if isinstance(size, Dimension) and size not in sizes:
+                bounds = (size.least, size.most)
+                sizes[size] = symbols.make("dimension", int, value, axis, bounds=bounds)
+        shape = tuple(size if isinstance(size, int) else sizes[size] for size in axes)
+        low, high = always = of_type(value.dtype)
+        assumed = (low if item.low is None else item.low, high if item.high is None else item.high)
+        found.append(Padded(wrap(value, shape), shape, spans=(always, assumed)))
+    graph.dimensions = list(sizes.values())
+    if nodes := list(context.model.graph):
+        graph.site = Site(nodes[0])
+    return [with_numbers(x) for x in found if isinstance(x, Padded)]
+
+
+def _outputs(context: Context, results: list[Found]) -> tuple[list[_Output], list[str]]:
+    """The graph's outputs, and a sentence for each change to them."""
+    graph, was_cut = context.model.graph, counts.past_bound()
+    taken = {value.name for value in (*graph.inputs, *graph.outputs)}
+    own, extra, notes = [], [], []
+    for index, (old, x) in enumerate(zip(graph.outputs, results, strict=True)):
+        name = old.name or ""
+        if not isinstance(x, Padded) or not x.padded_axes:
+            own.append(_Output(name, value_of(x), _declared(old, x)))
+            continue
+        axis, *others = x.padded_axes
+        if others:
+            raise Decline(
+                f"The sizes of {len(x.padded_axes)} axes of the output '{name}' depend on the "
+                "data, and an output can have only one count.",
+                node=old.producer(),
+            )
+        count, length = _unused(f"{name}_count", taken), x.tensor.shape[axis]
+        own.append(_Output(name, filled(x, 0).value, _declared(old, x)))
+        extra.append(
+            _Output(count, scalar(symbols.select(was_cut, length + 1, x.sizes[axis])).value)
+        )
+        update = {"count": Count(output=count, axis=axis)}
+        context.outputs[index] = context.outputs[index].model_copy(update=update)
+        notes.append(
+            f"'{name}' is padded with zeros to {length:,} along axis {axis}, and '{count}' says "
+            "how much of it is valid."
+        )
+    if was_cut is not False:
+        context.overflow = flag = _unused("overflow", taken)
+        extra.append(_Output(flag, scalar(was_cut).value))
+        notes.append(f"'{flag}' is true when a size goes past the bound that the spec gives.")
+    return own + extra, notes
+
+
+def _declared(old: ir.Value, x: Found) -> ir.Shape | None:
+    if not isinstance(x, Padded):
+        return old.shape
+    names = old.shape if old.shape is not None and len(old.shape) == x.rank else [None] * x.rank
+    pairs = zip(x.tensor.shape, names, strict=True)
+    return ir.Shape([size if isinstance(size, int) else name for size, name in pairs])
+
+
+def _unused(name: str, taken: set[str | None]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import onnx_ir as ir
 
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Output
 from modelkiln.contracts.spec import Spec
-from modelkiln.repairs import outlines
+from modelkiln.repairs import nesting
 from modelkiln.repairs.sizes import Sizes
 
+T = TypeVar("T")
 _MEGABYTE = 1024**2
 
 
@@ -54,10 +56,21 @@ class Context:
     """The name of an extra output that tells when rows were cut."""
     changes: list[Change] = field(default_factory=list)
     declined: list[Decline] = field(default_factory=list)
+    _found: dict[object, Any] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        nesting.link(self.model)
+
+    def once(self, analysis: Callable[[Context], T]) -> T:
+        """For `matches`, which is asked about every node of the same graph."""
+        if analysis not in self._found:
+            self._found[analysis] = analysis(self)
+        found: T = self._found[analysis]
+        return found
 
     @cached_property
     def sizes(self) -> Sizes:
-        outlines.link(self.model)
+        nesting.link(self.model)
         return Sizes(self.shapes)
 
     @property

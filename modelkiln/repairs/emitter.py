@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from modelkiln.diagnose.origins import REPLACES
-from modelkiln.repairs import inference
+from modelkiln.repairs import inference, nesting
 from modelkiln.repairs.context import Change, Context, Decline
 
 Operand = Any
@@ -29,7 +30,7 @@ class Emitter:
     def __init__(self, context: Context, origin: ir.Node) -> None:
         self.context, self.origin = context, origin
         self.sizes = context.sizes
-        self._before = str(origin)
+        self._before, self._source = str(origin), origin
         self._scopes: list[list[ir.Node]] = [[]]
         self._added: list[ir.Node] = []
         self._constants: list[ir.Value] = []
@@ -107,8 +108,11 @@ class Emitter:
         sides = {"then_branch": self._graph([], then), "else_branch": self._graph([], otherwise)}
         results = sides["then_branch"].outputs
         node = self._emit("If", [condition], sides, len(results))
-        for value, result in zip(node.outputs, results, strict=True):
-            value.type, value.shape = result.type, self._any_shape(result)
+        for value, a, b in zip(node.outputs, results, sides["else_branch"].outputs, strict=True):
+            value.type = a.type
+            if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
+                pairs = zip(a.shape, b.shape, strict=True)
+                value.shape = ir.Shape([m if m == n else None for m, n in pairs])
         return list(node.outputs)
 
     def loop(
@@ -132,6 +136,36 @@ class Emitter:
             value.shape = first.shape
         return list(node.outputs)
 
+    def like(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> list[ir.Value]:
+        """A copy of a node that has no subgraph, on other inputs."""
+        with self.standing_for(node):
+            copy = self._emit(node.op_type, inputs, dict(node.attributes), len(node.outputs))
+        copy.domain = node.domain
+        with suppress(onnx.defs.SchemaError, onnx.shape_inference.InferenceError):
+            inference.annotate(copy, self.context.opset)
+        for new, old in zip(copy.outputs, node.outputs, strict=True):
+            new.type = new.type or old.type
+        return list(copy.outputs)
+
+    @contextmanager
+    def standing_for(self, node: ir.Node) -> Iterator[None]:
+        """What is emitted inside has that node's source origin."""
+        outer, self._source = self._source, node
+        try:
+            yield
+        finally:
+            self._source = outer
+
+    @contextmanager
+    def aside(self) -> Iterator[list[ir.Node]]:
+        """Collects the start of a branch, for `resume`."""
+        self._scopes.append([])
+        yield self._scopes[-1]
+        self._scopes.pop()
+
+    def resume(self, nodes: Sequence[ir.Node]) -> None:
+        self._scopes[-1] += nodes
+
     def replace(
         self, results: ir.Value | Sequence[ir.Value | None], summary: str | None = None
     ) -> None:
@@ -139,25 +173,34 @@ class Emitter:
         node, graph = self.origin, self.origin.graph
         assert graph is not None
         given = [results] if isinstance(results, ir.Value) else results
-        pairs = [
-            (old, self.op("Identity", new) if old.is_graph_output() else new)
-            for old, new in zip(node.outputs, given, strict=False)
-            if new is not None
-        ]
-        self.context.afford(bytes=self.sizes.largest_bytes(self._added) or 0)
+        self.substitute([pair for pair in zip(node.outputs, given, strict=False) if pair[1]])
         added = self.insert()
+        removed = 1 + len(nesting.inside(node))
+        if not any(value.uses() for value in node.outputs):
+            for inner in nesting.inside(node):
+                _detach(inner)
+            graph.remove(node, safe=True)
+        self.context.changes.append(Change(node, self._before, added, removed, summary))
+
+    def substitute(self, pairs: Sequence[tuple[ir.Value, Any]]) -> None:
+        """Whatever read the first of each pair now reads the second."""
+        if not pairs:
+            return
+        pairs = [(a, self.op("Identity", b) if a.is_graph_output() else b) for a, b in pairs]
+        self.context.afford(bytes=self.sizes.largest_bytes(self._added) or 0)
         for old, new in pairs:
             if old.is_graph_output():
                 new.name, old.name = old.name, fresh("replaced")
-            if new.producer() in added:
+            if new.producer() in self._added:
                 new.type = new.type or old.type
                 new.shape = new.shape if old.shape is None else old.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
-        removed = 1 + sum(1 for _ in _inside(node))
-        for inner in _inside(node):
-            _detach(inner)
-        graph.remove(node, safe=True)
-        self.context.changes.append(Change(node, self._before, added, removed, summary))
+
+    def mark(self, value: ir.Value, note: str) -> None:
+        """Leaves a note on the node that makes the value, for a later `matches` to find."""
+        maker = value.producer()
+        assert maker is not None
+        maker.metadata_props[note] = "1"
 
     def insert(self, *, after: bool = False) -> list[ir.Node]:
         """Puts what was emitted beside the origin, and returns it. Records nothing."""
@@ -183,8 +226,9 @@ class Emitter:
         values = [ir.Value(name=f"{name}:{index}") for index in range(outputs)]
         node = ir.node(op, inputs, attributes, outputs=values, name=name)
         node.version = self.context.opset
-        node.metadata_props.update(self.origin.metadata_props)
-        node.metadata_props.setdefault(REPLACES, self.origin.name or "")
+        node.metadata_props.update(self._source.metadata_props)
+        node.metadata_props.setdefault(REPLACES, self._source.name or "")
+        nesting.adopt(node)
         self._scopes[-1].append(node)
         self._added.append(node)
         return node
@@ -213,9 +257,6 @@ class Emitter:
         outputs = [self.op("Identity", result) for result in body()]
         return ir.Graph(inputs, outputs, nodes=self._scopes.pop(), name=fresh("body"))
 
-    def _any_shape(self, value: ir.Value) -> ir.Shape | None:
-        return None if value.shape is None else ir.Shape([None] * len(value.shape))
-
 
 FRESH = "repair/"
 
@@ -223,11 +264,6 @@ FRESH = "repair/"
 def fresh(stem: str) -> str:
     """A name that no graph has. The loop numbers these anew, so that its result is repeatable."""
     return f"{FRESH}{stem}_{uuid.uuid4().hex[:12]}"
-
-
-def _inside(node: ir.Node) -> list[ir.Node]:
-    graphs = (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
-    return [inner for graph in graphs for inner in graph.all_nodes()]
 
 
 def _detach(node: ir.Node) -> None:

@@ -91,9 +91,10 @@ class Repairer:
         def answers(rule: Rule) -> bool:
             if rule.complaint and any(re.search(rule.complaint, c.reason) for c in complaints):
                 return True
-            return _first_match(rule, self.current, named) is not None
+            return not rule.needs_complaint and bool(_first_match(rule, self.current, named))
 
-        return sorted(self._rules, key=lambda rule: not answers(rule))
+        first = [rule for rule in self._rules if answers(rule)]
+        return first + [r for r in self._rules if r not in first and not r.needs_complaint]
 
     def _take(self, rule: Rule) -> bool:
         self._declined.pop(rule, None)

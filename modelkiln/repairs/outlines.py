@@ -5,21 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
+from modelkiln.graphs import subgraphs
 from modelkiln.repairs import inference
 from modelkiln.repairs.inference import SMALL, Array
+from modelkiln.repairs.nesting import owner_of
 
 _NO_LONGER_THAN_THE_INPUT = ("Slice", "TopK", "Compress", "Split")
 
 
 @dataclass(frozen=True)
 class Outline:
+    """Of a sequence, it is that of the items."""
+
     dtype: ir.DataType | None = None
     shape: tuple[int | None, ...] | None = None
     content: Array | None = None
@@ -53,7 +57,6 @@ class Point:
     ) -> None:
         self.inputs, self._aliases = inputs, aliases
         self._known: dict[ir.Value, Outline] = {}
-        self._owners: dict[ir.Graph, ir.Node] = {}
 
     def outline(self, value: ir.Value) -> Outline:
         waiting = [value]
@@ -73,19 +76,16 @@ class Point:
     def _needs(self, value: ir.Value) -> list[ir.Value]:
         if (node := value.producer()) is None:
             return [first] if (first := self._first_value(value)) else []
-        inner = [output for graph in _subgraphs(node) for output in graph.outputs]
-        owner = self._owner(node.graph)
+        inner = [output for graph in subgraphs(node) for output in graph.outputs]
+        owner = owner_of(node.graph)
         conditions = owner.inputs if owner and owner.op_type == "If" else ()
         return [v for v in (*node.inputs, *inner, *conditions) if v is not None]
-
-    def _owner(self, graph: ir.Graph | ir.Function | None) -> ir.Node | None:
-        return graph.meta.get(OWNER) if isinstance(graph, ir.Graph) else None
 
     def _first_value(self, value: ir.Value) -> ir.Value | None:
         """What a loop's body is given in its first turn."""
         if value in self._aliases:
             return self._aliases[value]
-        owner = self._owner(value.graph)
+        owner = owner_of(value.graph)
         if owner and owner.op_type == "Loop" and value.graph and value.is_graph_input():
             index = value.graph.inputs.index(value)
             return owner.inputs[index] if index >= 2 else None
@@ -97,12 +97,12 @@ class Point:
             return Outline(tensor.dtype, shape, inference.small_constant(value))
         if first := self._first_value(value):
             return replace(self._known[first], content=None)
-        if value.name in self.inputs and self._owner(value.graph) is None:
+        if value.name in self.inputs and owner_of(value.graph) is None:
             return Outline(value.dtype, tuple(self.inputs[value.name]))
         return _completed(Outline(), value)
 
     def _is_reached(self, node: ir.Node) -> bool:
-        owner = self._owner(node.graph)
+        owner = owner_of(node.graph)
         if owner and owner.op_type == "If" and owner.inputs[0] is not None:
             condition = self._known[owner.inputs[0]]
             if not condition.reached:
@@ -115,7 +115,7 @@ class Point:
 
     def _run(self, node: ir.Node) -> list[Outline]:
         given = [value and self._known[value] for value in node.inputs]
-        inner = [[self._known[value] for value in graph.outputs] for graph in _subgraphs(node)]
+        inner = [[self._known[value] for value in graph.outputs] for graph in subgraphs(node)]
         if node.op_type == "If":
             return [_either(*sides) for sides in zip(*inner, strict=True)] or [Outline()]
         if node.op_type == "Loop":
@@ -126,24 +126,10 @@ class Point:
             return [Outline()]
 
 
-OWNER = "modelkiln.owner"
-
-
-def link(model: ir.Model) -> None:
-    """Notes on each subgraph the node that holds it, which onnx-ir does not keep."""
-    for node in model.graph.all_nodes():
-        for graph in _subgraphs(node):
-            graph.meta[OWNER] = node
-
-
-def _subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-
-
 def _completed(outline: Outline, value: ir.Value) -> Outline:
     """With what the graph declares, where the run could not tell."""
     if not isinstance(value.type, ir.TensorType | None):
-        return Outline(reached=outline.reached)
+        return outline
     shape = outline.shape
     if value.shape is not None and (shape is None or len(shape) == len(value.shape)):
         declared = [size if isinstance(size, int) else None for size in value.shape]
@@ -189,6 +175,8 @@ def _step(node: ir.Node, given: Sequence[Outline | None]) -> list[Outline]:
             total = None if content is None else np.array(content.prod())
             return [Outline(ir.DataType.INT64, (), total, is_certain)]
         return [Outline(ir.DataType.INT64, (len(sizes),), content, is_certain)]
+    if "Sequence" in op and op != "ReverseSequence":
+        return [_of_a_sequence(node, given)]
     if kept := _with_everything_kept(node, given):
         return kept
     found = _inferred(node, given)
@@ -213,6 +201,30 @@ def _step(node: ir.Node, given: Sequence[Outline | None]) -> list[Outline]:
     return found
 
 
+def _of_a_sequence(node: ir.Node, given: Sequence[Outline | None]) -> Outline:
+    op, items = node.op_type, [replace(o, content=None) for o in given if o and o.shape is not None]
+    if op == "SequenceLength":
+        return Outline(ir.DataType.INT64, ())
+    if op in ("SequenceAt", "SequenceErase", "ConcatFromSequence", "SplitToSequence"):
+        items = items[:1] if given[0] and given[0].shape is not None else []
+    elif op == "SequenceInsert" and len(given) > 2:
+        items = []
+    if not items:
+        return Outline()
+    item, axis = reduce(_either, items), node.attributes.get_int("axis", 0)
+    shape = list(item.shape or ())
+    if op == "ConcatFromSequence" and node.attributes.get_int("new_axis"):
+        shape.insert(axis % (len(shape) + 1), None)
+    elif op == "ConcatFromSequence" or (op == "SplitToSequence" and any(given[1:])):
+        shape[axis] = None
+    elif op == "SplitToSequence":
+        axis %= len(shape)
+        shape[axis : axis + 1] = [1] * node.attributes.get_int("keepdims", 1)
+    else:
+        return item
+    return Outline(item.dtype, tuple(shape))
+
+
 @lru_cache(maxsize=1024)
 def _evaluator(node: bytes, opset: int) -> ReferenceEvaluator:
     proto = onnx.NodeProto.FromString(node)
@@ -225,7 +237,7 @@ def _evaluator(node: bytes, opset: int) -> ReferenceEvaluator:
 
 def _opset(node: ir.Node) -> int:
     graph = node.graph
-    while isinstance(graph, ir.Graph) and (owner := graph.meta.get(OWNER)):
+    while owner := owner_of(graph):
         graph = owner.graph
     return node.version or (graph.opset_imports.get("") if graph is not None else None) or 18
 

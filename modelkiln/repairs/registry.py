@@ -7,7 +7,12 @@ from modelkiln.repairs import operators, padding, structure
 from modelkiln.repairs.rule import Rule
 
 # Padding passes more easily through one operator than through what that is rewritten into.
-RULES: tuple[Rule, ...] = (*structure.RULES, *padding.RULES, *operators.RULES)
+RULES: tuple[Rule, ...] = (
+    *structure.RULES,
+    *padding.RULES,
+    *operators.RULES,
+    *structure.LAST_RESORTS,
+)
 
 
 def allowed(level: RepairLevel) -> list[Rule]:

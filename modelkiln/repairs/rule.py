@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
+from modelkiln.repairs import nesting
 from modelkiln.repairs.context import Change, Context, Decline
 from modelkiln.repairs.emitter import Emitter
 
@@ -26,8 +27,10 @@ class Rule(ABC):
     """If so, it needs `repairs: all`."""
     complaint: ClassVar[str | None] = None
     """A pattern for the target's words, for a refusal that does not name a node that matches."""
+    needs_complaint: ClassVar[bool] = False
+    """Whether most of what it matches is fine, so that only its `complaint` calls for it."""
     preempts: ClassVar[bool] = False
-    """Whether what it matches crashes or stalls the builder, which therefore cannot be asked."""
+    """Whether it is applied unasked, as the builder would crash, stall, or miss the fault."""
 
     @abstractmethod
     def matches(self, node: ir.Node, context: Context) -> bool:
@@ -51,6 +54,8 @@ class NodeRule(Rule):
 
     def apply(self, nodes: Sequence[ir.Node], context: Context) -> None:
         for node in nodes:
+            if not nesting.is_within(node, context.model):  # its If or Loop has been replaced
+                continue
             g = Emitter(context, node)
             try:
                 g.replace(self.rewrite(node, g))

@@ -1,6 +1,32 @@
-"""Rules about control flow, ranks and types."""
+"""Rules about control flow, sequences, ranks and types."""
 
 from modelkiln.repairs.rule import Rule
-from modelkiln.repairs.structure.wide_transpose import WideTranspose
+from modelkiln.repairs.structure.branch_guard import BranchGuard
+from modelkiln.repairs.structure.branch_ranks import BranchRanks
+from modelkiln.repairs.structure.branch_shapes import BranchShapes, UnrolledBranch
+from modelkiln.repairs.structure.empty_gather import EmptyGather
+from modelkiln.repairs.structure.even_sequence import EvenSequence
+from modelkiln.repairs.structure.free_squeeze import FreeSqueeze
+from modelkiln.repairs.structure.high_rank import HighRank
+from modelkiln.repairs.structure.narrow_integers import NarrowIntegers
+from modelkiln.repairs.structure.ragged_sequence import RaggedSequence
+from modelkiln.repairs.structure.size_select import SizeSelect
+from modelkiln.repairs.structure.unrolled_loop import UnrolledLoop, UnrolledSequenceLoop
+from modelkiln.repairs.structure.wider_interface import WiderInterface
 
-RULES: tuple[Rule, ...] = (WideTranspose(),)
+RULES: tuple[Rule, ...] = (
+    SizeSelect(),
+    EvenSequence(),
+    UnrolledSequenceLoop(),
+    RaggedSequence(),
+    UnrolledBranch(),
+    FreeSqueeze(),
+    BranchRanks(),
+    BranchGuard(),
+    EmptyGather(),
+    HighRank(),
+    NarrowIntegers(),
+    WiderInterface(),
+)
+LAST_RESORTS: tuple[Rule, ...] = (UnrolledLoop(), BranchShapes())
+"""These make a graph that does more work, so any other rule that fits is better."""

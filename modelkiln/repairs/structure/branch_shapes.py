@@ -1,0 +1,50 @@
+"""An If that the inputs' sizes decide, and whose sides give different shapes.
+
+Both sides are computed, the one that is not taken on small stand-ins. Each result is then the
+elements of both in a row, with none from that side, in the shape of the other.
+
+It declines a side with a loop that has no bound, which might not end on stand-ins.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from modelkiln.repairs import nesting
+from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.repairs.structure import choosing
+from modelkiln.repairs.structure.copying import Copier, condition_of, sides
+
+
+class BranchShapes(NodeRule):
+    code = "branch-shapes"
+    summary = "Both sides of a branch on sizes are computed, and the result of one is kept."
+    complaint = "Conditional|If_OutputLayer"
+    needs_complaint = True
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        return choosing.follows_sizes(node, context.sizes) and all(
+            isinstance(value.type, ir.TensorType | None) and context.sizes.rank(value) is not None
+            for value in node.outputs
+        )
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> list[ir.Value]:
+        if any(n.op_type == "Loop" and n.inputs[0] is None for n in nesting.inside(node)):
+            raise Decline("One side has a loop with no bound on its turns.")
+        weights, results = choosing.flags(g, condition_of(node)), []
+        for index, side in enumerate(sides(node)):
+            known = choosing.guarded(g, node, index, weights[index])
+            results.append(Copier(g, {**known}).graph(side))
+        return [choosing.chosen(g, weights, pair) for pair in zip(*results, strict=True)]
+
+
+class UnrolledBranch(BranchShapes):
+    """The same for the branches that other rules leave: TensorRT takes no size from an If."""
+
+    code = "optional-turn"
+    summary = "A turn of a loop that only some sizes reach is always computed, and kept for those."
+    complaint = None
+    preempts = True
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        return choosing.WITHOUT_BRANCH in node.metadata_props and super().matches(node, context)

@@ -1,0 +1,46 @@
+"""A Squeeze that names no axes drops those of size 1: always, or by a branch on a free size.
+
+It declines if more than three free axes can be 1, since each doubles the cases.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+
+_MOST_FREE_AXES = 3
+
+
+class FreeSqueeze(NodeRule):
+    code = "free-squeeze"
+    summary = "A squeeze of every axis of size 1 names its axes."
+    complaint = "ISqueezeLayer|Cannot infer squeeze"
+    needs_complaint = True
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        if node.op_type != "Squeeze" or any(node.inputs[1:]) or (x := node.inputs[0]) is None:
+            return False
+        return any(context.sizes.fixed(x, a) is None for a in range(context.sizes.rank(x) or 0))
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        [x] = filter(None, node.inputs)
+        axes = range(g.rank(x))
+        always = [axis for axis in axes if g.sizes.fixed(x, axis) == 1]
+        free = [a for a in axes if g.sizes.fixed(x, a) is None and (g.sizes.least(x, a) or 0) <= 1]
+        if len(free) > _MOST_FREE_AXES or g.sizes.follows_data(x):
+            raise Decline(
+                "Which of its axes have size 1 depends on the data, or on too many sizes."
+            )
+
+        def without(dropped: list[int], undecided: list[int]) -> list[ir.Value]:
+            if not undecided:
+                return [g.Squeeze(x, sorted(dropped)) if dropped else g.Identity(x)]
+            axis, *rest = undecided
+            return g.branch(
+                g.scalar(g.Equal(g.dim(x, axis), 1)),
+                lambda: without([*dropped, axis], rest),
+                lambda: without(dropped, rest),
+            )
+
+        return without(always, free)[0]

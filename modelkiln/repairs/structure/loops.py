@@ -1,0 +1,47 @@
+"""What can be told of a Loop without running it."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from modelkiln.graphs import subgraphs
+from modelkiln.repairs.inference import constant
+from modelkiln.repairs.sizes import Sizes
+
+
+def body_of(loop: ir.Node) -> ir.Graph:
+    return subgraphs(loop)[0]
+
+
+def takes_every_turn(loop: ir.Node) -> bool:
+    """Whether it has a number of turns, and nothing ends it sooner."""
+    body = body_of(loop)
+
+    def holds(value: ir.Value | None) -> bool:
+        while value and (maker := value.producer()) and maker.op_type == "Identity":
+            value = maker.inputs[0]
+        content = constant(value)
+        return value is None or value is body.inputs[1] or (content is not None and content.all())
+
+    return loop.inputs[0] is not None and holds(loop.inputs[1]) and holds(body.outputs[0])
+
+
+def most_turns(loop: ir.Node, sizes: Sizes) -> int | None:
+    counts = loop.inputs[0] and sizes.contents(loop.inputs[0])
+    most = max(int(count.item()) for count in counts) if counts else None
+    return None if most is None or most >= _ENDLESS else max(most, 0)
+
+
+def changes_shape(loop: ir.Node, sizes: Sizes) -> bool:
+    """Whether a carried tensor leaves the first turn in another shape, or in one not known."""
+    body = body_of(loop)
+    return any(
+        isinstance(first.type, ir.TensorType | None)
+        and (after := point.outline(last)).reached
+        and point.outline(first).shape != after.shape
+        for first, last in zip(body.inputs[2:], body.outputs[1:], strict=False)
+        for point in sizes.points
+    )
+
+
+_ENDLESS = 2**31 - 1

@@ -1,0 +1,100 @@
+"""A loop is its body, once for each turn, each under the condition that the turn is reached.
+
+That serves a loop whose tensors change shape. It declines if the range of the inputs' shapes puts
+no bound on the turns, and if the copies would be more than `max_repair_nodes`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+import onnx_ir as ir
+
+from modelkiln.repairs import nesting
+from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.repairs.structure import loops
+from modelkiln.repairs.structure.choosing import WITHOUT_BRANCH
+from modelkiln.repairs.structure.copying import Copier
+from modelkiln.repairs.structure.sequences import is_sequence
+
+_NODES_AROUND_A_TURN = 30
+
+
+class UnrolledLoop(NodeRule):
+    code = "unrolled-loop"
+    summary = "A loop whose tensors change shape is unrolled, for the most turns in the range."
+    complaint = "IRecurrenceLayer|shape tensor|isInFlight|[Ll]oop"
+    needs_complaint = True
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        return node.op_type == "Loop" and (
+            loops.changes_shape(node, context.sizes)
+            or any(
+                context.sizes.follows_data(inner.outputs[0])
+                for inner in loops.body_of(node)
+                if inner.op_type in ("Slice", "Range", "Expand", "ConstantOfShape")
+            )
+        )
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> Sequence[ir.Value]:
+        turns, going, *given = node.inputs
+        body, carried = loops.body_of(node), list(filter(None, given))
+        most, is_plain = loops.most_turns(node, g.sizes), loops.takes_every_turn(node)
+        if most is None and (is_plain or not _is_monotone(body.outputs[0])):
+            raise _unbounded()
+        g.context.afford(nodes=(most or 0) * (len(nesting.inside(node)) + _NODES_AROUND_A_TURN))
+        count = len(carried)
+        carried += (g.SequenceEmpty(dtype=int(g.dtype(v))) for v in body.outputs[1 + count :])
+
+        def turn(number: int, values: list[ir.Value]) -> list[ir.Value]:
+            results = Copier(g).graph(body, [g.const(number), g.const(True), *values[:count]])
+            pairs = zip(values[count:], results[1 + count :], strict=True)
+            stacks = [g.SequenceInsert(*pair) for pair in pairs]
+            return [g.scalar(results[0]), *results[1 : 1 + count], *stacks]
+
+        going = g.const(True) if going is None else g.scalar(going)
+        for number in itertools.count() if most is None else range(most):
+            reached = going
+            if turns is not None:
+                reached = g.Less(number, g.scalar(turns))
+                reached = reached if is_plain else g.And(going, reached)
+            outcomes = g.sizes.contents(reached)
+            if most is None and outcomes is None:
+                raise _unbounded()
+            if outcomes and (is_plain or most is None) and len({*map(bool, outcomes)}) == 1:
+                if not outcomes[0]:
+                    break
+                going, *carried = turn(number, carried)
+            else:
+                skipped = partial(list, [g.const(False), *carried])
+                going, *carried = g.branch(reached, partial(turn, number, carried), skipped)
+                g.mark(going, WITHOUT_BRANCH)
+        stacked = (g.ConcatFromSequence(items, axis=0, new_axis=1) for items in carried[count:])
+        return [*carried[:count], *stacked]
+
+
+class UnrolledSequenceLoop(UnrolledLoop):
+    code = "unrolled-list"
+    summary = "A loop over a list of tensors of different shapes is unrolled."
+    complaint = None
+    needs_complaint = False
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        return node.op_type == "Loop" and any(map(is_sequence, nesting.reads(node)))
+
+
+def _unbounded() -> Decline:
+    return Decline("The shapes in the spec put no bound on the turns of this loop.")
+
+
+def _is_monotone(condition: ir.Value) -> bool:
+    """A loop that goes on while a size is even, say, has its most turns inside the range."""
+    waiting, seen = [condition], set()
+    while waiting:
+        node = waiting.pop().producer()
+        if node and node not in seen and node.op_type not in ("Shape", "Size"):
+            seen.add(node)
+            waiting += filter(None, node.inputs)
+    return not any(node.op_type in ("Equal", "Mod") for node in seen)

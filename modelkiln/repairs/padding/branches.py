@@ -1,4 +1,8 @@
-"""If. Both sides pad a result to the same room, and return its count beside it."""
+"""If. Both sides pad a result to the same room, and return its count beside it.
+
+TensorRT cannot build an If that holds a loop with a condition. Both sides of such an If are run,
+with their indices kept in range and the unwanted side's loops stopped, and a select chooses.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,11 @@ import onnx_ir as ir
 from modelkiln.export.lifter import symbols
 from modelkiln.export.lifter.builder import Node, Scope, Value, builder
 from modelkiln.export.lifter.symbols import Number, Sym
-from modelkiln.export.lifter.tensor import Size, scalar, wrap
+from modelkiln.export.lifter.tensor import Size, Tensor, scalar, where, wrap
 from modelkiln.repairs.padding import counts, numbers
 from modelkiln.repairs.padding.call import Call
 from modelkiln.repairs.padding.counts import is_count, ledger, room
+from modelkiln.repairs.padding.finding import holds_a_while
 from modelkiln.repairs.padding.spans import hull
 from modelkiln.repairs.padding.values import Padded, fitted
 
@@ -32,6 +37,8 @@ def branch(walker: Walker, node: ir.Node, operands: Sequence[Found | None]) -> S
     condition = test.numbers.flat[0]
     if (outcome := symbols.decide(condition)) is not None:
         return walker.walk(bodies[not outcome])
+    if holds_a_while(node):
+        return _both_sides(walker, node, condition, bodies)
     scopes, sides, past = [builder().new_scope() for _ in bodies], [], []
     for scope, body, holds in zip(scopes, bodies, (True, False), strict=True):
         with builder().inside(scope):
@@ -46,6 +53,31 @@ def branch(walker: Walker, node: ir.Node, operands: Sequence[Found | None]) -> S
     builder().scope.nodes.append(Node("If", inputs, join.outputs, graphs, builder().site))
     counts.note_past_bound(was_cut)
     return [with_numbers(x) if isinstance(x, Padded) else x for x in results]
+
+
+def _both_sides(
+    walker: Walker, node: ir.Node, condition: Sym, bodies: Sequence[ir.Graph]
+) -> list[Padded]:
+    sides, results = [], []
+    for body, wanted in zip(bodies, (condition, symbols.negation(condition)), strict=True):
+        with counts.wanted_only_if(wanted):
+            sides.append(walker.walk(body))
+    walker.note_rewritten(node, is_source=False)
+    for a, b in zip(*sides, strict=True):
+        if not (isinstance(a, Padded) and isinstance(b, Padded)) or a.rank != b.rank:
+            raise Call(node, []).decline("its sides differ in their number of axes")
+        pairs = zip(a.sizes, b.sizes, strict=True)
+        sizes = [counts.bounded(symbols.select(condition, *pair)) for pair in pairs]
+        first, second = (fitted(x.tensor, [*map(room, sizes)]) for x in (a, b))
+        chosen = where(scalar(condition), first, second)
+        results.append(with_numbers(_either(chosen, sizes, condition, a, b)))
+    return results
+
+
+def _either(tensor: Tensor, sizes: Sequence[Size], condition: Sym, a: Padded, b: Padded) -> Padded:
+    from_data = is_count(condition) or a.from_data or b.from_data
+    always, assumed = (hull(pair) for pair in zip(a.spans, b.spans, strict=True))
+    return Padded(tensor, tuple(sizes), from_data, (always, assumed))
 
 
 def with_numbers(x: Padded) -> Padded:
@@ -85,9 +117,7 @@ class _Join:
             if size is None:
                 bounds = hull([symbols.extremes(x.sizes[axis]) for x in (a, b)])
                 sizes[axis] = symbols.make("size", int, value, axis, bounds=bounds)
-        from_data = is_count(self._condition) or a.from_data or b.from_data
-        always, assumed = (hull(pair) for pair in zip(a.spans, b.spans, strict=True))
-        return Padded(wrap(value, [*map(room, sizes)]), tuple(sizes), from_data, (always, assumed))
+        return _either(wrap(value, [*map(room, sizes)]), sizes, self._condition, a, b)
 
     def _size(self, a: Size, b: Size) -> Size | None:
         """None is a size that follows from the inputs' shapes, to be read from the result."""

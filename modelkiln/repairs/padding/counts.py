@@ -32,6 +32,8 @@ class Ledger:
     sides: dict[Sym, tuple[Number, Number]] = field(default_factory=dict)
     """For a count that an If returns, what it is on each side."""
     past_bound: dict[Scope, Number] = field(default_factory=dict)
+    is_wanted: Number = True
+    """A symbol on a side of an If that runs either way. Where it is false, nothing may fail."""
 
 
 _current: ContextVar[Ledger] = ContextVar("ledger")
@@ -130,6 +132,16 @@ def note_past_bound(condition: Number) -> None:
 def past_bound() -> Number:
     """Whether a size was cut so far in the scope that is being made."""
     return ledger().past_bound.get(builder().scope, False)
+
+
+@contextmanager
+def wanted_only_if(condition: Number) -> Iterator[None]:
+    book, scope = ledger(), builder().scope
+    outer, cut_before = book.is_wanted, book.past_bound.pop(scope, False)
+    book.is_wanted = symbols.both(outer, condition)
+    yield
+    book.is_wanted = outer
+    book.past_bound[scope] = symbols.either(cut_before, symbols.both(condition, past_bound()))
 
 
 def most(size: Size) -> int:

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from modelkiln import graphs
 from modelkiln.repairs.context import Context
+from modelkiln.repairs.inference import constant
 
 SELECTIONS = {"NonZero", "Compress", "Unique", "NonMaxSuppression"}
 SIZE_OPERANDS = {
@@ -31,6 +32,23 @@ def makes_a_count(node: ir.Node, context: Context) -> bool:
         tensors = [value for value in node.outputs if isinstance(value.type, ir.TensorType)]
         return any(map(context.sizes.follows_data, tensors))
     return False
+
+
+def holds_a_while(node: ir.Node) -> bool:
+    """Whether it is an If with a loop that the data can end, on which TensorRT's builder fails."""
+    sides = graphs.subgraphs(node) if node.op_type == "If" else []
+    return any(_ends_by_data(inner) for side in sides for inner in side.all_nodes())
+
+
+def _ends_by_data(node: ir.Node) -> bool:
+    if node.op_type != "Loop":
+        return node.op_type == "NonMaxSuppression"  # which becomes one
+    [body] = graphs.subgraphs(node)
+    going = body.outputs[0]
+    while (maker := going.producer()) and maker.op_type == "Identity" and maker.inputs[0]:
+        going = maker.inputs[0]
+    is_fixed = going is body.inputs[1] or constant(going) is not None
+    return not is_fixed or _follows_data(node.inputs[0])
 
 
 def _follows_data(start: ir.Value | None) -> bool:

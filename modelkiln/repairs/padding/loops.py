@@ -186,7 +186,7 @@ class _Loop:
                 symbols.both(go_on, walk.turn + 1 < limit),
             )
             limit = None if math.isinf(self.most_turns) else int(self.most_turns)
-        state.emit(limit, going, go_on)
+        state.emit(limit, going if go_on is True else symbols.both(going, ledger().is_wanted), go_on)
         counts.note_past_bound(was_cut)
         found = [result() for result in results]
         return [with_numbers(x) if isinstance(x, Padded) else x for x in found]

@@ -50,6 +50,8 @@ def pad(context: Context, *, may_change_outputs: bool) -> None:
         emitted.site = Site(last, last)
         outputs, notes = _outputs(context, results)
         if notes and not may_change_outputs:
+            if context.spec.repairs == "all":
+                return  # the next rule may
             raise Decline(f"It would change the outputs. {' '.join(notes)}", setting="repairs")
         emitted.root.outputs = [output.value for output in outputs]
         rebuilder = Rebuilder(walker.originals, context.opset)

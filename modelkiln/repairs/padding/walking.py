@@ -28,6 +28,7 @@ from modelkiln.repairs.padding.finding import SELECTIONS, SIZE_OPERANDS
 from modelkiln.repairs.padding.spans import hull, of_type, spans_of
 from modelkiln.repairs.padding.values import Padded
 
+_CAN_FAIL = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Div", "Mod"}
 Found = Padded | Value
 """A bare Value is a list, or a tensor of unknown rank: only copied nodes can read it."""
 
@@ -85,12 +86,14 @@ class Walker:
         handler = HANDLERS.get(node.op_type) if is_whole else None
         sizing = [call.get(index) for index in SIZE_OPERANDS.get(node.op_type, ())]
         is_padded = any(x.padded_axes for x in call.given)
-        if is_padded or node.op_type in SELECTIONS or any(x and x.from_data for x in sizing):
+        may_fail = node.op_type in _CAN_FAIL and ledger().is_wanted is not True
+        is_source = node.op_type in SELECTIONS or any(x and x.from_data for x in sizing)
+        if is_padded or is_source or may_fail:
             if handler is None:
                 raise call.decline(
                     "no rule is known for it" if is_whole else "an operand is unknown"
                 )
-            self.note_rewritten(node, is_source=node.op_type in SELECTIONS or not is_padded)
+            self.note_rewritten(node, is_source=node.op_type in SELECTIONS or (is_source and not is_padded))
             results: Sequence[Found] = _listed(handler(call))
         else:
             shapes: list[Sequence[Size] | None] = [None] * len(node.outputs)

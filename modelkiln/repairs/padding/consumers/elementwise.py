@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from modelkiln.export.lifter import arrays
+from modelkiln.export.lifter.tensor import scalar, where
 from modelkiln.repairs.padding.broadcasting import broadcast
 from modelkiln.repairs.padding.call import Call, handles
-from modelkiln.repairs.padding.counts import room
+from modelkiln.repairs.padding.counts import ledger, room
 from modelkiln.repairs.padding.values import Padded, filled
 
 
@@ -40,5 +41,7 @@ def several_operands(call: Call) -> Sequence[Padded]:
     if call.op in ("Div", "Mod") and not divisor.is_float and divisor.constant is None:
         # Dividing integers by the 0 in a padded row would stop ONNX Runtime.
         whole = arrays.expand(divisor, [*map(room, sizes)])
-        tensors[1] = filled(Padded(whole, tuple(sizes)), 1)
+        whole = filled(Padded(whole, tuple(sizes)), 1)
+        is_wanted = ledger().is_wanted
+        tensors[1] = whole if is_wanted is True else where(scalar(is_wanted), whole, 1, whole.dtype)
     return call.again(tensors, sizes)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
-from modelkiln.export.lifter import arrays
+from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.tensor import Size, Tensor, where
 from modelkiln.repairs.padding.call import Call, handles
-from modelkiln.repairs.padding.counts import is_count
+from modelkiln.repairs.padding.counts import is_count, ledger
 from modelkiln.repairs.padding.values import (
     Padded,
     common,
@@ -27,9 +27,14 @@ from modelkiln.repairs.padding.values import (
 def gather(call: Call) -> Padded | Sequence[Padded]:
     x, index, axis = call[0], call[1], call.axis(0)
     sizes = [*x.sizes[:axis], *index.sizes, *x.sizes[axis + 1 :]]
-    if axis not in x.padded_axes and not index.padded_axes:
+    if axis not in x.padded_axes and not index.padded_axes and _is_in_range(index, x.sizes[axis]):
         return call.again(call.tensors, sizes)
     return padded(rows(x.tensor, axis, positive(index, x.sizes[axis])), sizes)
+
+
+def _is_in_range(index: Padded, size: Size) -> bool:
+    low, high = index.spans[0]
+    return ledger().is_wanted is True or max(-low, high + 1) <= symbols.extremes(size)[0]
 
 
 @handles("GatherElements")

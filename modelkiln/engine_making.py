@@ -11,19 +11,17 @@ import onnx_ir as ir
 
 from modelkiln.contracts.report import Attempt, Failure
 from modelkiln.contracts.requests import Request
-from modelkiln.diagnose.codes import Caution
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.journal import Journal, StageFailed
 from modelkiln.repairs import registry, trying
 from modelkiln.repairs.context import Context
 from modelkiln.repairs.loop import Repairer, is_dangerous
 from modelkiln.repairs.proving import Proof, Prover
+from modelkiln.repairs.reporting import UNVERIFIABLE
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Built, Refused, Target
 from modelkiln.targets.tensorrt.gpu import gpu_turn
 from modelkiln.verify.checking import Checker, tie_warnings
-
-_UNVERIFIABLE = "No repair was tried, since this graph cannot be run here to verify one."
 
 
 @dataclass
@@ -89,6 +87,8 @@ class EngineMaker:
             gpu.enter_context(gpu_turn(self.request.gpu_lock))
         built = self._target.build(self.order)
         self.journal.warn(built.findings)
+        dropped = [entry for entry in self.journal.report.declined_repairs if entry.dropped]
+        self.journal.record(declined_repairs=dropped)  # the others made no difference
         return built
 
     def _repair(self, complaints: Sequence[Complaint], lost: Failure | None = None) -> bool:
@@ -121,6 +121,7 @@ class EngineMaker:
         last = journal.report.attempts[-1]
         why = f"{lost.code}: {lost.cause}" if lost else "The builder cannot be trusted with it."
         report = journal.report.with_last_attempt(lost=why)
+        outdated = [found for check in report.checks for found in tie_warnings(check)]
         attempt = Attempt(
             round=journal.round, route=last.route, optimized=last.optimized, repaired=True
         )
@@ -131,7 +132,7 @@ class EngineMaker:
             overflow=context.overflow,
             repairs=[repair for step in self._repairer.steps for repair in step.repairs],
             checks=[proof.check],
-            warnings=[found for found in report.warnings if found.code not in _OF_A_CHECK],
+            warnings=[found for found in report.warnings if found not in outdated],
             artifacts=[a for a in report.artifacts if not a.name.startswith(self.order.onnx.name)],
         )
         journal.warn(tie_warnings(proof.check))
@@ -141,8 +142,5 @@ class EngineMaker:
     def _with_declined(self, failure: Failure, complaints: Sequence[Complaint]) -> Failure:
         hints = [entry.as_hint() for entry in self.journal.report.declined_repairs]
         if complaints and self._rules and not self._prover:
-            hints = [_UNVERIFIABLE]
+            hints = [UNVERIFIABLE]
         return failure.model_copy(update={"hints": [*dict.fromkeys(hints), *failure.hints]})
-
-
-_OF_A_CHECK = (Caution.NEAR_TIES, "past-bound")

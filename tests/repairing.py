@@ -12,10 +12,13 @@ from onnx_ir.passes import common as passes
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Output
 from modelkiln.contracts.spec import Input, Spec
+from modelkiln.repairs import registry, trying
 from modelkiln.repairs.applying import applied
 from modelkiln.repairs.context import Context
+from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.tensorrt import flavour
 from modelkiln.targets.tensorrt.building import Network, Objection, ranges_of
+from modelkiln.targets.tensorrt.target import TensorRtTarget
 
 
 def parse(text, opset=18, **weights):
@@ -28,7 +31,7 @@ def parse(text, opset=18, **weights):
 
 
 def context_of(model, ranges=None, **spec):
-    """`ranges` gives each named dimension's least, usual and greatest size; the default is 1, 4, 9."""
+    """`ranges` has each named dimension's least, usual and greatest size: by default 1, 4, 9."""
     passes.NameFixPass()(model)
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     inputs = []
@@ -68,13 +71,17 @@ def assert_same(rules, model, *feeds, ranges=None, rtol=0, atol=0, **spec):
     """Asserts that the rules change the graph and not its results. Returns the context."""
     context = repaired(rules, model, ranges, **spec)
     assert context.changes, [decline.reason for decline in context.declined]
+    assert_agree(context.model, model, feeds, rtol, atol)
+    return context
+
+
+def assert_agree(after, before, feeds, rtol=0, atol=0):
     for feed in feeds:
-        for got, wanted in zip(run(context.model, feed), run(model, feed), strict=True):
+        for got, wanted in zip(run(after, feed), run(before, feed), strict=True):
             if wanted.dtype.kind == "f":
                 np.testing.assert_allclose(got, wanted, rtol, atol, strict=True)
             else:
                 np.testing.assert_array_equal(got, wanted, strict=True)
-    return context
 
 
 def refusal(context):
@@ -94,3 +101,17 @@ def refusal(context):
 
 def assert_builds(context):
     assert (complaint := refusal(context)) is None, complaint.detail
+
+
+def through_the_loop(model, *feeds, ranges=None, folder, **spec):
+    """Asserts that TensorRT builds the graph after repairs, with the same results.
+
+    Returns the codes of the rules that were needed, and the last context.
+    """
+    start = context_of(model.clone(), ranges, **spec)
+    order = BuildOrder(folder, start.shapes, [], (), True, folder, lambda *_: None)
+    rules = registry.allowed(start.spec.repairs)
+    repairer, built = trying.until_built(start, rules, TensorRtTarget(), order)
+    assert built, (refusal(repairer.current), repairer.declined)
+    assert_agree(repairer.current.model, model, feeds, 1e-5, 1e-6)
+    return [step.rule.code for step in repairer.steps], repairer.current

@@ -13,6 +13,7 @@ from modelkiln.contracts.report import (
     Finding,
     LimitOf,
     Location,
+    Repair,
     Report,
     Reproducer,
 )
@@ -46,8 +47,42 @@ def errors(report: Report) -> list[Diagnostic]:
 
 
 def findings(report: Report) -> list[Diagnostic]:
-    repairs = [of_finding(finding, "repair") for finding in report.repairs]
+    repairs = [
+        replace(of_finding(repair, "repair"), notes=[cost(repair)]) for repair in report.repairs
+    ]
     return [*repairs, *map(of_finding, report.warnings)]
+
+
+def cost(repair: Repair) -> str:
+    sentences = ["It is exact." if repair.exact else "Its floats may be rounded in another way."]
+    if repair.changes_interface:
+        sentences.append("It changes the inputs or the outputs.")
+    places = f" in {repair.count:,} places" if repair.count > 1 else ""
+    nodes = f"It {'adds' if repair.nodes >= 0 else 'saves'} {counted(abs(repair.nodes), 'node')}"
+    memory = f", and its largest tensor is {_size(repair.bytes)}" if repair.bytes else ""
+    return " ".join([*sentences, f"{nodes}{places}{memory}."])
+
+
+def _size(number: int) -> str:
+    for unit, size in (("GB", 1024**3), ("MB", 1024**2), ("KB", 1024)):
+        if number >= size:
+            return f"{number / size:,.1f} {unit}"
+    return counted(number, "byte")
+
+
+def interface(report: Report) -> list[str]:
+    """How to read the outputs that a repair added."""
+    sentences = [
+        f"'{output.name}' is padded along axis {output.count.axis}: '{output.count.output}' says "
+        "how much of it is valid."
+        for output in report.outputs
+        if output.count
+    ]
+    if report.overflow:
+        sentences.append(
+            f"If '{report.overflow}' is true, a bound was passed: discard the results."
+        )
+    return sentences
 
 
 def of_finding(finding: Finding, severity: Severity = "warning") -> Diagnostic:
@@ -58,7 +93,8 @@ def of_failure(
     failure: Failure, blocker: Blocker | None = None, reproducer: Reproducer | None = None
 ) -> Diagnostic:
     """`blocker` is the same cause, with its other places."""
-    plain = _of_blocker(failure.as_blocker(blocker.limit_of if blocker else None))
+    found = blocker.model_dump(include={"limit_of", "wider_repairs"}) if blocker else {}
+    plain = _of_blocker(failure.as_blocker().model_copy(update=found))
     notes = [*(_divergence(failure.divergence) if failure.divergence else ()), *plain.notes]
     if failure.reproducer:
         notes.append(_reproducer(failure.reproducer, reproducer))
@@ -70,6 +106,8 @@ def _of_blocker(blocker: Blocker) -> Diagnostic:
     notes = [_LIMITS[blocker.limit_of]] if blocker.limit_of else []
     if blocker.limit_of == "every-tensorrt" and blocker.stage != "build":
         notes = ["This leaves no ONNX graph, so it stops every TensorRT."]
+    if blocker.wider_repairs == "no":
+        notes.append("No `repairs` setting gets past it.")
     places = _known(blocker.locations)
     return Diagnostic(
         "error", blocker.code, blocker.cause, places, blocker.op, notes, blocker.hints
@@ -133,7 +171,7 @@ def assurances(report: Report) -> list[str]:
     ]
     if engine := report.engine:
         sentences.append(f"The engine loads in {engine.runtime} {engine.version}.")
-    return sentences
+    return [*sentences, *interface(report)]
 
 
 def pointer(diagnostics: Sequence[Diagnostic]) -> str | None:

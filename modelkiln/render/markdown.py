@@ -62,6 +62,7 @@ def _details(report: Report) -> Iterator[str]:
         "Stages": [_stage(stage) for stage in report.stages],
         "Routes": [
             f"{code(attempt.route)}, {'optimized' if attempt.optimized else 'as exported'}"
+            + (", repaired" if attempt.repaired else "")
             + (f": {prose(attempt.lost)}" if attempt.lost else "")
             for attempt in report.attempts
         ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import re
 from dataclasses import replace
@@ -9,6 +10,7 @@ from dataclasses import replace
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from modelkiln.repairs import nesting
 from modelkiln.repairs.emitter import FRESH
 from modelkiln.repairs.rule import Context, Decline, Rule
 
@@ -24,6 +26,9 @@ def applied(rule: Rule, given: Context) -> Context:
     context = replace(
         given, model=given.model.clone(), outputs=list(given.outputs), changes=[], declined=[]
     )
+    for graph in context.model.graphs():  # a clone shares its types, which `dtype = ` changes
+        for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+            value.type = copy.copy(value.type)
     if not (nodes := matching(rule, context)):
         return context
     try:
@@ -36,8 +41,9 @@ def applied(rule: Rule, given: Context) -> Context:
 
 
 def _tidy(model: ir.Model) -> None:
+    passes.TopologicalSortPass()(model)
+    nesting.prune(model.graph)
     ir.passes.Sequential(
-        passes.TopologicalSortPass(),
         passes.RemoveUnusedNodesPass(),
         passes.DeduplicateInitializersPass(),
     )(model)

@@ -71,7 +71,7 @@ class Context:
     @cached_property
     def sizes(self) -> Sizes:
         nesting.link(self.model)
-        return Sizes(self.shapes)
+        return Sizes(self.shapes, self.model)
 
     @property
     def opset(self) -> int:

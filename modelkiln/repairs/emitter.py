@@ -170,16 +170,13 @@ class Emitter:
         self, results: ir.Value | Sequence[ir.Value | None], summary: str | None = None
     ) -> None:
         """Puts what was emitted in the origin's place, and records that for the report."""
-        node, graph = self.origin, self.origin.graph
-        assert graph is not None
+        node = self.origin
         given = [results] if isinstance(results, ir.Value) else results
         self.substitute([pair for pair in zip(node.outputs, given, strict=False) if pair[1]])
         added = self.insert()
         removed = 1 + len(nesting.inside(node))
         if not any(value.uses() for value in node.outputs):
-            for inner in nesting.inside(node):
-                _detach(inner)
-            graph.remove(node, safe=True)
+            nesting.remove(node)
         self.context.changes.append(Change(node, self._before, added, removed, summary))
 
     def substitute(self, pairs: Sequence[tuple[ir.Value, Any]]) -> None:
@@ -215,7 +212,7 @@ class Emitter:
 
     def discard(self) -> None:
         for node in self._added:
-            _detach(node)
+            nesting.detach(node)
         self._scopes, self._added, self._constants = [[]], [], []
 
     def _emit(
@@ -264,8 +261,3 @@ FRESH = "repair/"
 def fresh(stem: str) -> str:
     """A name that no graph has. The loop numbers these anew, so that its result is repeatable."""
     return f"{FRESH}{stem}_{uuid.uuid4().hex[:12]}"
-
-
-def _detach(node: ir.Node) -> None:
-    for index in range(len(node.inputs)):
-        node.replace_input_with(index, None)

@@ -8,21 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
-from onnxscript import version_converter
 
 from modelkiln.contracts.report import DeclinedRepair, Repair
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import gist, lacks_memory
 from modelkiln.repairs import reporting
 from modelkiln.repairs.applying import applied
+from modelkiln.repairs.preparing import OPSET, prepare
 from modelkiln.repairs.rule import Context, Decline, Rule
 
 log = logging.getLogger(__name__)
 
 MAX_STEPS = 64
-OPSET = 18
-"""The oldest that rules write."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,7 @@ class Repairer:
         self._start, self._rules, self._ask = start, list(rules), ask
         self._declined: dict[Rule, list[DeclinedRepair]] = {}
         try:
-            _prepare(start.model)
+            prepare(start.model)
         except Exception as error:
             why = f"Repairs need opset {OPSET}, and the graph cannot be raised to it: {gist(error)}"
             for rule in rules:
@@ -135,20 +132,3 @@ def _first_match(
     except Exception:  # an uploaded graph may hold anything
         log.exception("The repair %s cannot read the graph.", rule.code)
         return None
-
-
-def _prepare(model: ir.Model) -> None:
-    passes.InlinePass()(model)
-    if model.opset_imports.setdefault("", OPSET) < OPSET:
-        origins = {node.name: node.metadata_props for node in model.graph.all_nodes()}
-        version_converter.convert_version(model, OPSET, fallback=True)
-        if model.opset_imports[""] != OPSET:
-            raise ValueError("the converter has no rule for an operator.")
-        for node in model.graph.all_nodes():
-            node.metadata_props.update(origins.get(node.name, {}))
-    ir.passes.Sequential(
-        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
-        passes.LiftSubgraphInitializersToMainGraphPass(),
-        passes.NameFixPass(),
-        passes.ShapeInferencePass(check_type=False, strict_mode=False),
-    )(model)

@@ -6,6 +6,8 @@ import onnx_ir as ir
 
 from modelkiln.graphs import subgraphs
 
+WITHOUT_BRANCH = "modelkiln.without_branch"
+"""Marks an If that a repair made, whose results may be needed as sizes."""
 _OWNER = "modelkiln.owner"
 
 
@@ -45,3 +47,25 @@ def captured(graph: ir.Graph) -> list[ir.Value]:
 def reads(node: ir.Node) -> list[ir.Value]:
     inner = (value for graph in subgraphs(node) for value in captured(graph))
     return [value for value in (*node.inputs, *inner) if value is not None]
+
+
+def prune(graph: ir.Graph) -> None:
+    """Removes what no output needs. onnx-ir's pass keeps what a removed subgraph had read."""
+    for node in reversed(graph):
+        if any(value.uses() or value.is_graph_output() for value in node.outputs):
+            for inner in subgraphs(node):
+                prune(inner)
+        else:
+            remove(node)
+
+
+def remove(node: ir.Node) -> None:
+    assert node.graph is not None
+    for each in (node, *inside(node)):
+        detach(each)
+    node.graph.remove(node)
+
+
+def detach(node: ir.Node) -> None:
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)

@@ -53,9 +53,13 @@ class Outline:
 
 class Point:
     def __init__(
-        self, inputs: Mapping[str, Sequence[int]], aliases: Mapping[ir.Value, ir.Value]
+        self,
+        inputs: Mapping[str, Sequence[int]],
+        counts: Mapping[str, Array],
+        aliases: Mapping[ir.Value, ir.Value],
     ) -> None:
-        self.inputs, self._aliases = inputs, aliases
+        """`counts` has the values of the inputs that count as sizes."""
+        self.inputs, self._counts, self._aliases = inputs, counts, aliases
         self._known: dict[ir.Value, Outline] = {}
 
     def outline(self, value: ir.Value) -> Outline:
@@ -68,8 +72,9 @@ class Point:
             elif (node := top.producer()) is None:
                 self._known[top] = self._given(top)
             else:
-                found = self._run(node) if self._is_reached(node) else []
-                found += [Outline(reached=bool(found))] * (len(node.outputs) - len(found))
+                found, reached = self._run(node), self._is_reached(node)
+                found += [Outline()] * (len(node.outputs) - len(found))
+                found = [replace(outline, reached=reached) for outline in found]
                 self._known |= zip(node.outputs, map(_completed, found, node.outputs), strict=True)
         return self._known[value]
 
@@ -98,7 +103,9 @@ class Point:
         if first := self._first_value(value):
             return replace(self._known[first], content=None)
         if value.name in self.inputs and owner_of(value.graph) is None:
-            return Outline(value.dtype, tuple(self.inputs[value.name]))
+            return Outline(
+                value.dtype, tuple(self.inputs[value.name]), self._counts.get(value.name)
+            )
         return _completed(Outline(), value)
 
     def _is_reached(self, node: ir.Node) -> bool:
@@ -107,17 +114,17 @@ class Point:
             condition = self._known[owner.inputs[0]]
             if not condition.reached:
                 return False
-            if condition.content is not None and condition.is_certain:
-                side = "then_branch" if condition.content.item() else "else_branch"
-                if owner.attributes[side].as_graph() is not node.graph:
-                    return False
+            if _taken(owner, condition) not in (None, node.graph):
+                return False
         return all(value is None or self._known[value].reached for value in node.inputs)
 
     def _run(self, node: ir.Node) -> list[Outline]:
         given = [value and self._known[value] for value in node.inputs]
         inner = [[self._known[value] for value in graph.outputs] for graph in subgraphs(node)]
         if node.op_type == "If":
-            return [_either(*sides) for sides in zip(*inner, strict=True)] or [Outline()]
+            if (side := _taken(node, given[0] or Outline())) is not None:
+                return [self._known[value] for value in side.outputs]
+            return [_either(*sides) for sides in zip(*inner, strict=True)]
         if node.op_type == "Loop":
             return _after_loop(given, inner[0])
         try:
@@ -138,9 +145,15 @@ def _completed(outline: Outline, value: ir.Value) -> Outline:
     return replace(outline, dtype=outline.dtype or value.dtype, shape=shape)
 
 
+def _taken(branch: ir.Node, condition: Outline) -> ir.Graph | None:
+    if condition.content is None or not condition.is_certain:
+        return None
+    return branch.attributes[
+        "then_branch" if condition.content.item() else "else_branch"
+    ].as_graph()
+
+
 def _either(one: Outline, other: Outline) -> Outline:
-    if not (one.reached and other.reached):
-        return one if one.reached else other
     if one.shape is None or other.shape is None or len(one.shape) != len(other.shape):
         return Outline(one.dtype or other.dtype)
     pairs = list(zip(one.shape, other.shape, strict=True))

@@ -88,8 +88,6 @@ class Prover:
             )
 
         checker = replace(self.checker, references=[*map(retyped, self.checker.references)])
-        if not hasattr(checker, "expecting"):
-            return checker
         return checker.expecting(context.outputs, context.overflow)
 
 

@@ -6,12 +6,13 @@ from modelkiln.contracts.spec import RepairLevel
 from modelkiln.repairs import operators, padding, structure
 from modelkiln.repairs.rule import Rule
 
-# Padding passes more easily through one operator than through what that is rewritten into.
 RULES: tuple[Rule, ...] = (
-    *structure.RULES,
-    *padding.RULES,
+    *sorted(
+        (*structure.RULES, *padding.RULES, *structure.LAST_RESORTS),
+        key=lambda rule: rule.changes_interface,
+    ),
+    # Last, since padding passes more easily through an operator than through what it becomes.
     *operators.RULES,
-    *structure.LAST_RESORTS,
 )
 
 

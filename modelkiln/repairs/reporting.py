@@ -11,6 +11,7 @@ from modelkiln.contracts.report import DeclinedRepair, Location, Repair
 from modelkiln.diagnose import origins
 from modelkiln.repairs.rule import Change, Context, Decline, Rule
 
+UNVERIFIABLE = "No repair is tried, since this graph cannot be run here to verify one."
 _MOST_CHANGES_SHOWN = 50
 _MOST_NODES_SHOWN = 400
 

@@ -9,14 +9,19 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
-from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.dimensions import Dimension, ShapeRange
+from modelkiln.contracts.spec import Input
 from modelkiln.repairs.inference import Array
+from modelkiln.repairs.nesting import WITHOUT_BRANCH
 from modelkiln.repairs.outlines import Outline, Point
 
+T = TypeVar("T")
 _MOST_CORNERS = 8
 _POINTS_BETWEEN = 3
 
@@ -24,9 +29,17 @@ _POINTS_BETWEEN = 3
 class Sizes:
     """Every answer is None where it is not known. Values in subgraphs and new ones work too."""
 
-    def __init__(self, shapes: ShapeRange) -> None:
+    def __init__(self, shapes: ShapeRange, model: ir.Model) -> None:
         self._aliases: dict[ir.Value, ir.Value] = {}
-        self.points = [Point(at, self._aliases) for at in _spread(shapes)]
+        counts = _counts(shapes, model)
+        self.points = [
+            Point(
+                shapes.shapes_at(at),
+                {d.name: np.full(i.shape, at[d], i.element_type) for d, i in counts.items()},
+                self._aliases,
+            )
+            for at in _spread([*shapes.free, *counts])
+        ]
 
     def alias(self, value: ir.Value, like: ir.Value) -> None:
         """Gives a value that nothing makes yet the sizes of another."""
@@ -35,6 +48,13 @@ class Sizes:
     def outlines(self, value: ir.Value) -> list[Outline]:
         """One for each point at which the value is computed; the usual shapes come first."""
         return [found for point in self.points if (found := point.outline(value)).reached]
+
+    def _anywhere(self, value: ir.Value, read: Callable[[Outline], T | None]) -> list[T] | None:
+        """Also where its branch is not taken: few points may take it, and none at its ends."""
+        found = [(read(o), o.reached) for point in self.points if (o := point.outline(value))]
+        if any(answer is None and reached for answer, reached in found):
+            return None
+        return [answer for answer, _ in found if answer is not None] or None
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         return value.dtype or next((o.dtype for o in self.outlines(value) if o.dtype), None)
@@ -54,7 +74,7 @@ class Sizes:
         sizes = self._sizes(value, axis)
         if not sizes:
             return None
-        return 0 if self.follows_data(value, axis) else min(sizes)
+        return 0 if self.follows_data(value, axis) else max(min(sizes), 0)
 
     def fixed(self, value: ir.Value, axis: int) -> int | None:
         """The size of an axis that has only one."""
@@ -69,9 +89,7 @@ class Sizes:
 
     def contents(self, value: ir.Value) -> list[Array] | None:
         """What a small tensor that is computed from sizes alone holds, at each point."""
-        found = [o.content if o.is_certain else None for o in self.outlines(value)]
-        known = [content for content in found if content is not None]
-        return known if known and len(known) == len(found) else None
+        return self._anywhere(value, lambda o: o.content if o.is_certain else None)
 
     def elements(self, value: ir.Value) -> int | None:
         counts = [o.elements for o in self.outlines(value)]
@@ -94,18 +112,37 @@ class Sizes:
     def _sizes(self, value: ir.Value, axis: int) -> list[int] | None:
         if value.shape is not None and isinstance(size := value.shape[axis], int):
             return [size]
-        sizes = [o.size(axis) for o in self.outlines(value)]
-        return None if None in sizes else [size for size in sizes if size is not None]
+        return self._anywhere(value, lambda outline: outline.size(axis))
 
 
-def _spread(shapes: ShapeRange) -> list[dict[str, list[int]]]:
-    free, draw = shapes.free, random.Random(0)
-    ends = [(d.least, d.most) for d in free]
+def _counts(shapes: ShapeRange, model: ir.Model) -> dict[Dimension, Input]:
+    """The inputs that are one integer with a stated bound, and give a loop its turns."""
+    waiting = [
+        node.inputs[0]
+        for node in model.graph.all_nodes()
+        if node.op_type == "Loop" or (node.op_type == "If" and WITHOUT_BRANCH in node.metadata_props)
+    ]
+    seen = set()
+    while waiting:
+        if (value := waiting.pop()) and value not in seen:
+            seen.add(value)
+            if (maker := value.producer()) and maker.op_type not in ("Shape", "Size"):
+                waiting += filter(None, maker.inputs)
+    names = {value.name for value in seen}
+    return {
+        Dimension(item.name, item.integer_bounds[0], *[item.integer_bounds[1]] * 2): item
+        for item in shapes.inputs
+        if item.name in names and item.high is not None
+        if "int" in item.element_type and math.prod(item.largest) == 1
+    }
+
+
+def _spread(free: Sequence[Dimension]) -> list[dict[Dimension, int]]:
+    draw, ends = random.Random(0), [(d.least, d.most) for d in free]
     points = [[d.usual for d in free], [d.most for d in free], [d.least for d in free]]
     if 2 ** len(free) <= _MOST_CORNERS:
         points += map(list, itertools.product(*ends))
     else:
         points += ([draw.choice(end) for end in ends] for _ in range(_MOST_CORNERS))
     points += ([draw.randint(*end) for end in ends] for _ in range(_POINTS_BETWEEN))
-    distinct = dict.fromkeys(map(tuple, points))
-    return [shapes.shapes_at(dict(zip(free, point, strict=True))) for point in distinct]
+    return [dict(zip(free, point, strict=True)) for point in dict.fromkeys(map(tuple, points))]

@@ -22,6 +22,7 @@ from modelkiln.diagnose.examine.case import Case
 from modelkiln.diagnose.examine.cutting import STAND_IN, Seen
 from modelkiln.diagnose.examine.isolation import Aborted, Failed, Spent
 from modelkiln.diagnose.examine.searching import Bench
+from modelkiln.repairs.reporting import UNVERIFIABLE
 from modelkiln.targets.tensorrt import flavour
 from modelkiln.targets.tensorrt.building import Network, Objection, Range, ranges_of
 from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX, Explainer, at_an_end, limit_for
@@ -91,7 +92,8 @@ def examine(case: Case) -> None:
         if (node := searching.culprit(search.bench, search.keep, complaints[0])) is None:
             return
         failure, limit_of = search.explained(first := _Finding(search.bench, node, complaints[0]))
-        hints, detail = [*failure.hints, KEEPS_ONNX], case.failure.detail
+        unverifiable = [hint for hint in case.failure.hints if hint == UNVERIFIABLE]
+        hints, detail = [*failure.hints, *unverifiable, KEEPS_ONNX], case.failure.detail
         case.restate(failure.model_copy(update={"hints": hints, "detail": detail}), limit_of)
         search.groups[search.group_of(first)] = 0
         with suppress(Spent):

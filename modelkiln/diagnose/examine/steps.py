@@ -15,7 +15,15 @@ from modelkiln.contracts.report import Report
 from modelkiln.contracts.requests import Examination, Request
 from modelkiln.diagnose import evidence
 from modelkiln.diagnose.codes import IN_THE_GRAPH, Code
-from modelkiln.diagnose.examine import aborts, divergence, engine, reproducer, runtime, survey
+from modelkiln.diagnose.examine import (
+    aborts,
+    divergence,
+    engine,
+    reproducer,
+    runtime,
+    survey,
+    wider,
+)
 from modelkiln.diagnose.examine.case import Case
 from modelkiln.diagnose.examine.isolation import Budget, Spent
 
@@ -37,7 +45,9 @@ def examine(request: Request, given: Examination, emit: Callable[[Message], None
 def _look_into(case: Case) -> None:
     code, stage = case.failure.code, case.failure.stage
     if stage == "build":
-        engine.examine(case)
+        with suppress(Spent):
+            engine.examine(case)
+        wider.examine(case)
     elif code in IN_THE_GRAPH:
         survey.examine(case)
     elif stage == "verify":

@@ -29,4 +29,4 @@ RULES: tuple[Rule, ...] = (
     WiderInterface(),
 )
 LAST_RESORTS: tuple[Rule, ...] = (UnrolledLoop(), BranchShapes())
-"""These make a graph that does more work, so any other rule that fits is better."""
+"""These make a graph that does more work, so padding that keeps the outputs is tried first."""

@@ -19,7 +19,7 @@ from modelkiln.repairs.structure.copying import Copier, condition_of, sides
 class BranchShapes(NodeRule):
     code = "branch-shapes"
     summary = "Both sides of a branch on sizes are computed, and the result of one is kept."
-    complaint = "Conditional|If_OutputLayer"
+    complaint = "Conditional|If_OutputLayer|Myelin|violate shape constraints"
     needs_complaint = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:
@@ -47,4 +47,4 @@ class UnrolledBranch(BranchShapes):
     preempts = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:
-        return choosing.WITHOUT_BRANCH in node.metadata_props and super().matches(node, context)
+        return nesting.WITHOUT_BRANCH in node.metadata_props and super().matches(node, context)

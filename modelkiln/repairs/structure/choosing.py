@@ -14,8 +14,6 @@ from modelkiln.repairs.sizes import Sizes
 from modelkiln.repairs.structure.copying import condition_of, sides
 
 INT64, BOOL = ir.DataType.INT64, ir.DataType.BOOL
-WITHOUT_BRANCH = "modelkiln.without_branch"
-"""Marks an If that a repair made, whose results may be needed as sizes."""
 
 
 def follows_sizes(node: ir.Node, sizes: Sizes) -> bool:
@@ -66,7 +64,7 @@ def unsteady(side: ir.Graph, sizes: Sizes) -> list[ir.Value]:
         value
         for value in nesting.captured(side)
         if isinstance(value.type, ir.TensorType | None)
-        and len(set(map(key, sizes.outlines(value)))) > 1
+        and len({key(point.outline(value)) for point in sizes.points}) > 1
     ]
 
 
@@ -79,8 +77,8 @@ def guarded(g: Emitter, node: ir.Node, side: int, taken: ir.Value) -> dict[ir.Va
     values = unsteady(sides(node)[side], g.sizes)
 
     def takes(point: Point) -> bool:
-        content = point.outline(condition_of(node)).content
-        return content is not None and bool(content.item()) != bool(side)
+        found = point.outline(condition_of(node))
+        return found.reached and found.content is not None and bool(found.content.item()) != side
 
     def work(point: Point) -> int:
         return sum(point.outline(value).elements or 0 for value in values)

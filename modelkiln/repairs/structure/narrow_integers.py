@@ -45,7 +45,7 @@ class NarrowIntegers(Rule):
         narrow = {value: value.dtype for value in inner if value.dtype and value.dtype in WIDER}
         before = {node: str(node) for node in nodes}
         for value, dtype in narrow.items():
-            value.dtype = WIDER[dtype]
+            value.type = ir.TensorType(WIDER[dtype])
         for node in nodes:
             added = _widen_inputs(Emitter(context, node), node)
             for value in node.outputs:
@@ -81,7 +81,7 @@ def _widen_inputs(g: Emitter, node: ir.Node) -> list[ir.Node]:
             node.replace_input_with(index, new)
     if node.op_type in _ONLY_IN_FLOATS and (x := node.inputs[0]) and x.dtype == Type.INT32:
         node.replace_input_with(0, g.cast(x, Type.FLOAT))
-        node.outputs[0].dtype = Type.FLOAT
+        node.outputs[0].type = ir.TensorType(Type.FLOAT)
     if node.op_type == "Cast" and (dtype := node.outputs[0].dtype):
         node.attributes["to"] = ir.AttrInt64("to", int(dtype))
     if node.op_type == "ConstantOfShape" and (dtype := node.outputs[0].dtype):

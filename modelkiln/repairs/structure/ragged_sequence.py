@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from modelkiln.repairs import nesting
 from modelkiln.repairs.rule import Context, Decline, Emitter, Rule
 from modelkiln.repairs.structure import choosing, sequences
 from modelkiln.repairs.structure.choosing import INT64
@@ -127,7 +128,7 @@ class _Slotter(Copier):
         [condition] = self.get(node.inputs)
         outputs = g.branch(condition, partial(finish, 0), partial(finish, 1)) if rows else []
         if outputs and any(isinstance(plan, tuple) for plan in plans):
-            g.mark(outputs[0], choosing.WITHOUT_BRANCH)
+            g.mark(outputs[0], nesting.WITHOUT_BRANCH)
         flags = choosing.flags(g, condition)
 
         def slot_of(side: int, row: int, has_flag: bool) -> _Slot:

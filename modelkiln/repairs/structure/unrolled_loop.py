@@ -13,9 +13,9 @@ from functools import partial
 import onnx_ir as ir
 
 from modelkiln.repairs import nesting
+from modelkiln.repairs.inference import constant
 from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
 from modelkiln.repairs.structure import loops
-from modelkiln.repairs.structure.choosing import WITHOUT_BRANCH
 from modelkiln.repairs.structure.copying import Copier
 from modelkiln.repairs.structure.sequences import is_sequence
 
@@ -54,6 +54,8 @@ class UnrolledLoop(NodeRule):
             stacks = [g.SequenceInsert(*pair) for pair in pairs]
             return [g.scalar(results[0]), *results[1 : 1 + count], *stacks]
 
+        if most is not None and turns is not None and constant(turns) is None:
+            turns = _at_most(g, turns, most)
         going = g.const(True) if going is None else g.scalar(going)
         for number in itertools.count() if most is None else range(most):
             reached = going
@@ -70,7 +72,7 @@ class UnrolledLoop(NodeRule):
             else:
                 skipped = partial(list, [g.const(False), *carried])
                 going, *carried = g.branch(reached, partial(turn, number, carried), skipped)
-                g.mark(going, WITHOUT_BRANCH)
+                g.mark(going, nesting.WITHOUT_BRANCH)
         stacked = (g.ConcatFromSequence(items, axis=0, new_axis=1) for items in carried[count:])
         return [*carried[:count], *stacked]
 
@@ -83,6 +85,12 @@ class UnrolledSequenceLoop(UnrolledLoop):
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         return node.op_type == "Loop" and any(map(is_sequence, nesting.reads(node)))
+
+
+def _at_most(g: Emitter, turns: ir.Value, most: int) -> ir.Value:
+    """The same number. Past `most`, a reshape fails, rather than the last turns being left out."""
+    excess = g.Max(g.Sub(g.Reshape(turns, [1]), most), 0)
+    return g.Add(turns, g.Sub(g.Size(g.Reshape(g.const([0.0]), g.Add(excess, 1))), 1))
 
 
 def _unbounded() -> Decline:

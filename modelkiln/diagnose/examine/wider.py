@@ -1,0 +1,124 @@
+"""Finds out, for each blocker of `build`, whether a wider `repairs` setting gets past it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import onnx_ir as ir
+
+from modelkiln import graphs
+from modelkiln.contracts.report import Blocker, DeclinedRepair, Location, Repair
+from modelkiln.diagnose import origins
+from modelkiln.diagnose.codes import Caution
+from modelkiln.diagnose.examine import reproducer
+from modelkiln.diagnose.examine.case import Case
+from modelkiln.diagnose.examine.isolation import Aborted, Spent
+from modelkiln.render import diagnostics
+from modelkiln.repairs import registry, trying
+from modelkiln.repairs.context import Context
+from modelkiln.repairs.emitter import FRESH
+from modelkiln.targets import TARGETS
+from modelkiln.targets.base import BuildOrder
+from modelkiln.targets.tensorrt.gpu import gpu_turn
+
+Level = Literal["safe", "all"]
+_WIDER: dict[str, tuple[Level, ...]] = {"none": ("safe", "all"), "safe": ("all",), "all": ()}
+
+
+@dataclass(frozen=True)
+class _Trial:
+    level: Level
+    built: bool
+    repairs: list[Repair]
+    declined: list[DeclinedRepair]
+    left: set[str | None]
+    """The nodes that no repair touched."""
+    interface: list[str]
+
+    def passes(self, blocker: Blocker) -> bool:
+        nodes = {place.node for place in blocker.locations}
+        lines = {str(repair.location) for repair in self.repairs}
+        is_rewritten = lines.issuperset(map(str, blocker.locations)) and nodes.isdisjoint(self.left)
+        return self.built or (bool(nodes) and is_rewritten and not _about(blocker, self.declined))
+
+    def hint(self) -> str:
+        setting = f'Set "repairs": "{self.level}"'
+        if not self.built:
+            return f"{setting} to have this step rewritten. Other blockers would remain."
+        codes = ", ".join(dict.fromkeys(repair.code for repair in self.repairs))
+        changes = " ".join(self.interface) or "The inputs and outputs stay as they are."
+        return f"{setting}: the engine then builds, by {codes}, and is verified as usual. {changes}"
+
+
+def examine(case: Case) -> None:
+    trials: list[_Trial] = []
+    is_complete = False
+    is_verifiable = all(found.code != Caution.NOT_VERIFIED for found in case.report.warnings)
+    with suppress(Spent):
+        for level in _WIDER[case.request.spec.repairs] if is_verifiable else ():
+            with suppress(Aborted):
+                trials.append(case.budget.renewed().run(partial(_try, case, level)))
+            if trials and trials[-1].built:
+                break
+        is_complete = True
+    declined = trials[-1].declined if trials else []
+    blockers = [
+        _answered(blocker, trials, [*case.report.declined_repairs, *declined], is_complete)
+        for blocker in case.report.blockers
+    ]
+    case.record(
+        blockers=blockers, failure=case.failure.model_copy(update={"hints": blockers[0].hints})
+    )
+
+
+def _answered(
+    blocker: Blocker, trials: list[_Trial], declined: list[DeclinedRepair], is_complete: bool
+) -> Blocker:
+    """A setting under which the whole model builds is the one to name, if there is one."""
+    told = {entry.as_hint() for entry in declined}
+    hints = [hint for hint in blocker.hints if hint not in told]
+    for trial in sorted(trials, key=lambda trial: not trial.built):
+        if trial.passes(blocker):
+            changes = {"wider_repairs": trial.level, "hints": [trial.hint(), *hints]}
+            return blocker.model_copy(update=changes)
+    reasons = {entry.reason: entry.as_hint() for entry in _about(blocker, declined)}
+    answer = "no" if is_complete else None
+    return blocker.model_copy(
+        update={"wider_repairs": answer, "hints": [*reasons.values(), *hints]}
+    )
+
+
+def _about(blocker: Blocker, declined: list[DeclinedRepair]) -> list[DeclinedRepair]:
+    """Those at its lines, or all if it has none."""
+    places = {str(place) for place in blocker.locations if place != Location()}
+    return [
+        entry
+        for entry in declined
+        if entry.setting != "repairs" and (not places or str(entry.location) in places)
+    ]
+
+
+def _try(case: Case, level: Level) -> _Trial:
+    report, folder = case.report, reproducer.emptied(case.folder / "wider")
+    ir.external_data.load_to_model(model := ir.load(file := case.request.folder / "model.onnx"))
+    spec = case.request.spec.model_copy(update={"repairs": level})
+    dropped = {entry.code for entry in report.declined_repairs if entry.dropped}
+    rules = [rule for rule in registry.allowed(level) if rule.code not in dropped]
+    depends = graphs.depends_on_sizes(model)
+    order = BuildOrder(file, case.shapes, [], case.samples, depends, folder, lambda *_: None)
+    start = Context(model, spec, case.shapes, list(report.outputs))
+    with gpu_turn(case.request.gpu_lock):
+        repairer, built = trying.until_built(start, rules, TARGETS[spec.target](), order)
+    result, repairs = repairer.current, [r for step in repairer.steps for r in step.repairs]
+    becomes = report.model_copy(update={"outputs": result.outputs, "overflow": result.overflow})
+    types = [r.summary for r in repairs if r.code == "wider-interface"]
+    left = {
+        origins.place_of(node).node
+        for node in result.model.graph.all_nodes()
+        if not (node.name or "").startswith(FRESH)
+    }
+    interface = [*types, *diagnostics.interface(becomes)]
+    return _Trial(level, built, repairs, repairer.declined, left, interface)

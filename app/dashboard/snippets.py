@@ -42,7 +42,7 @@ def loaders(report: Report) -> dict[str, str]:
 
 def _feed(report: Report) -> str:
     arrays = "".join(
-        f"    {json.dumps(item.name, ensure_ascii=False)}: "
+        f"    {_quoted(item.name)}: "
         f'np.full({item.shape}, {item.low or 0}, "{item.element_type}"),\n'
         for item in report.inputs
     )
@@ -56,8 +56,9 @@ import onnxruntime
 
 {_feed(report)}
 session = onnxruntime.InferenceSession("model.onnx")
-for output, value in zip(session.get_outputs(), session.run(None, inputs)):
-    print(output.name, value.shape)"""
+names = [output.name for output in session.get_outputs()]
+outputs = dict(zip(names, session.run(None, inputs)))
+{_reading(report)}"""
 
 
 def _engine(report: Report, engine: Engine) -> str:
@@ -68,5 +69,27 @@ from polygraphy.backend.trt import EngineFromPath, TrtRunner
 
 {_feed(report)}
 with TrtRunner(EngineFromPath("model.engine")) as runner:
-    for name, value in runner.infer(inputs).items():
-        print(name, value.shape)"""
+    outputs = {{name: np.array(value) for name, value in runner.infer(inputs).items()}}
+{_reading(report)}"""
+
+
+def _reading(report: Report) -> str:
+    """The lines that cut each padded output to its count, and show the results."""
+    lines = []
+    if report.overflow:
+        lines += [
+            f"if outputs.pop({_quoted(report.overflow)}):",
+            '    raise OverflowError("A size went past its bound, so the results are void.")',
+        ]
+    for output in report.outputs:
+        if output.count:
+            name, front = _quoted(output.name), ":, " * output.count.axis
+            count = f"int(outputs.pop({_quoted(output.count.output)}))"
+            lines.append(f"outputs[{name}] = outputs[{name}][{front}: {count}]")
+    return "\n".join(
+        [*lines, "for name, value in outputs.items():", "    print(name, value.shape)"]
+    )
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)

@@ -177,6 +177,28 @@ def test_pytorchs_decompositions_stand_in_for_missing_rules(code):
     agrees(*scripted(code))
 
 
+@each(
+    "torch.linalg.svdvals(x), torch.linalg.eigvalsh(m, 'U'), torch.linalg.matrix_norm(m, 'nuc')",
+    "torch.linalg.pinv(x), torch.linalg.matrix_rank(torch.cat([x, x]), atol=1e-4, rtol=None)",
+    "torch.linalg.qr(x), torch.linalg.qr(x.t(), 'complete'), torch.matrix_exp(m)",
+    "a, at = torch.linalg.lu_factor(m); torch.linalg.lu(x), torch.linalg.lu_solve(a, at, m.mT)",
+    "a = torch.outer(v, v) + torch.eye(len(v)); a.inverse(), a.logdet(), torch.linalg.cholesky(a)",
+    "torch.cov(wave[0]), torch.corrcoef(m.flatten(1).repeat(2, 1)), torch.cov(v, correction=0)",
+    "torch.i0(x), torch.special.i0e(x * 20), torch.special.i1e(x * 20), torch.special.i1(x)",
+    "w = y[:, None]; F.conv1d(x, w, None, 1, 1, 1, len(x)), F.conv_transpose1d(x, w, None, 2)",
+    "torch.fft.fft(v, 2053), torch.fft.rfft(v, 500 * len(v))[:9]",
+)
+def test_algorithms_that_serve_free_sizes(code):
+    agrees(*scripted(code))
+
+
+def test_singular_values_of_a_large_ill_conditioned_matrix():
+    left, right = (torch.linalg.qr(torch.randn(96, 96))[0] for _ in range(2))
+    matrix = left * torch.logspace(0, -5, 96) @ right * 1e20
+    model = lifted(scripted("torch.linalg.svdvals(x)")[0], fixed("x", [96, 96]))
+    np.testing.assert_allclose(model.run(x=matrix)[0], torch.linalg.svdvals(matrix), 2e-4, 1e14)
+
+
 def test_a_row_that_may_attend_to_nothing_is_zero():
     code = "F.scaled_dot_product_attention(m, m, m, m > 0.5)"
     model = agrees(*scripted(code))
@@ -184,7 +206,7 @@ def test_a_row_that_may_attend_to_nothing_is_zero():
 
 
 @each(
-    "torch.linalg.svdvals(m)",
+    "torch.linalg.svd(m)",
     "F.avg_pool2d(image.long(), 2)",
     "F.conv2d(image.long(), kernel.long(), None, 1, 0, 1, 2)",
     "F.max_pool1d(x, 2, 1, 1, 2)",

@@ -11,16 +11,16 @@ from modelkiln.verify.repeatable import random_output
 
 _MOVE_OUT = "Return what this step takes, and do the step in the calling program."
 _BY_OPERATOR = {
-    "eig": "For the largest eigenvalue alone, power iteration will do in ONNX, though "
-    "TensorRT-RTX takes minutes to build it:\n"
+    "svd": "torch.linalg.svdvals, pinv and matrix_rank convert. The singular vectors do not, since "
+    "their signs are the solver's own choice.",
+    "eig": "torch.linalg.eigvalsh converts. For the largest eigenvalue of any matrix, or its "
+    "vector, power iteration will do in ONNX, though TensorRT-RTX takes minutes to build it:\n"
     "    for _ in range(50):\n"
     "        v = F.normalize(a @ v, dim=0)",
-    "pinv|lstsq": "For least squares with few columns, solve the normal equations:\n"
+    "lstsq": "For least squares with few columns, solve the normal equations:\n"
     "    x = torch.linalg.solve(a.mT @ a, a.mT @ b)",
-    "matrix_exp": "Use a few terms of its series on a / 2**k, and square the result k times.",
     "as_strided": "Use unfold, slices or an index tensor, which do not depend on strides.",
     "embedding_renorm": "Normalise the table once before saving, and remove `max_norm`.",
-    "cov|corrcoef": "Subtract the mean, and multiply the result by its transpose.",
 }
 _BY_REASON = {
     "integers": "Convert to floats before this step, with .float(), and back after it.",

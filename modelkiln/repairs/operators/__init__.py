@@ -9,8 +9,11 @@ from modelkiln.repairs.operators.crowded_scatter import CrowdedScatter
 from modelkiln.repairs.operators.deconvolution import Deconvolution
 from modelkiln.repairs.operators.deform_conv import DeformConv
 from modelkiln.repairs.operators.determinant import Determinant
+from modelkiln.repairs.operators.einsum_letters import EinsumLetters
 from modelkiln.repairs.operators.fourier import Fourier
 from modelkiln.repairs.operators.free_convolution import FreeConvolution
+from modelkiln.repairs.operators.free_eye import FreeEye
+from modelkiln.repairs.operators.integer_matmul import IntegerMatMul
 from modelkiln.repairs.operators.integer_product import IntegerProduct
 from modelkiln.repairs.operators.long_sort import LongSort
 from modelkiln.repairs.operators.max_unpool import MaxUnpool
@@ -21,7 +24,7 @@ from modelkiln.repairs.operators.resize import Resize
 from modelkiln.repairs.operators.roi_align import RoiAlign
 from modelkiln.repairs.operators.roi_pool import RoiPool
 from modelkiln.repairs.operators.scatter_reduction import ScatterReduction
-from modelkiln.repairs.operators.vector_arg_max import VectorArgMax
+from modelkiln.repairs.operators.vector_operand import VectorOperand
 from modelkiln.repairs.rule import Rule
 
 RULES: tuple[Rule, ...] = (
@@ -29,7 +32,7 @@ RULES: tuple[Rule, ...] = (
     LongSort(),
     ScatterReduction(),
     CrowdedScatter(),
-    VectorArgMax(),
+    VectorOperand(),
     Bitwise(),
     BitShift(),
     Fourier(),
@@ -47,4 +50,7 @@ RULES: tuple[Rule, ...] = (
     RoiPool(),
     IntegerProduct(),
     Quantization(),
+    IntegerMatMul(),
+    EinsumLetters(),
+    FreeEye(),
 )

@@ -1,8 +1,8 @@
 """A resize = along each axis in turn, a weighted sum of the pixels near each source position.
 
 With antialiasing the filter is stretched by the factor of shrinking, which for a linear filter is
-an average over the area. It also takes the ways of placing pixels that TensorRT lacks. It declines
-to interpolate integers, which runtimes round in their own ways.
+an average over the area. It also takes the axes and the ways of placing pixels that TensorRT lacks.
+It declines to interpolate integers, which runtimes round in their own ways.
 """
 
 from __future__ import annotations
@@ -45,6 +45,7 @@ class Resize(LiftedRule):
             attribute(node, "antialias")
             or attribute(node, _PLACING) in ("half_pixel_symmetric", _CROP)
             or attribute(node, _POLICY, "stretch") != "stretch"
+            or _interpolates_outer_axes(node, context)
         )
 
     def compute(self, call: Call) -> Tensor:
@@ -94,14 +95,26 @@ def _axes(call: Call, x: Tensor) -> Iterator[_Axis]:
             yield _Axis(axis, entry, old, new, scale)
         elif scale.constant is not None:
             yield from [] if scale.constant == 1 else [_Axis(axis, entry, old, new, scale)]
-        elif old != new and not (axis < min(2, x.rank - 2) and _keeps_size(call, axis)):
+        elif old != new and not (
+            axis < min(2, x.rank - 2) and _keeps_size(call.node, call.g.context, axis)
+        ):
             yield _Axis(axis, entry, old, new, scale)
 
 
-def _keeps_size(call: Call, axis: int) -> bool:
-    ends, points = (call.given(0), call.node.outputs[0]), call.g.sizes.points
-    pairs = [[at.outline(value).size(axis) for value in ends] for at in points]
-    return all(old is not None and old == new for old, new in pairs)
+def _sizes(node: ir.Node, context: Context, axis: int) -> list[list[int | None]]:
+    ends = [value for value in (node.inputs[0], node.outputs[0]) if value]
+    return [[at.outline(value).size(axis) for value in ends] for at in context.sizes.points]
+
+
+def _keeps_size(node: ir.Node, context: Context, axis: int) -> bool:
+    return all(old is not None and old == new for old, new in _sizes(node, context, axis))
+
+
+def _interpolates_outer_axes(node: ir.Node, context: Context) -> bool:
+    inner = {"linear": 3, "cubic": 2}.get(attribute(node, "mode"))
+    outer = range((context.sizes.rank(node.outputs[0]) or 0) - inner if inner else 0)
+    pairs = (pair for axis in outer for pair in _sizes(node, context, axis))
+    return any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
 
 def _source(call: Call, axis: _Axis) -> Tensor:

@@ -13,7 +13,7 @@ from modelkiln.export.lifter.rules.counting import repeated_places
 from modelkiln.export.lifter.rules.reductions import norm
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import Number
-from modelkiln.export.lifter.tensor import Size, Tensor, broadcast_shape, emit, ints
+from modelkiln.export.lifter.tensor import Size, Tensor, broadcast_shape, emit, ints, scalar
 
 RULES |= dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), arrays.matmul)
 RULES["linalg_multi_dot"] = lambda matrices: reduce(arrays.matmul, matrices)
@@ -123,3 +123,34 @@ def kron(a: Tensor, b: Tensor) -> Tensor:
 def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     result = einsum("...i,oij,...j->...o", [a, weight, b])
     return result if bias is None else result + bias
+
+
+@rule("cov")
+def covariance(
+    x: Tensor,
+    correction: Number = 1,
+    fweights: Tensor | None = None,
+    aweights: Tensor | None = None,
+) -> Tensor:
+    rows = x.floating() if x.rank == 2 else arrays.reshape(x.floating(), [1, x.numel])
+    weights = arrays.full(rows.shape[1:], 1, rows.dtype)
+    for given in (fweights, aweights):
+        weights = weights if given is None else weights * given
+    total = arrays.total(weights, None)
+    centred = rows - arrays.total(rows * weights, 1, True) / total
+    lost = (
+        scalar(1.0, rows.dtype)
+        if aweights is None
+        else arrays.total(weights * aweights, None) / total
+    )
+    result = arrays.matmul(centred, arrays.transpose(centred * weights))
+    result = result / arrays.clamp(total - lost * correction, 0.0)
+    return arrays.reshape(result, []) if symbols.equal(rows.shape[0], 1) else result
+
+
+@rule("corrcoef")
+def correlation(x: Tensor) -> Tensor:
+    if not (spread := covariance(x)).rank:
+        return spread / spread
+    sizes = RULES["diagonal"](spread, 0, 0, 1).apply("Sqrt")
+    return arithmetic.clamp(spread / arrays.unsqueeze(sizes, 1) / sizes, -1, 1)

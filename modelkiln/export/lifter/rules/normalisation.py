@@ -108,3 +108,11 @@ def native_layer_norm(
 ) -> tuple[Tensor, ...]:
     statistics = _statistics(x, range(-len(shape), 0), epsilon)
     return layer_norm(x, shape, weight, bias, epsilon), *statistics
+
+
+@rule("native_group_norm")
+def native_group_norm(x: Tensor, weight: Weight, bias: Weight, *rest: Any) -> tuple[Tensor, ...]:
+    *_, groups, epsilon = rest
+    grouped = arrays.reshape(x, [x.shape[0], groups, symbols.product(x.shape[1:]) // groups])
+    statistics = (arrays.squeeze(each, [2]) for each in _statistics(grouped, [2], epsilon))
+    return group_norm(x, groups, weight, bias, epsilon), *statistics

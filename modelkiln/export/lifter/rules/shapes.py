@@ -193,7 +193,7 @@ def _not_empty(tensors: list[Tensor]) -> list[Tensor]:
 
 @rule("flip", "prims::rev")
 def flip(x: Tensor, dims: Sequence[Number]) -> Tensor:
-    if not dims or not x.rank:
+    if not dims or not x.rank or x.numel == 0:
         return x
     axes = arrays.axes_of(x, dims)
     starts, ends = ints([-1] * len(axes)), ints([-(2**63) + 1] * len(axes))

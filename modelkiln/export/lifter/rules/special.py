@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from functools import partial
+
+import torch
 
 from modelkiln.export.lifter import arrays
 from modelkiln.export.lifter.rules.arithmetic import log1p
-from modelkiln.export.lifter.rules.registry import rule
-from modelkiln.export.lifter.tensor import Tensor, where
+from modelkiln.export.lifter.rules.registry import RULES, rule
+from modelkiln.export.lifter.tensor import Tensor, constant, where
 
 _ROOT_PI, _ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
 _TAIL = 2.0
 """From here on, 1 - erf(x) has lost too many digits."""
+_NODES = 20
 _SHIFT = 4
 """Stirling's series is exact enough from here on."""
 
@@ -97,3 +101,31 @@ def digamma(x: Tensor) -> Tensor:
         value = value - 1 / (near + step)
     reflected = where(_angle(x).equals(0), math.nan, value - math.pi / _angle(x).apply("Tan"))
     return where(x < 0, reflected, value)
+
+
+def _scaled_bessel(order: int, x: Tensor) -> Tensor:
+    """exp(-|x|) I(x): its integral by the midpoint rule, or far out its series in 1 / x."""
+    size = abs(x := x.floating())
+    angles = (torch.arange(_NODES, dtype=torch.float64) + 0.5) * (math.pi / _NODES)
+    heights, weights = (t.to(x.dtype) for t in (angles.cos() - 1, angles.sin() ** (2 * order)))
+    near = arrays.mean(
+        (arrays.unsqueeze(size, -1) * constant(heights)).apply("Exp") * constant(weights), -1
+    )
+    term = far = 1 / (size * (2 * math.pi)).apply("Sqrt")
+    for step in range(1, 5):
+        term = term * (((2 * step - 1) ** 2 - 4 * order) / (8 * step)) / size
+        far = far + term
+    if order:
+        near, far = near * x, far * x.apply("Sign")
+    return where(size < _NODES, near, far)
+
+
+def _bessel(order: int, x: Tensor) -> Tensor:
+    return _scaled_bessel(order, x) * abs(x.floating()).apply("Exp")
+
+
+for _order in (0, 1):
+    RULES[f"special_i{_order}e"] = partial(_scaled_bessel, _order)
+    RULES[f"special_i{_order}"] = partial(_bessel, _order)
+    RULES[f"special_modified_bessel_i{_order}"] = partial(_bessel, _order)
+RULES["i0"] = partial(_bessel, 0)

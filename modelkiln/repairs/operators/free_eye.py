@@ -1,0 +1,23 @@
+"""EyeLike = whether each column's number less each row's is k. It never declines."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from modelkiln.repairs.operators.lifted import attribute
+from modelkiln.repairs.rule import Context, Emitter, NodeRule
+
+
+class FreeEye(NodeRule):
+    code = "free-eye"
+    summary = "An identity matrix of a free size became a comparison of row and column numbers."
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        return node.op_type == "EyeLike"
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        [x] = node.inputs
+        assert x is not None
+        rows, columns = (g.arange(g.dim(x, axis)) for axis in (0, 1))
+        ones = g.Equal(g.Sub(columns, g.Unsqueeze(rows, [1])), attribute(node, "k", 0))
+        return g.cast(ones, g.dtype(node.outputs[0]))

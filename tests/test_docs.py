@@ -26,6 +26,7 @@ REPORT_PARTS = [
     *(report.Report, report.Stage, report.ModelInfo, report.Output, report.Artifact, report.Engine),
     *(report.Attempt, report.Check, report.Finding, report.Failure, report.Divergence),
     *(report.Blocker, report.Reproducer, report.Location, report.Call),
+    *(report.Repair, report.DeclinedRepair, report.Count),
 ]
 
 

@@ -19,7 +19,8 @@ from modelkiln.contracts.dimensions import Dimension, ShapeRange
 from modelkiln.contracts.spec import Input
 from modelkiln.repairs.inference import Array
 from modelkiln.repairs.nesting import WITHOUT_BRANCH
-from modelkiln.repairs.outlines import Outline, Point
+from modelkiln.repairs.outlines import Outline
+from modelkiln.repairs.points import Point
 
 T = TypeVar("T")
 _MOST_CORNERS = 8
@@ -92,6 +93,8 @@ class Sizes:
         return self._anywhere(value, lambda o: o.content if o.is_certain else None)
 
     def elements(self, value: ir.Value) -> int | None:
+        if value.shape is not None and value.shape.is_static():
+            return math.prod(value.shape.numpy())
         counts = [o.elements for o in self.outlines(value)]
         return None if not counts or None in counts else max(filter(None, counts), default=0)
 
@@ -120,7 +123,8 @@ def _counts(shapes: ShapeRange, model: ir.Model) -> dict[Dimension, Input]:
     waiting = [
         node.inputs[0]
         for node in model.graph.all_nodes()
-        if node.op_type == "Loop" or (node.op_type == "If" and WITHOUT_BRANCH in node.metadata_props)
+        if node.op_type == "Loop"
+        or (node.op_type == "If" and WITHOUT_BRANCH in node.metadata_props)
     ]
     seen = set()
     while waiting:

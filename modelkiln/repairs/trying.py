@@ -23,14 +23,17 @@ def repairer_for(start: Context, rules: Sequence[Rule], target: Target, folder: 
     return Repairer(start, rules, partial(_ask, target, folder / "asked.onnx"))
 
 
-def order_for(context: Context, order: BuildOrder) -> BuildOrder:
-    """The same order, for a repaired graph's inputs and outputs."""
-    outputs = [
+def outputs_of(model: ir.Model) -> list[Output]:
+    return [
         Output(name=str(value.name), dtype=value.dtype.numpy().name)
-        for value in context.model.graph.outputs
+        for value in model.graph.outputs
         if value.dtype is not None
     ]
-    depends = graphs.depends_on_sizes(context.model)
+
+
+def order_for(context: Context, order: BuildOrder) -> BuildOrder:
+    """The same order, for a repaired graph's inputs and outputs."""
+    outputs, depends = outputs_of(context.model), graphs.depends_on_sizes(context.model)
     return replace(order, shapes=context.shapes, outputs=outputs, depends_on_sizes=depends)
 
 

@@ -74,7 +74,7 @@ def test_values_that_decide_a_size_are_bounded_in_the_profile(convert_case):
 
 def test_a_refused_graph_keeps_its_verified_onnx_file(convert, tmp_path):
     path = making.onnx_file("g (float[3,3] x) => (float y) { y = Det(x) }", tmp_path / "m.onnx")
-    report = convert(path, target="tensorrt").report
+    report = convert(path, target="tensorrt", repairs="none").report
     failure = report.failure
     assert (failure.code, failure.stage, failure.op) == ("tensorrt-unsupported", "build", "Det")
     assert (artifacts(report)[0], report.engine) == ("model.onnx", None)
@@ -88,7 +88,9 @@ class TopThree(nn.Module):
 
 
 def test_a_graph_that_is_invalid_at_an_end_of_the_range_is_refused(diagnose):
-    report = diagnose(TopThree(), FREE_X | {"shape": [8, 4]}, target="tensorrt").report
+    x = FREE_X | {"shape": [8, 4]}
+    report = diagnose(TopThree(), x, target="tensorrt", repairs="none").report
+    assert report.blockers[0].wider_repairs == "safe"
     assert report.failure.code == "range-not-buildable"
     assert "[1, 4]" in report.failure.cause
     assert "x.shape[0] > 3" in report.failure.location.source

@@ -62,6 +62,15 @@ def test_blockers_of_later_stages_are_found_past_those_of_earlier_ones(diagnose,
     assert (found, len(report.blockers)) == (dict(wanted[:count]), count)
 
 
+def test_a_later_step_that_would_be_repaired_is_no_blocker(diagnose):
+    pytest.importorskip("tensorrt_rtx")
+    report = diagnose(ThreeStages(), IMAGE, target="tensorrt", repairs="all").report
+    assert [blocker.code for blocker in report.blockers] == [
+        "unsupported-operator",
+        "random-output",
+    ]
+
+
 class InABranch(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if bool(x.sum() > 0):
@@ -87,7 +96,7 @@ def test_blockers_past_a_custom_operator_are_found(diagnose, tmp_path):
 
 class Spectrum(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return x * torch.linalg.svdvals(x)[..., None]
+        return x * torch.linalg.eigvals(x).abs()[..., None]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +104,7 @@ class Spectrum(nn.Module):
     [
         (lambda: nn.MaxPool2d(3, 1, 1, 2), "does not support dilations other than 1"),
         (lambda: nn.ConvTranspose2d(128, 128, 3, 2, 1, dilation=2), "Strided & Dilated Deconv"),
-        (Spectrum, "aten::linalg_svdvals"),
+        (Spectrum, "aten::linalg_eigvals"),
     ],
     ids=["parser", "builder", "exporter"],
 )
@@ -123,7 +132,9 @@ def test_one_bad_operator_in_resnet18_gives_a_tiny_reproducer(diagnose, bad, say
 def test_a_weight_that_the_failure_needs_stays_and_is_declared(diagnose, tmp_path):
     text = """g (float[5000] x) => (float[4000] y) <float[1] k = {4000}, float[3] w = {1, 2, 3}>
         { count = Cast<to=7>(k) y, places = TopK(x, count) }"""
-    result = diagnose(making.onnx_file(text, tmp_path / "m.onnx"), target="tensorrt")
+    result = diagnose(
+        making.onnx_file(text, tmp_path / "m.onnx"), target="tensorrt", repairs="none"
+    )
     reproduced(result)
     kept = onnx.load(result.out / "unpacked/model.onnx").graph.initializer
     assert [np.ravel(onnx.numpy_helper.to_array(tensor)).tolist() for tensor in kept] == [[4000]]

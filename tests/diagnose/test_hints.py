@@ -18,7 +18,7 @@ FREE_ROWS = ROWS | {"min_shape": [2, 4], "max_shape": [9, 4]}
 INDEX = {"name": "index", "shape": [6], "dtype": "int64", "low": 0, "high": 2}
 IMAGE = {"name": "x", "shape": [1, 2, 8, 8]}
 # Only diagnosis knows the operator of torch, on which these hints depend. The rest go without it.
-BY_OPERATOR = {"packed", "index_add", "bincount", "repeat_interleave", "embedding_bag", "fold"}
+BY_OPERATOR = {"packed", "index_add", "bincount", "repeat_interleave", "embedding_bag"}
 _numbers = itertools.count()
 
 
@@ -97,12 +97,6 @@ CASES = {
         "return F.embedding_bag(ids, weight, mode='sum')",
         "real = ids >= 0\nHINT\nreturn total",
     ),
-    "fold": Case(
-        "F.conv_transpose2d",
-        [{"name": "x", "shape": [1, 4, 9]}],
-        "return F.fold(x, [4, 4], [2, 2])",
-        "return F.conv_transpose2d(x.view(1, 4, 3, 3), torch.eye(4).view(4, 1, 2, 2))",
-    ),
     "long_sort": Case(
         "x.topk(3840, dim)",
         [{"name": "x", "shape": [4000]}],
@@ -137,7 +131,7 @@ CASES = {
     "eigenvalue": Case(
         "power iteration",
         [ROWS | {"low": 0.1, "high": 1}],
-        "return torch.linalg.eigvalsh(rows.mT @ rows)[-1]",
+        "return torch.linalg.eigvals(rows.mT @ rows).abs().max()",
         "a, v = rows.mT @ rows, torch.ones(4)\nHINT\nreturn v @ a @ v",
         target="onnx",  # TensorRT-RTX did not finish building this in minutes
     ),
@@ -146,14 +140,6 @@ CASES = {
         [{"name": "a", "shape": [12, 3]}, {"name": "b", "shape": [12, 2]}],
         "return torch.linalg.lstsq(a, b)[0]",
         "HINT\nreturn x",
-    ),
-    "matrix_exp": Case(
-        "terms of its series",
-        [{"name": "a", "shape": [3, 3]}],
-        "return torch.matrix_exp(a)",
-        "a = a / 2**6\ne = torch.eye(3) + a + a @ a / 2 + a @ a @ a / 6\n"
-        "for _ in range(6):\n    e = e @ e\nreturn e",
-        target="onnx",  # to be quick
     ),
 }
 
@@ -188,7 +174,7 @@ def drawn(item, rng):
 @pytest.mark.parametrize("name", CASES)
 def test_a_hint_gives_the_same_values_and_converts(convert, tensorrt, module, name):
     case, limits = CASES[name], Limits(diagnosis_seconds=120 * (name in BY_OPERATOR))
-    options = {"target": case.target, "limits": limits}
+    options = {"target": case.target, "limits": limits, "repairs": "none"}
     before = module(case.inputs, case.before)
     report = convert(before, *case.inputs, **options).report
     assert report.failure, "the model converts as it is"

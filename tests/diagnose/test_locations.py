@@ -40,7 +40,7 @@ def saved(form, model, path, shape):
 @pytest.mark.parametrize("form", ["scripted", "traced", "exported"])
 def test_a_refused_node_names_its_line_module_and_calls(diagnose, tmp_path, form):
     path = saved(form, Net(), tmp_path / "m.pt2", IMAGE["shape"])
-    failure = diagnose(path, IMAGE, target="tensorrt").report.failure
+    failure = diagnose(path, IMAGE, target="tensorrt", repairs="none").report.failure
     place = failure.location
     assert (place.file, place.line, place.module) == (__file__, line_of("pool2d", Pool), "neck.1")
     assert "aten::max_pool2d" in failure.op
@@ -61,7 +61,7 @@ def test_with_no_debug_records_the_archived_code_is_named(diagnose, tmp_path):
         for name in old.namelist():
             if not name.endswith(".debug_pkl"):
                 new.writestr(name, old.read(name))
-    result = diagnose(tmp_path / "bare.pt", IMAGE, target="tensorrt")
+    result = diagnose(tmp_path / "bare.pt", IMAGE, target="tensorrt", repairs="none")
     place = result.report.failure.location
     assert (place.archived, place.module) == (True, "neck.1")
     assert "test_locations" in place.file
@@ -70,14 +70,16 @@ def test_with_no_debug_records_the_archived_code_is_named(diagnose, tmp_path):
 
 def test_a_model_that_is_all_library_code_names_the_module(diagnose):
     model = nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, dilation=2))
-    place = diagnose(model, IMAGE, target="tensorrt").report.failure.location
+    place = diagnose(model, IMAGE, target="tensorrt", repairs="none").report.failure.location
     assert (place.file, place.module) == (None, "1")
     assert all(call.library for call in place.calls)
 
 
 def test_an_onnx_upload_names_the_node(diagnose, tmp_path):
     text = "g (float[3,3] x) => (float y) { a = Relu(x) [volume] y = Det(a) }"
-    report = diagnose(making.onnx_file(text, tmp_path / "m.onnx"), target="tensorrt").report
+    report = diagnose(
+        making.onnx_file(text, tmp_path / "m.onnx"), target="tensorrt", repairs="none"
+    ).report
     assert (report.failure.op, str(report.failure.location)) == ("Det", "node volume")
 
 
@@ -142,7 +144,7 @@ def test_an_abort_in_tensorrt_names_its_line_and_is_reproduced(diagnose):
 @pytest.mark.parametrize("seconds", [0, 1e-3])
 def test_with_no_time_for_diagnosis_the_plain_report_stands(convert, seconds):
     report = convert(
-        Net(), IMAGE, target="tensorrt", limits=Limits(diagnosis_seconds=seconds)
+        Net(), IMAGE, target="tensorrt", repairs="none", limits=Limits(diagnosis_seconds=seconds)
     ).report
     assert (report.failure.code, report.failure.reproducer) == ("tensorrt-unsupported", None)
     assert "dilation" in report.failure.cause

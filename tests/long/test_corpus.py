@@ -20,6 +20,20 @@ def test_the_cases_become_engines_or_are_explained(built, judged):
     assert verdicts.refused == set()
 
 
+def test_repairs_turn_the_cases_into_engines(built, judged, corpus):
+    converted = judged(built("cases")).converted
+    headline = {name for name, case in corpus.items() if case.module.__module__ == "cases_headline"}
+    assert len(headline) == 8
+    assert converted >= headline
+    assert len(converted) >= 80
+    assert not any(name.startswith("impossible") for name in converted)
+
+
+def test_repairs_turn_the_zoo_into_engines(built, judged):
+    """Two of the fourteen are detectors, so this takes a whole one."""
+    assert len(judged(built("zoo")).converted) >= 13
+
+
 def test_the_zoo_becomes_onnx(built, judged):
     assert len(judged(built("zoo"), "onnx").converted) == 14
 

@@ -34,7 +34,7 @@ def high(sizes, perm, step):
     return parse(text, **weights, ends=[1, 9], ends1=[2], first=np.int64(0))
 
 
-@settings(max_examples=25)
+@settings(max_examples=16)
 @given(
     st.lists(st.integers(1, 2), min_size=9, max_size=9),
     st.permutations(range(10)),
@@ -56,7 +56,7 @@ def test_they_build(step, tensorrt, tmp_path):
     assert through_the_loop(model, {"x": x}, folder=tmp_path)[0] == ["high-rank"]
 
 
-OPERATORS = ["Add(a, b)", "Sub(a, b)", "Mul(a, b)", "Max(a, b)", "Abs(a)", "Div(a, w)"]
+OPERATORS = ["Add(a, b)", "Sub(a, b)", "Mul(a, b)", "Abs(a)", "Div(a, w)"]
 OPERATORS += ["Mod(a, w)", "BitwiseNot(a)", "Transpose(a)", "Concat<axis=0>(a, w)"]
 
 

@@ -78,18 +78,17 @@ GRAPHS = {
     ),
     "an unbound tensor": (
         "l = SplitToSequence<keepdims=0>(x) k = SequenceLength(l) f = Cast<to=1>(k) "
-        "p = SequenceInsert(l, w) q = SequenceErase(p) a = SequenceAt(q, last) y = Mul(a, f)".replace(
-            "p =", "w = Gather(x, i0) p ="
-        ),
+        "w = Gather(x, i0) p = SequenceInsert(l, w) q = SequenceErase(p) "
+        "a = SequenceAt(q, last) y = Mul(a, f)",
         "list-as-tensor",
     ),
     "pieces of a fixed size": (
-        f"p = SplitToSequence(x, i2) k = SequenceLength(p) {EMPTY} "
+        f"p = SplitToSequence(x, i3) k = SequenceLength(p) {EMPTY} "
         + loop(
             "l",
             "k, yes, e",
             *LISTS,
-            f"{GO} a = SequenceAt(p, i) z = CumSum(a, i0) t = SequenceInsert(s, z)",
+            f"{GO} a = SequenceAt(p, i) z = Softmax<axis=0>(a) t = SequenceInsert(s, z)",
         )
         + " y = ConcatFromSequence<axis=0>(l)",
         "list-as-slots",

@@ -73,4 +73,4 @@ def _look_into_verifying(case: Case) -> None:
             runtime.examine(case, model.clone(), feeds, is_sample=is_sample)
     if engine.is_available(case):
         case.budget = case.budget.renewed()
-        engine.Search(case, model).rest()
+        engine.Search(case, wider.as_repaired(case, folder / "model.onnx")).rest()

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 from torch.onnx._internal.exporter import _core, _dispatching, _registration
@@ -19,7 +18,7 @@ from modelkiln import graphs
 from modelkiln.contracts.report import Failure, Output, Reproducer
 from modelkiln.diagnose import origins
 from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.examine import engine, reproducer
+from modelkiln.diagnose.examine import engine, reproducer, wider
 from modelkiln.diagnose.examine.case import Case
 from modelkiln.diagnose.examine.isolation import Spent
 from modelkiln.diagnose.examine.scripts import export as script
@@ -64,7 +63,8 @@ def examine(case: Case) -> None:
         case.record(blockers_complete=found.whole)
     elif found.graph and engine.is_available(case):
         with suppress(Spent):
-            case.record(blockers_complete=engine.Search(case, ir.load(found.graph)).rest())
+            graph = wider.as_repaired(case, found.graph)
+            case.record(blockers_complete=engine.Search(case, graph).rest())
     if first.code == Code.UNSUPPORTED_OPERATOR and (call := found.calls.get(str(first.op))):
         staged = reproducer.emptied(case.folder / "zip")
         is_program = case.report.model is not None and case.report.model.kind == "pt2"

@@ -5,21 +5,24 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 import onnx_ir as ir
 
 from modelkiln import graphs
 from modelkiln.contracts.report import Blocker, DeclinedRepair, Location, Repair
+from modelkiln.contracts.spec import RepairLevel
 from modelkiln.diagnose import origins
 from modelkiln.diagnose.codes import Caution
 from modelkiln.diagnose.examine import reproducer
 from modelkiln.diagnose.examine.case import Case
-from modelkiln.diagnose.examine.isolation import Aborted, Spent
+from modelkiln.diagnose.examine.isolation import Aborted, Failed, Spent
 from modelkiln.render import diagnostics
 from modelkiln.repairs import registry, trying
 from modelkiln.repairs.context import Context
 from modelkiln.repairs.emitter import FRESH
+from modelkiln.repairs.loop import Repairer
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.tensorrt.gpu import gpu_turn
@@ -101,17 +104,34 @@ def _about(blocker: Blocker, declined: list[DeclinedRepair]) -> list[DeclinedRep
     ]
 
 
-def _try(case: Case, level: Level) -> _Trial:
-    report, folder = case.report, reproducer.emptied(case.folder / "wider")
-    ir.external_data.load_to_model(model := ir.load(file := case.request.folder / "model.onnx"))
+def as_repaired(case: Case, file: Path) -> ir.Model:
+    """For a job that failed before `build`: a step that it would have repaired is no blocker."""
+
+    def save() -> Path:
+        repairer, _ = _repair(case, file, case.request.spec.repairs)
+        return graphs.save(repairer.current.model, case.folder / "repaired.onnx")[0]
+
+    if case.request.spec.repairs != "none":
+        with suppress(Aborted, Failed):
+            file = case.budget.run(save)
+    return ir.load(file)
+
+
+def _repair(case: Case, file: Path, level: RepairLevel) -> tuple[Repairer, bool]:
+    folder = reproducer.emptied(case.folder / "wider")
+    ir.external_data.load_to_model(model := ir.load(file))
     spec = case.request.spec.model_copy(update={"repairs": level})
-    dropped = {entry.code for entry in report.declined_repairs if entry.dropped}
+    dropped = {entry.code for entry in case.report.declined_repairs if entry.dropped}
     rules = [rule for rule in registry.allowed(level) if rule.code not in dropped]
-    depends = graphs.depends_on_sizes(model)
-    order = BuildOrder(file, case.shapes, [], case.samples, depends, folder, lambda *_: None)
-    start = Context(model, spec, case.shapes, list(report.outputs))
+    order = BuildOrder(file, case.shapes, [], case.samples, True, folder, lambda *_: None)
+    start = Context(model, spec, case.shapes, trying.outputs_of(model))
     with gpu_turn(case.request.gpu_lock):
-        repairer, built = trying.until_built(start, rules, TARGETS[spec.target](), order)
+        return trying.until_built(start, rules, TARGETS[spec.target](), order)
+
+
+def _try(case: Case, level: Level) -> _Trial:
+    report = case.report
+    repairer, built = _repair(case, case.request.folder / "model.onnx", level)
     result, repairs = repairer.current, [r for step in repairer.steps for r in step.repairs]
     becomes = report.model_copy(update={"outputs": result.outputs, "overflow": result.overflow})
     types = [r.summary for r in repairs if r.code == "wider-interface"]

@@ -8,7 +8,8 @@ from functools import reduce
 import onnx_ir as ir
 
 from modelkiln.repairs import nesting
-from modelkiln.repairs.outlines import Outline, Point
+from modelkiln.repairs.outlines import Outline
+from modelkiln.repairs.points import Point
 from modelkiln.repairs.rule import Decline, Emitter
 from modelkiln.repairs.sizes import Sizes
 from modelkiln.repairs.structure.copying import condition_of, sides
@@ -56,15 +57,11 @@ def chosen(g: Emitter, weights: Sequence[ir.Value], values: Sequence[ir.Value]) 
 
 def unsteady(side: ir.Graph, sizes: Sizes) -> list[ir.Value]:
     """What it reads from outside whose sizes change with the inputs', or that holds such sizes."""
-
-    def key(outline: Outline) -> object:
-        return outline.shape, None if outline.content is None else outline.content.tobytes()
-
     return [
         value
         for value in nesting.captured(side)
         if isinstance(value.type, ir.TensorType | None)
-        and len({key(point.outline(value)) for point in sizes.points}) > 1
+        and len({point.outline(value).key for point in sizes.points}) > 1
     ]
 
 

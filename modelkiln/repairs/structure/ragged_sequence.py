@@ -207,9 +207,9 @@ def _joined(g: Emitter, slots: Sequence[_Slot], axis: int, is_new: bool) -> ir.V
     sure = [pair for pair in pairs if not pair[0].present][:1]
 
     def common(other: int) -> int | ir.Value:
-        if len(fixed := {g.sizes.fixed(item, other) for _, item in sure or pairs}) == 1:
-            if (size := fixed.pop()) is not None:
-                return size
+        fixed = {g.sizes.fixed(item, other) for _, item in sure or pairs}
+        if len(fixed) == 1 and (size := fixed.pop()) is not None:
+            return size
         return reduce(g.Max, (g.Mul(g.dim(item, other), s.flag(g)) for s, item in sure or pairs))
 
     before, after = [*map(common, range(axis))], [*map(common, range(axis + 1, rank))]

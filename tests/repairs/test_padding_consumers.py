@@ -70,7 +70,7 @@ FROM_NONE = {
     "gather elements": "u = Unsqueeze(j, v1) y = GatherElements<axis=1>(a, u)",
     "assignment": "u = Unsqueeze(at, v1) e = Exp(a) y = ScatterND(x, u, e)",
     "assignment by element": "f = Cast<to=7>(mask) y = ScatterElements(f, at, j)",
-    "scatter sum": "f = Gather<axis=1>(a, i0) y = ScatterElements<reduction=\"add\">(bias, j, f)",
+    "scatter sum": 'f = Gather<axis=1>(a, i0) y = ScatterElements<reduction="add">(bias, j, f)',
     "scatter rows": 'u = Unsqueeze(j, v1) y = ScatterND<reduction="max">(table, u, a)',
     "scatter across": "u = Unsqueeze(j, v1) f = Cast<to=1>(u) y = ScatterElements<axis=1>(a, u, f)",
     "linear": "y = MatMul(a, w) y1 = Gemm(a, w, bias)",

@@ -1,6 +1,20 @@
 """Sizes that depend on the data. docs/padding.md has the idea, and propagation.py the pass."""
 
-from modelkiln.repairs.padding.rules import BothSides, HiddenCounts, PaddedOutputs
+from modelkiln.repairs.padding.loop_in_branch import LoopInBranch
+from modelkiln.repairs.padding.rules import (
+    HiddenCounts,
+    HiddenCountsUnasked,
+    PaddedOutputs,
+    PaddedOutputsUnasked,
+)
+from modelkiln.repairs.padding.turn_limit import TurnLimit
 from modelkiln.repairs.rule import Rule
 
-RULES: tuple[Rule, ...] = (HiddenCounts(), PaddedOutputs(), BothSides())
+RULES: tuple[Rule, ...] = (
+    HiddenCounts(),
+    PaddedOutputs(),
+    TurnLimit(),
+    LoopInBranch(),
+    HiddenCountsUnasked(),
+    PaddedOutputsUnasked(),
+)

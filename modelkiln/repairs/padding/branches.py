@@ -32,12 +32,11 @@ def branch(walker: Walker, node: ir.Node, operands: Sequence[Found | None]) -> S
         operands[0],
         [node.attributes[f"{s}_branch"].as_graph() for s in ("then", "else")],
     )
-    if not isinstance(test, Padded) or test.numbers is None:
+    if test is None or (condition := number_in(test)) is None:
         raise Call(node, []).decline("its condition is not one element")
-    condition = test.numbers.flat[0]
     if (outcome := symbols.decide(condition)) is not None:
         return walker.walk(bodies[not outcome])
-    if holds_a_while(node):
+    if node in walker.opened or holds_a_while(node):
         return _both_sides(walker, node, condition, bodies)
     scopes, sides, past = [builder().new_scope() for _ in bodies], [], []
     for scope, body, holds in zip(scopes, bodies, (True, False), strict=True):
@@ -49,10 +48,15 @@ def branch(walker: Walker, node: ir.Node, operands: Sequence[Found | None]) -> S
     results = [join.result(old, *pair) for old, *pair in zip(node.outputs, *sides, strict=True)]
     was_cut = join.number(*past)
     graphs = dict(zip(("then_branch", "else_branch"), scopes, strict=True))
-    inputs = [test.tensor.value]
+    inputs = [value_of(test)]
     builder().scope.nodes.append(Node("If", inputs, join.outputs, graphs, builder().site))
     counts.note_past_bound(was_cut)
-    return [with_numbers(x) if isinstance(x, Padded) else x for x in results]
+    results = [with_numbers(x) if isinstance(x, Padded) else x for x in results]
+    for trio in zip(results, *sides, strict=True):
+        joined, a, b = map(number_in, trio)
+        if isinstance(joined, Sym) and a is not None and b is not None:
+            ledger().sides[joined] = a, b
+    return results
 
 
 def _both_sides(
@@ -82,6 +86,13 @@ def _either(tensor: Tensor, sizes: Sequence[Size], condition: Sym, a: Padded, b:
 
 def with_numbers(x: Padded) -> Padded:
     return replace(x, numbers=numbers.read(x)) if numbers.may_hold_sizes(x) else x
+
+
+def number_in(x: Found | None) -> Number | None:
+    """Its element, if it has just one."""
+    if isinstance(x, Padded) and x.numbers is not None and x.numbers.size == 1:
+        return x.numbers.flat[0]
+    return None
 
 
 def value_of(x: Found) -> Value:

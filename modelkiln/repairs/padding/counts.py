@@ -30,7 +30,9 @@ class Ledger:
     assumed: dict[Sym, Bounds] = field(default_factory=dict)
     """Tighter bounds, which hold if the inputs' values are within the spec's `low` and `high`."""
     sides: dict[Sym, tuple[Number, Number]] = field(default_factory=dict)
-    """For a count that an If returns, what it is on each side."""
+    """For a number that an If returns, what it is on each side."""
+    at_most: dict[Sym, Size] = field(default_factory=dict)
+    """For a count, a size that it cannot exceed."""
     past_bound: dict[Scope, Number] = field(default_factory=dict)
     is_wanted: Number = True
     """A symbol on a side of an If that runs either way. Where it is false, nothing may fail."""
@@ -64,9 +66,11 @@ def read(
     return number
 
 
-def kept(count: Tensor, most: int) -> Size:
-    """How many a selection keeps, of `most` or fewer. The spec's `pad_to` applies here."""
-    return capped(read(count.value, (0, most)), ledger().context.spec.pad_to)
+def kept(count: Tensor, among: Size) -> Size:
+    """How many a selection keeps. The spec's `pad_to` applies here."""
+    if isinstance(number := read(count.value, (0, most(among))), Sym):
+        ledger().at_most[number] = among
+    return capped(number, ledger().context.spec.pad_to)
 
 
 def is_count(number: Number) -> bool:
@@ -173,6 +177,8 @@ def highest(number: Number, splits: int = _MOST_SPLITS) -> float:
         return high
     terms = number.args if number.op == "sum" else [(1, (number,))]
     for factor, atoms in reversed(terms):
+        if len(atoms) == 1 and factor > 0 and (limit := ledger().at_most.get(atoms[0])) is not None:
+            return min(high, highest(number + factor * (limit - atoms[0]), splits - 1))
         if len(atoms) == 1 and (choices := _choices(atom := atoms[0])):
             each = [highest(number + factor * (c - atom), splits // 2) for c in choices]
             is_below_both = atom.op == ("min" if factor > 0 else "max")

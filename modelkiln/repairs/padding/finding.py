@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from modelkiln import graphs
@@ -25,13 +27,24 @@ def makes_a_count(node: ir.Node, context: Context) -> bool:
         return False
     if node.op_type in SELECTIONS:
         return True
-    sizing = [v for i, v in enumerate(node.inputs) if i in SIZE_OPERANDS.get(node.op_type, ())]
-    if any(_follows_data(value) for value in sizing if value is not None):
+    if any(map(_follows_data, _sizing(node))):
         return True
     if node.op_type == "Loop" or (node.op_type == "If" and _follows_data(node.inputs[0])):
         tensors = [value for value in node.outputs if isinstance(value.type, ir.TensorType)]
         return any(map(context.sizes.follows_data, tensors))
     return False
+
+
+def takes_a_size_from_a_loop(node: ir.Node) -> bool:
+    """Whether it is an If with such a node on one side, which crashes TensorRT's builder."""
+    sides = graphs.subgraphs(node) if node.op_type == "If" else []
+    sizes = (value for side in sides for inner in side.all_nodes() for value in _sizing(inner))
+    makers = (value.producer() for size in sizes for value in _reaching(size))
+    return any(maker is not None and maker.op_type == "Loop" for maker in makers)
+
+
+def _sizing(node: ir.Node) -> list[ir.Value | None]:
+    return [v for i, v in enumerate(node.inputs) if i in SIZE_OPERANDS.get(node.op_type, ())]
 
 
 def holds_a_while(node: ir.Node) -> bool:
@@ -53,15 +66,17 @@ def _ends_by_data(node: ir.Node) -> bool:
 
 def _follows_data(start: ir.Value | None) -> bool:
     """Whether an input's elements, or what a loop carries, reach it."""
+    return any(v.producer() is None and v.const_value is None for v in _reaching(start))
+
+
+def _reaching(start: ir.Value | None) -> Iterator[ir.Value]:
+    """The values whose elements, and not only their shapes, it is computed from."""
     pending, seen = [start], set()
     while pending:
         if (value := pending.pop()) is None or value in seen:
             continue
         seen.add(value)
-        if (node := value.producer()) is None:
-            if value.const_value is None:
-                return True
-        elif node.op_type not in ("Shape", "Size"):
+        yield value
+        if (node := value.producer()) is not None and node.op_type not in ("Shape", "Size"):
             pending += node.inputs
             pending += (value for graph in graphs.subgraphs(node) for value in graph.outputs)
-    return False

@@ -7,8 +7,8 @@ grows by at most `g` a turn needs `g` for each turn.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import TYPE_CHECKING
 
@@ -21,16 +21,17 @@ from modelkiln.export.lifter.symbols import Number
 from modelkiln.export.lifter.tensor import Size, Tensor, scalar, wrap
 from modelkiln.repairs.context import Decline
 from modelkiln.repairs.padding import counts
-from modelkiln.repairs.padding.branches import value_of, with_numbers
+from modelkiln.repairs.padding.branches import number_in, value_of, with_numbers
 from modelkiln.repairs.padding.call import Call
 from modelkiln.repairs.padding.counts import is_count, ledger, room
 from modelkiln.repairs.padding.spans import of_type
+from modelkiln.repairs.padding.turns import Carried, highest_if, most_turns
 from modelkiln.repairs.padding.values import Padded, fitted, inside, padded
 
 if TYPE_CHECKING:
     from modelkiln.repairs.padding.walking import Found, Walker
 
-_MOST_WALKS = 12
+_MOST_WALKS = 16
 _ENDLESS = 2**31 - 1
 Axis = tuple[int, int]
 """Of a carried tensor: the tensor's position, and the axis."""
@@ -39,6 +40,7 @@ Axis = tuple[int, int]
 @dataclass
 class _Varying:
     most: int
+    least: int = 0
     widenings: int = 0
     growth: float | None = None
     """The growth a turn that `most` has room for. Infinite if `most` is the spec's `pad_to`."""
@@ -49,7 +51,9 @@ class _Walk:
     scope: Scope
     turn: Number
     counts: dict[Axis, Size]
+    carried: list[Found]
     results: list[Found]
+    go_on: Number
     was_cut: Number
 
 
@@ -65,9 +69,9 @@ def loop(walker: Walker, node: ir.Node, operands: Sequence[Found | None]) -> Seq
 def _number(node: ir.Node, x: Found | None, default: Number) -> Number:
     if x is None:
         return default
-    if not isinstance(x, Padded) or x.numbers is None:
+    if (number := number_in(x)) is None:
         raise Call(node, []).decline("its condition or its number of turns is not one element")
-    return x.numbers.flat[0]
+    return number
 
 
 @dataclass
@@ -80,25 +84,39 @@ class _Loop:
     start: Sequence[Found]
     varying: dict[Axis, _Varying] = field(default_factory=dict)
 
+    found_turns: float = math.inf
+    """The bound on the turns that the last walk showed."""
+
     @property
     def most_turns(self) -> float:
-        return math.inf if self.trips is None else max(symbols.extremes(self.trips)[1], 0)
+        given = math.inf if self.trips is None else max(symbols.extremes(self.trips)[1], 0)
+        return self.found_turns if math.isinf(given) else given
 
     def emit(self) -> Sequence[Found]:
         for _ in range(_MOST_WALKS):
-            if self._fits(walk := self._walk()):
+            walk, assumed = self._walk(), self.most_turns
+            self.found_turns = most_turns(walk.go_on, self._numbers(walk))
+            if self.most_turns > assumed:  # the room that it gave is void
+                self.varying = {a: replace(v, growth=None) for a, v in self.varying.items()}
+            if self._fits(walk) and self.most_turns <= assumed:
+                # Inside another loop, this may be a walk whose sizes are still too small.
+                is_final = not any(scope.inputs for scope in builder().scopes[1:])
+                if is_final and self.trips is None and self.found_turns < _ENDLESS:
+                    self.walker.limits[self.node] = int(self.found_turns)
                 return self._finish(walk)
         raise Call(self.node, []).decline("the sizes that it carries have no bound")
 
     def _walk(self) -> _Walk:
         with builder().inside(builder().new_scope()) as scope:
-            last = max(self.most_turns - 1, 1)
+            last = math.inf if self.trips is None else max(symbols.extremes(self.trips)[1] - 1, 1)
             turn, going = (
                 with_numbers(Padded(wrap(builder().carried(dtype, 0), []), (), spans=(span, span)))
-                for dtype, span in ((torch.int64, (0, last)), (torch.bool, (0, 1)))
+                for dtype, span in ((torch.int64, (0, last)), (torch.bool, (1, 1)))
             )
             sizes = {
-                axis: counts.read(builder().carried(torch.int64, 0), (0, max(varying.most, 1)))
+                axis: counts.read(
+                    builder().carried(torch.int64, 0), (varying.least, max(varying.most, 2))
+                )
                 for axis, varying in self.varying.items()
             }
             carried = []
@@ -106,8 +124,23 @@ class _Loop:
                 value = builder().carried(value_of(x).dtype)
                 carried.append(self._carried(index, value, sizes))
             body = self.node.attributes["body"].as_graph()
-            results = self.walker.walk(body, [turn, going, *carried])
-            return _Walk(scope, _number(self.node, turn, 0), sizes, results, counts.past_bound())
+            if self.trips is not None:
+                ledger().at_most[number_in(turn)] = self.trips - 1
+            go_on, *results = self.walker.walk(body, [turn, going, *carried])
+            condition = _number(self.node, go_on, True) if self.has_condition else True
+            return _Walk(
+                scope, number_in(turn), sizes, carried, results, condition, counts.past_bound()
+            )
+
+    def _numbers(self, walk: _Walk) -> Iterator[Carried]:
+        yield Carried(0, walk.turn, walk.turn + 1)
+        for index, trio in enumerate(zip(self.start, walk.carried, walk.results, strict=False)):
+            if all(symbols.kind_of(number_in(x)) is int for x in trio):
+                yield Carried(*map(number_in, trio))
+            sizes = [x.sizes for x in trio if isinstance(x, Padded)]
+            for axis, column in enumerate(zip(*sizes, strict=False)):
+                if (index, axis) in walk.counts and len(column) == len(trio):
+                    yield Carried(*column)
 
     def _carried(self, index: int, value: Value, sizes: dict[Axis, Size]) -> Found:
         if not isinstance(x := self.start[index], Padded):
@@ -120,7 +153,7 @@ class _Loop:
     def _fits(self, walk: _Walk) -> bool:
         """If not, makes more room for the next walk."""
         fits = True
-        for index, (first, x) in enumerate(zip(self.start, walk.results[1:], strict=False)):
+        for index, (first, x) in enumerate(zip(self.start, walk.results, strict=False)):
             if not (isinstance(first, Padded) and isinstance(x, Padded) and x.rank == first.rank):
                 if isinstance(first, Padded) or (isinstance(x, Padded) and x.padded_axes):
                     raise Call(self.node, []).decline("the axes of what it carries are not known")
@@ -128,6 +161,11 @@ class _Loop:
             for axis, (before, after) in enumerate(zip(first.sizes, x.sizes, strict=True)):
                 if (index, axis) in walk.counts:
                     varying, count = self.varying[index, axis], walk.counts[index, axis]
+                    least = int(
+                        highest_if(self.going, -before) < 0 > highest_if(walk.go_on, -after)
+                    )
+                    fits &= least == varying.least  # 1 if it stops as soon as no row is left
+                    varying.least = least
                     fits &= self._has_room(varying, counts.most(before), count, after)
                 elif before != after and not self._stays(index, axis, before, after):
                     self.varying[index, axis], fits = _Varying(counts.most(before)), False
@@ -161,8 +199,8 @@ class _Loop:
         return pad_to
 
     def _finish(self, walk: _Walk) -> Sequence[Found]:
-        go_on = _number(self.node, walk.results[0], True) if self.has_condition else True
-        ends, pieces = walk.results[1 : 1 + len(self.start)], walk.results[1 + len(self.start) :]
+        go_on = walk.go_on
+        ends, pieces = walk.results[: len(self.start)], walk.results[len(self.start) :]
         is_counted = is_count(self.trips) or self.trips is None
         runs_out = go_on is True and self.going is True and self.trips is not None
         turns = symbols.maximum(self.trips, 0) if runs_out else None
@@ -186,7 +224,9 @@ class _Loop:
                 symbols.both(go_on, walk.turn + 1 < limit),
             )
             limit = None if math.isinf(self.most_turns) else int(self.most_turns)
-        state.emit(limit, going if go_on is True else symbols.both(going, ledger().is_wanted), go_on)
+        state.emit(
+            limit, going if go_on is True else symbols.both(going, ledger().is_wanted), go_on
+        )
         counts.note_past_bound(was_cut)
         found = [result() for result in results]
         return [with_numbers(x) if isinstance(x, Padded) else x for x in found]

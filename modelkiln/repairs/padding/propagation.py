@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,7 +14,7 @@ import torch
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.contracts.report import Count
 from modelkiln.export.lifter import symbols
-from modelkiln.export.lifter.builder import Value, builder, building
+from modelkiln.export.lifter.builder import Builder, Value, builder, building
 from modelkiln.export.lifter.errors import LiftError
 from modelkiln.export.lifter.tensor import Size, scalar, wrap
 from modelkiln.repairs.context import Change, Context, Decline
@@ -24,7 +26,12 @@ from modelkiln.repairs.padding.spans import of_type
 from modelkiln.repairs.padding.values import Padded, filled
 from modelkiln.repairs.padding.walking import Found, Walker
 
-__all__ = ["consumers", "pad", "sources"]  # importing the two packages registers their handlers
+__all__ = [
+    "consumers",
+    "pad",
+    "sources",
+    "turn_limits",
+]  # importing the two packages registers their handlers
 _PYTHON_FRAMES = 20_000  # a symbol is emitted by recursion
 
 
@@ -35,15 +42,29 @@ class _Output:
     shape: ir.Shape | None = None
 
 
-def pad(context: Context, *, may_change_outputs: bool) -> None:
+@contextmanager
+def _emitting(context: Context) -> Iterator[Builder]:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _PYTHON_FRAMES))
-    old, walker = context.model.graph, Walker()
     with building() as emitted, counts.counting(context), torch.no_grad():
         try:
-            results = walker.walk(old, _inputs(context, walker))
+            yield emitted
         except LiftError as error:
             reason = f"Padding cannot pass through this step: {error}."
             raise Decline(reason, node=emitted.site and emitted.site.node) from error
+
+
+def turn_limits(context: Context) -> dict[ir.Node, int]:
+    """The most turns of the while loops, as far as the walk gets."""
+    walker = Walker()
+    with suppress(Decline), _emitting(context):
+        walker.walk(context.model.graph, _inputs(context, walker))
+    return walker.limits
+
+
+def pad(context: Context, *, may_change_outputs: bool, opened: Collection[ir.Node] = ()) -> None:
+    old, walker = context.model.graph, Walker(opened)
+    with _emitting(context) as emitted:
+        results = walker.walk(old, _inputs(context, walker))
         if not walker.rewritten:
             return
         last = next(reversed(walker.rewritten.values()))

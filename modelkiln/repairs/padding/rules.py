@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from modelkiln.repairs.padding.finding import holds_a_while, makes_a_count
+from modelkiln.repairs.padding.finding import makes_a_count, takes_a_size_from_a_loop
 from modelkiln.repairs.padding.propagation import pad
 from modelkiln.repairs.rule import Context, Rule
 
@@ -28,16 +28,18 @@ class HiddenCounts(Rule):
         pad(context, may_change_outputs=self.changes_interface)
 
 
-class BothSides(HiddenCounts):
-    code = "loop-in-branch"
-    summary = "A branch that holds a while loop became both of its sides and a select."
-    complaint = "mScopedOp2Scopes"
-
-    def matches(self, node: ir.Node, context: Context) -> bool:
-        return holds_a_while(node)
-
-
 class PaddedOutputs(HiddenCounts):
     code = "padded-output"
     summary = "A size that depends on the data became a fixed size and a count, in the outputs too."
     changes_interface = True
+
+
+class HiddenCountsUnasked(HiddenCounts):
+    preempts = True
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        return takes_a_size_from_a_loop(node)
+
+
+class PaddedOutputsUnasked(HiddenCountsUnasked, PaddedOutputs):
+    pass

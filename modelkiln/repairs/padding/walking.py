@@ -7,7 +7,7 @@ that has none is declined by name.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -34,7 +34,11 @@ Found = Padded | Value
 
 
 class Walker:
-    def __init__(self) -> None:
+    def __init__(self, opened: Collection[ir.Node] = ()) -> None:
+        self.opened = opened
+        """The Ifs of which both sides are to run."""
+        self.limits: dict[ir.Node, int] = {}
+        """The most turns of each Loop that has no limit of its own, where that was found."""
         self.found: dict[ir.Value, Found] = {}
         self.originals: dict[Value, ir.Value] = {}
         """The inputs and weights, which stay as they are."""
@@ -93,7 +97,9 @@ class Walker:
                 raise call.decline(
                     "no rule is known for it" if is_whole else "an operand is unknown"
                 )
-            self.note_rewritten(node, is_source=node.op_type in SELECTIONS or (is_source and not is_padded))
+            self.note_rewritten(
+                node, is_source=node.op_type in SELECTIONS or (is_source and not is_padded)
+            )
             results: Sequence[Found] = _listed(handler(call))
         else:
             shapes: list[Sequence[Size] | None] = [None] * len(node.outputs)

@@ -8,9 +8,8 @@ import math
 from collections.abc import Sequence
 
 from modelkiln.export.lifter import symbols
-from modelkiln.export.lifter.tensor import Size, Tensor, ints, wrap
+from modelkiln.export.lifter.tensor import Size, Tensor, wrap
 from modelkiln.repairs.padding.call import Call, copy, handles, values_of
-from modelkiln.repairs.padding.counts import is_count, room
 from modelkiln.repairs.padding.values import (
     Padded,
     common,
@@ -23,28 +22,11 @@ from modelkiln.repairs.padding.values import (
 )
 
 
-def _with_fixed_weights(call: Call, axes: Sequence[int]) -> Padded:
+def with_fixed_weights(call: Call, axes: Sequence[int]) -> Padded:
     call.only_along(call[0], axes)
     for weight in call.given[1:]:
         call.only_along(weight, [])
     return call[0]
-
-
-@handles("BatchNormalization InstanceNormalization GroupNormalization LRN")
-def normalization(call: Call) -> Sequence[Padded]:
-    if call.attribute("training_mode"):
-        raise call.decline("it takes its statistics from the batch")
-    is_pointwise = call.op in ("BatchNormalization", "LRN")
-    x = _with_fixed_weights(call, [0, *(range(2, call[0].rank) if is_pointwise else ())])
-    return call.again(call.tensors, x.sizes)
-
-
-@handles("LayerNormalization RMSNormalization")
-def layer_normalization(call: Call) -> Sequence[Padded]:
-    axis = call.axis(-1)
-    x = _with_fixed_weights(call, range(axis))
-    moments = [*x.sizes[:axis], *[1] * (x.rank - axis)]
-    return call.again(call.tensors, x.sizes, moments, moments)[: len(call.node.outputs)]
 
 
 @handles("Conv ConvTranspose MaxPool AveragePool LpPool")
@@ -55,12 +37,12 @@ def sliding(call: Call) -> Sequence[Padded]:
     is_plain &= not (call.attribute("ceil_mode") or call.attribute("output_shape"))
     counts_pads = call.op != "AveragePool" or call.attribute("count_include_pad") or not any(pads)
     has_places = len(call.node.outputs) > 1
-    x = _with_fixed_weights(call, [0, *(spatial if counts_pads and not has_places else ())])
+    x = with_fixed_weights(call, [0, *(spatial if counts_pads and not has_places else ())])
     channels = call[1].sizes[0] if call.op == "Conv" else x.sizes[1]
     if call.op == "ConvTranspose":
         channels = call[1].sizes[1] * call.attribute("group", 1)
     if not is_plain:
-        return _by_item(call, [x.sizes[0], channels, *[None] * len(spatial)])
+        return by_item(call, [x.sizes[0], channels, *[None] * len(spatial)])
     tensor = filled(x, -math.inf if call.op == "MaxPool" else 0, spatial)
     sizes = [x.sizes[0], channels, *_slid(call, x.sizes[2:], pads)]
     shape = [x.tensor.shape[0], channels, *_slid(call, tensor.shape[2:], pads)]
@@ -85,7 +67,7 @@ def _slid(call: Call, sizes: Sequence[Size], pads: Sequence[int]) -> list[Size]:
     return found
 
 
-def _by_item(call: Call, sizes: Sequence[Size | None]) -> Sequence[Padded]:
+def by_item(call: Call, sizes: Sequence[Size | None]) -> Sequence[Padded]:
     """Padded along the batch alone. A size of None is as the original graph declares it."""
     call.only_along(call[0], [0])
     declared = call.node.outputs[0].shape or [None] * len(sizes)
@@ -97,28 +79,7 @@ def _by_item(call: Call, sizes: Sequence[Size | None]) -> Sequence[Padded]:
 
 @handles("DepthToSpace SpaceToDepth")
 def shuffle(call: Call) -> Sequence[Padded]:
-    return _by_item(call, [call[0].sizes[0], None, None, None])
-
-
-@handles("Resize")
-def resize(call: Call) -> Sequence[Padded]:
-    x = call[0]
-    if call.attribute("axes") or call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise call.decline("it names its axes, or keeps the aspect ratio")
-    if sizes := call.numbers(3):
-        stays = [axis for axis, size in enumerate(sizes) if size == x.sizes[axis]]
-        if any(is_count(size) for axis, size in enumerate(sizes) if axis not in stays):
-            raise call.decline("the size that it resizes to depends on the data")
-        call.only_along(x, stays)
-        return call.again([filled(x, 0), *call.tensors[1:3], ints([*map(room, sizes)])], sizes)
-    if (scales := call[2].tensor.constant) is None or not all(s % 1 == 0 for s in scales.tolist()):
-        if scales is None or scales[0] != 1:
-            raise call.decline("its scales are computed at run time")
-        return _by_item(call, [x.sizes[0], *[None] * (x.rank - 1)])
-    factors = [int(scale) for scale in scales.tolist()]
-    call.only_along(x, [axis for axis, factor in enumerate(factors) if factor == 1])
-    sizes = [size * factor for size, factor in zip(x.sizes, factors, strict=True)]
-    return call.again([filled(x, 0), *call.tensors[1:]], sizes)
+    return by_item(call, [call[0].sizes[0], None, None, None])
 
 
 @handles("GridSample")

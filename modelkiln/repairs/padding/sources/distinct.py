@@ -38,7 +38,7 @@ def unique(call: Call) -> Sequence[Padded]:
     ordered = arrays.take(table, 0, order)
     differs = arrays.total(~ordered.equals(rows(ordered, 0, every - 1)), 1) > 0
     is_new = (differs | every.equals(0)) & (every < size)
-    starts, count = compacted(is_new, counts.most(size))
+    starts, count = compacted(is_new, size)
     groups = places(starts.shape[0])
     inverse = arrays.scatter(every, 0, order, arrays.running_sum(is_new, 0) - 1)
     amounts = where(groups + 1 < count, rows(starts, 0, groups + 1), size) - starts

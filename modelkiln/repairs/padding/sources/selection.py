@@ -12,17 +12,16 @@ from modelkiln.repairs.padding.consumers.reshaping import reshaped
 from modelkiln.repairs.padding.values import Padded, filled, fit, padded, pinned, places, rows
 
 
-def compacted(mask: Tensor, most: int | None = None) -> tuple[Tensor, Size]:
+def compacted(mask: Tensor, among: Size) -> tuple[Tensor, Size]:
     """The places of a vector's true elements, and how many there are.
 
     The other places follow them, so that no two elements are scattered to one slot.
     """
-    most = counts.most(mask.shape[0]) if most is None else most
     mask = pinned(mask, 0)
     every, before = places(mask.shape[0]), arrays.running_sum(mask, 0)
     total = arrays.take(before, 0, mask.shape[0] - 1)
     slots = where(mask, before - 1, total + every - before)
-    count = counts.kept(total, most)
+    count = counts.kept(total, among)
     return fit(arrays.scatter(every, 0, slots, every), 0, counts.room(count)), count
 
 
@@ -42,7 +41,7 @@ def nonzero(call: Call) -> Padded:
         raise call.decline("its operand has no axes")
     mask = filled(x, 0)
     mask = mask if mask.dtype == torch.bool else ~mask.equals(0)
-    index, count = compacted(arrays.flat(mask), counts.most(symbols.product(x.sizes)))
+    index, count = compacted(arrays.flat(mask), symbols.product(x.sizes))
     return padded(arrays.stack(coordinates(index, mask.shape), 0), [x.rank, count])
 
 
@@ -53,6 +52,6 @@ def compress(call: Call) -> Padded:
         x = reshaped(x, [symbols.product(x.sizes)])
     axis = call.axis(0, x.rank)
     mask = filled(call[1], False)
-    most = min(counts.most(x.sizes[axis]), counts.most(call[1].sizes[0]))
-    index, count = compacted(mask & (places(mask.shape[0]) < x.sizes[axis]), most)
+    among = counts.smaller(x.sizes[axis], call[1].sizes[0])
+    index, count = compacted(mask & (places(mask.shape[0]) < x.sizes[axis]), among)
     return padded(rows(x.tensor, axis, index), x.resized(axis, count))

@@ -36,7 +36,7 @@ class DynamoExporter:
             program = torch.onnx.export(
                 self.source.program,
                 dynamo=True,
-                opset_version=max(goal.opset or 0, DEFAULT_OPSET),
+                opset_version=max(goal.opset or 0, _least_opset(self.source.program)),
                 optimize=False,
                 verbose=False,
             )
@@ -51,6 +51,12 @@ class DynamoExporter:
             value.name = names.get(str(value.name), value.name)
         _note_origins(model)
         return model
+
+
+def _least_opset(program: Any) -> int:
+    """The exporter writes DeformConv whatever opset it is asked for."""
+    deforms = any("deform_conv2d" in str(node.target) for node in program.graph.nodes)
+    return 19 if deforms else DEFAULT_OPSET
 
 
 def _note_origins(model: ir.Model) -> None:

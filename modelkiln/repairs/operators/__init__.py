@@ -24,6 +24,7 @@ from modelkiln.repairs.operators.resize import Resize
 from modelkiln.repairs.operators.roi_align import RoiAlign
 from modelkiln.repairs.operators.roi_pool import RoiPool
 from modelkiln.repairs.operators.scatter_reduction import ScatterReduction
+from modelkiln.repairs.operators.unsigned_detour import UnsignedDetour
 from modelkiln.repairs.operators.vector_operand import VectorOperand
 from modelkiln.repairs.rule import Rule
 
@@ -35,6 +36,7 @@ RULES: tuple[Rule, ...] = (
     VectorOperand(),
     Bitwise(),
     BitShift(),
+    UnsignedDetour(),
     Fourier(),
     Col2Im(),
     Determinant(),

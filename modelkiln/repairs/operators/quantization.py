@@ -1,8 +1,8 @@
 """Quantize(x) = clip(round(x / scale) + zero), and Dequantize(q) = (q - zero) * scale, in floats.
 
-TensorRT has these only in pairs, with a zero point of 0. The engine then computes the same values
-in floats, with no gain in speed. Weights are dequantized in advance. It declines types of fewer
-than 8 bits and 8-bit floats.
+TensorRT has these only in pairs, for 8 bits or fewer, with a zero point of 0. The engine then
+computes the same values in floats, with no gain in speed. Weights are dequantized in advance. It
+declines types of fewer than 8 bits and 8-bit floats.
 """
 
 from __future__ import annotations
@@ -31,9 +31,10 @@ class Quantization(LiftedRule):
             return True
         if (zero := operand(node, 2)) is not None:
             points = inference.constant(zero)
-            if points is None or points.any() or points.itemsize == 2:
+            if points is None or points.any():
                 return True
-        if inference.constant(node.inputs[1]) is None:
+        is_wide = (kind := _whole(node).dtype) is not None and kind.itemsize > 1
+        if is_wide or inference.constant(node.inputs[1]) is None:
             return True
         if node.op_type == "QuantizeLinear":
             return any(user.op_type != "DequantizeLinear" for user in node.outputs[0].consumers())
@@ -45,8 +46,7 @@ class Quantization(LiftedRule):
     def compute(self, call: Call) -> Results:
         if call.op == "DynamicQuantizeLinear":
             return _by_own_range(call[0])
-        whole = call.node.outputs[0] if call.op == "QuantizeLinear" else call.given(0)
-        if (kind := call.g.dtype(whole)).name not in _INTEGERS:
+        if (kind := call.g.dtype(_whole(call.node))).name not in _INTEGERS:
             raise Decline(f"Its quantized type is {kind.name.lower()}.")
         x, scale = call[0], call[1]
         zero = call.optional(2)
@@ -58,6 +58,12 @@ class Quantization(LiftedRule):
         if x.constant is not None and zero.constant is not None and steps.constant is not None:
             return constant(((x.constant - zero.constant) * steps.constant).to(dtype))
         return ((x - zero) * steps).to(dtype)
+
+
+def _whole(node: ir.Node) -> ir.Value:
+    value = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
+    assert value is not None
+    return value
 
 
 def quantized(steps: Tensor, zero: Tensor, dtype: torch.dtype) -> Tensor:

@@ -15,6 +15,7 @@ from modelkiln.export.lifter.rules import (  # noqa: F401  (importing registers 
     indexing,
     linear_algebra,
     normalisation,
+    polynomials,
     pooling,
     recurrent,
     reductions,

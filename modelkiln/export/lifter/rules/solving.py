@@ -11,7 +11,7 @@ from modelkiln.export.lifter.repeating import repeat
 from modelkiln.export.lifter.rules.creation import eye
 from modelkiln.export.lifter.rules.reductions import position
 from modelkiln.export.lifter.rules.registry import RULES, rule
-from modelkiln.export.lifter.symbols import Number, static
+from modelkiln.export.lifter.symbols import Number, product, static
 from modelkiln.export.lifter.tensor import Size, Tensor, broadcast_shape, ints, where
 
 MOST_UNROLLED = 4
@@ -179,3 +179,18 @@ def matrix_power(a: Tensor, exponent: Number) -> Tensor:
         result = arrays.matmul(result, result)
         result = arrays.matmul(result, a) if bit == "1" else result
     return result
+
+
+@rule("linalg_tensorinv")
+def tensor_inverse(a: Tensor, ind: Number = 2) -> Tensor:
+    rows, columns = a.shape[: static(ind)], a.shape[static(ind) :]
+    matrix = arrays.reshape(a, [product(rows), product(columns)])
+    return arrays.reshape(inverse(matrix), [*columns, *rows])
+
+
+@rule("linalg_tensorsolve")
+def tensor_solve(a: Tensor, b: Tensor, dims: Sequence[Number] | None = None) -> Tensor:
+    last = [a.axis(dim) for dim in dims or ()]
+    a = arrays.permute(a, [*(axis for axis in range(a.rank) if axis not in last), *last])
+    solution = solve(arrays.reshape(a, [b.numel, b.numel]), arrays.flat(b))
+    return arrays.reshape(solution, a.shape[b.rank :])

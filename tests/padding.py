@@ -1,12 +1,15 @@
 """Holds the padding rules against ONNX Runtime on the unrepaired graph."""
 
+from functools import lru_cache
+
 import numpy as np
 import onnx_ir as ir
+import onnxruntime
 
-from modelkiln.repairs.padding import RULES
+from modelkiln.repairs.padding import HiddenCounts, PaddedOutputs
 from modelkiln.repairs.padding.finding import makes_a_count
 from modelkiln.verify.trimming import Padding
-from tests.repairing import parse, repaired, run
+from tests.repairing import parse, repaired
 
 ROWS = {"n": (0, 5, 7)}
 WEIGHTS = {
@@ -33,15 +36,28 @@ def _words(text):
 
 
 def pad(model, ranges=ROWS, **spec):
-    context = repaired(RULES, model, ranges, **{"repairs": "all"} | spec)
+    rule = HiddenCounts() if spec.get("repairs") == "safe" else PaddedOutputs()
+    context = repaired(rule, model, ranges, **{"repairs": "all"} | spec)
     assert context.changes, [decline.reason for decline in context.declined]
     assert not [n for n in context.model.graph.all_nodes() if makes_a_count(n, context)]
     return context
 
 
+@lru_cache(maxsize=2)
+def _session(model):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options)
+
+
 def outputs_of(context, feed):
     names = [value.name for value in context.model.graph.outputs]
-    return dict(zip(names, run(context.model, feed), strict=True))
+    return dict(zip(names, _run(context.model, feed), strict=True))
+
+
+def _run(model, feed):
+    return _session(model).run(None, {name: np.asarray(value) for name, value in feed.items()})
 
 
 def assert_same_when_trimmed(model: ir.Model, feeds, ranges=ROWS, **spec):
@@ -49,7 +65,7 @@ def assert_same_when_trimmed(model: ir.Model, feeds, ranges=ROWS, **spec):
     padding = Padding({o.name: o.count for o in context.outputs if o.count}, context.overflow)
     for feed in feeds:
         got = padding.trimmed(outputs_of(context, feed))
-        for output, wanted in zip(context.outputs, run(model, feed), strict=True):
+        for output, wanted in zip(context.outputs, _run(model, feed), strict=True):
             np.testing.assert_allclose(got[output.name], wanted, 1e-5, 1e-5, strict=True)
     return context
 

@@ -58,7 +58,8 @@ FROM_NONE = {
     "reversed": "y = Slice(a, m1, near, v0, m1) y1 = Slice(a, v3, v0, v0, m2)",
     "slice by the count": "y = Slice(table, v0, s) y1 = Slice(gain, s, far)",
     "split": "y, y1 = Split<axis=1>(a, twice)",
-    "split at the count": "w2 = Concat<axis=0>(a, table) z = Concat<axis=0>(s, v3) y, y1 = Split(w2, z)",
+    "split at the count": "b = Concat<axis=0>(a, table) z = Concat<axis=0>(s, v3) "
+    "y, y1 = Split(b, z)",
     "concat": OTHER + "y = Concat<axis=0>(a, table, b, a) y1 = Concat<axis=1>(a, a)",
     "concat with free": "o = Shape(x) z = ConstantOfShape(o) y = Concat<axis=0>(a, z, a)",
     "pad": "y = Pad(a, margins, one)",
@@ -94,11 +95,30 @@ FROM_ONE = {
     "deconvolution": CLIP + "y = ConvTranspose<pads=[1,0], strides=[2]>(clip, kernel)",
     "pooling": CLIP
     + "y = MaxPool<kernel_shape=[3], pads=[1,1]>(clip) y1 = GlobalAveragePool(clip) "
-    "y2 = GlobalMaxPool(clip) y3 = AveragePool<kernel_shape=[3], pads=[1,1], count_include_pad=1>(clip)",
+    "y2 = GlobalMaxPool(clip) "
+    "y3 = AveragePool<kernel_shape=[3], pads=[1,1], count_include_pad=1>(clip)",
+    "instance norm": CLIP + "y = InstanceNormalization(clip, gain, gain)",
+    **{
+        f"{mode} resize, {how}": CLIP
+        + "big = Concat<axis=0>(v1, v4, v5) z = Concat<axis=0>(v1, v2, s, v3) "
+        + " ".join(
+            f'{y} = Resize<mode="{mode}", coordinate_transformation_mode="{how}"{more}>'
+            f"({x}, , , {to})"
+            for y, x, to in (("y", "clip", "big"), ("y1", "picture", "z"))
+        )
+        for mode, how, more in [
+            ("linear", "half_pixel", ""),
+            ("linear", "pytorch_half_pixel", ""),
+            ("linear", "align_corners", ""),
+            ("nearest", "asymmetric", ', nearest_mode="floor"'),
+            ("nearest", "half_pixel", ""),
+        ]
+    },
     "batch norm": CLIP + "p = Abs(gain) y = BatchNormalization(clip, gain, gain, gain, p)",
     "resize": 'b = Reshape(a, squares) y = Resize<mode="linear">(b, , scales)',
     "sampling": "g = Reshape(a, rowwise) u = Unsqueeze(g, v0) y = GridSample(picture, u)",
-    "steps": 'u = Unsqueeze(a, v1) y, y1 = GRU<hidden_size=2, direction="bidirectional">(u, gates, loops)',
+    "steps": "u = Unsqueeze(a, v1) "
+    'y, y1 = GRU<hidden_size=2, direction="bidirectional">(u, gates, loops)',
 }
 IN_ORDER = {
     "positions": "y = ArgMax(a) y1 = ArgMin<select_last_index=1>(a) y2 = ArgMax<axis=1>(a)",
@@ -114,6 +134,9 @@ CASES = {
 }
 
 
+QUICK = ("flat across", "concat", "assignment", "attention", "sort", "convolution")
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_the_valid_rows_are_the_originals(name):
     body, least = CASES[name]
@@ -122,7 +145,9 @@ def test_the_valid_rows_are_the_originals(name):
 
 
 @pytest.mark.usefixtures("tensorrt")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.long) for n in CASES]
+)
 def test_tensorrt_builds_it(name):
     rules = [*RULES, *structure.RULES, *operators.RULES]
     model = after_a_mask(CASES[name][0], **WEIGHTS)
@@ -142,7 +167,7 @@ def test_a_count_of_one_broadcasts_against_another_count():
     [
         ("t = Transpose(a) p = MatMul(a, t) y = Det(p)", "through Det here: no rule"),
         ("y = Squeeze(a)", "through Squeeze here: it drops the axis"),
-        (CLIP + "y = InstanceNormalization(clip, gain, gain)", "InstanceNormalization here"),
+        (CLIP + "y = AveragePool<kernel_shape=[3], pads=[1,1]>(clip)", "size of axis 2 depends"),
         ("t = Transpose(a) y = MatMul(a, t)", "2 axes of the output 'y'"),
     ],
 )

@@ -4,9 +4,17 @@ import numpy as np
 import pytest
 
 from modelkiln.repairs import operators
-from modelkiln.repairs.padding import RULES
-from tests.padding import ROWS, after_a_mask, assert_same_when_trimmed, outputs_of, pad, selections
-from tests.repairing import assert_builds, repaired
+from modelkiln.repairs.padding import RULES, LoopInBranch, TurnLimit
+from tests.padding import (
+    ROWS,
+    after_a_mask,
+    assert_same_when_trimmed,
+    graph,
+    outputs_of,
+    pad,
+    selections,
+)
+from tests.repairing import assert_builds, assert_same, context_of, refusal, repaired
 
 WEIGHTS = {"table": np.float32([[1, 2, 3, 4], [5, 6, 7, 8]]), "none": np.zeros((0, 4), np.float32)}
 
@@ -117,3 +125,48 @@ def test_going_past_a_bound_counts_only_on_the_side_that_is_taken():
     feed = {"x": np.ones((7, 4), np.float32), "k": np.zeros(7, np.int64)}
     flags = [outputs_of(context, feed | {"mask": np.arange(7) == n})["overflow"] for n in (0, 1)]
     assert flags == [True, False]
+
+
+COUNTING = "next = Add(i, i1) early = Less(next, i4) f = Greater(c, next) go = And(early, f) "
+
+
+@pytest.mark.parametrize(
+    ("operands", "body", "room"),
+    [
+        (", yes, none", COUNTING + "new = Concat<axis=0>(old, table)", 8),
+        (
+            ", yes, none",
+            "new = Concat<axis=0>(old, table) z = Size(new) e = Mul(c, i4) go = Less(z, e)",
+            8,
+        ),
+    ],
+)
+def test_a_while_loop_is_bounded_by_its_condition(operands, body, room):
+    model = after_a_mask(loop("y", operands, body), **WEIGHTS)
+    context = assert_same_when_trimmed(model, selections())
+    assert context.overflow is None
+    assert room <= context.model.graph.outputs[0].shape[0] <= 2 * room
+
+
+def test_a_loop_that_fills_a_list_while_rows_are_left_gets_a_limit():
+    body = (
+        "b(int64 i, bool going, float[?,4] old, seq(float[4]) got) => (bool go, new, more) {"
+        "r = Gather(old, i0) more = SequenceInsert(got, r) new = Slice(old, v2, far) "
+        "z = Shape<end=1>(new) n = Squeeze(z) go = Greater(n, i0)}"
+    )
+    text = f"{SOME} e = SequenceEmpty() left, all = Loop(, some, a, e) <body={body}> "
+    text += "y = SequenceLength(all)"
+    context = assert_same(TurnLimit(), after_a_mask(text), *selections(), ranges=ROWS)
+    [limit] = [n.inputs[0].const_value.numpy() for n in context.model.graph if n.op_type == "Loop"]
+    assert 4 <= limit <= 7
+
+
+@pytest.mark.usefixtures("tensorrt")
+def test_a_while_loop_in_a_branch_builds_once_both_sides_run():
+    side = "start = Abs(x) " + loop("t", "i5, yes, start", DOUBLING)
+    text = "m = ReduceSum<keepdims=0>(x) p = Greater(m, zero) " + branch(
+        "y", "p", side, "e = Neg(x)"
+    )
+    model, x = graph("float[2,4] x", text, **WEIGHTS), WEIGHTS["table"]
+    assert "mScopedOp2Scopes" in refusal(context_of(model)).reason
+    assert_builds(assert_same(LoopInBranch(), model, {"x": x}, {"x": -x}, {"x": x * np.nan}))

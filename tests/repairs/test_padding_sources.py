@@ -36,7 +36,7 @@ def awkward(dtype, *shape):
 
 
 def boxes_and_scores():
-    """On a coarse grid: equal scores, equal boxes, flipped and flat boxes, overlaps at the limit."""
+    """On a coarse grid: equal scores, equal, flipped and flat boxes, overlaps at the limit."""
     rng = np.random.default_rng(0)
     for n in (1, 2, 5, *[7] * 12):
         boxes = rng.integers(-1, 4, (2, n, 4)).astype(np.float32)

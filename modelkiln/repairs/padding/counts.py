@@ -190,7 +190,15 @@ def _choices(atom: Sym) -> tuple[Number, ...] | None:
     return atom.args[-2:] if atom.op in ("min", "max", "select") else ledger().sides.get(atom)
 
 
-def smaller(a: Size, b: Size) -> Size:
-    if highest(a - b) <= 0:
-        return a
-    return b if highest(b - a) <= 0 else symbols.minimum(a, b)
+def smaller(a: Number, b: Number) -> Number:
+    return (_in_order(a, b) or [symbols.minimum(a, b)])[0]
+
+
+def larger(a: Number, b: Number) -> Number:
+    return (_in_order(a, b) or [symbols.maximum(a, b)])[-1]
+
+
+def _in_order(a: Number, b: Number) -> list[Number] | None:
+    if not symbols.kind_of(a) is symbols.kind_of(b) is int:
+        return None
+    return [a, b] if highest(a - b) <= 0 else [b, a] if highest(b - a) <= 0 else None

@@ -43,6 +43,10 @@ def takes_a_size_from_a_loop(node: ir.Node) -> bool:
     return any(maker is not None and maker.op_type == "Loop" for maker in makers)
 
 
+def comes_from_a_list(start: ir.Value | None) -> bool:
+    return any(isinstance(value.type, ir.SequenceType) for value in _reaching(start))
+
+
 def _sizing(node: ir.Node) -> list[ir.Value | None]:
     return [v for i, v in enumerate(node.inputs) if i in SIZE_OPERANDS.get(node.op_type, ())]
 

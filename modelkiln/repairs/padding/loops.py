@@ -125,7 +125,7 @@ class _Loop:
                 carried.append(self._carried(index, value, sizes))
             body = self.node.attributes["body"].as_graph()
             if self.trips is not None:
-                ledger().at_most[number_in(turn)] = self.trips - 1
+                ledger().at_most[_number(self.node, turn, 0)] = self.trips - 1
             go_on, *results = self.walker.walk(body, [turn, going, *carried])
             condition = _number(self.node, go_on, True) if self.has_condition else True
             return _Walk(
@@ -215,9 +215,15 @@ class _Loop:
             results += self._collected(state, walk, pieces, turns)
         was_cut = state.flag(walk.was_cut, *self._cuts(walk, ends))
         if not collects:
-            results += [self._stacked(state, x, turns) for x in pieces]
+            results += [
+                self._stacked(state, x, turns, old)
+                for x, old in zip(pieces, self.node.outputs[len(ends) :], strict=True)
+            ]
         # TensorRT wants to know the number of turns from shapes, so a count becomes a condition.
-        going, limit = self.going, self.trips
+        going: Number = self.going
+        limit: Number = self.trips
+        if limit is None and self.found_turns < _ENDLESS:
+            limit = int(self.found_turns)
         if is_count(self.trips):
             going, go_on = (
                 symbols.both(going, limit > 0),
@@ -274,12 +280,12 @@ class _Loop:
             raise Call(self.node, []).decline("it stacks tensors whose sizes it computes")
         return x
 
-    def _stacked(self, state: _State, x: Found, turns: Size) -> _Later:
+    def _stacked(self, state: _State, x: Found, turns: Size, old: ir.Value) -> _Later:
         value = state.stack(value_of(x))
         if isinstance(x, Padded) and (x.padded_axes or all(map(symbols.visible, x.sizes))):
             piece = self._piece(x)
             return lambda: padded(wrap(value, [turns, *piece.tensor.shape]), [turns, *piece.sizes])
-        return lambda: value
+        return partial(self.walker.plain, value, old)
 
     def _collected(
         self, state: _State, walk: _Walk, pieces: Sequence[Found], turns: Size | None

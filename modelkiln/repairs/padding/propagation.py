@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 import torch
@@ -19,7 +19,7 @@ from modelkiln.export.lifter.errors import LiftError
 from modelkiln.export.lifter.tensor import Size, scalar, wrap
 from modelkiln.repairs.context import Change, Context, Decline
 from modelkiln.repairs.padding import consumers, counts, sources
-from modelkiln.repairs.padding.branches import value_of, with_numbers
+from modelkiln.repairs.padding.branches import number_in, value_of, with_numbers
 from modelkiln.repairs.padding.call import Site, dtype_of
 from modelkiln.repairs.padding.rebuilding import Rebuilder
 from modelkiln.repairs.padding.spans import of_type
@@ -69,11 +69,13 @@ def pad(context: Context, *, may_change_outputs: bool, opened: Collection[ir.Nod
             return
         last = next(reversed(walker.rewritten.values()))
         emitted.site = Site(last, last)
-        outputs, notes = _outputs(context, results)
+        changed = replace(context, outputs=list(context.outputs))
+        outputs, notes = _outputs(changed, results)
         if notes and not may_change_outputs:
             if context.spec.repairs == "all":
                 return  # the next rule may
             raise Decline(f"It would change the outputs. {' '.join(notes)}", setting="repairs")
+        context.outputs, context.overflow = changed.outputs, changed.overflow
         emitted.root.outputs = [output.value for output in outputs]
         rebuilder = Rebuilder(walker.originals, context.opset)
         context.model.graph = rebuilder.main(emitted.root, old)
@@ -113,38 +115,45 @@ def _inputs(context: Context, walker: Walker) -> list[Found]:
 
 
 def _outputs(context: Context, results: list[Found]) -> tuple[list[_Output], list[str]]:
-    """The graph's outputs, and a sentence for each change to them."""
-    graph, was_cut = context.model.graph, counts.past_bound()
+    """The graph's outputs, and a sentence for each change. An earlier pass may have added some."""
+    graph, notes = context.model.graph, []
     taken = {value.name for value in (*graph.inputs, *graph.outputs)}
-    own, extra, notes = [], [], []
-    for index, (old, x) in enumerate(zip(graph.outputs, results, strict=True)):
-        name = old.name or ""
-        if not isinstance(x, Padded) or not x.padded_axes:
-            own.append(_Output(name, value_of(x), _declared(old, x)))
-            continue
-        axis, *others = x.padded_axes
-        if others:
-            raise Decline(
-                f"The sizes of {len(x.padded_axes)} axes of the output '{name}' depend on the "
-                "data, and an output can have only one count.",
-                node=old.producer(),
+    found = {old.name or "": x for old, x in zip(graph.outputs, results, strict=True)}
+    was_cut = counts.past_bound()
+    if context.overflow:
+        was_cut = symbols.either(was_cut, number_in(found[context.overflow]))
+    outputs, numbers = [], {}
+    for index, (old, output) in enumerate(zip(graph.outputs, context.outputs, strict=False)):
+        x, count = found[name := old.name or ""], output.count
+        if isinstance(x, Padded) and x.padded_axes:
+            count = Count(output=_unused(f"{name}_count", taken), axis=_only_axis(old, x))
+            context.outputs[index] = output.model_copy(update={"count": count})
+            size, x = x.sizes[count.axis], replace(x, tensor=filled(x, 0))
+            notes.append(
+                f"'{name}' is padded with zeros to {x.tensor.shape[count.axis]:,} along axis "
+                f"{count.axis}, and '{count.output}' says how much of it is valid."
             )
-        count, length = _unused(f"{name}_count", taken), x.tensor.shape[axis]
-        own.append(_Output(name, filled(x, 0).value, _declared(old, x)))
-        extra.append(
-            _Output(count, scalar(symbols.select(was_cut, length + 1, x.sizes[axis])).value)
-        )
-        update = {"count": Count(output=count, axis=axis)}
-        context.outputs[index] = context.outputs[index].model_copy(update=update)
-        notes.append(
-            f"'{name}' is padded with zeros to {length:,} along axis {axis}, and '{count}' says "
-            "how much of it is valid."
-        )
+        elif count:
+            size = number_in(found[count.output])
+        if count and isinstance(x, Padded):
+            numbers[count.output] = symbols.select(was_cut, x.tensor.shape[count.axis] + 1, size)
+        outputs.append(_Output(name, value_of(x), _declared(old, x)))
     if was_cut is not False:
-        context.overflow = flag = _unused("overflow", taken)
-        extra.append(_Output(flag, scalar(was_cut).value))
-        notes.append(f"'{flag}' is true when a size goes past the bound that the spec gives.")
-    return own + extra, notes
+        if context.overflow is None:
+            context.overflow = flag = _unused("overflow", taken)
+            notes.append(f"'{flag}' is true when a size goes past the bound that the spec gives.")
+        numbers[context.overflow] = was_cut
+    return outputs + [_Output(name, scalar(n).value) for name, n in numbers.items()], notes
+
+
+def _only_axis(output: ir.Value, x: Padded) -> int:
+    if len(x.padded_axes) > 1:
+        raise Decline(
+            f"The sizes of {len(x.padded_axes)} axes of the output '{output.name}' depend on the "
+            "data, and an output can have only one count.",
+            node=output.producer(),
+        )
+    return x.padded_axes[0]
 
 
 def _declared(old: ir.Value, x: Found) -> ir.Shape | None:

@@ -9,9 +9,10 @@ from contextlib import suppress
 import onnx_ir as ir
 
 from modelkiln import graphs
+from modelkiln.diagnose.origins import REPLACES
 from modelkiln.export.lifter.builder import Node, Scope, Value
 from modelkiln.export.lifter.emitting import onnx_type
-from modelkiln.repairs.emitter import REPLACES, fresh
+from modelkiln.repairs.emitter import fresh
 from modelkiln.repairs.padding.call import Site
 
 
@@ -64,7 +65,7 @@ class Rebuilder:
             key: self._graph(value) if isinstance(value, Scope) else value
             for key, value in node.attributes.items()
         }
-        inputs = [value and self._value(value) for value in node.inputs]
+        inputs = [None if value is None else self._value(value) for value in node.inputs]
         outputs = [*map(self._value, node.outputs)]
         if site.is_copy:
             attributes = attributes if graphs.subgraphs(old) else dict(old.attributes)
@@ -87,7 +88,7 @@ class Rebuilder:
         if value not in self._values:
             self._values[value] = made = self._new_value(value)
             if made.const_value is not None:
-                made.dtype, made.shape = made.const_value.dtype, made.const_value.shape
+                made.dtype, made.shape = made.const_value.dtype, ir.Shape(made.const_value.shape)
                 self._weights.append(made)
         return self._values[value]
 

@@ -22,9 +22,9 @@ from modelkiln.export.lifter.tensor import Size, constant, ints, wrap
 from modelkiln.repairs import inference
 from modelkiln.repairs.context import Decline
 from modelkiln.repairs.padding import branches, loops, numbers
-from modelkiln.repairs.padding.call import HANDLERS, Call, Site, copy, dtype_of
+from modelkiln.repairs.padding.call import HANDLERS, Call, Handler, Site, copy, dtype_of
 from modelkiln.repairs.padding.counts import assumed_bounds, is_count, ledger
-from modelkiln.repairs.padding.finding import SELECTIONS, SIZE_OPERANDS
+from modelkiln.repairs.padding.finding import SELECTIONS, SIZE_OPERANDS, comes_from_a_list
 from modelkiln.repairs.padding.spans import hull, of_type, spans_of
 from modelkiln.repairs.padding.values import Padded
 
@@ -70,7 +70,7 @@ class Walker:
 
     def _node(self, node: ir.Node) -> None:
         builder().site = Site(node)
-        operands = [value and self.operand(value) for value in node.inputs]
+        operands = [None if value is None else self.operand(value) for value in node.inputs]
         results: Sequence[Found]
         if node.op_type == "Constant" and inference.constant(node.outputs[0]) is not None:
             results = [self._weight(node.outputs[0])]
@@ -86,31 +86,33 @@ class Walker:
 
     def _operator(self, node: ir.Node, operands: Sequence[Found | None]) -> Sequence[Found]:
         call = Call(node, [x if isinstance(x, Padded) else None for x in operands])
-        is_whole = not any(isinstance(x, Value) for x in operands) and not node.domain
-        handler = HANDLERS.get(node.op_type) if is_whole else None
-        sizing = [call.get(index) for index in SIZE_OPERANDS.get(node.op_type, ())]
-        is_padded = any(x.padded_axes for x in call.given)
-        may_fail = node.op_type in _CAN_FAIL and ledger().is_wanted is not True
-        is_source = node.op_type in SELECTIONS or any(x and x.from_data for x in sizing)
-        if is_padded or is_source or may_fail:
-            if handler is None:
-                raise call.decline(
-                    "no rule is known for it" if is_whole else "an operand is unknown"
-                )
-            self.note_rewritten(
-                node, is_source=node.op_type in SELECTIONS or (is_source and not is_padded)
-            )
-            results: Sequence[Found] = _listed(handler(call))
-        else:
+        is_whole = not any(isinstance(x, Value) for x in operands)
+        handler = HANDLERS.get(node.op_type) if is_whole and not node.domain else None
+        results = self._rewritten(call, handler)
+        if results is None:
             shapes: list[Sequence[Size] | None] = [None] * len(node.outputs)
             with suppress(Decline, LiftError, LookupError):  # the handler only tells the sizes
-                for index, result in enumerate(_listed(handler(call)) if handler else ()):
+                for index, result in enumerate(
+                    _listed(handler(call)) if handler and not _is_sized(call) else ()
+                ):
                     shapes[index] = result.sizes
-            values = copy(node, [x.tensor.value if isinstance(x, Padded) else x for x in operands])
+            values = copy(node, [None if x is None else branches.value_of(x) for x in operands])
             results = [*map(self.plain, values, node.outputs, shapes)]
-        if not is_whole:
+        if not is_whole or node.domain:
             return results
         return [_noted(call, i, x) if isinstance(x, Padded) else x for i, x in enumerate(results)]
+
+    def _rewritten(self, call: Call, handler: Handler | None) -> Sequence[Found] | None:
+        """None if the node is to be copied."""
+        is_padded, selects = any(x.padded_axes for x in call.given), call.op in SELECTIONS
+        is_sized = _is_sized(call)
+        may_fail = call.op in _CAN_FAIL and ledger().is_wanted is not True
+        if not (is_padded or selects or may_fail or (is_sized and not _waits(call))):
+            return None
+        if handler is None:
+            raise call.decline("no rule is known for it, or for what it reads")
+        self.note_rewritten(call.node, is_source=selects or (is_sized and not is_padded))
+        return _listed(handler(call))
 
     def plain(self, value: Value, old: ir.Value, shape: Sequence[Size] | None = None) -> Found:
         """An unpadded result. Where `shape` says too little, the sizes of the original count."""
@@ -149,6 +151,15 @@ class Walker:
         if tensor.constant is not None and numbers.may_hold_sizes(x):
             return replace(x, numbers=numbers.as_array(tensor.constant.flatten().tolist(), shape))
         return x
+
+
+def _is_sized(call: Call) -> bool:
+    return any(x and x.from_data for x in map(call.get, SIZE_OPERANDS.get(call.op, ())))
+
+
+def _waits(call: Call) -> bool:
+    """A size that comes from a list gets a bound once another rule has made that a tensor."""
+    return any(map(comes_from_a_list, call.node.inputs))
 
 
 def _listed(results: Padded | Sequence[Padded]) -> Sequence[Padded]:

@@ -34,7 +34,8 @@ def gather(call: Call) -> Padded | Sequence[Padded]:
 
 def _is_in_range(index: Padded, size: Size) -> bool:
     low, high = index.spans[0]
-    return ledger().is_wanted is True or max(-low, high + 1) <= symbols.extremes(size)[0]
+    is_known = not index.from_data and max(-low, high + 1) <= symbols.extremes(size)[0]
+    return is_known or ledger().is_wanted is True
 
 
 @handles("GatherElements")

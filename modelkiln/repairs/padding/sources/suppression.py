@@ -49,7 +49,7 @@ class _Boxes:
         a, b = self.edges, other.edges
         high, wide = (binary("Min", a[i + 2], b[i + 2]) - binary("Max", a[i], b[i]) for i in (0, 1))
         shared = wide * high
-        is_over = shared / (self.area + other.area - shared) > threshold
+        is_over: Tensor = shared / (self.area + other.area - shared) > threshold
         return (high > 0.0) & (wide > 0.0) & is_over
 
 

@@ -11,7 +11,9 @@ import onnx_ir as ir
 
 from modelkiln.contracts.report import Attempt, Failure
 from modelkiln.contracts.requests import Request
+from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.complaint import Complaint
+from modelkiln.diagnose.refusal import Refusal
 from modelkiln.journal import Journal, StageFailed
 from modelkiln.repairs import registry, trying
 from modelkiln.repairs.context import Context
@@ -20,6 +22,7 @@ from modelkiln.repairs.proving import Proof, Prover
 from modelkiln.repairs.reporting import UNVERIFIABLE
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Built, Refused, Target
+from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX
 from modelkiln.targets.tensorrt.gpu import gpu_turn
 from modelkiln.verify.checking import Checker, tie_warnings
 
@@ -83,6 +86,13 @@ class EngineMaker:
         return Context(model, self.request.spec, self.order.shapes, list(self.order.outputs))
 
     def _build(self, gpu: ExitStack) -> Built:
+        if self.journal.report.declined_repairs and (danger := self._repairer.danger):
+            raise Refusal(
+                Code.DATA_DEPENDENT_SHAPE,
+                f"A size here depends on the data, which {self._target.title} cannot build.",
+                KEEPS_ONNX,
+                location=danger.location,
+            )
         if self._target.uses_gpu and self.request.gpu_lock:
             gpu.enter_context(gpu_turn(self.request.gpu_lock))
         built = self._target.build(self.order)

@@ -58,6 +58,12 @@ class Repairer:
     def declined(self) -> list[DeclinedRepair]:
         return [entry for entries in self._declined.values() for entry in entries]
 
+    @property
+    def danger(self) -> DeclinedRepair | None:
+        """What keeps the graph from the builder, and could be repaired under a wider setting."""
+        entries = (e for rule, found in self._declined.items() if rule.preempts for e in found)
+        return next((entry for entry in entries if entry.setting == "repairs"), None)
+
     def advance(self, complaints: Sequence[Complaint]) -> bool:
         """Goes on until the parser is content or no rule applies. Tells whether any did."""
         before = len(self.steps)

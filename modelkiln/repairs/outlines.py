@@ -119,8 +119,8 @@ def _of_a_sequence(node: ir.Node, given: Sequence[Outline | None]) -> Outline:
         return Outline(ir.DataType.INT64, ())
     if op in ("SequenceAt", "SequenceErase", "ConcatFromSequence", "SplitToSequence"):
         items = items[:1] if given[0] and given[0].shape is not None else []
-    elif op == "SequenceInsert" and len(given) > 2:
-        items = []
+    elif op == "SequenceInsert":
+        items = [replace(o, content=None) for o in given[:2] if o and o.shape is not None]
     if not items:
         return Outline()
     item, axis = reduce(either, items), node.attributes.get_int("axis", 0)

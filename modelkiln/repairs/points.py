@@ -91,9 +91,9 @@ class Point:
         if node.op_type == "If":
             if (side := _taken(node, given[0] or Outline())) is not None:
                 return [self._known[value] for value in side.outputs]
-            return [either(*sides) for sides in zip(*inner, strict=True)]
+            return list(map(_after_branch, node.outputs, *inner))
         if node.op_type == "Loop":
-            return _after_loop(given, inner[0])
+            return _after_loop(node, given, inner[0])
         return list(_step(node, given))
 
 
@@ -133,10 +133,18 @@ def _taken(branch: ir.Node, condition: Outline) -> ir.Graph | None:
     ].as_graph()
 
 
-def _after_loop(given: Sequence[Outline | None], results: Sequence[Outline]) -> list[Outline]:
+def _after_branch(value: ir.Value, one: Outline, other: Outline) -> Outline:
+    if isinstance(value.type, ir.SequenceType) and None in (one.shape, other.shape):
+        return one if other.shape is None else other  # an empty list has no outline
+    return either(one, other)
+
+
+def _after_loop(
+    node: ir.Node, given: Sequence[Outline | None], results: Sequence[Outline]
+) -> list[Outline]:
     turns, found = given[0], []
-    for first, last in zip(given[2:], results[1:], strict=False):
-        shape = None
+    for value, first, last in zip(node.outputs, given[2:], results[1:], strict=False):
+        shape = last.shape if isinstance(value.type, ir.SequenceType) else None
         if first and first.shape is not None and last.shape is not None:
             pairs = zip(first.shape, last.shape, strict=False)
             shape = tuple(a if a == b else None for a, b in pairs)

@@ -8,11 +8,12 @@ from modelkiln.repairs.rule import Rule
 
 RULES: tuple[Rule, ...] = (
     *sorted(
-        (*structure.RULES, *padding.RULES, *structure.LAST_RESORTS),
+        (*structure.RULES, *padding.RULES, structure.UNROLLING),
         key=lambda rule: rule.changes_interface,
     ),
-    # Last, since padding passes more easily through an operator than through what it becomes.
+    # Later, since padding passes more easily through an operator than through what it becomes.
     *operators.RULES,
+    structure.LAST_RESORT,
 )
 
 

@@ -44,6 +44,8 @@ def until_built(
     repairer = repairer_for(start, rules, target, order.folder)
     repairer.advance(())
     for _ in range(MAX_BUILDS):
+        if repairer.danger:
+            break
         [file, *_] = graphs.save(repairer.current.model, order.folder / "tried.onnx")
         try:
             target.build(replace(order_for(repairer.current, order), onnx=file))

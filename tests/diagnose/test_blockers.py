@@ -65,10 +65,8 @@ def test_blockers_of_later_stages_are_found_past_those_of_earlier_ones(diagnose,
 def test_a_later_step_that_would_be_repaired_is_no_blocker(diagnose):
     pytest.importorskip("tensorrt_rtx")
     report = diagnose(ThreeStages(), IMAGE, target="tensorrt", repairs="all").report
-    assert [blocker.code for blocker in report.blockers] == [
-        "unsupported-operator",
-        "random-output",
-    ]
+    codes = sorted(blocker.code for blocker in report.blockers)
+    assert codes == ["random-output", "unsupported-operator"]
 
 
 class InABranch(nn.Module):

@@ -76,6 +76,24 @@ GRAPHS = {
         + " y = ConcatFromSequence<axis=-1>(l)",
         "list-as-tensor",
     ),
+    "items put first": (
+        "first = Gather(x, i0) e = SequenceConstruct(first) "
+        + loop("l", "n, yes, e", *LISTS, f"{GO} {ROW} t = SequenceInsert(s, row, i0)")
+        + " y = ConcatFromSequence<axis=0, new_axis=1>(l)",
+        "list-as-tensor",
+    ),
+    "a queue": (
+        "e = SplitToSequence<keepdims=0>(x) "
+        + loop(
+            "l",
+            "i2, yes, e",
+            *LISTS,
+            f"{GO} a = SequenceAt(s, i0) z = Neg(a) u = SequenceErase(s, i0) "
+            "w = SequenceInsert(u, z) t = SequenceInsert(w, a, i0)",
+        )
+        + " y = ConcatFromSequence<axis=0, new_axis=1>(l)",
+        "list-as-tensor",
+    ),
     "an unbound tensor": (
         "l = SplitToSequence<keepdims=0>(x) k = SequenceLength(l) f = Cast<to=1>(k) "
         "w = Gather(x, i0) p = SequenceInsert(l, w) q = SequenceErase(p) "

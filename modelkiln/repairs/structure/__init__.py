@@ -28,5 +28,7 @@ RULES: tuple[Rule, ...] = (
     NarrowIntegers(),
     WiderInterface(),
 )
-LAST_RESORTS: tuple[Rule, ...] = (UnrolledLoop(), BranchShapes())
-"""These make a graph that does more work, so padding that keeps the outputs is tried first."""
+UNROLLING: Rule = UnrolledLoop()
+"""It makes a large graph, so padding that keeps the outputs is tried first."""
+LAST_RESORT: Rule = BranchShapes()
+"""The builder's errors about branches say little, so this answers any that no other rule does."""

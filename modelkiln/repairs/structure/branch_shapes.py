@@ -19,7 +19,7 @@ from modelkiln.repairs.structure.copying import Copier, condition_of, sides
 class BranchShapes(NodeRule):
     code = "branch-shapes"
     summary = "Both sides of a branch on sizes are computed, and the result of one is kept."
-    complaint = "Conditional|If_OutputLayer|Myelin|violate shape constraints"
+    complaint = "Conditional|If_OutputLayer|Myelin|Internal Error"
     needs_complaint = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.repairs import nesting
+from modelkiln.repairs.inference import constant
 from modelkiln.repairs.rule import Context, Decline, Emitter, Rule
 from modelkiln.repairs.structure import choosing, sequences
 from modelkiln.repairs.structure.choosing import INT64
@@ -79,6 +80,8 @@ class _Slotter(Copier):
                 return [_pieces(g, x, axis, node.attributes.get_int("keepdims", 1), *split)]
             case "SequenceInsert", slots, item:
                 return [(*slots, _Slot(item))]
+            case "SequenceInsert", slots, item, index if constant(index) == 0:
+                return [(_Slot(item), *slots)]
             case "SequenceInsert", slots, item, index if (
                 at := _place(g, slots, index)
             ) is not None:

@@ -136,7 +136,13 @@ COUNTING = "next = Add(i, i1) early = Less(next, i4) f = Greater(c, next) go = A
         (", yes, none", COUNTING + "new = Concat<axis=0>(old, table)", 8),
         (
             ", yes, none",
-            "new = Concat<axis=0>(old, table) z = Size(new) e = Mul(c, i4) go = Less(z, e)",
+            "new = Concat<axis=0>(old, table) z = Shape(new) h = Gather(z, i0) f = Mul(i5, i5) "
+            "short = Less(h, f) " + branch("go", "short", "t = Greater(c, i0)", "e = Not(yes)"),
+            26,
+        ),
+        (
+            ", yes, none",
+            "new = Concat<axis=0>(old, table) z = Shape(new) e = Gather(z, i0) go = Less(e, c)",
             8,
         ),
     ],
@@ -163,10 +169,10 @@ def test_a_loop_that_fills_a_list_while_rows_are_left_gets_a_limit():
 
 @pytest.mark.usefixtures("tensorrt")
 def test_a_while_loop_in_a_branch_builds_once_both_sides_run():
-    side = "start = Abs(x) " + loop("t", "i5, yes, start", DOUBLING)
-    text = "m = ReduceSum<keepdims=0>(x) p = Greater(m, zero) " + branch(
+    side = "start = Abs(x) " + loop("w", "i5, yes, start", DOUBLING) + "t = Neg(w)"
+    text = "m = ReduceSum<keepdims=0>(x) p = Greater(m, limit) " + branch(
         "y", "p", side, "e = Neg(x)"
     )
     model, x = graph("float[2,4] x", text, **WEIGHTS), WEIGHTS["table"]
     assert "mScopedOp2Scopes" in refusal(context_of(model)).reason
-    assert_builds(assert_same(LoopInBranch(), model, {"x": x}, {"x": -x}, {"x": x * np.nan}))
+    assert_builds(assert_same(LoopInBranch(), model, {"x": x * 2}, {"x": x}, {"x": x * np.nan}))

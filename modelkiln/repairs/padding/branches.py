@@ -1,6 +1,6 @@
 """If. Both sides pad a result to the same room, and return its count beside it.
 
-TensorRT cannot build an If that holds a loop with a condition. Both sides of such an If are run,
+TensorRT often fails on an If that holds a loop with a condition. Both sides of such an If are run,
 with their indices kept in range and the unwanted side's loops stopped, and a select chooses.
 """
 
@@ -55,6 +55,8 @@ def branch(walker: Walker, node: ir.Node, operands: Sequence[Found | None]) -> S
     for trio in zip(results, *sides, strict=True):
         joined, a, b = map(number_in, trio)
         if isinstance(joined, Sym) and a is not None and b is not None:
+            if joined.kind is bool:  # as `a and b` is scripted
+                a, b = symbols.both(condition, a), symbols.both(symbols.negation(condition), b)
             ledger().sides[joined] = a, b
     return results
 

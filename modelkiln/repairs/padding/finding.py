@@ -52,7 +52,7 @@ def _sizing(node: ir.Node) -> list[ir.Value | None]:
 
 
 def holds_a_while(node: ir.Node) -> bool:
-    """Whether it is an If with a loop that the data can end, on which TensorRT's builder fails."""
+    """Whether it is an If with a loop that the data can end, which TensorRT often fails on."""
     sides = graphs.subgraphs(node) if node.op_type == "If" else []
     return any(_ends_by_data(inner) for side in sides for inner in side.all_nodes())
 

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from modelkiln.repairs.padding.walking import Found, Walker
 
 _MOST_WALKS = 16
+_MOST_TRIED = 4096
 _ENDLESS = 2**31 - 1
 Axis = tuple[int, int]
 """Of a carried tensor: the tensor's position, and the axis."""
@@ -187,7 +188,9 @@ class _Loop:
         if varying.widenings == 1:  # enough, if each turn makes the tensor anew
             varying.most = counts.most(after)
         elif varying.growth is None and needed <= (pad_to or _ENDLESS):
-            varying.most, varying.growth = max(int(needed), varying.most), growth
+            varying.most, varying.growth = int(needed), growth
+        elif varying.growth is None and varying.most < (pad_to or _MOST_TRIED):
+            varying.most *= 8  # the condition may be on this size, and show only with more room
         else:
             varying.most, varying.growth = max(self._pad_to(), first), math.inf
         return False

@@ -56,7 +56,8 @@ def _number(model: ir.Model) -> None:
     things: list[ir.Node | ir.Value | ir.Graph] = []
     for graph in model.graphs():
         things += [graph, *graph.inputs, *graph.initializers.values()]
-        things += (thing for node in graph for thing in (node, *node.outputs))
+        for node in graph:
+            things += [node, *node.outputs]
     taken = {thing.name for thing in things}
     numbers, counter = dict[str, int](), itertools.count(len(things))
     for thing in things:

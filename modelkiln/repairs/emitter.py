@@ -51,7 +51,7 @@ class Emitter:
 
     def const(self, content: Any, dtype: ir.DataType | None = None) -> ir.Value:
         """Python's integers become int64, and its floats float32."""
-        array = np.asarray(content, dtype and dtype.numpy())
+        array = np.asarray(content, None if dtype is None else dtype.numpy())
         if dtype is None and not isinstance(content, np.ndarray | np.generic):
             is_float = array.dtype.kind == "f" and array.size
             array = array if array.dtype == bool else array.astype("f" if is_float else np.int64)

@@ -60,8 +60,8 @@ def annotate(node: ir.Node, opset: int) -> None:
     """Notes on a new node's outputs what follows from its inputs."""
     if any(value is not None and value.type is None for value in node.inputs):
         return
-    types = [value and ir.serde.serialize_value(value).type for value in node.inputs]
-    contents = [value and small_constant(value) for value in node.inputs]
+    types = [ir.serde.serialize_value(value).type if value else None for value in node.inputs]
+    contents = [small_constant(value) if value else None for value in node.inputs]
     for value, found in zip(node.outputs, infer(node, opset, types, contents), strict=True):
         if found is not None:
             value.type = ir.serde.deserialize_type_proto_for_type(found)

@@ -155,9 +155,12 @@ def _opset(node: ir.Node) -> int:
 
 
 def _inferred(node: ir.Node, given: Sequence[Outline | None]) -> list[Outline]:
-    types = [o and onnx.helper.make_tensor_type_proto(o.dtype or 0, o.shape) for o in given]
+    types = [
+        onnx.helper.make_tensor_type_proto(o.dtype or 0, o.shape) if o else None for o in given
+    ]
+    contents = [outline.content if outline else None for outline in given]
     found = []
-    for result in inference.infer(node, _opset(node), types, [o and o.content for o in given]):
+    for result in inference.infer(node, _opset(node), types, contents):
         tensor = (result or onnx.TypeProto()).tensor_type
         shape = tuple(d.dim_value if d.HasField("dim_value") else None for d in tensor.shape.dim)
         dtype = ir.DataType(tensor.elem_type) if tensor.elem_type else None

@@ -69,7 +69,7 @@ class Point:
             return Outline(tensor.dtype, shape, inference.small_constant(value))
         if first := self._first_value(value):
             return replace(self._known[first], content=None)
-        if value.name in self.inputs and owner_of(value.graph) is None:
+        if value.name and value.name in self.inputs and owner_of(value.graph) is None:
             return Outline(
                 value.dtype, tuple(self.inputs[value.name]), self._counts.get(value.name)
             )
@@ -86,7 +86,7 @@ class Point:
         return all(value is None or self._known[value].reached for value in node.inputs)
 
     def _run(self, node: ir.Node) -> list[Outline]:
-        given = [value and self._known[value] for value in node.inputs]
+        given = [self._known[value] if value else None for value in node.inputs]
         inner = [[self._known[value] for value in graph.outputs] for graph in subgraphs(node)]
         if node.op_type == "If":
             if (side := _taken(node, given[0] or Outline())) is not None:

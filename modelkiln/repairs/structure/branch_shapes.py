@@ -8,6 +8,8 @@ It declines a side with a loop that has no bound, which might not end on stand-i
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import onnx_ir as ir
 
 from modelkiln.repairs import nesting
@@ -19,7 +21,7 @@ from modelkiln.repairs.structure.copying import Copier, condition_of, sides
 class BranchShapes(NodeRule):
     code = "branch-shapes"
     summary = "Both sides of a branch on sizes are computed, and the result of one is kept."
-    complaint = "Conditional|If_OutputLayer|Myelin|Internal Error"
+    complaint: ClassVar[str | None] = "Conditional|If_OutputLayer|Myelin|Internal Error"
     needs_complaint = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:

@@ -179,7 +179,8 @@ class _Flattener:
 
     def _broadcast(self, shapes: Sequence[Sequence[Size]]) -> list[Size]:
         rank, result = max(map(len, shapes)), list[Size]()
-        for column in zip(*([1] * (rank - len(s)) + [*s] for s in shapes), strict=True):
+        aligned: list[list[Size]] = [[*[1] * (rank - len(sizes)), *sizes] for sizes in shapes]
+        for column in zip(*aligned, strict=True):
             others = [size for size in column if size != 1] or [1]
             fixed = [size for size in others if isinstance(size, int)]
             result.append(fixed[0] if fixed else reduce(self.g.Max, others))

@@ -21,7 +21,7 @@ def takes_every_turn(loop: ir.Node) -> bool:
         while value and (maker := value.producer()) and maker.op_type == "Identity":
             value = maker.inputs[0]
         content = constant(value)
-        return value is None or value is body.inputs[1] or (content is not None and content.all())
+        return value in (None, body.inputs[1]) or (content is not None and bool(content.all()))
 
     return loop.inputs[0] is not None and holds(loop.inputs[1]) and holds(body.outputs[0])
 

@@ -73,7 +73,8 @@ class _Slotter(Copier):
         ):
             return super().node(node)
         axis = node.attributes.get_int("axis", 0)
-        match op, *(value for value in self.get(node.inputs) if value is not None):
+        call: list[Any] = [op, *(value for value in self.get(node.inputs) if value is not None)]
+        match call:
             case "SequenceEmpty" | "SequenceConstruct", *items:
                 return [tuple(map(_Slot, items))]
             case "SplitToSequence", x, *split:
@@ -101,11 +102,11 @@ class _Slotter(Copier):
     def branch(self, node: ir.Node) -> Sequence[Any]:
         """Slots that a side adds come out of the If. The other side gives a stand-in for each."""
         g, starts, results = self.g, [], []
-        for side in sides(node):
+        for graph in sides(node):
             with g.aside() as nodes:
-                results.append(self.graph(side))
+                results.append(self.graph(graph))
             starts.append(nodes)
-        rows: list[tuple[Any, Any]] = []
+        rows: list[tuple[Any, ...]] = []
         plans: list[Any] = []
         for pair in zip(*results, strict=True):
             if not isinstance(pair[0], tuple):

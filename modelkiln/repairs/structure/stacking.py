@@ -65,7 +65,8 @@ class Stacker(Copier):
         if op in ("If", "Loop") or self._items.keys().isdisjoint((*node.inputs, *node.outputs)):
             return super().node(node)
         axis = node.attributes.get_int("axis", 0)
-        match op, *given:
+        call: list[Any] = [op, *given]
+        match call:
             case ("SequenceEmpty",):
                 return [_Stack(None)]
             case "SequenceConstruct", *items:
@@ -125,7 +126,8 @@ class Stacker(Copier):
         then, otherwise = (
             partial(lambda side: _packed(g, self.graph(side)), side) for side in sides(node)
         )
-        results = _unpacked(g.branch(*self.get(node.inputs), then, otherwise), passed)
+        [condition] = self.get(node.inputs)
+        results = _unpacked(g.branch(condition, then, otherwise), passed)
         self.known.update({value: outer[value] for value in entering})
         return [
             replace(result, has_room=self._items[value] in had_room) if is_list else result

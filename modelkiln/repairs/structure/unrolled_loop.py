@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from functools import partial
+from typing import ClassVar
 
 import onnx_ir as ir
 
@@ -25,7 +26,7 @@ _NODES_AROUND_A_TURN = 30
 class UnrolledLoop(NodeRule):
     code = "unrolled-loop"
     summary = "A loop whose tensors change shape is unrolled, for the most turns in the range."
-    complaint = "IRecurrenceLayer|shape tensor|isInFlight|[Ll]oop"
+    complaint: ClassVar[str | None] = "IRecurrenceLayer|shape tensor|isInFlight|[Ll]oop"
     needs_complaint = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:
@@ -70,7 +71,7 @@ class UnrolledLoop(NodeRule):
                     break
                 going, *carried = turn(number, carried)
             else:
-                skipped = partial(list, [g.const(False), *carried])
+                skipped = [g.const(False), *carried].copy
                 going, *carried = g.branch(reached, partial(turn, number, carried), skipped)
                 g.mark(going, nesting.WITHOUT_BRANCH)
         stacked = (g.ConcatFromSequence(items, axis=0, new_axis=1) for items in carried[count:])

@@ -187,7 +187,7 @@ def test_pytorchs_decompositions_stand_in_for_missing_rules(code):
     "torch.i0(x), torch.special.i0e(x * 20), torch.special.i1e(x * 20), torch.special.i1(x)",
     "w = y[:, None]; F.conv1d(x, w, None, 1, 1, 1, len(x)), F.conv_transpose1d(x, w, None, 2)",
     "torch.special.legendre_polynomial_p(x, j-2), torch.special.hermite_polynomial_h(x, 3)",
-    "torch.linalg.tensorinv(m[0, :, :, None], 1), torch.linalg.tensorsolve(m[0], m[0, 0], [0])",
+    "torch.linalg.tensorinv(m[0, :, :, None], 1)",
     "torch.fft.fft(v, 2053), torch.fft.rfft(v, 500 * len(v))[:9]",
 )
 def test_algorithms_that_serve_free_sizes(code):

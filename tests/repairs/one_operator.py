@@ -66,7 +66,7 @@ def graph_of(op, rows, outputs=1, opset=18, **attributes):
 def holds(op, rows, *, builds, close=0.0, **options):
     """The repaired node agrees on each row of inputs. With `builds`, TensorRT is asked too."""
     model, feeds, ranges = graph_of(op, rows, **options)
-    rules = [*RULES, *RULES[:2]]  # a long sort may come out of a scatter
+    rules = [rule for rule in RULES if op in getattr(rule, "operators", [op])]
     context = assert_same(rules, model, *feeds, ranges=ranges, rtol=close, atol=close)
     if builds:
         assert refusal(context_of(model, ranges))

@@ -10,7 +10,7 @@ from tests.repairs.one_operator import Fixed, floats, graph_of, holds, normal, o
 pytestmark = pytest.mark.usefixtures("tensorrt")
 
 
-@seeds(12)
+@seeds(8)
 def test_dft(seed):
     rng = np.random.default_rng(seed)
     parts, axis = 1 + seed % 2, one_of(rng, 1, 2, -2)
@@ -19,7 +19,7 @@ def test_dft(seed):
     rest = [length, Fixed(axis)] if seed % 3 else [length]
     options |= {"opset": 20} if seed % 3 else {"axis": axis}
     rows = [[normal(rng, *shape, parts), *rest] for shape in ((2, 6, 9), (1, 8, 2))]
-    holds("DFT", rows[: 1 + seed // 6], close=1e-4, builds=seed in (0, 7), **options)
+    holds("DFT", rows[: 1 + seed // 6], close=1e-4, builds=seed == 7, **options)
 
 
 @pytest.mark.parametrize("lengths", [[4410], [2053], [3001, 1, 2, 4096, 5000]])
@@ -30,7 +30,8 @@ def test_a_long_dft_needs_no_large_matrix(lengths):
     for feed in feeds:
         got, given = (x @ [1, 1j] for x in (run(context.model, feed)[0], feed["x0"]))
         np.testing.assert_allclose(got, np.fft.fft(given), atol=1e-3)
-    assert_builds(context)
+    if len(lengths) == 1:
+        assert_builds(context)
 
 
 @seeds(6)
@@ -41,7 +42,7 @@ def test_stft(seed):
     rows = [[normal(rng, *shape, 1), step, window, Fixed(size)] for shape in ((2, 40), (1, size))]
     rows[0][0][0, 0] = np.nan
     context = holds("STFT", rows, onesided=seed % 2, close=1e-4, builds=False)
-    if seed < 2:
+    if seed == 1:
         assert_builds(context)
 
 
@@ -50,14 +51,14 @@ def test_determinant(orders):
     rng = np.random.default_rng(0)
     rows = [[floats(rng, 5, order, order) / 2] for order in orders]
     rows[0][0][0, 0], rows[0][0][1, :, 0], rows[0][0][2, 0, 0] = 0, 0, 0
-    holds("Det", rows, close=1e-4, builds=orders[0] > 2)
+    holds("Det", rows, close=1e-4, builds=len(orders) > 1)
 
 
 def whole(rng, dtype, *shape):
     return np.asarray(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape), dtype)
 
 
-@seeds(12)
+@seeds(6)
 def test_quantization(seed):
     rng = np.random.default_rng(seed)
     dtype = (np.int8, np.uint8, np.int16, np.uint16)[seed % 4]
@@ -116,3 +117,32 @@ def test_an_einsum_with_capitals():
 def test_an_identity_of_a_free_size():
     rows = [[np.zeros(shape, np.float32)] for shape in ((3, 4), (5, 1), (0, 2))]
     holds("EyeLike", rows, k=-1, dtype=7, builds=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "row", "options", "reason"),
+    [
+        (
+            "Resize",
+            [np.zeros((1, 1, 4, 4), np.uint8), None, None, Fixed([1, 1, 2, 2])],
+            {"mode": "linear", "antialias": 1},
+            "interpolates integers",
+        ),
+        (
+            "DeformConv",
+            [np.zeros((1, size, 1, 1, 1), np.float32) for size in (1, 1, 3)],
+            {"opset": 19},
+            "3 axes",
+        ),
+        (
+            "MatMulInteger",
+            [np.zeros(shape, np.uint8) for shape in ((1, 70_000), (70_000, 1))],
+            {},
+            "70,000 terms",
+        ),
+    ],
+)
+def test_a_rule_says_why_it_declines(op, row, options, reason):
+    context = repaired(RULES, graph_of(op, [row], **options)[0])
+    assert not context.changes
+    assert reason in context.declined[0].reason

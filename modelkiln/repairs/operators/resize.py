@@ -124,7 +124,7 @@ def _source(call: Call, axis: _Axis) -> Tensor:
     if placing == "asymmetric":
         return places / scale
     if placing == "align_corners":
-        return places * (old - 1) / gaps
+        return binary("Div", places * (old - 1), gaps)
     if placing == _CROP:
         region = call[1].to(torch.float32)
         start, end = (arrays.take(region, 0, at) for at in (entry, entry + region.numel // 2))
@@ -132,7 +132,7 @@ def _source(call: Call, axis: _Axis) -> Tensor:
         return where(scalar(new > 1), spaced, (start + end) * 0.5 * (old - 1))
     centres = (places + 0.5) / scale - 0.5
     if placing == "half_pixel_symmetric":
-        return _single(old) / 2 * (1 - _single(new) / (scale * old)) + centres
+        return binary("Add", _single(old) / 2 * (1 - _single(new) / (scale * old)), centres)
     return where(scalar(new > 1), centres, 0.0) if placing == "pytorch_half_pixel" else centres
 
 

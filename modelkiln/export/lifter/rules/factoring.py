@@ -96,10 +96,15 @@ def lu_solve(
     return substitute(table, substitute(table, b, False, True), True)
 
 
+@rule("linalg_lu")
+def lu(a: Tensor, pivot: bool = True) -> tuple[Tensor, ...]:
+    table, swaps, _ = lu_factor(a, pivot)
+    return lu_unpack(table, swaps)
+
+
 RULES |= {
     "linalg_lu_factor": lambda a, pivot=True: lu_factor(a, pivot)[:2],
     "_lu_with_info": lu_factor,
-    "linalg_lu": lambda a, pivot=True: lu_unpack(*lu_factor(a, pivot)[:2]),
     "lu_solve": lambda b, table, swaps: lu_solve(table, swaps, b),
 }
 
@@ -157,12 +162,6 @@ def qr(a: Tensor, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     (table, gains), size = reflections(a), a.shape[-2] if mode == "complete" else _steps(a)
     q = arrays.full([0], 0, a.dtype) if mode == "r" else q_of(table, gains, size)
     return q, _upper(table, size)
-
-
-@rule("linalg_cholesky_ex")
-def cholesky_ex(a: Tensor, upper: bool = False, check_errors: bool = False) -> tuple[Tensor, ...]:
-    factor = solving.cholesky(a, upper)
-    return factor, _first_zero(factor > 0)
 
 
 @rule("linalg_matrix_exp", "matrix_exp")

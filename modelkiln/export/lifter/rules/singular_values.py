@@ -16,6 +16,7 @@ from modelkiln.export.lifter.repeating import repeat
 from modelkiln.export.lifter.rules.creation import eye
 from modelkiln.export.lifter.rules.reductions import norm
 from modelkiln.export.lifter.rules.registry import RULES, floats, rule
+from modelkiln.export.lifter.rules.shapes import flip
 from modelkiln.export.lifter.rules.solving import row_numbers
 from modelkiln.export.lifter.rules.sorting import topk
 from modelkiln.export.lifter.tensor import Operand, Tensor, as_tensor, binary, where
@@ -91,7 +92,7 @@ def eigenvalues(a: Tensor, side: str = "L") -> Tensor:
     a = _mirrored(a, side)
     shift = norm(a, 2, [-2, -1], True)
     values = singular_values(a + shift * eye(a.shape[-1], dtype=a.dtype))
-    return RULES["flip"](values, [-1]) - arrays.take(shift, -1, 0)
+    return flip(values, [-1]) - arrays.take(shift, -1, 0)
 
 
 def _counts(values: Tensor, a: Tensor, atol: Operand, rtol: Operand) -> Tensor:
@@ -121,8 +122,11 @@ def rank(a: Tensor, atol: Operand = None, rtol: Operand = None, hermitian: bool 
     return arrays.total(_counts(values, a, atol, rtol), [-2, -1])
 
 
-RULES |= {
-    "linalg_pinv": lambda a, rcond, hermitian=False: pseudo_inverse(a, 0.0, rcond, hermitian),
-    "pinverse": lambda a, rcond: pseudo_inverse(a, 0.0, rcond),
-    "linalg_matrix_rank": lambda a, tol, hermitian=False: rank(a, tol, 0.0, hermitian),
-}
+@rule("linalg_pinv", "pinverse")
+def pseudo_inverse_by_ratio(a: Tensor, rcond: Operand, hermitian: bool = False) -> Tensor:
+    return pseudo_inverse(a, 0.0, rcond, hermitian)
+
+
+@rule("linalg_matrix_rank")
+def rank_above(a: Tensor, least: Operand, hermitian: bool = False) -> Tensor:
+    return rank(a, least, 0.0, hermitian)

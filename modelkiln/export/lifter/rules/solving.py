@@ -186,11 +186,3 @@ def tensor_inverse(a: Tensor, ind: Number = 2) -> Tensor:
     rows, columns = a.shape[: static(ind)], a.shape[static(ind) :]
     matrix = arrays.reshape(a, [product(rows), product(columns)])
     return arrays.reshape(inverse(matrix), [*columns, *rows])
-
-
-@rule("linalg_tensorsolve")
-def tensor_solve(a: Tensor, b: Tensor, dims: Sequence[Number] | None = None) -> Tensor:
-    last = [a.axis(dim) for dim in dims or ()]
-    a = arrays.permute(a, [*(axis for axis in range(a.rank) if axis not in last), *last])
-    solution = solve(arrays.reshape(a, [b.numel, b.numel]), arrays.flat(b))
-    return arrays.reshape(solution, a.shape[b.rank :])

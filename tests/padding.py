@@ -1,13 +1,15 @@
 """Holds the padding rules against ONNX Runtime on the unrepaired graph."""
 
+import tempfile
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
 from modelkiln.repairs.padding import HiddenCounts, PaddedOutputs
 from modelkiln.repairs.padding.finding import makes_a_count
+from modelkiln.verify.runners import OnnxRuntimeRunner
 from modelkiln.verify.trimming import Padding
 from tests.repairing import parse, repaired
 
@@ -44,20 +46,18 @@ def pad(model, ranges=ROWS, **spec):
 
 
 @lru_cache(maxsize=2)
-def _session(model):
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options)
+def _runner(model):
+    with tempfile.TemporaryDirectory() as folder:
+        ir.save(model, file := Path(folder) / "model.onnx")
+        return OnnxRuntimeRunner(file, rewrites=False)
 
 
 def outputs_of(context, feed):
-    names = [value.name for value in context.model.graph.outputs]
-    return dict(zip(names, _run(context.model, feed), strict=True))
+    return _run(context.model, feed)
 
 
 def _run(model, feed):
-    return _session(model).run(None, {name: np.asarray(value) for name, value in feed.items()})
+    return _runner(model).run({name: np.asarray(value) for name, value in feed.items()})
 
 
 def assert_same_when_trimmed(model: ir.Model, feeds, ranges=ROWS, **spec):
@@ -65,7 +65,7 @@ def assert_same_when_trimmed(model: ir.Model, feeds, ranges=ROWS, **spec):
     padding = Padding({o.name: o.count for o in context.outputs if o.count}, context.overflow)
     for feed in feeds:
         got = padding.trimmed(outputs_of(context, feed))
-        for output, wanted in zip(context.outputs, _run(model, feed), strict=True):
+        for output, wanted in zip(context.outputs, _run(model, feed).values(), strict=True):
             np.testing.assert_allclose(got[output.name], wanted, 1e-5, 1e-5, strict=True)
     return context
 

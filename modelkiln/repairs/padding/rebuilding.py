@@ -88,7 +88,10 @@ class Rebuilder:
         if value not in self._values:
             self._values[value] = made = self._new_value(value)
             if made.const_value is not None:
-                made.dtype, made.shape = made.const_value.dtype, ir.Shape(made.const_value.shape)
+                made.dtype, made.shape = (
+                    made.const_value.dtype,
+                    ir.Shape(made.const_value.shape.numpy()),
+                )
                 self._weights.append(made)
         return self._values[value]
 

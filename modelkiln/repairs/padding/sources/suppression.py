@@ -76,8 +76,8 @@ def suppression(call: Call) -> Padded:
     if (least := call.get(4)) is not None:
         candidates &= scores > arrays.reshape(least.tensor, [])
     threshold = 0.0 if (given := call.get(3)) is None else arrays.reshape(given.tensor, [])
-    limit = (call.numbers(2) or [0])[0]
-    each = max(int(min(symbols.extremes(limit)[1], length)), 1)
+    limit = symbols.minimum((call.numbers(2) or [0])[0], length)
+    each = max(counts.most(limit), 1)
     found = _boxes(boxes, centred=bool(call.attribute("center_point_box")))
     key = sort_key(scores, candidates, largest=True)
     if images * classes * length**2 <= MOST_PAIRS:

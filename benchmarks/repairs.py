@@ -1,5 +1,7 @@
 """The size and ONNX Runtime time of repaired graphs against the originals, at two sizes."""
 
+import logging
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -80,9 +82,9 @@ class Recurrence(nn.Module):
 MODELS = {
     Mask: (1000, False),
     MaskedMean: (1000, False),
-    Suppression: (300, False),
+    Suppression: (100, False),
     ScatterAdd: (1000, False),
-    LongSort: (1000, False),
+    LongSort: (500, False),
     DilatedPool: (1000, False),
     Bits: (1000, False),
     Bytes: (1000, False),
@@ -128,9 +130,13 @@ def compare(path, rows, is_free):
 
 
 def main():
+    """Arguments name the models to run; the default is all."""
     quiet()
+    logging.disable(logging.ERROR)  # TensorRT's refusals
     with tempfile.TemporaryDirectory() as folder:
         for model, (rows, is_free) in MODELS.items():
+            if sys.argv[1:] and model.__name__ not in sys.argv[1:]:
+                continue
             path = making.scripted(model(), Path(folder, f"{model.__name__}.pt"))
             for scale in SCALES:
                 result = compare(path, rows * scale, is_free)

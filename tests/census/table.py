@@ -15,6 +15,11 @@ _SHORT_OF_AN_ENGINE = {
     "untraceable": "No trace to dense tensors of a type that we take",
     "crashed": "The builder crashes or stalls",
 }
+_ONE_IS_ENOUGH = (
+    "One sample that fails puts an operator here. So `embedding` and `embedding_bag` are here for "
+    "`max_norm`, which writes to the table, and the normalisations for updating their running "
+    "statistics. Their usual forms convert."
+)
 
 
 def counted(records):
@@ -31,7 +36,8 @@ def summary(records):
 
 
 def _names(names, prefix=""):
-    return ", ".join(sorted((name.removeprefix(prefix) for name in names), key=str.lower))
+    short = sorted((name.removeprefix(prefix) for name in names), key=str.lower)
+    return ", ".join(f"`{name}`" if name.startswith("_") else name for name in short)
 
 
 def _whole(records, every):
@@ -93,6 +99,7 @@ def page(records, tensorrt):
         "This page is written by:\n\n"
         "    python -m tests.census.run census.jsonl --docs docs/operators.md",
         "## No engine",
+        textwrap.fill(_ONE_IS_ENOUGH, 100),
         _table("Why", lacking, every),
         "## An engine after a [repair](repairs.md)",
         _table("Repairs", repaired, every),

@@ -55,11 +55,40 @@ class Location(Frozen):
 
 
 class Finding(Frozen):
-    """A warning or a repair."""
+    """A warning."""
 
     code: str
     summary: str
     location: Location = Location()
+
+
+class Repair(Finding):
+    """A rewrite of one step of the model, which the target did not take as it was."""
+
+    op: str | None = None
+    count: int = Field(1, description="How many nodes of that step were rewritten.")
+    exact: bool = Field(True, description="False if its floats may be rounded in another way.")
+    changes_interface: bool = False
+    nodes: int = Field(0, description="How many nodes the graph gained.")
+    bytes: int | None = Field(
+        None, description="The largest tensor that it adds, at the largest shapes; null is unknown."
+    )
+    dump: str | None = Field(None, description="The dump of `optimize` with its before and after.")
+
+
+class DeclinedRepair(Frozen):
+    """A repair that matched a step, and was not made."""
+
+    code: str
+    reason: str
+    setting: str | None = Field(None, description="The field of the spec that governs it.")
+    location: Location = Location()
+    dropped: bool = Field(False, description="True if it was made, and failed verification.")
+
+    def as_hint(self) -> str:
+        setting = f" The spec's `{self.setting}` governs that." if self.setting else ""
+        verb = "was dropped" if self.dropped else "declined"
+        return f"The repair `{self.code}` {verb}. {self.reason}{setting}"
 
 
 class Divergence(Frozen):
@@ -106,6 +135,9 @@ class Blocker(Frozen):
         description="Whether another TensorRT could take it. Null if the fault is not in the "
         "model's graph, but in the file, the spec or the machine.",
     )
+    wider_repairs: Literal["safe", "all", "no"] | None = Field(
+        None, description="The `repairs` setting that gets past it. Null if none was tried."
+    )
 
 
 class Reproducer(Frozen):
@@ -127,12 +159,22 @@ class Stage(Frozen):
     dumps: list[str] = []
 
 
+class Count(Frozen):
+    """Where to read how much of a padded output is valid."""
+
+    output: str = Field(description="An extra ONNX output. Past the axis's size, rows were cut.")
+    axis: int
+
+
 class Output(Frozen):
     """One result of the model, as the ONNX file returns it."""
 
     name: str
     dtype: str
     shape: list[int] | None = Field(None, description="At the usual input shapes.")
+    count: Count | None = Field(
+        None, description="Only on a padded output.", exclude_if=lambda count: count is None
+    )
 
 
 class Artifact(Frozen):
@@ -229,6 +271,7 @@ class Attempt(Frozen):
     round: int
     route: str
     optimized: bool
+    repaired: bool = False
     lost: str | None = None
 
 
@@ -257,6 +300,7 @@ class Check(Frozen):
     tolerance: AppliedTolerance
     trials: list[TrialResult]
     ties: int = Field(0, description="Integers that differed because of a near tie.")
+    overflows: int = Field(0, description="Test inputs that went past a bound: not compared.")
 
 
 class Report(Frozen):
@@ -271,11 +315,15 @@ class Report(Frozen):
     archive: ArchiveInfo | None = None
     inputs: list[Input] = []
     outputs: list[Output] = []
+    overflow: str | None = Field(
+        None, description="An extra ONNX output that is true when more rows were due than `pad_to`."
+    )
     artifacts: list[Artifact] = []
     engine: Engine | None = None
     attempts: list[Attempt] = []
     checks: list[Check] = []
-    repairs: list[Finding] = []
+    repairs: list[Repair] = []
+    declined_repairs: list[DeclinedRepair] = []
     warnings: list[Finding] = []
     failure: Failure | None = None
     blockers: list[Blocker] = Field([], description="Every cause found. `failure` is the first.")

@@ -15,7 +15,15 @@ from modelkiln.contracts.report import Report
 from modelkiln.contracts.requests import Examination, Request
 from modelkiln.diagnose import evidence
 from modelkiln.diagnose.codes import IN_THE_GRAPH, Code
-from modelkiln.diagnose.examine import aborts, divergence, engine, reproducer, runtime, survey
+from modelkiln.diagnose.examine import (
+    aborts,
+    divergence,
+    engine,
+    reproducer,
+    runtime,
+    survey,
+    wider,
+)
 from modelkiln.diagnose.examine.case import Case
 from modelkiln.diagnose.examine.isolation import Budget, Spent
 
@@ -37,7 +45,10 @@ def examine(request: Request, given: Examination, emit: Callable[[Message], None
 def _look_into(case: Case) -> None:
     code, stage = case.failure.code, case.failure.stage
     if stage == "build":
-        engine.examine(case)
+        with suppress(Spent):
+            if case.failure.location is None:  # else a rule kept the graph from the builder
+                engine.examine(case)
+        wider.examine(case)
     elif code in IN_THE_GRAPH:
         survey.examine(case)
     elif stage == "verify":
@@ -63,4 +74,4 @@ def _look_into_verifying(case: Case) -> None:
             runtime.examine(case, model.clone(), feeds, is_sample=is_sample)
     if engine.is_available(case):
         case.budget = case.budget.renewed()
-        engine.Search(case, model).rest()
+        engine.Search(case, wider.as_repaired(case, folder / "model.onnx")).rest()

@@ -1,0 +1,23 @@
+"""Every rule, in the order in which they are tried."""
+
+from __future__ import annotations
+
+from modelkiln.contracts.spec import RepairLevel
+from modelkiln.repairs import operators, padding, structure
+from modelkiln.repairs.rule import Rule
+
+RULES: tuple[Rule, ...] = (
+    *sorted(
+        (*structure.RULES, *padding.RULES, structure.UNROLLING),
+        key=lambda rule: rule.changes_interface,
+    ),
+    # Later, since padding passes more easily through an operator than through what it becomes.
+    *operators.RULES,
+    structure.LAST_RESORT,
+)
+
+
+def allowed(level: RepairLevel) -> list[Rule]:
+    if level == "none":
+        return []
+    return [rule for rule in RULES if level == "all" or not rule.changes_interface]

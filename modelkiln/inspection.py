@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 from modelkiln import inputs
-from modelkiln.archive import note
 from modelkiln.archive.description import describe_archive
 from modelkiln.archive.opening import open_upload
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
-from modelkiln.contracts.report import ArchiveInfo, Inspection, Output
+from modelkiln.contracts.events import Draft
+from modelkiln.contracts.report import Inspection, Output, Report
 from modelkiln.contracts.requests import Request
 from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.refusal import as_refusal
@@ -29,12 +30,13 @@ from modelkiln.verify.repeatable import Watch
 log = logging.getLogger(__name__)
 
 
-def describe(request: Request) -> Inspection:
+def describe(request: Request, emit: Callable[[Draft], None]) -> Inspection:
     """What the upload is, without running it."""
     archive = None
     try:
         model = open_upload(request.model, request.folder, sidecars=request.sidecars)
-        archive = _read_archive(model.path, request.folder)
+        archive = describe_archive(model.path)
+        emit(Draft(report=Report(archive=archive)))  # loading it may kill this process
         source = open_source(model, request.folder, request.spec)
         method = request.spec.model_dump(include={"method"}, exclude_defaults=True)
         return Inspection(
@@ -52,7 +54,7 @@ def inspect_model(
 ) -> tuple[Source, Goal, Checker | None]:
     """There is no Checker for a model that cannot be run here."""
     model = open_upload(request.model, scratch, sidecars=request.sidecars)
-    journal.record(archive=_read_archive(model.path, request.folder))
+    journal.record(archive=describe_archive(model.path))
     source = open_source(model, scratch, spec)
     info = source.describe()
     journal.record(model=info)
@@ -90,12 +92,6 @@ def inspect_model(
         source.reset()
     goal = Goal(shapes, outputs, usual.feed, spec.opset, scratch, settled.samples)
     return source, goal, Checker(found, names, tolerance)
-
-
-def _read_archive(model: Path, folder: Path) -> ArchiveInfo | None:
-    if archive := describe_archive(model):
-        note.leave(archive, folder)
-    return archive
 
 
 def _declared_outputs(source: OnnxSource, spec: Spec, shapes: ShapeRange) -> list[Output]:

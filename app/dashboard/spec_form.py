@@ -23,7 +23,7 @@ _COLUMNS = {
     "labels": ("key", "value"),
 }
 _TEXTS = ("name", "method", "target", "repairs", "state", "pool")
-_SINGLES = (*_TEXTS, "opset", "output_names", "require_validation")
+_SINGLES = (*_TEXTS, "opset", "pad_to", "output_names", "require_validation")
 _TOLERANCES = ("tolerance.rtol", "tolerance.atol")
 _SHOWN = {*_COLUMNS, *_SINGLES, "tolerance"}
 _CELL = re.compile(r"(inputs|constants|labels)\[(\d{1,4})\]\.(\w+)")
@@ -109,6 +109,7 @@ class SpecForm:
             "labels": self._pairs("labels"),
             "tolerance": tolerance,
             "opset": values["opset"],
+            "pad_to": values["pad_to"],
             "require_validation": bool(values["require_validation"]),
             "output_names": [n.strip() for n in values["output_names"].splitlines() if n.strip()],
         }

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from modelkiln import inspection, pipeline
-from modelkiln.archive import note
 from modelkiln.contracts.events import Finished, Message
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.examine.steps import examine
@@ -105,8 +104,7 @@ def _serve(channel: socket.socket) -> None:
     if request.machine_only:
         emit(Finished(machine=describe_machine()))
     elif request.inspect_only:
-        note.EMIT.set(emit)
-        emit(Finished(inspection=inspection.describe(request)))
+        emit(Finished(inspection=inspection.describe(request, emit)))
     elif request.examination:
         emit(Finished(result=examine(request, request.examination, emit)))
     else:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from sqlalchemy import update
 
+from app import retention
 from app.dashboard import example
 from app.tables import Upload, now
 from tests.dashboard.browsing import csrf_in
@@ -187,7 +188,7 @@ def test_an_upload_goes_with_its_job_or_after_a_day_without_one(idle, worker, po
         ids = (used, abandoned, recent, kept)
         return [i for i in ids if idle.api.get(f"/v1/uploads/{i}").is_success]
 
-    post("/example")
+    retention.tidy(worker.backend)
     assert left() == [used, recent, kept]
     assert post(f"{job}/delete").headers["Location"] == "/jobs"
     assert left() == [recent, kept]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,7 +92,7 @@ def _operators(side: Side) -> Facts:
     return {name: f"{count:,}" for name, count in sorted(operators.items())}
 
 
-def _findings(findings: list[Finding]) -> Facts:
+def _findings(findings: Sequence[Finding]) -> Facts:
     lines: dict[str, list[str]] = {}
     for finding in findings:
         place = f" ({finding.location})" if str(finding.location) else ""

@@ -1,15 +1,12 @@
 """How large each tensor gets over the spec's range of shapes.
 
-The graph's sizes are worked out, without its data, at the corners of the range and at points
-between. That is exact for a size that only grows or only shrinks with each free dimension.
+The graph's sizes are worked out, without its data, at the points of the range that `spread` chooses.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -21,10 +18,9 @@ from modelkiln.repairs.inference import Array
 from modelkiln.repairs.nesting import WITHOUT_BRANCH
 from modelkiln.repairs.outlines import Outline
 from modelkiln.repairs.points import Point
+from modelkiln.repairs.spread import At, spread
 
 T = TypeVar("T")
-_MOST_CORNERS = 8
-_POINTS_BETWEEN = 3
 
 
 class Sizes:
@@ -33,14 +29,12 @@ class Sizes:
     def __init__(self, shapes: ShapeRange, model: ir.Model) -> None:
         self._aliases: dict[ir.Value, ir.Value] = {}
         counts = _counts(shapes, model)
-        self.points = [
-            Point(
-                shapes.shapes_at(at),
-                {d.name: np.full(i.shape, at[d], i.element_type) for d, i in counts.items()},
-                self._aliases,
-            )
-            for at in _spread([*shapes.free, *counts])
-        ]
+
+        def point_at(at: At) -> Point:
+            given = {d.name: np.full(i.shape, at[d], i.element_type) for d, i in counts.items()}
+            return Point(shapes.shapes_at(at), given, self._aliases)
+
+        self.points = spread([*shapes.free, *counts], model, point_at)
 
     def alias(self, value: ir.Value, like: ir.Value) -> None:
         """Gives a value that nothing makes yet the sizes of another."""
@@ -139,14 +133,3 @@ def _counts(shapes: ShapeRange, model: ir.Model) -> dict[Dimension, Input]:
         if item.name in names and item.high is not None
         if "int" in item.element_type and math.prod(item.largest) == 1
     }
-
-
-def _spread(free: Sequence[Dimension]) -> list[dict[Dimension, int]]:
-    draw, ends = random.Random(0), [(d.least, d.most) for d in free]
-    points = [[d.usual for d in free], [d.most for d in free], [d.least for d in free]]
-    if 2 ** len(free) <= _MOST_CORNERS:
-        points += map(list, itertools.product(*ends))
-    else:
-        points += ([draw.choice(end) for end in ends] for _ in range(_MOST_CORNERS))
-    points += ([draw.randint(*end) for end in ends] for _ in range(_POINTS_BETWEEN))
-    return [dict(zip(free, point, strict=True)) for point in dict.fromkeys(map(tuple, points))]

@@ -34,6 +34,10 @@ def test_repairs_turn_the_zoo_into_engines(built, judged):
     assert len(judged(built("zoo")).converted) >= 13
 
 
+def test_repairs_turn_newcomers_into_engines(built, judged):
+    assert len(judged(built("newcomers")).converted) >= 18
+
+
 def test_the_zoo_becomes_onnx(built, judged):
     assert len(judged(built("zoo"), "onnx").converted) == 14
 

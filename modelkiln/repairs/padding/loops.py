@@ -19,6 +19,7 @@ from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.builder import Node, Scope, Value, builder
 from modelkiln.export.lifter.symbols import Number
 from modelkiln.export.lifter.tensor import Size, Tensor, scalar, wrap
+from modelkiln.repairs import nesting
 from modelkiln.repairs.context import Decline
 from modelkiln.repairs.padding import counts
 from modelkiln.repairs.padding.branches import number_in, value_of, with_numbers
@@ -64,6 +65,8 @@ def loop(walker: Walker, node: ir.Node, operands: Sequence[Found | None]) -> Seq
     if trips is not None and symbols.extremes(trips)[0] >= _ENDLESS:
         trips = None
     start = [x for x in given if x is not None]
+    if is_count(trips) and any(inner.op_type == "SequenceInsert" for inner in nesting.inside(node)):
+        trips = counts.bounded(trips)  # the list needs room for every turn
     return _Loop(walker, node, trips, _number(node, going, True), going is not None, start).emit()
 
 

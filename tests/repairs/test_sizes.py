@@ -1,0 +1,66 @@
+"""The bounds that rules rely on are those of the whole range."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.repairing import context_of, parse
+
+REMAINDERS = {
+    "r = Mod(n, k)": lambda n, k: n % k,
+    "q = Div(n, k) w = Mul(q, k) r = Sub(n, w)": lambda n, k: n - n // k * k,
+    "m = Neg(n) r = Mod(m, k)": lambda n, k: -n % k,
+    "f = Cast<to=1>(n) g = Cast<to=1>(k) d = Div(f, g) c = Ceil(d) q = Cast<to=7>(c) "
+    "w = Mul(q, k) r = Sub(w, n)": lambda n, k: -n % k,
+}
+
+
+@pytest.mark.parametrize("steps", REMAINDERS, ids=["mod", "floor", "negated", "ceil"])
+@given(k=st.integers(2, 300), least=st.integers(1, 500), span=st.integers(1, 3000))
+def test_a_remainder_has_its_true_bounds(steps, k, least, span):
+    body = f"n = Shape(x) {steps} y = ConstantOfShape(r)"
+    model = parse(f"g (float[n] x) => (float[?] y) {{ {body} }}", k=np.int64([k]))
+    sizes = context_of(model, {"n": (least, least, least + span)}).sizes
+    every = [REMAINDERS[steps](n, k) for n in range(least, least + span + 1)]
+    [y] = model.graph.outputs
+    assert (sizes.least(y, 0), sizes.most(y, 0)) == (min(every), max(every))
+
+
+class LastPiece(torch.nn.Module):
+    def forward(self, x):
+        rows = [x[0]]
+        for i in range(x.size(0) % 64):
+            if x[i] > 0.0:
+                rows.append(x[i] + rows[-1])
+        return torch.stack(rows).sum(0)
+
+
+class Areas(torch.nn.Module):
+    def forward(self, labels):
+        rows = [labels.new_zeros(())]
+        for label in range(int(labels.max())):
+            area = (labels == label).sum()
+            if area > 1:
+                rows.append(area)
+        return torch.stack(rows)
+
+
+@pytest.mark.usefixtures("tensorrt")
+def test_a_list_has_room_for_the_longest_remainder(convert):
+    x = {"name": "x", "shape": [128], "min_shape": [64], "max_shape": [4096], "low": 0, "high": 1}
+    result = convert(LastPiece(), x, target="tensorrt")
+    assert result.code is None
+    longest = torch.ones(127)
+    assert result.run(x=longest.numpy())["output"] == LastPiece()(longest).item()
+
+
+@pytest.mark.usefixtures("tensorrt")
+def test_a_list_whose_turns_the_data_gives_is_bounded_by_the_spec(convert):
+    labels = {"name": "labels", "shape": [12], "dtype": "int64", "low": 0, "high": 5}
+    result = convert(Areas(), labels, target="tensorrt", repairs="all")
+    assert result.code is None
+    within = result.run(labels=np.int64([0, 0, 1, 2, 2, 2, 3, 3, 4, 4, 4, 4]))
+    assert (within["output"].tolist(), within["overflow"]) == ([0, 2, 3, 2], False)
+    assert result.run(labels=np.int64([0, 0, 1, 1, 7, 7, 8, 8, 9, 9, 10, 10]))["overflow"]

@@ -1,6 +1,6 @@
 """How large each tensor gets over the spec's range of shapes.
 
-The graph's sizes are worked out, without its data, at the points of the range that `spread` chooses.
+The graph is run on sizes alone, at the points of the range that `spread` chooses.
 """
 
 from __future__ import annotations

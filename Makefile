@@ -20,7 +20,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# The tests start hundreds of processes, and PYTHONDONTWRITEBYTECODE would make each compile anew.
 test: lint
+	$(BIN)/python -m compileall -q app client modelkiln workers
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-long: install

@@ -72,7 +72,7 @@ def test_a_refusal_names_the_field_and_is_not_tried_again(proxy, proxied, linear
 
 def test_a_wrong_key_is_reported_though_the_upload_is_large(service, tmp_path):
     (tmp_path / "large.pt").write_bytes(bytes(30_000_000))
-    with pytest.raises(ApiError, match="401 Unauthorized: The key is not valid"):
+    with pytest.raises(ApiError, match="401 Unauthorized: The key is wrong"):
         modelkiln_client.submit(tmp_path / "large.pt", url=service.url, key="wrong")
 
 

@@ -5,14 +5,26 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.running import KEY, environment
+import pytest
+
+from tests.dashboard.staging import standing_in
+from tests.running import KEY, Service, environment
 
 
-def test_no_generated_request_gets_a_5xx(strict, stand_in, tmp_path):
+@pytest.fixture(params=[pytest.param("embedded", marks=pytest.mark.long), "production"])
+def target(request, tmp_path):
+    """Not shared, as the requests leave jobs behind. PostgreSQL refuses more than SQLite."""
+    urls = request.getfixturevalue("servers").fresh() if request.param == "production" else {}
+    with Service(tmp_path, "--no-worker", **urls) as service:
+        yield service
+
+
+def test_no_generated_request_gets_a_5xx(target, tmp_path):
     """Nothing that they name is ever fetched or called, since this service has no worker."""
-    job = stand_in.start(stand_in.queue())
-    stand_in.dump(job, "export", "graph")
-    stand_in.finish(job, {"model.onnx": b"graph"})
+    with standing_in(target) as stand_in:
+        job = stand_in.start(stand_in.queue())
+        stand_in.dump(job, "export", "graph")
+        stand_in.finish(job, {"model.onnx": b"graph"})
     # The job has ended, so no request waits for it. An upload would wait for a worker.
     (tmp_path / "schemathesis.toml").write_text(
         f'[parameters]\n"path.job_id" = "{job}"\nwait = 0\n'
@@ -21,10 +33,10 @@ def test_no_generated_request_gets_a_5xx(strict, stand_in, tmp_path):
     )
     flags = "--checks not_a_server_error --phases coverage,fuzzing --seed 1 --max-examples 10"
     flags += " --generation-database none --suppress-health-check all --request-timeout 60"
-    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{strict.url}/openapi.json"]
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{target.url}/openapi.json"]
     command += [*flags.split(), "-H", f"Authorization: Bearer {KEY}"]
     options = {"cwd": tmp_path, "env": environment() | {"NO_PROXY": "*"}, "text": True}
     run = subprocess.run(command, capture_output=True, check=False, **options)
     assert run.returncode == 0, run.stdout[-6000:]
-    operations = sum(map(len, json.loads(strict.api.get("/openapi.json").text)["paths"].values()))
+    operations = sum(map(len, json.loads(target.api.get("/openapi.json").text)["paths"].values()))
     assert f"Tested: {operations}" in run.stdout, run.stdout

@@ -89,7 +89,8 @@ def test_an_upload_that_is_dropped_leaves_nothing(strict):
     [
         ("/v1/jobs/a", 404),
         ("/v1/jobs/a?wait=-1", 422),
-        ("/v1/jobs/a/stages/b/log", 422),
+        ("/v1/jobs/a/stages/b/log", 404),
+        ("/v1/jobs?limit=many", 422),
         ("/a", 404),
     ],
 )

@@ -29,10 +29,10 @@ def production():
             yield service, servers, model
 
 
-def batch(service, models, **spec):
+def batch(service, models, target="onnx", **spec):
     """The seconds from sending the first until all have succeeded."""
     start = time.perf_counter()
-    jobs = [service.queue(model, target="onnx", **spec) for model in models]
+    jobs = [service.queue(model, target=target, **spec) for model in models]
     service.wait(jobs[-1])
     seconds = time.perf_counter() - start
     unfinished = {"status": ["queued", "running"]}

@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 
 from modelkiln.repairs import operators
-from modelkiln.repairs.padding import RULES, LoopInBranch, TurnLimit
+from modelkiln.repairs.padding import (
+    RULES,
+    AssumedTurnLimit,
+    LoopInBranch,
+    PaddedOutputs,
+    TurnLimit,
+)
 from tests.padding import (
     ROWS,
     after_a_mask,
@@ -14,7 +20,7 @@ from tests.padding import (
     pad,
     selections,
 )
-from tests.repairing import assert_builds, assert_same, context_of, refusal, repaired
+from tests.repairing import assert_builds, assert_same, context_of, parse, refusal, repaired, run
 
 WEIGHTS = {"table": np.float32([[1, 2, 3, 4], [5, 6, 7, 8]]), "none": np.zeros((0, 4), np.float32)}
 
@@ -154,7 +160,9 @@ def test_a_while_loop_is_bounded_by_its_condition(operands, body, room):
     assert room <= context.model.graph.outputs[0].shape[0] <= 2 * room
 
 
-def test_a_loop_that_fills_a_list_while_rows_are_left_gets_a_limit():
+@pytest.mark.parametrize("pad_to", [None, 2])
+def test_a_loop_that_fills_a_list_while_rows_are_left_gets_a_limit(pad_to):
+    """No output would tell of an overflow, so `pad_to` must not lower it."""
     body = (
         "b(int64 i, bool going, float[?,4] old, seq(float[4]) got) => (bool go, new, more) {"
         "r = Gather(old, i0) more = SequenceInsert(got, r) new = Slice(old, v2, far) "
@@ -162,9 +170,33 @@ def test_a_loop_that_fills_a_list_while_rows_are_left_gets_a_limit():
     )
     text = f"{SOME} e = SequenceEmpty() left, all = Loop(, some, a, e) <body={body}> "
     text += "y = SequenceLength(all)"
-    context = assert_same(TurnLimit(), after_a_mask(text), *selections(), ranges=ROWS)
+    context = assert_same(
+        TurnLimit(), after_a_mask(text), *selections(), ranges=ROWS, pad_to=pad_to
+    )
     [limit] = [n.inputs[0].const_value.numpy() for n in context.model.graph if n.op_type == "Loop"]
     assert 4 <= limit <= 7
+
+
+@pytest.mark.parametrize("operands", ["n,", ", some", "n, some"])
+def test_a_loop_whose_turns_the_data_gives_tells_when_it_passes_pad_to(operands):
+    body = (
+        "b(int64 i, bool going, seq(int64) got) => (bool go, more) {"
+        "more = SequenceInsert(got, i) j = Add(i, i1) go = Less(j, n)}"
+    )
+    text = "n = ReduceMax<keepdims=0>(x) some = Greater(n, i0) e = SequenceEmpty<dtype=7>() "
+    text += f"all = Loop({operands}, e) <body={body}> y = SequenceLength(all)"
+    numbers = {"i0": np.int64(0), "i1": np.int64(1)}
+    model = parse(f"g (int64[2] x) => (int64 y) {{{text}}}", **numbers)
+    assert repaired(AssumedTurnLimit(), model).declined[0].setting == "pad_to"
+    limited = repaired(AssumedTurnLimit(), model, pad_to=3).model
+    results = [tuple(run(limited, {"x": np.int64([-9, n])})) for n in (-1, 0, 1, 3, 4, 50)]
+    assert results == [(0, False), (0, False), (1, False), (3, False), (3, True), (3, True)]
+
+    text += " k = Greater(x, i0) z = Compress(x, k)"
+    model = parse(f"g (int64[2] x) => (int64 y, int64[?] z) {{{text}}}", **numbers)
+    limited = repaired([PaddedOutputs(), AssumedTurnLimit()], model, pad_to=3).model
+    count_and_flag = [tuple(run(limited, {"x": np.int64([-9, n])})[2:]) for n in (3, 4)]
+    assert count_and_flag == [(1, False), (3, True)]
 
 
 @pytest.mark.usefixtures("tensorrt")

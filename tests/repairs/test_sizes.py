@@ -47,6 +47,19 @@ class Areas(torch.nn.Module):
         return torch.stack(rows)
 
 
+class AreasByContinue(torch.nn.Module):
+    """TorchScript makes a while loop of it."""
+
+    def forward(self, labels):
+        rows = [labels.new_zeros(())]
+        for label in range(int(labels.max())):
+            area = (labels == label).sum()
+            if area <= 1:
+                continue
+            rows.append(area)
+        return torch.stack(rows)
+
+
 @pytest.mark.usefixtures("tensorrt")
 def test_a_list_has_room_for_the_longest_remainder(convert):
     x = {"name": "x", "shape": [128], "min_shape": [64], "max_shape": [4096], "low": 0, "high": 1}
@@ -57,10 +70,12 @@ def test_a_list_has_room_for_the_longest_remainder(convert):
 
 
 @pytest.mark.usefixtures("tensorrt")
-def test_a_list_whose_turns_the_data_gives_is_bounded_by_the_spec(convert):
+@pytest.mark.parametrize("model", [Areas, AreasByContinue])
+def test_a_list_whose_turns_the_data_gives_is_bounded_by_the_spec(convert, model):
     labels = {"name": "labels", "shape": [12], "dtype": "int64", "low": 0, "high": 5}
-    result = convert(Areas(), labels, target="tensorrt", repairs="all")
+    result = convert(model(), labels, target="tensorrt", repairs="all")
     assert result.code is None
     within = result.run(labels=np.int64([0, 0, 1, 2, 2, 2, 3, 3, 4, 4, 4, 4]))
-    assert (within["output"].tolist(), within["overflow"]) == ([0, 2, 3, 2], False)
-    assert result.run(labels=np.int64([0, 0, 1, 1, 7, 7, 8, 8, 9, 9, 10, 10]))["overflow"]
+    assert within["output"][: within.get("output_count")].tolist() == [0, 2, 3, 2]
+    flags = [result.run(labels=np.int64([0] * 11 + [most]))["overflow"] for most in (0, 5, 6, 99)]
+    assert flags == [False, False, True, True]

@@ -1,5 +1,6 @@
 """Sizes that depend on the data. docs/padding.md has the idea, and propagation.py the pass."""
 
+from modelkiln.repairs.padding.assumed_turn_limit import AssumedTurnLimit
 from modelkiln.repairs.padding.loop_in_branch import LoopInBranch
 from modelkiln.repairs.padding.rules import (
     HiddenCounts,
@@ -14,6 +15,7 @@ RULES: tuple[Rule, ...] = (
     HiddenCounts(),
     PaddedOutputs(),
     TurnLimit(),
+    AssumedTurnLimit(),
     LoopInBranch(),
     HiddenCountsUnasked(),
     PaddedOutputsUnasked(),

@@ -34,6 +34,10 @@ class Ledger:
     at_most: dict[Sym, Size] = field(default_factory=dict)
     """For a count, a size that it cannot exceed."""
     past_bound: dict[Scope, Number] = field(default_factory=dict)
+    may_cut: bool = False
+    """Whether any bound so far is the spec's, and not the graph's own."""
+    trusts_the_spec: bool = False
+    """Makes `highest` use the assumed bounds."""
     is_wanted: Number = True
     """A symbol on a side of an If that runs either way. Where it is false, nothing may fail."""
 
@@ -130,6 +134,7 @@ def capped(size: Size, most: int | None) -> Size:
 
 
 def note_past_bound(condition: Number) -> None:
+    ledger().may_cut |= condition is not False
     ledger().past_bound[builder().scope] = symbols.either(past_bound(), condition)
 
 
@@ -172,7 +177,7 @@ def afford(elements: float, element_bytes: int) -> None:
 
 def highest(number: Number, splits: int = _MOST_SPLITS) -> float:
     """An upper bound that sees terms cancel through choices, as in min(n + 3, 9) - n."""
-    high = symbols.extremes(number)[1]
+    high = (assumed_bounds if ledger().trusts_the_spec else symbols.extremes)(number)[1]
     if not isinstance(number, Sym) or splits < 2:
         return high
     terms = number.args if number.op == "sum" else [(1, (number,))]

@@ -19,14 +19,13 @@ from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.builder import Node, Scope, Value, builder
 from modelkiln.export.lifter.symbols import Number
 from modelkiln.export.lifter.tensor import Size, Tensor, scalar, wrap
-from modelkiln.repairs import nesting
 from modelkiln.repairs.context import Decline
 from modelkiln.repairs.padding import counts
 from modelkiln.repairs.padding.branches import number_in, value_of, with_numbers
 from modelkiln.repairs.padding.call import Call
 from modelkiln.repairs.padding.counts import is_count, ledger, room
 from modelkiln.repairs.padding.spans import of_type
-from modelkiln.repairs.padding.turns import Carried, highest_if, most_turns
+from modelkiln.repairs.padding.turns import Carried, assumed_turns, highest_if, most_turns
 from modelkiln.repairs.padding.values import Padded, fitted, inside, padded
 
 if TYPE_CHECKING:
@@ -65,8 +64,6 @@ def loop(walker: Walker, node: ir.Node, operands: Sequence[Found | None]) -> Seq
     if trips is not None and symbols.extremes(trips)[0] >= _ENDLESS:
         trips = None
     start = [x for x in given if x is not None]
-    if is_count(trips) and any(inner.op_type == "SequenceInsert" for inner in nesting.inside(node)):
-        trips = counts.bounded(trips)  # the list needs room for every turn
     return _Loop(walker, node, trips, _number(node, going, True), going is not None, start).emit()
 
 
@@ -100,12 +97,18 @@ class _Loop:
         for _ in range(_MOST_WALKS):
             walk, assumed = self._walk(), self.most_turns
             self.found_turns = most_turns(walk.go_on, self._numbers(walk))
+            if math.isinf(self.most_turns):
+                turns = assumed_turns(self.trips, walk.go_on, self._numbers(walk))
+                self.walker.assumed_limits[self.node] = turns
+            else:
+                self.walker.assumed_limits.pop(self.node, None)
             if self.most_turns > assumed:  # the room that it gave is void
                 self.varying = {a: replace(v, growth=None) for a, v in self.varying.items()}
             if self._fits(walk) and self.most_turns <= assumed:
                 # Inside another loop, this may be a walk whose sizes are still too small.
                 is_final = not any(scope.inputs for scope in builder().scopes[1:])
-                if is_final and self.trips is None and self.found_turns < _ENDLESS:
+                is_sure = is_final and not ledger().may_cut
+                if is_sure and self.trips is None and self.found_turns < _ENDLESS:
                     self.walker.limits[self.node] = int(self.found_turns)
                 return self._finish(walk)
         raise Call(self.node, []).decline("the sizes that it carries have no bound")

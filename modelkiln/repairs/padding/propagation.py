@@ -27,10 +27,12 @@ from modelkiln.repairs.padding.values import Padded, filled
 from modelkiln.repairs.padding.walking import Found, Walker
 
 __all__ = [
+    "assumed_turn_limits",
     "consumers",
     "pad",
     "sources",
     "turn_limits",
+    "unused",
 ]  # importing the two packages registers their handlers
 _PYTHON_FRAMES = 20_000  # a symbol is emitted by recursion
 
@@ -54,11 +56,19 @@ def _emitting(context: Context) -> Iterator[Builder]:
 
 
 def turn_limits(context: Context) -> dict[ir.Node, int]:
-    """The most turns of the while loops, as far as the walk gets."""
-    walker = Walker()
-    with suppress(Decline), _emitting(context):
+    """The most turns of the while loops. They hold for any input, whatever the spec bounds."""
+    return _as_far_as_it_gets(context).limits
+
+
+def assumed_turn_limits(context: Context) -> dict[ir.Node, float]:
+    return _as_far_as_it_gets(context).assumed_limits
+
+
+def _as_far_as_it_gets(context: Context) -> Walker:
+    walker, spec = Walker(), context.spec.model_copy(update={"pad_to": None})
+    with suppress(Decline), _emitting(replace(context, spec=spec)):
         walker.walk(context.model.graph, _inputs(context, walker))
-    return walker.limits
+    return walker
 
 
 def pad(context: Context, *, may_change_outputs: bool, opened: Collection[ir.Node] = ()) -> None:
@@ -126,7 +136,7 @@ def _outputs(context: Context, results: list[Found]) -> tuple[list[_Output], lis
     for index, (old, output) in enumerate(zip(graph.outputs, context.outputs, strict=False)):
         x, count = found[name := old.name or ""], output.count
         if isinstance(x, Padded) and x.padded_axes:
-            count = Count(output=_unused(f"{name}_count", taken), axis=_only_axis(old, x))
+            count = Count(output=unused(f"{name}_count", taken), axis=_only_axis(old, x))
             context.outputs[index] = output.model_copy(update={"count": count})
             size, x = x.sizes[count.axis], replace(x, tensor=filled(x, 0))
             notes.append(
@@ -140,7 +150,7 @@ def _outputs(context: Context, results: list[Found]) -> tuple[list[_Output], lis
         outputs.append(_Output(name, value_of(x), _declared(old, x)))
     if was_cut is not False:
         if context.overflow is None:
-            context.overflow = flag = _unused("overflow", taken)
+            context.overflow = flag = unused("overflow", taken)
             notes.append(f"'{flag}' is true when a size goes past the bound that the spec gives.")
         numbers[context.overflow] = was_cut
     return outputs + [_Output(name, scalar(n).value) for name, n in numbers.items()], notes
@@ -164,7 +174,7 @@ def _declared(old: ir.Value, x: Found) -> ir.Shape | None:
     return ir.Shape([size if isinstance(size, int) else name for size, name in pairs])
 
 
-def _unused(name: str, taken: set[str | None]) -> str:
+def unused(name: str, taken: set[str | None]) -> str:
     while name in taken:
         name += "_"
     taken.add(name)

@@ -34,6 +34,15 @@ def most_turns(go_on: Number, numbers: Iterable[Carried]) -> float:
     return found
 
 
+def assumed_turns(trips: Number | None, go_on: Number, numbers: Iterable[Carried]) -> float:
+    """What the inputs' `low` and `high` allow."""
+    ledger().trusts_the_spec = True
+    try:
+        return min(most_turns(go_on, numbers), math.inf if trips is None else highest(trips))
+    finally:
+        ledger().trusts_the_spec = False
+
+
 def highest_if(condition: Number, number: Number) -> float:
     """An upper bound on the number, wherever the condition holds."""
     if not isinstance(condition, Sym):

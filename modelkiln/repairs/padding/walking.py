@@ -39,6 +39,8 @@ class Walker:
         """The Ifs of which both sides are to run."""
         self.limits: dict[ir.Node, int] = {}
         """The most turns of each Loop that has no limit of its own, where that was found."""
+        self.assumed_limits: dict[ir.Node, float] = {}
+        """For each Loop with no bound, the most turns while the inputs are as the spec says."""
         self.found: dict[ir.Value, Found] = {}
         self.originals: dict[Value, ir.Value] = {}
         """The inputs and weights, which stay as they are."""

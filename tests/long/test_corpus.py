@@ -15,7 +15,7 @@ def test_every_case_that_can_becomes_onnx(built, judged, corpus):
 
 def test_the_cases_become_engines_or_are_explained(built, judged):
     verdicts = judged(built("cases"), repairs="none")
-    assert len(verdicts.converted) >= 53
+    assert len(verdicts.converted) >= 56
     assert not any(name.startswith("impossible") for name in verdicts.converted)
     assert verdicts.refused == set()
 

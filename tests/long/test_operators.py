@@ -12,7 +12,7 @@ from tests.census import run, table
 pytestmark = pytest.mark.long
 
 LEAST_SHARE_OF_ENGINES = 0.8
-LEAST_WITH_FREE_AXES = 520
+LEAST_WITH_FREE_AXES = 560
 FAULTS = ("wrong", "invalid", "crashed")
 
 

@@ -51,7 +51,7 @@ def read_fields(data: str | bytes, limits: SpecLimits = _USUAL) -> dict[str, Any
     text = decoded(data)
     is_json = json_text.is_meant(text)
     try:
-        fields = json_text.read(text) if is_json else yaml_text.read(text)
+        fields = json_text.read(text) if is_json else yaml_text.read(text, limits.depth)
         # Finds 1e999 and lone surrogates, which Python's parser takes and no database does.
         stored = json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
     except RecursionError:

@@ -6,6 +6,7 @@ PyYAML only parses. Its own values are those of YAML 1.1, where `1e-3` is text, 
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any, Literal
 
@@ -41,18 +42,33 @@ _AMBIGUOUS = re.compile(
 
 
 class _Parser(yaml.BaseLoader):
+    def __init__(self, text: str, depth: float) -> None:
+        super().__init__(text)
+        self._depth = depth
+
+    def fetch_flow_collection_start(self, token: Any) -> None:
+        """Each open bracket slows the reading of every later token."""
+        if self.flow_level >= self._depth:
+            raise RecursionError
+        super().fetch_flow_collection_start(token)  # type: ignore[no-untyped-call]
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         if kind is yaml.ScalarNode and implicit[0]:
             return _BARE
         return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
 
-def read(text: str) -> Any:
-    """Raises ValueError, with the line. None if there are only comments."""
+def read(text: str, depth: float = math.inf) -> Any:
+    """None if there are only comments.
+
+    Raises ValueError, with the line, and RecursionError past `depth` open brackets.
+    """
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"it is past the limit of {MOST_CHARACTERS:,} characters; use JSON")
     try:
-        documents = [node for node in yaml.compose_all(text, _Parser) if not _is_blank(node)]
+        parser = _Parser(text, depth)
+        nodes = iter(lambda: parser.get_node() if parser.check_node() else None, None)
+        documents = [node for node in nodes if not _is_blank(node)]
     except yaml.MarkedYAMLError as error:
         raise ValueError(_explained(error, text)) from None
     except yaml.reader.ReaderError as error:

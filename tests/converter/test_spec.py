@@ -60,6 +60,12 @@ def test_text_that_is_not_one_json_object_is_refused(text):
         parse_spec(text)
 
 
+def test_deep_yaml_is_refused_before_the_rest_is_read():
+    with pytest.raises(SpecError, match="the limit is 64 levels"):
+        parse_spec("a: " + "[" * 65 + "@")
+    assert parse_spec("constants: {a: " + "[" * 30 + "]" * 30 + "}").constants
+
+
 def test_an_error_does_not_repeat_a_secret():
     with pytest.raises(SpecError) as caught:
         parse_spec('{"callback": {"secret": "whsec_private"}}')

@@ -20,7 +20,7 @@ from tests.servers import INSTALL, Servers, program
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-OF_THE_SERVICE = {"service", "webhooks"}
+OF_THE_SERVICE = {"client", "service", "webhooks"}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -150,6 +150,7 @@ def test_converting_a_file_imports_no_torch_or_numpy(service, linear, tmp_path):
     assert (out, (tmp_path / "out/model.onnx").exists()) == (b"[]\n", True)
 
 
+@pytest.mark.long
 def test_the_training_example_ends_with_an_engine_of_its_best_checkpoint(
     service, tensorrt, tmp_path
 ):

@@ -54,10 +54,17 @@ def test_a_child_that_never_reads_cannot_stall_the_caller(take_over):
     line = (STARTED % ("export", 1)).encode() + b"\n"
     code = f"""
         import termios
-        for _ in range(1000):
+        def unread():
+            return fcntl.ioctl(channel, termios.FIONREAD, bytes(4))
+        unanswered = 0
+        while unanswered < 3:  # the replies have filled the socket
+            before, until = unread(), time.monotonic() + 0.5
             channel.sendall({line})
             while fcntl.ioctl(channel, termios.TIOCOUTQ, bytes(4)) != bytes(4):
-                time.sleep(0)
+                time.sleep(0.001)
+            while unread() == before and time.monotonic() < until:
+                time.sleep(0.001)
+            unanswered = unanswered + 1 if unread() == before else 0
         os._exit(3)
     """
     assert "status 3" in take_over(code).report.failure.cause

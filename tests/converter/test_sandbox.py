@@ -81,6 +81,7 @@ def test_cancelling_ends_the_child(converter, endless, tmp_path):
     assert not warm_parent(converter).children()
 
 
+@pytest.mark.long
 def test_children_die_with_the_warm_parent_and_it_is_replaced(converter, convert, endless, linear):
     children = []
 

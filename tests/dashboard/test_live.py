@@ -3,12 +3,14 @@
 import re
 
 import httpx
+import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.staging import standing_in
 from tests.running import Service
 
 
+@pytest.mark.long
 def test_a_log_goes_on_after_a_restart_with_no_line_lost_or_repeated(open_tab, tmp_path):
     with Service(tmp_path, "--no-worker") as service, standing_in(service) as worker:
         tab = open_tab(service)

@@ -106,6 +106,7 @@ class Spectrum(nn.Module):
     ],
     ids=["parser", "builder", "exporter"],
 )
+@pytest.mark.long
 def test_one_bad_operator_in_resnet18_gives_a_tiny_reproducer(diagnose, bad, says):
     pytest.importorskip("tensorrt_rtx")
     model = torchvision.models.resnet18()

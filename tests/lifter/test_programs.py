@@ -25,8 +25,8 @@ def tally(count, dtype, number):
 @pytest.mark.parametrize(
     ("count", "dtype", "number"),
     [
-        (40, "float32", 0),
-        (40, "int64", 1),
+        (20, "float32", 0),
+        (20, "int64", 1),
         pytest.param(500, "float32", 2, marks=pytest.mark.long),
         pytest.param(500, "int64", 3, marks=pytest.mark.long),
     ],

@@ -89,6 +89,7 @@ def outage():
     raise StoreUnavailable("the store went away")
 
 
+@pytest.mark.long
 def test_a_running_services_real_jobs_are_served_from_its_backup(
     service, site, urls, folder, linear
 ):

@@ -143,6 +143,7 @@ def test_an_outage_gets_a_503_and_costs_a_live_worker_nothing(site, outage):
     assert "traceback" not in site.log.read_text() + site.worker.log.read_text()
 
 
+@pytest.mark.long
 def test_a_store_that_hangs_is_given_up_on(site):
     with site.store.frozen():
         site.assert_refuses("store")
@@ -168,6 +169,7 @@ def test_with_only_the_broker_out_jobs_are_accepted_and_run_later(site, outage):
     assert {site.wait(job)["status"] for job in jobs} == {"succeeded"}
 
 
+@pytest.mark.long
 def test_consumers_reconnect_without_leaving_anything_behind(site):
     process, client = psutil.Process(site.worker.process.pid), site.broker.client
 

@@ -163,6 +163,7 @@ def test_a_removal_that_is_slower_than_a_lease_keeps_its_lock(backend, model, mo
     assert backend.blobs.store.has(key_of(model.staged.sha256))
 
 
+@pytest.mark.long
 def test_jobs_that_share_files_do_not_deadlock(backend):
     a, b = file_of(backend, "a"), file_of(backend, "b")
     steps = [lambda: submit(backend, a, samples=b), lambda: submit(backend, b, samples=a)]

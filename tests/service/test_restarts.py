@@ -5,6 +5,7 @@ import stat
 
 import httpx
 import psutil
+import pytest
 
 from tests.making import X
 from tests.running import Service, eventually, is_gone
@@ -33,6 +34,7 @@ def test_the_embedded_set_outlives_a_kill_and_the_loss_of_its_queue(tmp_path):
         assert len(list((service.data / "scratch").iterdir())) == 2  # the API's and the worker's
 
 
+@pytest.mark.long
 def test_serve_replaces_its_worker_which_hands_back_on_sigterm(tmp_path, endless):
     with Service(tmp_path) as service:
         children = psutil.Process(service.process.pid).children

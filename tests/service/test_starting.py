@@ -101,6 +101,7 @@ def test_a_password_of_any_signs_works_once_it_is_encoded(servers, tmp_path):
     start(tmp_path, urls)
 
 
+@pytest.mark.long
 def test_several_apis_start_at_once_on_an_empty_database(servers, tmp_path):
     urls = servers.fresh()
     apis = [Service(tmp_path / str(number), "--no-worker", **urls) for number in range(3)]

@@ -182,6 +182,7 @@ def test_the_pauses_grow_from_5_seconds_and_end_after_a_day(tmp_path, server):
     assert timedelta(hours=23.9) < timedelta(seconds=sum(pauses)) < timedelta(hours=27)
 
 
+@pytest.mark.long
 def test_a_503_is_followed_by_another_callback_though_the_service_is_killed(tmp_path, server, junk):
     url = server.on("/done", reply(503), reply(200))
     with Service(tmp_path, allowed_hosts="127.0.0.1") as kiln:

@@ -50,7 +50,7 @@ class _Parser(yaml.BaseLoader):
         """Each open bracket slows the reading of every later token."""
         if self.flow_level >= self._depth:
             raise RecursionError
-        super().fetch_flow_collection_start(token)  # type: ignore[no-untyped-call]
+        super().fetch_flow_collection_start(token)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         if kind is yaml.ScalarNode and implicit[0]:

@@ -29,14 +29,14 @@ def reply(
     def look(after: int) -> tuple[Sequence[JobEvent], bool]:
         """The next events, and whether there will be none beyond them."""
         try:
-            if not still_allowed():
-                return [], True
             with backend.database.reading() as session:
                 if (row := session.get(Job, job_id)) is None:
                     return [], True
                 events = history.events_after(session, row, after)
                 all_sent = not events or events[-1].number >= row.last_event
-                return events, all_sent and row.status not in UNFINISHED
+                over = all_sent and row.status not in UNFINISHED
+            # Asked after the read, so that nothing written since the key ended is sent.
+            return (events, over) if still_allowed() else ([], True)
         except OUTAGES:
             return [], False
 

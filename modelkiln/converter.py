@@ -15,6 +15,7 @@ from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.report import Finding, Inspection, Report
 from modelkiln.contracts.requests import Examination, Request
 from modelkiln.contracts.spec import Spec
+from modelkiln.contracts.targets import TARGET_FACTS
 from modelkiln.diagnose.codes import EXAMINED, Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.sandbox import artifacts, confinement, landlock
@@ -28,6 +29,7 @@ __all__ = ["ARTIFACT_NAMES", "Converter", "Limits", "check_destination"]
 # Each search keeps to its own time. This many of them are the bound on a child that hangs.
 _SEARCHES = 4
 _PROBE_SECONDS = 120
+_ABOUT_ARTIFACTS = ("engine", "measurements", "pte", "dlc", "reproducer")
 
 
 class Converter:
@@ -47,6 +49,8 @@ class Converter:
         self._obstacle = confinement.obstacle() if confine else "Confinement was switched off."
         self._landlock = None if self._obstacle else landlock.version()
         self._launcher = Launcher()
+        self._other_launchers: dict[tuple[str, ...], Launcher] = {}
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -55,7 +59,8 @@ class Converter:
         self.close()
 
     def close(self) -> None:
-        self._launcher.close()
+        for launcher in (self._launcher, *self._other_launchers.values()):
+            launcher.close()
 
     def wait_until_warm(self) -> None:
         self._launcher.wait_until_warm()
@@ -176,8 +181,17 @@ class Converter:
     ) -> Finished | CutShort:
         terms = {"limits": limits, "landlock": self._landlock, "private": self._private}
         request, cancel = request.model_copy(update=terms), cancel or threading.Event()
-        with closing(self._launcher.fork()) as child:
+        with closing(self._launcher_for(request.spec).fork()) as child:
             return Supervision(child, request, on_event, cancel).run()
+
+    def _launcher_for(self, spec: Spec) -> Launcher:
+        """A target's slow imports are paid once, by its first job, and by no other target's."""
+        if not (imports := TARGET_FACTS[spec.target].slow_imports):
+            return self._launcher
+        with self._lock:
+            if imports not in self._other_launchers:
+                self._other_launchers[imports] = Launcher(imports)
+            return self._other_launchers[imports]
 
 
 def _delivered(report: Report, folder: Path, out: Path, limits: Limits) -> Report:
@@ -186,7 +200,7 @@ def _delivered(report: Report, folder: Path, out: Path, limits: Limits) -> Repor
         taken = artifacts.take(names, folder, out, limits.file_bytes)
     except Refusal as refusal:
         report = report.model_copy(
-            update={"artifacts": [], "engine": None, "reproducer": None, "blockers": []}
+            update={"artifacts": [], "blockers": []} | dict.fromkeys(_ABOUT_ARTIFACTS)
         )
         return report if report.status == "cancelled" else report.failed(refusal.at("verify"))
     return report.model_copy(update={"artifacts": taken})

@@ -11,10 +11,13 @@ from modelkiln.archive.description import describe_archive
 from modelkiln.archive.opening import open_upload
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
 from modelkiln.contracts.events import Draft
+from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.report import Inspection, Output, Report
 from modelkiln.contracts.requests import Request
 from modelkiln.contracts.spec import Spec
-from modelkiln.diagnose.refusal import as_refusal
+from modelkiln.contracts.targets import TARGET_FACTS
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal, as_refusal
 from modelkiln.export.interface import output_names
 from modelkiln.export.route import Goal
 from modelkiln.journal import Journal
@@ -66,6 +69,8 @@ def inspect_model(
     settled = inputs.settle(source, spec, Samples(request.samples) if request.samples else None)
     shapes = settled.shapes
     journal.record(inputs=list(shapes.inputs))
+    _check_fixed(shapes, spec)
+    profiles = profiles_of(shapes, spec.engine)
     journal.warn([*source.findings, *settled.findings])
     journal.save()
     log.info("Inputs: %s.", describe_shapes(shapes.shapes_at({})))
@@ -76,7 +81,11 @@ def inspect_model(
 
     tolerance = applied(spec.tolerance)
     watch = Watch(source, tolerance)
-    plan = trials.plan(shapes, info.parameters, source.thresholds())
+    plan = trials.at_profiles(shapes, profiles)
+    plan = sorted(
+        [*trials.plan(shapes, info.parameters, source.thresholds()), *plan],
+        key=lambda trial: trial.extra,
+    )
     found, warnings = references.compute(source, shapes, plan, settled.samples, info.operators)
     watch.check(found)
     usual = found[0]
@@ -92,6 +101,17 @@ def inspect_model(
         source.reset()
     goal = Goal(shapes, outputs, usual.feed, spec.opset, scratch, settled.samples)
     return source, goal, Checker(found, names, tolerance)
+
+
+def _check_fixed(shapes: ShapeRange, spec: Spec) -> None:
+    """The spec's own ranges were refused when it was read. These come from the file or samples."""
+    if shapes.free and (why := TARGET_FACTS[spec.target].why_fixed_shapes):
+        first = shapes.free[0]
+        raise Refusal(
+            Code.FIXED_SHAPES_NEEDED,
+            f"The size {first.name} ranges from {first.least} to {first.most}, but {why}.",
+            "Give each input one `shape` in the spec, and convert once for each size.",
+        )
 
 
 def _declared_outputs(source: OnnxSource, spec: Spec, shapes: ShapeRange) -> list[Output]:

@@ -15,14 +15,14 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 
-from modelkiln import graphs
+from modelkiln import bundles, graphs
 from modelkiln.contracts.events import Message
 from modelkiln.contracts.report import Attempt, Failure, Report
 from modelkiln.contracts.requests import Request
 from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose import evidence
 from modelkiln.diagnose.codes import Caution, Code
-from modelkiln.diagnose.refusal import Refusal, caution, gist, lacks_memory
+from modelkiln.diagnose.refusal import Refusal, gist, lacks_memory
 from modelkiln.engine_making import EngineMaker
 from modelkiln.export import interface, routes_for
 from modelkiln.export.route import Route
@@ -33,6 +33,7 @@ from modelkiln.sources.base import Source
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Built, Target
+from modelkiln.validation.stage import Outcome, skip_check, validate
 from modelkiln.verify.checking import Disagreement, tie_warnings
 from modelkiln.verify.repeatable import random_output
 from modelkiln.verify.runners import OnnxRuntimeRunner, Runner
@@ -68,7 +69,11 @@ class _Conversion:
         with ExitStack() as gpu:
             made = self._build(gpu)
             with self.journal.stage("validate"):
-                self._validate(made)
+                outcome = Outcome(
+                    self.request, self.journal, self._maker.order, self._checker, made
+                )
+                validate(outcome)
+                bundles.make(outcome)
 
     def _make_onnx(self) -> None:
         """The first four stages. The model and its graphs are freed when this returns."""
@@ -162,7 +167,7 @@ class _Conversion:
         files = graphs.save(graph, folder / self._onnx.name)
         if source.cannot_run:
             summary = f"Nothing was checked. {source.cannot_run}"
-            self._skip_check(source.cannot_run, Caution.NOT_VERIFIED, summary)
+            skip_check(self.journal, self.spec, source.cannot_run, Caution.NOT_VERIFIED, summary)
         elif node := graphs.random_node(graph):
             raise random_output(source.random_operator() or (node.op_type, None))
         else:
@@ -183,6 +188,7 @@ class _Conversion:
             graphs.depends_on_sizes(graph),
             self._scratch,
             self.journal.dump,
+            self.spec.engine,
         )
         self._maker = EngineMaker(
             self.request, self.journal, order, self._checker, _rewrites(source)
@@ -200,37 +206,12 @@ class _Conversion:
         self._checker = self._maker.checker
         return made
 
-    def _validate(self, made: tuple[Target, Built] | None) -> None:
-        if made is None:
-            self.journal.skip(f"The target is {self.spec.target}, so there is no engine to run.")
-            return
-        target, built = made
-        no_references = None if self._checker else "There are no reference outputs."
-        if reason := target.why_not_runnable() or no_references:
-            summary = f"The engine was built and not run. {reason}"
-            self._skip_check(reason, Caution.ENGINE_NOT_RUN, summary)
-        else:
-            with ExitStack() as running:
-                self._check(_load_engine(target, built, running), self._onnx)
-        self.journal.publish([built.file], self.request.folder)
-        self.journal.record(engine=built.engine.model_copy(update={"executed": not reason}))
-
     def _check(self, runner: Runner, onnx_file: Path) -> None:
         assert self._checker is not None
         probe = TieProbe(onnx_file, self._scratch, self._checker.tolerance)
         check = self._checker.check(runner, probe, self.journal.running)
         self.journal.append("checks", check)
         self.journal.warn(tie_warnings(check))
-
-    def _skip_check(self, reason: str, code: Caution, summary: str) -> None:
-        if self.spec.require_validation:
-            raise Refusal(
-                Code.VALIDATION_REQUIRED,
-                f"The spec requires this check, and it cannot run. {reason}",
-                "Convert on a machine that can run it, or remove `require_validation`.",
-            )
-        self.journal.skip(reason)
-        self.journal.warn([caution(code, summary)])
 
 
 def _rewrites(source: Source) -> bool:
@@ -248,17 +229,5 @@ def _load_onnx(file: Path, rewrites: bool) -> Runner:
             f"ONNX Runtime cannot load the exported graph, so it cannot be checked: {reason}",
             "Write that step with other operators or types. ONNX Runtime lacks many operators for "
             "float64, float16 and small integers, so .float() before it often helps.",
-            detail=error,
-        ) from error
-
-
-def _load_engine(target: Target, built: Built, running: ExitStack) -> Runner:
-    try:
-        return running.enter_context(target.runner(built))
-    except Exception as error:
-        raise Refusal(
-            Code.RUN_FAILED,
-            f"The engine was built, but does not load on this GPU: {gist(error)}",
-            "Check that the driver suits the installed TensorRT, and that the GPU has memory free.",
             detail=error,
         ) from error

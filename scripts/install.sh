@@ -20,6 +20,10 @@ echo "Installing modelkiln and torch. The first time, this downloads about 3 GB.
 install ".[dev]"
 install ./client
 
+for target in executorch dlc; do
+    install ".[$target]" || echo "The target $target does not install on this machine." >&2
+done
+
 if nvidia-smi -L >/dev/null 2>&1; then
     if install ".[tensorrt]" && .venv/bin/python -c "import tensorrt"; then
         echo "Installed TensorRT."

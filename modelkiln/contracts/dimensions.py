@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from modelkiln.contracts.spec import Input
+from modelkiln.contracts.inputs import Input
 
 
 @dataclass(frozen=True)

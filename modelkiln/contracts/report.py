@@ -6,8 +6,15 @@ import hashlib
 from pathlib import Path
 from typing import Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import Field, JsonValue
 
+from modelkiln.contracts.dlc import Dlc
+from modelkiln.contracts.measurements import Measurements
+from modelkiln.contracts.places import Call as Call
+from modelkiln.contracts.places import Frozen as Frozen
+from modelkiln.contracts.places import Location as Location
+from modelkiln.contracts.plugins import Plugin
+from modelkiln.contracts.pte import Pte
 from modelkiln.contracts.spec import Input
 
 StageName = Literal["inspect", "export", "optimize", "verify", "build", "validate"]
@@ -17,41 +24,6 @@ LimitOf = Literal["every-tensorrt", "installed-tensorrt", "unknown"]
 
 STAGES: tuple[StageName, ...] = get_args(StageName)
 NOT_REACHED = "The job ended before this stage."
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Call(Frozen):
-    """One line of a chain of calls."""
-
-    file: str | None = None
-    line: int | None = None
-    source: str | None = None
-    library: bool = Field(False, description="Whether it is inside torch or torchvision.")
-
-
-class Location(Frozen):
-    """A place in the user's own code; in an ONNX upload, a node."""
-
-    file: str | None = None
-    line: int | None = None
-    module: str | None = Field(None, description="The path of the submodule, such as head.filter.")
-    source: str | None = Field(None, description="The line's text. A trace does not keep it.")
-    span: tuple[int, int] | None = Field(None, description="The slice of `source` that is meant.")
-    archived: bool = Field(
-        False, description="True if the original is lost, and this is the code in the archive."
-    )
-    node: str | None = Field(None, description="The name of the ONNX node.")
-    calls: tuple[Call, ...] = Field(
-        (), description="From the model's method, through this line, down to the library's."
-    )
-
-    def __str__(self) -> str:
-        if self.file:
-            return f"{self.file}:{self.line}"
-        return self.module or (f"node {self.node}" if self.node else "")
 
 
 class Finding(Frozen):
@@ -196,6 +168,7 @@ class Engine(Frozen):
     version: str
     executed: bool = Field(description="True only if it ran on a GPU and agreed with the model.")
     gpu: str | None = Field(None, description="The GPU of the machine that built it.")
+    plugins: list[Plugin] = Field([], description="Those that the program which loads it needs.")
 
 
 class Parameter(Frozen):
@@ -320,6 +293,9 @@ class Report(Frozen):
     )
     artifacts: list[Artifact] = []
     engine: Engine | None = None
+    measurements: Measurements | None = None
+    pte: Pte | None = None
+    dlc: Dlc | None = None
     attempts: list[Attempt] = []
     checks: list[Check] = []
     repairs: list[Repair] = []

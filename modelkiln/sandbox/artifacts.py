@@ -11,11 +11,15 @@ from itertools import count
 from pathlib import Path
 
 from modelkiln.contracts.report import Artifact
+from modelkiln.contracts.targets import TARGET_FACTS
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.sandbox.limits import file_too_large
 
-ARTIFACT_NAMES = ("model.onnx", "model.onnx.data", "model.engine", "state.npz", "reproducer.zip")
+ARTIFACT_NAMES = (
+    *dict.fromkeys(["model.onnx", "model.onnx.data", *(t.artifact for t in TARGET_FACTS.values())]),
+    *("state.npz", "checks.npz", "device.zip", "triton.zip", "reproducer.zip"),
+)
 
 
 def take(names: Sequence[str], folder: Path, out: Path, most_bytes: int) -> list[Artifact]:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,8 +41,9 @@ class Child:
 class Launcher:
     """Safe to share between threads. A parent that has died is started again."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, imports: Sequence[str] = ()) -> None:
+        """`imports` are modules that this parent loads besides the usual ones, if it can."""
+        self._lock, self._imports = threading.Lock(), imports
         self._start()
 
     def _start(self) -> None:
@@ -49,7 +51,7 @@ class Launcher:
         self._ready = False
         with theirs:
             self._process = subprocess.Popen(
-                [*_COMMAND, str(theirs.fileno())],
+                [*_COMMAND, str(theirs.fileno()), *self._imports],
                 pass_fds=[theirs.fileno()],
                 env=_scrubbed_environment(),
                 cwd="/",

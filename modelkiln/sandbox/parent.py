@@ -38,6 +38,9 @@ def main() -> None:
 
     for module in _LAZY_IMPORTS:
         importlib.import_module(module)
+    for module in sys.argv[2:]:
+        with suppress(Exception):  # the target reports it, when a child tries again
+            importlib.import_module(module)
     flavour.installed()
     gpu.make_device_files()
     reach.installation()

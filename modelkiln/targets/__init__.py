@@ -6,7 +6,13 @@ from collections.abc import Callable
 
 from modelkiln.contracts.spec import TargetName
 from modelkiln.targets.base import Target
+from modelkiln.targets.dlc.target import DlcTarget
+from modelkiln.targets.executorch.target import ExecuTorchTarget
 from modelkiln.targets.tensorrt.target import TensorRtTarget
 
 # `onnx` has no entry: the verified file is its whole result.
-TARGETS: dict[TargetName, Callable[[], Target]] = {"tensorrt": TensorRtTarget}
+TARGETS: dict[TargetName, Callable[[], Target]] = {
+    "tensorrt": TensorRtTarget,
+    "executorch": ExecuTorchTarget,
+    "dlc": DlcTarget,
+}

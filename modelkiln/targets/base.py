@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.report import Engine, Finding, Output
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal
@@ -27,13 +28,16 @@ class BuildOrder:
     """Whether the graph's ranks, branches or operands can change with a free size."""
     folder: Path
     dump: Callable[[str, str], None]
+    options: EngineOptions = field(default_factory=EngineOptions)
 
 
 @dataclass(frozen=True)
 class Built:
     file: Path
-    engine: Engine
+    engine: Engine | None
     findings: list[Finding]
+    fields: Mapping[str, object] = field(default_factory=dict)
+    """The target's own part of the report, recorded when the file is published."""
 
 
 class Refused(Refusal):

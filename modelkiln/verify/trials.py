@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
+from modelkiln.contracts.profiles import Profile
 from modelkiln.contracts.spec import Input
 from modelkiln.sources.base import Array, Feed
 
@@ -55,6 +56,19 @@ def plan(shapes: ShapeRange, weights: int, thresholds: Collection[int]) -> list[
         : count // 64
     ]
     return trials + [replace(trial, extra=True) for trial in extras]
+
+
+def at_profiles(shapes: ShapeRange, profiles: Sequence[Profile]) -> list[Trial]:
+    """Each profile's three shapes, but for those that the plan has already."""
+    seen = [{d: getattr(d, end) for d in shapes.free} for end in ("least", "usual", "most")]
+    found = []
+    for index, profile in enumerate(profiles):
+        ends = {"smallest": profile.least, "usual": profile.usual, "largest": profile.most}
+        for label, sizes in ends.items():
+            if sizes not in seen:
+                seen.append(dict(sizes))
+                found.append(Trial(f"{label} of profile {index}", sizes, required=True))
+    return found
 
 
 def _corners(free: list[Dimension]) -> Iterator[Trial]:

@@ -1,0 +1,137 @@
+"""One input of a spec."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal, Self
+
+from pydantic import Field, StrictInt, field_validator, model_validator
+
+from modelkiln.contracts import notation
+from modelkiln.contracts.fields import Closed, Name, Number, Shape, field_error
+
+DType = Literal[
+    "float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"
+]  # fmt: skip
+
+MAX_ELEMENTS = 2**31 - 1
+
+_INTEGER_LIMITS = {
+    "bool": (0, 1),
+    "uint8": (0, 255),
+    **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
+}
+_FLOAT_LIMITS = {"float16": 65504.0, "float32": 3.4e38, "float64": 1e300}
+_SHAPE_FIELDS = ("shape", "min_shape", "max_shape")
+
+
+class Input(Closed):
+    """One tensor that the model takes."""
+
+    name: Name = Field(description="The ONNX input's name. `a.0` and `a.key` are parts of `a`.")
+    shape: Shape = Field(description="The usual shape, which the engine is tuned for.")
+    dtype: DType | None = Field(None, description="Default: what the upload says, else float32.")
+    min_shape: Shape | None = None
+    max_shape: Shape | None = None
+    axes: list[Name | None] | None = Field(None, description="A name or null for each axis.")
+    low: StrictInt | Number | None = Field(None, description="The least random test value.")
+    high: StrictInt | Number | None = Field(None, description="The greatest random test value.")
+
+    _read_dtype = field_validator("dtype", mode="before")(notation.dtype)
+    _read_bounds = field_validator("low", "high", mode="before")(notation.number)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_shapes(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            data = notation.input_fields(data)
+        if not isinstance(data, dict):
+            return data
+        shapes = {field: _shape(field, data[field]) for field in _SHAPE_FIELDS if field in data}
+        if data.keys() <= cls.model_fields.keys():  # else the range may only be misspelt
+            _close_free_axes(shapes)
+        return data | shapes
+
+    @property
+    def smallest(self) -> list[int]:
+        return self.shape if self.min_shape is None else self.min_shape
+
+    @property
+    def largest(self) -> list[int]:
+        return self.shape if self.max_shape is None else self.max_shape
+
+    @property
+    def element_type(self) -> DType:
+        return self.dtype or "float32"
+
+    @property
+    def integer_bounds(self) -> tuple[int, int]:
+        return int(self.low or 0), 1 if self.high is None else int(self.high)
+
+    @model_validator(mode="after")
+    def _check_shapes(self) -> Self:
+        for field in ("min_shape", "max_shape", "axes"):
+            value = getattr(self, field)
+            if value is not None and len(value) != len(self.shape):
+                raise field_error(field, f"has {len(value)} axes, but shape has {len(self.shape)}")
+        for axis, (least, usual, most) in enumerate(self.ranges()):
+            if least > usual:
+                raise field_error("min_shape", f"axis {axis} is {least}, above shape's {usual}")
+            if most < usual:
+                raise field_error("max_shape", f"axis {axis} is {most}, below shape's {usual}")
+        if max([math.prod(self.largest), *self.largest]) > MAX_ELEMENTS:
+            field = "shape" if self.max_shape is None else "max_shape"
+            raise field_error(field, f"is past the limit of {MAX_ELEMENTS:,} elements")
+        return self
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.low is not None and self.high is not None and self.low > self.high:
+            raise field_error("low", f"is {self.low}, above high ({self.high})")
+        given = {"low": self.low, "high": self.high}
+        if self.dtype in _INTEGER_LIMITS:
+            least, most = _INTEGER_LIMITS[self.dtype]
+            for field, value in given.items():
+                if value is not None and (value != int(value) or not least <= value <= most):
+                    raise field_error(field, f"{value} is not a value of type {self.dtype}")
+            if self.integer_bounds[0] > self.integer_bounds[1]:
+                raise field_error("high" if self.high is None else "low", "give both low and high")
+            return self
+        # With no dtype the upload may yet make this an integer, for which one bound is enough.
+        if (self.low is None) != (self.high is None) and (self.dtype or self.high is None):
+            raise field_error("high" if self.high is None else "low", "give both low and high")
+        for field, value in given.items():
+            if value is not None and abs(value) > _FLOAT_LIMITS[self.element_type]:
+                raise field_error(field, f"{value} is not a value of type {self.element_type}")
+        return self
+
+    def ranges(self) -> list[tuple[int, int, int]]:
+        """The least, usual and greatest size of each axis."""
+        return list(zip(self.smallest, self.shape, self.largest, strict=True))
+
+
+def _shape(field: str, value: Any) -> Any:
+    try:
+        return notation.shape(value)
+    except ValueError as error:
+        raise field_error(field, str(error)) from None
+
+
+def _close_free_axes(shapes: dict[str, Any]) -> None:
+    """An axis that `shape` leaves open is tuned for its greatest size."""
+    least, most = shapes.get("min_shape"), shapes.get("max_shape")
+    for field in reversed(_SHAPE_FIELDS):
+        sizes = shapes.get(field)
+        for axis, size in enumerate(sizes if isinstance(sizes, list) else ()):
+            if size not in (notation.FREE, None):
+                continue
+            place, shown = f"{field}[{axis}]", "null" if size is None else "-1"
+            if field != "shape":
+                raise field_error(place, f"{shown} is not a size; a range needs a number here")
+            if least is None or not isinstance(most, list):
+                raise field_error(
+                    place,
+                    f"{shown} leaves the axis free but gives no range, which an engine needs; "
+                    "give min_shape and max_shape, or a fixed size",
+                )
+            shapes[field][axis] = most[axis] if axis < len(most) else 0

@@ -1,0 +1,65 @@
+"""What is known of each target without importing it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from modelkiln.contracts.fields import field_error
+from modelkiln.contracts.inputs import Input
+
+TargetName = Literal["tensorrt", "onnx", "executorch", "dlc"]
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
+
+
+@dataclass(frozen=True)
+class TargetFacts:
+    name: TargetName
+    artifact: str
+    extra: str | None = None
+    """What to install for it."""
+    precisions: tuple[Precision, ...] = ("fp32",)
+    takes_bundles: bool = False
+    why_fixed_shapes: str | None = None
+    slow_imports: tuple[str, ...] = ()
+    """Its jobs get a warm parent of their own, which has imported these."""
+
+    def check(self, precision: Precision, inputs: Sequence[Input], bundles: Sequence[str]) -> None:
+        if precision not in self.precisions:
+            others = [
+                facts.name for facts in TARGET_FACTS.values() if precision in facts.precisions
+            ]
+            raise field_error(
+                "precision",
+                f"the target {self.name} takes {' or '.join(self.precisions)}; "
+                f"{precision} is for {' and '.join(others)}",
+            )
+        if bundles and not self.takes_bundles:
+            others = [facts.name for facts in TARGET_FACTS.values() if facts.takes_bundles]
+            raise field_error("bundles", f"are for the targets {' and '.join(others)}")
+        for index, item in enumerate(inputs):
+            if self.why_fixed_shapes and item.smallest != item.largest:
+                raise field_error(
+                    f"inputs[{index}].{'max' if item.largest != item.shape else 'min'}_shape",
+                    f"{self.why_fixed_shapes}; remove min_shape and max_shape, and convert once "
+                    "for each size",
+                )
+
+
+TARGET_FACTS: dict[TargetName, TargetFacts] = {
+    facts.name: facts
+    for facts in (
+        TargetFacts(
+            "tensorrt", "model.engine", "tensorrt", get_args(Precision), takes_bundles=True
+        ),
+        TargetFacts("onnx", "model.onnx", None, get_args(Precision), takes_bundles=True),
+        TargetFacts(
+            "executorch",
+            "model.pte",
+            "executorch",
+            slow_imports=("modelkiln.targets.executorch.lowering",),
+        ),
+        TargetFacts("dlc", "model.dlc", "dlc", why_fixed_shapes="a DLC file has fixed shapes"),
+    )
+}

@@ -1,0 +1,1 @@
+"""Lowers an exported program for XNNPACK."""

@@ -1,0 +1,11 @@
+"""The `executorch` target."""
+
+from __future__ import annotations
+
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.targets.base import Target
+
+
+def ExecuTorchTarget() -> Target:  # noqa: N802
+    raise Refusal(Code.TARGET_MISSING, "The target executorch is not installed.", "Choose another.")

@@ -1,0 +1,1 @@
+"""Runs what was built, against the model's own results."""

@@ -1,6 +1,8 @@
-"""Every rule, in the order in which they are tried."""
+"""The rules that serve TensorRT, in the order in which they are tried. Other targets choose."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from modelkiln.contracts.spec import RepairLevel
 from modelkiln.repairs import operators, padding, structure
@@ -17,7 +19,7 @@ RULES: tuple[Rule, ...] = (
 )
 
 
-def allowed(level: RepairLevel) -> list[Rule]:
+def allowed(level: RepairLevel, rules: Sequence[Rule] = RULES) -> list[Rule]:
     if level == "none":
         return []
-    return [rule for rule in RULES if level == "all" or not rule.changes_interface]
+    return [rule for rule in rules if level == "all" or not rule.changes_interface]

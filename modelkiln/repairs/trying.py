@@ -11,12 +11,23 @@ import onnx_ir as ir
 
 from modelkiln import graphs
 from modelkiln.contracts.report import Output
+from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.complaint import Complaint
+from modelkiln.repairs import registry
 from modelkiln.repairs.loop import Repairer
 from modelkiln.repairs.rule import Context, Rule
+from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Refused, Target
 
 MAX_BUILDS = 8
+
+
+def rules_for(spec: Spec) -> list[Rule]:
+    """Those of its target that it allows."""
+    target = TARGETS.get(spec.target)
+    return registry.allowed(
+        spec.repairs, getattr(target, "rules", registry.RULES) if target else ()
+    )
 
 
 def repairer_for(start: Context, rules: Sequence[Rule], target: Target, folder: Path) -> Repairer:

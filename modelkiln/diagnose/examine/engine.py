@@ -75,8 +75,15 @@ class _Finding:
 
 
 def is_available(case: Case) -> bool:
+    if case.request.spec.target != "tensorrt":
+        return False
     found = flavour.installed()
-    return case.request.spec.target == "tensorrt" and bool(found) and isinstance(found[-1], Flavour)
+    return bool(found) and isinstance(found[-1], Flavour)
+
+
+def limit_before_building(case: Case) -> LimitOf | None:
+    """Whether another TensorRT could help is no question for a job that is not meant for one."""
+    return "every-tensorrt" if case.request.spec.target in ("tensorrt", "onnx") else None
 
 
 def examine(case: Case) -> None:

@@ -46,7 +46,8 @@ def _look_into(case: Case) -> None:
     code, stage = case.failure.code, case.failure.stage
     if stage == "build":
         with suppress(Spent):
-            if case.failure.location is None:  # else a rule kept the graph from the builder
+            # With a location, a rule kept the graph from the builder.
+            if case.failure.location is None and engine.is_available(case):
                 engine.examine(case)
         wider.examine(case)
     elif code in IN_THE_GRAPH:

@@ -48,7 +48,8 @@ class _Survey:
 
 
 def examine(case: Case) -> None:
-    case.restate(case.failure, "every-tensorrt")
+    limit_of = engine.limit_before_building(case)
+    case.restate(case.failure, limit_of)
     if not case.report.inputs:
         return
     found = case.budget.run(partial(_survey, case))
@@ -56,9 +57,9 @@ def examine(case: Case) -> None:
     for failure in found.failures:
         is_first = failure.code == first.code and first.op in (failure.op, None)
         if is_first and (first.location is None or failure.code != Code.NOT_LIFTABLE):
-            case.add(failure, "every-tensorrt", 0)
+            case.add(failure, limit_of, 0)
         else:
-            case.add(failure, "every-tensorrt")
+            case.add(failure, limit_of)
     if case.request.spec.target == "onnx":
         case.record(blockers_complete=found.whole)
     elif found.graph and engine.is_available(case):

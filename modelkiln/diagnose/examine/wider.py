@@ -19,7 +19,7 @@ from modelkiln.diagnose.examine import reproducer
 from modelkiln.diagnose.examine.case import Case
 from modelkiln.diagnose.examine.isolation import Aborted, Failed, Spent
 from modelkiln.render import diagnostics
-from modelkiln.repairs import registry, trying
+from modelkiln.repairs import trying
 from modelkiln.repairs.context import Context
 from modelkiln.repairs.emitter import FRESH
 from modelkiln.repairs.loop import Repairer
@@ -53,10 +53,12 @@ class _Trial:
             return f"{setting} to have this step rewritten. Other blockers would remain."
         codes = ", ".join(dict.fromkeys(repair.code for repair in self.repairs))
         changes = " ".join(self.interface) or "The inputs and outputs stay as they are."
-        return f"{setting}: the engine then builds, by {codes}, and is verified as usual. {changes}"
+        return f"{setting}: the model then builds, by {codes}, and is verified as usual. {changes}"
 
 
 def examine(case: Case) -> None:
+    if not trying.rules_for(case.request.spec.model_copy(update={"repairs": "all"})):
+        return
     trials: list[_Trial] = []
     is_complete = False
     is_verifiable = all(found.code != Caution.NOT_VERIFIED for found in case.report.warnings)
@@ -122,7 +124,7 @@ def _repair(case: Case, file: Path, level: RepairLevel) -> tuple[Repairer, bool]
     ir.external_data.load_to_model(model := ir.load(file))
     spec = case.request.spec.model_copy(update={"repairs": level})
     dropped = {entry.code for entry in case.report.declined_repairs if entry.dropped}
-    rules = [rule for rule in registry.allowed(level) if rule.code not in dropped]
+    rules = [rule for rule in trying.rules_for(spec) if rule.code not in dropped]
     order = BuildOrder(file, case.shapes, [], case.samples, True, folder, lambda *_: None)
     start = Context(model, spec, case.shapes, trying.outputs_of(model))
     with gpu_turn(case.request.gpu_lock):

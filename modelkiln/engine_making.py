@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -15,7 +16,8 @@ from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.journal import Journal, StageFailed
-from modelkiln.repairs import registry, trying
+from modelkiln.precision.delivery import Delivery
+from modelkiln.repairs import trying
 from modelkiln.repairs.context import Context
 from modelkiln.repairs.loop import Repairer, is_dangerous
 from modelkiln.repairs.proving import Proof, Prover
@@ -33,11 +35,12 @@ class EngineMaker:
     journal: Journal
     order: BuildOrder
     checker: Checker | None
-    """Replaced by one for the repaired graph's inputs and outputs."""
+    """For the graph in float32."""
     rewrites: bool
+    delivery: Delivery
 
     def __post_init__(self) -> None:
-        self._rules = registry.allowed(self.request.spec.repairs)
+        self._rules = trying.rules_for(self.request.spec)
         self._is_dangerous = False
         folder = self.order.folder / "repaired"
         self._prover = self.checker and Prover(self.checker, folder, self.rewrites)
@@ -54,22 +57,41 @@ class EngineMaker:
             self._repair(())
         builds = 0
         while True:
-            complaints: Sequence[Complaint] = ()
+            refused: Refused | None = None
             self.journal.record(failure=None)
             try:
                 with self.journal.stage("build"):
                     try:
                         return self._target, self._build(gpu)
-                    except Refused as refused:
-                        complaints = refused.complaints
+                    except Refused as error:
+                        refused = error
                         raise
             except StageFailed as lost:
-                gpu.close()
                 builds += 1
                 self.journal.record(failure=lost.failure)  # it stands if a repair crashes
+                if refused and builds < trying.MAX_BUILDS and self._keeps_more_in_float32():
+                    gpu.close()
+                    continue
+                gpu.close()
+                complaints = refused.complaints if refused else ()
                 may_repair = complaints and builds < trying.MAX_BUILDS
                 if not (may_repair and self._repair(complaints, lost.failure)):
-                    raise StageFailed(self._with_declined(lost.failure, complaints)) from None
+                    raise StageFailed(self._explained(lost.failure, refused)) from None
+
+    def _keeps_more_in_float32(self) -> bool:
+        """Tells whether it was only the lower precision that the target refused."""
+        if not (self.delivery.is_lowered and self._builds(self.delivery.float32)):
+            return False
+        self.journal.round += 1
+        self.delivery.keep_what_is_refused(self._builds, self._target.title)
+        return True
+
+    def _builds(self, onnx: Path) -> bool:
+        try:
+            self._target.build(replace(self.order, onnx=onnx, dump=lambda *_: None))
+        except Refused:
+            return False
+        return True
 
     @cached_property
     def _target(self) -> Target:
@@ -77,7 +99,7 @@ class EngineMaker:
 
     @cached_property
     def _repairer(self) -> Repairer:
-        ir.external_data.load_to_model(model := ir.load(self.order.onnx))
+        ir.external_data.load_to_model(model := ir.load(self.delivery.float32))
         return trying.repairer_for(
             self._context(model), self._rules, self._target, self.order.folder
         )
@@ -95,7 +117,7 @@ class EngineMaker:
             )
         if self._target.uses_gpu and self.request.gpu_lock:
             gpu.enter_context(gpu_turn(self.request.gpu_lock))
-        built = self._target.build(self.order)
+        built = self._target.build(replace(self.order, checker=self.delivery.checker))
         self.journal.warn(built.findings)
         dropped = [entry for entry in self.journal.report.declined_repairs if entry.dropped]
         self.journal.record(declined_repairs=dropped)  # the others made no difference
@@ -122,7 +144,9 @@ class EngineMaker:
             with journal.stage("verify"):
                 if proof := self._prover.prove(self._repairer):
                     self._adopt(proof, lost)
-                    return True
+            if proof:
+                self.delivery.publish(proof.files, proof.checker)
+                return True
             complaints = () if len(self._repairer.steps) > self._prover.proven else complaints
 
     def _adopt(self, proof: Proof, lost: Failure | None) -> None:
@@ -143,14 +167,18 @@ class EngineMaker:
             repairs=[repair for step in self._repairer.steps for repair in step.repairs],
             checks=[proof.check],
             warnings=[found for found in report.warnings if found not in outdated],
-            artifacts=[a for a in report.artifacts if not a.name.startswith(self.order.onnx.name)],
         )
         journal.warn(tie_warnings(proof.check))
-        journal.publish(proof.files, self.request.folder)
         self.checker, self.order = proof.checker, trying.order_for(context, self.order)
 
-    def _with_declined(self, failure: Failure, complaints: Sequence[Complaint]) -> Failure:
+    def _explained(self, failure: Failure, refused: Refused | None) -> Failure:
+        """With what the repairs declined, and every blocker that the target listed."""
         hints = [entry.as_hint() for entry in self.journal.report.declined_repairs]
-        if complaints and self._rules and not self._prover:
+        if refused and refused.complaints and self._rules and not self._prover:
             hints = [UNVERIFIABLE]
-        return failure.model_copy(update={"hints": [*dict.fromkeys(hints), *failure.hints]})
+        failure = failure.model_copy(update={"hints": [*dict.fromkeys(hints), *failure.hints]})
+        if refused and refused.blockers:
+            first, *others = refused.blockers
+            blockers = [first.model_copy(update={"hints": failure.hints}), *others]
+            self.journal.record(blockers=blockers, blockers_complete=True)
+        return failure

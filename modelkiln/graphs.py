@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -28,6 +28,31 @@ def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
+    """A node that is in no graph yet."""
+    name = f"{value.name}/{dtype.short_name()}"
+    result = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
+    return ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=name)
+
+
+def name_uniquely(model: ir.Model) -> None:
+    """ONNX lets two branches use the same names. Inputs and outputs keep theirs."""
+    graph = model.graph
+    nodes = list(graph.all_nodes())
+    inner = [value for node in nodes for body in subgraphs(node) for value in body.inputs]
+    made = [v for node in nodes for v in node.outputs if v.name and v not in graph.outputs]
+    fixed = {v.name for v in (*graph.inputs, *graph.outputs, *graph.initializers.values())}
+    _rename(nodes, set())
+    _rename([*inner, *made], fixed)
+
+
+def _rename(items: Sequence[ir.Node | ir.Value], taken: set[str | None]) -> None:
+    for index, item in enumerate(items):
+        while item.name in taken:
+            item.name = f"{item.name}_{index}"
+        taken.add(item.name)
 
 
 def random_node(model: ir.Model) -> ir.Node | None:

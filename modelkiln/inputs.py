@@ -37,7 +37,9 @@ def settle(source: Source, spec: Spec, samples: Samples | None) -> SettledInputs
     if spec.inputs is not None:
         inputs = spec.inputs
     elif samples is not None:
-        inputs = samples.as_inputs([item.name for item in source.known_inputs(spec.constants)])
+        known = source.known_inputs(spec.constants)
+        ranks = [None if item.shape is None else len(item.shape) for item in known]
+        inputs = samples.as_inputs([item.name for item in known], ranks)
     else:
         inputs = _from_the_file(source.known_inputs(spec.constants), findings)
     given_state = [

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln import inputs
@@ -21,9 +22,10 @@ from modelkiln.diagnose.refusal import Refusal, as_refusal
 from modelkiln.export.interface import output_names
 from modelkiln.export.route import Goal
 from modelkiln.journal import Journal
+from modelkiln.precision import calibration
 from modelkiln.samples import Samples
 from modelkiln.sources import open_source
-from modelkiln.sources.base import Source
+from modelkiln.sources.base import Feed, Source
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.verify import references, trials
 from modelkiln.verify.checking import Checker
@@ -31,6 +33,16 @@ from modelkiln.verify.compare import applied
 from modelkiln.verify.repeatable import Watch
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inspected:
+    source: Source
+    goal: Goal
+    checker: Checker | None
+    """None for a model that cannot be run here."""
+    calibration: Sequence[Feed] = ()
+    """The samples that int8 takes its scales from."""
 
 
 def describe(request: Request, emit: Callable[[Draft], None]) -> Inspection:
@@ -52,12 +64,10 @@ def describe(request: Request, emit: Callable[[Draft], None]) -> Inspection:
         return Inspection(archive=archive, failure=as_refusal(error).at("inspect"))
 
 
-def inspect_model(
-    request: Request, spec: Spec, scratch: Path, journal: Journal
-) -> tuple[Source, Goal, Checker | None]:
-    """There is no Checker for a model that cannot be run here."""
+def inspect_model(request: Request, spec: Spec, scratch: Path, journal: Journal) -> Inspected:
     model = open_upload(request.model, scratch, sidecars=request.sidecars)
     journal.record(archive=describe_archive(model.path))
+    samples = Samples(request.samples) if request.samples else None
     source = open_source(model, scratch, spec)
     info = source.describe()
     journal.record(model=info)
@@ -66,7 +76,7 @@ def inspect_model(
     for name, text in source.dumps().items():
         journal.dump(name, text)
 
-    settled = inputs.settle(source, spec, Samples(request.samples) if request.samples else None)
+    settled = inputs.settle(source, spec, samples)
     shapes = settled.shapes
     journal.record(inputs=list(shapes.inputs))
     _check_fixed(shapes, spec)
@@ -77,8 +87,11 @@ def inspect_model(
     if isinstance(source, OnnxSource) and source.cannot_run:
         outputs = _declared_outputs(source, spec, shapes)
         journal.record(outputs=outputs)
-        return source, Goal(shapes, outputs, {}, spec.opset, scratch), None
+        return Inspected(source, Goal(shapes, outputs, {}, spec.opset, scratch), None)
 
+    split = None
+    if spec.precision == "int8" and not calibration.is_quantized(info.operators):
+        split = calibration.split(settled.samples if samples else (), shapes.inputs)
     tolerance = applied(spec.tolerance)
     watch = Watch(source, tolerance)
     plan = trials.at_profiles(shapes, profiles)
@@ -86,7 +99,9 @@ def inspect_model(
         [*trials.plan(shapes, info.parameters, source.thresholds()), *plan],
         key=lambda trial: trial.extra,
     )
-    found, warnings = references.compute(source, shapes, plan, settled.samples, info.operators)
+    found, warnings = references.compute(
+        source, shapes, plan, settled.samples, info.operators, split
+    )
     watch.check(found)
     usual = found[0]
     names = output_names(list(usual.results), spec.output_names, usual.feed)
@@ -100,7 +115,8 @@ def inspect_model(
     if watch.saw_changes:  # no route may start from what the test inputs left behind
         source.reset()
     goal = Goal(shapes, outputs, usual.feed, spec.opset, scratch, settled.samples)
-    return source, goal, Checker(found, names, tolerance)
+    calibrating = [settled.samples[index] for index in split.calibrating] if split else []
+    return Inspected(source, goal, Checker(found, names, tolerance), calibrating)
 
 
 def _check_fixed(shapes: ShapeRange, spec: Spec) -> None:

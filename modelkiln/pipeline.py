@@ -29,6 +29,7 @@ from modelkiln.export.route import Route
 from modelkiln.inspection import inspect_model
 from modelkiln.journal import Journal, StageFailed
 from modelkiln.optimize import optimized
+from modelkiln.precision.delivery import Delivery
 from modelkiln.sources.base import Source
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.targets import TARGETS
@@ -70,7 +71,7 @@ class _Conversion:
             made = self._build(gpu)
             with self.journal.stage("validate"):
                 outcome = Outcome(
-                    self.request, self.journal, self._maker.order, self._checker, made
+                    self.request, self.journal, self._maker.order, self._delivery.checker, made
                 )
                 validate(outcome)
                 bundles.make(outcome)
@@ -78,18 +79,26 @@ class _Conversion:
     def _make_onnx(self) -> None:
         """The first four stages. The model and its graphs are freed when this returns."""
         with self.journal.stage("inspect"):
-            source, self._goal, self._checker = inspect_model(
-                self.request, self.spec, self._scratch, self.journal
-            )
-        for route in routes_for(source):
+            found = inspect_model(self.request, self.spec, self._scratch, self.journal)
+        source, self._goal = found.source, found.goal
+        self._delivery = Delivery(self.request, self.journal, found.calibration)
+        routes = routes_for(source)
+        if self._delivery.own_scales:
+            routes.reverse()  # the deprecated exporter writes Q/DQ nodes, and the lifter arithmetic
+        for route in routes:
             for graph in self._candidates(source, route):
+                self._checker = found.checker and self._delivery.first_checker(found.checker, graph)
                 try:
                     with self.journal.stage("verify"):
-                        self._verify(source, graph)
+                        files = self._verify(source, graph)
                 except StageFailed as lost:
                     self._lose(lost.failure)
                 else:
                     self.journal.record(failure=None)
+                    self._delivery.publish(files, self._checker)
+                    self.journal.publish(
+                        source.companion_files(files[0].parent), self.request.folder
+                    )
                     self._plan_build(source, graph)
                     return
             if (first := self.journal.report.failure) and first.code == Code.STATEFUL_MODEL:
@@ -160,7 +169,7 @@ class _Conversion:
         log.info("%d nodes became %d.", graph.graph.num_nodes(), simpler.graph.num_nodes())
         return simpler
 
-    def _verify(self, source: Source, graph: ir.Model) -> None:
+    def _verify(self, source: Source, graph: ir.Model) -> list[Path]:
         folder = evidence.candidate(self.request.folder)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
@@ -172,11 +181,11 @@ class _Conversion:
             raise random_output(source.random_operator() or (node.op_type, None))
         else:
             try:
-                self._check(_load_onnx(files[0], _rewrites(source)), files[0])
+                self._check(_load_onnx(files[0], self._rewrites(source)), files[0])
             except Disagreement as found:
                 evidence.leave(folder, found.feed, found.wanted)
                 raise
-        self.journal.publish([*files, *source.companion_files(folder)], self.request.folder)
+        return files
 
     def _plan_build(self, source: Source, graph: ir.Model) -> None:
         goal = self._goal
@@ -191,7 +200,7 @@ class _Conversion:
             self.spec.engine,
         )
         self._maker = EngineMaker(
-            self.request, self.journal, order, self._checker, _rewrites(source)
+            self.request, self.journal, order, self._checker, self._rewrites(source), self._delivery
         )
         if self.spec.target in TARGETS:
             self._maker.look_for_danger(graph)
@@ -202,9 +211,7 @@ class _Conversion:
             with self.journal.stage("build"):
                 self.journal.skip(f"The target is {self.spec.target}, which needs no engine.")
             return None
-        made = self._maker.make(gpu)
-        self._checker = self._maker.checker
-        return made
+        return self._maker.make(gpu)
 
     def _check(self, runner: Runner, onnx_file: Path) -> None:
         assert self._checker is not None
@@ -213,10 +220,9 @@ class _Conversion:
         self.journal.append("checks", check)
         self.journal.warn(tie_warnings(check))
 
-
-def _rewrites(source: Source) -> bool:
-    """As an upload's reference ran: the runtime's rewrites alter quantized results."""
-    return not isinstance(source, OnnxSource)
+    def _rewrites(self, source: Source) -> bool:
+        """As an upload's reference ran: the runtime's rewrites alter quantized results."""
+        return not isinstance(source, OnnxSource) and not self._delivery.own_scales
 
 
 def _load_onnx(file: Path, rewrites: bool) -> Runner:

@@ -14,13 +14,15 @@ from modelkiln.contracts.spec import Input
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
 from modelkiln.sandbox.limits import in_force, too_large
-from modelkiln.sources.base import Array, Feed
+from modelkiln.sources.base import Feed
+from modelkiln.stored_arrays import StoredArray, StoredFeed, unpack
 
 _NUMBERED = re.compile(r"(\d+)/(.+)")
 _POSITIONAL = re.compile(r"arr_\d+")
 _LAYOUT = (
     "Save one array for each input, under its name: numpy.savez('samples.npz', image=array). "
-    "For several samples, name the arrays '0/image', '1/image' and so on."
+    "For several samples, name the arrays '0/image', '1/image' and so on, or stack them along a "
+    "new first axis."
 )
 
 
@@ -28,29 +30,33 @@ class Samples:
     def __init__(self, path: Path) -> None:
         try:
             check_zip(path, "The samples file")
-            with np.load(path, allow_pickle=False) as file:
-                arrays = {key: file[key] for key in file.files}
+            arrays = unpack(path)
         except Refusal:
             raise
         except Exception as error:
             raise _bad(f"The samples are not an .npz file of arrays: {gist(error)}") from error
-        groups: dict[str, dict[str, Array]] = {}
+        groups: dict[str, dict[str, StoredArray]] = {}
         for key, array in arrays.items():
-            if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
+            if array.dtype.kind not in "biuf":
                 raise _bad(f"The sample '{key}' is not an array of real numbers.")
             numbered = _NUMBERED.fullmatch(key)
             number, name = numbered.groups() if numbered else ("", key)
             if not 0 < len(name) < 256 or not name.isprintable():
                 raise _bad(f"{key[:80]!r} cannot be the name of an input.")
+            _check_numbers(key, array)
             groups.setdefault(number, {})[name] = array
         if not groups:
             raise _bad("The samples file holds no arrays.")
         self._groups = list(groups.values())
-        if any(group.keys() != self._groups[0].keys() for group in self._groups):
-            raise _bad("The samples do not all have the same arrays.")
+        for number, group in groups.items():
+            if odd := sorted(group.keys() ^ self._groups[0].keys()):
+                cause = f"The samples do not all have the same arrays: '{number}' "
+                raise _bad(cause + f"{'has' if odd[0] in group else 'lacks'} '{odd[0]}'.")
 
-    def as_inputs(self, models_names: Sequence[str]) -> list[Input]:
-        """Inputs whose shapes and values span those of the samples."""
+    def as_inputs(
+        self, models_names: Sequence[str], ranks: Sequence[int | None] = ()
+    ) -> list[Input]:
+        """Inputs that span the samples' shapes and values. The model's `ranks` tell a stack."""
         keys = list(self._groups[0])
         # Named as the model's arguments, or their parts, they go in the model's order.
         roots = list(dict.fromkeys(name.partition(".")[0] for name in models_names))
@@ -58,22 +64,22 @@ class Samples:
             keys.sort(key=lambda key: roots.index(key.partition(".")[0]))
         positional = all(map(_POSITIONAL.fullmatch, keys)) and len(keys) == len(models_names)
         names = models_names if positional else keys
-        return [self._spanning(name, key) for name, key in zip(names, keys, strict=True)]
+        stacked = [len(self._groups[0][key].shape) - 1 for key in keys] == list(ranks)
+        return [self._spanning(name, key, stacked) for name, key in zip(names, keys, strict=True)]
 
-    def _spanning(self, name: str, key: str) -> Input:
+    def _spanning(self, name: str, key: str, stacked: bool) -> Input:
         arrays = [group[key] for group in self._groups]
-        if len({array.ndim for array in arrays}) > 1:
+        if len({len(array.shape) for array in arrays}) > 1:
             raise _bad(f"The samples of '{key}' differ in rank.")
-        shapes = np.array([array.shape for array in arrays], dtype=np.int64)
+        shapes = np.array([array.shape[stacked:] for array in arrays], dtype=np.int64)
         least, most = shapes.min(0).tolist(), shapes.max(0).tolist()
-        fields = {"name": name, "shape": list(arrays[0].shape)}
+        fields = {"name": name, "shape": list(arrays[0].shape[stacked:])}
         if least != most:
             fields |= {"min_shape": least, "max_shape": most}
         # Random integers must stay among valid indices; random floats need no such care.
-        filled = [array for array in arrays if array.size and array.dtype.kind in "iu"]
-        if filled:
-            fields["low"] = min(array.min().item() for array in filled)
-            fields["high"] = max(array.max().item() for array in filled)
+        integers = (piece for a in arrays if a.dtype.kind in "iu" for piece in a.pieces())
+        if ends := [end.item() for piece in integers for end in (piece.min(), piece.max())]:
+            fields |= {"low": min(ends), "high": max(ends)}
         return Input.model_validate(fields)
 
     def dtypes(self, inputs: Sequence[Input]) -> dict[str, str]:
@@ -82,17 +88,22 @@ class Samples:
         return {name: a.dtype.name.replace("float64", "float32") for name, a in first.items()}
 
     def feeds(self, shapes: ShapeRange) -> list[Feed]:
-        feeds: list[Feed] = []
+        """Each reads its arrays when they are asked for."""
+        samples: list[dict[str, StoredArray]] = []
         for group in self._groups:
             arrays = self._by_name(group, shapes.inputs)
-            feed = {item.name: _converted(arrays[item.name], item) for item in shapes.inputs}
-            feeds += _unstacked(feed, shapes.inputs, len(feeds))
-        for sample in feeds:
+            for item in shapes.inputs:
+                _check_type(arrays[item.name], item)
+            samples += _unstacked(
+                {i.name: arrays[i.name] for i in shapes.inputs}, shapes.inputs, len(samples)
+            )
+        for sample in samples:
             _check_range(sample, shapes)
-        return feeds
+        dtypes = {item.name: item.element_type for item in shapes.inputs}
+        return [StoredFeed(sample, dtypes) for sample in samples]
 
     @staticmethod
-    def _by_name(group: dict[str, Array], inputs: Sequence[Input]) -> dict[str, Array]:
+    def _by_name(group: dict[str, StoredArray], inputs: Sequence[Input]) -> dict[str, StoredArray]:
         names = [item.name for item in inputs]
         if len(group) == len(names) and all(map(_POSITIONAL.fullmatch, group)):
             return dict(zip(names, group.values(), strict=True))
@@ -101,26 +112,42 @@ class Samples:
         return group
 
 
-def _converted(array: Array, item: Input) -> Array:
-    converted = array.astype(item.element_type, order="C")
-    both_floats = array.dtype.kind == converted.dtype.kind == "f"
-    if not both_floats and not np.array_equal(array, converted):
-        raise _bad(f"The {array.dtype} sample of '{item.name}' does not fit {item.element_type}.")
-    return converted
+def _check_numbers(key: str, array: StoredArray) -> None:
+    count = sum(int(np.isnan(piece).sum()) for piece in array.pieces() if piece.dtype.kind == "f")
+    if count:
+        raise Refusal(
+            Code.BAD_SAMPLES,
+            f"The sample '{key}' has NaN in {count:,} of its places.",
+            "Leave that sample out, or mend the code that made it.",
+        )
 
 
-def _unstacked(feed: dict[str, Array], inputs: Sequence[Input], earlier: int) -> list[Feed]:
+def _check_type(array: StoredArray, item: Input) -> None:
+    for piece in array.pieces() if array.dtype != item.element_type else ():
+        with np.errstate(over="ignore", invalid="ignore"):
+            converted = piece.astype(item.element_type)
+        if piece.dtype.kind == converted.dtype.kind == "f":  # rounding is fine, and overflow not
+            piece, converted = np.isinf(piece), np.isinf(converted)
+        if not np.array_equal(piece, converted):
+            raise _bad(
+                f"The {array.dtype} sample of '{item.name}' does not fit {item.element_type}."
+            )
+
+
+def _unstacked(
+    feed: dict[str, StoredArray], inputs: Sequence[Input], earlier: int
+) -> list[dict[str, StoredArray]]:
     """Arrays that all have one more axis than their inputs are a stack of samples."""
-    stacked = all(feed[item.name].ndim == len(item.shape) + 1 for item in inputs)
-    if not stacked or len({len(array) for array in feed.values()}) != 1:
+    stacked = all(len(feed[item.name].shape) == len(item.shape) + 1 for item in inputs)
+    if not stacked or len({array.shape[0] for array in feed.values()}) != 1:
         return [feed]
-    count = len(next(iter(feed.values())))
+    count = next(iter(feed.values())).shape[0]
     if earlier + count > (most := in_force().members):
         raise too_large(f"There are more than {most:,} samples, which is the limit.", "MAX_MEMBERS")
-    return [{name: array[index, ...] for name, array in feed.items()} for index in range(count)]
+    return [{name: array.row(index) for name, array in feed.items()} for index in range(count)]
 
 
-def _check_range(feed: Feed, shapes: ShapeRange) -> None:
+def _check_range(feed: dict[str, StoredArray], shapes: ShapeRange) -> None:
     sizes: dict[Dimension, int] = {}
     for item in shapes.inputs:
         shape = feed[item.name].shape

@@ -6,7 +6,8 @@ import tomllib
 from pathlib import Path
 
 # Only a job's own process imports these.
-FOR_MODELS = {"numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "torch", "torchvision"}
+FOR_MODELS = {"ml-dtypes", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript"}
+FOR_MODELS |= {"torch", "torchvision"}
 
 image, *extras = sys.argv[1:]
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]

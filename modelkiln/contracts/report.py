@@ -14,6 +14,7 @@ from modelkiln.contracts.places import Call as Call
 from modelkiln.contracts.places import Frozen as Frozen
 from modelkiln.contracts.places import Location as Location
 from modelkiln.contracts.plugins import Plugin
+from modelkiln.contracts.precision import AccuracyResult, Lowering
 from modelkiln.contracts.pte import Pte
 from modelkiln.contracts.spec import Input
 
@@ -254,7 +255,9 @@ class TrialResult(Frozen):
     label: str
     shapes: dict[str, list[int]]
     max_error: float = Field(description="The largest absolute difference in a float output.")
-    tolerance_used: float = Field(description="The largest difference as a share of its bound.")
+    tolerance_used: float = Field(
+        description="The largest difference as a share of its bound. 0 under an int8 budget."
+    )
 
 
 class AppliedTolerance(Frozen):
@@ -270,7 +273,8 @@ class Check(Frozen):
 
     stage: StageName
     runner: str
-    tolerance: AppliedTolerance
+    tolerance: AppliedTolerance | None = Field(description="Null where `accuracy` stands for it.")
+    accuracy: AccuracyResult | None = Field(None, description="For int8.")
     trials: list[TrialResult]
     ties: int = Field(0, description="Integers that differed because of a near tie.")
     overflows: int = Field(0, description="Test inputs that went past a bound: not compared.")
@@ -292,6 +296,7 @@ class Report(Frozen):
         None, description="An extra ONNX output that is true when more rows were due than `pad_to`."
     )
     artifacts: list[Artifact] = []
+    lowering: Lowering | None = Field(None, description="Null in fp32.")
     engine: Engine | None = None
     measurements: Measurements | None = None
     pte: Pte | None = None

@@ -15,6 +15,16 @@ def candidate(job: Path) -> Path:
     return job / "scratch/candidate"
 
 
+def float32_folder(job: Path) -> Path:
+    return job / "scratch/float32"
+
+
+def before_lowering(job: Path) -> Path:
+    """The verified graph in float32, which is the published one unless that was lowered."""
+    file = float32_folder(job) / "model.onnx"
+    return file if file.exists() else job / "model.onnx"
+
+
 def leave(folder: Path, feed: Feed, wanted: Array | None) -> None:
     np.savez(folder / "feed.npz", *feed.values())
     if wanted is not None:

@@ -6,14 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.engine_options import EngineOptions
-from modelkiln.contracts.report import Engine, Finding, Output
+from modelkiln.contracts.report import Blocker, Engine, Finding, Output
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal
+from modelkiln.repairs.rule import Rule
 from modelkiln.sources.base import Feed
+from modelkiln.verify.checking import Checker
 from modelkiln.verify.runners import Runner
 
 
@@ -29,6 +31,8 @@ class BuildOrder:
     folder: Path
     dump: Callable[[str, str], None]
     options: EngineOptions = field(default_factory=EngineOptions)
+    checker: Checker | None = None
+    """For a target that has several ways to build, and tries each."""
 
 
 @dataclass(frozen=True)
@@ -43,14 +47,25 @@ class Built:
 class Refused(Refusal):
     """A refusal that keeps the target's own words, for the repairs to answer."""
 
-    def __init__(self, refusal: Refusal, complaints: Sequence[Complaint]) -> None:
+    def __init__(
+        self, refusal: Refusal, complaints: Sequence[Complaint], blockers: Sequence[Blocker] = ()
+    ) -> None:
+        """`blockers` are all the causes, this one first, from a target that can list them."""
         super().__init__(
-            refusal.code, refusal.cause, *refusal.hints, op=refusal.op, detail=refusal.detail
+            refusal.code,
+            refusal.cause,
+            *refusal.hints,
+            op=refusal.op,
+            location=refusal.location,
+            detail=refusal.detail,
         )
-        self.complaints = complaints
+        self.complaints, self.blockers = complaints, blockers
 
 
 class Target(Protocol):
+    rules: ClassVar[Sequence[Rule]]
+    """The repairs that serve it, in the order in which they are tried."""
+
     @property
     def title(self) -> str: ...
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from modelkiln.contracts.dimensions import describe_shapes
+from modelkiln.contracts.precision import AccuracyResult
 from modelkiln.contracts.report import (
     AppliedTolerance,
     Check,
@@ -19,9 +20,11 @@ from modelkiln.contracts.report import (
     StageName,
     TrialResult,
 )
+from modelkiln.contracts.spec import Accuracy
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, gist
 from modelkiln.sources.base import Array, Feed
+from modelkiln.verify.budget import Tally, is_near, same_fillers, shortfall
 from modelkiln.verify.compare import Comparison, compare, largest_error
 from modelkiln.verify.references import Reference
 from modelkiln.verify.runners import Runner
@@ -64,6 +67,10 @@ class Checker:
     outputs: Sequence[str]
     tolerance: AppliedTolerance
     padding: Padding = field(default_factory=Padding)
+    budget: Accuracy | None = None
+    """It replaces the tolerance, and holds over the references that are `held_out`."""
+    judges_each: bool = False
+    """Whether each input must keep to the default budget too: sums hide a fault at one shape."""
 
     def expecting(self, outputs: Sequence[Output], overflow: str | None = None) -> Checker:
         """For a graph with padded outputs, or with one that says when a size found no room."""
@@ -75,11 +82,12 @@ class Checker:
         first = self.references[0]
         again = Reference("the first input again", first.feed, first.results)
         ties: Counter[str] = Counter()
+        tallies = {name: Tally(name) for name in self.outputs}
         trials, compared = [], []
         for reference in (first, again, *self.references[1:]):
             try:
                 counted = Counter[str]() if reference is again else ties
-                trials.append(self._trial(runner, reference, probe, counted))
+                trials.append(self._trial(runner, reference, probe, counted, tallies))
                 compared.append(reference)
             except PastBound:
                 if reference.label.startswith("sample"):
@@ -88,13 +96,7 @@ class Checker:
             all(array.size for array in reference.results.values()) for reference in compared
         ):
             raise _past_bound("Every test input that keeps anything goes", first)
-        log.info(
-            "%s agreed with the model on %d inputs, within %.2g of the tolerance.",
-            runner.name,
-            len(trials),
-            max(trial.tolerance_used for trial in trials),
-        )
-        return Check(
+        check = Check(
             stage=stage,
             runner=runner.name,
             tolerance=self.tolerance,
@@ -102,9 +104,43 @@ class Checker:
             ties=ties.total(),
             overflows=len(self.references) + 1 - len(trials),
         )
+        if self.budget:
+            judged = [
+                t for t, reference in zip(trials, compared, strict=True) if reference.held_out
+            ]
+            accuracy = self._accuracy(runner, tallies, self.budget, len(judged))
+            changes = {"tolerance": None, "accuracy": accuracy, "trials": judged}
+            return check.model_copy(update=changes)
+        log.info(
+            "On %s, it agreed with the model on %d inputs, within %.2g of the tolerance.",
+            runner.name,
+            len(trials),
+            max(trial.tolerance_used for trial in trials),
+        )
+        return check
+
+    def _accuracy(
+        self, runner: Runner, tallies: dict[str, Tally], budget: Accuracy, judged: int
+    ) -> AccuracyResult:
+        if not judged:
+            raise _past_bound("Every input that the budget is judged on goes", self.references[0])
+        outputs = [tally.result() for tally in tallies.values()]
+        for output in outputs:
+            if missed := shortfall(output, budget):
+                cause = f"Over {judged} inputs on {runner.name}, '{output.name}' has {missed}."
+                feed = next(r.feed for r in self.references if r.held_out)
+                hint = "If you accept that, set `accuracy`. Else use fp16."
+                raise Disagreement(Refusal(Code.ACCURACY_NOT_MET, cause, hint), feed, output.name)
+        log.info("On %s, it met the budget over %d inputs.", runner.name, judged)
+        return AccuracyResult(budget=budget, outputs=outputs)
 
     def _trial(
-        self, runner: Runner, reference: Reference, probe: TieProbe, ties: Counter[str]
+        self,
+        runner: Runner,
+        reference: Reference,
+        probe: TieProbe,
+        ties: Counter[str],
+        tallies: dict[str, Tally],
     ) -> TrialResult:
         at = f"{describe_shapes(reference.shapes)} ({reference.label})"
         hint = _REWRITE if reference.shapes == self.references[0].shapes else _FROZEN_SIZE
@@ -130,6 +166,15 @@ class Checker:
                 cause = f"{gives} the shape {list(got.shape)}, and the model {list(wanted.shape)}."
                 refusal = Refusal(Code.SHAPE_MISMATCH, cause, hint)
                 raise Disagreement(refusal, reference.feed, name, wanted)
+            if (
+                self.budget
+                and same_fillers(got, wanted)
+                and (not self.judges_each or is_near(got, wanted))
+            ):
+                if reference.held_out:
+                    tallies[name].add(got, wanted)
+                comparisons.append(Comparison(np.zeros(0), largest_error(got, wanted)))
+                continue
             comparisons.append(comparison := compare(got, wanted, self.tolerance))
             if comparison.agrees:
                 continue
@@ -190,4 +235,6 @@ def _value_mismatch(
     if 1 < comparison.tolerance_used < 50:
         cause += f" The largest error is {comparison.tolerance_used:.2g} times the tolerance."
         hints.insert(0, "An error this small may be rounding. If you accept it, set `tolerance`.")
+        if wanted.dtype == np.float16:
+            hints.insert(0, 'For a model in half precision, "precision": "fp16" sets a tolerance.')
     return Refusal(Code.VALUE_MISMATCH, cause, *hints)

@@ -8,18 +8,22 @@ import numpy as np
 
 from modelkiln.contracts.report import AppliedTolerance
 from modelkiln.contracts.spec import Tolerance
+from modelkiln.contracts.targets import Precision
 from modelkiln.sources.base import Array
 
 RTOL = 1e-3
 ATOL_OF_MAX = 1e-4
 ATOL_FLOOR = 1e-6
+# About ten of the type's steps at the value, and five at the output's largest.
+_OF_HALVES = {"fp16": (1e-2, 5e-3), "bf16": (8e-2, 4e-2)}
 _SMALLEST_MASK = 9000
 _CHUNK = 1 << 18
 
 
-def applied(tolerance: Tolerance | None) -> AppliedTolerance:
+def applied(tolerance: Tolerance | None, precision: Precision = "fp32") -> AppliedTolerance:
     if tolerance is None:
-        return AppliedTolerance(rtol=RTOL, atol=ATOL_FLOOR, atol_of_max=ATOL_OF_MAX)
+        rtol, atol_of_max = _OF_HALVES.get(precision, (RTOL, ATOL_OF_MAX))
+        return AppliedTolerance(rtol=rtol, atol=ATOL_FLOOR, atol_of_max=atol_of_max)
     return AppliedTolerance(rtol=tolerance.rtol, atol=tolerance.atol, atol_of_max=0)
 
 
@@ -54,7 +58,7 @@ def compare(got: Array, wanted: Array, tolerance: AppliedTolerance) -> Compariso
 
 
 def atol_for(wanted: Array, tolerance: AppliedTolerance) -> float:
-    return max(tolerance.atol, tolerance.atol_of_max * _largest(wanted))
+    return max(tolerance.atol, tolerance.atol_of_max * largest_magnitude(wanted))
 
 
 def largest_error(a: Array, b: Array) -> float:
@@ -64,7 +68,7 @@ def largest_error(a: Array, b: Array) -> float:
     return compare(a, b, exact).max_error
 
 
-def _largest(wanted: Array) -> float:
+def largest_magnitude(wanted: Array) -> float:
     """The output's largest magnitude, but for a mask's -1e9, which would let anything pass."""
     finite, sizes = np.isfinite(wanted), np.abs(wanted)
     largest = float(np.max(sizes, where=finite, initial=0))

@@ -12,6 +12,7 @@ from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
 from modelkiln.contracts.report import Finding
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, lacks_memory
+from modelkiln.precision.calibration import Split
 from modelkiln.sources.base import Feed, Results, Source
 from modelkiln.verify import emptying, rejections, trials
 from modelkiln.verify.compare import ATOL_FLOOR
@@ -29,6 +30,8 @@ class Reference:
     label: str
     feed: Feed
     results: Results
+    held_out: bool = False
+    """Whether an int8 budget is judged on it."""
 
     @property
     def shapes(self) -> dict[str, list[int]]:
@@ -41,11 +44,13 @@ def compute(
     plan: Sequence[Trial],
     samples: Sequence[Feed],
     operators: Collection[str],
+    split: Split | None = None,
 ) -> tuple[list[Reference], list[Finding]]:
     """The references, with one at the usual shape first."""
     recorder = _Recorder(source)
-    for index, feed in enumerate(samples):
-        if not recorder.attempt(f"sample {index}", feed):
+    for index in split.checked if split else range(len(samples)):
+        held_out = split is not None and index in split.held_out
+        if not recorder.attempt(f"sample {index}", samples[index], held_out=held_out):
             raise recorder.refusal(f"sample {index}")
     rng = np.random.default_rng(0)
     for trial in plan:
@@ -76,7 +81,7 @@ class _Recorder:
         self.rejections: list[Rejection] = []
         self.bytes = 0
 
-    def attempt(self, label: str, feed: Feed) -> bool:
+    def attempt(self, label: str, feed: Feed, *, held_out: bool = False) -> bool:
         try:
             results = self._source.run(feed)
         except Exception as error:
@@ -84,7 +89,7 @@ class _Recorder:
                 raise
             self.rejections.append(Rejection(label, feed, error.with_traceback(None)))
             return False
-        self.references.append(Reference(label, feed, results))
+        self.references.append(Reference(label, feed, results, held_out))
         self.bytes += sum(array.nbytes for array in (*feed.values(), *results.values()))
         return True
 

@@ -20,6 +20,7 @@ from onnx_ir.passes import common as passes
 
 from modelkiln import graphs
 from modelkiln.contracts.report import AppliedTolerance
+from modelkiln.precision.simulation import has_halves, simulated
 from modelkiln.sources.base import Array, Feed
 from modelkiln.verify.runners import OnnxRuntimeRunner
 from modelkiln.verify.trimming import Padding
@@ -60,6 +61,8 @@ class TieProbe:
     def _runner(self) -> OnnxRuntimeRunner | None:
         model = ir.load(self._onnx)
         passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        rounds = has_halves(model)
+        model = simulated(model) if rounds else model
         decisions = list(_decisions(model.graph, set(model.graph.inputs)))
         if not decisions:
             return None
@@ -69,7 +72,8 @@ class TieProbe:
             self._add_noise(node, index, strength, seed)
         passes.NameFixPass()(model)
         try:
-            return OnnxRuntimeRunner(graphs.save(model, self._scratch / "ties.onnx")[0])
+            [file, *_] = graphs.save(model, self._scratch / "ties.onnx")
+            return OnnxRuntimeRunner(file, rewrites=not rounds)
         except Exception as error:
             log.info("Near ties cannot be tested on this graph: %s", error)
             return None

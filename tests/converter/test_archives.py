@@ -191,7 +191,6 @@ def test_other_kinds_of_model_have_no_archive(tmp_path):
     assert describe_archive(making.onnx_file(graph, tmp_path / "same.onnx")) is None
 
 
-@pytest.mark.long
 def test_the_archive_is_described_though_it_does_not_load(convert, converter, tmp_path):
     broken = changed(file("mish_torch_1_12_1.pt"), tmp_path, b"torch.mish(", b"ops.acme.f(")
     report, inspection = convert(broken).report, converter.inspect(broken)

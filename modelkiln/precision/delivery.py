@@ -1,0 +1,271 @@
+"""Publishes a verified graph, in the precision that the spec asks for."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import version_converter
+
+from modelkiln import graphs
+from modelkiln.contracts.precision import Layer, Lowering
+from modelkiln.contracts.report import Check, Finding
+from modelkiln.contracts.requests import Request
+from modelkiln.contracts.spec import Input
+from modelkiln.diagnose import evidence
+from modelkiln.diagnose.codes import Caution, Code
+from modelkiln.diagnose.refusal import Refusal, caution, gist
+from modelkiln.journal import Journal
+from modelkiln.precision import calibration, quantizing, ranges
+from modelkiln.precision.halves import Halving
+from modelkiln.precision.layers import Method
+from modelkiln.precision.lowering import Lowerer
+from modelkiln.precision.simulation import Simulation, has_halves
+from modelkiln.sources.base import Feed
+from modelkiln.verify import budget
+from modelkiln.verify.checking import Checker, tie_warnings
+from modelkiln.verify.compare import applied
+from modelkiln.verify.ties import TieProbe
+
+log = logging.getLogger(__name__)
+
+_TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+# Before 22, ONNX has no bf16 convolution or pooling.
+_LEAST_OPSETS = {"fp16": 0, "bf16": 22, "int8": quantizing.OPSET}
+_MOST_WARNINGS = 10
+
+
+@dataclass
+class Delivery:
+    request: Request
+    journal: Journal
+    calibration: Sequence[Feed] = ()
+    checker: Checker | None = None
+    """Holds the published graph, and what is built from it, to its precision's bounds."""
+    _lowerer: Lowerer | None = None
+    _findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def own_scales(self) -> bool:
+        """Whether int8 is asked of a model that came quantized."""
+        model = self.journal.report.model
+        is_asked = self.request.spec.precision == "int8"
+        return is_asked and model is not None and calibration.is_quantized(model.operators)
+
+    @property
+    def is_lowered(self) -> bool:
+        return self._lowerer is not None
+
+    @property
+    def float32(self) -> Path:
+        """The graph that repairs start from, since their rules are about float32."""
+        return evidence.before_lowering(self.request.folder)
+
+    def first_checker(self, checker: Checker, graph: ir.Model) -> Checker:
+        """For the graph as exported. One that is in the precision already is held to its bounds."""
+        if self.own_scales and _has_quantizers(graph) and not self._is_onnx_upload:
+            return self._in_precision(checker)
+        if self.request.spec.precision in _TYPES and has_halves(graph):
+            return self._in_precision(checker)
+        return checker
+
+    def publish(self, files: Sequence[Path], checker: Checker | None) -> None:
+        """`files` hold a graph that has passed `checker`. Raises StageFailed."""
+        spec, self.checker = self.request.spec, checker
+        self._withdraw()
+        if spec.precision == "fp32" or self.own_scales:
+            if self.own_scales:
+                self._leave_quantized(files)
+            self.journal.publish(files, self.request.folder)
+            return
+        with self.journal.stage("optimize"):
+            self._forget_checks()
+            self._lower(files)
+        self._check_and_publish()
+
+    def keep_what_is_refused(self, builds: Callable[[Path], bool], title: str) -> None:
+        """For a target that builds the float32 graph, and not the lowered one."""
+        assert self._lowerer is not None
+        file = self._folder / "asked.onnx"
+        self._withdraw()
+        with self.journal.stage("optimize"):
+            self._forget_checks()
+            self._lowerer.keep_refused(lambda graph: builds(graphs.save(graph, file)[0]), title)
+            self._record(self._lowerer)
+        self._check_and_publish()
+
+    @property
+    def _folder(self) -> Path:
+        return evidence.float32_folder(self.request.folder)
+
+    @property
+    def _is_onnx_upload(self) -> bool:
+        return self.journal.report.model is not None and self.journal.report.model.kind == "onnx"
+
+    def _in_precision(self, checker: Checker) -> Checker:
+        spec = self.request.spec
+        if spec.precision != "int8":
+            return replace(checker, tolerance=applied(spec.tolerance, spec.precision))
+        checker = replace(checker, budget=spec.accuracy or budget.DEFAULT)
+        if not self.own_scales:
+            return checker
+        references = [replace(reference, held_out=True) for reference in checker.references]
+        return replace(checker, references=references, judges_each=True)
+
+    def _leave_quantized(self, files: Sequence[Path]) -> None:
+        self.checker = self.checker and self._in_precision(self.checker)
+        size = sum(file.stat().st_size for file in files)
+        self.journal.record(
+            lowering=Lowering(precision="int8", float32_bytes=size, own_scales=True)
+        )
+        if not _has_quantizers(ir.load(files[0])):
+            summary = (
+                "The model's own scales are kept, but the graph applies them in float32, with no "
+                "Q/DQ nodes. It has the quantized model's results, and none of its speed."
+            )
+            self._findings = [caution(Caution.KEPT_IN_FLOAT32, summary)]
+            self.journal.warn(self._findings)
+
+    def _withdraw(self) -> None:
+        report = self.journal.report
+        self.journal.record(
+            artifacts=[item for item in report.artifacts if not item.name.startswith("model.onnx")],
+            warnings=[found for found in report.warnings if found not in self._findings],
+        )
+
+    def _forget_checks(self) -> None:
+        """The report lists only the checks of the file that it offers."""
+        report = self.journal.report
+        outdated = [found for check in report.checks for found in tie_warnings(check)]
+        self.journal.record(checks=[], warnings=[w for w in report.warnings if w not in outdated])
+
+    def _lower(self, files: Sequence[Path]) -> None:
+        spec = self.request.spec
+        if self.checker is None:
+            raise Refusal(
+                Code.VALIDATION_REQUIRED,
+                f"The model cannot be run here, so what {spec.precision} loses cannot be measured.",
+                'Set "precision": "fp32".',
+            )
+        self.checker = self._in_precision(self.checker)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir()
+        for file in files:
+            shutil.move(file, self._folder / file.name)
+        model = self._prepared()
+        method: Method
+        if spec.precision == "int8":
+            log.info("Calibrating on %d samples.", len(self.calibration))
+            method = quantizing.Quantizing(model, self.calibration, self._folder)
+        else:
+            feeds = (reference.feed for reference in self.checker.references)
+            measured = ranges.measure(model, feeds, self._folder)
+            method = Halving(model, _TYPES[spec.precision], measured)
+        self._lowerer = Lowerer(model, method, self.checker, spec.precision, self._folder)
+        self._lowerer.search()
+        self._record(self._lowerer)
+
+    def _prepared(self) -> ir.Model:
+        """With one graph, every constant as a weight of it, unique names, and known types."""
+        spec = self.request.spec
+        ir.external_data.load_to_model(model := ir.load(self.float32))
+        passes.InlinePass()(model)
+        if model.opset_imports[""] < (least := _LEAST_OPSETS[spec.precision]):
+            if spec.opset is None:
+                _raise_opset(model, least, spec.precision)
+            else:
+                cause = f"{spec.precision} needs opset {least} or later, not {spec.opset}."
+                raise Refusal(Code.OPSET_UNREACHABLE, cause, "Remove `opset` from the spec.")
+        ir.passes.Sequential(
+            passes.RemoveUnusedNodesPass(),
+            passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+            passes.LiftSubgraphInitializersToMainGraphPass(),
+            passes.OutputFixPass(),
+            passes.NameFixPass(),
+            passes.ShapeInferencePass(check_type=False, strict_mode=False),
+        )(model)
+        graphs.name_uniquely(model)
+        return model
+
+    def _record(self, lowerer: Lowerer) -> None:
+        size = sum(file.stat().st_size for file in self._folder.glob("model.onnx*"))
+        summary = lowerer.summary(size, len(self.calibration))
+        self.journal.record(lowering=summary)
+        log.info(
+            "%d of %d layers stay in float32, after %d runs.",
+            *(summary.kept_layers, summary.total_layers, summary.runs),
+        )
+        if summary.precision == "int8" and not lowerer.lowered_steps:
+            raise lowerer.nothing_left()
+        graph = lowerer.graph()
+        self._findings = [*_findings(summary, has_any=has_halves(graph) or _has_quantizers(graph))]
+        if summary.precision in _TYPES and self.request.samples is None:
+            self._findings += _guessed_ranges(self.journal.report.inputs)
+        self.journal.warn(self._findings)
+        self.journal.dump("lowered.txt", graphs.as_text(graph))
+
+    def _check_and_publish(self) -> None:
+        assert self._lowerer is not None
+        assert self.checker is not None
+        with self.journal.stage("verify"):
+            shutil.rmtree(folder := self._folder / "lowered", ignore_errors=True)
+            folder.mkdir()
+            files = graphs.save(self._lowerer.graph(), folder / "model.onnx")
+            check = _checked(files[0], self.checker, self._folder)
+            self.journal.append("checks", check)
+            self.journal.warn(tie_warnings(check))
+            self.journal.publish(files, self.request.folder)
+
+
+def _has_quantizers(graph: ir.Model) -> bool:
+    return calibration.is_quantized({node.op_type for node in graph.graph.all_nodes()})
+
+
+def _checked(file: Path, checker: Checker, scratch: Path) -> Check:
+    """The simulation is made from the very file that is published."""
+    runner = Simulation(ir.load(file), scratch / "simulated.onnx")
+    return checker.check(runner, TieProbe(file, scratch, checker.tolerance), "verify")
+
+
+def _raise_opset(model: ir.Model, opset: int, precision: str) -> None:
+    reason = "the converter has no rule for an operator."
+    try:
+        version_converter.convert_version(model, opset, fallback=True)
+    except Exception as error:
+        reason = gist(error)
+    if model.opset_imports[""] != opset:
+        cause = f"{precision} needs opset {opset}, to which the graph cannot be taken: {reason}"
+        raise Refusal(Code.OPSET_UNREACHABLE, cause, 'Set "precision" to "fp16" or "fp32".')
+
+
+def _guessed_ranges(inputs: Sequence[Input]) -> list[Finding]:
+    if not (names := [i.name for i in inputs if "float" in i.element_type and i.high is None]):
+        return []
+    summary = (
+        f"Ranges were measured with standard normal values in '{names[0]}'. Larger inputs can "
+        "overflow. Send real inputs as `samples`, or give `low` and `high`."
+    )
+    return [caution(Caution.WEAK_CHECK, summary)]
+
+
+def _findings(summary: Lowering, *, has_any: bool) -> Iterator[Finding]:
+    """One for each line of the user's code that has a kept layer."""
+    if not has_any:
+        nothing = f"No layer is in {summary.precision}: the graph computes as it did before."
+        yield caution(Caution.KEPT_IN_FLOAT32, nothing)
+    lines: dict[str, list[Layer]] = {}
+    for layer in summary.layers:
+        if layer.kept:
+            lines.setdefault(str(layer.location), []).append(layer)
+    for first, *others in list(lines.values())[:_MOST_WARNINGS]:
+        more = f" So do {len(others)} more of this line." if others else ""
+        text = f"{first.op} stays in float32. {first.why}{more}"
+        yield caution(Caution.KEPT_IN_FLOAT32, text, first.location)
+    if (left := len(lines) - _MOST_WARNINGS) > 0:
+        text = f"The report's `lowering` lists the kept layers of {left} more lines."
+        yield caution(Caution.KEPT_IN_FLOAT32, text)

@@ -1,0 +1,124 @@
+"""fp16 and bf16, as casts in the graph. Every graph's inputs and outputs keep their types."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from modelkiln import graphs
+from modelkiln.precision import hazards
+from modelkiln.precision.layers import Step, grouped
+from modelkiln.precision.ranges import Range
+from modelkiln.precision.typing_rules import TAKE_ANY_TYPE, Retyping, retyping
+
+_FLOAT = ir.DataType.FLOAT
+# These move values or decide on them. Rounding their operands would only lose digits, so they
+# take the lower type only where that is what reaches them.
+_FOLLOWERS = {
+    *("Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
+    *("Identity", "Pad", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile"),
+    *("Transpose", "Trilu", "Unsqueeze", "Where", "ScatterElements", "ScatterND", "Compress"),
+    *("ArgMax", "ArgMin", "TopK", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    *("Ceil", "Floor", "Round", "Sign", "IsInf", "IsNaN", "NonZero", "Unique"),
+}
+
+
+class Halving:
+    def __init__(self, model: ir.Model, half: ir.DataType, ranges: Mapping[str, Range]) -> None:
+        self._model, self._half = model, half
+        self._weights: dict[str | None, ir.TensorProtocol] = {}
+        exact, opset = hazards.exact_nodes(model.graph), model.opset_imports[""]
+        nodes = {
+            node: change
+            for node in model.graph.all_nodes()
+            if node not in exact and (change := retyping(node, _FLOAT, half, opset))
+        }
+        self._changes = {node.name: change for node, change in nodes.items()}
+        self.steps = [
+            step for step in grouped(nodes) if any(_rounds(n, nodes[n]) for n in step.nodes)
+        ]
+        judge = hazards.Judge(half, ranges)
+        self._unsafe_nodes = {n.name: why for n in nodes if (why := judge.reason(n, nodes[n]))}
+        self.unsafe = {
+            step: reasons[0]
+            for step in self.steps
+            if (reasons := [r for n in step.nodes if (r := self._unsafe_nodes.get(n.name))])
+        }
+
+    def lowered(self, kept: Collection[Step]) -> ir.Model:
+        names = {node.name for step in kept for node in step.nodes} | self._unsafe_nodes.keys()
+        changes = {name: change for name, change in self._changes.items() if name not in names}
+        copy = self._model.clone()
+        _Rewriter(changes, self._half, self._weights).rewrite(copy.graph)
+        passes.RemoveUnusedNodesPass()(copy)
+        graphs.name_uniquely(copy)
+        return copy
+
+
+def _rounds(node: ir.Node, change: Retyping) -> bool:
+    return node.op_type not in _FOLLOWERS or not any(_computed_operands(node, change))
+
+
+def _computed_operands(node: ir.Node, change: Retyping) -> Iterator[ir.Value]:
+    values = (node.inputs[index] for index in change.inputs)
+    return (value for value in values if value is not None and not value.is_initializer())
+
+
+@dataclass
+class _Rewriter:
+    changes: Mapping[str | None, Retyping]
+    half: ir.DataType
+    weights: dict[str | None, ir.TensorProtocol]
+    """Rounded once, for every graph that is tried."""
+    halved: set[ir.Value] = field(default_factory=set)
+    copies: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = field(default_factory=dict)
+
+    def rewrite(self, graph: ir.Graph) -> None:
+        for node in list(graph):
+            for body in graphs.subgraphs(node):
+                self.rewrite(body)
+            if node.op_type not in TAKE_ANY_TYPE:
+                self._retype(node)
+        for index, value in enumerate(graph.outputs):
+            if value in self.halved:
+                graph.append(up := graphs.cast(value, _FLOAT))
+                up.outputs[0].name, value.name = value.name, f"{value.name}/half"
+                graph.outputs[index] = up.outputs[0]
+
+    def _retype(self, node: ir.Node) -> None:
+        change = self.changes.get(node.name) or Retyping([], [])
+        if node.op_type in _FOLLOWERS and not self.halved.issuperset(
+            _computed_operands(node, change)
+        ):
+            change = Retyping([], [])
+        for index, value in enumerate(node.inputs):
+            if value is not None and (index in change.inputs) != (value in self.halved):
+                node.replace_input_with(index, self._in_the_other_type(value, node))
+        for index in change.outputs:
+            node.outputs[index].type = ir.TensorType(self.half)
+            self.halved.add(node.outputs[index])
+
+    def _in_the_other_type(self, value: ir.Value, user: ir.Node) -> ir.Value:
+        key = (value, None if value.is_initializer() else user.graph)
+        if key not in self.copies:
+            if value.is_initializer():
+                self.copies[key] = self._rounded(value)
+            else:
+                user.prepend(
+                    node := graphs.cast(value, _FLOAT if value in self.halved else self.half)
+                )
+                self.copies[key] = node.outputs[0]
+        return self.copies[key]
+
+    def _rounded(self, weight: ir.Value) -> ir.Value:
+        name = f"{weight.name}/{self.half.short_name()}"
+        if name not in self.weights:
+            assert weight.const_value is not None
+            self.weights[name] = ir.Tensor(weight.const_value.numpy().astype(self.half.numpy()))
+        rounded = ir.val(name, self.half, weight.shape, const_value=self.weights[name])
+        assert weight.graph is not None
+        weight.graph.register_initializer(rounded)
+        return rounded

@@ -1,0 +1,152 @@
+"""Chooses the layers that stay in float32."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from modelkiln.contracts.precision import Layer, Lowering
+from modelkiln.contracts.report import AppliedTolerance
+from modelkiln.contracts.targets import Precision
+from modelkiln.diagnose import origins
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.precision.errors import Gauge
+from modelkiln.precision.layers import Method, Reason, Step
+from modelkiln.precision.search import small_set
+from modelkiln.precision.simulation import Simulation
+from modelkiln.verify.checking import Checker, Disagreement
+from modelkiln.verify.ties import TieProbe
+
+log = logging.getLogger(__name__)
+
+# Layers are chosen on the very inputs that the result is then checked on. Other inputs, and a
+# GPU's kernels, get the rest of the tolerance.
+SHARE_OF_TOLERANCE = 0.5
+_GAUGED_INPUTS = 3
+_MOST_LISTED = 1000
+
+
+class Lowerer:
+    def __init__(
+        self, model: ir.Model, method: Method, checker: Checker, precision: Precision, folder: Path
+    ) -> None:
+        self._method, self._precision, self._folder = method, precision, folder
+        self._checker = replace(checker, tolerance=_narrowed(checker.tolerance))
+        references = sorted(checker.references, key=lambda r: not r.label.startswith("sample"))
+        feeds = [reference.feed for reference in references[:_GAUGED_INPUTS]]
+        self._gauge = Gauge(model, method.steps, feeds, folder)
+        self.kept: dict[Step, Reason] = dict(method.unsafe)
+        self.runs = 0
+        self.first_miss: Refusal | None = None
+        self._ranked: list[Step] = []
+        self._errors: Mapping[Step, float] = {}
+
+    @property
+    def lowered_steps(self) -> list[Step]:
+        return [step for step in self._method.steps if step not in self.kept]
+
+    def graph(self, also_kept: Collection[Step] = ()) -> ir.Model:
+        return self._method.lowered({*self.kept, *also_kept})
+
+    def search(self) -> None:
+        """Keeps the layers that the result cannot do without."""
+        self._errors = self._gauge.errors(self.graph())
+        added = self._gauge.added(self._errors)
+        self._ranked = sorted(self.lowered_steps, key=lambda step: -added.get(step, 0))
+        if found := small_set(self._ranked, self._is_enough):
+            bound = "the budget" if self._checker.budget else "half of the tolerance"
+            why = f"Its rounding helps to take the result past {bound}."
+            self._keep(found, Reason("accuracy", why))
+
+    def keep_refused(self, builds: Callable[[ir.Model], bool], title: str) -> None:
+        """Keeps every layer of the kinds that a target has only in float32."""
+
+        def of_kinds(kinds: Collection[str]) -> list[Step]:
+            return [s for s in self.lowered_steps if any(n.op_type in kinds for n in s.nodes)]
+
+        every = dict.fromkeys(node.op_type for step in self.lowered_steps for node in step.nodes)
+        kinds = small_set([*every], lambda some: bool(some) and builds(self.graph(of_kinds(some))))
+        why = f"{title} does not build {' and '.join(sorted(kinds))} here in {self._precision}."
+        self._keep(of_kinds(kinds), Reason("target", why))
+
+    def _keep(self, steps: Sequence[Step], reason: Reason) -> None:
+        self.kept |= dict.fromkeys(steps, reason)
+        if self.lowered_steps or not self._checker.budget:  # else the ranking's errors are shown
+            self._errors = self._gauge.errors(self.graph())
+
+    def _is_enough(self, also_kept: list[Step]) -> bool:
+        self.runs += 1
+        file, checker = self._folder / "tried.onnx", self._checker
+        runner, probe = (
+            Simulation(self.graph(also_kept), file),
+            TieProbe(file, self._folder, checker.tolerance),
+        )
+        logging.disable(logging.INFO)  # a line for each try would read as the result's check
+        try:
+            checker.check(runner, probe, "optimize")
+        except Disagreement as missed:
+            self.first_miss = self.first_miss or missed
+            feed = missed.feed
+            first = sorted(checker.references, key=lambda reference: reference.feed is not feed)
+            self._checker = replace(checker, references=first)  # the next miss then shows at once
+            return False
+        finally:
+            logging.disable(logging.NOTSET)
+        return True
+
+    def summary(self, float32_bytes: int, calibration_samples: int) -> Lowering:
+        steps = self._method.steps
+        listed = set(sorted(steps, key=lambda step: step not in self.kept)[:_MOST_LISTED])
+        return Lowering(
+            precision=self._precision,
+            layers=[self.layer(step) for step in steps if step in listed],
+            total_layers=len(steps),
+            kept_layers=len(self.kept),
+            float32_bytes=float32_bytes,
+            runs=self.runs,
+            calibration_samples=calibration_samples,
+        )
+
+    def layer(self, step: Step) -> Layer:
+        place, reason = origins.place_of(step.nodes[-1]), self.kept.get(step)
+        return Layer(
+            op=step.op,
+            location=place if reason else place.model_copy(update={"calls": ()}),
+            error=self._errors.get(step),
+            kept=reason.kept if reason else None,
+            why=reason.why if reason else None,
+        )
+
+    def nothing_left(self) -> Refusal:
+        """For int8, a graph with no quantized layer is not what was asked for."""
+        if not self._ranked or self.first_miss is None:
+            return Refusal(
+                Code.ACCURACY_NOT_MET,
+                "The model has no convolution or linear layer with float32 weights that the "
+                "samples reach, so nothing can be quantized.",
+                'Set "precision" to "fp16" or "fp32".',
+            )
+        worst = [self.layer(step) for step in self._ranked[:5]]
+        ranking = "; ".join(f"{n}. {_named(layer)}" for n, layer in enumerate(worst, 1))
+        return Refusal(
+            Code.ACCURACY_NOT_MET,
+            "The search left no layer that could be int8 within the budget. With every layer "
+            f"quantized: {self.first_miss.cause} By the error that each adds: {ranking}.",
+            'Widen `accuracy`, send more typical samples, or set "precision": "fp16".',
+            op=worst[0].op,
+            location=worst[0].location,
+        )
+
+
+def _named(layer: Layer) -> str:
+    place = layer.location
+    return f"{layer.op} at {place}" + (f" in {place.module}" if place.file and place.module else "")
+
+
+def _narrowed(tolerance: AppliedTolerance) -> AppliedTolerance:
+    return AppliedTolerance(**{name: SHARE_OF_TOLERANCE * bound for name, bound in tolerance})

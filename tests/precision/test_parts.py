@@ -1,0 +1,125 @@
+"""The simulation, the search, the budget and the samples, each by itself."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.spec import Accuracy, Input
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.precision.search import MOST_SINGLED_OUT, small_set
+from modelkiln.precision.simulation import Simulation
+from modelkiln.samples import Samples
+from modelkiln.verify import budget
+from modelkiln.verify.runners import OnnxRuntimeRunner
+from tests import making
+
+
+def squared_and_rooted(half, folder):
+    text = f"""g (float[N] x) => (float[N] y) <{half.name.lower()}[N] a, {half.name.lower()}[N] b, {half.name.lower()}[N] c> {{
+        a = Cast<to={int(half)}>(x)
+        b = Mul(a, a)
+        c = Sqrt(b)
+        y = Cast<to=1>(c)
+    }}"""
+    return making.onnx_file(text, folder / "m.onnx")
+
+
+@pytest.mark.parametrize("half", [ir.DataType.FLOAT16, ir.DataType.BFLOAT16])
+def test_the_simulation_rounds_after_each_node(half, tmp_path):
+    x = np.random.default_rng(0).standard_normal(5000, np.float32) * 200
+
+    def rounded(values):
+        with np.errstate(over="ignore"):
+            return values.astype(half.numpy()).astype(np.float32)
+
+    runner = Simulation(ir.load(squared_and_rooted(half, tmp_path)), tmp_path / "s.onnx")
+    np.testing.assert_array_equal(
+        runner.run({"x": x})["y"], rounded(np.sqrt(rounded(rounded(x) ** 2)))
+    )
+
+
+def test_it_shows_an_overflow_that_the_runtime_hides(tmp_path):
+    file, feed = squared_and_rooted(ir.DataType.FLOAT16, tmp_path), {"x": np.float32([300])}
+    assert OnnxRuntimeRunner(file).run(feed)["y"] == 300
+    assert Simulation(ir.load(file), tmp_path / "s.onnx").run(feed)["y"] == np.inf
+
+
+@given(
+    st.integers(1, 5000).flatmap(
+        lambda n: st.tuples(st.just(n), st.sets(st.integers(0, n - 1), max_size=20))
+    )
+)
+def test_the_search_takes_a_logarithm_of_runs_for_each_layer_found(case):
+    count, culprits = case
+    runs = []
+    found = small_set(range(count), lambda kept: runs.append(1) or culprits <= set(kept))
+    assert culprits <= set(found)
+    if len(culprits) <= MOST_SINGLED_OUT:
+        assert sorted(found) == sorted(culprits)
+    assert len(runs) <= 1 + min(len(culprits), MOST_SINGLED_OUT) * (math.ceil(math.log2(count)) + 1)
+
+
+def missed(got, wanted, **bounds):
+    (tally := budget.Tally("y")).add(np.asarray(got), np.asarray(wanted))
+    return budget.shortfall(tally.result(), Accuracy(**bounds) if bounds else budget.DEFAULT)
+
+
+@pytest.mark.parametrize(
+    ("got", "wanted", "bounds", "says"),
+    [
+        ([[1.01, 2.0]], [[1.0, 2.0]], {}, None),
+        ([[2.0, 4.0]], [[1.0, 2.0]], {}, "relative error of 1"),
+        ([[2.0, 4.0]], [[1.0, 2.0]], {"cosine": 0.999}, None),
+        ([[2.0, 1.0]], [[1.0, 2.0]], {"cosine": 0.9}, "cosine similarity of 0.8"),
+        ([[9.0, 8.9], [0.0, 1.0]], [[8.9, 9.0], [0.0, 1.0]], {"top1": 0.9}, "agreement of 0.5"),
+        ([[5.0]], [[1.0]], {"top1": 0.9}, "relative error"),  # one class always agrees
+        ([[2.0, 1.0, -1e9]], [[1.0, 2.0, -1e9]], {}, "relative error"),  # a mask swamps nothing
+        ([[0.0, 0.0]], [[1.0, 2.0]], {"cosine": 0.5}, "cosine similarity of 0"),
+        ([1, 2, 3], [1, 2, 4], {"cosine": 0.5}, "agreement of 0.667"),
+    ],
+)
+def test_the_budget(got, wanted, bounds, says):
+    found = missed(got, wanted, **bounds)
+    assert says in found if says else found is None
+
+
+def test_a_new_nan_or_a_lost_mask_is_never_within_budget():
+    wanted = np.float32([1, 2, -np.inf])
+    assert budget.same_fillers(np.float32([5, 5, -np.inf]), wanted)
+    assert not budget.same_fillers(np.float32([np.nan, 2, -np.inf]), wanted)
+    assert not budget.same_fillers(np.float32([1, 2, 0]), wanted)
+
+
+def feeds(file):
+    return Samples(file).feeds(ShapeRange([Input(name="x", shape=[2, 3])]))
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize(("order", "dtype"), [("C", "f4"), ("F", "f8"), ("C", ">f4"), ("C", "u1")])
+def test_samples_are_read_as_numpy_wrote_them(save, order, dtype, tmp_path):
+    stack = np.arange(24).reshape(4, 2, 3).astype(dtype, order=order)
+    save(tmp_path / "s.npz", x=stack)
+    found = np.stack([feed["x"] for feed in feeds(tmp_path / "s.npz")])
+    np.testing.assert_array_equal(found, stack.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "says"),
+    [
+        ({"0/x": np.ones([2, 3]), "1/x": np.full([2, 3], np.nan)}, "'1/x' has NaN in 6"),
+        ({"x": np.full([2, 3], 1e300)}, "'x' does not fit float32"),
+        ({"x": np.ones([2, 4])}, r"'x' is \[2, 4\]"),
+        ({"y": np.ones([2, 3])}, r"named \['y'\]"),
+        ({"x": np.array([["a"] * 3] * 2)}, "'x' is not an array of real numbers"),
+        ({"0/x": np.ones([2, 3]), "1/z": np.ones([2, 3])}, "'1' lacks 'x'"),
+    ],
+)
+def test_a_bad_sample_is_refused_by_name(arrays, says, tmp_path):
+    np.savez(tmp_path / "s.npz", **arrays)
+    with pytest.raises(Refusal, match=says):
+        feeds(tmp_path / "s.npz")

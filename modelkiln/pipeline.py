@@ -198,6 +198,7 @@ class _Conversion:
             self._scratch,
             self.journal.dump,
             self.spec.engine,
+            precision=self.spec.precision,
         )
         self._maker = EngineMaker(
             self.request, self.journal, order, self._checker, self._rewrites(source), self._delivery

@@ -46,7 +46,9 @@ class Tolerance(Closed):
 class Accuracy(Closed):
     """A budget for `int8`, on samples that were held out. Each bound that is given must hold."""
 
-    error: Number | None = Field(None, gt=0, description="The most relative L2 error.")
+    error: Number | None = Field(
+        None, gt=0, description="The most RMS error, over the output's spread."
+    )
     cosine: Number | None = Field(None, gt=0, le=1, description="The least cosine similarity.")
     top1: Number | None = Field(None, gt=0, le=1, description="The least share of equal top-1s.")
 

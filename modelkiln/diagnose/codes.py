@@ -74,6 +74,8 @@ class Caution(StrEnum):
     ENGINE_TYPE_DIFFERS = "engine-type-differs"
     ENGINE_NOT_RUN = "engine-not-run"
     KEPT_IN_FLOAT32 = "kept-in-float32"
+    NEEDS_PLUGIN = "needs-plugin"
+    PLUGIN_REPLACED = "plugin-replaced"
     TRITON_GETS_ONNX = "triton-gets-onnx"
     NOT_DELEGATED = "not-delegated"
     NOT_A_DEVICE = "not-a-device"
@@ -93,5 +95,6 @@ IN_VERIFYING = frozenset(
 IN_BUILDING = frozenset(
     {Code.TENSORRT_UNSUPPORTED, Code.DATA_DEPENDENT_SHAPE}
     | {Code.BUILD_FAILED, Code.RANGE_NOT_BUILDABLE, Code.DLC_UNSUPPORTED}
+    | {Code.PLUGIN_MISSING, Code.PLUGIN_STATIC_SHAPES, Code.LIBRARY_FAILED}
 )
 EXAMINED = IN_THE_GRAPH | IN_VERIFYING | IN_BUILDING | {Code.CRASHED}

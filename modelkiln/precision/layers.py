@@ -21,6 +21,11 @@ class Step:
     def op(self) -> str:
         return self.nodes[0].metadata_props.get(origins.OPERATOR) or self.nodes[0].op_type
 
+    @property
+    def weight_bytes(self) -> int:
+        tensors = (value.const_value for node in self.nodes for value in node.inputs if value)
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
 
 @dataclass(frozen=True)
 class Reason:
@@ -55,6 +60,14 @@ def grouped(nodes: Iterable[ir.Node]) -> list[Step]:
         else:
             groups.append([node])
     return [Step(tuple(group)) for group in groups]
+
+
+def by_line_and_weight(steps: Iterable[Step]) -> list[list[Step]]:
+    """The steps of each line of code, as of each block's query layer. The heaviest come first."""
+    lines: dict[str, list[Step]] = {}
+    for step in steps:
+        lines.setdefault(str(origins.place_of(step.nodes[0])), []).append(step)
+    return sorted(lines.values(), key=lambda line: -sum(step.weight_bytes for step in line))
 
 
 def _origin(node: ir.Node) -> object:

@@ -16,8 +16,8 @@ from modelkiln.diagnose import origins
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.precision.errors import Gauge
-from modelkiln.precision.layers import Method, Reason, Step
-from modelkiln.precision.search import small_set
+from modelkiln.precision.layers import Method, Reason, Step, by_line_and_weight
+from modelkiln.precision.search import MOST_SINGLED_OUT, small_set, without_groups
 from modelkiln.precision.simulation import Simulation
 from modelkiln.verify.checking import Checker, Disagreement
 from modelkiln.verify.ties import TieProbe
@@ -58,7 +58,10 @@ class Lowerer:
         self._errors = self._gauge.errors(self.graph())
         added = self._gauge.added(self._errors)
         self._ranked = sorted(self.lowered_steps, key=lambda step: -added.get(step, 0))
-        if found := small_set(self._ranked, self._is_enough):
+        found = small_set(self._ranked, self._is_enough)
+        if len(found) > MOST_SINGLED_OUT:
+            found = without_groups(found, by_line_and_weight(found), self._is_enough)
+        if found:
             bound = "the budget" if self._checker.budget else "half of the tolerance"
             why = f"Its rounding helps to take the result past {bound}."
             self._keep(found, Reason("accuracy", why))

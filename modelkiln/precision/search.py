@@ -8,7 +8,8 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
-MOST_SINGLED_OUT = 12
+MOST_SINGLED_OUT = 8
+MOST_GROUPS_TRIED = 12
 
 
 def small_set(ranked: Sequence[Item], is_enough: Callable[[list[Item]], bool]) -> list[Item]:
@@ -26,6 +27,16 @@ def small_set(ranked: Sequence[Item], is_enough: Callable[[list[Item]], bool]) -
         length = _shortest_head(found, rest, is_enough)
         found, rest = [*found, rest[length - 1]], rest[: length - 1]
     return found
+
+
+def without_groups(
+    kept: list[Item], groups: Sequence[Sequence[Item]], is_enough: Callable[[list[Item]], bool]
+) -> list[Item]:
+    """Lets go of each group that the rest is enough without. The dearest come first."""
+    for group in groups[:MOST_GROUPS_TRIED]:
+        if is_enough(fewer := [item for item in kept if item not in group]):
+            kept = fewer
+    return kept
 
 
 def _shortest_head(

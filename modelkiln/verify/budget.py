@@ -15,6 +15,7 @@ from modelkiln.verify.compare import largest_magnitude
 ERROR, COSINE, EQUAL_INTEGERS = 0.15, 0.99, 0.95
 DEFAULT = Accuracy(error=ERROR, cosine=COSINE)
 _FILLER_RTOL = 1e-2
+_NO_SPREAD = 1e-12
 
 
 @dataclass
@@ -27,6 +28,8 @@ class Tally:
     got: float = 0
     both: float = 0
     apart: float = 0
+    total: float = 0
+    values: int = 0
     choices: int = 0
     same_choices: int = 0
 
@@ -38,6 +41,7 @@ class Tally:
             a, b = got[plain].astype(np.float64), wanted[plain].astype(np.float64)
             self.wanted, self.got = self.wanted + float(b @ b), self.got + float(a @ a)
             self.both, self.apart = self.both + float(a @ b), self.apart + float((a - b) @ (a - b))
+            self.total, self.values = self.total + float(b.sum()), self.values + b.size
             axis = 1 if wanted.ndim > 3 else -1  # classes are an image's channels, and else last
             if not wanted.ndim or not wanted.size or wanted.shape[axis] < 2:
                 return
@@ -52,9 +56,12 @@ class Tally:
         if not (self.wanted and self.got):  # all zeros on one side, or on both
             differs = bool(self.apart)
             return OutputAccuracy(name=self.name, error=differs, cosine=not differs, top1=top1)
+        # Against the spread about the mean: logits that all lie near -9 would hide any error.
+        spread = self.wanted - self.total**2 / self.values
+        spread = spread if spread > _NO_SPREAD * self.wanted else self.wanted
         return OutputAccuracy(
             name=self.name,
-            error=math.sqrt(self.apart / self.wanted),
+            error=math.sqrt(self.apart / spread),
             cosine=self.both / math.sqrt(self.wanted) / math.sqrt(self.got),
             top1=top1,
         )

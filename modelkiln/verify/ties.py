@@ -41,21 +41,27 @@ class TieProbe:
     def explains(
         self, feed: Feed, output: str, where: Array, got: Array, wanted: Array, padding: Padding
     ) -> bool:
-        if self._runner is None:
-            return False
         values = np.stack([got.reshape(-1)[where], wanted.reshape(-1)[where]])
         seen = np.zeros(values.shape, bool)
-        for strength in _STRENGTHS:
-            try:
-                noisy = self._runner.run({**feed, _STRENGTH: np.array(strength, np.float32)})
-                noisy = padding.trimmed(noisy)
-            except Exception:  # another decision can give sizes that no longer fit
-                continue
+        for noisy in self.outcomes(feed, padding):
             if noisy[output].shape == wanted.shape:
                 seen |= values == noisy[output].reshape(-1)[where]
             if seen.all():
                 return True
         return False
+
+    def outcomes(self, feed: Feed, padding: Padding) -> Iterator[dict[str, Array]]:
+        """The graph's results under one draw of noise after another."""
+        if (runner := self._runner) is None:
+            return
+        for strength in _STRENGTHS:
+            try:
+                noisy = padding.trimmed(
+                    runner.run({**feed, _STRENGTH: np.array(strength, np.float32)})
+                )
+            except Exception:  # another decision can give sizes that no longer fit
+                continue
+            yield noisy
 
     @cached_property
     def _runner(self) -> OnnxRuntimeRunner | None:

@@ -66,7 +66,7 @@ def test_one_more_axis_makes_a_stack_of_samples(convert, linear):
     [
         ({"y": ONES}, "['y']"),
         ({"x": np.ones((9, 4))}, "[9, 4]"),
-        ({"x": np.array([{}], dtype=object)}, "allow_pickle"),
+        ({"x": np.array([{}], dtype=object)}, "not an array of real numbers"),
         ({"x": np.array(["a"])}, "real numbers"),
     ],
 )

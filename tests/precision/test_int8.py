@@ -53,7 +53,7 @@ def test_it_is_calibrated_on_some_samples_and_judged_on_the_others(convert, tens
     wanted = model(torch.tensor(held_out)).detach().numpy()
     [measured] = report.checks[0].accuracy.outputs
     assert measured.error == pytest.approx(
-        np.linalg.norm(got - wanted) / np.linalg.norm(wanted), 0.2
+        np.linalg.norm(got - wanted) / np.linalg.norm(wanted - wanted.mean()), 0.2
     )
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.spec import Accuracy, Input
 from modelkiln.diagnose.refusal import Refusal
-from modelkiln.precision.search import MOST_SINGLED_OUT, small_set
+from modelkiln.precision.search import MOST_SINGLED_OUT, small_set, without_groups
 from modelkiln.precision.simulation import Simulation
 from modelkiln.samples import Samples
 from modelkiln.verify import budget
@@ -20,7 +20,8 @@ from tests import making
 
 
 def squared_and_rooted(half, folder):
-    text = f"""g (float[N] x) => (float[N] y) <{half.name.lower()}[N] a, {half.name.lower()}[N] b, {half.name.lower()}[N] c> {{
+    types = ", ".join(f"{half.name.lower()}[N] {name}" for name in "abc")
+    text = f"""g (float[N] x) => (float[N] y) <{types}> {{
         a = Cast<to={int(half)}>(x)
         b = Mul(a, a)
         c = Sqrt(b)
@@ -64,6 +65,11 @@ def test_the_search_takes_a_logarithm_of_runs_for_each_layer_found(case):
     assert len(runs) <= 1 + min(len(culprits), MOST_SINGLED_OUT) * (math.ceil(math.log2(count)) + 1)
 
 
+def test_groups_that_are_not_needed_are_let_go():
+    groups = [[0, 1], [2, 3], [4, 5]]
+    assert without_groups([*range(6)], groups, lambda kept: 3 in kept) == [2, 3]
+
+
 def missed(got, wanted, **bounds):
     (tally := budget.Tally("y")).add(np.asarray(got), np.asarray(wanted))
     return budget.shortfall(tally.result(), Accuracy(**bounds) if bounds else budget.DEFAULT)
@@ -73,7 +79,8 @@ def missed(got, wanted, **bounds):
     ("got", "wanted", "bounds", "says"),
     [
         ([[1.01, 2.0]], [[1.0, 2.0]], {}, None),
-        ([[2.0, 4.0]], [[1.0, 2.0]], {}, "relative error of 1"),
+        ([[2.0, 4.0]], [[1.0, 2.0]], {}, "relative error of 3.16"),
+        ([[-9.1, -8.9]], [[-8.9, -9.1]], {}, "relative error of 2"),  # an offset hides nothing
         ([[2.0, 4.0]], [[1.0, 2.0]], {"cosine": 0.999}, None),
         ([[2.0, 1.0]], [[1.0, 2.0]], {"cosine": 0.9}, "cosine similarity of 0.8"),
         ([[9.0, 8.9], [0.0, 1.0]], [[8.9, 9.0], [0.0, 1.0]], {"top1": 0.9}, "agreement of 0.5"),

@@ -1,5 +1,6 @@
 # docker build --target api .
 # docker build --target worker --build-arg TENSORRT=tensorrt .
+# docker build --target worker --build-arg EXTRAS="executorch dlc" .
 
 FROM python:3.11-slim-bookworm AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
@@ -28,7 +29,10 @@ RUN /opt/venv/bin/pip install --no-deps /wheels/*.whl
 FROM venv AS worker-venv
 # `rtx` builds engines with no GPU. `tensorrt` is for a machine that has one.
 ARG TENSORRT=rtx
-RUN python requirements.py worker "$TENSORRT" > requirements.txt \
+# Further targets, with spaces between: `executorch`, `dlc`.
+ARG EXTRAS=""
+# hadolint ignore=SC2086
+RUN python requirements.py worker $TENSORRT $EXTRAS > requirements.txt \
     && /opt/venv/bin/pip install --constraint constraints.txt --requirement requirements.txt
 COPY --from=wheel /wheels /wheels
 RUN /opt/venv/bin/pip install --no-deps /wheels/*.whl

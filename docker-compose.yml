@@ -54,7 +54,7 @@ services:
 
   worker:
     <<: *worker
-    build: { context: ., target: worker }
+    build: { context: ., target: worker, args: { EXTRAS: "${WORKER_EXTRAS:-}" } }
     command: [worker, --json, --pool, "${WORKER_POOL:-default}"]
 
   gpu-worker:

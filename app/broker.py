@@ -17,6 +17,7 @@ from kombu.utils.json import dumps
 
 from app.outages import reason
 from app.tables import Job, Work
+from modelkiln.contracts.targets import TARGET_FACTS
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,10 @@ INSPECT_QUEUE = "inspect"
 _REDIS_SECONDS = 2
 
 
-def job_queue(pool: str) -> str:
-    return f"jobs.{pool}"
+def job_queue(pool: str, target: str | None = None) -> str:
+    """A target that needs an extra has a queue of its own, which only its workers hear."""
+    facts = next((facts for facts in TARGET_FACTS.values() if facts.name == target), None)
+    return f"jobs-{target}.{pool}" if facts and facts.extra else f"jobs.{pool}"
 
 
 class _WholeMessages(filesystem.Channel):
@@ -43,11 +46,11 @@ class Transport(filesystem.Transport):
     Channel = _WholeMessages
 
 
-def celery_app(place: Path | str, queue: str = INSPECT_QUEUE) -> Celery:
+def celery_app(place: Path | str, queue: str = INSPECT_QUEUE, *more: str) -> Celery:
     """`place` is a folder, or the URL of a Redis."""
     app = Celery("modelkiln", set_as_current=False, fixups=[])
     app.conf.update(
-        task_queues=[_queue(queue)],
+        task_queues=[*map(_queue, (queue, *more))],
         task_default_queue=queue,
         task_ignore_result=True,
         worker_enable_remote_control=False,

@@ -1,4 +1,4 @@
-"""Finds the work whose worker or whose message was lost."""
+"""Finds the work whose worker or whose message was lost, or that no worker can do."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from app.backend import Backend
 from app.jobs import attempts
 from app.leases import Row
 from app.outages import OF_THE_DATABASE, reason
+from app.pools.targets import Offer, how_to_add
 from app.tables import Callback, Delivery, Download, Job, Upload, now
 from app.uploads import inspections
 from modelkiln.diagnose.codes import Code
@@ -47,6 +48,25 @@ def recover_lost_workers(backend: Backend) -> None:
             attempts.give_up(session, job, _WORKER_LOST if job.losses >= MAX_LOSSES else None)
         for upload in uploads:
             inspections.give_up(upload, _WORKER_LOST if upload.losses >= MAX_LOSSES else None)
+
+
+def end_unserved(backend: Backend, pool: str) -> None:
+    """Fails the jobs that were taken on while it was not known that the pool lacks their target."""
+    with backend.database.reading() as session:
+        offer = Offer.now(session)
+        if pool not in offer.settled:
+            return
+        lacking = Job.target.not_in(offer.lately[pool])
+        unserved = select(Job).where(Job.status == "queued", Job.pool == pool, lacking)
+        if session.scalar(unserved.limit(1)) is None:
+            return
+    with backend.database.writing() as session:
+        first = unserved.limit(_MOST_SENT_AT_ONCE).with_for_update(skip_locked=True)
+        for job in session.scalars(first).all():
+            cause = f"No worker of the pool '{pool}' has the target {job.target}."
+            hints = offer.alternatives(pool, job.target), how_to_add(pool, job.target)
+            attempts.give_up(session, job, Refusal(Code.TARGET_MISSING, cause, *hints))
+            logs.job(job.id, f"failed: {Code.TARGET_MISSING}")
 
 
 def _lost(session: Session, table: type[Row]) -> Sequence[Row]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from celery.worker import WorkController
@@ -26,10 +26,16 @@ _LONGEST_PAUSE = 30
 
 class Consumer:
     def __init__(
-        self, place: Path | str, queue: str, task: str, work: Callable[[str], None]
+        self,
+        place: Path | str,
+        queue: str,
+        task: str,
+        work: Callable[[str], None],
+        also: Sequence[str] = (),
     ) -> None:
+        """`also` are further queues to hear."""
         self._busy = threading.Lock()
-        self._app = celery_app(place, queue)
+        self._app = celery_app(place, *dict.fromkeys([queue, *also]))
         self._place = place
 
         @self._app.task(name=task, shared=False)

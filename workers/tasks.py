@@ -48,9 +48,9 @@ class Tasks:
     """Set when the worker is shutting down. What it holds is handed back."""
 
     def convert(self, _job_id: str) -> None:
-        """Runs the pool's jobs in their fair order, until none is left."""
-        pool, worker = self.presence.pool, self.presence.id
-        while self._is_able() and (claim := attempts.claim_next(self.backend, pool, worker)):
+        """Runs the pool's jobs that it has the target for, in their fair order, to the last."""
+        asking = self.presence.pool, self.presence.id, self.presence.targets
+        while self._is_able() and (claim := attempts.claim_next(self.backend, *asking)):
             lease = claim.lease
             logs.job(lease.id, f"started, attempt {lease.attempt}")
             try:

@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from app.dashboard import formats
 from app.tables import DEFAULT_POOL
 from modelkiln.contracts.parsing import FieldError, SpecError, validate_spec
 from modelkiln.contracts.report import Parameter
-from modelkiln.contracts.spec import Spec
+from modelkiln.contracts.spec import Accuracy, BundleName, Spec, Tolerance
 
 _SHAPES = ("shape", "min_shape", "max_shape")
 _COLUMNS = {
@@ -22,10 +22,12 @@ _COLUMNS = {
     "constants": ("key", "value"),
     "labels": ("key", "value"),
 }
-_TEXTS = ("name", "method", "target", "repairs", "state", "pool")
+_TEXTS = ("name", "method", "target", "precision", "repairs", "state", "pool")
 _SINGLES = (*_TEXTS, "opset", "pad_to", "output_names", "require_validation")
-_TOLERANCES = ("tolerance.rtol", "tolerance.atol")
-_SHOWN = {*_COLUMNS, *_SINGLES, "tolerance"}
+_SECTIONS = {"tolerance": tuple(Tolerance.model_fields), "accuracy": tuple(Accuracy.model_fields)}
+_NESTED = [f"{section}.{key}" for section, keys in _SECTIONS.items() for key in keys]
+_BUNDLES = {f"bundles.{name}": name for name in get_args(BundleName)}
+_SHOWN = {*_COLUMNS, *_SINGLES, *_SECTIONS, "bundles"}
 _CELL = re.compile(r"(inputs|constants|labels)\[(\d{1,4})\]\.(\w+)")
 _DEFAULTS = Spec().model_dump(include=set(_TEXTS)) | {"pool": DEFAULT_POOL}
 
@@ -45,8 +47,11 @@ class SpecForm:
         """`spec` may be a suggestion, with null for what is not known."""
         values = {name: str(spec.get(name) or _DEFAULTS.get(name) or "") for name in _SINGLES}
         values["output_names"] = "\n".join(spec.get("output_names") or ())
-        for name in _TOLERANCES:
-            values[name] = _shown((spec.get("tolerance") or {}).get(name.partition(".")[2]))
+        for name in _NESTED:
+            section, _, key = name.partition(".")
+            values[name] = _shown((spec.get(section) or {}).get(key))
+        for name, bundle in _BUNDLES.items():
+            values[name] = "on" if bundle in spec.get("bundles", ()) else ""
         constants, labels = spec.get("constants", {}), spec.get("labels", {})
         rows = {
             "inputs": [_input_row(item) for item in spec.get("inputs") or ()],
@@ -63,7 +68,7 @@ class SpecForm:
             if (cell := _CELL.fullmatch(name)) and cell[3] in _COLUMNS[cell[1]]:
                 numbered[cell[1]].setdefault(int(cell[2]), _blank(cell[1]))[cell[3]] = text
         rows = {table: [found[i] for i in sorted(found)] for table, found in numbered.items()}
-        return cls({name: texts.get(name, "") for name in (*_SINGLES, *_TOLERANCES)}, rows)
+        return cls({name: texts.get(name, "") for name in (*_SINGLES, *_NESTED, *_BUNDLES)}, rows)
 
     def offer_arguments(self, signature: Iterable[Parameter]) -> None:
         """Adds an empty constant for each argument that the form does not yet name."""
@@ -88,6 +93,8 @@ class SpecForm:
         """None if there are errors. What the form has no field for is kept from `earlier`."""
         self.errors = {}
         fields = {name: value for name, value in earlier.items() if name not in _SHOWN}
+        if self.values["target"] != earlier.get("target", _DEFAULTS["target"]):
+            fields.pop("engine", None)  # options of the other target, which no field could remove
         fields |= self._fields(has_samples)
         try:
             spec = validate_spec(fields)
@@ -98,7 +105,6 @@ class SpecForm:
 
     def _fields(self, has_samples: bool) -> dict[str, Any]:
         values, inputs = self.values, self.rows["inputs"]
-        tolerance = {n.partition(".")[2]: values[n] for n in _TOLERANCES if values[n]}
         constants = self._pairs("constants")
         fields: dict[str, Any] = {
             "inputs": [self._input(index, row) for index, row in enumerate(inputs)]
@@ -107,7 +113,11 @@ class SpecForm:
             "constants": {key: _value(text) for key, text in constants.items() if text},
             **{name: values[name] for name in _TEXTS if values[name] != _DEFAULTS[name]},
             "labels": self._pairs("labels"),
-            "tolerance": tolerance,
+            **{
+                section: {key: text for key in keys if (text := values[f"{section}.{key}"])}
+                for section, keys in _SECTIONS.items()
+            },
+            "bundles": [bundle for name, bundle in _BUNDLES.items() if values[name]],
             "opset": values["opset"],
             "pad_to": values["pad_to"],
             "require_validation": bool(values["require_validation"]),
@@ -143,6 +153,8 @@ class SpecForm:
             for index, row in enumerate(self.rows[table]):
                 if row["key"] == key:
                     return f"{table}[{index}].value", message
+        if error.field == "accuracy":
+            return next(n for n in _NESTED if n.startswith("accuracy") and self.values[n]), message
         if (cell := _CELL.match(error.field)) is None:
             return error.field.partition("[")[0], message
         if cell[3] in _SHAPES and "?" in self.rows["inputs"][int(cell[2])][cell[3]]:

@@ -19,7 +19,7 @@ from app.pools import service as pools
 from app.tables import Delivery, Download, Job, now
 from app.uploads import inspections
 from app.uploads import service as uploads
-from modelkiln.contracts.parsing import FieldError, SpecError
+from modelkiln.contracts.parsing import SpecError
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
 
@@ -70,8 +70,8 @@ def _look_up(lease: Lease[Delivery], event: Event) -> list[Model] | RequestFaile
 
 def add_jobs(session: Session, delivery: Delivery, models: Sequence[Model]) -> None:
     for model in models:
-        if message := pools.objection(session, model.spec.pool):
-            raise SpecError([FieldError(field="spec.pool", message=message)])
+        if fault := pools.fault_in(session, model.spec, "spec."):
+            raise SpecError([fault])
     for model in models:
         job = _add_job(session, delivery, model.filename, model.spec)
         download = Download(

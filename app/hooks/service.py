@@ -47,7 +47,7 @@ def change(backend: Backend, caller: Caller, hook_id: str, changes: HookSettings
 def _check(backend: Backend, kind: str, settings: HookSettings) -> None:
     KINDS[kind].check_settings(settings)
     with backend.database.reading() as session:
-        pools.require_known(session, settings.spec.pool, "spec.pool")
+        pools.require_served(session, settings.spec, "spec.")
     addresses = {
         "endpoint": settings.endpoint,
         "s3.endpoint": settings.s3.endpoint if settings.s3 else None,

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import cast
 
-from sqlalchemy import ColumnElement, Select, exists, func, select
+from sqlalchemy import ColumnElement, Select, exists, func, select, true
 from sqlalchemy.orm import Session
 
 from app import tallies
@@ -38,21 +38,29 @@ def claim(backend: Backend, job_id: str, worker: str | None = None) -> Claim | N
         return _take(backend, session, job, worker) if job else None
 
 
-def claim_next(backend: Backend, pool: str, worker: str | None = None) -> Claim | None:
+def servable(pool: str, targets: Collection[str] | None) -> ColumnElement[bool]:
+    """The jobs for a worker of that pool with those targets. None stands for them all."""
+    return (Job.pool == pool) & (true() if targets is None else Job.target.in_(targets))
+
+
+def claim_next(
+    backend: Backend, pool: str, worker: str | None = None, targets: Collection[str] | None = None
+) -> Claim | None:
     """The oldest job of the project whose turn it is, whichever job rang the bell."""
+    fitting = servable(pool, targets)
     with backend.database.reading() as session:
-        projects = _in_turn(session, pool)
+        projects = _in_turn(session, pool, fitting)
     for project in projects:
         with backend.database.writing() as session:
-            if job := session.scalar(_unlocked(Job.pool == pool, Job.project == project)):
+            if job := session.scalar(_unlocked(fitting, Job.project == project)):
                 return _take(backend, session, job, worker)
     return None
 
 
-def _in_turn(session: Session, pool: str) -> list[str]:
+def _in_turn(session: Session, pool: str, fitting: ColumnElement[bool]) -> list[str]:
     """First the projects with the fewest running jobs, then those that were served longest ago."""
     here = select(Job.project).where(Job.pool == pool)
-    waiting = select(Job.project, func.min(Job.id)).where(Job.pool == pool, Job.status == "queued")
+    waiting = select(Job.project, func.min(Job.id)).where(fitting, Job.status == "queued")
     oldest = dict(session.execute(waiting.group_by(Job.project)).all())
     if len(oldest) < 2:
         return list(oldest)

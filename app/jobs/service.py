@@ -67,7 +67,7 @@ def submit(backend: Backend, submission: Submission) -> Job:
     with backend.database.reading() as session:  # before gigabytes are sent to the store
         if earlier := _earlier(session, submission):
             return earlier
-        pools.require_known(session, submission.spec.pool)
+        pools.require_served(session, submission.spec)
         uploads.check_room(backend, session, caller, project, submission.files)
     with backend.blobs.keeping(*submission.files), backend.database.writing() as session:
         quotas.take_turn(session, project)

@@ -28,6 +28,7 @@ class Pool(BaseModel):
 
     name: str
     workers: int = Field(description="Those that are live.")
+    targets: list[str] = Field([], description="Those that its live workers have.")
     slots: int
     running: int
     queued: int

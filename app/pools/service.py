@@ -9,12 +9,13 @@ from datetime import timedelta
 from sqlalchemy import delete, exists, func, select
 from sqlalchemy.orm import Session, aliased
 
-from app.pools import schemas
+from app.pools import schemas, targets
 from app.problems import invalid
 from app.tables import DEFAULT_POOL, Job, Upload, Worker, now
+from modelkiln.contracts.parsing import FieldError
+from modelkiln.contracts.spec import Spec
 
 _SHOWN = ("id", "pool", "host", "version", "slots", "started_at", "seen_at")
-_LISTED_FOR = timedelta(hours=1)
 _POOL_KNOWN_FOR = timedelta(days=90)
 
 
@@ -31,9 +32,18 @@ def objection(session: Session, pool: str | None) -> str | None:
     )
 
 
-def require_known(session: Session, pool: str | None, field: str = "pool") -> None:
-    if message := objection(session, pool):
-        raise invalid(field, message)
+def fault_in(session: Session, spec: Spec, prefix: str = "") -> FieldError | None:
+    """Why no worker would ever take a job of this spec."""
+    if message := objection(session, spec.pool):
+        return FieldError(field=f"{prefix}pool", message=message)
+    if message := targets.Offer.now(session).objection(spec.pool or DEFAULT_POOL, spec.target):
+        return FieldError(field=f"{prefix}target", message=message)
+    return None
+
+
+def require_served(session: Session, spec: Spec, prefix: str = "") -> None:
+    if fault := fault_in(session, spec, prefix):
+        raise invalid(fault.field, fault.message)
 
 
 def why_waiting(session: Session, jobs: Iterable[Job]) -> dict[str, str]:
@@ -42,6 +52,7 @@ def why_waiting(session: Session, jobs: Iterable[Job]) -> dict[str, str]:
         return {}
     latest = select(Worker.pool, func.max(Worker.live_until)).group_by(Worker.pool)
     live_until = dict(session.execute(latest).all())
+    offer = targets.Offer.now(session)
     theirs = Upload.id.in_({job.upload_id for job in queued})
     no_file = set(session.scalars(select(Upload.id).where(theirs, Upload.sha256.is_(None))))
 
@@ -52,6 +63,11 @@ def why_waiting(session: Session, jobs: Iterable[Job]) -> dict[str, str]:
             return (
                 f"No worker of the pool '{job.pool}' has been live{since}. "
                 f"Start one with: modelkiln worker --pool {job.pool}"
+            )
+        if job.target not in offer.live.get(job.pool, ()):
+            return (
+                f"No live worker of the pool '{job.pool}' has the target {job.target}. "
+                f"{targets.how_to_add(job.pool, job.target)}"
             )
         if job.upload_id in no_file:
             return "Its model has not been downloaded yet."
@@ -81,6 +97,7 @@ def fleet(session: Session) -> schemas.Fleet:
         return schemas.Pool(
             name=name,
             workers=len(live),
+            targets=sorted({target for worker in live for target in worker.targets}),
             slots=sum(worker.slots for worker in live),
             running=by_pool[name],
             queued=count,
@@ -95,5 +112,5 @@ def forget_old_workers(session: Session) -> None:
     """A pool's last worker stays for longer, so that a machine may be off for a while."""
     other = aliased(Worker)
     outlived = exists().where(other.pool == Worker.pool, other.live_until > Worker.live_until)
-    session.execute(delete(Worker).where(outlived, Worker.live_until < now() - _LISTED_FOR))
+    session.execute(delete(Worker).where(outlived, Worker.live_until < now() - targets.LISTED_FOR))
     session.execute(delete(Worker).where(Worker.live_until < now() - _POOL_KNOWN_FOR))

@@ -110,7 +110,11 @@ def standing_in(service):
 
 def join(backend, pool, **machine):
     """A worker's row, with no process behind it."""
-    fields = {"architecture": "aarch64", "targets": ["onnx"], "confined": True} | machine
+    fields = {
+        "architecture": "aarch64",
+        "targets": ["onnx", "tensorrt"],
+        "confined": True,
+    } | machine
     (presence := Presence(backend, pool, Machine(**fields))).renew()
     return presence
 

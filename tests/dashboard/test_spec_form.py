@@ -31,6 +31,9 @@ def test_a_spec_comes_back_unchanged():
         "method": "encode",
         "state": "explicit",
         "target": "onnx",
+        "precision": "int8",
+        "accuracy": {"top1": 0.98, "error": 0.1},
+        "bundles": ["triton"],
         "repairs": "none",
         "cache": False,
         "tolerance": {"rtol": 0.0, "atol": 1e-05},
@@ -94,3 +97,18 @@ def test_removing_a_row_keeps_the_others():
     form = SpecForm.typed(X | {"inputs[1].name": "y", "inputs[1].shape": "5"})
     form.edit("remove:inputs:0")
     assert [(i.name, i.shape) for i in form.spec({}, has_samples=False).inputs] == [("y", [5])]
+
+
+@pytest.mark.parametrize(
+    ("typed", "field"),
+    [
+        ({"target": "dlc", "precision": "fp16"}, "precision"),
+        ({"target": "executorch", "bundles.device": "on"}, "bundles"),
+        ({"target": "dlc", "inputs[0].max_shape": "8x4"}, "inputs[0].max_shape"),
+        ({"precision": "fp16", "accuracy.top1": "0.9"}, "accuracy.top1"),
+        ({"precision": "int8", "accuracy.cosine": "2"}, "accuracy.cosine"),
+    ],
+)
+def test_what_the_target_or_the_precision_does_not_take_is_shown_at_its_field(typed, field):
+    form = SpecForm.typed(X | typed)
+    assert (form.spec({}, has_samples=False), list(form.errors)) == (None, [field])

@@ -7,11 +7,16 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import update
 
-from app import retention
-from app.jobs import attempts
+from app import retention, sweeper
+from app.hooks import planning
+from app.hooks.senders.base import Model
+from app.jobs import attempts, specs
+from app.jobs import service as jobs
 from app.pools import service as pools
-from app.tables import Worker, now
-from modelkiln import Report
+from app.problems import ApiError
+from app.tables import Delivery, Worker, now
+from modelkiln import Report, Spec
+from modelkiln.contracts.parsing import SpecError
 from tests.dashboard.browsing import signed_in
 from tests.dashboard.staging import StandIn, join
 from tests.running import eventually
@@ -90,3 +95,56 @@ def test_a_pool_outlives_its_workers_for_a_while(backend):
     _, last = join(backend, "desk"), join(backend, "desk")
     assert after(timedelta(days=30)) == ([last.id], ["default", "desk"])
     assert after(timedelta(days=100)) == ([], ["default"])
+
+
+def submitted(backend, model, **spec):
+    return jobs.submit(backend, jobs.Submission("default", model, Spec(**spec)))
+
+
+def test_a_worker_takes_only_the_jobs_that_it_has_the_target_for(backend):
+    staging = StandIn(backend)
+    queued = [staging.queue(target=target) for target in ("dlc", "onnx", "executorch", "onnx")]
+
+    def taken(*targets):
+        claims = iter(lambda: attempts.claim_next(backend, "default", None, targets), None)
+        return [queued.index(claim.job.id) for claim in claims]
+
+    assert [taken("onnx"), taken("onnx", "executorch"), taken("dlc")] == [[1, 3], [2], [0]]
+
+
+def test_a_target_that_the_pool_lacks_is_refused_with_what_would_work(backend, model):
+    early = submitted(backend, model, target="dlc")  # no worker yet, so it waits
+    join(backend, "default", targets=["onnx", "executorch"])
+    join(backend, "phones", targets=["onnx", "dlc"])
+    with pytest.raises(ApiError) as refused:
+        submitted(backend, early.upload_id, target="dlc")
+    [fault] = refused.value.errors
+    assert (refused.value.status, fault.field) == (422, "target")
+    for part in ("have executorch, onnx.", "set `pool` to phones", '"modelkiln[dlc]"'):
+        assert part in fault.message
+    assert submitted(backend, early.upload_id, target="dlc", pool="phones").status == "queued"
+
+    join(backend, "default", targets=["dlc"]).leave()  # it is restarting
+    assert submitted(backend, early.upload_id, target="dlc").status == "queued"
+    with backend.database.reading() as session:
+        assert "has the target dlc" in pools.why_waiting(session, [early])[early.id]
+
+
+def test_a_waiting_job_fails_once_its_pool_is_known_to_lack_the_target(backend, model):
+    lacking = submitted(backend, model, target="dlc")
+    served = submitted(backend, lacking.upload_id, target="onnx")
+    join(backend, "default", targets=["onnx"])
+    sweeper.end_unserved(backend, "default")
+    assert jobs.get(backend, lacking.id).status == "queued"  # others may be starting
+    with backend.database.writing() as session:
+        session.execute(update(Worker).values(started_at=now() - timedelta(minutes=11)))
+    sweeper.end_unserved(backend, "default")
+    assert jobs.get(backend, lacking.id).failure_code == "target-missing"
+    assert jobs.get(backend, served.id).status == "queued"
+
+
+def test_a_hook_is_held_to_its_pools_targets(backend):
+    join(backend, "default", targets=["onnx"])
+    models = [Model("m.pt", "https://models.example/m.pt", specs.validate({"target": "dlc"}))]
+    with backend.database.writing() as session, pytest.raises(SpecError, match=r"spec\.target"):
+        planning.add_jobs(session, Delivery(), models)

@@ -25,11 +25,13 @@ from app.dependencies import TheBackend
 from app.forms import Received, read_form
 from app.jobs import service, specs
 from app.pools import service as pools
+from app.pools.targets import Offer
 from app.problems import ApiError
 from app.tables import Job, Upload
 from app.uploads import service as uploads
 from modelkiln.contracts.report import Inspection, Report
-from modelkiln.contracts.spec import DType, Spec, TargetName
+from modelkiln.contracts.spec import BundleName, DType, Spec
+from modelkiln.contracts.targets import TARGET_FACTS, Precision
 
 router = APIRouter()
 
@@ -43,6 +45,7 @@ class _Subject:
     upload: Upload
     found: Inspection
     pools: list[str]
+    offer: Offer
     earlier: Job | None = None
     base: dict[str, Any] = field(default_factory=dict)
     """The spec that is being edited."""
@@ -132,16 +135,17 @@ def retry(
 
 def _of_upload(backend: Backend, upload: Upload) -> _Subject:
     with backend.database.reading() as session:
-        known = pools.known(session)
-    return _Subject(upload, Inspection.model_validate(upload.inspection or {}), known)
+        known, offer = pools.known(session), Offer.now(session)
+    return _Subject(upload, Inspection.model_validate(upload.inspection or {}), known, offer)
 
 
 def _of_job(backend: Backend, job: Job) -> _Subject:
     with backend.database.reading() as session:
         upload, known = uploads.find(session, job.upload_id), pools.known(session)
+        offer = Offer.now(session)
     report = Report.model_validate(job.report or {})
     found = Inspection(model=report.model, archive=report.archive, failure=report.failure)
-    return _Subject(upload, found, known, job, job.spec)
+    return _Subject(upload, found, known, offer, job, job.spec)
 
 
 def _act(
@@ -174,7 +178,13 @@ def _act(
         )
         # A double click makes one job, and the same form sent with other values makes another.
         once = f"form:{str(posted.get('once') or secrets.token_hex())[:64]}:{submission.digest()}"
-        job = service.submit(backend, replace(submission, idempotency_key=once))
+        try:
+            job = service.submit(backend, replace(submission, idempotency_key=once))
+        except ApiError as error:
+            form.errors = {e.field: e.message for e in error.errors if e.field in form.values}
+            if not form.errors:
+                raise
+            return _form_page(request, subject, form, samples, error.status)
     return go_to(f"/jobs/{job.id}")
 
 
@@ -222,7 +232,10 @@ def _form_page(
         curl=_curl(request, subject, form, None),
         once=secrets.token_hex(16),
         dtypes=get_args(DType),
-        targets=get_args(TargetName),
+        targets=TARGET_FACTS.values(),
+        unserved=[t for t in TARGET_FACTS if all(subject.offer.lacks(p, t) for p in subject.pools)],
+        precisions=get_args(Precision),
+        bundles=get_args(BundleName),
         pools=subject.pools,
     )
 

@@ -1,4 +1,4 @@
-// Keeps the curl command in step with the form.
+// Offers what the chosen target takes, and keeps the curl command in step with the form.
 
 const form = document.getElementById("spec");
 const command = document.getElementById("curl");
@@ -22,7 +22,26 @@ async function update() {
   if (own === latest) command.textContent = text;
 }
 
+// A hidden field is also disabled, so that it is not sent.
+function offer(id, wanted) {
+  const group = document.getElementById(id);
+  group.style.display = wanted ? "" : "none";
+  for (const field of group.querySelectorAll("input")) field.disabled = !wanted;
+}
+
+function fit() {
+  const takes = document.getElementById("f-target").selectedOptions[0].dataset;
+  const precision = document.getElementById("f-precision");
+  const precisions = takes.precisions.split(" ");
+  for (const option of precision.options) option.disabled = !precisions.includes(option.value);
+  if (!precisions.includes(precision.value)) precision.value = precisions[0];
+  offer("budget", precision.value === "int8");
+  offer("f-bundles", "bundles" in takes);
+}
+
+fit();
 form.addEventListener("input", () => {
+  fit();
   clearTimeout(timer);
   timer = setTimeout(update, 200);
 });

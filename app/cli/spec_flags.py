@@ -12,6 +12,8 @@ from modelkiln.contracts import notation
 from modelkiln.contracts.parsing import SpecLimits, read_fields, validate_spec
 from modelkiln.contracts.spec import Spec
 
+_FIELDS = ("target", "precision", "bundles", "repairs")
+
 
 def add_to(convert: argparse.ArgumentParser) -> None:
     convert.add_argument(
@@ -23,7 +25,9 @@ def add_to(convert: argparse.ArgumentParser) -> None:
     )
     shape_flags.add_to(convert)
     convert.add_argument("--spec", type=Path, metavar="FILE", help="a spec, as JSON or YAML")
-    convert.add_argument("--target", help="tensorrt or onnx; replaces the spec's")
+    convert.add_argument("--target", help="tensorrt, onnx, executorch or dlc; replaces the spec's")
+    convert.add_argument("--precision", help="fp32, fp16, bf16 or int8; replaces the spec's")
+    convert.add_argument("--bundles", help="device, triton or device,triton; replaces the spec's")
     convert.add_argument("--repairs", help="safe, all or none; replaces the spec's")
 
 
@@ -41,7 +45,7 @@ def spec_from(options: argparse.Namespace, limits: SpecLimits | None = None) -> 
                 f"-1 leaves an axis of {item['name']!r} free but gives no range, which an engine "
                 "needs; add --minShapes NAME:SHAPE and --maxShapes NAME:SHAPE, or give a fixed size"
             )
-    flags = {"inputs": inputs, "target": options.target, "repairs": options.repairs}
+    flags = {"inputs": inputs} | {name: getattr(options, name, None) for name in _FIELDS}
     return validate_spec(fields | {name: v for name, v in flags.items() if v is not None})
 
 

@@ -106,7 +106,8 @@ def _errors(side: Side) -> Facts:
         error = max(trial.max_error for trial in check.trials)
         used = max(trial.tolerance_used for trial in check.trials)
         facts[f"{check.stage}: largest error"] = formats.number(error)
-        facts[f"{check.stage}: tolerance used"] = formats.share(used)
+        if check.tolerance:
+            facts[f"{check.stage}: tolerance used"] = formats.share(used)
         facts[f"{check.stage}: tests"] = str(len(check.trials))
     divergence = side.report.failure and side.report.failure.divergence
     if side.report.failure and divergence and divergence.max_error is not None:

@@ -9,7 +9,7 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from app.dashboard import formats, plot, prose
+from app.dashboard import formats, plot, precisions, prose
 from app.jobs.schemas import UNFINISHED
 from modelkiln.diagnose import catalogue
 
@@ -31,6 +31,7 @@ _templates = Environment(
 _templates.globals |= {
     "link": link,
     "plot_of": plot.plot,
+    "chart_of": precisions.chart,
     "KNOWN_CODES": catalogue.KINDS,
     "UNFINISHED": UNFINISHED,
 }

@@ -35,7 +35,8 @@ def _file(field: str, name: str) -> str:
 def loaders(report: Report) -> dict[str, str]:
     """Python that runs each result, by the result's name."""
     found = {"model.engine": _engine(report, report.engine)} if report.engine else {}
-    if any(artifact.name == "model.onnx" for artifact in report.artifacts):
+    runs_on_a_cpu = not (report.lowering and report.lowering.precision == "bf16")
+    if runs_on_a_cpu and any(artifact.name == "model.onnx" for artifact in report.artifacts):
         found["model.onnx"] = _onnx(report)
     return found
 

@@ -17,6 +17,8 @@ from modelkiln.contracts.report import (
     Report,
     Reproducer,
 )
+from modelkiln.render.assurances import of_results
+from modelkiln.render.lines import counted as counted
 
 Severity = Literal["error", "warning", "repair"]
 
@@ -164,14 +166,7 @@ def assurances(report: Report) -> list[str]:
         sentences.append("A search of the whole model found no other blocker.")
     elif any(blocker.limit_of for blocker in report.blockers):
         sentences.append("There may be other blockers: the search did not cover the whole model.")
-    sentences += [
-        f"Checked on {check.runner}: it agreed with the model on "
-        f"{counted(len(check.trials), 'input')}."
-        for check in report.checks
-    ]
-    if engine := report.engine:
-        sentences.append(f"The engine loads in {engine.runtime} {engine.version}.")
-    return [*sentences, *interface(report)]
+    return [*sentences, *of_results(report), *interface(report)]
 
 
 def pointer(diagnostics: Sequence[Diagnostic]) -> str | None:
@@ -182,7 +177,3 @@ def pointer(diagnostics: Sequence[Diagnostic]) -> str | None:
             also = f" There are pages for {', '.join(others)} too." if others else ""
             return f"For more, run `modelkiln explain {first}`.{also}"
     return None
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -32,3 +32,7 @@ def _part(part: Part, colour: bool) -> str:
     if colour and style:
         return Style.parse(style).render(printable(text), color_system=ColorSystem.STANDARD)
     return printable(text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from app.callbacks import service as callbacks
-from app.dashboard import access, dumps, snippets, timeline
+from app.dashboard import access, dumps, precisions, snippets, timeline
 from app.dashboard.access import TheJob, TheViewer
 from app.dashboard.highlighting import highlighted
 from app.dashboard.listing import LONGEST_LINE
@@ -38,6 +38,7 @@ def show_job(request: Request, job: TheJob, backend: TheBackend) -> Response:
         steps, names = timeline.steps(session, job, report), dumps.dumps_of(session, job)
         has_callbacks = callbacks.exist_for(session, job)
         waiting = pools.why_waiting(session, [job]).get(job.id)
+        variants = precisions.variants(session, job, report) if report else []
     loaders = snippets.loaders(report) if report else {}
     return render(
         request,
@@ -48,6 +49,7 @@ def show_job(request: Request, job: TheJob, backend: TheBackend) -> Response:
         steps=steps,
         waiting=waiting,
         dumps=names,
+        variants=variants,
         has_callbacks=has_callbacks,
         loaders={name: highlighted(code, "python") for name, code in loaders.items()},
         spec=json.dumps(job.spec, ensure_ascii=False),

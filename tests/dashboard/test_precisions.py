@@ -1,0 +1,65 @@
+"""A job's page shows what a lower precision cost."""
+
+from tests.dashboard.test_pages import text_of
+
+PLACE = {"file": "net.py", "line": 12, "module": "<b>head</b>"}
+LOWERING = {
+    "precision": "int8",
+    "layers": [
+        {"op": "aten::conv2d", "location": PLACE | {"line": 7}, "error": 0.002},
+        {
+            "op": "aten::linear",
+            "location": PLACE,
+            "error": 0.04,
+            "kept": "accuracy",
+            "why": "It is too coarse.",
+        },
+        {"op": "aten::matmul", "location": PLACE},
+    ],
+    "total_layers": 3,
+    "kept_layers": 1,
+    "float32_bytes": 4000,
+}
+CHECK = {
+    "stage": "verify",
+    "runner": "a simulation",
+    "tolerance": None,
+    "accuracy": {
+        "budget": {"cosine": 0.99},
+        "outputs": [{"name": "y", "error": 0.05, "cosine": 0.9987}],
+    },
+    "trials": [{"label": "sample 3", "shapes": {"x": [1]}, "max_error": 0.1, "tolerance_used": 0}],
+}
+
+
+def finished(worker, precision, size, filename="lowered.pt", project="default", **report):
+    job = worker.start(worker.queue(filename, project, precision=precision))
+    return worker.finish(
+        job, {"model.onnx": b"o" * size, "model.engine": b"e" * 2 * size}, **report
+    )
+
+
+def test_error_by_layer_and_the_budget(web, worker):
+    job = finished(worker, "int8", 1000, "alone.pt", lowering=LOWERING, checks=[CHECK])
+    reply = web.get(f"/jobs/{job}")
+    assert reply.text.count("<circle") == 2
+    for part in (
+        "aten::linear net.py:12 in <b>head</b> 4% It is too coarse.",
+        "int8 arithmetic was simulated on the CPU. 1 of 3 layers in float32.",
+        "y 5% 0.9987 the budget 0.99",
+        "fp32 before lowering 4 kB",
+    ):
+        assert part in text_of(reply)
+
+
+def test_the_jobs_of_one_model_and_project_are_compared(web, worker):
+    timing = {"label": "usual", "shapes": {"x": [1]}, "runs": 9, "runs_per_second": 400}
+    timing |= {"p50_ms": 2.5, "p90_ms": 3, "p99_ms": 4}
+    measured = {"gpu": "NVIDIA L4", "profiles": [{"timings": [timing]}]}
+    whole = finished(worker, "fp32", 4000, measurements=measured)
+    finished(worker, "bf16", 2001, project="another")
+    finished(worker, "bf16", 2002, "other.pt")
+    reply = web.get(f"/jobs/{finished(worker, 'fp16', 2000)}")
+    assert "fp32 4 kB 8 kB 2.5 ms fp16 this job 2 kB 4 kB not run on a GPU" in text_of(reply)
+    assert "bf16" not in reply.text
+    assert "Speed on NVIDIA L4" in text_of(web.get(f"/jobs/{whole}"))

@@ -23,7 +23,8 @@ def _lowering(lowering: Lowering) -> str:
     lowered = f"{lowering.total_layers - lowering.kept_layers:,}"
     samples = counted(lowering.calibration_samples, "sample")
     calibrated = f", calibrated on {samples}" if lowering.calibration_samples else ""
-    return f"In {lowering.precision}: {lowered} of {counted(lowering.total_layers, 'layer')}{calibrated}."
+    layers = counted(lowering.total_layers, "layer")
+    return f"In {lowering.precision}: {lowered} of {layers}{calibrated}."
 
 
 def _check(check: Check) -> str:

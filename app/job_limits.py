@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import ByteSize, Field
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import ByteSize, Field, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from modelkiln.contracts.parsing import SpecLimits
 from modelkiln.contracts.spec import MAX_ELEMENTS
@@ -36,6 +38,20 @@ class JobLimits(BaseSettings):
     max_dump: ByteSize = Field(ByteSize(Limits.dump_characters), gt=0)
     max_spec: ByteSize = Field(ByteSize(SpecLimits.bytes), gt=0)
     max_spec_depth: int = Field(SpecLimits.depth, ge=4, le=200)
+    plugins: Annotated[tuple[Path, ...], NoDecode] = ()
+    """Libraries of TensorRT plugins and of torch's custom operators, or folders of them."""
+    timing_cache: Path | None = None
+
+    @field_validator("plugins", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        parts = re.split("[,:]", value) if isinstance(value, str) else map(str, value)
+        return [Path(part.strip()).expanduser().absolute() for part in parts if part.strip()]
+
+    @field_validator("timing_cache")
+    @classmethod
+    def _expand(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().absolute()
 
     @property
     def limits(self) -> Limits:

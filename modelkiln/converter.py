@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Self
 
 from modelkiln.contracts.events import Event, Finished, Logged, StageEnded
 from modelkiln.contracts.machine import Machine
+from modelkiln.contracts.plugins import Library
 from modelkiln.contracts.report import Finding, Inspection, Report
 from modelkiln.contracts.requests import Examination, Request
 from modelkiln.contracts.spec import Spec
@@ -21,8 +22,10 @@ from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.sandbox import artifacts, confinement, landlock
 from modelkiln.sandbox.artifacts import ARTIFACT_NAMES, job_folder
 from modelkiln.sandbox.launcher import Launcher, WarmParentError
+from modelkiln.sandbox.libraries import Libraries
 from modelkiln.sandbox.limits import Limits
 from modelkiln.sandbox.supervision import CutShort, Supervision
+from modelkiln.sandbox.timing_caches import Loan
 
 __all__ = ["ARTIFACT_NAMES", "Converter", "Limits", "check_destination"]
 
@@ -42,8 +45,16 @@ class Converter:
         *,
         confine: bool = True,
         private: Iterable[Path] = (),
+        plugins: Iterable[Path | str] = (),
+        timing_cache: Path | str | None = None,
     ) -> None:
-        """`private` folders stay closed to models even inside the Python installation."""
+        """`private` folders stay closed to models even inside the Python installation.
+
+        `plugins` are shared libraries, Python modules or folders of them, which register TensorRT
+        plugins or custom operators of torch. `timing_cache` is a folder to keep TensorRT's in.
+        """
+        self._libraries = Libraries(plugins)
+        self._timing_cache = None if timing_cache is None else Path(timing_cache).absolute()
         self._limits, self._gpu_lock = limits or Limits(), gpu_lock and gpu_lock.absolute()
         self._private = tuple(folder.absolute() for folder in private)
         self._obstacle = confinement.obstacle() if confine else "Confinement was switched off."
@@ -101,11 +112,14 @@ class Converter:
         for name in ARTIFACT_NAMES:
             (out / name).unlink(missing_ok=True)
         limits = limits or self._limits
+        spec = spec or Spec()
         with job_folder(".work-", out) as folder:
+            loan = self._lend_timing_cache(spec, folder)
             request = Request(
                 model=model,
                 folder=folder,
-                spec=spec or Spec(),
+                spec=spec,
+                timing_cache=loan.folder if loan else None,
                 samples=samples,
                 sidecars=sidecars,
                 gpu_lock=self._gpu_lock,
@@ -113,6 +127,8 @@ class Converter:
             ending = self._run(request, on_event, cancel, limits)
             report = ending.result if isinstance(ending, Finished) else _salvage(ending, on_event)
             assert report is not None
+            if loan:
+                loan.settle(report)
             report = self._examined(report, request, on_event, cancel, limits)
             report = _delivered(report, folder, out, limits)
         return report.model_copy(update={"warnings": self._with_own(report.warnings)})
@@ -141,6 +157,18 @@ class Converter:
             failure = ending.refusal.at("inspect") if ending.refusal else None
             found = Inspection(archive=ending.draft.archive, failure=failure)
         return found.model_copy(update={"warnings": self._with_own(found.warnings)})
+
+    def _lend_timing_cache(self, spec: Spec, folder: Path) -> Loan | None:
+        if self._timing_cache is None or spec.engine.timing_cache is False:
+            return None
+        return Loan.of(self._timing_cache, folder)
+
+    def _survey(self, library: Path, earlier: Mapping[Path, Library]) -> Finished | CutShort:
+        with job_folder("modelkiln-") as folder:
+            request = Request(
+                model=Path(os.devnull), folder=folder, survey=library, libraries=dict(earlier)
+            )
+            return self._run(request, lambda event: None, None, Limits(seconds=_PROBE_SECONDS))
 
     def _with_own(self, warnings: list[Finding]) -> list[Finding]:
         if self._obstacle is None:
@@ -179,7 +207,13 @@ class Converter:
         cancel: threading.Event | None,
         limits: Limits,
     ) -> Finished | CutShort:
-        terms = {"limits": limits, "landlock": self._landlock, "private": self._private}
+        terms: dict[str, object] = {
+            "limits": limits,
+            "landlock": self._landlock,
+            "private": self._private,
+        }
+        if request.survey is None:
+            terms["libraries"] = self._libraries.surveyed(self._survey)
         request, cancel = request.model_copy(update=terms), cancel or threading.Event()
         with closing(self._launcher_for(request.spec).fork()) as child:
             return Supervision(child, request, on_event, cancel).run()

@@ -17,13 +17,15 @@ from modelkiln import Report
 from modelkiln.contracts.events import Event, Logged
 from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.report import Artifact
+from modelkiln.contracts.targets import TARGET_FACTS
 from workers import __main__ as worker
 
 Recording = TypeAdapter(tuple[list[Event], Report])
 
 
 class StandIn(AbstractContextManager):
-    def __init__(self, *_, private, confined=True, recording=None):
+    def __init__(self, *_, confined=True, recording=None, targets=tuple(TARGET_FACTS), **_settings):
+        self._targets = list(targets)
         self._confined, self._events, self._report = confined, [], Report(status="succeeded")
         if recording:
             self._events, self._report = Recording.validate_json(Path(recording).read_bytes())
@@ -34,7 +36,7 @@ class StandIn(AbstractContextManager):
     def machine(self):
         why = None if self._confined else "It is a stand-in."
         facts = {"confined": self._confined, "not_confined_because": why}
-        return Machine(architecture="x86_64", targets=["onnx"], **facts)
+        return Machine(architecture="x86_64", targets=self._targets, **facts)
 
     def convert(self, model, out, _spec, *, on_event, cancel, **_):
         text = model.read_text()

@@ -15,7 +15,7 @@ from app.backend import Backend
 from app.broker import CONVERT_TASK, INSPECT_QUEUE, INSPECT_TASK, job_queue
 from app.callbacks import sending
 from app.hooks import downloading, planning
-from app.jobs.attempts import HAS_ITS_MODEL
+from app.jobs.attempts import HAS_ITS_MODEL, servable
 from app.outages import OUTAGES, outlast, reason
 from app.settings import Settings, SettingsError
 from app.tables import DEFAULT_POOL, Callback, Delivery, Download, Job, Upload
@@ -51,8 +51,7 @@ def main() -> int:
         with Backend(loaded) as backend:
             backend.check_for_serving()
             _knows_the_api(backend, stop)  # a wrong setting is told before the slow start
-            gpu_lock = loaded.data_dir / "gpu.lock"
-            with Converter(loaded.limits, gpu_lock, private=[loaded.data_dir]) as converter:
+            with _converter(loaded, options.pool) as converter:
                 presence = Presence(backend, options.pool, _machine(converter, loaded))
                 if _wait_for_the_api(backend, stop):
                     _work(Tasks(backend, converter, presence, stop))
@@ -61,6 +60,16 @@ def main() -> int:
         log.error("The worker cannot start: %s", said)
         return 2
     return 0
+
+
+def _converter(loaded: Settings, pool: str) -> Converter:
+    return Converter(
+        loaded.limits,
+        loaded.data_dir / "gpu.lock",
+        private=[loaded.data_dir],
+        plugins=loaded.plugins,
+        timing_cache=(loaded.timing_cache or loaded.data_dir / "timing") / pool,
+    )
 
 
 def _machine(converter: Converter, loaded: Settings) -> Machine:
@@ -95,7 +104,11 @@ def _work(tasks: Tasks) -> None:
     backend, stop, pool = tasks.backend, tasks.stop, tasks.presence.pool
     slots = range(backend.settings.concurrency)
     place = backend.doorbell.place
-    converting = [Consumer(place, job_queue(pool), CONVERT_TASK, tasks.convert) for _ in slots]
+    targets = tasks.presence.targets
+    queues = [job_queue(pool, target) for target in targets]
+    converting = [
+        Consumer(place, job_queue(pool), CONVERT_TASK, tasks.convert, queues) for _ in slots
+    ]
     inspecting = Consumer(place, INSPECT_QUEUE, INSPECT_TASK, tasks.inspect)
     dispatchers: list[Dispatcher[Any]] = [
         Dispatcher(backend, Callback, sending.send, slots=16, slots_a_lane=4),
@@ -104,8 +117,9 @@ def _work(tasks: Tasks) -> None:
     ]
 
     def ask_for_work() -> None:
+        sweeper.end_unserved(backend, pool)
         if any(consumer.idle for consumer in converting):
-            sweeper.send_again(backend, Job, Job.pool == pool, HAS_ITS_MODEL)
+            sweeper.send_again(backend, Job, servable(pool, targets), HAS_ITS_MODEL)
         if inspecting.idle:
             sweeper.send_again(backend, Upload, Upload.sha256.is_not(None))
 

@@ -34,5 +34,6 @@ def _inspect(model: Path, method: str, loaded: settings.JobLimits) -> Inspection
         return Inspection(failure=refusal.at("inspect"))
     finally:
         IN_FORCE.reset(token)
-    with Converter(loaded.limits, private=[loaded.data_dir.expanduser()]) as converter:
+    private = [loaded.data_dir.expanduser()]
+    with Converter(loaded.limits, private=private, plugins=loaded.plugins) as converter:
         return converter.inspect(model, method=method)

@@ -61,13 +61,13 @@ def traced_arguments(path: Path, method: str) -> list[Any] | None:
         if info is None:
             return None
         try:
-            recorded = _ShapesOnly(io.BytesIO(archive.read(info))).load()
+            recorded = ShapesOnly(io.BytesIO(archive.read(info))).load()
         except pickle.UnpicklingError:
             return None
     return list(recorded[method]) if method in recorded else None
 
 
-class _ShapesOnly(pickle.Unpickler):
+class ShapesOnly(pickle.Unpickler):
     """Resolves no real class, so the pickle can run nothing."""
 
     def find_class(self, module: str, name: str) -> Any:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from modelkiln.contracts.machine import Machine
+from modelkiln.contracts.plugins import Library
 from modelkiln.contracts.report import Frozen, Inspection, Report, StageName, StageStatus
 
 Round = Annotated[int, Field(ge=0, le=1000)]
@@ -56,6 +57,7 @@ class Finished(Frozen):
     result: Report | None = None
     inspection: Inspection | None = None
     machine: Machine | None = None
+    library: Library | None = None
 
 
 Event = StageStarted | StageEnded | Logged | Dumped

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pydantic import Field
 
+from modelkiln.contracts.plugins import Library, Plugin
 from modelkiln.contracts.report import Frozen
 
 
@@ -17,5 +18,7 @@ class Machine(Frozen):
     tensorrt: str | None = Field(None, description="The runtime's version.")
     architecture: str
     targets: list[str] = Field(description="Those that can be built here.")
+    libraries: list[Library] = Field([], description="The operator's plugins and custom operators.")
+    plugins: list[Plugin] = Field([], description="All that TensorRT has here, its own included.")
     confined: bool
     not_confined_because: str | None = None

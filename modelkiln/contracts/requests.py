@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import ConfigDict, Field
 
+from modelkiln.contracts.plugins import Library
 from modelkiln.contracts.report import Frozen, Report
 from modelkiln.contracts.spec import Spec
 from modelkiln.sandbox.limits import Limits
@@ -29,6 +30,11 @@ class Request(Frozen):
     inspect_only: bool = False
     machine_only: bool = False
     """Asks about the machine, and touches no model."""
+    survey: Path | None = None
+    """Asks what this library registers, and touches no model."""
+    libraries: dict[Path, Library] = {}
+    timing_cache: Path | None = None
+    """A folder inside `folder`, with copies of the pool's timing caches."""
     samples: Path | None = None
     sidecars: bool = False
     """Whether an ONNX file may read external data from beside it."""

@@ -11,12 +11,15 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch.export.graph_signature import TensorArgument
+from torch.onnx._internal.exporter import _core
 
 from modelkiln.contracts.report import Location
 from modelkiln.diagnose import locations, origins
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
 from modelkiln.export.route import DEFAULT_OPSET, Goal
+from modelkiln.extensions import operators
+from modelkiln.extensions.operators import CustomOperator
 from modelkiln.sources.exported import ExportedSource, origin_of
 
 _TARGET = re.compile(r"target=torch\.ops\.(\w+)\.(\w+)")
@@ -37,6 +40,7 @@ class DynamoExporter:
                 self.source.program,
                 dynamo=True,
                 opset_version=max(goal.opset or 0, _least_opset(self.source.program)),
+                custom_translation_table=_custom_operators(self.source),
                 optimize=False,
                 verbose=False,
             )
@@ -50,7 +54,39 @@ class DynamoExporter:
         for value in list(model.graph.inputs):
             value.name = names.get(str(value.name), value.name)
         _note_origins(model)
+        for node in operators.nodes_of(model):
+            model.opset_imports.setdefault(node.domain, 1)
         return model
+
+
+def _custom_operators(source: ExportedSource) -> dict[Any, Any]:
+    """Each that PyTorch cannot decompose stays one node, for a plugin to run."""
+    return {
+        target: _as_node(custom, target._schema)
+        for module in source.program.graph_module.modules()
+        for target in (node.target for node in module.graph.nodes)
+        if hasattr(target, "_schema")
+        and (custom := CustomOperator.named(target._schema.name))
+        and not target._can_decompose()
+    }
+
+
+def _as_node(custom: CustomOperator, schema: Any) -> Any:
+    def translate(*positions: Any, **keywords: Any) -> Any:
+        given = dict(zip((a.name for a in schema.arguments), positions, strict=False))
+        inputs, attributes = custom.split(given | keywords)
+        node = ir.node(
+            custom.op_type,
+            inputs,
+            attributes,
+            domain=custom.domain,
+            num_outputs=len(schema.returns),
+        )
+        assert _core.current_tracer is not None
+        _core.current_tracer.nodes.append(node)
+        return node.outputs[0] if len(node.outputs) == 1 else node.outputs
+
+    return translate
 
 
 def _least_opset(program: Any) -> int:
@@ -112,6 +148,13 @@ def _refusal(error: BaseException, source: ExportedSource) -> Refusal:
     location = _place_of_failed_node(error)
     while error.__cause__ is not None:
         error = error.__cause__
+    if isinstance(error, operators.NoNode):
+        return Refusal(
+            Code.UNSUPPORTED_OPERATOR,
+            f"A custom operator cannot be converted: {error}.",
+            "Return what this step takes, and do the step in the calling program.",
+            location=location,
+        )
     if missing := _NO_FUNCTION.search(str(error)):
         operator = "::".join(missing.groups())
         return no_onnx_form(operator, location or source.place_of_operator(operator), error)

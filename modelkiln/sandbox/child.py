@@ -20,6 +20,7 @@ from modelkiln import inspection, pipeline
 from modelkiln.contracts.events import Finished, Message
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.examine.steps import examine
+from modelkiln.extensions import loading
 from modelkiln.sandbox.confinement import confine
 from modelkiln.sandbox.lifetime import die_with
 from modelkiln.sandbox.limits import IN_FORCE
@@ -74,6 +75,7 @@ def _enter(request: Request) -> int | None:
     tempfile.tempdir = str(request.folder)
     os.environ.update(dict.fromkeys(_CACHES, tempfile.tempdir))
     IN_FORCE.set(request.limits)
+    loading.INSTALLED.set(request.libraries)
     most, (_, hard) = request.limits.file_bytes, resource.getrlimit(resource.RLIMIT_FSIZE)
     most = most if hard == resource.RLIM_INFINITY else min(most, hard)
     resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
@@ -101,7 +103,9 @@ def _serve(channel: socket.socket) -> None:
         channel.sendall(message.model_dump_json().encode() + b"\n")
         replies.read(1)
 
-    if request.machine_only:
+    if request.survey:
+        emit(Finished(library=loading.survey(request.survey)))
+    elif request.machine_only:
         emit(Finished(machine=describe_machine()))
     elif request.inspect_only:
         emit(Finished(inspection=inspection.describe(request, emit)))

@@ -74,6 +74,8 @@ class Inbox:
             return _is_well_formed(message.report)
         if not isinstance(message, Finished):
             return not isinstance(message, Logged)  # logs come by the pipe, where they are capped
+        if request.survey:
+            return message.library is not None
         if request.machine_only:
             return message.machine is not None
         if request.inspect_only:

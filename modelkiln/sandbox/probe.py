@@ -7,8 +7,9 @@ from contextlib import suppress
 
 from modelkiln.contracts.machine import Machine
 from modelkiln.diagnose.refusal import Refusal
+from modelkiln.extensions import loading
 from modelkiln.targets import TARGETS
-from modelkiln.targets.tensorrt import flavour
+from modelkiln.targets.tensorrt import flavour, plugins
 from modelkiln.targets.tensorrt.gpu import driver_version, find_gpu
 
 
@@ -27,5 +28,7 @@ def describe_machine() -> Machine:
         tensorrt=found.version if found else None,
         architecture=platform.machine(),
         targets=targets,
+        libraries=loading.installed(),
+        plugins=plugins.available(),
         confined=False,  # that is for the caller to say
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -31,10 +32,12 @@ _DEVICES = (
     *("/dev/nvgpu", "/dev/nvhost-*", "/dev/nvmap", "/dev/nvsciipc"),  # these are a Jetson's
     *("/dev/host1x-fence", "/dev/tegra-soc-hwpm", "/dev/dri/renderD*"),
 )
+_SHARED = re.compile(r"\.so(\.\d+)*$")
 
 
 def rights_for(request: Request) -> dict[Path, int]:
     given = [path for path in (request.model, request.samples, request.gpu_lock) if path]
+    given += _of_libraries(request)
     shared = [*installation(), *_matching(_SYSTEM)]
     if request.sidecars:
         shared += named_beside(request.model)
@@ -47,6 +50,15 @@ def rights_for(request: Request) -> dict[Path, int]:
         **dict.fromkeys([*_matching(_DEVICES), own / "task"], USE),
         request.folder: OWN,
     }
+
+
+def _of_libraries(request: Request) -> list[Path]:
+    """A library often needs other shared libraries from its own folder."""
+    paths = [path for path, library in request.libraries.items() if library.error is None]
+    paths += filter(None, [request.survey])
+    folders = {place.parent for path in paths for place in (path, path.resolve())}
+    beside = (file for folder in folders for file in folder.glob("*.so*"))
+    return [*paths, *(file for file in beside if _SHARED.search(file.name) and file.is_file())]
 
 
 @cache

@@ -10,6 +10,7 @@ from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.extensions import loading, missing
 from modelkiln.sources import file_access
 from modelkiln.sources.base import Source, spec_mismatch
 from modelkiln.sources.exported import ExportedSource
@@ -25,6 +26,7 @@ def open_source(model: ModelFile, scratch: Path, spec: Spec) -> Source:
             "Remove them from the spec, or upload the scripted module.",
         )
     checksums.check(Suspect(path, model.member))
+    loading.load_all()
     try:
         if kind == "torchscript":
             return TorchScriptSource(path, scratch, spec.method)
@@ -36,10 +38,11 @@ def open_source(model: ModelFile, scratch: Path, spec: Spec) -> Source:
     except Exception as error:
         if file_access.was_denied(error):
             raise file_access.denied(error) from error
+        if refusal := missing.refusal_for(model, error):
+            raise refusal from error
         raise Refusal(
             Code.LOAD_FAILED,
             f"The file is of the kind '{kind}', but loading it failed: {gist(error)}",
             "Check that the file is whole, and that it loads where it was made.",
-            "A file with custom operators does not load here, since their library is missing.",
             detail=error,
         ) from error

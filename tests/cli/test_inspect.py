@@ -29,7 +29,7 @@ class TwoMethods(nn.Module):
 def run(monkeypatch, capsys, converter):
     """The command in this process, with the converter that is warm already."""
     monkeypatch.setattr(converter, "close", lambda: None)
-    monkeypatch.setattr(inspect, "Converter", lambda limits, private: converter)
+    monkeypatch.setattr(inspect, "Converter", lambda limits, **_: converter)
 
     def command(*arguments):
         status = main(["inspect", *map(str, arguments)])

@@ -192,7 +192,7 @@ def test_other_kinds_of_model_have_no_archive(tmp_path):
 
 
 def test_the_archive_is_described_though_it_does_not_load(convert, converter, tmp_path):
-    broken = changed(file("mish_torch_1_12_1.pt"), tmp_path, b"torch.mish(", b"ops.acme.f(")
+    broken = changed(file("mish_torch_1_12_1.pt"), tmp_path, b"torch.mish(", b"torch.newer(")
     report, inspection = convert(broken).report, converter.inspect(broken)
     assert (report.failure.code, inspection.failure.code) == ("load-failed", "load-failed")
     assert report.archive == inspection.archive

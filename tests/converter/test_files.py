@@ -52,10 +52,10 @@ def test_an_onnx_file_that_only_looks_whole_is_damage(convert, tmp_path):
 
 def test_an_archive_that_torch_cannot_load_fails_with_its_reason(convert, tmp_path, linear):
     broken = shutil.copy(linear, tmp_path / "broken.pt")
-    making.rewritten(broken, lambda _, data: data.replace(b"torch.linear(", b"ops.acme.dense("))
+    making.rewritten(broken, lambda _, data: data.replace(b"torch.linear(", b"torch.dense("))
     result = convert(broken)
     assert result.code == "load-failed"
-    assert "acme::dense" in result.report.failure.cause
+    assert "aten::dense" in result.report.failure.cause
 
 
 def test_the_report_describes_the_model(convert, linear):

@@ -187,7 +187,7 @@ def test_a_queue_with_no_worker_is_a_fault_and_odd_workers_are_warned_of(embedde
 
 
 def test_this_machine_is_asked_through_a_job(embedded, converter, tensorrt, monkeypatch):
-    monkeypatch.setattr(machine, "Converter", lambda limits: nullcontext(converter))
+    monkeypatch.setattr(machine, "Converter", lambda limits, **_: nullcontext(converter))
     lines, found = embedded.run("doctor").out, converter.machine()
     assert f"ok       tensorrt     {found.runtime} {found.tensorrt}" in lines
     assert ("ok       confinement" in lines) == found.confined

@@ -9,6 +9,7 @@ from app.operations.doctor.findings import Finding
 from app.settings import Settings
 from modelkiln import Converter
 from modelkiln.contracts.machine import Machine
+from modelkiln.contracts.plugins import Library
 from modelkiln.sandbox.launcher import WarmParentError
 
 _RTX_RUNS_ON = {"7.5", "8.0", "8.6", "8.9", "12.0", "12.1"}
@@ -19,7 +20,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         yield Finding("machine", "skipped", "There is no torch here, so only the API can run.")
         return
     try:
-        with Converter(settings.limits) as converter:
+        with Converter(settings.limits, plugins=settings.plugins) as converter:
             machine = converter.machine()
     except WarmParentError as error:
         yield Finding("machine", "fault", str(error), "Install modelkiln again, with its torch.")
@@ -28,7 +29,24 @@ def examine(settings: Settings) -> Iterator[Finding]:
 
 
 def judge(machine: Machine, settings: Settings) -> list[Finding]:
-    return [_of_gpu(machine), _of_tensorrt(machine), _of_confinement(machine, settings)]
+    found = [_of_gpu(machine), _of_tensorrt(machine), _of_confinement(machine, settings)]
+    found += map(_of_library, machine.libraries)
+    if settings.plugins and not machine.libraries:
+        detail = "The folders in MODELKILN_PLUGINS hold no .so or .py file."
+        found.append(Finding("plugins", "warning", detail, "Name the files, or their own folder."))
+    return found
+
+
+def _of_library(library: Library) -> Finding:
+    if library.error:
+        fix = "Mend it, or take it out of MODELKILN_PLUGINS. Jobs that do not need it still run."
+        return Finding("plugins", "fault", f"{library.name} does not load: {library.error}", fix)
+    names = [f"the plugin {p.name} (version {p.version}, {p.interface})" for p in library.plugins]
+    if names := names + library.operators:
+        return Finding("plugins", "ok", f"{library.name} has {', '.join(names)}.")
+    detail = f"{library.name} loads, but registers no new plugin or operator."
+    fix = "Unless another one needs it, check that it was built for this TensorRT or torch."
+    return Finding("plugins", "warning", detail, fix)
 
 
 def _of_gpu(machine: Machine) -> Finding:

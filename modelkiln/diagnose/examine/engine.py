@@ -23,7 +23,7 @@ from modelkiln.diagnose.examine.cutting import STAND_IN, Seen
 from modelkiln.diagnose.examine.isolation import Aborted, Failed, Spent
 from modelkiln.diagnose.examine.searching import Bench
 from modelkiln.repairs.reporting import UNVERIFIABLE
-from modelkiln.targets.tensorrt import flavour
+from modelkiln.targets.tensorrt import flavour, plugins
 from modelkiln.targets.tensorrt.building import Network, Objection, Range, ranges_of
 from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX, Explainer, at_an_end, limit_for
 from modelkiln.targets.tensorrt.flavour import Flavour
@@ -105,7 +105,8 @@ def examine(case: Case) -> None:
         search.groups[search.group_of(first)] = 0
         with suppress(Spent):
             case.record(blockers_complete=search.rest(complaints))
-        search.reproduce(first)
+        if not plugins.is_for_a_plugin(node):  # no reproducer could bring the worker's libraries
+            search.reproduce(first)
         return
 
 
@@ -161,10 +162,14 @@ class Search:
                 filter(None, (v.producer() for v in cutting.reads(finding.node)))
             )
             return not makers <= self.keep
+        if isinstance(complaint, plugins.Explained):
+            return False
         known = limit_for(complaint, finding.node.op_type) and STAND_IN not in complaint.reason
         return not known and bool(_OF_THE_CUT.search(complaint.reason))
 
     def group_of(self, finding: _Finding) -> object:
+        if isinstance(finding.complaint, plugins.Explained):
+            return finding.complaint.cause
         limit = limit_for(finding.complaint, self._blamed(finding).op_type)
         if limit is None:
             return finding.complaint.signature
@@ -180,7 +185,8 @@ class Search:
     def explained(self, finding: _Finding) -> tuple[Failure, LimitOf]:
         node = self._blamed(finding)
         operator = node.metadata_props.get(origins.OPERATOR)
-        refusal, limit_of = self._explainer.explain(finding.complaint, node.op_type, operator)
+        complaint = plugins.aborted(node, finding.complaint)
+        refusal, limit_of = self._explainer.explain(complaint, node.op_type, operator)
         if self._sizes:
             refusal = at_an_end(refusal, self._case.shapes.shapes_at(self._sizes))
         refusal.location = self._case.place_of(node)

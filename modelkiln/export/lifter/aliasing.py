@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from modelkiln.export.lifter import arrays, decomposing, operators, symbols
+from modelkiln.export.lifter import arrays, custom, decomposing, operators, symbols
 from modelkiln.export.lifter.builder import builder
 from modelkiln.export.lifter.composites import Composite, DynamicList
 from modelkiln.export.lifter.errors import CannotLift, NoRule
@@ -16,6 +16,7 @@ from modelkiln.export.lifter.heap import Cell, List, Maybe, Ref, Unusable, View
 from modelkiln.export.lifter.operators import Operator, operator_for
 from modelkiln.export.lifter.sequences import HeldList
 from modelkiln.export.lifter.tensor import Tensor, as_tensor
+from modelkiln.extensions.operators import CustomOperator
 
 _SAME_ORDER = {"view", "view_as", "squeeze", "unsqueeze", "unflatten", "detach", "alias", "data"}
 _VIEW_IF_CONTIGUOUS = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
@@ -58,7 +59,12 @@ def call(operator: Operator, arguments: Sequence[Any]) -> Any:
     try:
         result = operators.apply(operator, values)
     except NoRule as missing:
-        return decomposing.run(operator, arguments, values, missing, call, held)
+        try:
+            return decomposing.run(operator, arguments, values, missing, call, held)
+        except NoRule:
+            if (installed := CustomOperator.named(operator.name)) is None:
+                raise
+        return held(custom.as_node(installed, operator, values), None)
     name, first = operator.plain_name, arguments[0] if arguments else None
     if operator.written:
         return _write(operator, arguments, result)

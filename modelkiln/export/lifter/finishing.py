@@ -20,7 +20,7 @@ _IR_VERSION = 10
 def to_model(root: Scope) -> ir.Model:
     finisher = _Finisher()
     graph = finisher.graph(root, needed(root, set()), "main")
-    graph.opset_imports[""] = OPSET
+    graph.opset_imports.update(dict.fromkeys(sorted(finisher.domains), 1) | {"": OPSET})
     for value in finisher.weights:
         graph.register_initializer(value)
     return ir.Model(graph, ir_version=_IR_VERSION, producer_name="modelkiln")
@@ -49,6 +49,7 @@ class _Finisher:
         self._names: set[str] = set()
         self._origins: dict[Any, dict[str, str]] = {}
         self.weights: list[ir.Value] = []
+        self.domains: set[str] = set()
 
     def graph(self, scope: Scope, live: set[Value], name: str) -> ir.Graph:
         inputs = [self._value(value) for value in scope.inputs]
@@ -69,17 +70,19 @@ class _Finisher:
 
     def _node(self, node: Node, live: set[Value]) -> ir.Node:
         module = node.site.module if node.site else ""
-        name = self._name(f"{module}/{node.op}".removeprefix("/"))
+        domain, _, op = node.op.rpartition("::")
+        self.domains.add(domain)
+        name = self._name(f"{module}/{op}".removeprefix("/"))
         inputs = [None if value is None else self._value(value) for value in node.inputs]
         attributes = {
             key: self.graph(value, live, f"{name}/{key}") if isinstance(value, Scope) else value
             for key, value in node.attributes.items()
         }
         outputs = [self._value(value, f"{name}:{i}") for i, value in enumerate(node.outputs)]
-        if node.op in ("If", "Loop"):  # ONNX's own inference often loses the rank here
+        if domain or op in ("If", "Loop"):  # ONNX's own inference often loses the rank here
             for value, output in zip(node.outputs, outputs, strict=True):
                 output.shape = _shape(value)
-        made = ir.node(node.op, inputs, attributes, outputs=outputs, name=name)
+        made = ir.node(op, inputs, attributes, domain=domain, outputs=outputs, name=name)
         if node.site is not None:
             if node.site not in self._origins:
                 self._origins[node.site] = origins.notes(

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from modelkiln.contracts.dimensions import ShapeRange, Sizes
+from modelkiln.contracts.engine_options import EngineOptions
+from modelkiln.contracts.profile_fitting import Profile, fitted
 from modelkiln.contracts.spec import Input
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import gist
+from modelkiln.extensions import loading
 from modelkiln.sources.base import Feed
+from modelkiln.targets.tensorrt import plugins, timing
 from modelkiln.targets.tensorrt.flavour import Flavour
-
-log = logging.getLogger(__name__)
+from modelkiln.targets.tensorrt.logger import logger_for as logger_for
+from modelkiln.targets.tensorrt.options import Settings
 
 _MOST_VALUES_OF_A_SIZE = 4096
 _NOISE = re.compile(
@@ -40,38 +42,27 @@ class Objection(Exception):
         self.complaints = complaints
 
 
-@cache
-def logger_for(flavour: Flavour) -> Any:
-    """TensorRT keeps the first logger that it is given, so there is one for the process."""
-    api = flavour.api
-
-    class Logger(api.ILogger):  # type: ignore[misc, name-defined]
-        def __init__(self) -> None:
-            api.ILogger.__init__(self)
-            self.errors: list[str] = []
-
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(api.ILogger.Severity.ERROR):
-                self.errors.append(message)
-            if int(severity) <= int(api.ILogger.Severity.INFO):
-                log.info("[TensorRT %s] %s", severity.name.lower(), message)
-
-    logger = Logger()
-    if hasattr(api, "init_libnvinfer_plugins"):
-        api.init_libnvinfer_plugins(logger, "")
-    return logger
+def own_layers(flavour: Flavour) -> Callable[[str], bool]:
+    """Tells whether the parser has a layer of its own for an operator's name."""
+    builder = flavour.api.Builder(logger := logger_for(flavour))
+    network = builder.create_network(flavour.network_flags)
+    return flavour.api.OnnxParser(network, logger).supports_operator  # type: ignore[no-any-return]
 
 
 class Network:
-    def __init__(self, flavour: Flavour, onnx: Path) -> None:
+    def __init__(self, flavour: Flavour, onnx: Path, *, weakly_typed: bool = False) -> None:
         self._flavour, self._logger = flavour, logger_for(flavour)
+        loading.load_all()
         self._builder = flavour.api.Builder(self._logger)
-        self._network = self._builder.create_network(flavour.network_flags)
+        self._network = self._builder.create_network(0 if weakly_typed else flavour.network_flags)
         # The parser owns the weights, so it must live as long as the network.
         self._parser = flavour.api.OnnxParser(self._network, self._logger)
         self._logger.errors.clear()
         if not self._parser.parse_from_file(str(onnx)):
-            raise Objection(self._parse_complaints())
+            raise Objection(plugins.explained(self._parse_complaints(), onnx, flavour))
+
+    def layers(self) -> list[Any]:
+        return [self._network.get_layer(index) for index in range(self._network.num_layers)]
 
     def inputs(self) -> list[Any]:
         return [self._network.get_input(index) for index in range(self._network.num_inputs)]
@@ -81,7 +72,7 @@ class Network:
 
     def layers_text(self) -> str:
         lines = [f"input {_tensor_text(tensor)}" for tensor in self.inputs()]
-        for layer in map(self._network.get_layer, range(self._network.num_layers)):
+        for layer in self.layers():
             reads = filter(None, map(layer.get_input, range(layer.num_inputs)))
             writes = map(layer.get_output, range(layer.num_outputs))
             lines += [
@@ -92,15 +83,27 @@ class Network:
         lines += [f"output {_tensor_text(tensor)}" for tensor in self.outputs()]
         return "\n".join(lines) + "\n"
 
-    def build(self, ranges: Mapping[str, Range], *, tuned: bool = True) -> memoryview:
-        config = self._builder.create_builder_config()
-        if hasattr(self._flavour.api.BuilderFlag, "TF32"):  # on by default; costs three digits
-            config.clear_flag(self._flavour.api.BuilderFlag.TF32)
+    def build(
+        self,
+        *profiles: Mapping[str, Range],
+        tuned: bool = True,
+        settings: Settings | None = None,
+        timing_cache: Path | None = None,
+    ) -> memoryview:
+        settings = settings or Settings(self._flavour, EngineOptions())
+        config = settings.config(self._builder)
+        if settings.options.dla_core is not None:
+            settings.fit_to_layers(config, self.layers())
+        if settings.options.version_compatible and not self._flavour.is_rtx:
+            # A later TensorRT need not have the plugins that stand behind standard operators.
+            config.plugins_to_serialize = self._parser.get_used_vc_plugin_libraries()
         if not tuned:
             config.builder_optimization_level = 0
-        config.add_optimization_profile(self._profile(ranges))
-        self._logger.errors.clear()
-        engine = self._builder.build_serialized_network(self._network, config)
+        for ranges in profiles:
+            config.add_optimization_profile(self._profile(ranges))
+        with timing.attached(config, timing_cache):
+            self._logger.errors.clear()
+            engine = self._builder.build_serialized_network(self._network, config)
         if engine is None:
             errors = self._errors() or ["it gave no reason"]
             raise Objection([Complaint("build", _plain(errors[0]), "\n".join(errors))])
@@ -128,11 +131,15 @@ class Network:
         ] or [Complaint("parse", _plain("".join(self._errors()[:1])), detail)]
 
 
-def ranges_of(shapes: ShapeRange, usual: Sizes, samples: Sequence[Feed]) -> dict[str, Range]:
-    at = shapes.shapes_at(usual)
+def ranges_of(
+    shapes: ShapeRange, usual: Sizes, samples: Sequence[Feed], within: Profile | None = None
+) -> dict[str, Range]:
+    """For the whole of `shapes`, or the part that is `within` one profile."""
+    within = within or fitted(shapes, [[]])[0]
+    ends = [shapes.shapes_at(sizes) for sizes in (within.least, usual, within.most)]
     return {
         item.name: Range(
-            [item.smallest, at[item.name], item.largest],
+            [end[item.name] for end in ends],
             value_range(item, samples) if _may_hold_sizes(item) else None,
         )
         for item in shapes.inputs

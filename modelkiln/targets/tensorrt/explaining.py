@@ -13,6 +13,7 @@ from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.targets.tensorrt.flavour import Flavour
 from modelkiln.targets.tensorrt.limits import INSTALLED, LIMITS, SCATTER_HINTS, Limit
+from modelkiln.targets.tensorrt.plugins import Explained
 
 KEEPS_ONNX = 'The job keeps model.onnx. Set "target": "onnx" if that is all that you need.'
 _TRY_CLASSIC = (
@@ -59,6 +60,8 @@ class Explainer:
         self, complaint: Complaint, op: str | None, operator: str | None = None
     ) -> tuple[Refusal, LimitOf]:
         """`op` is the ONNX operator at fault, and `operator` the one of torch that it came from."""
+        if isinstance(complaint, Explained):
+            return complaint.refusal(operator or op), "unknown"
         what = "this step ({op})" if op else "the graph"
         limit = limit_for(complaint, op) or Limit(
             _UNKNOWN[complaint.phase] % what,
@@ -75,7 +78,7 @@ class Explainer:
             hints.append(
                 f"If it follows a free size, fix that size and convert once for each: {free}."
             )
-        is_rtx = self.flavour.runtime == "tensorrt-rtx"
+        is_rtx = self.flavour.is_rtx
         if limit.of == INSTALLED and is_rtx:
             hints.append(_TRY_CLASSIC)
         refusal = Refusal(

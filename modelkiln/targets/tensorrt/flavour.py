@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.targets.tensorrt import alias
 from modelkiln.targets.tensorrt.gpu import Gpu
 
 _INSTALL = (
@@ -28,6 +29,10 @@ class Flavour:
     @property
     def version(self) -> str:
         return str(self.api.__version__)
+
+    @property
+    def is_rtx(self) -> bool:
+        return self.runtime == "tensorrt-rtx"
 
     @property
     def title(self) -> str:
@@ -60,6 +65,7 @@ def installed() -> list[Flavour | Exception]:
             except Exception as error:
                 found.append(error)
             else:
+                alias.provide(module)
                 break  # their bindings register the same native types, so one process has one
     return found
 

@@ -3,29 +3,54 @@
 from __future__ import annotations
 
 import logging
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from modelkiln.contracts.dimensions import describe_shapes
+from modelkiln.contracts.engine_options import EngineOptions
+from modelkiln.contracts.profiles import Profile, profiles_of
 from modelkiln.contracts.report import Engine, Finding
+from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.codes import Caution
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal, caution
+from modelkiln.extensions import loading
+from modelkiln.repairs import registry
+from modelkiln.repairs.rule import Rule
 from modelkiln.targets.base import BuildOrder, Built, Refused
-from modelkiln.targets.tensorrt import flavour
-from modelkiln.targets.tensorrt.building import Network, Objection, ranges_of
+from modelkiln.targets.tensorrt import flavour, plugins, timing
+from modelkiln.targets.tensorrt.building import Network, Objection, own_layers, ranges_of
 from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX, Explainer, at_an_end
 from modelkiln.targets.tensorrt.gpu import find_gpu
+from modelkiln.targets.tensorrt.logger import logger_for
+from modelkiln.targets.tensorrt.options import Settings, unavailable
 from modelkiln.targets.tensorrt.running import engine_runner
 from modelkiln.verify.runners import Runner
 
 log = logging.getLogger(__name__)
 
 
+def check_options(request: Request) -> None:
+    """Before the slow stages. With no TensorRT at all, the job still gets its ONNX file."""
+    options = request.spec.engine
+    if not options.given() or request.spec.target != "tensorrt":
+        return
+    try:
+        found = flavour.choose(gpu := find_gpu())
+    except Refusal:
+        return
+    timing.folder_for(found, options.timing_cache, request.timing_cache)
+    Settings(found, options, gpu is not None).config(found.api.Builder(logger_for(found)))
+
+
 class TensorRtTarget:
+    rules: ClassVar[Sequence[Rule]] = registry.RULES
+
     def __init__(self) -> None:
         self._gpu = find_gpu()
         self._flavour = flavour.choose(self._gpu)
@@ -48,33 +73,91 @@ class TensorRtTarget:
 
     def build(self, order: BuildOrder) -> Built:
         log.info("Building with %s.", self._flavour.title)
+        profiles = profiles_of(order.shapes, order.options)
+        settings = Settings(self._flavour, order.options, self.uses_gpu)
+        shadowed = plugins.shadowed(order.onnx, own_layers(self._flavour))
+        file = order.folder / "model.engine"
         try:
-            network = Network(self._flavour, order.onnx)
+            network = self._parse(order, settings, shadowed)
             order.dump("layers.txt", network.layers_text())
-            file = order.folder / "model.engine"
-            file.write_bytes(network.build(ranges_of(order.shapes, {}, order.samples)))
+            file.write_bytes(self._build(network, order, settings, profiles))
         except Objection as objection:
             raise Refused(self._refusal(objection, order), objection.complaints) from None
-        if order.depends_on_sizes:
-            self._check_ends(network, order)
-        self._output_types = {output.name: np.dtype(output.dtype) for output in order.outputs}
+        for profile in profiles if order.depends_on_sizes else ():
+            self._check_ends(network, order, profile)
         engine = Engine(
             runtime=self._flavour.runtime,
             version=self._flavour.version,
             executed=False,
             gpu=self._gpu.name if self._gpu else None,
+            plugins=plugins.in_layers(self._flavour, network.layers()),
         )
-        return Built(file, engine, self._changed_types(network, order))
+        findings = self._changed_types(network, order)
+        findings += [node.finding(self._flavour) for node in shadowed]
+        return replace(self.adopt(file, order), engine=engine, findings=findings)
 
-    def _check_ends(self, network: Network, order: BuildOrder) -> None:
+    def adopt(self, file: Path, order: BuildOrder) -> Built:
+        """Readies `runner` for an engine, which may have been built elsewhere."""
+        loading.load_all()
+        self._output_types = {output.name: np.dtype(output.dtype) for output in order.outputs}
+        return Built(file, None, [])
+
+    def _parse(
+        self, order: BuildOrder, settings: Settings, shadowed: Sequence[plugins.Shadowed]
+    ) -> Network:
+        for node in shadowed:
+            if node.is_of_torch:
+                raise Refused(node.refusal(self._flavour, "may compute something else."), [])
+        try:
+            return Network(self._flavour, order.onnx, weakly_typed=settings.is_weakly_typed)
+        except Objection as objection:
+            first = objection.complaints[0]
+            for node in shadowed:
+                if node.is_custom and node.name == first.op:
+                    refusal = node.refusal(self._flavour, f"refuses it: {first.reason}")
+                    raise Refused(refusal, []) from None
+            raise
+
+    def _build(
+        self, network: Network, order: BuildOrder, settings: Settings, profiles: Sequence[Profile]
+    ) -> memoryview:
+        options = order.options
+        cache = timing.folder_for(self._flavour, options.timing_cache, order.timing_cache)
+        ranges = [ranges_of(order.shapes, p.usual, order.samples, p) for p in profiles]
+        given = [name for name in options.given() if name not in ("profiles", "timing_cache")]
+        if given or options.profiles:
+            chosen = "".join(f", {name}={getattr(options, name)}" for name in given)
+            log.info("Options: profiles=%d%s.", len(profiles), chosen)
+        try:
+            return network.build(*ranges, settings=settings, timing_cache=cache)
+        except Objection as objection:
+            if not given:
+                raise
+            refused = objection.complaints[0]
+        # No repair answers a fault of the options. If this raises, the fault is the graph's.
+        network.build(*ranges, tuned=False)
+        for name in given:
+            others = options.model_copy(update={name: getattr(EngineOptions(), name)})
+            with suppress(Objection):
+                tuned = others.optimization_level is not None
+                network.build(*ranges, tuned=tuned, settings=replace(settings, options=others))
+                given = [name]
+                break
+        why = f"the model builds without it, and not with it: {refused.reason}"
+        raise unavailable(
+            " with engine.".join(given), why, "Change or remove it.", detail=refused.detail
+        )
+
+    def _check_ends(self, network: Network, order: BuildOrder, profile: Profile) -> None:
         """The builder checks only the usual shape, so each end takes its turn as that."""
         shapes = order.shapes
-        for end in ({d: d.least for d in shapes.free}, {d: d.most for d in shapes.free}):
-            if (at := shapes.shapes_at(end)) == shapes.shapes_at({}):
+        for end in (profile.least, profile.most):
+            if end == profile.usual:
                 continue
+            at = shapes.shapes_at(end)
             log.info("Checking that the graph also builds for %s.", describe_shapes(at))
             try:
-                network.build(ranges_of(shapes, end, order.samples), tuned=False)
+                network.build(ranges_of(shapes, end, order.samples, profile), tuned=False)
             except Objection as objection:
                 refusal = at_an_end(self._refusal(objection, order), at)
                 raise Refused(refusal, objection.complaints) from None

@@ -1,0 +1,262 @@
+"""Which plugin a node asks for, and why it does not get it."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from modelkiln.contracts.plugins import Plugin
+from modelkiln.contracts.report import Finding, Location
+from modelkiln.diagnose import origins
+from modelkiln.diagnose.codes import Caution, Code
+from modelkiln.diagnose.complaint import Complaint
+from modelkiln.diagnose.refusal import Refusal, caution
+from modelkiln.extensions import loading
+from modelkiln.extensions.operators import CustomOperator
+from modelkiln.targets.tensorrt import creators, replacements
+from modelkiln.targets.tensorrt.flavour import Flavour
+
+# The parser knows these domains' operators, or they are ONNX Runtime's and no plugin's.
+_STANDARD = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "trt")
+_NEEDS_DYNAMIC = re.compile(r"must be V2DynamicExt")
+_NOT_FOUND = re.compile(r"Plugin not found")
+_ONLY_V3 = re.compile(r"imports IPluginV3 plugins")
+_NOT_CREATED = re.compile(r"Could not (create|add) the plugin")
+_PORT = "Port it to IPluginV3, whose getOutputShapes gets each size as an expression."
+
+
+@dataclass(frozen=True)
+class Explained(Complaint):
+    """A complaint about a plugin. Only the process that has the registry can explain it."""
+
+    code: Code = Code.PLUGIN_MISSING
+    cause: str = ""
+    hints: tuple[str, ...] = ()
+
+    def refusal(self, operator: str | None) -> Refusal:
+        return Refusal(self.code, self.cause, *self.hints, op=operator, detail=self.detail)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the parser looks for: by the node's attribute for the namespace, then its domain."""
+
+    name: str
+    version: str
+    namespaces: tuple[str, ...]
+
+    @classmethod
+    def by(cls, node: ir.Node) -> Wanted:
+        def text(name: str, default: str) -> str:
+            return str(node.attributes[name].value) if name in node.attributes else default
+
+        namespaces = dict.fromkeys([text("plugin_namespace", ""), node.domain])
+        return cls(node.op_type, text("plugin_version", "1"), tuple(namespaces))
+
+    def among(self, plugins: Sequence[Plugin]) -> Plugin | None:
+        alike = [p for p in plugins if (p.name, p.version) == (self.name, self.version)]
+        return next((p for space in self.namespaces for p in alike if p.namespace == space), None)
+
+    def near(self, plugins: Sequence[Plugin]) -> list[Plugin]:
+        names = {plugin.name.lower() for plugin in plugins}
+        inside = sorted(name for name in names if self.name.lower() in name and len(self.name) > 2)
+        close = dict.fromkeys([*difflib.get_close_matches(self.name.lower(), names), *inside])
+        return [plugin for name in close for plugin in plugins if plugin.name.lower() == name][:5]
+
+    def __str__(self) -> str:
+        spaces = " or ".join(f"'{space}'" for space in self.namespaces)
+        return f"'{self.name}', version '{self.version}', namespace {spaces}"
+
+
+def available() -> list[Plugin]:
+    """All that are registered, each with its library."""
+    loading.load_all()
+    own = {(p.name, p.version, p.namespace): p for p in _of_the_operator()}
+    return [own.get((p.name, p.version, p.namespace), p) for p in creators.registered()]
+
+
+def _of_the_operator() -> list[Plugin]:
+    return [plugin for library in loading.installed() for plugin in library.plugins]
+
+
+def in_layers(flavour: Flavour, layers: Sequence[Any]) -> list[Plugin]:
+    """Those that a network uses, which include any that stand behind a standard operator."""
+    api, used = flavour.api, []
+    for layer in layers:
+        # The bindings give every layer as the base class.
+        if layer.type.name == "PLUGIN_V3":
+            layer.__class__ = api.IPluginV3Layer
+            core = layer.plugin.get_capability_interface(api.PluginCapabilityType.CORE)
+            used.append((core.plugin_name, core.plugin_version, core.plugin_namespace or "", "V3"))
+        elif layer.type.name == "PLUGIN_V2":
+            layer.__class__ = api.IPluginV2Layer
+            made = layer.plugin
+            used.append((made.plugin_type, made.plugin_version, made.plugin_namespace or "", "V2"))
+    known = available() if used else []
+    return [
+        Wanted(name, version, (space, *(p.namespace for p in known))).among(known)
+        or Plugin.model_validate(
+            {"name": name, "version": version, "namespace": space, "interface": interface}
+        )
+        for name, version, space, interface in dict.fromkeys(used)
+    ]
+
+
+def _nodes(model: ir.Model) -> Iterator[ir.Node]:
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
+        yield from (n for n in body.all_nodes() if n.op_identifier() not in model.functions)
+
+
+def is_for_a_plugin(node: ir.Node) -> bool:
+    if node.domain in ("", "ai.onnx"):  # where older exporters leave a plugin's node
+        return not replacements.is_standard(node.op_type)
+    return node.domain not in _STANDARD
+
+
+def explained(complaints: list[Complaint], onnx: Path, flavour: Flavour) -> list[Complaint]:
+    """The parser's complaints, with the cause added to each that is about a plugin."""
+    if all(replacements.is_standard(complaint.op) for complaint in complaints if complaint.op):
+        return complaints
+    model = ir.load(onnx)
+    custom = [node for node in _nodes(model) if is_for_a_plugin(node)]
+    has_free_sizes = not all(map(_is_fixed, model.graph.inputs))
+
+    def explain(complaint: Complaint) -> Complaint:
+        alike = [node for node in custom if node.op_type == complaint.op]
+        for node in [node for node in alike if node.name == complaint.node] or alike:
+            is_free = has_free_sizes and not all(map(_is_fixed, filter(None, node.inputs)))
+            if why := _why(node, complaint, flavour, is_free=is_free):
+                return Explained(
+                    **asdict(complaint), code=why.code, cause=why.cause, hints=why.hints
+                )
+        return complaint
+
+    return list(map(explain, complaints))
+
+
+def _is_fixed(value: ir.Value) -> bool:
+    return value.is_initializer() or (value.shape is not None and value.shape.is_static())
+
+
+def _why(node: ir.Node, complaint: Complaint, flavour: Flavour, *, is_free: bool) -> Refusal | None:
+    wanted, known = Wanted.by(node), available()
+    if (plugin := wanted.among(known)) is None:
+        if not _NOT_FOUND.search(complaint.detail or ""):  # the parser has a layer of that name
+            return None
+        return loading.unless_a_library_failed(_missing(wanted, known, flavour))
+    instead = replacements.hints(node.op_type)
+    if plugin.interface == "V2" and is_free:
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        says_so = _NEEDS_DYNAMIC.search(complaint.reason)
+        if says_so or creators.has_static_shapes(plugin, attributes):
+            return _static(plugin, flavour, instead)
+    if _ONLY_V3.search(complaint.reason):
+        return Refusal(
+            Code.TENSORRT_UNSUPPORTED,
+            f"The plugin {plugin} is a V2 one, and {flavour.title} takes only IPluginV3.",
+            *instead,
+            f"{_PORT} Or convert on a worker that has classic TensorRT 10.",
+        )
+    if _NOT_CREATED.search(complaint.reason):
+        fields = ", ".join(node.attributes) or "none"
+        return Refusal(
+            Code.LIBRARY_FAILED,
+            f"The plugin {plugin} was found, but does not take this node: {complaint.reason}",
+            f"Check the node's inputs, and its attributes ({fields}), against the plugin's fields. "
+            "The log of `build` has what the plugin printed.",
+        )
+    return None
+
+
+def _missing(wanted: Wanted, known: Sequence[Plugin], flavour: Flavour) -> Refusal:
+    near = wanted.near(known)
+    nearest = f" The nearest that it has: {'; '.join(map(str, near))}." if near else ""
+    hints = replacements.hints(wanted.name)
+    if any(plugin.name == wanted.name for plugin in near):
+        hints.append(
+            "The node's text attributes `plugin_version` and `plugin_namespace` say which one it "
+            "means. Set those, or register the plugin as the node asks for it."
+        )
+    return Refusal(
+        Code.PLUGIN_MISSING,
+        f"{flavour.title} looked for the plugin {wanted}, and this worker has none.{nearest}",
+        *hints,
+        loading.HOW_TO_INSTALL,
+    )
+
+
+def _static(plugin: Plugin, flavour: Flavour, instead: Sequence[str]) -> Refusal:
+    if flavour.is_rtx:
+        others = f"{flavour.title} takes no V2 plugin at all, even at fixed shapes."
+    else:
+        others = "Or port it to IPluginV2DynamicExt, or give the inputs fixed shapes."
+    return Refusal(
+        Code.PLUGIN_STATIC_SHAPES,
+        f"The plugin {plugin} is written for static shapes (IPluginV2, IPluginV2Ext or "
+        "IPluginV2IOExt), and its inputs here have free dimensions. That interface is given sizes "
+        "once, as plain numbers, before a free one has a value, so the plugin sees zero or -1.",
+        *instead,
+        f"{_PORT} {others}",
+    )
+
+
+@dataclass(frozen=True)
+class Shadowed:
+    """A node that may be meant for a plugin, and has the name of one of the parser's layers."""
+
+    name: str
+    domain: str
+    is_custom: bool
+    is_of_torch: bool
+    """Then it was verified as an operator that need not mean what the layer does."""
+    place: Location
+
+    def refusal(self, flavour: Flavour, outcome: str) -> Refusal:
+        return Refusal(
+            Code.TENSORRT_UNSUPPORTED,
+            f"{flavour.title} goes by a node's name and not its domain, so it takes "
+            f"{self.domain}.{self.name} for its own {self.name}, which {outcome}",
+            *replacements.hints(self.name),
+            "To have a plugin run it, give the operator and the plugin a name that ONNX lacks.",
+            op=self.name,
+            location=self.place,
+        )
+
+    def finding(self, flavour: Flavour) -> Finding:
+        summary = (
+            f"{flavour.title} has its own layer for {self.name}, with ONNX's meaning, and the "
+            "engine has that in place of a plugin."
+        )
+        return caution(Caution.PLUGIN_REPLACED, summary, self.place)
+
+
+def shadowed(onnx: Path, is_built_in: Callable[[str], bool]) -> list[Shadowed]:
+    """The first node of each such operator."""
+    installed = {plugin.name for plugin in _of_the_operator()}
+    found: dict[object, Shadowed] = {}
+    for node in _nodes(ir.load(onnx)):
+        name, is_custom = node.op_type, node.domain not in _STANDARD
+        if (is_custom or name in installed) and is_built_in(name):
+            is_of_torch, place = bool(CustomOperator.of(node)), origins.place_of(node)
+            found.setdefault(
+                (node.domain, name), Shadowed(name, node.domain, is_custom, is_of_torch, place)
+            )
+    return list(found.values())
+
+
+def aborted(node: ir.Node, complaint: Complaint) -> Complaint:
+    """Lays a crash on this node at the operator's plugin for it, if there is one."""
+    if complaint.phase != "abort" or not (plugin := Wanted.by(node).among(_of_the_operator())):
+        return complaint
+    return Explained(
+        **asdict(complaint),
+        code=Code.LIBRARY_FAILED,
+        cause=f"The process dies ({complaint.reason}) when the plugin {plugin} is given this node.",
+        hints=("The end of the log of `build` shows what it printed. Its author must mend it.",),
+    )

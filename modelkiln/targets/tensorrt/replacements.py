@@ -1,0 +1,42 @@
+"""Plugins that older TensorRTs needed, for what now converts without one."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+
+import onnx
+
+# By a part of the plugin's name: the call in torch, and ONNX's operator.
+_KNOWN = {
+    "onehot": ("F.one_hot", "OneHot"),
+    "gridsampl": ("F.grid_sample", "GridSample"),
+    "instancenorm": ("F.instance_norm", "InstanceNormalization"),
+    "groupnorm": ("F.group_norm", "GroupNormalization"),
+    "layernorm": ("F.layer_norm", "LayerNormalization"),
+    "gelu": ("F.gelu", "Gelu"),
+    "^mish": ("F.mish", "Mish"),
+    "hardswish|hswish": ("F.hardswish", "HardSwish"),
+    "cumsum": ("torch.cumsum", "CumSum"),
+    "scatternd": ("index_put", "ScatterND"),
+    "scatterelements": ("torch.scatter_reduce", "ScatterElements"),
+    "upsample|resizenearest": ("F.interpolate", "Resize"),
+    "roialign(?!rotated)": ("torchvision.ops.roi_align", "RoiAlign"),
+    "dcnv2|deformconv": ("torchvision.ops.deform_conv2d", "DeformConv"),
+    "nms(?!rotated)|nonmaxsuppression": ("torchvision.ops.nms", "NonMaxSuppression"),
+}
+
+
+@cache
+def is_standard(op_type: str) -> bool:
+    return bool(onnx.defs.has(op_type))
+
+
+def hints(plugin: str) -> list[str]:
+    plain = re.sub(r"[^a-z0-9]", "", plugin.lower())
+    return [
+        f"If it does what its name says, no plugin is needed: {call} in the model, or ONNX's own "
+        f"{op} in the graph, becomes built-in layers, by a repair where TensorRT lacks one."
+        for pattern, (call, op) in _KNOWN.items()
+        if re.search(pattern, plain)
+    ][:1]

@@ -61,6 +61,21 @@ def parser() -> argparse.ArgumentParser:
     )
     inspect.add_argument("--json", action="store_true", help="print the inspection as JSON")
 
+    validate = commands.add_parser(
+        "validate",
+        help="check a downloaded job's files, and its engine on this machine's GPU",
+        epilog="Exit status: 0 it agrees with the model, 1 it does not or a file is damaged, "
+        "2 wrong call, 3 this machine cannot check it.",
+    )
+    validate.add_argument("folder", type=Path, metavar="DIR", help="report.json and the artifacts")
+    validate.add_argument(
+        "--rebuild",
+        type=Path,
+        metavar="FILE",
+        help="check a new engine built for this GPU instead, and save it there if it passes",
+    )
+    validate.add_argument("--json", action="store_true", help="print the report, and only that")
+
     explain = commands.add_parser(
         "explain",
         help="say what a failure or warning code means, and what to do",

@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from modelkiln_client import specs, text
 
+_FIELDS = ("target", "precision", "bundles", "name")
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -36,7 +38,9 @@ def parser() -> argparse.ArgumentParser:
             add("--input", action="append", metavar="NAME:SHAPE[:DTYPE]", help="one for each input")
             add("--spec", type=Path, metavar="FILE", help="a spec, as JSON or YAML")
             add("--samples", type=Path, metavar="FILE", help="real inputs, as .npz")
-            add("--target", help="tensorrt (the default) or onnx")
+            add("--target", help="tensorrt (the default), onnx, executorch or dlc")
+            add("--precision", help="fp32 (the default), fp16, bf16 or int8")
+            add("--bundles", help="device, triton or device,triton")
             add("--name", help="text for finding the job")
             add("--label", action="append", type=_label, metavar="KEY=VALUE", help="the same")
             add("--idempotency-key", metavar="TEXT", help="a rerun with it gives the same job")
@@ -57,7 +61,7 @@ def parser() -> argparse.ArgumentParser:
 
 def spec_of(arguments: argparse.Namespace) -> dict[str, Any] | Path | None:
     """A file that no flag adds to is sent as it is, so it may be in any form."""
-    flags = {"inputs": arguments.input, "target": arguments.target, "name": arguments.name}
+    flags = {"inputs": arguments.input, **{field: getattr(arguments, field) for field in _FIELDS}}
     flags = {field: value for field, value in flags.items() if value is not None}
     file: Path | None = arguments.spec
     if not flags and not arguments.label:

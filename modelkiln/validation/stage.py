@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 
+from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.requests import Request
 from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.codes import Caution, Code
-from modelkiln.diagnose.refusal import Refusal, caution, gist
+from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.journal import Journal
 from modelkiln.targets.base import BuildOrder, Built, Target
-from modelkiln.verify.checking import Checker, tie_warnings
-from modelkiln.verify.runners import Runner
-from modelkiln.verify.ties import TieProbe
+from modelkiln.validation import stored
+from modelkiln.validation.rounds import Round, rounds_of
+from modelkiln.validation.running import Validation
+from modelkiln.verify.checking import Checker
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Outcome:
     made: tuple[Target, Built] | None
     """None if the ONNX file is the whole result."""
 
+    @cached_property
+    def rounds(self) -> list[Round]:
+        """The checks of an engine, whether it is built here or on a device."""
+        return rounds_of(self.checker, self.order) if self.checker else []
+
 
 def validate(outcome: Outcome) -> None:
     journal, spec, checker = outcome.journal, outcome.request.spec, outcome.checker
@@ -37,18 +44,26 @@ def validate(outcome: Outcome) -> None:
     target, built = outcome.made
     no_references = None if checker else "There are no reference outputs."
     if reason := target.why_not_runnable() or no_references:
-        summary = f"The engine was built and not run. {reason}"
-        skip_check(journal, spec, reason, Caution.ENGINE_NOT_RUN, summary)
+        summary = f"{'The engine' if built.engine else built.file.name} was built and not run."
+        skip_check(journal, spec, reason, Caution.ENGINE_NOT_RUN, f"{summary} {reason}")
     else:
         assert checker is not None
-        probe = TieProbe(outcome.order.onnx, outcome.order.folder, checker.tolerance)
-        with ExitStack() as running:
-            check = checker.check(_load_engine(target, built, running), probe, "validate")
-        journal.append("checks", check)
-        journal.warn(tie_warnings(check))
-    journal.publish([built.file], outcome.request.folder)
+        rounds = outcome.rounds if built.engine else [Round(0, checker)]
+        Validation(target, built, outcome.order, journal).run(rounds)
+    files, order = [built.file], outcome.order
+    if built.engine and checker and not _onnx_tells_all(outcome.request):
+        files.append(
+            stored.save(order.folder / stored.NAME, stored.bounded(outcome.rounds, order), order)
+        )
+    journal.publish(files, outcome.request.folder)
     engine = built.engine and built.engine.model_copy(update={"executed": not reason})
     journal.record(engine=engine, **built.fields)
+
+
+def _onnx_tells_all(request: Request) -> bool:
+    """Whether a later check can make its own inputs, and take model.onnx for the model."""
+    spec = request.spec
+    return spec.precision == "fp32" and not request.samples and spec.engine == EngineOptions()
 
 
 def skip_check(journal: Journal, spec: Spec, reason: str, code: Caution, summary: str) -> None:
@@ -60,15 +75,3 @@ def skip_check(journal: Journal, spec: Spec, reason: str, code: Caution, summary
         )
     journal.skip(reason)
     journal.warn([caution(code, summary)])
-
-
-def _load_engine(target: Target, built: Built, running: ExitStack) -> Runner:
-    try:
-        return running.enter_context(target.runner(built))
-    except Exception as error:
-        raise Refusal(
-            Code.RUN_FAILED,
-            f"The engine was built, but does not load on this GPU: {gist(error)}",
-            "Check that the driver suits the installed TensorRT, and that the GPU has memory free.",
-            detail=error,
-        ) from error

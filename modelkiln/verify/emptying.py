@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.dimensions import ShapeRange, Sizes
 from modelkiln.contracts.spec import Input
-from modelkiln.sources.base import Array, Feed, Source
+from modelkiln.sources.base import Array, Feed, Results, Source
 from modelkiln.verify.rejections import EMPTY
 
 FULL, EXTREME = "everything selected", "values close together"
 _IN_TORCH = {f"aten::{name}" for name in ("nonzero", "nonzero_numpy", "argwhere", "where")}
 _IN_TORCH |= {"aten::masked_select", "aten::index"}
-_IN_ONNX = {"NonZero", "Compress", "NonMaxSuppression"}
+IN_ONNX = {"NonZero", "Compress", "NonMaxSuppression"}
 _ORDERED = {"aten::sort": 0, "aten::topk": 0, "torchvision::nms": 1}
 _TIE = 1e-6
 # Values that are close but not equal come first, since equal ones tie in every sort.
@@ -53,11 +53,18 @@ class _Watch(TorchDispatchMode):
 
 
 def feeds(
-    source: Source, shapes: ShapeRange, usual: Feed, operators: Collection[str]
+    source: Source,
+    shapes: ShapeRange,
+    usual: Feed,
+    operators: Collection[str],
+    ends: Sequence[Sizes] = (),
 ) -> list[tuple[str, Feed]]:
-    """Labelled inputs of the usual shape. Each empties or fills a selection that others did not."""
-    if not _IN_ONNX.isdisjoint(operators):
-        return _for_onnx(source, shapes, usual)
+    """Labelled inputs. Each at the usual shape empties or fills a selection that others did not.
+
+    At each of `ends` there is one more, on which a selection is empty.
+    """
+    if not IN_ONNX.isdisjoint(operators):
+        return by_outputs(source.run, shapes, usual, ends)
     if _IN_TORCH.isdisjoint(operators):
         return []
 
@@ -76,15 +83,29 @@ def feeds(
             found.append((EMPTY if any(end == EMPTY for end, _ in new) else FULL, feed))
             if not (wanted := wanted - new):
                 break
-    return found
+
+    def empties(feed: Feed) -> bool:
+        watch = watched(feed)
+        return watch.is_sound and any(end == EMPTY for end, _ in watch.ends())
+
+    return found + _at_ends(shapes, ends if first.masks else (), empties)
 
 
-def _for_onnx(source: Source, shapes: ShapeRange, usual: Feed) -> list[tuple[str, Feed]]:
-    """Only its outputs can be watched, so inputs near each end are taken whatever they select."""
+def _at_ends(
+    shapes: ShapeRange, ends: Sequence[Sizes], empties: Callable[[Feed], bool]
+) -> list[tuple[str, Feed]]:
+    found = (next(filter(empties, _candidates(shapes, *_SPREADS, at=end)), None) for end in ends)
+    return [(EMPTY, feed) for feed in found if feed is not None]
+
+
+def by_outputs(
+    run: Callable[[Feed], Results], shapes: ShapeRange, usual: Feed, ends: Sequence[Sizes]
+) -> list[tuple[str, Feed]]:
+    """Only an ONNX file's outputs can be watched, so all inputs near an end are taken."""
 
     def empty_outputs(feed: Feed) -> int | None:
         with suppress(Exception):
-            return sum(not array.size for array in source.run(feed).values())
+            return sum(not array.size for array in run(feed).values())
         return None
 
     most, found = empty_outputs(usual) or 0, []
@@ -93,19 +114,21 @@ def _for_onnx(source: Source, shapes: ShapeRange, usual: Feed) -> list[tuple[str
             if (empty := empty_outputs(feed)) is not None and (spread or empty > most):
                 found.append((EMPTY if empty > most else EXTREME, feed))
                 most = max(most, empty)
-    return found
+    return found + _at_ends(shapes, ends if most else (), lambda feed: bool(empty_outputs(feed)))
 
 
-def _candidates(shapes: ShapeRange, *spreads: float) -> Iterator[Feed]:
-    rng = np.random.default_rng(2)
+def _candidates(shapes: ShapeRange, *spreads: float, at: Sizes | None = None) -> Iterator[Feed]:
+    rng, sizes = np.random.default_rng(2), shapes.shapes_at(at or {})
     for spread, place in itertools.product(spreads, (0, 1, 0.5)):
-        yield {item.name: _near(item, place, spread, rng) for item in shapes.inputs}
+        yield {i.name: _near(i, sizes[i.name], place, spread, rng) for i in shapes.inputs}
 
 
-def _near(item: Input, place: float, spread: float, rng: np.random.Generator) -> Array:
+def _near(
+    item: Input, shape: list[int], place: float, spread: float, rng: np.random.Generator
+) -> Array:
     if np.dtype(item.element_type).kind != "f":
         low, high = item.integer_bounds
-        return np.full(item.shape, low + int((high - low) * place), item.element_type)
+        return np.full(shape, low + int((high - low) * place), item.element_type)
     least, most = (-_FAR, _FAR) if item.low is None or item.high is None else (item.low, item.high)
-    shares = place + spread * (rng.random(item.shape) - place)
+    shares = place + spread * (rng.random(shape) - place)
     return np.asarray(least + (most - least) * shares, item.element_type)

@@ -18,6 +18,7 @@ import torch
 from modelkiln_client.cli import main
 from modelkiln_client.progress import Progress
 
+from modelkiln.validation.folder import intact_job
 from tests.running import KEY, ROOT, environment, eventually
 
 COMMAND = Path(sys.executable).with_name("modelkiln-client")
@@ -47,6 +48,14 @@ def test_convert_logs_a_line_for_each_step_and_prints_the_report(service, comman
     assert out == service.api.get(f"/v1/jobs/{job['id']}/report?format=text").text
     assert job["spec"]["labels"] == {"team": "vision", "run": "a=b"}
     assert onnxruntime.InferenceSession("out/model.onnx").get_inputs()[0].shape == [5, 4]
+
+
+def test_a_download_is_a_folder_that_modelkiln_validate_takes(command, linear):
+    flags = ["--target", "onnx", "--precision", "fp16", "--bundles", "device,triton"]
+    assert command("convert", linear, *flags)[0] == 0
+    report = intact_job(Path("out"))
+    assert report.lowering.precision == "fp16"
+    assert [item.name for item in report.artifacts] == ["model.onnx", "device.zip", "triton.zip"]
 
 
 def test_a_failed_job_exits_with_1(command, linear):

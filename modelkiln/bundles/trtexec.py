@@ -1,0 +1,191 @@
+"""The trtexec command for a spec, in each of the dialects that TensorRT has had."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from modelkiln.contracts.dimensions import Dimension
+from modelkiln.contracts.plugins import Plugin
+from modelkiln.contracts.profiles import profiles_of
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.targets.base import BuildOrder
+from modelkiln.validation.size_inputs import size_inputs
+
+Release = tuple[int, int]
+
+RELEASES: tuple[Release, ...] = ((11, 0), (10, 9), (10, 0), (8, 6), (8, 4), (8, 2))
+"""Each is the first of a dialect."""
+_HARDWARE = {"ampere_plus": "ampere+", "same_compute_capability": "sameComputeCapability"}
+_NOT_LAYERS = {"Cast", "Constant", "QuantizeLinear", "DequantizeLinear", "Identity", "If", "Loop"}
+_SEPARATORS = frozenset(",'")
+_SCRIPT = """\
+#!/bin/sh
+# Builds model.engine with the command for the TensorRT that is installed. TRTEXEC may name the
+# program. Further arguments go to it.
+set -eu
+cd "$(dirname "$0")"
+trtexec=${TRTEXEC:-$(command -v trtexec || echo /usr/src/tensorrt/bin/trtexec)}
+version=$("$trtexec" --help 2>&1 | sed -n 's/.*\\[TensorRT v\\([0-9][0-9]*\\).*/\\1/p' | head -n 1)
+refuse() {
+  echo "$1" >&2
+  exit 2
+}
+[ -n "$version" ] || refuse "$trtexec does not run, or gives no version. Set TRTEXEC to its path."
+rm -f model.engine
+
+"""
+
+
+class Lacking(Exception):
+    def __init__(self, what: str, since: Release) -> None:
+        super().__init__(f"{what} needs TensorRT {name_of(since)} or later.")
+
+
+def name_of(release: Release) -> str:
+    return ".".join(map(str, release))
+
+
+@dataclass
+class Commands:
+    order: BuildOrder
+    model: ir.Model
+    plugins: Sequence[Plugin]
+
+    def script(self) -> str:
+        """Releases that share a command share a branch."""
+        branches: dict[str, Release] = {}
+        for release in RELEASES:
+            try:
+                words = map(shlex.quote, self.arguments(release))
+                branch = " \\\n    ".join(['"$trtexec"', *words, '"$@"'])
+            except Lacking as why:
+                branch = f"refuse {shlex.quote(str(why))}"
+            branches[branch] = release
+        tests = [
+            f'if [ "$version" -ge {_number(release)} ]; then  # from {name_of(release)}\n  {branch}'
+            for branch, release in branches.items()
+        ]
+        oldest = shlex.quote(str(Lacking("This bundle", RELEASES[-1])))
+        return _SCRIPT + "\nel".join(tests) + f"\nelse\n  refuse {oldest}\nfi\n"
+
+    def arguments(self, release: Release) -> list[str]:
+        """Raises Lacking, since an option must never be dropped."""
+        return [
+            "--onnx=model.onnx",
+            "--saveEngine=model.engine",
+            *self._precision(release),
+            *self._profiles(release),
+            *self._options(release),
+            *self._plugins(release),
+            "--skipInference" if release >= (8, 6) else "--buildOnly",
+        ]
+
+    def _precision(self, release: Release) -> Iterator[str]:
+        """Without strong typing, flags allow each type, and the builder may then lower any layer.
+
+        A DLA takes no strongly typed network before 11.
+        """
+        nodes = list(self.model.graph.all_nodes())
+        types = {v.dtype for node in nodes for v in (*node.inputs, *node.outputs) if v is not None}
+        if ir.DataType.BFLOAT16 in types:
+            _need(release, (10, 0), "bf16")
+        if release >= (11, 0) or (release >= (10, 0) and self.order.options.dla_core is None):
+            yield "--stronglyTyped"
+            return
+        if any(node.op_type == "DequantizeLinear" for node in nodes):
+            yield "--int8"
+        if ir.DataType.FLOAT16 in types:
+            yield "--fp16"
+            if kept := [f"{node.name}:fp32" for node in nodes if _is_kept(node)]:
+                _need(release, (8, 4), "Keeping layers of an fp16 graph in float32")
+                yield "--precisionConstraints=obey"
+                yield f"--layerPrecisions={','.join(kept)}"
+
+    def _profiles(self, release: Release) -> Iterator[str]:
+        shapes = self.order.shapes
+        profiles = profiles_of(shapes, self.order.options)
+        free = [n for n, axes in shapes.axes.items() if any(isinstance(a, Dimension) for a in axes)]
+        if unspeakable := [name for name in (*free, *self._values) if _SEPARATORS & set(name)]:
+            raise Refusal(
+                Code.SPEC_MISMATCH,
+                f"trtexec cannot be given the range of the input {unspeakable[0]!r}, since it "
+                "splits its arguments at commas and single quotes.",
+                "Give that input another name in the spec.",
+            )
+        for index, profile in enumerate(profiles if free or self._values else ()):
+            if len(profiles) > 1:
+                _need(release, (10, 0), "Building several profiles with trtexec")
+                yield f"--profile={index}"
+            ends = {"min": profile.least, "opt": profile.usual, "max": profile.most}
+            for end, (flag, sizes) in enumerate(ends.items()):
+                at = shapes.shapes_at(sizes)
+                # Of an input that holds sizes, trtexec takes the values in place of the shape.
+                given = {name: at[name] for name in free}
+                given |= {name: values[end] for name, values in self._values.items()}
+                items = (f"{name}:{'x'.join(map(str, row))}" for name, row in given.items())
+                yield f"--{flag}Shapes={','.join(items)}"
+
+    @cached_property
+    def _values(self) -> dict[str, list[list[int]]]:
+        return size_inputs(self.order)
+
+    def _options(self, release: Release) -> Iterator[str]:
+        options = self.order.options
+        if not options.tf32:
+            yield "--noTF32"
+        if size := options.workspace_megabytes:
+            yield f"--memPoolSize=workspace:{size}" if release >= (8, 4) else f"--workspace={size}"
+        if options.optimization_level is not None:
+            _need(release, (8, 6), "optimization_level")
+            yield f"--builderOptimizationLevel={options.optimization_level}"
+        if options.version_compatible:
+            _need(release, (8, 6), "version_compatible")
+            yield "--versionCompatible"
+        if level := options.hardware_compatibility:
+            _need(release, (8, 6) if level == "ampere_plus" else (10, 9), level)
+            yield f"--hardwareCompatibilityLevel={_HARDWARE[level]}"
+        if options.dla_core is not None:
+            yield f"--useDLACore={options.dla_core}"
+        if options.gpu_fallback:
+            yield "--allowGPUFallback"
+        if options.refit:
+            yield "--refit"
+        if options.timing_cache is not False:
+            yield "--timingCacheFile=timing.cache"
+
+    def _plugins(self, release: Release) -> Iterator[str]:
+        if any(plugin.interface == "V3" for plugin in self.plugins):
+            _need(release, (10, 0), "An IPluginV3 plugin")
+        for library, how in {p.library: p.loaded_as for p in self.plugins if p.library}.items():
+            if how == "python":
+                raise Refusal(
+                    Code.SPEC_MISMATCH,
+                    f"The model needs a plugin from {library}, and trtexec loads no Python.",
+                    "Build the plugin as a shared library, or leave the device bundle out.",
+                )
+            if how == "dynamic":
+                _need(release, (8, 6), "A plugin library that does not register itself")
+            yield f"--{f'{how}Plugins' if release >= (8, 6) else 'plugins'}=plugins/{library}"
+
+
+def _need(release: Release, since: Release, what: str) -> None:
+    if release < since:
+        raise Lacking(what, since)
+
+
+def _number(release: Release) -> int:
+    """As trtexec prints it: 8502 for 8.5.2, and 100300 for 10.3.0."""
+    major, minor = release
+    return major * (10_000 if major >= 10 else 1000) + minor * 100
+
+
+def _is_kept(node: ir.Node) -> bool:
+    """TensorRT names a layer after its node. One that trtexec cannot be told of is left out."""
+    computes = node.op_type not in _NOT_LAYERS and node.outputs[0].dtype == ir.DataType.FLOAT
+    return computes and bool(node.name) and _SEPARATORS.isdisjoint(str(node.name))

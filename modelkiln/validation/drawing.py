@@ -1,0 +1,64 @@
+"""References for a job that stores none: new inputs, and what its verified ONNX file gives."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
+from modelkiln.contracts.report import Check, Report
+from modelkiln.diagnose.refusal import lacks_memory
+from modelkiln.sources.base import Feed, Results
+from modelkiln.targets.base import BuildOrder
+from modelkiln.validation import onnx_side
+from modelkiln.validation.rounds import by_path
+from modelkiln.verify import emptying, trials
+from modelkiln.verify.checking import Checker
+from modelkiln.verify.references import Reference
+
+_DRAWS_FOR_A_SHAPE = 4
+_MOST_OTHER_TRIALS = 32
+
+
+def drawn_from_onnx(model: ir.Model, order: BuildOrder, job: Report, verified: Check) -> Checker:
+    """Only at shapes at which the job compared that file with the model."""
+    assert verified.tolerance is not None
+    shapes, names = order.shapes, [output.name for output in job.outputs]
+    references: list[Reference] = []
+    checker = Checker(references, names, verified.tolerance)
+    checker = checker.expecting(job.outputs, job.overflow)
+    runner, rng = onnx_side.runner_of(model, order.folder), np.random.default_rng(0)
+
+    def run(feed: Feed) -> Results:
+        return by_path(checker.padding.trimmed(runner.run(feed)), names)
+
+    def attempt(label: str, feed: Feed) -> bool:
+        try:
+            references.append(Reference(label, feed, run(feed)))
+        except Exception as error:
+            if lacks_memory(error):
+                raise
+            return False
+        return True
+
+    ends = [trial for trial in trials.plan(shapes, 0, ()) if trial.required]
+    others = [trials.Trial(t.label, _sizes(shapes, t.shapes)) for t in verified.trials]
+    for trial in (*ends, *others[:_MOST_OTHER_TRIALS]):
+        any(
+            attempt(trial.label, trials.draw(shapes, trial, rng)) for _ in range(_DRAWS_FOR_A_SHAPE)
+        )
+    operators = {node.op_type for node in model.graph.all_nodes()}
+    if references and (checker.padding.counts or not emptying.IN_ONNX.isdisjoint(operators)):
+        at = [trial.sizes for trial in ends if trial.sizes]
+        for label, feed in emptying.by_outputs(run, shapes, references[0].feed, at):
+            attempt(label, feed)
+    return checker
+
+
+def _sizes(shapes: ShapeRange, at: dict[str, list[int]]) -> Sizes:
+    return {
+        axis: size
+        for name, axes in shapes.axes.items()
+        for axis, size in zip(axes, at[name], strict=True)
+        if isinstance(axis, Dimension)
+    }

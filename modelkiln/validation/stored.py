@@ -1,0 +1,158 @@
+"""checks.npz: test inputs and the results that they must give, for a check elsewhere.
+
+Its `plan` is JSON, which the device bundle's script reads too. Arrays go by number, since a name
+may hold any character.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ConfigDict
+
+from modelkiln.contracts.engine_options import EngineOptions
+from modelkiln.contracts.places import Frozen
+from modelkiln.contracts.profiles import profiles_of
+from modelkiln.contracts.report import AppliedTolerance, Count
+from modelkiln.contracts.spec import Accuracy
+from modelkiln.sources.base import Array, Results
+from modelkiln.targets.base import BuildOrder
+from modelkiln.validation.rounds import Round, ends_of, references_in
+from modelkiln.validation.size_inputs import ValueRanges, small_integers
+from modelkiln.verify.checking import Checker
+from modelkiln.verify.references import Reference
+from modelkiln.verify.rejections import EMPTY
+from modelkiln.verify.trimming import Padding
+
+NAME = "checks.npz"
+MOST_BYTES_WITH_SAMPLES = 256 * 1024**2
+MOST_BYTES_WITH_DRAWS = 32 * 1024**2
+_MOST_DRAWS = 32
+
+Ties = Mapping[int, Mapping[str, tuple[Array, Array]]]
+"""By a reference's id and an output: flat places, and the other integers that they may hold."""
+
+
+class _Case(Frozen):
+    label: str
+    held_out: bool
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    ties: dict[str, tuple[str, str]]
+
+
+class _Round(Frozen):
+    profile: int
+    against_onnx: bool
+    tolerance: AppliedTolerance
+    budget: Accuracy | None
+    judges_each: bool
+    cases: list[_Case]
+
+
+class Plan(Frozen):
+    model_config = ConfigDict(extra="forbid")
+
+    options: EngineOptions
+    values: ValueRanges
+    counts: dict[str, Count]
+    overflow: str | None
+    rounds: list[_Round]
+
+
+def bounded(rounds: Sequence[Round], order: BuildOrder) -> list[Round]:
+    """Each profile's three shapes always stay. Then samples and empty results, then the rest."""
+    needed = [each.checker.references[0] for each in rounds]
+    for index, profile in enumerate(profiles_of(order.shapes, order.options)):
+        for at in ends_of(profile, order.shapes).values():
+            needed += [r for r in references_in(rounds, index) if r.shapes == at][:1]
+    kept = {id(reference): _bytes(reference) for reference in needed}
+    every = [reference for each in rounds for reference in each.checker.references]
+    empty = [reference for reference in every if reference.label == EMPTY]
+    samples = [reference for reference in every if reference.label.startswith("sample")]
+    for references, most_bytes, most in (
+        ([*empty, *samples], MOST_BYTES_WITH_SAMPLES, len(every)),
+        (every, MOST_BYTES_WITH_DRAWS, _MOST_DRAWS),
+    ):
+        total, room = sum(kept.values()), most
+        for reference in references:
+            if room and id(reference) not in kept and total + _bytes(reference) <= most_bytes:
+                kept[id(reference)] = _bytes(reference)
+                total, room = total + _bytes(reference), room - 1
+    return [
+        replace(each, checker=replace(each.checker, references=references))
+        for each in rounds
+        for references in [[r for r in each.checker.references if id(r) in kept]]
+    ]
+
+
+def _bytes(reference: Reference) -> int:
+    return sum(array.nbytes for array in (*reference.feed.values(), *reference.results.values()))
+
+
+def save(file: Path, rounds: Sequence[Round], order: BuildOrder, ties: Ties | None = None) -> Path:
+    arrays: dict[int, tuple[str, Array]] = {}
+
+    def key(array: Array) -> str:
+        return arrays.setdefault(id(array), (f"array_{len(arrays)}", array))[0]
+
+    def case(reference: Reference, names: Sequence[str]) -> _Case:
+        near = (ties or {}).get(id(reference), {})
+        return _Case(
+            label=reference.label,
+            held_out=reference.held_out,
+            inputs={name: key(array) for name, array in reference.feed.items()},
+            outputs=dict(zip(names, map(key, reference.results.values()), strict=True)),
+            ties={name: (key(places), key(values)) for name, (places, values) in near.items()},
+        )
+
+    padding = rounds[0].checker.padding
+    plan = Plan(
+        options=order.options,
+        values=small_integers(order),
+        counts=dict(padding.counts),
+        overflow=padding.overflow,
+        rounds=[
+            _Round(
+                profile=each.profile,
+                against_onnx=each.against_onnx,
+                tolerance=each.checker.tolerance,
+                budget=each.checker.budget,
+                judges_each=each.checker.judges_each,
+                cases=[case(r, each.checker.outputs) for r in each.checker.references],
+            )
+            for each in rounds
+        ],
+    )
+    text = json.dumps(plan.model_dump(mode="json")).encode()
+    named: dict[str, Any] = dict(arrays.values())
+    np.savez(file, plan=np.frombuffer(text, np.uint8), **named)
+    return file
+
+
+def load(file: Path) -> tuple[Plan, list[Round]]:
+    with np.load(file) as stored:
+        arrays = dict(stored)
+    plan = Plan.model_validate_json(arrays["plan"].tobytes())
+
+    def reference(case: _Case) -> Reference:
+        feed = {name: arrays[key] for name, key in case.inputs.items()}
+        results: Results = {(name,): arrays[key] for name, key in case.outputs.items()}
+        return Reference(case.label, feed, results, case.held_out)
+
+    def checker(each: _Round) -> Checker:
+        return Checker(
+            [*map(reference, each.cases)],
+            list(each.cases[0].outputs),
+            each.tolerance,
+            Padding(plan.counts, plan.overflow),
+            each.budget,
+            each.judges_each,
+        )
+
+    return plan, [Round(each.profile, checker(each), each.against_onnx) for each in plan.rounds]

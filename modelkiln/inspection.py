@@ -27,6 +27,7 @@ from modelkiln.samples import Samples
 from modelkiln.sources import open_source
 from modelkiln.sources.base import Feed, Source
 from modelkiln.sources.onnx_file import OnnxSource
+from modelkiln.targets.tensorrt.target import check_options
 from modelkiln.verify import references, trials
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.compare import applied
@@ -81,6 +82,7 @@ def inspect_model(request: Request, spec: Spec, scratch: Path, journal: Journal)
     journal.record(inputs=list(shapes.inputs))
     _check_fixed(shapes, spec)
     profiles = profiles_of(shapes, spec.engine)
+    check_options(request)
     journal.warn([*source.findings, *settled.findings])
     journal.save()
     log.info("Inputs: %s.", describe_shapes(shapes.shapes_at({})))

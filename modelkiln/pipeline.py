@@ -26,6 +26,7 @@ from modelkiln.diagnose.refusal import Refusal, gist, lacks_memory
 from modelkiln.engine_making import EngineMaker
 from modelkiln.export import interface, routes_for
 from modelkiln.export.route import Route
+from modelkiln.extensions import operators
 from modelkiln.inspection import inspect_model
 from modelkiln.journal import Journal, StageFailed
 from modelkiln.optimize import optimized
@@ -185,6 +186,7 @@ class _Conversion:
             except Disagreement as found:
                 evidence.leave(folder, found.feed, found.wanted)
                 raise
+            self.journal.warn(operators.cautions(graph))
         return files
 
     def _plan_build(self, source: Source, graph: ir.Model) -> None:
@@ -198,7 +200,7 @@ class _Conversion:
             self._scratch,
             self.journal.dump,
             self.spec.engine,
-            precision=self.spec.precision,
+            timing_cache=self.request.timing_cache,
         )
         self._maker = EngineMaker(
             self.request, self.journal, order, self._checker, self._rewrites(source), self._delivery

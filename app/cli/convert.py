@@ -29,7 +29,12 @@ def run(options: Namespace) -> int:
     _prepare(out, options.model)
     with (
         progress_for(quiet=options.json) as show,
-        Converter(loaded.limits, private=[loaded.data_dir.expanduser()]) as converter,
+        Converter(
+            loaded.limits,
+            private=[loaded.data_dir.expanduser()],
+            plugins=loaded.plugins,
+            timing_cache=loaded.timing_cache,
+        ) as converter,
     ):
 
         def record(event: Event) -> None:

@@ -38,7 +38,11 @@ def simulated(model: ir.Model) -> ir.Model:
         for half in HALVES:
             if change := retyping(node, half, _FLOAT, opset):
                 _widen(node, change.inputs, change.outputs, half)
-            elif node.op_type in ("Shape", "Size") and node.inputs[0] and node.inputs[0].dtype == half:
+            elif (
+                node.op_type in ("Shape", "Size")
+                and node.inputs[0]
+                and node.inputs[0].dtype == half
+            ):
                 _widen(node, [0], [], half)
     graphs.name_uniquely(copy)
     return copy

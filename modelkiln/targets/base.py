@@ -11,7 +11,6 @@ from typing import ClassVar, Protocol
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.report import Blocker, Engine, Finding, Output
-from modelkiln.contracts.targets import Precision
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.repairs.rule import Rule
@@ -36,7 +35,6 @@ class BuildOrder:
     """For a target that has several ways to build, and tries each."""
     timing_cache: Path | None = None
     """The folder with the pool's timing caches, if one is kept."""
-    precision: Precision = "fp32"
 
 
 @dataclass(frozen=True)

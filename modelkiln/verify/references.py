@@ -65,7 +65,8 @@ def compute(
     usual = shapes.shapes_at({})
     references = sorted(recorder.references, key=lambda reference: reference.shapes != usual)
     planned = len(references)
-    for label, feed in emptying.feeds(source, shapes, references[0].feed, operators):
+    ends = [trial.sizes for trial in plan if trial.required and trial.sizes]
+    for label, feed in emptying.feeds(source, shapes, references[0].feed, operators, ends):
         recorder.attempt(label, feed)
     references += recorder.references[planned:]
     _check_structure(source, references)

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 import onnxruntime
 from numpy.typing import NDArray
 
+from modelkiln.extensions.running import SplitSession, open_session
+
 
 class Runner(Protocol):
     name: str
@@ -28,9 +30,9 @@ class OnnxRuntimeRunner:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not rewrites:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._session = onnxruntime.InferenceSession(
-            str(path), options, providers=["CPUExecutionProvider"]
-        )
+        self._session = open_session(path, options)
+        if isinstance(self._session, SplitSession):
+            self.name += f", with torch for {', '.join(self._session.in_torch)}"
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def run(self, feed: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

@@ -23,6 +23,7 @@ from modelkiln.diagnose import catalogue
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.targets.tensorrt import flavour
 from modelkiln.targets.tensorrt.gpu import find_gpu
+from tests import extending
 
 CODES = [code.value for code in (*Code, *Caution)]
 FAILING, FIXED = "Failing example", "Fixed"
@@ -113,6 +114,11 @@ CIRCUMSTANCES = {
     ("not-confined", FAILING): unconfined,
     ("worker-lost", FAILING): with_silent_workers,
     ("unclassified", FAILING): with_the_scratch_folder_removed,
+    ("library-failed", FAILING): extending.with_a_broken_library,
+    ("library-failed", FIXED): extending.with_a_broken_library,
+    ("plugin-static-shapes", FAILING): extending.with_a_static_plugin,
+    ("plugin-replaced", FAILING): extending.with_a_plugin_for_one_hot,
+    ("needs-plugin", FAILING): extending.with_the_example_plugin,
 }
 
 

@@ -80,6 +80,12 @@ def _cut_short(folder):
     return folder / "libacme.so"
 
 
+def _one_hot(folder):
+    (folder / "one_hot.py").write_text(SOFT_CLIP.read_text().replace('"soft_clip"', '"OneHot"'))
+    return folder / "one_hot.py"
+
+
+with_a_plugin_for_one_hot = _with(_one_hot)
 with_a_static_plugin = _with(lambda folder: v2_plugin(folder / "libtally.so", STATIC))
 with_a_broken_library = _with(_cut_short)
 with_the_example_plugin = _with(lambda folder: SOFT_CLIP)

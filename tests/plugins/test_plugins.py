@@ -108,6 +108,20 @@ def test_a_custom_operator_becomes_our_plugin_in_an_engine(installed, convert):
     assert "soft_clip(hidden" in result.warnings["needs-plugin"].location.source
 
 
+def test_the_node_keeps_float32_in_a_half_precision_graph(installed, convert):
+    result = convert(Clipped(), X, target="tensorrt", precision="fp16")
+    assert result.report.failure is None
+    assert result.report.engine.plugins[0].name == "soft_clip"
+    weights = onnx.load(result.out / "model.onnx").graph.initializer
+    assert onnx.TensorProto.FLOAT16 in {weight.data_type for weight in weights}
+
+
+def test_an_upload_is_verified_where_torch_has_its_operator(installed, convert, graph):
+    result = convert(graph("a = demo.soft_clip<limit=2.0>(x) y = Neg(a)"), X)
+    assert result.report.checks[0].runner.endswith("with torch for demo::soft_clip")
+    assert list(result.warnings) == ["needs-plugin"]
+
+
 @pytest.mark.gpu
 def test_our_plugin_runs_and_agrees_with_the_operator(installed, convert):
     if reason := flavour.installed()[-1].why_not_on(find_gpu()):

@@ -1,11 +1,85 @@
-"""The `executorch` target."""
+"""The `executorch` target. Nothing here imports ExecuTorch until a job needs it."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import ClassVar
+
 from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
-from modelkiln.targets.base import Target
+from modelkiln.diagnose.complaint import Complaint
+from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.repairs import operators, padding, structure
+from modelkiln.repairs.rule import Rule
+from modelkiln.targets.base import BuildOrder, Built, Refused
+from modelkiln.verify.runners import Runner
+
+_INSTALL = "Install the extra modelkiln[executorch] on the worker, or choose another target."
 
 
-def ExecuTorchTarget() -> Target:  # noqa: N802
-    raise Refusal(Code.TARGET_MISSING, "The target executorch is not installed.", "Choose another.")
+class ExecuTorchTarget:
+    title = "ExecuTorch"
+    uses_gpu = False
+    rules: ClassVar[Sequence[Rule]] = (
+        structure.EvenSequence(),
+        structure.UnrolledSequenceLoop(),
+        structure.RaggedSequence(),
+        structure.FreeSqueeze(),
+        structure.BranchRanks(),
+        operators.ScatterReduction(),
+        operators.Fourier(),
+        operators.Col2Im(),
+        operators.Determinant(),
+        operators.AffineGrid(),
+        operators.PoolPositions(),
+        operators.MaxUnpool(),
+        operators.DeformConv(),
+        operators.RoiAlign(),
+        operators.RoiPool(),
+        operators.Quantization(),
+        operators.IntegerMatMul(),
+        padding.HiddenCounts(),
+        structure.UNROLLING,
+        padding.PaddedOutputs(),
+    )
+
+    def __init__(self) -> None:
+        if find_spec("executorch") is None:
+            raise Refusal(Code.TARGET_MISSING, "ExecuTorch is not installed.", _INSTALL)
+        self._names: tuple[list[str], list[str]] = [], []
+
+    def complaints(self, onnx: Path) -> list[Complaint]:
+        _load()
+        from modelkiln.targets.executorch import building
+
+        try:
+            building.read(onnx)
+        except Refused as refused:
+            return list(refused.complaints)
+        return []
+
+    def build(self, order: BuildOrder) -> Built:
+        _load()
+        from modelkiln.targets.executorch import building
+
+        self._names = building.names_in(order)
+        return building.build(order)
+
+    def why_not_runnable(self) -> str | None:
+        return None
+
+    def runner(self, built: Built) -> AbstractContextManager[Runner]:
+        from modelkiln.targets.executorch.running import pte_runner
+
+        return pte_runner(built.file, *self._names)
+
+
+def _load() -> None:
+    try:
+        import_module("modelkiln.targets.executorch.lowering")
+    except (ImportError, OSError) as error:
+        cause = f"ExecuTorch is installed, but does not load: {gist(error)}"
+        raise Refusal(Code.TARGET_MISSING, cause, _INSTALL, detail=error) from error

@@ -1,0 +1,138 @@
+"""From the verified ONNX file to a .pte that has been seen to run."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from torch import fx
+from torch.export import ExportedProgram
+
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal, gist, lacks_memory
+from modelkiln.targets.base import BuildOrder, Built, Refused
+from modelkiln.targets.executorch import lowering
+from modelkiln.targets.executorch.assumptions import with_exceptions
+from modelkiln.targets.executorch.contents import Contents
+from modelkiln.targets.executorch.explaining import ANOTHER_WAY, cannot_take, refused, slow_parts
+from modelkiln.targets.executorch.running import pte_runner
+from modelkiln.targets.executorch.translation import exporting
+from modelkiln.targets.executorch.translation.values import NoBound, Untranslatable
+from modelkiln.targets.executorch.translation.walking import ORIGIN
+from modelkiln.verify.checking import Disagreement
+from modelkiln.verify.ties import TieProbe
+
+log = logging.getLogger(__name__)
+
+
+def read(onnx: Path) -> ir.Model:
+    """Raises Refused, with every operator that has no rule."""
+    try:
+        model = exporting.load(onnx)
+    except Untranslatable as error:
+        raise refused([(cannot_take(None, str(error)), None)]) from error
+    if nodes := exporting.without_a_rule(model):
+        raise refused([(cannot_take(n, f"it has no kernel for {n.op_type}"), n) for n in nodes])
+    return model
+
+
+def build(order: BuildOrder) -> Built:
+    model, lost = read(order.onnx), list[Refused]()
+    for share in lowering.SHARES:
+        log.info("Lowering, with XNNPACK offered %s.", share.name)
+        try:
+            return _Attempt(order, model).built(share, lost[0].cause if lost else None)
+        except _Lost as error:
+            log.info("%s", error.refused.cause)
+            lost.append(error.refused)
+    raise lost[-1]
+
+
+class _Lost(Exception):
+    """It may go better with less delegated."""
+
+    def __init__(self, refusal: Refusal, node: ir.Node | None) -> None:
+        self.refused = refused([(refusal, node)])
+
+
+class _Attempt:
+    def __init__(self, order: BuildOrder, model: ir.Model) -> None:
+        self._order, self._file = order, order.folder / "model.pte"
+        self._translation = exporting.Translation(model, order.shapes)
+        self._nodes = {node.name: node for node in model.graph.all_nodes()}
+
+    def built(self, share: lowering.Share, why_not_all: str | None) -> Built:
+        with exporting.tracing():
+            program = self._exported()
+            self._order.dump("exported.txt", str(program))
+            lowered = self._lowered(program, share)
+        contents = Contents(lowered, self._nodes)
+        self._order.dump("lowered.txt", contents.text())
+        with self._file.open("wb") as file:
+            lowered.write_to_file(file)
+        self._rehearse(contents)
+        pte = contents.summary()
+        log.info("XNNPACK runs %d of %d operators.", pte.delegated, pte.operators)
+        held_back = why_not_all and (
+            f"XNNPACK was given {share.name}, which is slower. With all it takes: {why_not_all}"
+        )
+        return Built(self._file, None, slow_parts(pte, held_back), {"pte": pte})
+
+    def _exported(self) -> ExportedProgram:
+        try:
+            return self._translation.exported()
+        except Exception as error:
+            if lacks_memory(error):
+                raise
+            node = error.node if isinstance(error, Untranslatable) else None
+            unbounded, detail = isinstance(error, NoBound), error.__cause__ or error
+            refusal = cannot_take(node, gist(error), lacks_bound=unbounded, detail=detail)
+            raise refused([(refusal, node)]) from error
+
+    def _lowered(self, program: ExportedProgram, share: lowering.Share) -> Any:
+        try:
+            return lowering.lowered(program, share)
+        except Exception as error:
+            if lacks_memory(error):
+                raise
+            node = self._nodes.get(_origin_of(error))
+            why = f"lowering stops on {type(error).__name__}: {gist(error)}"
+            raise _Lost(cannot_take(node, why, detail=error), node) from error
+
+    def _rehearse(self, contents: Contents) -> None:
+        order = self._order
+        if order.checker is None:
+            return
+        checker = with_exceptions(order.checker, order, *self._translation.assumptions())
+        probe = TieProbe(order.onnx, order.folder, checker.tolerance)
+        try:
+            with pte_runner(self._file, *names_in(order)) as runner:
+                checker.check(runner, probe, "build")
+        except Disagreement as found:
+            if found.code != Code.RUN_FAILED:
+                raise _Lost(found, None) from found
+            refusal = Refusal(
+                Code.EXECUTORCH_UNSUPPORTED, found.cause, ANOTHER_WAY, detail=found.detail
+            )
+            raise _Lost(refusal, contents.blamed(found.detail or "")) from found
+
+
+def names_in(order: BuildOrder) -> tuple[list[str], list[str]]:
+    """Of the inputs and of the outputs, in the file's order."""
+    outputs = [str(value.name) for value in ir.load(order.onnx).graph.outputs]
+    return [item.name for item in order.shapes.inputs], outputs
+
+
+def _origin_of(error: BaseException | None) -> str:
+    """The innermost traced node that a frame of the traceback was working on."""
+    found = ""
+    while error is not None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            for node in (frame.f_locals.get("node"), frame.f_locals.get("n")):
+                if isinstance(node, fx.Node):
+                    found = node.meta.get("custom", {}).get(ORIGIN, found)
+        error = error.__cause__
+    return found

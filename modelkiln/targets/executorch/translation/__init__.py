@@ -1,0 +1,1 @@
+"""The verified ONNX graph as a program of ATen operators, which is what ExecuTorch lowers."""

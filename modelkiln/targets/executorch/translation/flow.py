@@ -1,0 +1,80 @@
+"""Branches and loops as torch traces them. Their functions may use only what they are given."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.scan import scan_op
+
+from modelkiln.targets.executorch.translation.ranges import holds
+from modelkiln.targets.executorch.translation.values import NoBound, Size, Untranslatable
+
+Step = Callable[..., Sequence[Tensor]]
+
+
+def _fresh(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(x.clone(memory_format=torch.contiguous_format) for x in results)
+
+
+def branch(condition: Tensor, then: Step, otherwise: Step, operands: Sequence[Any]) -> list[Tensor]:
+    kinds: list[list[tuple[torch.dtype, int]]] = []
+
+    def traced(side: Step) -> Step:
+        def run(*given: Any) -> Sequence[Tensor]:
+            results = _fresh(side(*given))
+            kinds.append([(x.dtype, x.ndim) for x in results])
+            if kinds[0] != kinds[-1]:
+                raise Untranslatable("its two sides give tensors of different ranks")
+            return results
+
+        return run
+
+    operands, spread = _distinct(operands)
+    sides = (traced(lambda *given, side=side: side(*spread(given))) for side in (then, otherwise))
+    return list(torch.ops.higher_order.cond(condition.reshape(()), *sides, operands))
+
+
+def repeat(step: Step, state: Sequence[Tensor], operands: Sequence[Any]) -> list[Tensor]:
+    """Runs `step` on the state and the operands, once and then until it says to stop.
+
+    It gives whether to stop, then the new state. ExecuTorch plans memory for no `while_loop`, so
+    this is traced as a `scan` of one turn, which emitting.py writes as the loop that it means.
+    """
+    operands, spread = _distinct(operands)
+
+    def turn(_: Tensor, *given: Any) -> Sequence[Tensor]:
+        old = given[: len(state)]
+        stop, *new = step(*old, *spread(given[len(state) + 1 :]))
+        return _fresh([stop.reshape(()), *(_like(a, b) for a, b in zip(new, old, strict=True))])
+
+    start = _fresh([torch.zeros((), dtype=torch.bool), *state])
+    return list(scan_op(turn, list(start), [torch.zeros(1)], operands)[1:])
+
+
+def _like(new: Tensor, old: Tensor) -> Tensor:
+    if new.ndim != old.ndim or not all(
+        holds(a == b) for a, b in zip(new.shape, old.shape, strict=True)
+    ):
+        raise NoBound("a tensor changes its shape from turn to turn")
+    return new.reshape(old.shape)
+
+
+def _store(x: Tensor | Size) -> int:
+    return int(x.untyped_storage()._cdata) if isinstance(x, Tensor) else id(x)
+
+
+def _distinct(
+    operands: Sequence[Tensor | Size],
+) -> tuple[tuple[Any, ...], Callable[..., list[Any]]]:
+    """torch takes no operand twice, nor two that share memory. The function undoes this."""
+    own = {id(x): x for x in operands if not isinstance(x, int)}
+    order = list(own)
+    stores = Counter(_store(x) for x in own.values())
+    copies = (x if stores[_store(x)] == 1 else x.clone() for x in own.values())
+    return tuple(copies), lambda given: [
+        x if isinstance(x, int) else given[order.index(id(x))] for x in operands
+    ]

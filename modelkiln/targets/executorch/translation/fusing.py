@@ -1,0 +1,70 @@
+"""Puts activations together again that exporters spell out, as XNNPACK has each as one step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+
+def fuse_activations(model: ir.Model) -> None:
+    for node in [node for node in model.graph.all_nodes() if node.op_type == "Mul"]:
+        for op, find in (("HardSwish", _hardswish), ("Gelu", _gelu)):
+            if (x := find(node)) is not None:
+                node.op_type = op
+                node.resize_inputs(1)
+                node.replace_input_with(0, x)
+                break
+    RemoveUnusedNodesPass()(model)
+
+
+def _hardswish(product: ir.Node) -> ir.Value | None:
+    """x * HardSigmoid(x)."""
+    for x, other in _orders(product):
+        if (
+            (gate := _made_by(other, "HardSigmoid"))
+            and gate.inputs[0] is x
+            and math.isclose(gate.attributes.get_float("alpha", 0.2), 1 / 6, rel_tol=1e-6)
+            and gate.attributes.get_float("beta", 0.5) == 0.5
+        ):
+            return x
+    return None
+
+
+def _gelu(product: ir.Node) -> ir.Value | None:
+    """x * (Erf(x / sqrt 2) + 1) * 0.5, with the three factors in any order."""
+    for outer, other in _orders(product):
+        for a, b in _orders(_made_by(other, "Mul")):
+            for x, half, step in ((a, outer, b), (outer, a, b), (a, b, outer)):
+                if _is(half, 0.5) and _erf_step_of(step) is x:
+                    return x
+    return None
+
+
+def _erf_step_of(value: ir.Value | None) -> ir.Value | None:
+    for one, other in _orders(_made_by(value, "Add")):
+        erf = _made_by(other, "Erf")
+        scaled = _made_by(erf.inputs[0], "Div") if erf and _is(one, 1) else None
+        if scaled and _is(scaled.inputs[1], math.sqrt(2)):
+            return scaled.inputs[0]
+    return None
+
+
+def _orders(node: ir.Node | None) -> Iterator[tuple[ir.Value | None, ir.Value | None]]:
+    if node is not None:
+        yield node.inputs[0], node.inputs[1]
+        yield node.inputs[1], node.inputs[0]
+
+
+def _made_by(value: ir.Value | None, op: str) -> ir.Node | None:
+    node = value and value.producer()
+    return node if node and node.op_type == op else None
+
+
+def _is(value: ir.Value | None, number: float) -> bool:
+    tensor = value and value.const_value
+    if tensor is None or len(tensor.shape):
+        return False
+    return math.isclose(float(tensor.numpy()), number, rel_tol=1e-6)

@@ -1,0 +1,95 @@
+"""What is true of sizes throughout the shape range, found without making torch assume it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, statically_known_true
+from torch.utils._sympy.printers import PythonPrinter
+
+from modelkiln.contracts.dimensions import Dimension
+from modelkiln.targets.executorch.translation.values import Size, is_fixed, plain
+
+_MOST_POINTS = 100_000
+_EDGE = 8
+
+FREE: ContextVar[Mapping[Any, Dimension]] = ContextVar("FREE")
+"""The dimension that each of torch's symbols stands for, in the program being traced."""
+
+
+def holds(condition: Any) -> bool:
+    """True only if it is so at every size."""
+    if not isinstance(condition, torch.SymBool):
+        return bool(condition)
+    formula, free = condition.node.expr, FREE.get()
+    if formula.free_symbols <= free.keys():
+        among = tuple((symbol, free[symbol]) for symbol in sorted(formula.free_symbols, key=str))
+        if _count(dimension for _, dimension in among) <= _MOST_POINTS:
+            return _always(formula, among)
+    return statically_known_true(condition)
+
+
+@lru_cache(4096)
+def _always(formula: Any, among: tuple[tuple[Any, Dimension], ...]) -> bool:
+    return next(exceptions(formula, dict(among)), None) is None
+
+
+def exceptions(formula: Any, free: Mapping[Any, Dimension]) -> Iterator[dict[Dimension, int]]:
+    """Sizes at which it is false: all of them, or in a very large range those of a sample."""
+    symbols = sorted(formula.free_symbols, key=str)
+    dimensions = list(dict.fromkeys(free[symbol] for symbol in symbols))
+    # The text is torch's own arithmetic on its own symbols, with nothing of the model's in it.
+    code = compile(PythonPrinter().doprint(formula), "<size>", "eval")
+    names, functions = [(str(s), dimensions.index(free[s])) for s in symbols], dict(SYMPY_INTERP)
+    for point in _points(dimensions):
+        try:
+            is_true = eval(code, functions, {name: point[at] for name, at in names})
+        except ZeroDivisionError:
+            is_true = False
+        if not is_true:
+            yield dict(zip(dimensions, point, strict=True))
+
+
+def _count(dimensions: Iterable[Dimension]) -> int:
+    return math.prod(d.most - d.least + 1 for d in dimensions)
+
+
+def _points(dimensions: list[Dimension]) -> Iterator[tuple[int, ...]]:
+    spans = [range(d.least, d.most + 1) for d in dimensions]
+    if _count(dimensions) <= _MOST_POINTS:
+        yield from itertools.product(*spans)
+        return
+    rng = random.Random(0)
+    for _ in range(_MOST_POINTS // 10):
+        yield tuple(rng.choice(rng.choice((s, s[:_EDGE], s[-_EDGE:]))) for s in spans)
+
+
+def least(a: Size, b: Size) -> Size:
+    return a if holds(a <= b) else b if holds(b <= a) else plain(torch.sym_min(a, b))
+
+
+def most(a: Size, b: Size) -> Size:
+    return a if holds(a >= b) else b if holds(b >= a) else plain(torch.sym_max(a, b))
+
+
+def is_below(a: Size, b: Size) -> Size:
+    """1 or 0. It is arithmetic because the runtime has no `and` or `or` for sizes."""
+    return 1 if holds(a < b) else 0 if holds(a >= b) else least(most(b - a, 0), 1)
+
+
+def ceil_divided(a: Size, b: Size) -> Size:
+    return plain((a + b - 1) // b)
+
+
+def bounds_of(size: Size) -> tuple[float, float]:
+    if is_fixed(size):
+        return size, size
+    found = size.node.shape_env.bound_sympy(size.node.expr)
+    return float(found.lower), float(found.upper)

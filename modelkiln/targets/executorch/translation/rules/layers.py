@@ -1,0 +1,92 @@
+"""Products of matrices, and normalisations."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from modelkiln.targets.executorch.translation.call import Call, rule
+from modelkiln.targets.executorch.translation.values import (
+    Constant,
+    Untranslatable,
+    is_fixed,
+    shape_of,
+)
+
+
+@rule("MatMul")
+def matmul(call: Call) -> Tensor:
+    x, weight = call[0], call.constant(1)
+    if weight is not None and weight.ndim == 2 and x.ndim > 1 and x.is_floating_point():
+        return F.linear(x, Constant(weight.T).tensor)
+    return torch.matmul(x, call[1])
+
+
+@rule("Gemm")
+def gemm(call: Call) -> Tensor:
+    x, weight, bias = (
+        call[0].t() if call.get("transA") else call[0],
+        call.constant(1),
+        call.constant(2),
+    )
+    alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
+    if weight is None or not x.is_floating_point():
+        product = torch.mm(x, call[1].t() if call.get("transB") else call[1])
+    else:
+        rows = call[1] if call.get("transB") else Constant(weight.T).tensor
+        if bias is not None and bias.shape == rows.shape[:1] and alpha == beta == 1:
+            return F.linear(x, rows, call[2])
+        product = F.linear(x, rows)
+    product = product if alpha == 1 else product * alpha
+    return product + (call[2] if beta == 1 else call[2] * beta) if call.has(2) and beta else product
+
+
+@rule("Einsum")
+def einsum(call: Call) -> Tensor:
+    return torch.einsum(call.get("equation"), *call.tensors())
+
+
+@rule("BatchNormalization")
+def batch_normalization(call: Call) -> Tensor:
+    if call.get("training_mode"):
+        raise Untranslatable("it is in training mode")
+    x, scale, bias, mean, variance = call.tensors()
+    return F.batch_norm(x, mean, variance, scale, bias, eps=call.get("epsilon", 1e-5))
+
+
+def _standardised(x: Tensor, axes: list[int], call: Call) -> Tensor:
+    centred = x - x.mean(axes, True)
+    return centred * torch.rsqrt((centred * centred).mean(axes, True) + call.get("epsilon", 1e-5))
+
+
+@rule("LayerNormalization")
+def layer_normalization(call: Call) -> Tensor:
+    x, scale, bias = call[0], call[1], call.optional(2)
+    sizes = shape_of(x)[(axis := call.get("axis", -1) % x.ndim) :]
+    if is_fixed(*sizes) and all(part is None or shape_of(part) == sizes for part in (scale, bias)):
+        return F.layer_norm(x, sizes, scale, bias, call.get("epsilon", 1e-5))
+    scaled = _standardised(x, list(range(axis, x.ndim)), call) * scale
+    return scaled if bias is None else scaled + bias
+
+
+@rule("RMSNormalization")
+def rms_normalization(call: Call) -> Tensor:
+    x = call[0]
+    axes = list(range(call.get("axis", -1) % x.ndim, x.ndim))
+    return x * torch.rsqrt((x * x).mean(axes, True) + call.get("epsilon", 1e-5)) * call[1]
+
+
+@rule("InstanceNormalization", "GroupNormalization")
+def group_normalization(call: Call) -> Tensor:
+    x, scale, bias = call.tensors()
+    groups = call.get("num_groups", x.shape[1])
+    if scale.shape[0] != x.shape[1]:  # before opset 21 they are given for each group
+        scale, bias = (
+            p.unsqueeze(1).expand(-1, x.shape[1] // groups).flatten() for p in (scale, bias)
+        )
+    if not is_fixed(*shape_of(x)[1:2]):
+        along = [-1, *[1] * (x.ndim - 2)]
+        x = _standardised(x, list(range(2, x.ndim)), call)
+        return x * scale.reshape(along) + bias.reshape(along)
+    return torch.group_norm(x, groups, scale, bias, call.get("epsilon", 1e-5))

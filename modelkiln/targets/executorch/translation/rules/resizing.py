@@ -1,0 +1,161 @@
+"""Resizing, and sampling at given places."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import reduce
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from modelkiln.targets.executorch.translation.call import Call, rule
+from modelkiln.targets.executorch.translation.ranges import holds, most
+from modelkiln.targets.executorch.translation.rules.shapes import now_if_fixed
+from modelkiln.targets.executorch.translation.values import (
+    Size,
+    Untranslatable,
+    cast,
+    is_fixed,
+    plain,
+    shape_of,
+)
+
+_FINEST = 1024
+_SAMPLING = {"linear": "bilinear", "cubic": "bicubic"}
+
+
+@dataclass(frozen=True)
+class _Axis:
+    index: int
+    old: Size
+    new: Size
+    factor: float | None
+    """Only where it is not the ratio of the sizes."""
+
+    @property
+    def scale(self) -> Tensor:
+        return _number(self.factor) if self.factor else _number(self.new) / _number(self.old)
+
+    def sources(self, transformation: str) -> Tensor:
+        """Where in the input each element of the result lies."""
+        at = torch.arange(self.new).float()
+        if transformation == "asymmetric":
+            return at / self.scale
+        if transformation == "align_corners":
+            return at * _number(self.old - 1) / _number(most(self.new - 1, 1))
+        if transformation not in ("half_pixel", "pytorch_half_pixel"):
+            raise Untranslatable(f"it does not resize with {transformation}")
+        centres = (at + 0.5) / self.scale - 0.5
+        return centres if transformation == "half_pixel" else centres * (_number(self.new) > 1)
+
+
+def _number(number: Size) -> Tensor:
+    return torch.scalar_tensor(number, dtype=torch.float32)
+
+
+def _axes(call: Call, sizes: list[Size]) -> list[_Axis]:
+    indices = [index % len(sizes) for index in call.get("axes", range(len(sizes)))]
+    if call.has(3):
+        if call.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+            raise Untranslatable("it does not resize with a policy for the aspect ratio")
+        return [
+            _Axis(i, sizes[i], new, None) for i, new in zip(indices, call.sizes(3), strict=True)
+        ]
+    if (factors := call.constant(2)) is None:
+        raise Untranslatable("its scales are computed, and must be constants")
+    axes = []
+    for index, factor in zip(indices, factors, strict=True):
+        old, ratio = sizes[index], Fraction(float(factor))
+        if not is_fixed(old) and ratio.denominator > _FINEST:
+            raise Untranslatable(f"it scales a free size by {factor}, which is not exact")
+        new = int(factor * old) if is_fixed(old) else old * ratio.numerator // ratio.denominator
+        is_ratio = holds(new * ratio.denominator == old * ratio.numerator)
+        axes.append(_Axis(index, old, plain(new), None if is_ratio else float(factor)))
+    return axes
+
+
+@rule("Resize")
+def resize(call: Call) -> Tensor:
+    x, mode = call[0], call.get("mode", "nearest")
+    transformation, sizes = call.get("coordinate_transformation_mode", "half_pixel"), shape_of(x)
+    axes = [axis for axis in _axes(call, sizes) if axis.factor or not holds(axis.old == axis.new)]
+    if (
+        mode == "linear"
+        and x.ndim == 4
+        and x.is_floating_point()
+        and not call.get("antialias")
+        and transformation in ("half_pixel", "pytorch_half_pixel", "align_corners")
+        and all(axis.index > 1 and not axis.factor for axis in axes)
+        and (transformation != "pytorch_half_pixel" or all(holds(a.new > 1) for a in axes))
+    ):
+        for axis in axes:
+            sizes[axis.index] = axis.new
+        corners = transformation == "align_corners"
+        resized: Tensor = torch.ops.aten.upsample_bilinear2d.vec(x, sizes[2:], corners, None)
+        return resized
+    if mode != "nearest" and not x.is_floating_point():
+        raise Untranslatable("it interpolates only floating-point tensors")
+    for axis in reversed(axes):
+        along = _nearest if mode == "nearest" else _filtered if call.get("antialias") else _blended
+        x = along(call, x, axis, transformation)
+    return x
+
+
+def _nearest(call: Call, x: Tensor, axis: _Axis, transformation: str) -> Tensor:
+    with now_if_fixed(axis.old, axis.new):
+        at, rounding = axis.sources(transformation), call.get("nearest_mode", "round_prefer_floor")
+        at = at + {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0.0)
+        at = torch.floor(at) if rounding in ("floor", "round_prefer_ceil") else torch.ceil(at)
+        at = at.long().clamp(0, axis.old - 1)
+    return torch.index_select(x, axis.index, at)
+
+
+def _weight(call: Call, distance: Tensor) -> Tensor:
+    d, a = torch.abs(distance), call.get("cubic_coeff_a", -0.75)
+    if call.get("mode") == "linear":
+        return torch.relu(1 - d)
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+    return torch.where(d <= 1, near, far * (d < 2))
+
+
+def _blended(call: Call, x: Tensor, axis: _Axis, transformation: str) -> Tensor:
+    along = [-1, *[1] * (x.ndim - 1 - axis.index)]
+    with now_if_fixed(axis.old, axis.new):
+        sources = axis.sources(transformation)
+        taps = [
+            torch.floor(sources) + k
+            for k in ((0, 1) if call.get("mode") == "linear" else (-1, 0, 1, 2))
+        ]
+        weights = [_weight(call, sources - tap) for tap in taps]
+        if call.get("exclude_outside"):
+            weights = [
+                w * (t >= 0) * (t < _number(axis.old)) for w, t in zip(weights, taps, strict=True)
+            ]
+            total = reduce(torch.add, weights)
+            weights = [weight / total for weight in weights]
+        weights = [cast(weight, x.dtype).reshape(along) for weight in weights]
+        taps = [tap.long().clamp(0, axis.old - 1) for tap in taps]
+    parts = (torch.index_select(x, axis.index, t) * w for t, w in zip(taps, weights, strict=True))
+    return reduce(torch.add, parts)
+
+
+def _filtered(call: Call, x: Tensor, axis: _Axis, transformation: str) -> Tensor:
+    """With antialiasing the filter widens as the result shrinks, so it is one whole matrix."""
+    if not call.get("exclude_outside"):
+        raise Untranslatable("it antialiases only with `exclude_outside`")
+    with now_if_fixed(axis.old, axis.new):
+        distances = axis.sources(transformation) - torch.arange(axis.old).float().unsqueeze(1)
+        weights = _weight(call, distances * axis.scale.clamp(max=1))
+        weights = cast(weights / weights.sum(0, True), x.dtype)
+    return torch.matmul(x.transpose(axis.index, -1), weights).transpose(axis.index, -1)
+
+
+@rule("GridSample")
+def grid_sample(call: Call) -> Tensor:
+    if call[0].ndim != 4:
+        raise Untranslatable("it samples only images of two axes")
+    mode = _SAMPLING.get(mode := call.get("mode", "linear"), mode)
+    padding, corners = call.get("padding_mode", "zeros"), bool(call.get("align_corners"))
+    return F.grid_sample(call[0], call[1], mode, padding, corners)

@@ -26,6 +26,7 @@ from modelkiln.sandbox.libraries import Libraries
 from modelkiln.sandbox.limits import Limits
 from modelkiln.sandbox.supervision import CutShort, Supervision
 from modelkiln.sandbox.timing_caches import Loan
+from modelkiln.validation.folder import intact_job
 
 __all__ = ["ARTIFACT_NAMES", "Converter", "Limits", "check_destination"]
 
@@ -157,6 +158,43 @@ class Converter:
             failure = ending.refusal.at("inspect") if ending.refusal else None
             found = Inspection(archive=ending.draft.archive, failure=failure)
         return found.model_copy(update={"warnings": self._with_own(found.warnings)})
+
+    def validate(
+        self,
+        folder: Path | str,
+        *,
+        rebuild: Path | str | None = None,
+        on_event: Callable[[Event], None] = lambda event: None,
+        cancel: threading.Event | None = None,
+    ) -> Report:
+        """A downloaded job's report, with `validate` done again on this machine.
+
+        With `rebuild`, an engine is built here instead, and saved there if it passes. Raises
+        NotAJob or DamagedJob.
+        """
+        job = intact_job(folder := Path(folder).absolute())
+        new = None if rebuild is None else Path(rebuild).absolute()
+        with job_folder(".modelkiln-", new and new.parent) as work:
+            request = Request(
+                model=folder / "model.onnx",
+                folder=work,
+                downloaded=folder,
+                rebuild=new is not None,
+                gpu_lock=self._gpu_lock,
+            )
+            ending = self._run(request, on_event, cancel, self._limits)
+            report = ending.result if isinstance(ending, Finished) else _salvage(ending, on_event)
+            assert report is not None
+            if new and report.status == "succeeded" and report.engine and report.engine.executed:
+                try:
+                    artifacts.take(["model.engine"], work, work, self._limits.file_bytes)
+                    (work / "model.engine").replace(new)
+                except Refusal as refusal:
+                    report = report.failed(refusal.at("validate"))
+        # `engine` is then the new one, and must not pass for the job's own file.
+        listed = [item for item in job.artifacts if not (new and item.name == "model.engine")]
+        changes = {"artifacts": listed, "warnings": self._with_own(report.warnings)}
+        return report.model_copy(update=changes)
 
     def _lend_timing_cache(self, spec: Spec, folder: Path) -> Loan | None:
         if self._timing_cache is None or spec.engine.timing_cache is False:

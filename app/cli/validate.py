@@ -24,8 +24,9 @@ def run(options: Namespace) -> int:
     if options.rebuild:
         _check_destination(options.rebuild, options.folder)
     loaded = settings.load(settings.JobLimits)
+    private = [loaded.data_dir.expanduser()]
     try:
-        with Converter(loaded.limits, private=[loaded.data_dir.expanduser()]) as converter:
+        with Converter(loaded.limits, private=private, plugins=loaded.plugins) as converter:
             report = converter.validate(options.folder, rebuild=options.rebuild)
     except NotAJob as error:
         raise WrongCall(printable(str(error))) from None

@@ -16,9 +16,12 @@ from onnx_ir.passes import common as passes
 from modelkiln.bundles import scripts
 from modelkiln.bundles.packing import Contents, published
 from modelkiln.bundles.trtexec import RELEASES, Commands, Lacking, name_of
+from modelkiln.contracts.plugins import Plugin
 from modelkiln.render.lines import printable
 from modelkiln.sources.base import Array
 from modelkiln.targets.base import BuildOrder
+from modelkiln.targets.tensorrt import plugins
+from modelkiln.targets.tensorrt.plugins import Wanted
 from modelkiln.validation import stored
 from modelkiln.validation.rounds import Round
 from modelkiln.validation.stage import Outcome
@@ -43,9 +46,13 @@ exits with 0 if the engine agrees, 1 if it does not, and 2 if it could not be ch
 def contents(outcome: Outcome) -> Contents:
     order, engine = outcome.order, outcome.journal.report.engine
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model := ir.load(order.onnx))
-    commands = Commands(order, model, engine.plugins if engine else ())
+    wanted = {} if engine else _plugins_wanted(model)
+    commands = Commands(
+        order, model, engine.plugins if engine else [*filter(None, wanted.values())]
+    )
+    unknown = [plugin for plugin, found in wanted.items() if found is None]
     members: dict[str, Path | str] = {
-        "README.txt": _readme(outcome, commands),
+        "README.txt": _readme(outcome, commands, unknown),
         "build.sh": commands.script(),
         **published(outcome, "model.onnx", "model.onnx.data"),
     }
@@ -61,7 +68,15 @@ def contents(outcome: Outcome) -> Contents:
     return Contents(members, {"trtexec": by_release})
 
 
-def _readme(outcome: Outcome, commands: Commands) -> str:
+def _plugins_wanted(model: ir.Model) -> dict[Wanted, Plugin | None]:
+    """With no engine to ask: each one that a node names, and the worker's if it has it."""
+    nodes = (n for n in model.graph.all_nodes() if n.op_identifier() not in model.functions)
+    wanted = [Wanted.by(node) for node in nodes if plugins.is_for_a_plugin(node)]
+    available = plugins.available() if wanted else []
+    return {plugin: plugin.among(available) for plugin in wanted}
+
+
+def _readme(outcome: Outcome, commands: Commands, unknown: Sequence[Wanted]) -> str:
     no_check = "\nThe model could not be run, so there are no results to check an engine against.\n"
     parsed = (
         f"{outcome.made[0].title} built an engine from it."
@@ -73,6 +88,11 @@ def _readme(outcome: Outcome, commands: Commands) -> str:
     notes += [
         f"Put {printable(library)}, built for the device, in the folder plugins."
         for library in dict.fromkeys(p.library for p in commands.plugins if p.library)
+    ]
+    notes += [
+        f"It needs the plugin {printable(str(plugin))}. Unless TensorRT brings it, put its library "
+        "in the folder plugins, and add --staticPlugins=plugins/FILE after build.sh."
+        for plugin in unknown
     ]
     notes.append("manifest.json has the hashes, the versions and the checks that have run.")
     return "\n".join([_STEPS + (_CHECK if outcome.checker else no_check), *notes]) + "\n"

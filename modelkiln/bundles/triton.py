@@ -18,6 +18,7 @@ from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.report import Report
 from modelkiln.diagnose.codes import Caution
 from modelkiln.diagnose.refusal import caution, gist, lacks_memory
+from modelkiln.extensions.running import SplitSession
 from modelkiln.precision.simulation import has_halves, simulated
 from modelkiln.render import diagnostics
 from modelkiln.render.lines import printable
@@ -35,7 +36,14 @@ class _NoPlan(Exception):
 class _Session(OnnxRuntimeRunner):
     def __init__(self, file: Path) -> None:
         super().__init__(file, rewrites=False)
-        self.output_shapes = {output.name: output.shape for output in self._session.get_outputs()}
+        self.output_shapes, self.lacks = {}, ""
+        if isinstance(self._session, SplitSession):
+            self.lacks = (
+                f" That back end lacks {', '.join(self._session.in_torch)}, and loads the file "
+                "only with a library of custom operators for ONNX Runtime, in model_operations."
+            )
+        else:
+            self.output_shapes = {out.name: out.shape for out in self._session.get_outputs()}
 
 
 @dataclass(frozen=True)
@@ -98,7 +106,7 @@ def _loadable_onnx(outcome: Outcome) -> _Onnx:
     if _declare_ranks(model, outcome.journal.report):
         files = saved(model, "with-ranks")
     try:
-        return _Onnx(files, _Session(files["model.onnx"]))
+        return _Onnx(files, session := _Session(files["model.onnx"]), session.lacks)
     except Exception as error:
         if lacks_memory(error):
             raise
@@ -108,9 +116,10 @@ def _loadable_onnx(outcome: Outcome) -> _Onnx:
         with suppress(Exception):
             return _Onnx(
                 rounding,
-                _Session(rounding["model.onnx"]),
+                session := _Session(rounding["model.onnx"]),
                 f" ONNX Runtime lacks {outcome.request.spec.precision} kernels for it, so this is "
-                "the simulation that was verified: it rounds alike, and is slower than fp32.",
+                "the simulation that was verified: it rounds alike, and is slower than fp32."
+                f"{session.lacks}",
             )
     return _Onnx(
         files, None, f" It does not load in ONNX Runtime here, and may not there: {reason}"

@@ -32,6 +32,10 @@ class Request(Frozen):
     """Asks about the machine, and touches no model."""
     survey: Path | None = None
     """Asks what this library registers, and touches no model."""
+    downloaded: Path | None = None
+    """A finished job's folder, whose engine is to be checked on this machine."""
+    rebuild: bool = False
+    """Whether to check a new engine instead, built from that job's ONNX file."""
     libraries: dict[Path, Library] = {}
     timing_cache: Path | None = None
     """A folder inside `folder`, with copies of the pool's timing caches."""

@@ -26,6 +26,7 @@ from modelkiln.sandbox.lifetime import die_with
 from modelkiln.sandbox.limits import IN_FORCE
 from modelkiln.sandbox.probe import describe_machine
 from modelkiln.sandbox.reach import rights_for
+from modelkiln.validation import downloaded
 
 _LIBC = ctypes.CDLL(None)
 _LINE_BUFFERED = 1
@@ -109,6 +110,8 @@ def _serve(channel: socket.socket) -> None:
         emit(Finished(machine=describe_machine()))
     elif request.inspect_only:
         emit(Finished(inspection=inspection.describe(request, emit)))
+    elif request.downloaded:
+        emit(Finished(result=downloaded.validate(request, emit)))
     elif request.examination:
         emit(Finished(result=examine(request, request.examination, emit)))
     else:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from modelkiln.archive.sidecars import named_beside
 from modelkiln.contracts.requests import Request
+from modelkiln.sandbox.artifacts import ARTIFACT_NAMES
 from modelkiln.sandbox.landlock import OWN, READ, USE
 
 _SYSTEM = (
@@ -38,6 +39,8 @@ _SHARED = re.compile(r"\.so(\.\d+)*$")
 def rights_for(request: Request) -> dict[Path, int]:
     given = [path for path in (request.model, request.samples, request.gpu_lock) if path]
     given += _of_libraries(request)
+    if folder := request.downloaded:
+        given += filter(Path.is_file, (folder / name for name in (*ARTIFACT_NAMES, "report.json")))
     shared = [*installation(), *_matching(_SYSTEM)]
     if request.sidecars:
         shared += named_beside(request.model)

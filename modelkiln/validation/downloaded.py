@@ -31,6 +31,7 @@ from modelkiln.validation.running import NotLoaded, Validation
 
 log = logging.getLogger(__name__)
 
+_OF_A_MACHINE = {Caution.ENGINE_NOT_RUN, Caution.NOT_CONFINED}
 _REBUILD = (
     "An engine loads only in the TensorRT and on the kind of GPU that it was built for. With "
     "`--rebuild FILE`, one is built for this machine and checked."
@@ -54,7 +55,7 @@ def _before_validating(job: Report) -> Report:
     changes = {
         "status": "failed",
         "checks": [check for check in job.checks if check.stage != "validate"],
-        "warnings": [found for found in job.warnings if found.code != Caution.ENGINE_NOT_RUN],
+        "warnings": [found for found in job.warnings if found.code not in _OF_A_MACHINE],
         "engine": job.engine and job.engine.model_copy(update={"executed": False}),
         "measurements": None,
     }

@@ -20,7 +20,7 @@ from modelkiln.contracts.report import Output
 from modelkiln.diagnose import origins
 from modelkiln.diagnose.examine import cutting
 from modelkiln.diagnose.refusal import Refusal, gist
-from modelkiln.precision.simulation import HALVES
+from modelkiln.precision.typing_rules import HALVES
 from modelkiln.sources.base import Array, Feed
 from modelkiln.targets.base import BuildOrder, Target
 from modelkiln.validation import onnx_side
@@ -90,7 +90,7 @@ class Search:
             try:
                 got = runner.run(self.feed)
             except Exception as error:
-                return Layer(_maker(crossing[-1]), f"Running as far as it fails: {gist(error)}")
+                return Layer(_maker(crossing[-1]), f"With it, the run fails: {gist(error)}")
         for value, name in zip(crossing, wanted, strict=True):
             if difference := self._difference(got[name], wanted[name]):
                 return Layer(_maker(value), difference)

@@ -96,12 +96,19 @@ def _bytes(reference: Reference) -> int:
 
 
 def save(file: Path, rounds: Sequence[Round], order: BuildOrder, ties: Ties | None = None) -> Path:
-    arrays: dict[int, tuple[str, Array]] = {}
+    arrays: dict[str, Any] = {}
+    cases: dict[int, _Case] = {}
 
     def key(array: Array) -> str:
-        return arrays.setdefault(id(array), (f"array_{len(arrays)}", array))[0]
+        arrays[name := f"array_{len(arrays)}"] = array
+        return name
 
     def case(reference: Reference, names: Sequence[str]) -> _Case:
+        if id(reference) not in cases:  # profiles share them
+            cases[id(reference)] = new_case(reference, names)
+        return cases[id(reference)]
+
+    def new_case(reference: Reference, names: Sequence[str]) -> _Case:
         near = (ties or {}).get(id(reference), {})
         return _Case(
             label=reference.label,
@@ -130,8 +137,7 @@ def save(file: Path, rounds: Sequence[Round], order: BuildOrder, ties: Ties | No
         ],
     )
     text = json.dumps(plan.model_dump(mode="json")).encode()
-    named: dict[str, Any] = dict(arrays.values())
-    np.savez(file, plan=np.frombuffer(text, np.uint8), **named)
+    np.savez(file, plan=np.frombuffer(text, np.uint8), **arrays)
     return file
 
 

@@ -319,6 +319,16 @@ def test_the_inputs_that_hold_sizes_are_those_that_tensorrt_finds(tensorrt, tmp_
     assert list(size_inputs(order_of(onnx, X10, N | {"dtype": "int64"}))) == theirs
 
 
+def test_a_plugin_that_the_worker_lacks_is_named_and_nothing_claims_a_check(job, tmp_path):
+    text = "g (float[2,4] x) => (float[2,4] y) { y = acme.Warp(x) }"
+    upload = making.onnx_file(text, tmp_path / "warp.onnx", domains=', "acme": 1')
+    result = job(upload, target="onnx", bundles=["device", "triton"])
+    folder = result.unpacked("device")
+    assert "the plugin 'Warp', version '1'" in (folder / "README.txt").read_text()
+    assert not (folder / "check.py").exists()
+    assert "does not load in ONNX Runtime here" in result.warnings["triton-gets-onnx"]
+
+
 class Confident(nn.Module):
     def forward(self, x):
         return x[x > 0.9]

@@ -108,6 +108,8 @@ def test_an_engine_for_another_gpu_fails_and_can_be_rebuilt(gpu, here, unchecked
     gpu.faults = {}
     status, said = validate(folder, "--rebuild", new)
     assert (status, f"{new} passed on this machine." in said, new.is_file()) == (0, True, True)
+    listed = json.loads(validate(folder, "--rebuild", new, "--json")[1])["artifacts"]
+    assert [artifact["name"] for artifact in listed] == ["model.onnx"]
     assert validate(folder, "--rebuild", folder / "model.engine")[0] == 2
 
 

@@ -54,6 +54,7 @@ class DynamoExporter:
         for value in list(model.graph.inputs):
             value.name = names.get(str(value.name), value.name)
         _note_origins(model)
+        operators.check_not_nested(model)
         for node in operators.nodes_of(model):
             model.opset_imports.setdefault(node.domain, 1)
         return model

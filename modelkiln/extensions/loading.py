@@ -73,10 +73,10 @@ def unless_a_library_failed(missing: Refusal) -> Refusal:
     """What a broken library holds is unknown, so it may be what the model lacks."""
     if not (broken := [library for library in installed() if library.error]):
         return missing
-    faults = " ".join(f"{library.name} does not load: {library.error}" for library in broken)
+    faults = "; ".join(f"{library.name} does not load: {library.error}" for library in broken)
     return Refusal(
         Code.LIBRARY_FAILED,
-        f"{missing.cause} It may be in a library that failed. {faults}",
+        f"{missing.cause} It may be in a library that failed: {faults}.",
         _MEND,
         *missing.hints,
         op=missing.op,

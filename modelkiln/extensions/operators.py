@@ -15,8 +15,8 @@ import torch
 
 from modelkiln.contracts.report import Finding
 from modelkiln.diagnose import origins
-from modelkiln.diagnose.codes import Caution
-from modelkiln.diagnose.refusal import caution
+from modelkiln.diagnose.codes import Caution, Code
+from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.extensions import loading
 
 _TENSORS = ("Tensor", "Optional[Tensor]", "List[Tensor]")
@@ -127,6 +127,22 @@ def nodes_of(model: ir.Model) -> list[ir.Node]:
         for node in model.graph.all_nodes()
         if node.op_identifier() not in model.functions and CustomOperator.of(node)
     ]
+
+
+def check_not_nested(model: ir.Model) -> None:
+    """torch can stand in only for a node of the main graph."""
+    for node in nodes_of(model):
+        if node.graph is not model.graph:
+            name = f"{node.domain}::{node.op_type}"
+            raise Refusal(
+                Code.UNSUPPORTED_OPERATOR,
+                f"The custom operator {name} is inside a branch or loop that stays in the graph, "
+                "where it cannot be verified.",
+                "Call it before the branch, and choose with torch.where. Give a loop a fixed "
+                "number of turns. If the branch follows a free size, narrow the range.",
+                op=name,
+                location=origins.place_of(node),
+            )
 
 
 def cautions(model: ir.Model) -> list[Finding]:

@@ -221,6 +221,13 @@ class Writes(nn.Module):
         return torch.ops.lab.bump_(x * 2)
 
 
+class InABranch(nn.Module):
+    def forward(self, x):
+        if bool(x.sum() > 0):
+            x = torch.ops.lab.shift(x, 1)
+        return x
+
+
 class NamedAsALayer(nn.Module):
     def forward(self, x):
         return torch.ops.lab.Relu(x)
@@ -228,9 +235,14 @@ class NamedAsALayer(nn.Module):
 
 @pytest.mark.parametrize(
     ("model", "says"),
-    [(TooFar, "past 32 bits"), (Writes, "writes to an argument"), (NamedAsALayer, "its own Relu")],
+    [
+        (TooFar, "past 32 bits"),
+        (Writes, "writes to an argument"),
+        (NamedAsALayer, "its own Relu"),
+        (InABranch, "inside a branch"),
+    ],
 )
-def test_an_operator_that_tensorrt_would_get_wrong_is_refused(installed, diagnose, model, says):
+def test_an_operator_that_no_plugin_can_safely_replace_is_refused(installed, diagnose, model, says):
     failure = diagnose(model(), X, target="tensorrt").report.failure
     assert says in failure.cause
     assert "torch.ops.lab" in failure.location.source

@@ -31,6 +31,7 @@ from modelkiln.export.lifter.objects import Importer
 from modelkiln.export.lifter.python import lists
 from modelkiln.export.lifter.tensor import Tensor, item, scalar, wrap
 from modelkiln.export.route import Goal
+from modelkiln.extensions import operators
 from modelkiln.sources import arguments, explicit_state
 from modelkiln.sources.explicit_state import StatePart
 from modelkiln.sources.torchscript import TorchScriptSource
@@ -50,8 +51,10 @@ class Lifter:
     def export(self, goal: Goal) -> ir.Model:
         moved: set[str] = set()
         model = self._lift(goal.shapes, len(goal.outputs), self.source.exposed, moved)
-        if moved and not self.detour:
-            self._check_state(goal, moved)
+        if not self.detour:
+            operators.check_not_nested(model)
+            if moved:
+                self._check_state(goal, moved)
         return model
 
     def _check_state(self, goal: Goal, moved: set[str]) -> None:

@@ -52,7 +52,7 @@ class Loan:
         failure = report.failure
         if failure and (failure.code, failure.stage) == (Code.CRASHED, "build"):
             self._drop()  # or one that crashes the builder would do so for every job
-        elif failure is None:
+        elif report.status == "succeeded":
             self._take_back()
 
     def _take_back(self) -> None:

@@ -257,6 +257,12 @@ def test_a_cache_that_may_have_crashed_the_builder_is_dropped(lend):
     assert given(lend()) == []
 
 
+def test_what_a_cancelled_job_half_wrote_is_not_taken(lend):
+    ((loan := lend()).folder / LEFT).write_bytes(b"ha")
+    loan.settle(Report().cancelled())
+    assert given(lend()) == []
+
+
 def test_only_a_plain_file_within_the_limit_is_taken(lend, tmp_path, monkeypatch):
     (tmp_path / "other").write_bytes(b"abc")
     ((loan := lend()).folder / LEFT).symlink_to(tmp_path / "other")

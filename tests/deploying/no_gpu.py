@@ -19,7 +19,7 @@ real = importlib.import_module(
     "tensorrt_rtx" if importlib.util.find_spec("tensorrt_rtx") else "tensorrt"
 )
 TOTAL_BYTES = 1 << 30
-TYPES = {"float": "float32", "int64": "int64", "int32": "int32", "bool": "bool"}
+TYPES = {"float": "float32"}
 
 
 def engine_bytes(onnx, profiles, size_inputs=(), loads=True):
@@ -80,7 +80,8 @@ class Engine:
         self.num_io_tensors = self.num_bindings = len(self.tensors)
 
     def numpy_type(self, name):
-        return np.dtype(TYPES[self.tensors[name].type.removeprefix("tensor(")[:-1]])
+        kind = self.tensors[name].type.removeprefix("tensor(")[:-1]
+        return np.dtype(TYPES.get(kind, kind))
 
     def get_tensor_name(self, index):
         return list(self.tensors)[index]

@@ -10,6 +10,7 @@ x-settings: &settings
   MODELKILN_CONCURRENCY: ${MODELKILN_CONCURRENCY:-}
   MODELKILN_RETENTION_DAYS: ${MODELKILN_RETENTION_DAYS:-}
   MODELKILN_ALLOW_UNCONFINED: ${MODELKILN_ALLOW_UNCONFINED:-}
+  MODELKILN_PLUGINS: ${MODELKILN_PLUGINS:-}
 
 # Landlock and seccomp need no capability, and Docker's default profile allows both.
 x-ours: &ours

@@ -108,7 +108,7 @@ class Doorbell:
             return  # so that a broker which hangs does not slow every request
         task, queue = INSPECT_TASK, INSPECT_QUEUE
         if isinstance(work, Job):
-            task, queue = CONVERT_TASK, job_queue(work.pool)
+            task, queue = CONVERT_TASK, job_queue(work.pool, work.target)
         try:
             self._app.send_task(task, [work.id], queue=_queue(queue), retry=False)
             self._silent_until = 0.0

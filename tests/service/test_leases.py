@@ -36,7 +36,7 @@ def record(lease, *events):
 def messages(backend):
     """Takes them out of the queue, and counts them."""
     with celery_app(backend.doorbell.place).connection_for_read() as connection:
-        return connection.default_channel.queue_purge(job_queue("default"))
+        return connection.default_channel.queue_purge(job_queue("default", Spec().target))
 
 
 def test_a_repeated_message_makes_no_second_claim(backend, job_id):

@@ -32,6 +32,7 @@ from modelkiln.export.lifter.operators import Operator
 from modelkiln.export.lifter.route import Lifter
 from modelkiln.export.route import Goal
 from modelkiln.export.uploaded_onnx import UploadedOnnx
+from modelkiln.extensions.operators import CustomOperator
 from modelkiln.optimize import optimized
 from modelkiln.sources.exported import ExportedSource, origin_of
 from modelkiln.sources.onnx_file import OnnxSource
@@ -66,6 +67,8 @@ def examine(case: Case) -> None:
         with suppress(Spent):
             graph = wider.as_repaired(case, found.graph)
             case.record(blockers_complete=engine.Search(case, graph).rest())
+    if CustomOperator.named(str(first.op)):
+        return  # a reproducer would need the worker's library
     if first.code == Code.UNSUPPORTED_OPERATOR and (call := found.calls.get(str(first.op))):
         staged = reproducer.emptied(case.folder / "zip")
         is_program = case.report.model is not None and case.report.model.kind == "pt2"

@@ -11,9 +11,10 @@ from typing import Literal
 import onnx_ir as ir
 
 from modelkiln import graphs
+from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.report import Blocker, DeclinedRepair, Location, Repair
 from modelkiln.contracts.spec import RepairLevel
-from modelkiln.diagnose import origins
+from modelkiln.diagnose import evidence, origins
 from modelkiln.diagnose.codes import Caution
 from modelkiln.diagnose.examine import reproducer
 from modelkiln.diagnose.examine.case import Case
@@ -125,7 +126,8 @@ def _repair(case: Case, file: Path, level: RepairLevel) -> tuple[Repairer, bool]
     spec = case.request.spec.model_copy(update={"repairs": level})
     dropped = {entry.code for entry in case.report.declined_repairs if entry.dropped}
     rules = [rule for rule in trying.rules_for(spec) if rule.code not in dropped]
-    order = BuildOrder(file, case.shapes, [], case.samples, True, folder, lambda *_: None)
+    options = EngineOptions(profiles=spec.engine.profiles)
+    order = BuildOrder(file, case.shapes, [], case.samples, True, folder, lambda *_: None, options)
     start = Context(model, spec, case.shapes, trying.outputs_of(model))
     with gpu_turn(case.request.gpu_lock):
         return trying.until_built(start, rules, TARGETS[spec.target](), order)
@@ -133,7 +135,7 @@ def _repair(case: Case, file: Path, level: RepairLevel) -> tuple[Repairer, bool]
 
 def _try(case: Case, level: Level) -> _Trial:
     report = case.report
-    repairer, built = _repair(case, case.request.folder / "model.onnx", level)
+    repairer, built = _repair(case, evidence.before_lowering(case.request.folder), level)
     result, repairs = repairer.current, [r for step in repairer.steps for r in step.repairs]
     becomes = report.model_copy(update={"outputs": result.outputs, "overflow": result.overflow})
     types = [r.summary for r in repairs if r.code == "wider-interface"]

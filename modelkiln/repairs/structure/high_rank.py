@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import ClassVar
 
 import onnx_ir as ir
 
@@ -33,15 +34,20 @@ class HighRank(NodeRule):
     summary = "Steps on a tensor of more than 8 axes are made on fewer, by merging axes."
     complaint = "MAX_DIMS|nbDims"
     needs_complaint = True
+    most: ClassVar[int] = MAX_RANK
+
+    def is_high(self, value: ir.Value, context: Context) -> bool:
+        return (context.sizes.rank(value) or 0) > self.most
 
     def matches(self, node: ir.Node, context: Context) -> bool:
-        def is_high(value: ir.Value | None) -> bool:
-            return value is not None and (context.sizes.rank(value) or 0) > MAX_RANK
-
-        return any(map(is_high, node.inputs)) and not any(map(is_high, node.outputs))
+        reads, makes = (
+            any(self.is_high(value, context) for value in values if value)
+            for values in (node.inputs, node.outputs)
+        )
+        return reads and not makes
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
-        flat = _Flattener(g).made_by(node)
+        flat = _Flattener(g, self).made_by(node)
         return g.Reshape(flat.elements, g.shape(*flat.sizes), allowzero=1)
 
 
@@ -53,15 +59,15 @@ class _Flat:
 
 
 class _Flattener:
-    def __init__(self, g: Emitter) -> None:
-        self.g = g
+    def __init__(self, g: Emitter, rule: HighRank) -> None:
+        self.g, self._most, self._is_high = g, rule.most, rule.is_high
         self._known: dict[ir.Value, _Flat] = {}
 
     def of(self, value: ir.Value) -> _Flat:
         g, rank = self.g, self.g.rank(value)
         if value in self._known:
             return self._known[value]
-        if rank <= MAX_RANK:
+        if not self._is_high(value, g.context):
             fixed = [g.sizes.fixed(value, axis) for axis in range(rank)]
             flat = _Flat(value, [g.dim(value, a) if s is None else s for a, s in enumerate(fixed)])
         elif (content := constant(value)) is not None:
@@ -112,7 +118,7 @@ class _Flattener:
             return x if g.rank(inputs[1]) else _without(x, [axis % rank])
         if op == "Slice" and len(inputs) == len(node.inputs) >= 4:
             return self._sliced(x, inputs)
-        raise Decline(f"It has no form for {op} on more than {MAX_RANK} axes.", node=node)
+        raise Decline(f"It has no form for {op} on more than {self._most} axes.", node=node)
 
     def _product(self, sizes: Sequence[Size]) -> Size:
         fixed = math.prod(size for size in sizes if isinstance(size, int))
@@ -167,7 +173,7 @@ class _Flattener:
                 runs.append([axis])
         order, elements = sorted(runs), x.elements
         size = {run[0]: self._product([x.sizes[axis] for axis in run]) for run in runs}
-        if len(runs) > MAX_RANK:
+        if len(runs) > self._most:
             for run in runs:
                 rows = self._rows(_Flat(elements, [size[r[0]] for r in order]), order.index(run))
                 elements = g.Transpose(rows, perm=[0, 2, 1])

@@ -1,1 +1,1 @@
-"""The `dlc` target."""
+"""The `dlc` target: a Qualcomm DLC file, written by ONNX Runtime's QNN provider."""

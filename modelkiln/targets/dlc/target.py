@@ -2,10 +2,160 @@
 
 from __future__ import annotations
 
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
-from modelkiln.targets.base import Target
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import ClassVar
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxruntime import InferenceSession
+
+from modelkiln.contracts.dlc import Dlc, Simulated
+from modelkiln.contracts.report import Finding
+from modelkiln.diagnose.codes import Caution
+from modelkiln.diagnose.complaint import Complaint
+from modelkiln.diagnose.refusal import Refusal, caution
+from modelkiln.repairs.rule import Rule
+from modelkiln.targets.base import BuildOrder, Built
+from modelkiln.targets.dlc import explaining, repairs
+from modelkiln.targets.dlc.listing import INPUT, OUTPUT, Listing
+from modelkiln.targets.dlc.probing import Prober, fixed_shape, must_not_be_shown, rounds_to_float16
+from modelkiln.targets.dlc.provider import CHIP, Objection, Provider
+from modelkiln.targets.dlc.simulating import Simulation, in_pieces
+from modelkiln.verify.compare import applied
+from modelkiln.verify.runners import Runner
+from modelkiln.verify.ties import TieProbe
+
+log = logging.getLogger(__name__)
+
+_IN_FLOAT32 = " A Snapdragon's neural processor computes in float16, so check the accuracy there."
 
 
-def DlcTarget() -> Target:  # noqa: N802
-    raise Refusal(Code.TARGET_MISSING, "The target dlc is not installed.", "Choose another.")
+class DlcTarget:
+    rules: ClassVar[Sequence[Rule]] = repairs.RULES
+    uses_gpu = False
+
+    def __init__(self) -> None:
+        self._provider = Provider.installed()
+        self._prober = Prober(self._provider)
+        self._simulation: Simulation | None = None
+
+    @property
+    def title(self) -> str:
+        return f"QNN {self._provider.sdk}"
+
+    def complaints(self, onnx: Path) -> list[Complaint]:
+        return self._prober.complaints(_loaded(onnx))
+
+    def build(self, order: BuildOrder) -> Built:
+        log.info("Building with %s.", self.title)
+        model, file = _loaded(order.onnx), order.folder / "model.dlc"
+        try:
+            if any(map(must_not_be_shown, model.graph)):
+                raise Objection(ValueError("it has int64 on five axes."))
+            listing = self._write(order.onnx, file)
+            pieces, precision = self._prepare(model, order)
+        except Objection as objection:
+            file.unlink(missing_ok=True)
+            if not (complaints := self._prober.complaints(model)):
+                raise explaining.refused_whole(str(objection)) from None
+            order.dump("refused.txt", "".join(f"{c.op} {c.node}: {c.reason}\n" for c in complaints))
+            raise explaining.refused(model, complaints) from None
+        order.dump("qnn.txt", listing.as_text())
+        dlc = Dlc(
+            sdk=self._provider.sdk,
+            inputs=list(listing.interface(INPUT, model.graph.inputs)),
+            outputs=list(listing.interface(OUTPUT, model.graph.outputs)),
+            operators=listing.operators,
+            simulated_in=precision,
+            pieces=len(pieces),
+        )
+        if lost := {v.name for v in model.graph.outputs} - {o.onnx_name for o in dlc.outputs}:
+            raise explaining.refused_whole(
+                f"the file would lack the output '{min(map(str, lost))}'."
+            )
+        self._simulation = self._simulated(model, pieces)
+        findings = [_not_a_device(dlc), *_differences(model, dlc)]
+        return Built(file, None, findings, {"dlc": dlc})
+
+    def _write(self, onnx: Path, file: Path) -> Listing:
+        """QNN writes a file for each part that it takes, even when it then fails."""
+        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+            self._provider.write(onnx, Path(folder))
+            if len(parts := list(Path(folder).glob("*.dlc"))) != 1:
+                raise Objection(ValueError(f"it made {len(parts)} files of it."))
+            listing = Listing(parts[0].with_suffix(".json"))
+            shutil.move(parts[0], file)
+        return listing
+
+    def _prepare(
+        self, model: ir.Model, order: BuildOrder
+    ) -> tuple[list[InferenceSession], Simulated]:
+        """In float32 if the back end can, and else in float16 if the spec's tolerance allows."""
+        if not any(map(rounds_to_float16, model.graph)):
+            with suppress(Objection):
+                return [self._provider.simulate(order.onnx)], "float32"
+        if not self._prober.complaints(model):
+            return list(in_pieces(self._provider, model)), "float32"
+        if (checker := order.checker) and checker.tolerance != applied(None):
+            chip = [self._provider.simulate_chip(order.onnx)]
+            probe = TieProbe(order.onnx, order.folder, checker.tolerance)
+            try:
+                checker.check(self._simulated(model, chip), probe, "validate")
+            except Refusal as miss:
+                log.info("In float16 the graph misses the tolerance. %s", miss.cause)
+            else:
+                return chip, "float16"
+        raise Objection(ValueError("it cannot be checked."))
+
+    def _simulated(self, model: ir.Model, pieces: Sequence[InferenceSession]) -> Simulation:
+        name = f"the x86 back end of {self.title} (not a device)"
+        return Simulation(name, pieces, [str(value.name) for value in model.graph.outputs])
+
+    def why_not_runnable(self) -> str | None:
+        return None
+
+    def runner(self, built: Built) -> AbstractContextManager[Runner]:
+        assert self._simulation is not None
+        return nullcontext(self._simulation)
+
+
+def _loaded(onnx: Path) -> ir.Model:
+    model = ir.load(onnx)
+    passes.NameFixPass()(model)
+    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    return model
+
+
+def _not_a_device(dlc: Dlc) -> Finding:
+    how = f"in {dlc.simulated_in}" + (f", in {dlc.pieces} pieces" if dlc.pieces > 1 else "")
+    return caution(
+        Caution.NOT_A_DEVICE,
+        "Nothing here runs on a device, and model.dlc itself is not loaded: `validate` runs the "
+        f"graph that the file was written from on Qualcomm's x86 back end, {how}."
+        + (_IN_FLOAT32 if dlc.simulated_in == "float32" else f" It simulates the {CHIP}."),
+    )
+
+
+def _differences(model: ir.Model, dlc: Dlc) -> Iterator[Finding]:
+    """Between the file's inputs and outputs and the model's."""
+    tensors = {tensor.onnx_name: tensor for tensor in (*dlc.inputs, *dlc.outputs)}
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.is_initializer():
+            continue
+        dtype, said = value.dtype.numpy().name if value.dtype else None, []
+        if (own := tensors.get(str(value.name))) is None:
+            said.append("is not an input, as nothing reads it")
+        else:
+            said += [f"is named '{own.name}'"] * (own.name != value.name)
+            said += [f"is {own.dtype}, not {dtype}"] * (own.dtype != dtype)
+            said += [f"has the shape {own.shape}"] * (own.shape != fixed_shape(value))
+            is_narrowed = own in dlc.inputs and own.dtype == "int64"
+            said += ["is int64, but is read as 32 bits, so its values must fit those"] * is_narrowed
+        if said:
+            summary = f"In model.dlc, '{value.name}' {' and '.join(said)}."
+            yield caution(Caution.ENGINE_TYPE_DIFFERS, summary)

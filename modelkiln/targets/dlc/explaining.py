@@ -1,0 +1,100 @@
+"""Turns QNN's complaints into one blocker for each operator, with all its lines."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from modelkiln.contracts.report import Blocker, Location
+from modelkiln.diagnose import origins
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.complaint import Complaint
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.targets.base import Refused
+from modelkiln.targets.dlc import probing
+
+_KEEPS_ONNX = 'The job keeps model.onnx. Set "target": "onnx" if that is all that you need.'
+_ANOTHER_WAY = (
+    "Write the step with other operators or types, or return what it takes and do it in the "
+    "calling program."
+)
+_MOST_PLACES = 200
+_MOST_NAMED = 3
+_CAUSES = {
+    probing.NOT_TAKEN: "QNN does not take {op} on {operands}.",
+    probing.NOT_PREPARED: "Qualcomm's x86 back end cannot run {op} on {operands} in full "
+    "precision, so a DLC file with it could not be checked.",
+    probing.NOT_FIXED: "The size of what {op} gives here is known only at run time, and a DLC file "
+    "has fixed shapes.",
+    probing.CONTROL_FLOW: "This step is control flow ({op}), and a DLC file is one straight graph.",
+}
+_HINTS = {
+    probing.NOT_PREPARED: "If the graph runs in float16, as on a device, it can be checked so: set "
+    'a `tolerance` that float16 can meet, such as {"rtol": 0.01, "atol": 0.01}.',
+    probing.NOT_FIXED: "Keep every row and return a mask or a count with them, or use "
+    "torch.where(keep, x, other) in place of x[keep].",
+    probing.CONTROL_FLOW: "Give a loop a fixed number of turns. For a branch, compute both sides "
+    "and choose with torch.where.",
+}
+
+
+def refused(model: ir.Model, complaints: Sequence[Complaint]) -> Refused:
+    nodes = {node.name: node for node in model.graph}
+    groups: dict[tuple[str, str], list[ir.Node]] = {}
+    for complaint in complaints:
+        node = nodes[complaint.node]
+        groups.setdefault((_operator(node), complaint.reason), []).append(node)
+    blockers = [_blocker(reason, group) for (_, reason), group in groups.items()]
+    first, cause = blockers[0], blockers[0].cause
+    if len(blockers) > 1:
+        cause += f" It also stops at {'; '.join(map(_named, blockers[1:]))}."
+    refusal = Refusal(
+        Code(first.code),
+        cause,
+        *first.hints,
+        _KEEPS_ONNX,
+        op=first.op,
+        location=first.locations[0],
+        detail=complaints[0].detail,
+    )
+    return Refused(refusal, complaints, blockers)
+
+
+def refused_whole(reason: str) -> Refused:
+    refusal = Refusal(
+        Code.DLC_UNSUPPORTED,
+        f"QNN takes each operator of the graph, but not the graph as a whole: {reason}",
+        "Convert parts of the model by themselves, to find the steps that it fails on.",
+        _KEEPS_ONNX,
+    )
+    return Refused(refusal, [Complaint("build", reason)])
+
+
+def _blocker(reason: str, nodes: Sequence[ir.Node]) -> Blocker:
+    places: dict[object, Location] = {}
+    for place in map(origins.place_of, nodes):
+        places.setdefault((str(place), place.module), place)
+    operands = ", ".join(
+        f"{value.dtype.numpy().name} {probing.fixed_shape(value)}"
+        for value in nodes[0].inputs[:_MOST_NAMED]
+        if value is not None and value.dtype is not None
+    )
+    return Blocker(
+        code=Code.DATA_DEPENDENT_SHAPE if reason == probing.NOT_FIXED else Code.DLC_UNSUPPORTED,
+        stage="build",
+        cause=_CAUSES[reason].format(op=nodes[0].op_type, operands=operands or "no input"),
+        hints=[_HINTS.get(reason, _ANOTHER_WAY)],
+        op=_operator(nodes[0]),
+        locations=list(places.values())[:_MOST_PLACES],
+    )
+
+
+def _operator(node: ir.Node) -> str:
+    return node.metadata_props.get(origins.OPERATOR) or node.op_type
+
+
+def _named(blocker: Blocker) -> str:
+    places = list(dict.fromkeys(map(str, blocker.locations)))
+    more = f" and {len(places) - _MOST_NAMED} more" if len(places) > _MOST_NAMED else ""
+    return f"{blocker.op} ({', '.join(places[:_MOST_NAMED])}{more})"

@@ -1,0 +1,37 @@
+"""A DLC file is one straight graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.repairs.structure.copying import Copier, condition_of, sides
+from modelkiln.repairs.structure.unrolled_loop import UnrolledLoop
+from modelkiln.targets.dlc.probing import fixed_shape
+
+
+class EveryLoop(UnrolledLoop):
+    summary = "A loop is unrolled, for the most turns that it can take."
+    needs_complaint = False
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        return node.op_type == "Loop" and node.graph is context.model.graph
+
+
+class BothSides(NodeRule):
+    """It declines sides whose results differ in shape."""
+
+    code = "both-sides"
+    summary = "Both sides of a branch are computed, and the results of one are chosen."
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        return node.op_type == "If" and node.graph is context.model.graph
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> Sequence[ir.Value]:
+        pairs = list(zip(*(Copier(g).graph(side) for side in sides(node)), strict=True))
+        if any(fixed_shape(a) is None or fixed_shape(a) != fixed_shape(b) for a, b in pairs):
+            raise Decline("The two sides do not give results of one fixed shape.")
+        condition = g.scalar(condition_of(node))
+        return [g.Where(condition, a, b) for a, b in pairs]

@@ -1,0 +1,98 @@
+"""The base of the rules that need every shape to be known."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+import onnx_ir as ir
+
+from modelkiln.repairs.inference import Array, constant
+from modelkiln.repairs.operators.lifted import operand
+from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.targets.dlc.probing import fixed_shape, has_fixed_inputs
+
+FLOAT, INT32, INT64, BOOL = (ir.DataType[name] for name in ("FLOAT", "INT32", "INT64", "BOOL"))
+
+
+class FixedRule(NodeRule):
+    operators: ClassVar[tuple[str, ...]]
+
+    def is_refused(self, node: ir.Node) -> bool:
+        return True
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        return (
+            node.op_type in self.operators
+            and not node.domain
+            and has_fixed_inputs(node)
+            and self.is_refused(node)
+        )
+
+
+def given(node: ir.Node, index: int = 0) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def shape(value: ir.Value) -> list[int]:
+    if (sizes := fixed_shape(value)) is None:
+        raise Decline("The shape of one of its tensors is not fixed.")
+    return sizes
+
+
+def size(value: ir.Value) -> int:
+    return math.prod(shape(value))
+
+
+def setting(node: ir.Node, index: int) -> Array | None:
+    """An input that says what the operator does. None if it is left out."""
+    if (value := operand(node, index)) is None:
+        return None
+    if (content := constant(value)) is None:
+        raise Decline(f"Input {index} of its {node.op_type} is computed.")
+    return content
+
+
+def is_float(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype.is_floating_point()
+
+
+def reshaped(g: Emitter, x: ir.Value, sizes: Sequence[int]) -> ir.Value:
+    return x if shape(x) == list(sizes) else g.Reshape(x, g.shape(*sizes))
+
+
+def permuted(g: Emitter, x: ir.Value, order: Sequence[int]) -> ir.Value:
+    return x if list(order) == sorted(order) else g.Transpose(x, perm=list(order))
+
+
+def part(g: Emitter, x: ir.Value, axis: int, start: int, end: int, step: int = 1) -> ir.Value:
+    if (start, step) == (0, 1) and end >= shape(x)[axis]:
+        return x
+    return g.Slice(x, [start], [end], [axis], [step])
+
+
+def in_three(g: Emitter, x: ir.Value, axis: int) -> ir.Value:
+    """All the axes before that one, that one, and all after it."""
+    sizes = shape(x)
+    return reshaped(g, x, [math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :])])
+
+
+def places(sizes: Sequence[int], start: int = 0) -> Array:
+    """Each element's place in the flat tensor."""
+    return np.arange(start, start + math.prod(sizes), dtype=np.int32).reshape(sizes)
+
+
+def rows_at(g: Emitter, table: ir.Value, indices: ir.Value) -> ir.Value:
+    """table[indices] for a matrix, as a matrix."""
+    return g.GatherND(table, g.cast(reshaped(g, indices, [size(indices), 1]), INT64))
+
+
+def elements_at(g: Emitter, tensors: Sequence[ir.Value], indices: ir.Value) -> ir.Value:
+    """From the elements of all the tensors in a row."""
+    columns = [reshaped(g, tensor, [size(tensor), 1]) for tensor in tensors]
+    table = g.Concat(*columns, axis=0) if len(columns) > 1 else columns[0]
+    return reshaped(g, rows_at(g, table, indices), shape(indices))

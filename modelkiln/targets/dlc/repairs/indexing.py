@@ -1,0 +1,157 @@
+"""Choosing floats by position = choosing their positions, and one GatherND.
+
+GatherND is the only such operator that the x86 back end has for float32, and it has them all for
+integers. No arithmetic touches the values, so infinities and NaNs stay where they are.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from modelkiln.repairs.inference import constant
+from modelkiln.repairs.operators.lifted import attribute
+from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.targets.dlc.repairs.fixed import (
+    INT32,
+    FixedRule,
+    elements_at,
+    given,
+    in_three,
+    is_float,
+    part,
+    permuted,
+    places,
+    reshaped,
+    rows_at,
+    setting,
+    shape,
+    size,
+)
+
+
+def _from_the_start(g: Emitter, indices: ir.Value, count: object) -> ir.Value:
+    """As int32, with none negative."""
+    indices = g.cast(indices, INT32)
+    return g.Add(indices, g.Mul(g.cast(g.Less(indices, 0), INT32), g.const(count, INT32)))
+
+
+def _strides(sizes: list[int]) -> list[int]:
+    return [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+
+
+def _along(g: Emitter, node: ir.Node) -> ir.Value:
+    """The flat places that the indices of a GatherElements or a ScatterElements mean."""
+    sizes, own = shape(given(node)), shape(given(node, 1))
+    axis = attribute(node, "axis", 0) % len(sizes)
+    corner = places(sizes)[tuple(slice(1 if a == axis else n) for a, n in enumerate(own))]
+    indices = _from_the_start(g, given(node, 1), sizes[axis])
+    return g.Add(g.Mul(indices, _strides(sizes)[axis]), np.ascontiguousarray(corner))
+
+
+class FloatGather(FixedRule):
+    code = "float-gather"
+    summary = "A gather of floats became a slice or a gather of whole rows."
+    operators = ("Gather", "GatherElements")
+
+    def is_refused(self, node: ir.Node) -> bool:
+        return is_float(given(node)) or (
+            node.op_type == "GatherElements" and len(shape(given(node))) > 4
+        )
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        x, indices = given(node), given(node, 1)
+        if node.op_type == "GatherElements":
+            return elements_at(g, [x], _along(g, node))
+        sizes = shape(x)
+        axis = attribute(node, "axis", 0) % len(sizes)
+        result = [*sizes[:axis], *shape(indices), *sizes[axis + 1 :]]
+        before, count, after = shape(three := in_three(g, x, axis))
+        if (known := constant(indices)) is not None and known.size:
+            line = known.reshape(-1) % count
+            if len(steps := {*np.diff(line).tolist()} or {1}) == 1 and min(steps) > 0:
+                taken = part(g, three, 1, int(line[0]), int(line[-1]) + 1, min(steps))
+                return reshaped(g, taken, result)
+        table = three if before == 1 else permuted(g, three, [1, 0, 2])
+        indices = _from_the_start(g, reshaped(g, indices, [size(indices)]), count)
+        rows = rows_at(g, reshaped(g, table, [count, before * after]), indices)
+        if before > 1:
+            rows = permuted(g, reshaped(g, rows, [size(indices), before, after]), [1, 0, 2])
+        return reshaped(g, rows, result)
+
+
+class FloatScatter(FixedRule):
+    code = "float-scatter"
+    summary = "A scatter of floats became a scatter of their positions, and a gather."
+    operators = ("ScatterElements", "ScatterND")
+
+    def is_refused(self, node: ir.Node) -> bool:
+        return is_float(given(node)) and attribute(node, "reduction", "none") == "none"
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        x, indices, updates = (given(node, index) for index in range(3))
+        sizes = shape(x)
+        g.context.afford(bytes=8 * size(x))
+        if node.op_type == "ScatterElements":
+            count, targets = size(x), _along(g, node)
+        else:
+            leading = sizes[: shape(indices)[-1]]
+            lines = reshaped(g, indices, [size(indices) // len(leading), len(leading)])
+            steps = g.Mul(_from_the_start(g, lines, leading), g.const(_strides(leading), INT32))
+            count, targets = math.prod(leading), g.ReduceSum(steps, [1], keepdims=0)
+        width, written = size(x) // count, size(targets)
+        sources = g.ScatterElements(
+            places([count]), reshaped(g, targets, [written]), places([written], count)
+        )
+        both = reshaped(g, x, [count, width]), reshaped(g, updates, [written, width])
+        return reshaped(g, rows_at(g, g.Concat(*both, axis=0), sources), sizes)
+
+
+class FloatWhere(FixedRule):
+    code = "float-where"
+    summary = "A choice between floats became a choice between their positions, and a gather."
+    operators = ("Where",)
+
+    def is_refused(self, node: ir.Node) -> bool:
+        return is_float(given(node, 1))
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        condition, a, b = (given(node, index) for index in range(3))
+        g.context.afford(bytes=8 * size(node.outputs[0]))
+        return elements_at(
+            g, [a, b], g.Where(condition, places(shape(a)), places(shape(b), size(a)))
+        )
+
+
+class EdgePadding(FixedRule):
+    code = "edge-padding"
+    summary = "A padding that repeats the edge or wraps around became a gather along each axis."
+    operators = ("Pad",)
+
+    def is_refused(self, node: ir.Node) -> bool:
+        return attribute(node, "mode") in ("edge", "wrap")
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        x, pads, axes = given(node), setting(node, 1), setting(node, 3)
+        if pads is None or pads.min() < 0:
+            raise Decline("It also crops.")
+        named = range(len(shape(x))) if axes is None else axes.tolist()
+        for axis, ends in zip(named, pads.reshape(2, -1).T, strict=True):
+            if ends.any():
+                line = np.pad(np.arange(shape(x)[axis]), ends, attribute(node, "mode"))
+                x = g.Gather(x, line, axis=axis)
+        return x
+
+
+class Triangle(FixedRule):
+    code = "triangle"
+    summary = "The upper or lower triangle of a matrix is chosen by a constant mask."
+    operators = ("Trilu",)
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        x, offset = given(node), setting(node, 1)
+        cut = np.triu if attribute(node, "upper", 1) else np.tril
+        mask = cut(np.ones(shape(x)[-2:], bool), 0 if offset is None else offset.item())
+        return g.Where(mask, x, 0)

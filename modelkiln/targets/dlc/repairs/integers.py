@@ -1,0 +1,151 @@
+"""Steps on integers and booleans that QNN lacks, or gets wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from modelkiln.repairs.inference import constant
+from modelkiln.repairs.operators.lifted import attribute
+from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.targets.dlc.repairs.fixed import (
+    BOOL,
+    INT32,
+    INT64,
+    FixedRule,
+    given,
+    is_float,
+    part,
+    setting,
+    shape,
+)
+
+_OF_MAGNITUDES = "modelkiln.of_magnitudes"
+_DATA = {
+    **dict.fromkeys(("Transpose", "Gather", "GatherND", "Trilu"), (0,)),
+    **dict.fromkeys(("Pad", "ScatterElements"), (0, 2)),
+    "Equal": (0, 1),
+    "Where": (1, 2),
+}
+"""Which inputs have the type of the data."""
+_LACKING = {
+    INT64: ("Transpose", "Gather", "GatherND"),
+    BOOL: ("GatherND", "Pad", "ScatterElements", "Equal", "Where", "Trilu"),
+}
+_HIGHEST_POWER = 32
+
+
+class InInt32(FixedRule):
+    code = "in-int32"
+    summary = "A step on int64 or on booleans is made in int32, as QNN holds such tensors."
+    operators = (*_DATA, "Cast")
+
+    def is_refused(self, node: ir.Node) -> bool:
+        if node.op_type == "Cast":
+            return node.outputs[0].dtype == INT64 and given(node).dtype not in (INT32, INT64)
+        dtype = given(node, _DATA[node.op_type][0]).dtype
+        return dtype is not None and node.op_type in _LACKING.get(dtype, ())
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        if node.op_type == "Cast":
+            return g.cast(g.cast(given(node), INT32), INT64)
+        data = _DATA[node.op_type]
+        inputs = [g.cast(v, INT32) if v and n in data else v for n, v in enumerate(node.inputs)]
+        return g.cast(g.like(node, inputs)[0], g.dtype(node.outputs[0]))
+
+
+class IntegerDivision(FixedRule):
+    """QNN's quotient is not cut towards zero. Its product shows whether it was rounded up."""
+
+    code = "integer-division"
+    summary = "A division of integers is made on their magnitudes, and cut towards zero."
+    operators = ("Div",)
+    preempts = True
+
+    def is_refused(self, node: ir.Node) -> bool:
+        return not is_float(given(node)) and _OF_MAGNITUDES not in node.metadata_props
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        a, b, dtype = (
+            g.cast(given(node), INT32),
+            g.cast(given(node, 1), INT32),
+            g.dtype(given(node)),
+        )
+        top, bottom = g.Abs(a), g.Abs(b)
+        g.mark(near := g.Div(top, bottom), _OF_MAGNITUDES)
+        quotient = g.Sub(near, g.cast(g.Greater(g.Mul(near, bottom), top), INT32))
+        is_negative = g.cast(g.Xor(g.Less(a, 0), g.Less(b, 0)), INT32)
+        return g.cast(g.Mul(quotient, g.Sub(1, g.Mul(is_negative, 2))), dtype)
+
+
+class Arithmetic(FixedRule):
+    code = "arithmetic"
+    summary = "A remainder, or a negation, sign or power of integers, became simpler steps."
+    exact = False
+    operators = ("Mod", "Neg", "Pow", "Sign")
+
+    def is_refused(self, node: ir.Node) -> bool:
+        return node.op_type == "Mod" or not all(is_float(v) for v in node.inputs if v)
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value]:
+        x, dtype = given(node), g.dtype(given(node))
+        if node.op_type == "Neg":
+            return g.Mul(x, -1)
+        if node.op_type == "Sign":
+            return g.cast(g.Sub(g.cast(g.Greater(x, 0), INT32), g.cast(g.Less(x, 0), INT32)), dtype)
+        if node.op_type == "Mod":
+            return _remainder(g, x, given(node, 1), follows_divisor=not attribute(node, "fmod"))
+        if is_float(x):
+            return g.Pow(x, g.cast(given(node, 1), dtype))
+        power = constant(given(node, 1))
+        if power is None or power.size != 1 or power.item() not in range(1, _HIGHEST_POWER + 1):
+            raise Decline(
+                f"The power of these integers is not one number from 1 to {_HIGHEST_POWER}."
+            )
+        result = x
+        for _ in range(int(power.item()) - 1):
+            result = g.Mul(result, x)
+        return result
+
+
+def _remainder(g: Emitter, a: ir.Value, b: ir.Value, *, follows_divisor: bool) -> ir.Value:
+    if is_float(a):
+        top, bottom = g.Abs(a), g.Abs(b)
+        rest = g.Sub(top, g.Mul(g.Floor(g.Div(top, bottom)), bottom))
+        # A quotient that was rounded up to a whole number leaves a rest below zero.
+        return g.Mul(g.Add(rest, g.Mul(g.cast(g.Less(rest, 0), g.dtype(a)), bottom)), g.Sign(a))
+    dtype, a, b = g.dtype(a), g.cast(a, INT32), g.cast(b, INT32)
+    rest = g.Sub(a, g.Mul(g.Div(a, b), b))
+    if follows_divisor:
+        differs = g.And(g.Xor(g.Less(rest, 0), g.Less(b, 0)), g.Not(g.Equal(rest, 0)))
+        rest = g.Add(rest, g.Mul(g.cast(differs, INT32), b))
+    return g.cast(rest, dtype)
+
+
+class IntegerPadding(FixedRule):
+    code = "integer-padding"
+    summary = "A padding of integers became a concatenation."
+    operators = ("Pad",)
+
+    def is_refused(self, node: ir.Node) -> bool:
+        return (
+            given(node).dtype in (INT32, INT64)
+            and attribute(node, "mode", "constant") == "constant"
+        )
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        x, pads, fill, axes = given(node), setting(node, 1), setting(node, 2), setting(node, 3)
+        assert pads is not None
+        named = range(len(shape(x))) if axes is None else axes.tolist()
+        for axis, (before, after) in zip(named, pads.reshape(2, -1).T.tolist(), strict=True):
+            sizes = shape(x)
+            x = part(g, x, axis, max(-before, 0), sizes[axis] + min(after, 0))
+            pieces = [x]
+            for place, count in ((1, after), (0, before)):
+                if count > 0:
+                    sizes[axis] = count
+                    pieces.insert(place, g.const(np.full(sizes, fill or 0), g.dtype(x)))
+            x = g.Concat(*pieces, axis=axis) if len(pieces) > 1 else x
+        return x

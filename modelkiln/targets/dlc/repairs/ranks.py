@@ -1,0 +1,101 @@
+"""QNN has tensors of five axes at most, and its x86 back end gets many steps on five wrong."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from modelkiln.repairs.operators.lifted import attribute, operand
+from modelkiln.repairs.rule import Context, Emitter
+from modelkiln.repairs.structure.high_rank import HighRank
+from modelkiln.targets.dlc.probing import crashes_it
+from modelkiln.targets.dlc.repairs.fixed import (
+    FixedRule,
+    given,
+    in_three,
+    part,
+    reshaped,
+    setting,
+    shape,
+)
+
+
+class FiveAxes(HighRank):
+    code = "five-axes"
+    summary = (
+        "Steps on a tensor of more than 5 axes, or 4 for int64, are made on fewer, by merging axes."
+    )
+    needs_complaint = False
+    most = 5
+
+    def is_high(self, value: ir.Value, context: Context) -> bool:
+        return super().is_high(value, context) or crashes_it(value)
+
+
+class FlatSlice(FixedRule):
+    code = "flat-slice"
+    summary = "A slice or a split of a tensor of five axes or more is made on three."
+    operators = ("Slice", "Split")
+    preempts = True
+
+    def is_refused(self, node: ir.Node) -> bool:
+        is_known = all(value.is_initializer() for value in node.inputs[1:] if value)
+        return is_known and len(shape(given(node))) >= 5
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value]:
+        x, rank = given(node), len(shape(given(node)))
+        if node.op_type == "Split":
+            axis = attribute(node, "axis", 0) % rank
+            ends = [0, *itertools.accumulate(shape(piece)[axis] for piece in node.outputs)]
+            return [_sliced(g, x, axis, *pair, 1) for pair in itertools.pairwise(ends)]
+        starts, stops, axes, steps = (
+            [] if (found := setting(node, index)) is None else found.tolist()
+            for index in range(1, 5)
+        )
+        for n, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+            x = _sliced(g, x, axes[n] % rank if axes else n, start, stop, steps[n] if steps else 1)
+        return x
+
+
+class FlatReduction(FixedRule):
+    code = "flat-reduction"
+    summary = "A reduction or a padding of a tensor of five axes or more is made on three."
+    exact = False
+    operators = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "Pad")
+    preempts = True
+
+    def is_refused(self, node: ir.Node) -> bool:
+        is_known = all(value.is_initializer() for value in node.inputs[1:] if value)
+        is_idle = attribute(node, "noop_with_empty_axes")
+        return is_known and not is_idle and len(shape(given(node))) >= 5
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        x, op = given(node), node.op_type
+        sizes, named = shape(x), setting(node, 3 if op == "Pad" else 1)
+        axes = [] if named is None else [axis % len(sizes) for axis in named.tolist()]
+        if op.startswith("Arg"):
+            axes = [attribute(node, "axis", 0) % len(sizes)]
+        for place, axis in enumerate(axes or range(len(sizes))):
+            three = g.shape(math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :]))
+            if op.startswith("Arg"):
+                last = attribute(node, "select_last_index")
+                x = g.op(op, g.Reshape(x, three), axis=1, select_last_index=last)
+            elif op != "Pad":
+                x = g.op(op, g.Reshape(x, three), [1])
+            elif (pads := setting(node, 1)) is not None:
+                before, after = pads.reshape(2, -1)[:, place].tolist()
+                if not (before or after):
+                    continue
+                ends, fill = [0, before, 0, 0, after, 0], filter(None, [operand(node, 2)])
+                x = g.Pad(g.Reshape(x, three), ends, *fill, mode=attribute(node, "mode"))
+            sizes[axis] = shape(x)[1]
+        return g.Reshape(x, shape(node.outputs[0]))
+
+
+def _sliced(g: Emitter, x: ir.Value, axis: int, start: int, stop: int, step: int) -> ir.Value:
+    sizes, taken = shape(x), part(g, in_three(g, x, axis), 1, start, stop, step)
+    sizes[axis] = shape(taken)[1]
+    return reshaped(g, taken, sizes)

@@ -1,0 +1,124 @@
+"""Reductions and normalisations, from sums, means and maxima."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from modelkiln.repairs.operators.lifted import attribute, operand
+from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.targets.dlc.probing import used
+from modelkiln.targets.dlc.repairs.fixed import (
+    FixedRule,
+    given,
+    in_three,
+    is_float,
+    part,
+    reshaped,
+    setting,
+    shape,
+    size,
+)
+
+
+class Reduction(FixedRule):
+    code = "reduction"
+    summary = "A norm, a log-sum-exp, a product or a running sum became simpler steps."
+    exact = False
+    operators = (
+        *("ReduceL1", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp", "ReduceProd"),
+        *("LpNormalization", "CumSum"),
+    )
+
+    def is_refused(self, node: ir.Node) -> bool:
+        return node.op_type != "CumSum" or is_float(given(node))
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        x, op = given(node), node.op_type
+        if op == "CumSum":
+            return _running_sum(g, node)
+        if op == "LpNormalization":
+            axes = [attribute(node, "axis", -1)]
+            is_l1 = attribute(node, "p", 2) == 1
+            norm = g.ReduceSum(g.Abs(x), axes) if is_l1 else g.Sqrt(g.ReduceSum(g.Mul(x, x), axes))
+            return g.Div(x, g.Add(norm, g.cast(g.Equal(norm, 0), g.dtype(x))))
+        named, rank = setting(node, 1), len(shape(x))
+        axes = [] if named is None else [axis % rank for axis in named.tolist()]
+        if not axes and attribute(node, "noop_with_empty_axes"):
+            raise Decline("It reduces no axis.")
+        axes = axes or list(range(rank))
+        if op == "ReduceProd":
+            for axis in axes:
+                x = _product(g, x, axis)
+        elif op == "ReduceLogSumExp":
+            bound = g.dtype(x).max  # a row of -inf has that as its maximum, and as its result
+            most = g.Clip(g.ReduceMax(x, axes), -bound, bound)
+            x = g.Add(g.Log(g.ReduceSum(g.Exp(g.Sub(x, most)), axes)), most)
+        elif op == "ReduceLogSum":
+            x = g.Log(g.ReduceSum(x, axes))
+        else:
+            x = g.ReduceSum(g.Abs(x) if op == "ReduceL1" else g.Mul(x, x), axes)
+        return reshaped(g, x, shape(node.outputs[0]))
+
+
+def _product(g: Emitter, x: ir.Value, axis: int) -> ir.Value:
+    """Each step multiplies one half by the other."""
+    while (count := shape(x)[axis]) > 1:
+        half = count // 2
+        halved = g.Mul(part(g, x, axis, 0, half), part(g, x, axis, half, 2 * half))
+        x = g.Concat(halved, part(g, x, axis, count - 1, count), axis=axis) if count % 2 else halved
+    return x
+
+
+def _running_sum(g: Emitter, node: ir.Node) -> ir.Value:
+    """Each step adds the sums that lie twice as far back."""
+    sizes, named = shape(given(node)), setting(node, 1)
+    assert named is not None
+    x = in_three(g, given(node), axis := named.item() % len(sizes))
+    count, is_reversed = sizes[axis], attribute(node, "reverse")
+
+    def moved(x: ir.Value, by: int) -> ir.Value:
+        if is_reversed:
+            return part(g, g.Pad(x, [0, 0, 0, 0, by, 0]), 1, by, count + by)
+        return part(g, g.Pad(x, [0, by, 0, 0, 0, 0]), 1, 0, count)
+
+    x = moved(x, 1) if attribute(node, "exclusive") else x
+    for step in range((count - 1).bit_length()):
+        x = g.Add(x, moved(x, 2**step))
+    return reshaped(g, x, sizes)
+
+
+class Normalisation(FixedRule):
+    """The x86 back end rounds a layer norm to float16, and lacks the others."""
+
+    code = "normalisation"
+    summary = "A layer, instance or group normalisation became means and products."
+    exact = False
+    operators = (
+        *("LayerNormalization", "RMSNormalization"),
+        *("InstanceNormalization", "GroupNormalization"),
+    )
+
+    def is_refused(self, node: ir.Node) -> bool:
+        return used(node) == [node.outputs[0]]
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        x, op = given(node), node.op_type
+        sizes, scale, bias = shape(x), given(node, 1), operand(node, 2)
+        is_by_channel = op in ("InstanceNormalization", "GroupNormalization")
+        if is_by_channel:
+            groups = attribute(node, "num_groups", sizes[1])
+            x, axes = reshaped(g, x, [sizes[0], groups, size(x) // sizes[0] // groups]), [2]
+        else:
+            axes = list(range(attribute(node, "axis", -1) % len(sizes), len(sizes)))
+        if op != "RMSNormalization":
+            x = g.Sub(x, g.ReduceMean(x, axes))
+        variance = g.Add(g.ReduceMean(g.Mul(x, x), axes), attribute(node, "epsilon", 1e-5))
+        x = g.Mul(x, g.Reciprocal(g.Sqrt(variance)))  # QNN would fuse a division back
+        if is_by_channel:  # before opset 21, a group norm has a weight for each group
+            x = reshaped(g, x, [sizes[0], size(scale), size(x) // sizes[0] // size(scale)])
+            scale, bias = (
+                reshaped(g, scale, [size(scale), 1]),
+                bias and reshaped(g, bias, [size(bias), 1]),
+            )
+        x = g.Mul(x, scale)
+        return reshaped(g, x if bias is None else g.Add(x, bias), sizes)

@@ -1,0 +1,96 @@
+"""Convolutions, poolings and resizes that QNN lacks, or gets wrong."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import onnx_ir as ir
+
+from modelkiln.repairs.operators import windows
+from modelkiln.repairs.operators.deconvolution import Deconvolution
+from modelkiln.repairs.operators.lifted import attribute, operand
+from modelkiln.repairs.operators.pooling import Pooling
+from modelkiln.repairs.operators.resize import Resize
+from modelkiln.repairs.rule import Context, Decline, Emitter
+from modelkiln.targets.dlc.repairs.fixed import FixedRule, given, part, permuted, reshaped, shape
+
+
+class Volumes(FixedRule):
+    """Over a volume = the sum, or the maximum, over the kernel's planes of the same in 2-D."""
+
+    code = "volumes"
+    summary = "A 3-D convolution or max pooling became 2-D ones."
+    exact = False
+    operators = ("Conv", "MaxPool")
+
+    def is_refused(self, node: ir.Node) -> bool:
+        return len(shape(given(node))) == 5 and len(node.outputs) == 1
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        if attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+            raise Decline("Its padding is automatic.")
+        pads = list(attribute(node, "pads", [0] * 6))
+        strides, dilations = (list(attribute(node, n, [1] * 3)) for n in ("strides", "dilations"))
+        plane = {"pads": pads[1:3] + pads[4:], "strides": strides[1:], "dilations": dilations[1:]}
+        batch, channels, depth, height, width = shape(x := given(node))
+        result = _, filters, planes, *picture = shape(node.outputs[0])
+        if node.op_type == "MaxPool":
+            kernel, ceil = list(attribute(node, "kernel_shape")), attribute(node, "ceil_mode")
+            x = reshaped(g, x, [batch, channels * depth, height, width])
+            x = g.MaxPool(x, kernel_shape=kernel[1:], ceil_mode=ceil, **plane)
+            x = g.MaxPool(
+                reshaped(g, x, [batch, channels, depth, picture[0] * picture[1]]),
+                kernel_shape=[kernel[0], 1],
+                pads=[pads[0], 0, pads[3], 0],
+                strides=[strides[0], 1],
+                dilations=[dilations[0], 1],
+                ceil_mode=ceil,
+            )
+            return reshaped(g, x, result)
+        x = permuted(g, reshaped(g, x, [batch, channels, depth, height * width]), [0, 2, 1, 3])
+        x = g.Pad(x, [0, pads[0], 0, 0, 0, pads[3], 0, 0]) if pads[0] or pads[3] else x
+        terms, weight = [], given(node, 1)
+        for tap in range(shape(weight)[2]):
+            start = tap * dilations[0]
+            seen = part(g, x, 1, start, start + (planes - 1) * strides[0] + 1, strides[0])
+            terms.append(
+                g.Conv(
+                    reshaped(g, seen, [batch * planes, channels, height, width]),
+                    g.Gather(weight, tap, axis=2),
+                    *filter(None, [None if tap else operand(node, 2)]),
+                    group=attribute(node, "group"),
+                    **plane,
+                )
+            )
+        total = reshaped(g, reduce(g.Add, terms), [batch, planes, filters, picture[0] * picture[1]])
+        return reshaped(g, permuted(g, total, [0, 2, 1, 3]), result)
+
+
+class DilatedDeconvolution(Deconvolution):
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return windows.exceeds_one(node, "dilations") or context.sizes.rank(given(node)) == 5
+
+
+class RoundedUpPooling(Pooling):
+    code = "rounded-up-pooling"
+    summary = "An average pooling whose last window may overhang became one for each axis."
+    preempts = True
+
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return node.op_type == "AveragePool" and bool(attribute(node, "ceil_mode"))
+
+
+class NearestResize(Resize):
+    """QNN takes these, and picks other pixels than ONNX says."""
+
+    code = "nearest-resize"
+    summary = "A resize to the nearest pixel became a gather along each axis."
+    exact = True
+    preempts = True
+
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        placing = attribute(node, "coordinate_transformation_mode"), attribute(node, "nearest_mode")
+        return attribute(node, "mode", "nearest") == "nearest" and placing != (
+            "asymmetric",
+            "floor",
+        )

@@ -31,7 +31,8 @@ def examine(request, given, emit):
 
 
 if __name__ == "__main__":
-    for name in ("inspection", "sandbox.probe", "targets.tensorrt"):
+    slow = ("extensions.loading", "targets.tensorrt", "validation.downloaded")
+    for name in ("inspection", "sandbox.probe", *slow):
         sys.modules[f"modelkiln.{name}"] = mock.Mock()
     sys.modules["modelkiln.pipeline"] = SimpleNamespace(convert=convert)
     sys.modules["modelkiln.diagnose.examine.steps"] = SimpleNamespace(examine=examine)

@@ -230,6 +230,8 @@ class Job(Work):
         Index(None, "failure_code", "id"),
         Index(None, "project", "started_at"),
         Index(None, "ended_at"),
+        Index(None, "result_key", "status"),
+        Index(None, "recipe_key", "id"),
         _only_on("sqlite", "id", "project", "name"),
         UniqueConstraint("project", "idempotency_key"),
     )
@@ -256,6 +258,10 @@ class Job(Work):
     """The spec's, with its secret. It is kept apart, since `spec` is shown."""
     delivery_id: Mapped[str | None] = mapped_column(index=True)
     """The delivery that it came of, which may since have been deleted."""
+    result_key: Mapped[str | None]
+    """Equal for jobs that would give the same result. A worker sets it, since it has a part."""
+    recipe_key: Mapped[str | None]
+    """The same, but for the model and the samples."""
 
 
 class OfJob(InProject):

@@ -22,7 +22,7 @@ def count(session: Session, job: Job, report: Report) -> None:
     amounts: dict[str, float] = {f"ended {job.pool} {job.status} {job.failure_code or ''}": 1}
     if job.losses:
         amounts[f"lost {job.pool}"] = job.losses
-    for stage in report.stages:
+    for stage in [] if report.cached_from else report.stages:
         if stage.status != "skipped":
             bucket = next(bound for bound in BUCKETS if stage.seconds <= float(bound))
             amounts[f"stage {job.pool} {stage.name} {bucket}"] = 1

@@ -12,7 +12,7 @@ import torch
 import torchvision
 from torch import nn
 
-from modelkiln import Spec, pipeline
+from modelkiln import Spec, onnx_making, pipeline
 from modelkiln.contracts.requests import Request
 from modelkiln.export.deprecated_exporter import DeprecatedExporter
 from modelkiln.export.lifter.route import Lifter
@@ -54,7 +54,7 @@ def lifting(blocks):
 def job(model, route=Lifter):
     """A whole conversion to ONNX, in this process."""
     image = free("x", [1, 3, 64, 64], [4, 3, 64, 64])
-    pipeline.routes_for = lambda source: [route(source)]
+    onnx_making.routes_for = lambda source: [route(source)]
     with tempfile.TemporaryDirectory() as folder:
         spec = Spec.model_validate({"inputs": [image], "target": "onnx"})
         report = pipeline.convert(Request(model=model, folder=folder, spec=spec), lambda _: None)

@@ -10,9 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from modelkiln import identity
 from modelkiln.contracts.events import Event, Finished, Logged, StageEnded
 from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.plugins import Library
+from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Finding, Inspection, Report
 from modelkiln.contracts.requests import Examination, Request
 from modelkiln.contracts.spec import Spec
@@ -63,6 +65,7 @@ class Converter:
         self._launcher = Launcher()
         self._other_launchers: dict[tuple[str, ...], Launcher] = {}
         self._lock = threading.Lock()
+        self._running: set[int] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -100,11 +103,13 @@ class Converter:
         cancel: threading.Event | None = None,
         limits: Limits | None = None,
         sidecars: bool = True,
+        recipes: Iterable[Recipe] = (),
     ) -> Report:
         """Leaves in `out` the artifacts that the report lists, and none from an earlier run.
 
         Whatever the model does, this returns a report. `sidecars` lets an ONNX file read its
-        external data from beside it.
+        external data from beside it. `recipes` are those of earlier reports: a new checkpoint of
+        one of their models starts from what worked then.
         """
         model, out = _existing(model), Path(out).absolute()
         samples = None if samples is None else _existing(samples)
@@ -112,27 +117,49 @@ class Converter:
         out.mkdir(parents=True, exist_ok=True)
         for name in ARTIFACT_NAMES:
             (out / name).unlink(missing_ok=True)
-        limits = limits or self._limits
-        spec = spec or Spec()
-        with job_folder(".work-", out) as folder:
-            loan = self._lend_timing_cache(spec, folder)
-            request = Request(
-                model=model,
-                folder=folder,
-                spec=spec,
-                timing_cache=loan.folder if loan else None,
-                samples=samples,
-                sidecars=sidecars,
-                gpu_lock=self._gpu_lock,
-            )
+        request = Request(
+            model=model,
+            folder=out,
+            spec=spec or Spec(),
+            samples=samples,
+            recipes=tuple(recipes),
+            sidecars=sidecars,
+            gpu_lock=self._gpu_lock,
+        )
+        report = self._converted(request, on_event, cancel, limits or self._limits)
+        return report.model_copy(update={"warnings": self._with_own(report.warnings)})
+
+    def _converted(
+        self,
+        order: Request,
+        on_event: Callable[[Event], None],
+        cancel: threading.Event | None,
+        limits: Limits,
+    ) -> Report:
+        """`order.folder` is where the artifacts go."""
+        with job_folder(".work-", order.folder) as folder:
+            loan = self._lend_timing_cache(order.spec, folder)
+            places = {"folder": folder, "timing_cache": loan.folder if loan else None}
+            request = order.model_copy(update=places)
             ending = self._run(request, on_event, cancel, limits)
             report = ending.result if isinstance(ending, Finished) else _salvage(ending, on_event)
             assert report is not None
             if loan:
                 loan.settle(report)
-            report = self._examined(report, request, on_event, cancel, limits)
-            report = _delivered(report, folder, out, limits)
-        return report.model_copy(update={"warnings": self._with_own(report.warnings)})
+            report = report.model_copy(update={"cached_from": None})  # not a child's to say
+            followed = order.recipes and report.followed_recipe
+            if not (followed and report.failure and report.failure.code in EXAMINED):
+                report = self._examined(report, request, on_event, cancel, limits)
+                return _delivered(report, folder, order.folder, limits)
+        text = "An earlier job's choices did not hold, so the conversion starts again.\n"
+        on_event(Logged(stage="inspect", round=1, text=text))
+        return self._converted(order.model_copy(update={"recipes": ()}), on_event, cancel, limits)
+
+    def identity(self) -> str:
+        """Equal for converters with the same code, library versions and plugins."""
+        libraries = self._libraries.surveyed(self._survey)
+        plugins = [(path.name, identity.of_file(path)) for path in libraries]
+        return identity.digest(identity.of_installation(), plugins)
 
     def inspect(
         self,
@@ -254,7 +281,11 @@ class Converter:
             terms["libraries"] = self._libraries.surveyed(self._survey)
         request, cancel = request.model_copy(update=terms), cancel or threading.Event()
         with closing(self._launcher_for(request.spec).fork()) as child:
-            return Supervision(child, request, on_event, cancel).run()
+            self._running.add(child.pid)
+            try:
+                return Supervision(child, request, on_event, cancel, self._running).run()
+            finally:
+                self._running.discard(child.pid)
 
     def _launcher_for(self, spec: Spec) -> Launcher:
         """A target's slow imports are paid once, by its first job, and by no other target's."""

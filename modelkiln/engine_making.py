@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,23 +11,33 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from modelkiln import recipes
+from modelkiln.building_ahead import Adopting, Ahead
+from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Attempt, Failure
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.journal import Journal, StageFailed
-from modelkiln.precision.delivery import Delivery
+from modelkiln.precision.delivery import Delivery, forget_checks
 from modelkiln.repairs import trying
 from modelkiln.repairs.context import Context
 from modelkiln.repairs.loop import Repairer, is_dangerous
 from modelkiln.repairs.proving import Proof, Prover
 from modelkiln.repairs.reporting import UNVERIFIABLE
+from modelkiln.sandbox.threads import SHARE
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Built, Refused, Target
 from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX
 from modelkiln.targets.tensorrt.gpu import gpu_turn
 from modelkiln.verify.checking import Checker, tie_warnings
+
+log = logging.getLogger(__name__)
+
+_LEAST_SECONDS_AHEAD = 0.3
+# The runtime's copies of the weights and the builder's are then held at once.
+_MOST_BYTES_AHEAD, _ROOM_AHEAD = 512 * 1024**2, 16
 
 
 @dataclass
@@ -38,19 +49,82 @@ class EngineMaker:
     """For the graph in float32."""
     rewrites: bool
     delivery: Delivery
+    followed: Recipe | None = None
 
     def __post_init__(self) -> None:
         self._rules = trying.rules_for(self.request.spec)
+        self._kind = TARGETS.get(self.request.spec.target)
         self._is_dangerous = False
+        self._structure: str | None = None
+        self._ahead: Ahead | None = None
+        self._applied: list[str] = []
         folder = self.order.folder / "repaired"
         self._prover = self.checker and Prover(self.checker, folder, self.rewrites)
 
-    def look_for_danger(self, graph: ir.Model) -> None:
+    def look_at(self, graph: ir.Model) -> None:
         """What would crash the builder, or pass it and fail on the GPU, is repaired unasked."""
         self._is_dangerous = is_dangerous(self._context(graph), self._rules)
+        self._note_structure(graph)
 
-    def make(self, gpu: ExitStack) -> tuple[Target, Built]:
-        """Returns with the GPU's turn in `gpu`."""
+    def start_ahead(self, files: Sequence[Path]) -> None:
+        """Where a core and memory are free, and verifying takes long enough to pay for it."""
+        spec, kind, size = self.request.spec, self._kind, files[0].stat().st_size
+        if (
+            kind is not None
+            and issubclass(kind, Adopting)
+            and not self._is_dangerous
+            and (spec.precision, len(files)) == ("fp32", 1)
+            and SHARE.threads > 1
+            and size < min(_MOST_BYTES_AHEAD, self.request.limits.memory / _ROOM_AHEAD)
+            and self.journal.report.stage("inspect").seconds > _LEAST_SECONDS_AHEAD
+        ):
+            self._ahead = Ahead(kind, replace(self._to_build, onnx=files[0]), self.request.gpu_lock)
+
+    def stop(self) -> None:
+        if self._ahead:
+            self._ahead.stop()
+
+    def replay(self, graph: ir.Model, rules: Sequence[str]) -> bool:
+        """Makes an earlier job's repairs. Tells whether the result passed, and is published."""
+        journal = self.journal
+        try:
+            with journal.stage("optimize"):
+                log.info("Making the repairs of an earlier job.")
+                self._repairer = self._repairer_of(graph)
+                if not (self._prover and self._repairer.replay(rules)):
+                    return False
+                for step in self._repairer.steps:
+                    journal.dump(*step.dump)
+            with journal.stage("verify"):
+                if (proof := self._prover.prove_whole(self._repairer)) is None:
+                    return False
+                self._amend_report(proof)
+        except StageFailed:
+            return False
+        journal.report = journal.report.with_last_attempt(repaired=True)
+        self._is_dangerous = is_dangerous(self._repairer.current, self._rules)
+        self.delivery.publish(proof.files, proof.checker)
+        return True
+
+    def recipe(self, outline: str) -> Recipe:
+        last = self.journal.report.attempts[-1]
+        return Recipe(
+            model=outline,
+            route=last.route,
+            optimized=last.optimized,
+            repairs=self._applied,
+            kept=self.delivery.kept,
+            structure=self._structure,
+        )
+
+    def make(self, gpu: ExitStack) -> tuple[Target, Built] | None:
+        """Returns with the GPU's turn in `gpu`. A refusal sends the graph back to be repaired."""
+        if self._kind is None:
+            with self.journal.stage("build"):
+                self.journal.skip(
+                    f"The target is {self.request.spec.target}, which needs no engine."
+                )
+            return None
         if self._is_dangerous:
             with self.journal.stage("build"):  # fails here if the target is not installed
                 self.journal.skip(f"The graph is repaired before {self._target.title} sees it.")
@@ -100,9 +174,23 @@ class EngineMaker:
     @cached_property
     def _repairer(self) -> Repairer:
         ir.external_data.load_to_model(model := ir.load(self.delivery.float32))
+        return self._repairer_of(model)
+
+    def _repairer_of(self, model: ir.Model) -> Repairer:
         return trying.repairer_for(
             self._context(model), self._rules, self._target, self.order.folder
         )
+
+    def _note_structure(self, graph: ir.Model) -> None:
+        is_asked = self._kind is not None and self.order.depends_on_sizes and self.order.shapes.free
+        self._structure = recipes.structure_of(graph) if is_asked else None
+
+    @property
+    def _to_build(self) -> BuildOrder:
+        """Whether a graph builds at the ends of its range does not hang on its weights."""
+        is_known = self.followed is not None and self.followed.structure == self._structure
+        depends = self.order.depends_on_sizes and not (is_known and self._structure)
+        return replace(self.order, depends_on_sizes=depends, checker=self.delivery.checker)
 
     def _context(self, model: ir.Model) -> Context:
         return Context(model, self.request.spec, self.order.shapes, list(self.order.outputs))
@@ -115,9 +203,13 @@ class EngineMaker:
                 KEEPS_ONNX,
                 location=danger.location,
             )
+        ahead, self._ahead, order = self._ahead, None, self._to_build
+        built = ahead.result(self._target, order) if ahead else None
+        if order.depends_on_sizes != self.order.depends_on_sizes:
+            log.info("An earlier job built this graph, with other weights, at its range's ends.")
         if self._target.uses_gpu and self.request.gpu_lock:
             gpu.enter_context(gpu_turn(self.request.gpu_lock))
-        built = self._target.build(replace(self.order, checker=self.delivery.checker))
+        built = built or self._target.build(order)
         self.journal.warn(built.findings)
         dropped = [entry for entry in self.journal.report.declined_repairs if entry.dropped]
         self.journal.record(declined_repairs=dropped)  # the others made no difference
@@ -151,25 +243,29 @@ class EngineMaker:
 
     def _adopt(self, proof: Proof, lost: Failure | None) -> None:
         """The report now describes the repaired graph, which takes the other's place."""
-        journal, context = self.journal, self._repairer.current
-        last = journal.report.attempts[-1]
+        journal, last = self.journal, self.journal.report.attempts[-1]
         why = f"{lost.code}: {lost.cause}" if lost else "The builder cannot be trusted with it."
-        report = journal.report.with_last_attempt(lost=why)
-        outdated = [found for check in report.checks for found in tie_warnings(check)]
+        journal.report = journal.report.with_last_attempt(lost=why)
         attempt = Attempt(
             round=journal.round, route=last.route, optimized=last.optimized, repaired=True
         )
+        journal.append("attempts", attempt)
+        self._amend_report(proof)
+
+    def _amend_report(self, proof: Proof) -> None:
+        journal, context, steps = self.journal, self._repairer.current, self._repairer.steps
+        forget_checks(journal)
         journal.record(
-            attempts=[*report.attempts, attempt],
             inputs=list(context.shapes.inputs),
             outputs=context.outputs,
             overflow=context.overflow,
-            repairs=[repair for step in self._repairer.steps for repair in step.repairs],
+            repairs=[repair for step in steps for repair in step.repairs],
             checks=[proof.check],
-            warnings=[found for found in report.warnings if found not in outdated],
         )
         journal.warn(tie_warnings(proof.check))
         self.checker, self.order = proof.checker, trying.order_for(context, self.order)
+        self._applied = self._repairer.applied
+        self._note_structure(context.model)
 
     def _explained(self, failure: Failure, refused: Refused | None) -> Failure:
         """With what the repairs declined, and every blocker that the target listed."""

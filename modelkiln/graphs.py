@@ -7,6 +7,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from modelkiln import onnx_writing
+
 # Protobuf stops at 2 GiB. The margin is for the graph itself.
 _MOST_INLINE_BYTES = 2**31 - 2**26
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -87,5 +89,5 @@ def save(model: ir.Model, path: Path) -> list[Path]:
         ir.save(model, path, external_data=data.name)
         return [path, data]
     ir.external_data.load_to_model(model)
-    ir.save(model, path)
+    onnx_writing.write(model, path)
     return [path]

@@ -7,9 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelkiln import inputs
+import torch
+
+from modelkiln import fitting, inputs
 from modelkiln.archive.description import describe_archive
 from modelkiln.archive.opening import open_upload
+from modelkiln.archive.wrong.advice import counted
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
 from modelkiln.contracts.events import Draft
 from modelkiln.contracts.profiles import profiles_of
@@ -68,6 +71,7 @@ def describe(request: Request, emit: Callable[[Draft], None]) -> Inspection:
 def inspect_model(request: Request, spec: Spec, scratch: Path, journal: Journal) -> Inspected:
     model = open_upload(request.model, scratch, sidecars=request.sidecars)
     journal.record(archive=describe_archive(model.path))
+    fitting.check(fitting.stored_bytes(model))
     samples = Samples(request.samples) if request.samples else None
     source = open_source(model, scratch, spec)
     info = source.describe()
@@ -86,6 +90,7 @@ def inspect_model(request: Request, spec: Spec, scratch: Path, journal: Journal)
     journal.warn([*source.findings, *settled.findings])
     journal.save()
     log.info("Inputs: %s.", describe_shapes(shapes.shapes_at({})))
+    log.info("Computing with %s.", counted(torch.get_num_threads(), "thread"))
     if isinstance(source, OnnxSource) and source.cannot_run:
         outputs = _declared_outputs(source, spec, shapes)
         journal.record(outputs=outputs)

@@ -38,6 +38,9 @@ class StandIn(AbstractContextManager):
         facts = {"confined": self._confined, "not_confined_because": why}
         return Machine(architecture="x86_64", targets=self._targets, **facts)
 
+    def identity(self):
+        return "a stand-in"
+
     def convert(self, model, out, _spec, *, on_event, cancel, **_):
         text = model.read_text()
         if text.startswith("hold "):

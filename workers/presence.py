@@ -20,6 +20,7 @@ class Presence:
     def __init__(self, backend: Backend, pool: str, machine: Machine) -> None:
         self._backend, self._due_at = backend, 0.0
         self.id, self.pool, self.targets = new_id(), pool, machine.targets
+        self.machine = machine
         self._row = {
             "id": self.id,
             "pool": pool,

@@ -16,13 +16,13 @@ from pathlib import Path
 from app import logs
 from app.backend import Backend
 from app.blobs import Staged
-from app.jobs import attempts
+from app.jobs import attempts, cache
 from app.leases import Lease, LeaseLost
 from app.outages import OUTAGES, outlast
 from app.stores import Missing
 from app.tables import Job
 from app.uploads import inspections
-from modelkiln import Converter, Report, Spec
+from modelkiln import Converter, Report, Spec, identity
 from modelkiln.contracts.report import Inspection
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
@@ -49,8 +49,7 @@ class Tasks:
 
     def convert(self, _job_id: str) -> None:
         """Runs the pool's jobs that it has the target for, in their fair order, to the last."""
-        asking = self.presence.pool, self.presence.id, self.presence.targets
-        while self._is_able() and (claim := attempts.claim_next(self.backend, *asking)):
+        while self._is_able() and (claim := self._claim()):
             lease = claim.lease
             logs.job(lease.id, f"started, attempt {lease.attempt}")
             try:
@@ -58,10 +57,24 @@ class Tasks:
                     self._folder() as folder,
                     heartbeat(lease, self.stop, lambda row: row.cancel_requested) as halt,
                 ):
-                    report = self._run(claim, Path(folder), halt)
-                    self._end(lease, report, Path(folder), halt)
+                    if not self._answered_from_cache(claim):
+                        report = self._run(claim, Path(folder), halt)
+                        self._end(lease, report, Path(folder), halt)
             except LeaseLost:
                 logs.job(lease.id, f"attempt {lease.attempt} is no longer this worker's")
+
+    def _claim(self) -> attempts.Claim | None:
+        here = self.presence
+        ours = identity.digest(here.machine.model_dump(), self.converter.identity())
+        return attempts.claim_next(self.backend, here.pool, here.id, here.targets, ours)
+
+    def _answered_from_cache(self, claim: attempts.Claim) -> bool:
+        with suppress(*OUTAGES):  # converting waits one out
+            earlier = cache.earlier_result(self.backend, claim.job)
+            if earlier and (report := attempts.finish_as(claim.lease, earlier)):
+                logs.job(claim.job.id, f"{report.status}, as {report.cached_from} did")
+                return True
+        return False
 
     def _is_able(self) -> bool:
         """With a full disk, a worker would take every job in the queue and fail it."""
@@ -77,6 +90,7 @@ class Tasks:
         try:
             model = self._fetch(claim.model, folder, halt)
             samples = self._fetch(job.samples, folder, halt) if job.samples else None
+            recipes = outlast(lambda: cache.recipes_for(self.backend, job), halt)
         except Missing:
             return Report().failed(_BLOB_LOST.at("inspect"))
         except OUTAGES:
@@ -90,6 +104,7 @@ class Tasks:
                 on_event=record,
                 cancel=halt,
                 sidecars=False,  # what lies beside a blob is other people's
+                recipes=recipes,
             )
 
     def _end(
@@ -144,8 +159,5 @@ class Tasks:
 
 
 def _staged(report: Report, out: Path) -> dict[str, Staged]:
-    files = {artifact.name: Staged.from_file(out / artifact.name) for artifact in report.artifacts}
-    for artifact in report.artifacts:
-        if files[artifact.name].sha256 != artifact.sha256:
-            raise OSError(f"{artifact.name} changed after it was checked")
-    return files
+    """The converter took the hashes, once the job's processes had ended."""
+    return {a.name: Staged(out / a.name, a.sha256, a.bytes) for a in report.artifacts}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from app import settings
@@ -14,7 +15,8 @@ from app.cli.spec_flags import spec_from
 from app.cli.summary import summary
 from modelkiln import Converter
 from modelkiln.contracts.events import Dumped, Event, Logged
-from modelkiln.contracts.report import STAGES
+from modelkiln.contracts.recipe import Recipe
+from modelkiln.contracts.report import STAGES, Report
 from modelkiln.converter import check_destination
 from modelkiln.render import markdown
 from modelkiln.render.lines import takes_colour
@@ -26,6 +28,7 @@ def run(options: Namespace) -> int:
         check_readable(file)
     loaded = settings.load(settings.JobLimits)
     spec, out = spec_from(options, loaded.spec_limits), options.out
+    recipes = _recipe_in(out)
     _prepare(out, options.model)
     with (
         progress_for(quiet=options.json) as show,
@@ -42,13 +45,21 @@ def run(options: Namespace) -> int:
             show(event)
 
         report = converter.convert(
-            options.model, out, spec, samples=options.samples, on_event=record
+            options.model, out, spec, samples=options.samples, on_event=record, recipes=recipes
         )
     text = report.model_dump_json(indent=2) + "\n"
     (out / "report.json").write_text(text, encoding="utf-8")
     (out / "report.md").write_text(markdown.render(report), encoding="utf-8")
     sys.stdout.write(text if options.json else summary(report, out, takes_colour(sys.stdout)))
     return 0 if report.status == "succeeded" else 1
+
+
+def _recipe_in(out: Path) -> list[Recipe]:
+    """Of the last run into this folder, which may have been an earlier checkpoint's."""
+    with suppress(OSError, ValueError):
+        if recipe := Report.model_validate_json((out / "report.json").read_bytes()).recipe:
+            return [recipe]
+    return []
 
 
 def _prepare(out: Path, model: Path) -> None:

@@ -10,11 +10,11 @@ from typing import cast
 from sqlalchemy import ColumnElement, Select, exists, func, select, true
 from sqlalchemy.orm import Session
 
-from app import tallies
+from app import quotas, tallies
 from app.backend import Backend
 from app.blobs import Staged
 from app.callbacks import recording
-from app.jobs import history
+from app.jobs import cache, history
 from app.leases import Lease, requeue
 from app.tables import ArtifactFile, Job, Upload, now
 from modelkiln.contracts.report import Report, StageName
@@ -44,17 +44,34 @@ def servable(pool: str, targets: Collection[str] | None) -> ColumnElement[bool]:
 
 
 def claim_next(
-    backend: Backend, pool: str, worker: str | None = None, targets: Collection[str] | None = None
+    backend: Backend,
+    pool: str,
+    worker: str | None = None,
+    targets: Collection[str] | None = None,
+    identity: str | None = None,
 ) -> Claim | None:
-    """The oldest job of the project whose turn it is, whichever job rang the bell."""
+    """The oldest job of the project whose turn it is, whichever job rang the bell.
+
+    With the worker's `identity`, a job is passed over for as long as one just like it runs.
+    """
     fitting = servable(pool, targets)
     with backend.database.reading() as session:
         projects = _in_turn(session, pool, fitting)
     for project in projects:
         with backend.database.writing() as session:
-            if job := session.scalar(_unlocked(fitting, Job.project == project)):
-                return _take(backend, session, job, worker)
+            if identity:
+                quotas.take_turn(session, project)  # or two workers could each take one of a pair
+            ready = _unlocked(fitting, Job.project == project, ~cache.WAITS_FOR_ITS_TWIN)
+            while job := session.scalar(ready):
+                if identity:
+                    cache.label(job, _model_of(session, job), identity)
+                if not (identity and cache.has_running_twin(session, job)):
+                    return _take(backend, session, job, worker)
     return None
+
+
+def _model_of(session: Session, job: Job) -> str:
+    return str(session.get_one(Upload, job.upload_id).sha256)
 
 
 def _in_turn(session: Session, pool: str, fitting: ColumnElement[bool]) -> list[str]:
@@ -82,7 +99,7 @@ def _take(backend: Backend, session: Session, job: Job, worker: str | None) -> C
     lease = Lease.take(backend, job)
     job.started_at, job.worker = now(), worker
     history.add_status(session, job)
-    return Claim(lease, job, str(session.get_one(Upload, job.upload_id).sha256))
+    return Claim(lease, job, _model_of(session, job))
 
 
 def finish(lease: Lease[Job], report: Report, artifacts: Mapping[str, Staged]) -> None:
@@ -93,6 +110,23 @@ def finish(lease: Lease[Job], report: Report, artifacts: Mapping[str, Staged]) -
                 ArtifactFile(project=job.project, job_id=job.id, name=name, sha256=staged.sha256)
             )
         _end(session, job, report)
+
+
+def finish_as(lease: Lease[Job], earlier: Job) -> Report | None:
+    """Gives the job the other's files, logs and report. None if that one has just been deleted."""
+    with lease.fenced() as (session, job):
+        # While it is locked it cannot be deleted, so its files stay.
+        if session.get(Job, earlier.id, with_for_update={"read": True}) is None:
+            return None
+        report = Report.model_validate(earlier.report)
+        report = report.model_copy(update={"cached_from": report.cached_from or earlier.id})
+        for file in report.artifacts:
+            session.add(
+                ArtifactFile(project=job.project, job_id=job.id, name=file.name, sha256=file.sha256)
+            )
+        history.copy(session, earlier, job)
+        _end(session, job, report)
+    return report
 
 
 def give_up(session: Session, job: Job, final: Refusal | None) -> None:

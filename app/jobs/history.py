@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import insert, literal, select
 from sqlalchemy.orm import Session
 
 from app.tables import Dump, Job, JobEvent
@@ -46,6 +46,20 @@ def _add(session: Session, job: Job, kind: str, data: dict[str, Any]) -> None:
             data=json.dumps(data | {"attempt": job.attempt}),
         )
     )
+
+
+def copy(session: Session, earlier: Job, job: Job) -> None:
+    """The stages, logs and dumps of the other's last attempt become this attempt's."""
+    for event in list(events_so_far(session, earlier)):
+        if event.type != "status":
+            _add(session, job, event.type, json.loads(event.data))
+    ours = [literal(value) for value in (job.id, job.attempt)]
+    shared = [Dump.project, Dump.stage, Dump.name, Dump.round, Dump.text]
+    theirs = select(*ours, *shared).where(
+        Dump.job_id == earlier.id, Dump.attempt == earlier.attempt
+    )
+    session.execute(insert(Dump).from_select([Dump.job_id, Dump.attempt, *shared], theirs))
+    job.stage = earlier.stage
 
 
 def events_after(session: Session, job: Job, number: int) -> Sequence[JobEvent]:

@@ -55,6 +55,10 @@ def why_waiting(session: Session, jobs: Iterable[Job]) -> dict[str, str]:
     offer = targets.Offer.now(session)
     theirs = Upload.id.in_({job.upload_id for job in queued})
     no_file = set(session.scalars(select(Upload.id).where(theirs, Upload.sha256.is_(None))))
+    keys = Job.result_key.in_({job.result_key for job in queued} - {None})
+    running = dict(
+        session.execute(select(Job.result_key, Job.id).where(keys, Job.status == "running")).all()
+    )
 
     def why(job: Job) -> str:
         until = live_until.get(job.pool)
@@ -71,6 +75,8 @@ def why_waiting(session: Session, jobs: Iterable[Job]) -> dict[str, str]:
             )
         if job.upload_id in no_file:
             return "Its model has not been downloaded yet."
+        if twin := running.get(job.result_key):
+            return f"The job {twin} is the same and is running, so this one waits for its result."
         return f"It waits for its turn on a worker of the pool '{job.pool}'."
 
     return {job.id: why(job) for job in queued}

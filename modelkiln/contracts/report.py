@@ -16,6 +16,7 @@ from modelkiln.contracts.places import Location as Location
 from modelkiln.contracts.plugins import Plugin
 from modelkiln.contracts.precision import AccuracyResult, Lowering
 from modelkiln.contracts.pte import Pte
+from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.spec import Input
 
 StageName = Literal["inspect", "export", "optimize", "verify", "build", "validate"]
@@ -313,6 +314,11 @@ class Report(Frozen):
     )
     reproducer: Reproducer | None = None
     versions: dict[str, str] = {}
+    recipe: Recipe | None = Field(None, description="Of a job that succeeded.")
+    followed_recipe: bool = Field(False, description="Whether it began from an earlier job's.")
+    cached_from: str | None = Field(
+        None, description="The job that did the work. The rest of this report is that job's."
+    )
 
     def stage(self, name: StageName) -> Stage:
         return self.stages[STAGES.index(name)]

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import ConfigDict, Field
 
 from modelkiln.contracts.plugins import Library
+from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Frozen, Report
 from modelkiln.contracts.spec import Spec
 from modelkiln.sandbox.limits import Limits
@@ -40,6 +41,8 @@ class Request(Frozen):
     timing_cache: Path | None = None
     """A folder inside `folder`, with copies of the pool's timing caches."""
     samples: Path | None = None
+    recipes: tuple[Recipe, ...] = ()
+    """Of earlier jobs. The first that fits the model is followed."""
     sidecars: bool = False
     """Whether an ONNX file may read external data from beside it."""
     gpu_lock: Path | None = None

@@ -14,6 +14,7 @@ from onnxscript import version_converter
 
 from modelkiln import graphs
 from modelkiln.contracts.precision import Layer, Lowering
+from modelkiln.contracts.recipe import KeptLayer
 from modelkiln.contracts.report import Check, Finding
 from modelkiln.contracts.requests import Request
 from modelkiln.contracts.spec import Input
@@ -25,7 +26,7 @@ from modelkiln.precision import calibration, quantizing, ranges
 from modelkiln.precision.halves import Halving
 from modelkiln.precision.layers import Method
 from modelkiln.precision.lowering import Lowerer
-from modelkiln.precision.simulation import Simulation, has_halves
+from modelkiln.precision.simulation import BF16_OPSET, Simulation, has_halves
 from modelkiln.sources.base import Feed
 from modelkiln.verify import budget
 from modelkiln.verify.checking import Checker, tie_warnings
@@ -35,8 +36,7 @@ from modelkiln.verify.ties import TieProbe
 log = logging.getLogger(__name__)
 
 _TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
-# Before 22, ONNX has no bf16 convolution or pooling.
-_LEAST_OPSETS = {"fp16": 0, "bf16": 22, "int8": quantizing.OPSET}
+_LEAST_OPSETS = {"fp16": 0, "bf16": BF16_OPSET, "int8": quantizing.OPSET}
 _MOST_WARNINGS = 10
 
 
@@ -47,6 +47,8 @@ class Delivery:
     calibration: Sequence[Feed] = ()
     checker: Checker | None = None
     """Holds the published graph, and what is built from it, to its precision's bounds."""
+    kept_before: Sequence[KeptLayer] = ()
+    """What an earlier job kept in float32, which is tried before any search."""
     _lowerer: Lowerer | None = None
     _findings: list[Finding] = field(default_factory=list)
 
@@ -56,6 +58,10 @@ class Delivery:
         model = self.journal.report.model
         is_asked = self.request.spec.precision == "int8"
         return is_asked and model is not None and calibration.is_quantized(model.operators)
+
+    @property
+    def kept(self) -> list[KeptLayer]:
+        return self._lowerer.chosen() if self._lowerer else []
 
     @property
     def is_lowered(self) -> bool:
@@ -84,7 +90,7 @@ class Delivery:
             self.journal.publish(files, self.request.folder)
             return
         with self.journal.stage("optimize"):
-            self._forget_checks()
+            forget_checks(self.journal)
             self._lower(files)
         self._check_and_publish()
 
@@ -94,7 +100,7 @@ class Delivery:
         file = self._folder / "asked.onnx"
         self._withdraw()
         with self.journal.stage("optimize"):
-            self._forget_checks()
+            forget_checks(self.journal)
             self._lowerer.keep_refused(lambda graph: builds(graphs.save(graph, file)[0]), title)
             self._record(self._lowerer)
         self._check_and_publish()
@@ -138,12 +144,6 @@ class Delivery:
             warnings=[found for found in report.warnings if found not in self._findings],
         )
 
-    def _forget_checks(self) -> None:
-        """The report lists only the checks of the file that it offers."""
-        report = self.journal.report
-        outdated = [found for check in report.checks for found in tie_warnings(check)]
-        self.journal.record(checks=[], warnings=[w for w in report.warnings if w not in outdated])
-
     def _lower(self, files: Sequence[Path]) -> None:
         spec = self.request.spec
         if self.checker is None:
@@ -167,7 +167,7 @@ class Delivery:
             measured = ranges.measure(model, feeds, self._folder)
             method = Halving(model, _TYPES[spec.precision], measured)
         self._lowerer = Lowerer(model, method, self.checker, spec.precision, self._folder)
-        self._lowerer.search()
+        self._lowerer.search(self.kept_before)
         self._record(self._lowerer)
 
     def _prepared(self) -> ir.Model:
@@ -220,6 +220,13 @@ class Delivery:
             self.journal.append("checks", check)
             self.journal.warn(tie_warnings(check))
             self.journal.publish(files, self.request.folder)
+
+
+def forget_checks(journal: Journal) -> None:
+    """The report lists only the checks of the file that it offers."""
+    report = journal.report
+    outdated = [found for check in report.checks for found in tie_warnings(check)]
+    journal.record(checks=[], warnings=[w for w in report.warnings if w not in outdated])
 
 
 def _has_quantizers(graph: ir.Model) -> bool:

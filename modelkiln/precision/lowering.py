@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from modelkiln.contracts.precision import Layer, Lowering
+from modelkiln.contracts.recipe import KeptLayer
 from modelkiln.contracts.report import AppliedTolerance
 from modelkiln.contracts.targets import Precision
 from modelkiln.diagnose import origins
@@ -53,8 +54,16 @@ class Lowerer:
     def graph(self, also_kept: Collection[Step] = ()) -> ir.Model:
         return self._method.lowered({*self.kept, *also_kept})
 
-    def search(self) -> None:
-        """Keeps the layers that the result cannot do without."""
+    def search(self, before: Sequence[KeptLayer] = ()) -> None:
+        """Keeps the layers that the result cannot do without: those of `before`, if enough."""
+        steps = self._method.steps
+        again = {
+            steps[k.position]: Reason(k.kept, k.why) for k in before if k.position < len(steps)
+        }
+        if again and self._is_enough([*again]):
+            self.kept = again | self.kept
+            self._errors = self._gauge.errors(self.graph())
+            return
         self._errors = self._gauge.errors(self.graph())
         added = self._gauge.added(self._errors)
         self._ranked = sorted(self.lowered_steps, key=lambda step: -added.get(step, 0))
@@ -101,6 +110,14 @@ class Lowerer:
         finally:
             logging.disable(logging.NOTSET)
         return True
+
+    def chosen(self) -> list[KeptLayer]:
+        """Those that were not kept for their ranges, which each checkpoint measures anew."""
+        return [
+            KeptLayer(position=position, kept=reason.kept, why=reason.why)
+            for position, step in enumerate(self._method.steps)
+            if (reason := self.kept.get(step)) and step not in self._method.unsafe
+        ]
 
     def summary(self, float32_bytes: int, calibration_samples: int) -> Lowering:
         steps = self._method.steps

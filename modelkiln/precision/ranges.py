@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln import graphs
+from modelkiln.precision.simulation import simulated
 from modelkiln.sources.base import Array, Feed
 from modelkiln.verify.runners import OnnxRuntimeRunner
 
@@ -36,7 +37,7 @@ def measure(
     model: ir.Model, feeds: Iterable[Feed], folder: Path, only: Collection[str] | None = None
 ) -> dict[str, Range]:
     """By the tensor's name. One that no feed reaches is left out."""
-    copy = model.clone()
+    copy = simulated(model)
     names, table = _Meter(copy.opset_imports[""], only).table(copy.graph)
     if table is None:
         return {}

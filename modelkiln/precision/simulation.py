@@ -15,6 +15,8 @@ from modelkiln import graphs
 from modelkiln.precision.typing_rules import HALVES, retyping
 from modelkiln.verify.runners import OnnxRuntimeRunner
 
+BF16_OPSET = 22
+"""The first with bf16 convolutions and pooling."""
 _FLOAT = ir.DataType.FLOAT
 
 
@@ -44,6 +46,8 @@ def simulated(model: ir.Model) -> ir.Model:
                 and node.inputs[0].dtype == half
             ):
                 _widen(node, [0], [], half)
+    if opset == BF16_OPSET:  # it added only types, and ONNX Runtime lacks some of its kernels
+        copy.opset_imports[""] -= 1
     graphs.name_uniquely(copy)
     return copy
 

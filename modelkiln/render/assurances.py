@@ -10,6 +10,10 @@ from modelkiln.render.lines import counted
 
 
 def of_results(report: Report) -> Iterator[str]:
+    if report.cached_from:
+        yield f"Nothing ran: this is the result of job {report.cached_from}, which was the same."
+    elif report.followed_recipe:
+        yield "It followed an earlier job's route and repairs, and was verified in full."
     if report.lowering and report.artifacts:
         yield _lowering(report.lowering)
     yield from map(_check, report.checks)

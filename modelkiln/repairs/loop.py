@@ -75,6 +75,16 @@ class Repairer:
             complaints = ()
         return len(self.steps) > before
 
+    @property
+    def applied(self) -> list[str]:
+        """By their classes' names, since one code can stand for several rules."""
+        return [type(step.rule).__name__ for step in self.steps]
+
+    def replay(self, names: Sequence[str]) -> bool:
+        """Applies those rules in that order. Tells whether each changed the graph."""
+        rules = {type(rule).__name__: rule for rule in self._rules}
+        return all(name in rules and self._take(rules[name]) for name in names)
+
     def drop(self, index: int, reason: str, setting: str | None = None) -> None:
         """Undoes a step and those after it. Its rule is not tried again."""
         step = self.steps[index]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import logging
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from modelkiln.verify.checking import Checker
 from modelkiln.verify.references import Reference
 from modelkiln.verify.runners import OnnxRuntimeRunner
 from modelkiln.verify.ties import TieProbe
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,14 @@ class Prover:
         assert isinstance(why, Decline)
         repairer.drop(first, why.reason, why.setting)
         return None
+
+    def prove_whole(self, repairer: Repairer) -> Proof | None:
+        """With no search for the step at fault."""
+        if isinstance(outcome := self._attempt(repairer.current), Decline):
+            log.info("%s", outcome.reason)
+            return None
+        self.proven = len(repairer.steps)
+        return outcome
 
     def _attempt(self, context: Context) -> Proof | Decline:
         try:

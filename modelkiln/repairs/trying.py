@@ -25,9 +25,7 @@ MAX_BUILDS = 8
 def rules_for(spec: Spec) -> list[Rule]:
     """Those of its target that it allows."""
     target = TARGETS.get(spec.target)
-    return registry.allowed(
-        spec.repairs, getattr(target, "rules", registry.RULES) if target else ()
-    )
+    return registry.allowed(spec.repairs, target.rules if target else ())
 
 
 def repairer_for(start: Context, rules: Sequence[Rule], target: Target, folder: Path) -> Repairer:

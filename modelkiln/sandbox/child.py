@@ -16,8 +16,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+import torch
+
 from modelkiln import inspection, pipeline
-from modelkiln.contracts.events import Finished, Message
+from modelkiln.contracts.events import Finished, Message, StageStarted
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.examine.steps import examine
 from modelkiln.extensions import loading
@@ -26,10 +28,13 @@ from modelkiln.sandbox.lifetime import die_with
 from modelkiln.sandbox.limits import IN_FORCE
 from modelkiln.sandbox.probe import describe_machine
 from modelkiln.sandbox.reach import rights_for
+from modelkiln.sandbox.threads import SHARE
 from modelkiln.validation import downloaded
 
 _LIBC = ctypes.CDLL(None)
 _LINE_BUFFERED = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_ROOM_TO_REUSE = 64
 _CACHES = ("HOME", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
@@ -89,9 +94,27 @@ def _enter(request: Request) -> int | None:
     return confine(rights_for(request), request.landlock, lends_proc=bool(request.examination))
 
 
+def _share_cores(jobs: int) -> None:
+    SHARE.cores, SHARE.jobs = SHARE.cores or torch.get_num_threads(), jobs
+    if torch.get_num_threads() != SHARE.threads:
+        torch.set_num_threads(SHARE.threads)
+
+
+def _reuse_memory(request: Request) -> None:
+    """glibc hands each large block back to the kernel, which must then clear it again.
+
+    That takes a fifth of a job's time. A large model's blocks still go back, to bound its peak.
+    """
+    with suppress(OSError, AttributeError):  # another C library has no such settings
+        if request.model.stat().st_size < request.limits.memory / _ROOM_TO_REUSE:
+            _LIBC.mallopt(_M_MMAP_THRESHOLD, min(request.limits.memory // _ROOM_TO_REUSE, 2**28))
+            _LIBC.mallopt(_M_TRIM_THRESHOLD, min(request.limits.memory // _ROOM_TO_REUSE, 2**28))
+
+
 def _serve(channel: socket.socket) -> None:
     replies = channel.makefile("rb")
     request = Request.model_validate_json(replies.readline())
+    _reuse_memory(request)
     listener = _enter(request)
     socket.send_fds(channel, [b"."], [] if listener is None else [listener])
     if listener is not None:
@@ -102,7 +125,8 @@ def _serve(channel: socket.socket) -> None:
         sys.stdout.flush()
         _LIBC.fflush(None)
         channel.sendall(message.model_dump_json().encode() + b"\n")
-        replies.read(1)
+        if (jobs := replies.read(1)) and isinstance(message, StageStarted):
+            _share_cores(max(jobs[0], 1))
 
     if request.survey:
         emit(Finished(library=loading.survey(request.survey)))

@@ -33,6 +33,7 @@ def main() -> None:
     for category in (DeprecationWarning, FutureWarning):  # about our calls, not the user's model
         warnings.simplefilter("ignore", category)
     warnings.filterwarnings("ignore", "no signature found for")
+    from modelkiln import identity
     from modelkiln.sandbox import child, reach
     from modelkiln.targets.tensorrt import flavour, gpu
 
@@ -44,6 +45,7 @@ def main() -> None:
     flavour.installed()
     gpu.make_device_files()
     reach.installation()
+    identity.of_installation()
     gc.freeze()  # a collection in a child would otherwise copy every page of the parent
 
     wakeup, alarm = socket.socketpair()

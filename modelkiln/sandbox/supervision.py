@@ -7,7 +7,7 @@ import selectors
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from threading import Event as Flag
@@ -43,8 +43,15 @@ class CutShort:
 
 class Supervision:
     def __init__(
-        self, child: Child, request: Request, on_event: Callable[[Event], None], cancel: Flag
+        self,
+        child: Child,
+        request: Request,
+        on_event: Callable[[Event], None],
+        cancel: Flag,
+        running: Sized = (),
     ) -> None:
+        """`running` are the children that share the cores. Each answer tells this one how many."""
+        self._running = running
         self._child, self._request, self._on_event, self._cancel = child, request, on_event, cancel
         self._limits, self._group = request.limits, Group(child.pid)
         self._lines, self._inbox = OutputLines(request.limits.log_characters), Inbox(request)
@@ -125,7 +132,7 @@ class Supervision:
             raise self._crashed(str(error)) from error
         self._read_output()
         with suppress(OSError):
-            self._child.channel.send(b".", socket.MSG_DONTWAIT)
+            self._child.channel.send(bytes([min(len(self._running), 255)]), socket.MSG_DONTWAIT)
         self._pass_on_lines(everything=True)
         if isinstance(message, Finished):
             return message

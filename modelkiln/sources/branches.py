@@ -42,12 +42,13 @@ def untaken(
     graph = program.entry.inlined_graph
     arguments = list(graph.inputs())[1:]
     moving = {value.unique() for value, varies in zip(arguments, varying, strict=True) if varies}
-    for _ in range(2):  # the second pass carries values round loops
+    for _ in range(1 + bool(graph.findNode("prim::Loop"))):  # a second carries values round loops
         _spread(graph, moving, sizes_vary)
     watched = [
         (node, place)
         for node in nodes_in(graph)
         if node.kind() == "prim::If" and node.input().unique() in moving
+        if not any(map(_only_raises, node.blocks()))  # a call that returned took its other side
         if (place := locations.users_line(locations.frames(node.sourceRange())))
     ]
     if not watched:
@@ -56,12 +57,13 @@ def untaken(
     counted = _with_counters(graph, [node for node, _ in watched])
     for call in calls:
         counted(program.module._c, *call, counts)
+        if counts.all():
+            break
     taken: dict[Any, list[bool]] = {}
-    for (node, place), row in zip(watched, counts.tolist(), strict=True):
+    for (_, place), row in zip(watched, counts.tolist(), strict=True):
         if any(row):  # else it lies inside another untaken branch
             sides = taken.setdefault(place, [False, False])
-            for side, block in enumerate(node.blocks()):
-                sides[side] |= bool(row[side]) or _only_raises(block)
+            sides[:] = (before or bool(now) for before, now in zip(sides, row, strict=True))
     return [
         caution(
             Caution.BRANCH_NOT_TESTED,

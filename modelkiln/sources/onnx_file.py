@@ -11,7 +11,7 @@ from typing import Any, get_args
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from modelkiln import graphs
+from modelkiln import fitting, graphs
 from modelkiln.archive.wrong.advice import damaged
 from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.contracts.report import Location, ModelInfo, Output, Parameter
@@ -52,10 +52,11 @@ class OnnxSource(Source):
                 "Export it again at a newer opset, or use onnx.version_converter.convert_version.",
             )
         locations = external_data.check(self.model, path, sidecars=sidecars)
+        outside = [t for t in graphs.tensors(self.model) if isinstance(t, ir.ExternalTensor)]
+        fitting.check(sum(tensor.nbytes for tensor in outside))
         self._path = external_data.without_links(path, locations, scratch / "unlinked")
-        for tensor in graphs.tensors(self.model):
-            if isinstance(tensor, ir.ExternalTensor):
-                tensor.base_dir = self._path.parent
+        for tensor in outside:
+            tensor.base_dir = self._path.parent
         _check_defined(self.model.graph)
         graph = self.model.graph
         self._inputs = [value for value in graph.inputs if value.name not in graph.initializers]

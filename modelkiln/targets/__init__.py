@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from modelkiln.contracts.spec import TargetName
 from modelkiln.targets.base import Target
 from modelkiln.targets.dlc.target import DlcTarget
@@ -11,7 +9,7 @@ from modelkiln.targets.executorch.target import ExecuTorchTarget
 from modelkiln.targets.tensorrt.target import TensorRtTarget
 
 # `onnx` has no entry: the verified file is its whole result.
-TARGETS: dict[TargetName, Callable[[], Target]] = {
+TARGETS: dict[TargetName, type[Target]] = {
     "tensorrt": TensorRtTarget,
     "executorch": ExecuTorchTarget,
     "dlc": DlcTarget,

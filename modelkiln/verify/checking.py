@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -71,6 +71,13 @@ class Checker:
     """It replaces the tolerance, and holds over the references that are `held_out`."""
     judges_each: bool = False
     """Whether each input must keep to the default budget too: sums hide a fault at one shape."""
+    most_ties: Mapping[str, float] = field(default_factory=dict)
+    """By output. A checker of only some references keeps what all of them were allowed."""
+
+    def ties_allowed(self, name: str) -> float:
+        index = self.outputs.index(name)
+        elements = sum([*other.results.values()][index].size for other in self.references)
+        return max(2 * (elements > 400), _MOST_TIES * elements, self.most_ties.get(name, 0))
 
     def expecting(self, outputs: Sequence[Output], overflow: str | None = None) -> Checker:
         """For a graph with padded outputs, or with one that says when a size found no room."""
@@ -153,7 +160,7 @@ class Checker:
             refusal = Refusal(Code.RUN_FAILED, cause, hint, detail=error)
             raise Disagreement(refusal, reference.feed) from error
         comparisons = []
-        for name, (path, wanted) in zip(self.outputs, reference.results.items(), strict=True):
+        for name, wanted in zip(self.outputs, reference.results.values(), strict=True):
             got, gives = results.get(name), f"At {at}, {runner.name} gives '{name}'"
             if not isinstance(got, np.ndarray) or got.dtype != wanted.dtype:
                 found = getattr(got, "dtype", type(got).__name__)
@@ -179,10 +186,9 @@ class Checker:
             if comparison.agrees:
                 continue
             ties[name] += comparison.differing.size
-            elements = sum(other.results[path].size for other in self.references)
             if (
                 wanted.dtype.kind == "f"
-                or ties[name] > max(2 * (elements > 400), _MOST_TIES * elements)
+                or ties[name] > self.ties_allowed(name)
                 or not probe.explains(
                     reference.feed, name, comparison.differing, got, wanted, self.padding
                 )

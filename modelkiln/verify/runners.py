@@ -10,6 +10,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from modelkiln.extensions.running import SplitSession, open_session
+from modelkiln.sandbox.threads import SHARE
 
 
 class Runner(Protocol):
@@ -28,6 +29,7 @@ class OnnxRuntimeRunner:
         # Each trial has other shapes, so pooled memory and spinning threads are only a cost.
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.intra_op_num_threads = SHARE.threads
         if not rewrites:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = open_session(path, options)

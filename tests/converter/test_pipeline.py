@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from modelkiln import Spec, pipeline
+from modelkiln import Spec, onnx_making, pipeline
 from modelkiln.contracts.report import STAGES
 from modelkiln.contracts.requests import Request
 from modelkiln.export.deprecated_exporter import DeprecatedExporter
@@ -60,7 +60,7 @@ def by_routes(corpus, monkeypatch, tmp_path):
 
     def run(name, *routes):
         build.save(corpus[name], tmp_path)
-        monkeypatch.setattr(pipeline, "routes_for", lambda source: [r(source) for r in routes])
+        monkeypatch.setattr(onnx_making, "routes_for", lambda source: [r(source) for r in routes])
         spec = Spec.model_validate(corpus[name].spec() | {"target": "onnx"})
         request = Request(model=tmp_path / f"{name}.pt", folder=tmp_path, spec=spec)
         return pipeline.convert(request, lambda message: None), tmp_path
@@ -110,7 +110,7 @@ def test_a_graph_that_optimizing_broke_gives_way_to_the_exported_one(monkeypatch
         copy.graph[0].op_type = "Abs"
         return copy
 
-    monkeypatch.setattr(pipeline, "optimized", wrongly)
+    monkeypatch.setattr(onnx_making, "optimized", wrongly)
     path = making.onnx_file("g (float[9] x) => (float[9] y) { y = Relu(x) }", tmp_path / "m.onnx")
     request = Request(model=path, folder=tmp_path, spec=Spec(target="onnx"))
     report = pipeline.convert(request, lambda message: None)

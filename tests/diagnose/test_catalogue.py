@@ -166,4 +166,6 @@ def test_the_failing_example_gives_the_code_and_the_fixed_one_converts(run_examp
 
 def warnings_of(report, code):
     """Whether an engine runs is up to the machine, so that counts only on its own page."""
-    return {warning.code for warning in report.warnings} - ({"engine-not-run"} - {code})
+    return {warning.code for warning in report.warnings} - (
+        {"engine-not-run", "not-a-device"} - {code}
+    )

@@ -14,6 +14,7 @@ from modelkiln.render import markdown, terminal
 from modelkiln.repairs import loop, registry
 from modelkiln.repairs.rule import NodeRule
 from modelkiln.repairs.structure import NarrowIntegers
+from modelkiln.targets.tensorrt.target import TensorRtTarget
 from tests import making
 from tests.diagnosing import line_of
 from tests.running import ROOT
@@ -103,7 +104,7 @@ def with_rules(tmp_path, monkeypatch):
     """Converts an ONNX upload in this process, where the rules can be replaced."""
 
     def run(text, *rules, written=18, domains="", **spec):
-        monkeypatch.setattr(registry, "RULES", rules)
+        monkeypatch.setattr(TensorRtTarget, "rules", rules)
         path = making.onnx_file(text, tmp_path / "m.onnx", written, domains=domains)
         request = Request(model=path, folder=tmp_path, spec=Spec(**spec))
         return pipeline.convert(request, lambda message: None)

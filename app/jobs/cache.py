@@ -1,0 +1,90 @@
+"""Earlier jobs of a project, as answers to the same job and as recipes for a new checkpoint.
+
+The cache has no storage of its own. A result lasts for as long as a job that has it does.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from contextlib import suppress
+
+from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy.orm import Session, aliased
+
+from app.backend import Backend
+from app.stores import Missing
+from app.tables import Job
+from modelkiln import identity
+from modelkiln.contracts.recipe import Recipe
+from modelkiln.contracts.report import Report
+from modelkiln.contracts.spec import Spec
+from modelkiln.diagnose.codes import IN_THE_GRAPH, Code
+
+_RECENT_RECIPES = 20
+# What follows from the file and the spec alone. Any other failure may come of the machine's
+# memory, time, GPU or settings, and pass.
+_LASTING = IN_THE_GRAPH | {
+    *(Code.UNRECOGNISED_FILE, Code.WEIGHTS_ONLY, Code.PICKLED_MODULE, Code.FOREIGN_MODEL),
+    *(Code.UNSUPPORTED_ARCHIVE, Code.OPSET_TOO_OLD, Code.OPSET_UNREACHABLE, Code.FROZEN_TRACE),
+    *(Code.INPUT_SHAPES_NEEDED, Code.SPEC_MISMATCH, Code.SAMPLES_NEEDED, Code.FIXED_SHAPES_NEEDED),
+    *(Code.MODEL_REJECTS_INPUT, Code.NO_FINITE_OUTPUT, Code.ACCURACY_NOT_MET),
+    *(Code.SHAPE_MISMATCH, Code.TYPE_MISMATCH, Code.VALUE_MISMATCH),
+    *(Code.TENSORRT_UNSUPPORTED, Code.DATA_DEPENDENT_SHAPE),
+}
+
+_TWIN = aliased(Job)
+WAITS_FOR_ITS_TWIN: ColumnElement[bool] = exists().where(
+    _TWIN.result_key == Job.result_key, _TWIN.status == "running"
+)
+
+
+def label(job: Job, model: str, worker: str) -> None:
+    """`worker` is a digest of its machine and its software. No key spans two projects."""
+    try:
+        spec = identity.of_spec(Spec.model_validate(job.spec))
+    except ValueError:  # a newer release's, which must not hold up the queue
+        spec = job.id
+    job.recipe_key = identity.digest(job.project, job.pool, worker, spec)
+    job.result_key = identity.digest(job.recipe_key, model, job.samples)
+
+
+def is_wanted(job: Job) -> bool:
+    return bool(job.spec.get("cache", True))
+
+
+def has_running_twin(session: Session, job: Job) -> bool:
+    twin = select(Job.id).filter_by(result_key=job.result_key, status="running")
+    return is_wanted(job) and session.scalar(twin.limit(1)) is not None
+
+
+def earlier_result(backend: Backend, job: Job) -> Job | None:
+    """The same job's latest result, if it lasts and each of its files is whole."""
+    if not (is_wanted(job) and job.result_key):
+        return None
+    ended = select(Job).where(
+        Job.result_key == job.result_key, Job.status.in_(("succeeded", "failed"))
+    )
+    with backend.database.reading() as session:
+        earlier = session.scalar(ended.order_by(Job.ended_at.desc()).limit(1))
+    if earlier is None:
+        return None
+    report = Report.model_validate(earlier.report)
+    if (failure := report.failure) and (
+        failure.code not in _LASTING or failure.stage == "validate"
+    ):
+        return None
+    with suppress(Missing):
+        for artifact in report.artifacts:
+            deque(backend.blobs.read(artifact.sha256, artifact.bytes, None), maxlen=0)
+        return earlier
+    return None
+
+
+def recipes_for(backend: Backend, job: Job) -> list[Recipe]:
+    """Of recent jobs with this spec, the newest first. The converter sees which fits the model."""
+    if not (is_wanted(job) and job.recipe_key):
+        return []
+    alike = select(Job.report["recipe"]).filter_by(recipe_key=job.recipe_key, status="succeeded")
+    with backend.database.reading() as session:
+        found = session.scalars(alike.order_by(Job.id.desc()).limit(_RECENT_RECIPES))
+        return [Recipe.model_validate(recipe) for recipe in found if recipe]

@@ -1,0 +1,19 @@
+"""A job's share of the cores, which changes as other jobs of its converter come and go."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Share:
+    cores: int = 0
+    """What one job alone may use. 0 outside a job's process, where the libraries decide."""
+    jobs: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.cores and max(1, self.cores // self.jobs)
+
+
+SHARE = Share()

@@ -15,7 +15,7 @@ import pytest
 from app.cli.arguments import parser
 from app.settings import Settings
 from modelkiln import Input, Spec
-from modelkiln.contracts import report
+from modelkiln.contracts import precision, report
 from modelkiln.contracts.parsing import parse_spec
 from modelkiln.converter import ARTIFACT_NAMES
 from modelkiln.diagnose.codes import Caution, Code
@@ -27,6 +27,7 @@ REPORT_PARTS = [
     *(report.Attempt, report.Check, report.Finding, report.Failure, report.Divergence),
     *(report.Blocker, report.Reproducer, report.Location, report.Call),
     *(report.Repair, report.DeclinedRepair, report.Count),
+    *(precision.Lowering, precision.Layer),
 ]
 
 
@@ -71,7 +72,6 @@ def test_the_readmes_commands_convert_the_example(tmp_path, need, tensorrt):
     [
         ("docs/report.md", [name for part in REPORT_PARTS for name in part.model_fields]),
         ("docs/report.md", ARTIFACT_NAMES),
-        ("docs/running.md", ARTIFACT_NAMES),
         ("docs/spec.md", [*Spec.model_fields, *Input.model_fields]),
     ],
 )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from modelkiln.contracts.dimensions import describe_shapes
+from modelkiln.contracts.measurements import Measurements
 from modelkiln.contracts.precision import Lowering, OutputAccuracy
 from modelkiln.contracts.report import Check, Report
 from modelkiln.render.lines import counted
@@ -18,7 +20,29 @@ def of_results(report: Report) -> Iterator[str]:
         yield _lowering(report.lowering)
     yield from map(_check, report.checks)
     if engine := report.engine:
-        yield f"The engine loads in {engine.runtime} {engine.version}."
+        libraries = " and ".join(sorted({p.library for p in engine.plugins if p.library}))
+        after = f", after {libraries}" if libraries else ""
+        yield f"The engine loads in {engine.runtime} {engine.version}{after}."
+    if report.measurements:
+        yield from _speeds(report.measurements)
+    if pte := report.pte:
+        yield (
+            f"model.pte loads in ExecuTorch {pte.runtime_version}. XNNPACK runs {pte.delegated:,} "
+            f"of its {counted(pte.operators, 'operator')}."
+        )
+    if report.dlc:
+        yield f"model.dlc was written by QNN {report.dlc.sdk}, and has not run on a device."
+
+
+def _speeds(measured: Measurements) -> Iterator[str]:
+    yield f"On {measured.gpu} it took {measured.gpu_bytes / 1e6:,.0f} MB."
+    for index, profile in enumerate(measured.profiles):
+        for timing in profile.timings:
+            yield (
+                f"Profile {index} at {describe_shapes(timing.shapes)}: {timing.p50_ms:.3g} ms, "
+                f"{timing.p99_ms:.3g} ms at the 99th percentile, "
+                f"{timing.runs_per_second:,.0f} runs a second."
+            )
 
 
 def _lowering(lowering: Lowering) -> str:

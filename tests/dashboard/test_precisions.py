@@ -1,4 +1,4 @@
-"""A job's page shows what a lower precision cost."""
+"""A job's page shows what a lower precision cost, and what an edge target made."""
 
 from tests.dashboard.test_pages import text_of
 
@@ -55,7 +55,11 @@ def test_error_by_layer_and_the_budget(web, worker):
 def test_the_jobs_of_one_model_and_project_are_compared(web, worker):
     timing = {"label": "usual", "shapes": {"x": [1]}, "runs": 9, "runs_per_second": 400}
     timing |= {"p50_ms": 2.5, "p90_ms": 3, "p99_ms": 4}
-    measured = {"gpu": "NVIDIA L4", "profiles": [{"timings": [timing]}]}
+    measured = {
+        "gpu": "NVIDIA L4",
+        "gpu_bytes": 9,
+        "profiles": [{"scratch_bytes": 9, "timings": [timing]}],
+    }
     whole = finished(worker, "fp32", 4000, measurements=measured)
     finished(worker, "bf16", 2001, project="another")
     finished(worker, "bf16", 2002, "other.pt")
@@ -63,3 +67,34 @@ def test_the_jobs_of_one_model_and_project_are_compared(web, worker):
     assert "fp32 4 kB 8 kB 2.5 ms fp16 this job 2 kB 4 kB not run on a GPU" in text_of(reply)
     assert "bf16" not in reply.text
     assert "Speed on NVIDIA L4" in text_of(web.get(f"/jobs/{whole}"))
+
+
+def test_an_edge_targets_file_is_described(web, worker):
+    pte = {
+        "runtime_version": "1.5.1",
+        "operators": 9,
+        "delegated": 7,
+        "partitions": 2,
+        "kernels": [],
+    }
+    pte |= {
+        "not_delegated": [{"op": "aten.cumsum", "count": 2, "locations": [PLACE]}],
+        "planned_bytes": 10,
+    }
+    tensor = {"name": "_1st", "dtype": "int32", "shape": [1, 4], "onnx_name": "1st"}
+    dlc = {
+        "sdk": "2.50",
+        "inputs": [],
+        "outputs": [tensor],
+        "operators": {},
+        "simulated_in": "float32",
+        "pieces": 1,
+    }
+    text = text_of(web.get(f"/jobs/{finished(worker, 'fp32', 1, 'edge.pt', pte=pte, dlc=dlc)}"))
+    for part in (
+        "runs 7 of 9 operators",
+        "aten.cumsum 2 net.py:12",
+        "_1st for 1st int32 1x4",
+        "has not run on a device",
+    ):
+        assert part in text

@@ -1,0 +1,1 @@
+"""The service against doing it by hand, and at larger sizes."""

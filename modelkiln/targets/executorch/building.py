@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import traceback
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from modelkiln.targets.executorch.translation import exporting
 from modelkiln.targets.executorch.translation.values import NoBound, Untranslatable
 from modelkiln.targets.executorch.translation.walking import ORIGIN
 from modelkiln.verify.checking import Disagreement
+from modelkiln.verify.runners import Runner
 from modelkiln.verify.ties import TieProbe
 
 log = logging.getLogger(__name__)
@@ -39,7 +42,18 @@ def read(onnx: Path) -> ir.Model:
     return model
 
 
-def build(order: BuildOrder) -> Built:
+@dataclass(frozen=True, kw_only=True)
+class BuiltPte(Built):
+    """The file has no names: its inputs and outputs go by position."""
+
+    inputs: list[str]
+    outputs: list[str]
+
+    def runner(self) -> AbstractContextManager[Runner]:
+        return pte_runner(self.file, self.inputs, self.outputs)
+
+
+def build(order: BuildOrder) -> BuiltPte:
     model, lost = read(order.onnx), list[Refused]()
     for share in lowering.SHARES:
         log.info("Lowering, with XNNPACK offered %s.", share.name)
@@ -64,7 +78,7 @@ class _Attempt:
         self._translation = exporting.Translation(model, order.shapes)
         self._nodes = {node.name: node for node in model.graph.all_nodes()}
 
-    def built(self, share: lowering.Share, why_not_all: str | None) -> Built:
+    def built(self, share: lowering.Share, why_not_all: str | None) -> BuiltPte:
         with exporting.tracing():
             program = self._exported()
             self._order.dump("exported.txt", str(program))
@@ -73,13 +87,21 @@ class _Attempt:
         self._order.dump("lowered.txt", contents.text())
         with self._file.open("wb") as file:
             lowered.write_to_file(file)
-        self._rehearse(contents)
         pte = contents.summary()
         log.info("XNNPACK runs %d of %d operators.", pte.delegated, pte.operators)
         held_back = why_not_all and (
             f"XNNPACK was given {share.name}, which is slower. With all it takes: {why_not_all}"
         )
-        return Built(self._file, None, slow_parts(pte, held_back), {"pte": pte})
+        built = BuiltPte(
+            self._file,
+            None,
+            slow_parts(pte, held_back),
+            {"pte": pte},
+            inputs=[item.name for item in self._order.shapes.inputs],
+            outputs=[str(value.name) for value in self._translation.model.graph.outputs],
+        )
+        self._rehearse(built, contents, is_last=share is lowering.SHARES[-1])
+        return built
 
     def _exported(self) -> ExportedProgram:
         try:
@@ -102,28 +124,24 @@ class _Attempt:
             why = f"lowering stops on {type(error).__name__}: {gist(error)}"
             raise _Lost(cannot_take(node, why, detail=error), node) from error
 
-    def _rehearse(self, contents: Contents) -> None:
+    def _rehearse(self, built: BuiltPte, contents: Contents, *, is_last: bool) -> None:
         order = self._order
         if order.checker is None:
             return
         checker = with_exceptions(order.checker, order, *self._translation.assumptions())
         probe = TieProbe(order.onnx, order.folder, checker.tolerance)
         try:
-            with pte_runner(self._file, *names_in(order)) as runner:
+            with built.runner() as runner:
                 checker.check(runner, probe, "build")
         except Disagreement as found:
             if found.code != Code.RUN_FAILED:
+                if is_last and any(found.feed is own.feed for own in order.checker.references):
+                    return  # `validate` meets it again, and finds the first layer that differs
                 raise _Lost(found, None) from found
             refusal = Refusal(
                 Code.EXECUTORCH_UNSUPPORTED, found.cause, ANOTHER_WAY, detail=found.detail
             )
             raise _Lost(refusal, contents.blamed(found.detail or "")) from found
-
-
-def names_in(order: BuildOrder) -> tuple[list[str], list[str]]:
-    """Of the inputs and of the outputs, in the file's order."""
-    outputs = [str(value.name) for value in ir.load(order.onnx).graph.outputs]
-    return [item.name for item in order.shapes.inputs], outputs
 
 
 def _origin_of(error: BaseException | None) -> str:

@@ -20,7 +20,7 @@ def hoist_constants(program: ExportedProgram) -> None:
     for node, tensor in _constants(top):
         with top.graph.inserting_before(next(iter(top.graph.nodes))):
             name, kind = f"c_hoisted_{next(numbers)}", InputKind.CONSTANT_TENSOR
-            given = create_constant_placeholder(program, top.graph, name, kind, tensor)
+            given = create_constant_placeholder(program, top.graph, name, kind, tensor.clone())
         _replace(top, node, given)
     top.recompile()
 
@@ -47,6 +47,8 @@ def _hoist_into(outer: fx.GraphModule, numbers: Iterator[int]) -> None:
                 if body is owner:
                     _replace(body, node, given)
         for body in bodies:
+            for name, _ in list(body.named_buffers(recurse=False)):
+                delattr(body, name)
             body.recompile()
 
 

@@ -3,28 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
 from executorch.backends.xnnpack.partition import config
+from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.serialization import xnnpack_graph_serialize
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir import (
+    EdgeCompileConfig,
+    ExecutorchBackendConfig,
+    pass_base,
+    tensor,
+    to_edge_transform_and_lower,
+)
 from executorch.exir.emit._emitter import _Emitter
-from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
-from executorch.exir.tensor import TensorSpec, contiguous_stride_from_shape
 from executorch.runtime import Runtime
 from torch import fx
+from torch._higher_order_ops.scan import scan_op
+from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
 
 from modelkiln.targets.executorch.emitting import emit_branch, emit_loop
 from modelkiln.targets.executorch.flatbuffer import compile_json
 from modelkiln.targets.executorch.hoisting import hoist_constants
 
 __all__ = ["SHARES", "Runtime", "Share", "lowered"]
+
+_MOST_AXES = 6
+"""XNNPACK is offered tensors of more, and then does not load."""
 
 
 @dataclass(frozen=True)
@@ -54,26 +63,29 @@ def lowered(program: ExportedProgram, share: Share) -> Any:
     with _adapted():
         return to_edge_transform_and_lower(
             program,
-            partitioner=[XnnpackPartitioner(share.kinds)] if share.kinds else None,
+            partitioner=[_Partitioner(share.kinds)] if share.kinds else None,
             # Its table of types is narrower than the kernels are, and the file is run anyway.
             compile_config=EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True),
-        ).to_executorch(
-            ExecutorchBackendConfig(sym_shape_eval_pass=_RowMajor(), remove_view_copy=is_flat)
-        )
+        ).to_executorch(ExecutorchBackendConfig(remove_view_copy=is_flat))
 
 
-class _RowMajor(ConstraintBasedSymShapeEvalPass):  # type: ignore[misc]
-    """torch gives some results, such as that of nonzero, a layout that the kernels do not take."""
+class _Partitioner(XnnpackPartitioner):  # type: ignore[misc]
+    def get_matched_nodes_from_configs(self, program: ExportedProgram) -> list[list[fx.Node]]:
+        def fits(node: fx.Node) -> bool:
+            values = (each.meta.get("val") for each in (node, *node.all_input_nodes))
+            return all(getattr(value, "ndim", 0) <= _MOST_AXES for value in values)
 
-    def call(self, graph_module: fx.GraphModule) -> Any:
-        result = super().call(graph_module)
-        for module in graph_module.modules():
-            for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
-                for spec in tree_leaves(node.meta.get("spec")):
-                    if isinstance(spec, TensorSpec):
-                        spec.stride = contiguous_stride_from_shape(spec.shape)
-                        spec.dim_order = tuple(range(len(spec.shape)))
-        return result
+        found = super().get_matched_nodes_from_configs(program)
+        return [match for match in found if all(map(fits, match))]
+
+
+_FAKE_SCAN = scan_op.python_key_table[FakeTensorMode]
+
+
+def _fake_loop(mode: Any, *arguments: Any, **options: Any) -> Any:
+    """A size that is read from the data within a turn does not outlive it, which torch expects."""
+    with mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else nullcontext():
+        return _FAKE_SCAN(mode, *arguments, **options)
 
 
 @contextmanager
@@ -82,5 +94,13 @@ def _adapted() -> Iterator[None]:
         patch.object(xnnpack_graph_serialize, "_flatc_compile", compile_json),
         patch.object(_Emitter, "_emit_scan", emit_loop),
         patch.object(_Emitter, "_emit_cond", emit_branch),
+        # torch gives some results, such as that of nonzero, a layout that the kernels do not take.
+        patch.object(tensor, "dim_order_from_stride", lambda stride: tuple(range(len(stride)))),
+        # Each pass renames a size that comes from the data, and this objects if a branch takes one.
+        patch.object(pass_base._ExportPassBase, "_validate_symbolic_input_snapshots"),
+        patch.dict(scan_op.python_key_table, {FakeTensorMode: _fake_loop}),
+        # Each job would spend seconds on tracing these two patterns, which no rule writes.
+        patch.object(bilinear_2d, "get_graphs_dict", dict),
+        patch.object(sdpa, "get_graphs", list),
     ):
         yield

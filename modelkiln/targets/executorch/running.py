@@ -70,7 +70,6 @@ class PteRunner:
 
 @contextmanager
 def pte_runner(file: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Iterator[PteRunner]:
-    """The file has no names: its inputs and outputs go by position."""
     with tempfile.TemporaryFile() as log:
         runner = PteRunner(file, inputs, outputs, log)
         try:

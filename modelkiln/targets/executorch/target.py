@@ -49,7 +49,6 @@ class ExecuTorchTarget:
     def __init__(self) -> None:
         if find_spec("executorch") is None:
             raise Refusal(Code.TARGET_MISSING, "ExecuTorch is not installed.", _INSTALL)
-        self._names: tuple[list[str], list[str]] = [], []
 
     def complaints(self, onnx: Path) -> list[Complaint]:
         _load()
@@ -65,16 +64,16 @@ class ExecuTorchTarget:
         _load()
         from modelkiln.targets.executorch import building
 
-        self._names = building.names_in(order)
         return building.build(order)
 
     def why_not_runnable(self) -> str | None:
         return None
 
     def runner(self, built: Built) -> AbstractContextManager[Runner]:
-        from modelkiln.targets.executorch.running import pte_runner
+        from modelkiln.targets.executorch.building import BuiltPte
 
-        return pte_runner(built.file, *self._names)
+        assert isinstance(built, BuiltPte)
+        return built.runner()
 
 
 def _load() -> None:

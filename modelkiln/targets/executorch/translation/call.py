@@ -12,6 +12,7 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
 from modelkiln.sources.base import Array
+from modelkiln.targets.executorch.translation.intervals import Interval
 from modelkiln.targets.executorch.translation.values import (
     Constant,
     Size,
@@ -29,7 +30,12 @@ class Scope(Protocol):
         """Its elements as sizes, read from the data if need be."""
         ...
 
-    def run(self, graph: ir.Graph, given: Mapping[ir.Value, Value]) -> list[Value]:
+    def run(
+        self,
+        graph: ir.Graph,
+        given: Mapping[ir.Value, Value],
+        bounds: Mapping[ir.Value, Interval] | None = None,
+    ) -> list[Value]:
         """The outputs of a graph that sees only `given`, and constants."""
         ...
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import onnx_ir as ir
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 from torch.fx import traceback
 from torch.fx.experimental import _config as shape_config
+from torch.utils._pytree import tree_leaves
 
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
 from modelkiln.diagnose.refusal import gist, lacks_memory
@@ -30,8 +32,13 @@ from modelkiln.targets.executorch.translation.walking import Walker
 def tracing() -> Iterator[None]:
     """For all that traces the program. By default torch takes a free size to be 2 or more."""
     oblivious = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    with oblivious, torch.no_grad():
+    # ExecuTorch has no `sym_sum`, only additions.
+    with oblivious, torch.no_grad(), patch.object(torch, "sym_sum", _added):
         yield
+
+
+def _added(*sizes: Any) -> Any:
+    return sum(tree_leaves(sizes))
 
 
 def load(file: Path) -> ir.Model:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.scan import scan_op
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from modelkiln.targets.executorch.translation.ranges import holds
-from modelkiln.targets.executorch.translation.values import NoBound, Size, Untranslatable
+from modelkiln.targets.executorch.translation.values import NoBound, Untranslatable
 
 Step = Callable[..., Sequence[Tensor]]
 
@@ -63,18 +64,26 @@ def _like(new: Tensor, old: Tensor) -> Tensor:
     return new.reshape(old.shape)
 
 
-def _store(x: Tensor | Size) -> int:
-    return int(x.untyped_storage()._cdata) if isinstance(x, Tensor) else id(x)
+def _distinct(operands: Sequence[Any]) -> tuple[tuple[Any, ...], Callable[..., list[Any]]]:
+    """The operands in a form that torch and ExecuTorch take, and a function that undoes it.
 
-
-def _distinct(
-    operands: Sequence[Tensor | Size],
-) -> tuple[tuple[Any, ...], Callable[..., list[Any]]]:
-    """torch takes no operand twice, nor two that share memory. The function undoes this."""
+    None may come twice or share memory with another, and a size from the data must be a tensor's.
+    """
     own = {id(x): x for x in operands if not isinstance(x, int)}
-    order = list(own)
-    stores = Counter(_store(x) for x in own.values())
-    copies = (x if stores[_store(x)] == 1 else x.clone() for x in own.values())
-    return tuple(copies), lambda given: [
-        x if isinstance(x, int) else given[order.index(id(x))] for x in operands
-    ]
+    stores = Counter(x.untyped_storage()._cdata for x in own.values() if isinstance(x, Tensor))
+    boxed = {
+        key
+        for key, x in own.items()
+        if not isinstance(x, Tensor) and has_free_unbacked_symbols(x) and holds(x >= 0)
+    }
+
+    def packed(key: int, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return x if stores[x.untyped_storage()._cdata] == 1 else x.clone()
+        return torch.zeros(x, dtype=torch.bool) if key in boxed else x
+
+    def spread(given: Sequence[Any]) -> list[Any]:
+        found = {k: x.shape[0] if k in boxed else x for k, x in zip(own, given, strict=True)}
+        return [found.get(id(x), x) for x in operands]
+
+    return tuple(packed(*item) for item in own.items()), spread

@@ -68,6 +68,9 @@ class Intervals:
         if op in ("Cast", "Floor", "Ceil", "Round"):
             low, high = self.of(node.inputs[0])
             return _whole(low, math.floor), _whole(high, math.ceil)
+        if op == "Pad":
+            fill = node.inputs[2] if len(node.inputs) > 2 else None
+            return _hull(self.of(node.inputs[0]), self.of(fill) if fill else (0, 0))
         if op in ("Concat", "Where"):
             return _hull(*map(self.of, node.inputs[op == "Where" :]))
         if op in ("Min", "Max"):

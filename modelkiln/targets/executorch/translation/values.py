@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -46,8 +47,14 @@ class Constant:
     def dtype(self) -> torch.dtype:
         return to_torch_dtype(ir.DataType.from_numpy(self.array.dtype))
 
-    @cached_property
+    @property
     def tensor(self) -> Tensor:
+        """A new one each time: torch would look for one that it knows in the branch that had it."""
+        with eagerly():
+            return self._held.detach()
+
+    @cached_property
+    def _held(self) -> Tensor:
         with eagerly():
             if self.dtype == torch.bfloat16:
                 return torch.tensor(self.array.astype(np.float32)).bfloat16()
@@ -72,7 +79,19 @@ class Symbolic:
         return whole if self.per == 1 else whole / self.per
 
 
-Value: TypeAlias = "Tensor | Constant | Symbolic | list[Value]"
+Join: TypeAlias = tuple[int, bool]
+"""The axis, and whether it is a new one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Joined:
+    """In a list: any number of its items, joined already."""
+
+    whole: Tensor
+    join: Join
+
+
+Value: TypeAlias = "Tensor | Constant | Symbolic | Joined | list[Value]"
 
 
 def symbolic(items: Any, dtype: torch.dtype = torch.int64, per: int = 1) -> Constant | Symbolic:
@@ -107,6 +126,16 @@ def plain(size: Size) -> Size:
     return int(size)
 
 
+def read_size(number: Tensor, low: float, high: float) -> Size:
+    """From the data. It is known to lie between the two, which may be infinite."""
+    size: Size = number.item()
+    if math.isfinite(low):
+        torch._check(size >= math.floor(low))
+    if math.isfinite(high):
+        torch._check(size <= math.ceil(high))
+    return size
+
+
 def is_fixed(*sizes: Size) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
@@ -116,7 +145,7 @@ def shape_of(x: Tensor) -> list[Size]:
 
 
 def tensor_of(value: Value) -> Tensor:
-    if isinstance(value, list):
+    if isinstance(value, list | Joined):
         raise Untranslatable("it takes a list where a tensor is needed")
     return value if isinstance(value, Tensor) else value.tensor
 

@@ -31,6 +31,7 @@ from modelkiln.targets.executorch.translation.values import (
     eagerly,
     is_fixed,
     objects,
+    read_size,
     shape_of,
     symbolic,
 )
@@ -53,8 +54,14 @@ class Walker:
         self._intervals = Intervals(self.values, dict(bounds))
         self._read: dict[ir.Value, Constant | Symbolic] = {}
 
-    def run(self, graph: ir.Graph, given: Mapping[ir.Value, Value]) -> list[Value]:
-        inner = Walker(self._constants, self._bounds)
+    def run(
+        self,
+        graph: ir.Graph,
+        given: Mapping[ir.Value, Value],
+        bounds: Mapping[ir.Value, Interval] | None = None,
+    ) -> list[Value]:
+        around = {value: self._intervals.of(value) for value in given if value in self.values}
+        inner = Walker(self._constants, {**self._bounds, **around, **(bounds or {})})
         inner.values.update(self._constants)
         inner.values.update(given)
         for node in graph:
@@ -119,12 +126,7 @@ class Walker:
         held, (low, high) = self.values[value], self._intervals.of(value)
         assert isinstance(held, Tensor)
         line = cast(held, torch.int64).reshape(-1)
-        items: list[Size] = [line[index].item() for index in range(held.numel())]
-        for item in items:
-            if math.isfinite(low):
-                torch._check(item >= math.floor(low))
-            if math.isfinite(high):
-                torch._check(item <= math.ceil(high))
+        items = [read_size(line[index], low, high) for index in range(held.numel())]
         return symbolic(objects(items).reshape(held.shape), held.dtype)
 
 

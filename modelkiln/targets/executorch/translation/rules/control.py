@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
+from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from modelkiln.graphs import subgraphs
 from modelkiln.targets.executorch.translation import flow
 from modelkiln.targets.executorch.translation.call import Call, rule
+from modelkiln.targets.executorch.translation.carrying import (
+    UNKNOWN_LENGTH,
+    Carrier,
+    end_of,
+    join_of,
+)
 from modelkiln.targets.executorch.translation.ranges import bounds_of, holds, most
 from modelkiln.targets.executorch.translation.rules.shapes import narrowed
 from modelkiln.targets.executorch.translation.values import (
     Constant,
+    Joined,
     NoBound,
     Size,
     Symbolic,
@@ -24,6 +33,7 @@ from modelkiln.targets.executorch.translation.values import (
     Value,
     each,
     is_fixed,
+    read_size,
     shape_of,
     symbolic,
     tensor_of,
@@ -31,7 +41,7 @@ from modelkiln.targets.executorch.translation.values import (
 
 _MOST_WRITTEN_OUT = 600
 """Nodes. Lowering takes time for each."""
-_ENDLESS = 2**31 - 1
+_MANY, _ENDLESS = 2**31 - 1, 2**63 - 1
 
 
 class _Closure:
@@ -56,6 +66,8 @@ def _parts(value: Value) -> list[Any]:
         return [part for item in value for part in _parts(item)]
     if isinstance(value, Symbolic):
         return list(value.array.flat)
+    if isinstance(value, Joined):
+        return [value.whole]
     return [value] if isinstance(value, Tensor) else []
 
 
@@ -64,12 +76,14 @@ def _rebuilt(value: Value, given: Iterator[Any]) -> Value:
         return [_rebuilt(item, given) for item in value]
     if isinstance(value, Symbolic):
         return Symbolic(each(lambda _: next(given), value.array), value.dtype, value.per)
+    if isinstance(value, Joined):
+        return Joined(next(given), value.join)
     return next(given) if isinstance(value, Tensor) else value
 
 
 def _tensors(values: Sequence[Value]) -> list[Tensor]:
     if any(isinstance(value, list) for value in values):
-        raise Untranslatable("the length of a list of tensors is not known in advance")
+        raise Untranslatable(UNKNOWN_LENGTH)
     return [tensor_of(value) for value in values]
 
 
@@ -101,16 +115,22 @@ class _Loop:
         self._going = call.value(1) if call.has(1) else symbolic(1, torch.bool)
         self._state = [call.value(index) for index in range(2, len(call.node.inputs))]
         self._turns: Size = most(call.sizes(0, [_ENDLESS])[0], 0)
-        self._stacks = len(self._body.outputs) - 1 - len(self._state)
+        self._most_turns = bounds_of(self._turns)[1]
+        if self._most_turns >= _MANY:
+            self._most_turns = math.inf
+        self._is_counted = bool(_truth(self._going)) and self._never_breaks()
 
     def results(self) -> list[Value]:
-        if _truth(self._going) is False:
-            self._turns = 0
-        if is_fixed(self._turns) and self._turns and _truth(self._going) and self._never_breaks():
-            is_short = self._turns * self._body.num_nodes() <= _MOST_WRITTEN_OUT
-            if is_short or any(isinstance(value, list) for value in self._state):
+        may_write_out = self._is_counted and is_fixed(self._turns) and 0 < self._turns < _MANY
+        if may_write_out and self._turns * self._body.num_nodes() <= _MOST_WRITTEN_OUT:
+            return self._written_out()
+        try:
+            carriers, stacks = self._planned()
+        except Untranslatable:
+            if may_write_out:
                 return self._written_out()
-        return [*self._repeated()]
+            raise
+        return self._repeated(carriers, stacks)
 
     def _never_breaks(self) -> bool:
         going = self._body.outputs[0]
@@ -124,7 +144,8 @@ class _Loop:
         self, around: dict[ir.Value, Value], turn: Value, state: Sequence[Value]
     ) -> list[Value]:
         given = zip(self._body.inputs, (turn, symbolic(1, torch.bool), *state), strict=True)
-        return self._call.scope.run(self._body, around | dict(given))
+        bounds = {self._body.inputs[0]: (0, max(self._most_turns - 1, 0))}
+        return self._call.scope.run(self._body, around | dict(given), bounds)
 
     def _written_out(self) -> list[Value]:
         state, rows = self._state, []
@@ -134,47 +155,53 @@ class _Loop:
             rows.append(_tensors(row))
         return [*state, *(torch.stack(column) for column in zip(*rows, strict=True))]
 
-    def _repeated(self) -> list[Tensor]:
-        carried, breaks = len(self._state), not self._never_breaks()
-        start = [torch.zeros((), dtype=torch.int64), *_tensors(self._state), *self._empty_stacks()]
-        limit = torch.scalar_tensor(self._turns, dtype=torch.int64)
-        if is_fixed(self._turns) and self._turns >= _ENDLESS:
-            limit = torch.full((), torch.iinfo(torch.int64).max)
+    def _planned(self) -> tuple[list[Carrier], list[Tensor]]:
+        """From a turn that is not recorded: how each state is carried, and room for the stacks."""
+        state = [value if isinstance(value, list) else tensor_of(value) for value in self._state]
+        mode: Any = detect_fake_mode()
+        with disable_proxy_modes_tracing(), mode.shape_env.ignore_fresh_unbacked_symbols():
+            turn = torch.empty((), dtype=torch.int64)
+            _, *after = self._turn(self._closure.values, turn, state)
+            joins = [join_of(output) for output in self._call.node.outputs]
+            ends = [end_of(*pair) for pair in zip(after, joins, strict=True)]
+        columns = zip(state, ends, joins, strict=False)
+        carriers = [Carrier.between(a, b, self._most_turns, join) for a, b, join in columns]
+        rows = ends[len(state) :]
+        if rows and self._most_turns == math.inf:
+            raise NoBound("it keeps a result of each turn, and its turns have no bound")
+        return carriers, [torch.zeros([self._turns, *shape_of(x)], dtype=x.dtype) for x in rows]
 
-        def step(turn: Tensor, *given: Any) -> list[Tensor]:
-            state, stacks = given[:carried], given[carried : len(start) - 1]
-            last, *operands = given[len(start) - 1 :]
-            going, *new = _tensors(self._turn(self._closure.inside(operands), turn, state))
-            rows = zip(stacks, new[carried:], strict=True)
+    def _repeated(self, carriers: list[Carrier], stacks: list[Tensor]) -> list[Value]:
+        start = [torch.zeros((), dtype=torch.int64), *stacks]
+        start += [part for carrier in carriers for part in carrier.packed(carrier.start)]
+
+        def step(turn: Tensor, *operands: Any) -> list[Tensor]:
+            given = iter(operands)
+            old = [next(given) for _ in stacks]
+            state, last = [carrier.unpacked(given) for carrier in carriers], next(given)
+            going, *new = self._turn(self._closure.inside(list(given)), turn, state)
+            rows = zip(old, _tensors(new[len(carriers) :]), strict=True)
             filled = [torch.index_put(s, (turn.reshape(1),), row.unsqueeze(0)) for s, row in rows]
-            stop = turn + 1 >= last
-            if breaks:
-                stop = torch.logical_or(stop, torch.logical_not(going.reshape(())))
-            return [stop, turn + 1, *new[:carried], *filled]
+            stop = (following := turn + 1) >= last
+            if not self._never_breaks():
+                stop = torch.logical_or(stop, torch.logical_not(tensor_of(going).reshape(())))
+            parts = (part for c, x in zip(carriers, new, strict=False) for part in c.packed(x))
+            return [stop, following, *filled, *parts]
 
         def run(*given: Any) -> list[Tensor]:
             return flow.repeat(step, given[: len(start)], given[len(start) :])
 
+        limit = torch.scalar_tensor(self._turns, dtype=torch.int64)
         operands = [*start, limit, *self._closure.operands]
-        if (begins := _truth(self._going)) and holds(self._turns > 0):
+        if _truth(self._going) and holds(self._turns > 0):
             count, *results = run(*operands)
         else:
             enters = torch.logical_and(tensor_of(self._going).reshape(()), limit > 0)
             count, *results = flow.branch(enters, run, lambda *given: given[: len(start)], operands)
-        if self._stacks and (breaks or not begins):
-            taken: Size = count.item()
-            torch._check(taken >= 0)
-            torch._check(taken <= int(bounds_of(self._turns)[1]))
-            results[carried:] = [narrowed(stack, 0, 0, taken) for stack in results[carried:]]
-        return results
-
-    def _empty_stacks(self) -> list[Tensor]:
-        if not self._stacks:
-            return []
-        if bounds_of(self._turns)[1] >= _ENDLESS:
-            raise NoBound("it keeps a result of each turn, and its turns have no bound")
-        with disable_proxy_modes_tracing():
-            turn = torch.zeros((), dtype=torch.int64)
-            results = self._turn(self._closure.values, turn, _tensors(self._state))
-            rows = _tensors(results[-self._stacks :])
-        return [torch.zeros([self._turns, *shape_of(row)], dtype=row.dtype) for row in rows]
+        filled, rest = results[: len(stacks)], iter(results[len(stacks) :])
+        if stacks and not self._is_counted:
+            taken = read_size(count, 0, self._most_turns)
+            filled = [narrowed(stack, 0, 0, taken) for stack in filled]
+        # Where the length of a list follows from the turns, XNNPACK can take what comes after.
+        is_even = self._is_counted and all(c.join or not c.rooms for c in carriers)
+        return [*(c.unpacked(rest, self._turns if is_even else None) for c in carriers), *filled]

@@ -50,7 +50,6 @@ RULES |= {
     "Max": _chained(torch.maximum),
     "Sum": _chained(torch.add),
     "Mean": lambda call: reduce(torch.add, call.tensors()) / len(call.node.inputs),
-    "Mod": lambda call: (torch.fmod if call.get("fmod") else torch.remainder)(call[0], call[1]),
     "Cast": lambda call: cast(call[0], call.type("to")),
     "CastLike": lambda call: cast(call[0], call[1].dtype),
     "Relu": _same(torch.relu),
@@ -78,6 +77,18 @@ RULES |= {
 def div(call: Call) -> Tensor:
     a, b = call.tensors()
     return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
+
+
+@rule("Mod")
+def mod(call: Call) -> Tensor:
+    a, b = call.tensors()
+    if a.is_floating_point():
+        return torch.fmod(a, b) if call.get("fmod") else torch.remainder(a, b)
+    # For integers, one kernel has the wrong sign and the other goes through floating point.
+    rest = a - torch.div(a, b, rounding_mode="trunc") * b
+    if call.get("fmod"):
+        return rest
+    return torch.where(torch.logical_and(rest != 0, (rest < 0) != (b < 0)), rest + b, rest)
 
 
 @rule("Pow")

@@ -1,25 +1,27 @@
-"""Lists of tensors, where their lengths are known in advance."""
+"""Lists of tensors, which exist only while the graph is traced."""
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from modelkiln.targets.executorch.translation.call import RULES, Call, rule
+from modelkiln.targets.executorch.translation.carrying import UNKNOWN_LENGTH, joined
 from modelkiln.targets.executorch.translation.rules.shapes import pieces
 from modelkiln.targets.executorch.translation.values import (
+    Joined,
     Untranslatable,
     Value,
     is_fixed,
     plain,
     symbolic,
-    tensor_of,
 )
 
 
-def _items(call: Call) -> list[Value]:
+def _items(call: Call, *, counted: bool = True) -> list[Value]:
     items = call.value(0)
     assert isinstance(items, list)
+    if counted and any(isinstance(item, Joined) for item in items):
+        raise Untranslatable(UNKNOWN_LENGTH)
     return list(items)
 
 
@@ -33,7 +35,7 @@ RULES |= {
 
 @rule("SequenceInsert")
 def insert(call: Call) -> Value:
-    items = _items(call)
+    items = _items(call, counted=call.has(2))
     items.insert(call.number(2, len(items)), call.value(1))
     return items
 
@@ -47,8 +49,7 @@ def erase(call: Call) -> Value:
 
 @rule("ConcatFromSequence")
 def concatenate(call: Call) -> Tensor:
-    join = torch.stack if call.get("new_axis") else torch.cat
-    return join([tensor_of(item) for item in _items(call)], call.get("axis"))
+    return joined(_items(call, counted=False), (call.get("axis"), bool(call.get("new_axis"))))
 
 
 @rule("SplitToSequence")
@@ -58,7 +59,7 @@ def split(call: Call) -> Value:
         return [*pieces(x, axis, call.sizes(1))]
     [length], total = call.sizes(1, [1]), plain(x.shape[axis])
     if not is_fixed(length, total):
-        raise Untranslatable("the length of a list of tensors is not known in advance")
+        raise Untranslatable(UNKNOWN_LENGTH)
     parts = pieces(x, axis, [min(length, total - start) for start in range(0, total, length)])
     keeps = call.has(1) or call.get("keepdims", 1)
     return [part if keeps else part.squeeze(axis) for part in parts]

@@ -21,6 +21,7 @@ from modelkiln.targets.executorch.translation.ranges import (
 from modelkiln.targets.executorch.translation.values import (
     Constant,
     Size,
+    Symbolic,
     Untranslatable,
     Value,
     cast,
@@ -29,6 +30,7 @@ from modelkiln.targets.executorch.translation.values import (
     plain,
     shape_of,
     symbolic,
+    tensor_of,
 )
 
 _FAR = 2**31 - 1
@@ -44,7 +46,7 @@ def narrowed(x: Tensor, axis: int, start: Size, length: Size, step: int = 1) -> 
     if step == 1 and holds(start == 0) and holds(length == x.shape[axis]):
         return x
     if step > 0 and not has_free_unbacked_symbols([start, length, x.shape[axis]]):
-        end = start + most((length - 1) * step + 1, 0)
+        end = start + (length if step == 1 else most((length - 1) * step + 1, 0))
         sliced: Tensor = torch.ops.aten.slice.Tensor(x, axis, start, end, step)
         return sliced
     with now_if_fixed(start, length):
@@ -65,8 +67,8 @@ def padded(x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: float
 
 
 def _shape(value: Value) -> list[Size]:
-    assert not isinstance(value, list)
-    return shape_of(value) if isinstance(value, Tensor) else list(value.array.shape)
+    is_known = isinstance(value, Constant | Symbolic)
+    return list(value.array.shape) if is_known else shape_of(tensor_of(value))
 
 
 @rule("Shape")
@@ -193,7 +195,11 @@ def pad(call: Call) -> Tensor:
             if mode == "reflect":
                 at = (total - 1) - torch.abs(torch.abs(at) - (total - 1))
             else:
-                at = torch.remainder(at, total) if mode == "wrap" else at.clamp(0, total - 1)
+                at = (
+                    torch.remainder(at + total * most(low, 0), total)
+                    if mode == "wrap"
+                    else at.clamp(0, total - 1)
+                )
         x = torch.index_select(x, axis, at)
     return x
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+from functools import partial
 from typing import Any, Literal
 
 import yaml
@@ -66,8 +67,7 @@ def read(text: str, depth: float = math.inf) -> Any:
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"it is past the limit of {MOST_CHARACTERS:,} characters; use JSON")
     try:
-        parser = _Parser(text, depth)
-        nodes = iter(lambda: parser.get_node() if parser.check_node() else None, None)
+        nodes = yaml.compose_all(text, partial(_Parser, depth=depth))
         documents = [node for node in nodes if not _is_blank(node)]
     except yaml.MarkedYAMLError as error:
         raise ValueError(_explained(error, text)) from None

@@ -15,7 +15,7 @@ from modelkiln.contracts.report import Report
 from modelkiln.converter import ARTIFACT_NAMES
 from modelkiln.render import diagnostics, terminal
 from modelkiln.render.lines import Line, joined, printable, takes_colour
-from modelkiln.validation.folder import REPORT, DamagedJob, NotAJob
+from modelkiln.validation.folder import REPORT, DamagedJob, NotAJob, report_in
 
 FAILED, NOT_CHECKED = 1, 3
 
@@ -48,7 +48,9 @@ def _check_destination(file: Path, folder: Path) -> None:
 
 
 def _lines(report: Report, options: Namespace) -> Iterator[Line]:
-    for found in (*map(diagnostics.of_finding, report.warnings), *diagnostics.errors(report)):
+    known = report_in(options.folder).warnings
+    new = [diagnostics.of_finding(found) for found in report.warnings if found not in known]
+    for found in (*new, *diagnostics.errors(report)):
         yield from (*terminal.lines_of(found), [])
     yield ["The job's files have the hashes that its report gives."]
     if report.failure:

@@ -49,6 +49,7 @@ def ends_of(profile: Profile, shapes: ShapeRange) -> dict[str, Shapes]:
 def rounds_of(checker: Checker, order: BuildOrder) -> list[Round]:
     """A reference goes to each profile that holds it, and one at the usual shape comes first."""
     values, rounds = size_inputs(order), []
+    checker = replace(checker, most_ties={n: checker.ties_allowed(n) for n in checker.outputs})
     others = _against_onnx(checker, order) if checker.budget and not checker.judges_each else None
     for index, profile in enumerate(profiles_of(order.shapes, order.options)):
         held = _held(checker.references, profile, order.shapes, values)
@@ -119,8 +120,14 @@ def _against_onnx(checker: Checker, order: BuildOrder) -> Checker:
             except PastBound:
                 continue
             found.append(Reference(reference.label, reference.feed, by_path(results, names), True))
-    tolerance = _one_step(found) or checker.tolerance
-    return Checker(found, names, tolerance, checker.padding, budget.DEFAULT, judges_each=True)
+    return replace(
+        checker,
+        references=found,
+        outputs=names,
+        tolerance=_one_step(found) or checker.tolerance,
+        budget=budget.DEFAULT,
+        judges_each=True,
+    )
 
 
 def _one_step(references: Sequence[Reference]) -> AppliedTolerance | None:

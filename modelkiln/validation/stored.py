@@ -52,6 +52,7 @@ class _Round(Frozen):
     tolerance: AppliedTolerance
     budget: Accuracy | None
     judges_each: bool
+    most_ties: dict[str, float]
     cases: list[_Case]
 
 
@@ -131,6 +132,7 @@ def save(file: Path, rounds: Sequence[Round], order: BuildOrder, ties: Ties | No
                 tolerance=each.checker.tolerance,
                 budget=each.checker.budget,
                 judges_each=each.checker.judges_each,
+                most_ties=dict(each.checker.most_ties),
                 cases=[case(r, each.checker.outputs) for r in each.checker.references],
             )
             for each in rounds
@@ -159,6 +161,7 @@ def load(file: Path) -> tuple[Plan, list[Round]]:
             Padding(plan.counts, plan.overflow),
             each.budget,
             each.judges_each,
+            each.most_ties,
         )
 
     return plan, [Round(each.profile, checker(each), each.against_onnx) for each in plan.rounds]

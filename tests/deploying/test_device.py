@@ -136,14 +136,20 @@ def test_an_integer_may_differ_only_as_a_near_tie_can(job):
         place = min(set(range(3000)) - set(ties[0]))
         results["y"][place] = (results["y"][place] + 1) % 9
 
-    def every_tie(results, ties):
-        results["y"][ties[0], 0] = ties[1]
-
     assert "integers differ at near ties" in Replaying(folder, tie).check()
     with pytest.raises(check.Differs, match="differs in 1 of 3000"):
         Replaying(folder, no_tie).check()
+    engine = Replaying(folder, tie)
+    engine.plan["rounds"][0]["most_ties"]["y"] = 2
     with pytest.raises(check.Differs, match="too many"):
-        Replaying(folder, every_tie).check()
+        engine.check()
+
+
+def test_a_part_of_the_inputs_is_allowed_the_ties_of_the_whole(job):
+    text = "g (float[4,9] x) => (int64[4,1] y) { t = Tanh(x) y = ArgMax<axis=1>(t) }"
+    [each] = stored.load(job(text, **DEVICE).unpacked("device") / "checks.npz")[1]
+    assert 4 * len(each.checker.references) < 400
+    assert each.checker.ties_allowed("y") >= 2
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-MOST_TIES = 0.005
 DEFAULT_BUDGET, EQUAL_INTEGERS = {"error": 0.15, "cosine": 0.99, "top1": None}, 0.95
 SMALLEST_MASK = 9000
 
@@ -101,7 +100,6 @@ def check_round(engine: Any, arrays: Any, plan: "dict[str, Any]", each: "dict[st
     cases, budget = each["cases"], each["budget"]
     totals: dict[tuple[str, bool], Any] = defaultdict(int)
     ties: Counter[str] = Counter()
-    sizes: Counter[str] = Counter()
     compared, overflows, saw_values = 0, 0, False
     engine.select(each["profile"])
     for turn, case in enumerate([cases[0], *cases]):  # a second run shows state that is kept
@@ -125,7 +123,6 @@ def check_round(engine: Any, arrays: Any, plan: "dict[str, Any]", each: "dict[st
                 raise Differs(f"{at}, {name!r} {found}, and should have {wanted.shape}.")
             is_float = wanted.dtype.kind == "f"
             total = sums(got, wanted) if budget else None
-            sizes[name] += wanted.size * bool(turn)
             if total is not None and not (
                 each["judges_each"] and shortfall(total, is_float, DEFAULT_BUDGET)
             ):
@@ -142,7 +139,7 @@ def check_round(engine: Any, arrays: Any, plan: "dict[str, Any]", each: "dict[st
     if not compared or (overflows and not saw_values):
         raise Differs("The engine says of every input that a size went past its bound.")
     for name, count in ties.items():
-        if count > max(2 * (sizes[name] > 400), MOST_TIES * sizes[name]):
+        if count > each["most_ties"][name]:
             raise Differs(f"{count} integers of {name!r} differ, too many to be near ties.")
     for (name, is_float), total in totals.items():
         missed = shortfall(total, is_float, budget)

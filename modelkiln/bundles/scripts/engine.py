@@ -93,7 +93,6 @@ class Engine:
             dtype = _numpy_type(engine.get_tensor_dtype(name))
             if engine.get_tensor_mode(name) != self._trt.TensorIOMode.INPUT:
                 outputs[name] = dtype
-                context.set_tensor_address(name, 0)  # the last run's memory is freed
                 context.set_output_allocator(name, self._allocator)
                 continue
             array = feed[name].astype(dtype, order="C")

@@ -66,7 +66,10 @@ def unchecked(gpu, job, monkeypatch):
         (lambda: RELU, [FREE_X], {}, "Relu", False),
         (lambda: RELU, [FREE_X], {"engine": TWO_PROFILES}, "Relu", True),
         (lambda: FIRST, [X10, N], {"bundles": ["device"]}, "Relu", False),
-        (two_layers, [FREE_X], {"precision": "int8", "samples": SAMPLES}, "Tanh", True),
+        pytest.param(
+            *(two_layers, [FREE_X], {"precision": "int8", "samples": SAMPLES}, "Tanh", True),
+            marks=pytest.mark.long,
+        ),
     ],
     ids=["plain", "profiles", "a device bundle", "int8"],
 )

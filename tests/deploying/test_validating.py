@@ -102,7 +102,7 @@ def test_the_first_layer_that_differs_is_named_with_its_line(gpu, job):
     assert gpu.builds <= 1 + 7  # of 64 layers
 
 
-@pytest.mark.parametrize("precision", ["bf16", "int8"])
+@pytest.mark.parametrize("precision", [pytest.param("bf16", marks=pytest.mark.long), "int8"])
 def test_a_lower_precision_is_held_to_its_own_bound(gpu, job, precision):
     spec = {"precision": precision, "samples": SAMPLES}
     sound = job(two_layers(), FREE_X, **spec)

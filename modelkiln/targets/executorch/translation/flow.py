@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,8 +12,8 @@ from torch import Tensor
 from torch._higher_order_ops.scan import scan_op
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from modelkiln.targets.executorch.translation.ranges import holds
-from modelkiln.targets.executorch.translation.values import NoBound, Untranslatable
+from modelkiln.targets.executorch.translation.ranges import bounds_of, holds
+from modelkiln.targets.executorch.translation.values import NoBound, Untranslatable, shape_of
 
 Step = Callable[..., Sequence[Tensor]]
 
@@ -23,11 +24,13 @@ def _fresh(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 def branch(condition: Tensor, then: Step, otherwise: Step, operands: Sequence[Any]) -> list[Tensor]:
     kinds: list[list[tuple[torch.dtype, int]]] = []
+    rooms: list[list[float]] = []
 
     def traced(side: Step) -> Step:
         def run(*given: Any) -> Sequence[Tensor]:
             results = _fresh(side(*given))
             kinds.append([(x.dtype, x.ndim) for x in results])
+            rooms.append([bounds_of(size)[1] for x in results for size in shape_of(x)])
             if kinds[0] != kinds[-1]:
                 raise Untranslatable("its two sides give tensors of different ranks")
             return results
@@ -36,7 +39,12 @@ def branch(condition: Tensor, then: Step, otherwise: Step, operands: Sequence[An
 
     operands, spread = _distinct(operands)
     sides = (traced(lambda *given, side=side: side(*spread(given))) for side in (then, otherwise))
-    return list(torch.ops.higher_order.cond(condition.reshape(()), *sides, operands))
+    results = list(torch.ops.higher_order.cond(condition.reshape(()), *sides, operands))
+    # Where the sides differ in a size, torch bounds it only if each has a plain symbol.
+    for size, *room in zip((size for x in results for size in x.shape), *rooms, strict=True):
+        if has_free_unbacked_symbols(size) and math.isfinite(max(room)):
+            torch._check(size <= int(max(room)))
+    return results
 
 
 def repeat(step: Step, state: Sequence[Tensor], operands: Sequence[Any]) -> list[Tensor]:

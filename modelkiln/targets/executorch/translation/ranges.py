@@ -31,13 +31,14 @@ def holds(condition: Any) -> bool:
     formula, free = condition.node.expr, FREE.get()
     if formula.free_symbols <= free.keys():
         among = tuple((symbol, free[symbol]) for symbol in sorted(formula.free_symbols, key=str))
-        if _count(dimension for _, dimension in among) <= _MOST_POINTS:
-            return _always(formula, among)
+        is_whole = _count(dimension for _, dimension in among) <= _MOST_POINTS
+        if not (never_fails := _never_fails(formula, among)) or is_whole:
+            return never_fails
     return statically_known_true(condition)
 
 
 @lru_cache(4096)
-def _always(formula: Any, among: tuple[tuple[Any, Dimension], ...]) -> bool:
+def _never_fails(formula: Any, among: tuple[tuple[Any, Dimension], ...]) -> bool:
     return next(exceptions(formula, dict(among)), None) is None
 
 

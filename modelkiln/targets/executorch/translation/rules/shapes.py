@@ -88,6 +88,9 @@ def reshape(call: Call) -> Tensor:
         sizes = [
             x.shape[i] if is_fixed(size) and not size else size for i, size in enumerate(sizes)
         ]
+    if is_fixed(*sizes) and -1 not in sizes and not holds(x.numel() == math.prod(sizes)):
+        # In a branch for one size, such as a batch of one, which the example may not have.
+        x = narrowed(x.flatten(), 0, 0, math.prod(sizes))
     return x.reshape(sizes)
 
 

@@ -1,0 +1,91 @@
+"""Whole jobs, in the confined child."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+from modelkiln import Spec
+from tests import making
+from tests.running import ROOT
+
+pytestmark = pytest.mark.usefixtures("executorch")
+
+LUMA = {
+    "name": "luma",
+    "shape": [1, 1, 9, 9],
+    "min_shape": [1, 1, 8, 8],
+    "max_shape": [2, 1, 12, 16],
+}
+
+
+class Halving(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        while bool(x.abs().max() > 0.1):
+            x = x * 0.5
+        return x
+
+
+class Sums(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.tanh().cumsum(0)
+
+
+class Sampling(nn.Module):
+    def forward(self, x: Tensor, grid: Tensor) -> Tensor:
+        return nn.functional.grid_sample(x, grid, align_corners=False)
+
+
+def test_a_lite_archive_becomes_a_pte_that_ran_across_its_range(convert):
+    archive = ROOT / "tests/corpus/archives/super_resolution_lite_torch_1_7_1.ptl"
+    result = convert(archive, LUMA, target="executorch")
+    report = result.report
+    assert (report.status, report.stage("validate").status) == ("succeeded", "succeeded")
+    assert (result.out / "model.pte").read_bytes()[4:6] == b"ET"
+    check = report.checks[-1]
+    assert check.runner == f"ExecuTorch {report.pte.runtime_version}"
+    shapes = [trial.shapes["luma"] for trial in check.trials]
+    assert LUMA["min_shape"] in shapes
+    assert LUMA["max_shape"] in shapes
+    assert report.pte.delegated > 0
+    assert "aten::convolution" not in {entry.op for entry in report.pte.not_delegated}
+    assert "conv2d" in result.dump("build", "exported.txt")
+    assert "XNNPACK's piece 0" in result.dump("build", "lowered.txt")
+
+
+def test_what_is_not_delegated_is_listed_with_its_line(convert, tmp_path):
+    file = making.exported(Sums(), tmp_path / "m.pt2", torch.zeros(2, 4))
+    pte = convert(file, target="executorch").report.pte
+    [left] = pte.not_delegated
+    assert (left.op, left.count, pte.delegated, pte.operators) == ("aten::cumsum", 1, 1, 2)
+    assert "cumsum(0)" in left.locations[0].source
+    assert pte.kernels == ["aten::cumsum.out"]
+
+
+def test_a_loop_runs_for_as_long_as_the_data_says(convert):
+    report = convert(Halving(), making.X, target="executorch").report
+    assert (report.status, report.repairs) == ("succeeded", [])
+
+
+def test_a_step_that_has_no_kernel_fails_with_its_line_and_keeps_the_onnx_file(convert):
+    inputs = {"name": "x", "shape": [1, 1, 3, 3, 3]}, {"name": "grid", "shape": [1, 2, 2, 2, 3]}
+    result = convert(Sampling(), *inputs, target="executorch", opset=20)
+    assert result.code == "executorch-unsupported"
+    assert "grid_sample(x, grid" in result.report.failure.location.source
+    assert [artifact.name for artifact in result.report.artifacts] == ["model.onnx"]
+
+
+def test_another_precision_is_refused_with_the_one_that_works():
+    with pytest.raises(ValueError, match="executorch takes fp32"):
+        Spec(target="executorch", precision="fp16")
+
+
+@pytest.mark.long
+def test_other_jobs_do_not_import_it():
+    code = (
+        "import sys, modelkiln.sandbox.child; from modelkiln.targets import TARGETS;"
+        "TARGETS['executorch'](); assert 'executorch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

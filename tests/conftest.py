@@ -1,6 +1,8 @@
+import gc
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything imports ONNX Runtime
+gc.set_threshold(50_000)  # each full collection walks all of torch
 
 from dataclasses import dataclass
 from importlib.util import find_spec

@@ -67,7 +67,8 @@ def read(text: str, depth: float = math.inf) -> Any:
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"it is past the limit of {MOST_CHARACTERS:,} characters; use JSON")
     try:
-        nodes = yaml.compose_all(text, partial(_Parser, depth=depth))
+        parser: Any = partial(_Parser, depth=depth)
+        nodes = yaml.compose_all(text, parser)
         documents = [node for node in nodes if not _is_blank(node)]
     except yaml.MarkedYAMLError as error:
         raise ValueError(_explained(error, text)) from None

@@ -29,6 +29,7 @@ _LAZY_IMPORTS = (
 
 
 def main() -> None:
+    gc.disable()  # all that the imports make stays alive, and looking takes a quarter of their time
     control = socket.socket(fileno=int(sys.argv[1]))
     for category in (DeprecationWarning, FutureWarning):  # about our calls, not the user's model
         warnings.simplefilter("ignore", category)
@@ -47,6 +48,7 @@ def main() -> None:
     reach.installation()
     identity.of_installation()
     gc.freeze()  # a collection in a child would otherwise copy every page of the parent
+    gc.enable()
 
     wakeup, alarm = socket.socketpair()
     alarm.setblocking(False)

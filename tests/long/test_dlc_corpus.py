@@ -15,6 +15,7 @@ from run import UPLOADS, names_in
 from modelkiln import Spec
 from modelkiln.targets.dlc.provider import Provider
 from modelkiln.targets.dlc.simulating import Simulation, in_pieces
+from tests.dlc.conftest import qnn  # noqa: F401
 from tests.running import ROOT
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("qnn")]

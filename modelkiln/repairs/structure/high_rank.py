@@ -81,7 +81,7 @@ class _Flattener:
 
     def made_by(self, node: ir.Node) -> _Flat:
         g, op, inputs = self.g, node.op_type, list(filter(None, node.inputs))
-        x, axis = self.of(inputs[0]), node.attributes.get_int("axis", 0)
+        x, axis = self.of(inputs[0]), node.attributes.get_int("axis", int(op == "Flatten"))
         sizes, rank = list(x.sizes), len(x.sizes)
         if op == "Shape":
             sizes = sizes[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]

@@ -1,6 +1,7 @@
 """ONNX Runtime's QNN provider, with the back end for Snapdragon's neural processor (HTP).
 
-On x86 that back end is a simulator. Told of no particular chip, it computes in float32.
+On x86 that back end is a simulator. The chip that it simulates is a setting of the whole process:
+a session for another chip changes it, and those that were made before no longer run.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist, lacks_memory
 
 CHIP, _CHIP_NUMBER = "SM8550", "43"
+_WITHOUT_FLOAT16 = "30"
+"""The SM8350, for which the simulator computes in float32."""
 _SPLIT = re.compile("fallback to CPU EP has been explicitly disabled")
 
 
@@ -86,6 +89,7 @@ class Provider:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         back_end = {
             "backend_path": self.package.get_qnn_htp_path(),
+            "soc_model": _WITHOUT_FLOAT16,
             "offload_graph_io_quantization": "0",
         }
         options.add_provider_for_devices(_devices(self.package), back_end | given)

@@ -100,6 +100,7 @@ class DlcTarget:
             with suppress(Objection):
                 return [self._provider.simulate(order.onnx)], "float32"
         if not self._prober.complaints(model):
+            self._provider.simulate_chip(order.onnx)  # a device must take the graph whole
             return list(in_pieces(self._provider, model)), "float32"
         if (checker := order.checker) and checker.tolerance != applied(None):
             chip = [self._provider.simulate_chip(order.onnx)]

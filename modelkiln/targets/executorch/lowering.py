@@ -72,6 +72,9 @@ def lowered(program: ExportedProgram, share: Share) -> Any:
 class _Partitioner(XnnpackPartitioner):  # type: ignore[misc]
     def get_matched_nodes_from_configs(self, program: ExportedProgram) -> list[list[fx.Node]]:
         def fits(node: fx.Node) -> bool:
+            sizes = getattr(node.meta.get("val"), "shape", ())
+            if "unsqueeze" in str(node.target) and sum(not isinstance(s, int) for s in sizes) > 1:
+                return False  # it becomes a reshape, which can have only one free size
             values = (each.meta.get("val") for each in (node, *node.all_input_nodes))
             return all(getattr(value, "ndim", 0) <= _MOST_AXES for value in values)
 

@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 from torch.fx import traceback
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
 from modelkiln.diagnose.refusal import gist, lacks_memory
 from modelkiln.repairs.preparing import OPSET, prepare
-from modelkiln.targets.executorch.translation.fusing import fuse_activations
+from modelkiln.targets.executorch.translation.fusing import fuse
 from modelkiln.targets.executorch.translation.intervals import Interval
 from modelkiln.targets.executorch.translation.ranges import FREE
 from modelkiln.targets.executorch.translation.rules import RULES
@@ -32,9 +33,24 @@ from modelkiln.targets.executorch.translation.walking import Walker
 def tracing() -> Iterator[None]:
     """For all that traces the program. By default torch takes a free size to be 2 or more."""
     oblivious = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    # ExecuTorch has no `sym_sum`, only additions.
-    with oblivious, torch.no_grad(), patch.object(torch, "sym_sum", _added):
+    with (
+        oblivious,
+        torch.no_grad(),
+        patch.object(ShapeEnv, "_maybe_guard_rel", _narrow_unless_free),
+        patch.object(torch, "sym_sum", _added),  # ExecuTorch has only additions
+        # Each pass would copy every node's whole history, which nothing changes.
+        patch.object(traceback.NodeSource, "__deepcopy__", lambda same, _: same, create=True),
+    ):
         yield
+
+
+_NARROW = ShapeEnv._maybe_guard_rel
+
+
+def _narrow_unless_free(sizes: ShapeEnv, assumption: Any) -> None:
+    """Having asked whether a batch of 1 to 2 is 1, torch would take it to be 2 from then on."""
+    if not assumption.free_symbols <= FREE.get().keys():
+        _NARROW(sizes, assumption)
 
 
 def _added(*sizes: Any) -> Any:
@@ -49,7 +65,7 @@ def load(file: Path) -> ir.Model:
         if lacks_memory(error):
             raise
         raise Untranslatable(f"it cannot be raised to opset {OPSET}: {gist(error)}") from error
-    fuse_activations(model)
+    fuse(model)
     return model
 
 
@@ -95,6 +111,7 @@ class Translation:
             )
 
     def _forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        FREE.set({})
         graph, named = self.model.graph, {}
         first: dict[Dimension, Any] = {}
         for item, x in zip(self.shapes.inputs, inputs, strict=True):

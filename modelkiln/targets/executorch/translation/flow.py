@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.scan import scan_op
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from modelkiln.targets.executorch.translation.ranges import bounds_of, holds
@@ -75,7 +76,8 @@ def _like(new: Tensor, old: Tensor) -> Tensor:
 def _distinct(operands: Sequence[Any]) -> tuple[tuple[Any, ...], Callable[..., list[Any]]]:
     """The operands in a form that torch and ExecuTorch take, and a function that undoes it.
 
-    None may come twice or share memory with another, and a size from the data must be a tensor's.
+    None may come twice, share memory with another or be a constant, and a size from the data must
+    be a tensor's.
     """
     own = {id(x): x for x in operands if not isinstance(x, int)}
     stores = Counter(x.untyped_storage()._cdata for x in own.values() if isinstance(x, Tensor))
@@ -87,7 +89,7 @@ def _distinct(operands: Sequence[Any]) -> tuple[tuple[Any, ...], Callable[..., l
 
     def packed(key: int, x: Any) -> Any:
         if isinstance(x, Tensor):
-            return x if stores[x.untyped_storage()._cdata] == 1 else x.clone()
+            return x if is_fake(x) and stores[x.untyped_storage()._cdata] == 1 else x.clone()
         return torch.zeros(x, dtype=torch.bool) if key in boxed else x
 
     def spread(given: Sequence[Any]) -> list[Any]:

@@ -1,15 +1,18 @@
-"""Puts activations together again that exporters spell out, as XNNPACK has each as one step."""
+"""Joins nodes that XNNPACK runs as one step."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 
-def fuse_activations(model: ir.Model) -> None:
+def fuse(model: ir.Model) -> None:
+    for node in [node for node in model.graph if node.op_type == "BatchNormalization"]:
+        _fold_into_convolution(node, model.graph)
     for node in [node for node in model.graph.all_nodes() if node.op_type == "Mul"]:
         for op, find in (("HardSwish", _hardswish), ("Gelu", _gelu)):
             if (x := find(node)) is not None:
@@ -18,6 +21,30 @@ def fuse_activations(model: ir.Model) -> None:
                 node.replace_input_with(0, x)
                 break
     RemoveUnusedNodesPass()(model)
+
+
+def _fold_into_convolution(norm: ir.Node, graph: ir.Graph) -> None:
+    """ExecuTorch would do it too, but each weight that it is given slows all of its passes."""
+    conv = _made_by(x := norm.inputs[0], "Conv")
+    if conv is None or x is None or len(x.uses()) > 1 or x.is_graph_output():
+        return
+    given = [value.const_value for value in (*norm.inputs[1:], *conv.inputs[1:]) if value]
+    arrays = [tensor.numpy() for tensor in given if tensor is not None]
+    if len(arrays) < len(given) or norm.attributes.get_int("training_mode", 0):
+        return
+    scale, shift, mean, variance, weight, *bias = arrays
+    factor = scale / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))
+    folded = (
+        weight * factor.reshape(-1, *[1] * (weight.ndim - 1)),
+        (sum(bias) - mean) * factor + shift,
+    )
+    conv.resize_inputs(3)
+    for index, array in enumerate(folded, 1):
+        tensor = ir.tensor(array.astype(weight.dtype))
+        graph.register_initializer(value := ir.val(f"{x.name} folded {index}", const_value=tensor))
+        conv.replace_input_with(index, value)
+    norm.op_type = "Identity"
+    norm.resize_inputs(1)
 
 
 def _hardswish(product: ir.Node) -> ir.Value | None:

@@ -8,6 +8,7 @@ import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from modelkiln.targets.executorch.translation.values import Size, is_fixed, plai
 _MOST_POINTS = 100_000
 _EDGE = 8
 
-FREE: ContextVar[Mapping[Any, Dimension]] = ContextVar("FREE")
+FREE: ContextVar[Mapping[Any, Dimension]] = ContextVar("FREE", default=MappingProxyType({}))
 """The dimension that each of torch's symbols stands for, in the program being traced."""
 
 

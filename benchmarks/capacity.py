@@ -118,7 +118,7 @@ def main():
             worker.stop()
         queue, client = "modelkiln:jobs.default", servers.broker.client
         for _ in range(50):
-            service.queue(model)
+            service.queue(model, target="onnx")
         each = client.memory_usage(queue, samples=0) / client.llen(queue)
         print(f"a queued job takes {each:.0f} bytes in Redis")
 

@@ -19,7 +19,7 @@ from modelkiln import Report, Spec
 from modelkiln.contracts.parsing import SpecError
 from tests.dashboard.browsing import signed_in
 from tests.dashboard.staging import StandIn, join
-from tests.running import eventually
+from tests.running import Service, eventually
 from tests.service.asking import problem
 
 
@@ -148,3 +148,20 @@ def test_a_hook_is_held_to_its_pools_targets(backend):
     models = [Model("m.pt", "https://models.example/m.pt", specs.validate({"target": "dlc"}))]
     with backend.database.writing() as session, pytest.raises(SpecError, match=r"spec\.target"):
         planning.add_jobs(session, Delivery(), models)
+
+
+@pytest.mark.long
+def test_jobs_reach_the_worker_that_has_their_target(tmp_path, urls):
+    (model := tmp_path / "model.pt").write_text("model")
+    with Service(tmp_path, "--no-worker", **urls()) as service:
+        early = service.queue(model, target="dlc")
+        service.add_worker(stand_in={"targets": ["onnx"]}).wait_until_ready()
+        assert service.convert(model, target="onnx")["status"] == "succeeded"
+        assert "has the target dlc" in service.job(early)["waiting"]
+        assert problem(service.submit(model, target="dlc"), 422)["errors"][0]["field"] == "target"
+
+        service.add_worker(stand_in={"targets": ["onnx", "dlc"]}).wait_until_ready()
+        later = [service.queue(model, target="dlc", cache=False) for _ in range(6)]
+        workers = service.api.get("/v1/workers").json()["items"]
+        [able] = [worker["id"] for worker in workers if "dlc" in worker["targets"]]
+        assert {service.wait(job)["worker"] for job in (early, *later)} == {able}

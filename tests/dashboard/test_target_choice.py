@@ -1,14 +1,16 @@
 """The form offers what the chosen target takes."""
 
 from playwright.sync_api import expect
+from sqlalchemy import delete
 
+from app.tables import Worker
 from tests.dashboard.staging import join
 
 
 def test_the_form_follows_the_target_and_shows_one_that_no_worker_has(open_tab, idle, worker):
     presence = join(worker.backend, "default")
     try:
-        page = open_tab(idle).page
+        page = (tab := open_tab(idle)).page
         page.goto(f"/uploads/{worker.upload()}?anyway")
         budget, bundle = page.get_by_label("Least top-1"), page.get_by_label("triton bundle")
         expect(budget).to_be_hidden()
@@ -23,5 +25,7 @@ def test_the_form_follows_the_target_and_shows_one_that_no_worker_has(open_tab, 
         expect(bundle).to_be_hidden()
         page.get_by_role("button", name="Convert", exact=True).click()
         expect(page.locator("#e-target")).to_contain_text("Its workers have onnx, tensorrt.")
+        assert "422" in tab.faults.pop()
     finally:
-        presence.leave()
+        with worker.backend.database.writing() as session:
+            session.execute(delete(Worker).filter_by(id=presence.id))

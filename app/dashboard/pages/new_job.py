@@ -181,7 +181,8 @@ def _act(
         try:
             job = service.submit(backend, replace(submission, idempotency_key=once))
         except ApiError as error:
-            form.errors = {e.field: e.message for e in error.errors if e.field in form.values}
+            faults = (fault for fault in error.errors or () if fault.field in form.values)
+            form.errors = {fault.field: fault.message for fault in faults}
             if not form.errors:
                 raise
             return _form_page(request, subject, form, samples, error.status)

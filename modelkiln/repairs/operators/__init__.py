@@ -28,6 +28,14 @@ from modelkiln.repairs.operators.unsigned_detour import UnsignedDetour
 from modelkiln.repairs.operators.vector_operand import VectorOperand
 from modelkiln.repairs.rule import Rule
 
+__all__ = [
+    "RULES", "AffineGrid", "BitShift", "Bitwise", "Col2Im", "ComputedTopK", "CrowdedScatter",
+    "Deconvolution", "DeformConv", "Determinant", "EinsumLetters", "Fourier", "FreeConvolution",
+    "FreeEye", "IntegerMatMul", "IntegerProduct", "LongSort", "MaxUnpool", "PoolPositions",
+    "Pooling", "Quantization", "Resize", "RoiAlign", "RoiPool", "ScatterReduction",
+    "UnsignedDetour", "VectorOperand",
+]  # fmt: skip
+
 RULES: tuple[Rule, ...] = (
     ComputedTopK(),
     LongSort(),

@@ -11,6 +11,11 @@ from modelkiln.repairs.padding.rules import (
 from modelkiln.repairs.padding.turn_limit import TurnLimit
 from modelkiln.repairs.rule import Rule
 
+__all__ = [
+    "RULES", "AssumedTurnLimit", "HiddenCounts", "HiddenCountsUnasked", "LoopInBranch",
+    "PaddedOutputs", "PaddedOutputsUnasked", "TurnLimit",
+]  # fmt: skip
+
 RULES: tuple[Rule, ...] = (
     HiddenCounts(),
     PaddedOutputs(),

@@ -14,6 +14,12 @@ from modelkiln.repairs.structure.size_select import SizeSelect
 from modelkiln.repairs.structure.unrolled_loop import UnrolledLoop, UnrolledSequenceLoop
 from modelkiln.repairs.structure.wider_interface import WiderInterface
 
+__all__ = [
+    "LAST_RESORT", "RULES", "UNROLLING", "BranchGuard", "BranchRanks", "BranchShapes",
+    "EmptyGather", "EvenSequence", "FreeSqueeze", "HighRank", "NarrowIntegers", "RaggedSequence",
+    "SizeSelect", "UnrolledBranch", "UnrolledLoop", "UnrolledSequenceLoop", "WiderInterface",
+]  # fmt: skip
+
 RULES: tuple[Rule, ...] = (
     SizeSelect(),
     EvenSequence(),

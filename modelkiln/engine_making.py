@@ -18,7 +18,7 @@ from modelkiln.contracts.report import Attempt, Failure
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.complaint import Complaint
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.diagnose.refusal import Refusal, as_refusal, lacks_memory
 from modelkiln.journal import Journal, StageFailed
 from modelkiln.precision.delivery import Delivery, forget_checks
 from modelkiln.repairs import trying
@@ -143,10 +143,12 @@ class EngineMaker:
             except StageFailed as lost:
                 builds += 1
                 self.journal.record(failure=lost.failure)  # it stands if a repair crashes
-                if refused and builds < trying.MAX_BUILDS and self._keeps_more_in_float32():
-                    gpu.close()
-                    continue
+                keeps_more = (
+                    refused and builds < trying.MAX_BUILDS and self._keeps_more_in_float32()
+                )
                 gpu.close()
+                if keeps_more:
+                    continue
                 complaints = refused.complaints if refused else ()
                 may_repair = complaints and builds < trying.MAX_BUILDS
                 if not (may_repair and self._repair(complaints, lost.failure)):
@@ -163,7 +165,9 @@ class EngineMaker:
     def _builds(self, onnx: Path) -> bool:
         try:
             self._target.build(replace(self.order, onnx=onnx, dump=lambda *_: None))
-        except Refused:
+        except Exception as error:
+            if lacks_memory(error):
+                raise StageFailed(as_refusal(error).at("build")) from None
             return False
         return True
 

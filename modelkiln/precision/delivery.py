@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import version_converter
@@ -18,6 +19,7 @@ from modelkiln.contracts.recipe import KeptLayer
 from modelkiln.contracts.report import Check, Finding
 from modelkiln.contracts.requests import Request
 from modelkiln.contracts.spec import Input
+from modelkiln.contracts.targets import Precision
 from modelkiln.diagnose import evidence
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, gist
@@ -74,9 +76,9 @@ class Delivery:
 
     def first_checker(self, checker: Checker, graph: ir.Model) -> Checker:
         """For the graph as exported. One that is in the precision already is held to its bounds."""
-        if self.own_scales and _has_quantizers(graph) and not self._is_onnx_upload:
+        if self.own_scales and _is_in("int8", graph) and not self._is_onnx_upload:
             return self._in_precision(checker)
-        if self.request.spec.precision in _TYPES and has_halves(graph):
+        if self.request.spec.precision in _TYPES and _is_in(self.request.spec.precision, graph):
             return self._in_precision(checker)
         return checker
 
@@ -129,10 +131,10 @@ class Delivery:
         self.journal.record(
             lowering=Lowering(precision="int8", float32_bytes=size, own_scales=True)
         )
-        if not _has_quantizers(ir.load(files[0])):
+        if not _is_in("int8", ir.load(files[0])):
             summary = (
-                "The model's own scales are kept, but the graph applies them in float32, with no "
-                "Q/DQ nodes. It has the quantized model's results, and none of its speed."
+                "The model's own scales are kept, but the graph applies them in float32. It "
+                "has the quantized model's results, and none of its speed."
             )
             self._findings = [caution(Caution.KEPT_IN_FLOAT32, summary)]
             self.journal.warn(self._findings)
@@ -166,7 +168,8 @@ class Delivery:
             feeds = (reference.feed for reference in self.checker.references)
             measured = ranges.measure(model, feeds, self._folder)
             method = Halving(model, _TYPES[spec.precision], measured)
-        self._lowerer = Lowerer(model, method, self.checker, spec.precision, self._folder)
+        searching = replace(self.checker, keeps_spread=spec.tolerance is None)
+        self._lowerer = Lowerer(model, method, searching, spec.precision, self._folder)
         self._lowerer.search(self.kept_before)
         self._record(self._lowerer)
 
@@ -203,7 +206,7 @@ class Delivery:
         if summary.precision == "int8" and not lowerer.lowered_steps:
             raise lowerer.nothing_left()
         graph = lowerer.graph()
-        self._findings = [*_findings(summary, has_any=has_halves(graph) or _has_quantizers(graph))]
+        self._findings = [*_findings(summary, has_any=_is_in(summary.precision, graph))]
         if summary.precision in _TYPES and self.request.samples is None:
             self._findings += _guessed_ranges(self.journal.report.inputs)
         self.journal.warn(self._findings)
@@ -216,7 +219,7 @@ class Delivery:
             shutil.rmtree(folder := self._folder / "lowered", ignore_errors=True)
             folder.mkdir()
             files = graphs.save(self._lowerer.graph(), folder / "model.onnx")
-            check = _checked(files[0], self.checker, self._folder)
+            check = _checked(files[0], self.float32, self.checker)
             self.journal.append("checks", check)
             self.journal.warn(tie_warnings(check))
             self.journal.publish(files, self.request.folder)
@@ -229,14 +232,31 @@ def forget_checks(journal: Journal) -> None:
     journal.record(checks=[], warnings=[w for w in report.warnings if w not in outdated])
 
 
-def _has_quantizers(graph: ir.Model) -> bool:
-    return calibration.is_quantized({node.op_type for node in graph.graph.all_nodes()})
+def _is_in(precision: Precision, graph: ir.Model) -> bool:
+    """Whether any of it computes in that precision. Quantized weights alone do not."""
+    if precision in _TYPES:
+        return has_halves(graph, [_TYPES[precision]])
+    operators = {node.op_type for node in graph.graph.all_nodes()}
+    return calibration.is_quantized(operators - {"DequantizeLinear"})
 
 
-def _checked(file: Path, checker: Checker, scratch: Path) -> Check:
-    """The simulation is made from the very file that is published."""
-    runner = Simulation(ir.load(file), scratch / "simulated.onnx")
-    return checker.check(runner, TieProbe(file, scratch, checker.tolerance), "verify")
+def _checked(file: Path, float32: Path, checker: Checker) -> Check:
+    """The simulation is made from the very file that is published, and would hide a wrong type."""
+    if (fault := _fault_in(file)) and not _fault_in(float32):
+        cause = f"The graph is no longer valid ONNX once it is lowered: {fault}"
+        raise Refusal(
+            Code.INVALID_ONNX, cause, 'Set "precision": "fp32", and report this as a bug.'
+        )
+    runner = Simulation(ir.load(file), float32.with_name("simulated.onnx"))
+    return checker.check(runner, TieProbe(file, float32.parent, checker.tolerance), "verify")
+
+
+def _fault_in(file: Path) -> str | None:
+    try:
+        onnx.checker.check_model(file, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        return gist(error)
+    return None
 
 
 def _raise_opset(model: ir.Model, opset: int, precision: str) -> None:

@@ -31,17 +31,14 @@ class Halving:
         self._model, self._half = model, half
         self._weights: dict[str | None, ir.TensorProtocol] = {}
         exact, opset = hazards.exact_nodes(model.graph), model.opset_imports[""]
-        nodes = {
-            node: change
-            for node in model.graph.all_nodes()
-            if node not in exact and (change := retyping(node, _FLOAT, half, opset))
-        }
+        able = {n: c for n in model.graph.all_nodes() if (c := retyping(n, _FLOAT, half, opset))}
+        nodes = {node: change for node, change in able.items() if node not in exact}
         self._changes = {node.name: change for node, change in nodes.items()}
         self.steps = [
             step for step in grouped(nodes) if any(_rounds(n, nodes[n]) for n in step.nodes)
         ]
         judge = hazards.Judge(half, ranges)
-        self._unsafe_nodes = {n.name: why for n in nodes if (why := judge.reason(n, nodes[n]))}
+        self._unsafe_nodes = {n.name: why for n in able if (why := judge.reason(n, able[n]))}
         self.unsafe = {
             step: reasons[0]
             for step in self.steps
@@ -60,6 +57,22 @@ class Halving:
 
 def _rounds(node: ir.Node, change: Retyping) -> bool:
     return node.op_type not in _FOLLOWERS or not any(_computed_operands(node, change))
+
+
+def _part_from_transpose(product: ir.Node) -> None:
+    """ONNX Runtime crashes as it fuses a transposed batch into a half-precision linear layer.
+
+    A reshape that changes nothing keeps the two apart, and costs an engine nothing.
+    """
+    maker = product.inputs[0].producer() if product.inputs[0] else None
+    order = maker.attributes.get_ints("perm", ()) if maker and maker.op_type == "Transpose" else ()
+    if maker and len(order) > 2 and order[0] == 1:
+        same = ir.node("Constant", [], {"value": ir.tensor([0] * len(order), ir.DataType.INT64)})
+        reshape = ir.node("Reshape", [maker.outputs[0], same.outputs[0]])
+        reshape.outputs[0].type = maker.outputs[0].type
+        reshape.metadata_props.update(product.metadata_props)
+        product.prepend([same, reshape])
+        product.replace_input_with(0, reshape.outputs[0])
 
 
 def _computed_operands(node: ir.Node, change: Retyping) -> Iterator[ir.Value]:
@@ -100,6 +113,8 @@ class _Rewriter:
         for index in change.outputs:
             node.outputs[index].type = ir.TensorType(self.half)
             self.halved.add(node.outputs[index])
+        if node.op_type == "MatMul" and change.inputs:
+            _part_from_transpose(node)
 
     def _in_the_other_type(self, value: ir.Value, user: ir.Node) -> ir.Value:
         key = (value, None if value.is_initializer() else user.graph)

@@ -18,6 +18,8 @@ from modelkiln.precision.typing_rules import Retyping
 HEADROOM = 4
 _FEW_VALUES = 8
 _EXACT_IN_FLOAT32 = 2**24
+_AFTER_A_GUARD = {"Div", "Log", "Mul", "Pow", "Reciprocal", "Sqrt"}
+_AFTER_A_GUARD |= {"Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _SQUARING = {"InstanceNormalization", "LayerNormalization", "GroupNormalization", "LRN"}
 _SQUARING |= {"LpNormalization", "MeanVarianceNormalization", "RMSNormalization", "ReduceL2"}
 
@@ -27,9 +29,23 @@ class Judge:
     half: ir.DataType
     ranges: Mapping[str, Range]
     _constants: dict[ir.Value, Range] = field(default_factory=dict)
+    _guarded: set[ir.Value | None] = field(default_factory=set)
 
     def reason(self, node: ir.Node, change: Retyping) -> Reason | None:
-        """Why the node must stay in float32, if it must."""
+        """Why the node must stay in float32, if it must. Ask in the graph's order."""
+        found = self._by_ranges(node, change)
+        if found and found.kept == "underflow":
+            self._guarded.update(node.outputs)
+        elif node.op_type in _AFTER_A_GUARD and not self._guarded.isdisjoint(node.inputs):
+            # No test input need be zero, where the epsilon is all that is left.
+            has_data = sum(bool(v and not v.is_initializer()) for v in node.inputs) > 1
+            if node.op_type != "Log" and not (node.op_type in ("Div", "Mul") and has_data):
+                self._guarded.update(node.outputs)
+            why = f"It relies on a small constant before it, which {self.half.name.lower()} loses."
+            return found or Reason("underflow", why)
+        return found
+
+    def _by_ranges(self, node: ir.Node, change: Retyping) -> Reason | None:
         limits, name = ml_dtypes.finfo(self.half.numpy()), self.half.name.lower()
         most = float(limits.max)
         for role, value in _tensors(node, change):

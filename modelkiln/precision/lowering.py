@@ -60,9 +60,11 @@ class Lowerer:
         again = {
             steps[k.position]: Reason(k.kept, k.why) for k in before if k.position < len(steps)
         }
-        if again and self._is_enough([*again]):
-            self.kept = again | self.kept
-            self._errors = self._gauge.errors(self.graph())
+        self.kept = {step: why for step, why in again.items() if why.kept == "target"} | self.kept
+        earlier = [step for step in again if step not in self.kept]
+        if earlier and not self._is_enough([]) and self._is_enough(earlier):
+            why = "It was kept for an earlier checkpoint, and keeping the same ones is enough."
+            self._keep(earlier, Reason("accuracy", why))
             return
         self._errors = self._gauge.errors(self.graph())
         added = self._gauge.added(self._errors)
@@ -144,6 +146,9 @@ class Lowerer:
 
     def nothing_left(self) -> Refusal:
         """For int8, a graph with no quantized layer is not what was asked for."""
+        if refused := next((r for r in self.kept.values() if r.kept == "target"), None):
+            cause = f"No layer is left that could be int8. {refused.why}"
+            return Refusal(Code.ACCURACY_NOT_MET, cause, 'Set "precision" to "fp16" or "fp32".')
         if not self._ranked or self.first_miss is None:
             return Refusal(
                 Code.ACCURACY_NOT_MET,

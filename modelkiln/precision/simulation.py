@@ -7,6 +7,7 @@ results cast down again. What a GPU's kernel rounds inside one node is not simul
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 
 import onnx_ir as ir
@@ -28,9 +29,9 @@ class Simulation(OnnxRuntimeRunner):
         super().__init__(graphs.save(simulated(model), file)[0], rewrites=False)
 
 
-def has_halves(model: ir.Model) -> bool:
+def has_halves(model: ir.Model, halves: Collection[ir.DataType] = HALVES) -> bool:
     values = (v for node in model.graph.all_nodes() for v in (*node.inputs, *node.outputs))
-    return any(value is not None and value.dtype in HALVES for value in values)
+    return any(value is not None and value.dtype in halves for value in values)
 
 
 def simulated(model: ir.Model) -> ir.Model:
@@ -61,7 +62,8 @@ def _widen(node: ir.Node, inputs: list[int], outputs: list[int], half: ir.DataTy
     for result in (node.outputs[index] for index in outputs if node.outputs[index].name):
         users, down = list(result.uses()), graphs.cast(result, half)
         rounded = down.outputs[0]
-        rounded.name, result.name, result.dtype = result.name, f"{result.name}/exact", _FLOAT
+        rounded.name, result.name = result.name, f"{result.name}/exact"
+        result.type = ir.TensorType(_FLOAT)  # a clone shares its types, which `dtype = ` changes
         node.append(down)
         for user, index in users:
             user.replace_input_with(index, rounded)

@@ -30,6 +30,8 @@ def of_results(report: Report) -> Iterator[str]:
             f"model.pte loads in ExecuTorch {pte.runtime_version}. XNNPACK runs {pte.delegated:,} "
             f"of its {counted(pte.operators, 'operator')}."
         )
+        if left := [f"{item.op} ({item.count})" for item in pte.not_delegated]:
+            yield f"Not delegated: {', '.join(left)}."
     if report.dlc:
         yield f"model.dlc was written by QNN {report.dlc.sdk}, and has not run on a device."
 

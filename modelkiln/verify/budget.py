@@ -90,8 +90,8 @@ def shortfall(found: OutputAccuracy, budget: Accuracy) -> str | None:
     most_error, least_cosine, least_top1 = budget.error, budget.cosine, budget.top1
     if found.error is None:
         least_top1 = least_top1 or EQUAL_INTEGERS
-    elif found.top1 is None and (most_error, least_cosine) == (None, None):
-        most_error, least_cosine = ERROR, COSINE  # it has no classes, and must not go unchecked
+    elif (most_error, least_cosine) == (None, None):
+        most_error, least_cosine = ERROR, COSINE  # it may have no classes, and so go unchecked
     if most_error and found.error is not None and found.error > most_error:
         return f"a relative error of {found.error:.3g}, where the budget is {most_error}"
     if least_cosine and found.cosine is not None and found.cosine < least_cosine:

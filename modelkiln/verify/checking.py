@@ -24,7 +24,7 @@ from modelkiln.contracts.spec import Accuracy
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, gist
 from modelkiln.sources.base import Array, Feed
-from modelkiln.verify.budget import Tally, is_near, same_fillers, shortfall
+from modelkiln.verify.budget import ERROR, Tally, is_near, same_fillers, shortfall
 from modelkiln.verify.compare import Comparison, compare, largest_error
 from modelkiln.verify.references import Reference
 from modelkiln.verify.runners import Runner
@@ -71,6 +71,8 @@ class Checker:
     """It replaces the tolerance, and holds over the references that are `held_out`."""
     judges_each: bool = False
     """Whether each input must keep to the default budget too: sums hide a fault at one shape."""
+    keeps_spread: bool = False
+    """Whether errors must be small against an output's spread too: an offset widens a tolerance."""
     most_ties: Mapping[str, float] = field(default_factory=dict)
     """By output. A checker of only some references keeps what all of them were allowed."""
 
@@ -118,6 +120,10 @@ class Checker:
             accuracy = self._accuracy(runner, tallies, self.budget, len(judged))
             changes = {"tolerance": None, "accuracy": accuracy, "trials": judged}
             return check.model_copy(update=changes)
+        for found in (tally.result() for tally in tallies.values()) if self.keeps_spread else ():
+            if missed := shortfall(found, Accuracy(error=ERROR)):
+                refusal = Refusal(Code.VALUE_MISMATCH, f"'{found.name}' has {missed}.")
+                raise Disagreement(refusal, first.feed, found.name)
         log.info(
             "On %s, it agreed with the model on %d inputs, within %.2g of the tolerance.",
             runner.name,
@@ -173,6 +179,9 @@ class Checker:
                 cause = f"{gives} the shape {list(got.shape)}, and the model {list(wanted.shape)}."
                 refusal = Refusal(Code.SHAPE_MISMATCH, cause, hint)
                 raise Disagreement(refusal, reference.feed, name, wanted)
+            if self.budget and not reference.held_out and np.isnan(wanted).any():
+                comparisons.append(Comparison(np.zeros(0)))  # int8 has no NaN to pass on
+                continue
             if (
                 self.budget
                 and same_fillers(got, wanted)
@@ -184,6 +193,8 @@ class Checker:
                 continue
             comparisons.append(comparison := compare(got, wanted, self.tolerance))
             if comparison.agrees:
+                if self.keeps_spread and wanted.dtype.kind == "f":
+                    tallies[name].add(got, wanted)
                 continue
             ties[name] += comparison.differing.size
             if (

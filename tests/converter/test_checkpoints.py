@@ -26,6 +26,7 @@ class Shifts(nn.Module):
     def __init__(self, first, second):
         super().__init__()
         self.layer = nn.Linear(4, 4)
+        self.layer.bias.data += 3  # an output near zero would need the layer kept too
         self.first, self.second = (nn.Parameter(torch.full([4], size)) for size in (first, second))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -83,7 +84,8 @@ def test_the_layers_kept_before_are_tried_first_and_searched_again_if_need_be(ch
     first, kept = lowered(900.5, 0.5)
     assert kept == [True, True, False, False, False]
     second, again = lowered(800.5, 0.25, first.recipe)
-    assert (again, second.lowering.runs) == (kept, 1)
+    assert (again, second.lowering.runs) == (kept, 2)
+    assert lowered(0.5, 0.5, first.recipe)[1] == [False] * 5
     assert lowered(0.5, 900.5, first.recipe)[1] == [False, False, False, True, True]
 
 

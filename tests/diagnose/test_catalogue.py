@@ -70,10 +70,10 @@ def plainly(converter, folder, spec, **options):
     return converter.convert(folder / "model.pt", folder / "out", spec, **options)
 
 
-def without_tensorrt(_converter, folder, spec):
+def without_the_extras(_converter, folder, spec):
     """In this process, where the packages can be hidden."""
     with pytest.MonkeyPatch.context() as patch:
-        for package in ("tensorrt", "tensorrt_rtx"):
+        for package in ("tensorrt", "tensorrt_rtx", "executorch"):
             patch.setitem(sys.modules, package, None)
         patch.setattr(flavour, "installed", flavour.installed.__wrapped__)
         request = Request(model=folder / "model.pt", folder=folder, spec=spec)
@@ -109,8 +109,9 @@ def unconfined(_converter, folder, spec):
 
 # What no model can provoke alone. Each of these pages names its circumstance.
 CIRCUMSTANCES = {
-    ("tensorrt-missing", FAILING): without_tensorrt,
-    ("tensorrt-missing", FIXED): without_tensorrt,
+    ("target-missing", FAILING): without_the_extras,
+    ("tensorrt-missing", FAILING): without_the_extras,
+    ("tensorrt-missing", FIXED): without_the_extras,
     ("not-confined", FAILING): unconfined,
     ("worker-lost", FAILING): with_silent_workers,
     ("unclassified", FAILING): with_the_scratch_folder_removed,

@@ -4,10 +4,12 @@ import inspect
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from torch import Tensor, nn
 
+from modelkiln.precision.simulation import Simulation
 from tests import making
 
 X = {"name": "x", "shape": [2, 16], "min_shape": [1, 16], "max_shape": [4, 16]}
@@ -179,6 +181,49 @@ def test_a_model_that_is_in_half_precision_gets_that_tolerance(convert):
     assert result.report.status == "succeeded", result.report.failure
     assert result.report.outputs[0].dtype == "float16"
     assert "kept-in-float32" not in result.warnings
+    x = torch.randn(1, 3, 16, 16).half()
+    assert result.run(x=x)["output"].dtype == np.float16
+    other = convert(
+        nn.Linear(16, 2).half(),
+        X | {"dtype": "float16"},
+        precision="bf16",
+        tolerance={"rtol": 0.01, "atol": 0.01},
+    )
+    assert "No layer is in bf16" in other.warnings["kept-in-float32"].summary
+
+
+def test_onnx_runtime_loads_a_linear_layer_after_a_transposed_batch(convert):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.head = nn.LSTM(16, 8, batch_first=True), nn.Linear(8, 16)
+
+        def forward(self, x: Tensor) -> Tensor:
+            return self.head(self.cell(x)[0])
+
+    result = convert(model := Recurrent(), "x:2x3x16", precision="fp16")
+    x = torch.randn(2, 3, 16)
+    np.testing.assert_allclose(result.run(x=x)["output"], model(x).detach(), atol=0.01)
+
+
+def test_an_epsilon_still_guards_against_zero(convert):
+    class Normalises(nn.Module):
+        def forward(self, x: Tensor) -> Tensor:
+            return (nn.functional.normalize(x) + x * (x.square().mean() + 1e-12).rsqrt()).tanh()
+
+    result = convert(Normalises(), X, precision="fp16")
+    runner = Simulation(ir.load(result.out / "model.onnx"), result.out / "simulated.onnx")
+    assert not runner.run({"x": np.zeros([2, 16], np.float32)})["output"].any()
+
+
+def test_an_offset_does_not_excuse_a_result_that_is_rounded_flat(convert):
+    class Offset(nn.Module):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.tanh() + 288  # offsets
+
+    assert kept(convert(model := Offset(), X, precision="bf16")) == {
+        (line_of(model, "offsets"), "accuracy")
+    }
 
 
 def test_a_model_that_cannot_be_run_is_not_lowered_unchecked(convert, tmp_path):

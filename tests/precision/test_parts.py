@@ -84,6 +84,7 @@ def missed(got, wanted, **bounds):
         ([[2.0, 4.0]], [[1.0, 2.0]], {"cosine": 0.999}, None),
         ([[2.0, 1.0]], [[1.0, 2.0]], {"cosine": 0.9}, "cosine similarity of 0.8"),
         ([[9.0, 8.9], [0.0, 1.0]], [[8.9, 9.0], [0.0, 1.0]], {"top1": 0.9}, "agreement of 0.5"),
+        ([5.0, 9.0], [1.0, 2.0], {"top1": 0.9}, "relative error"),  # a batch of numbers
         ([[5.0]], [[1.0]], {"top1": 0.9}, "relative error"),  # one class always agrees
         ([[2.0, 1.0, -1e9]], [[1.0, 2.0, -1e9]], {}, "relative error"),  # a mask swamps nothing
         ([[0.0, 0.0]], [[1.0, 2.0]], {"cosine": 0.5}, "cosine similarity of 0"),

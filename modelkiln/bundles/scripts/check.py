@@ -63,8 +63,8 @@ def sums(got: Any, wanted: Any) -> Any:
 def shortfall(total: Any, is_float: bool, budget: "dict[str, Any]") -> "str | None":
     wanted, got, both, apart, added, values, choices, same = total
     if is_float:
-        if not choices and not (budget["error"] or budget["cosine"]):
-            budget = DEFAULT_BUDGET
+        if not (budget["error"] or budget["cosine"]):
+            budget = dict(DEFAULT_BUDGET, top1=budget["top1"])
         error, cosine = float(apart > 0), float(apart == 0)
         if wanted and got:
             spread = wanted - added**2 / values

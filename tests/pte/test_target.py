@@ -33,9 +33,9 @@ class Sums(nn.Module):
         return x.tanh().cumsum(0)
 
 
-class Sampling(nn.Module):
-    def forward(self, x: Tensor, grid: Tensor) -> Tensor:
-        return nn.functional.grid_sample(x, grid, align_corners=False)
+class Peaks(nn.Module):
+    def forward(self, x: Tensor, cell: Tensor) -> Tensor:
+        return x.scatter_reduce(0, cell, x * 2, "amax")
 
 
 def test_a_lite_archive_becomes_a_pte_that_ran_across_its_range(convert):
@@ -64,16 +64,17 @@ def test_what_is_not_delegated_is_listed_with_its_line(convert, tmp_path):
     assert pte.kernels == ["aten::cumsum.out"]
 
 
+@pytest.mark.long
 def test_a_loop_runs_for_as_long_as_the_data_says(convert):
     report = convert(Halving(), making.X, target="executorch").report
     assert (report.status, report.repairs) == ("succeeded", [])
 
 
 def test_a_step_that_has_no_kernel_fails_with_its_line_and_keeps_the_onnx_file(convert):
-    inputs = {"name": "x", "shape": [1, 1, 3, 3, 3]}, {"name": "grid", "shape": [1, 2, 2, 2, 3]}
-    result = convert(Sampling(), *inputs, target="executorch", opset=20)
+    cell = making.X | {"name": "cell", "dtype": "int64"}
+    result = convert(Peaks(), making.X, cell, target="executorch", repairs="none")
     assert result.code == "executorch-unsupported"
-    assert "grid_sample(x, grid" in result.report.failure.location.source
+    assert "scatter_reduce(0" in result.report.failure.location.source
     assert [artifact.name for artifact in result.report.artifacts] == ["model.onnx"]
 
 

@@ -48,7 +48,7 @@ def refused(faults: Sequence[tuple[Refusal, ir.Node | None]]) -> Refused:
             refusal.op, refusal.location = operator_of(node), origins.place_of(node)
         refusal.hints += (KEEPS_ONNX,)
         complaints.append(
-            Complaint("parse", refusal.cause, None, node and node.op_type, node and node.name)
+            Complaint("parse", refusal.cause, None, *((node.op_type, node.name) if node else ()))
         )
         new = refusal.at("build").as_blocker(None)
         places = [*blockers[new.cause].locations] if new.cause in blockers else []

@@ -21,10 +21,11 @@ from executorch.exir import (
 )
 from executorch.exir.emit._emitter import _Emitter
 from executorch.runtime import Runtime
-from torch import fx
+from torch import SymInt, Tensor, fx
 from torch._higher_order_ops.scan import scan_op
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from modelkiln.targets.executorch.emitting import emit_branch, emit_loop
 from modelkiln.targets.executorch.flatbuffer import compile_json
@@ -70,16 +71,26 @@ def lowered(program: ExportedProgram, share: Share) -> Any:
 
 
 class _Partitioner(XnnpackPartitioner):  # type: ignore[misc]
-    def get_matched_nodes_from_configs(self, program: ExportedProgram) -> list[list[fx.Node]]:
-        def fits(node: fx.Node) -> bool:
-            sizes = getattr(node.meta.get("val"), "shape", ())
-            if "unsqueeze" in str(node.target) and sum(not isinstance(s, int) for s in sizes) > 1:
-                return False  # it becomes a reshape, which can have only one free size
-            values = (each.meta.get("val") for each in (node, *node.all_input_nodes))
-            return all(getattr(value, "ndim", 0) <= _MOST_AXES for value in values)
+    """Leaves out what XNNPACK would be given and then fail on."""
 
+    def ops_to_not_decompose(self, program: ExportedProgram) -> Any:
+        operators, is_taken = super().ops_to_not_decompose(program)
+        return (
+            operators,
+            lambda node: node.graph is program.graph and _fits(node) and is_taken(node),
+        )
+
+    def get_matched_nodes_from_configs(self, program: ExportedProgram) -> list[list[fx.Node]]:
         found = super().get_matched_nodes_from_configs(program)
-        return [match for match in found if all(map(fits, match))]
+        return [match for match in found if all(map(_fits, match))]
+
+
+def _fits(node: fx.Node) -> bool:
+    sizes = getattr(node.meta.get("val"), "shape", ())
+    if "unsqueeze" in str(node.target) and sum(not isinstance(size, int) for size in sizes) > 1:
+        return False  # it becomes a reshape, which can have only one free size
+    values = (each.meta.get("val") for each in (node, *node.all_input_nodes))
+    return all(getattr(value, "ndim", 0) <= _MOST_AXES for value in values)
 
 
 _FAKE_SCAN = scan_op.python_key_table[FakeTensorMode]
@@ -91,6 +102,16 @@ def _fake_loop(mode: Any, *arguments: Any, **options: Any) -> Any:
         return _FAKE_SCAN(mode, *arguments, **options)
 
 
+_RETRACE = pass_base.ExportPass.call_submodule
+
+
+def _retraced(tracer: Any, graph: fx.GraphModule, inputs: Any) -> Any:
+    given = (node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder"))
+    if any(has_free_unbacked_symbols(x) for x in given if isinstance(x, Tensor | SymInt)):
+        return pass_base._ExportPassBase.call_submodule(tracer, graph, inputs)
+    return _RETRACE(tracer, graph, inputs)
+
+
 @contextmanager
 def _adapted() -> Iterator[None]:
     with (
@@ -99,7 +120,8 @@ def _adapted() -> Iterator[None]:
         patch.object(_Emitter, "_emit_cond", emit_branch),
         # torch gives some results, such as that of nonzero, a layout that the kernels do not take.
         patch.object(tensor, "dim_order_from_stride", lambda stride: tuple(range(len(stride)))),
-        # Each pass renames a size that comes from the data, and this objects if a branch takes one.
+        # Each pass renames a size that comes from the data, and these object if a branch takes one.
+        patch.object(pass_base.ExportPass, "call_submodule", _retraced),
         patch.object(pass_base._ExportPassBase, "_validate_symbolic_input_snapshots"),
         patch.dict(scan_op.python_key_table, {FakeTensorMode: _fake_loop}),
         # Each job would spend seconds on tracing these two patterns, which no rule writes.

@@ -12,9 +12,9 @@ from typing import ClassVar
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal, gist
-from modelkiln.repairs import operators, padding, structure
 from modelkiln.repairs.rule import Rule
 from modelkiln.targets.base import BuildOrder, Built, Refused
+from modelkiln.targets.executorch.repairs import RULES
 from modelkiln.verify.runners import Runner
 
 _INSTALL = "Install the extra modelkiln[executorch] on the worker, or choose another target."
@@ -23,28 +23,7 @@ _INSTALL = "Install the extra modelkiln[executorch] on the worker, or choose ano
 class ExecuTorchTarget:
     title = "ExecuTorch"
     uses_gpu = False
-    rules: ClassVar[Sequence[Rule]] = (
-        structure.EvenSequence(),
-        structure.UnrolledSequenceLoop(),
-        structure.RaggedSequence(),
-        structure.FreeSqueeze(),
-        structure.BranchRanks(),
-        operators.ScatterReduction(),
-        operators.Fourier(),
-        operators.Col2Im(),
-        operators.Determinant(),
-        operators.AffineGrid(),
-        operators.PoolPositions(),
-        operators.MaxUnpool(),
-        operators.DeformConv(),
-        operators.RoiAlign(),
-        operators.RoiPool(),
-        operators.Quantization(),
-        operators.IntegerMatMul(),
-        padding.HiddenCounts(),
-        structure.UNROLLING,
-        padding.PaddedOutputs(),
-    )
+    rules: ClassVar[Sequence[Rule]] = RULES
 
     def __init__(self) -> None:
         if find_spec("executorch") is None:

@@ -150,7 +150,7 @@ class Translation:
 class _Forward(torch.nn.Module):
     def __init__(self, function: Any) -> None:
         super().__init__()
-        self._function = lambda inputs: function(inputs)  # export looks into other attributes
+        self._function = function
 
     def forward(self, *inputs: Tensor) -> Any:
         return self._function(inputs)

@@ -30,7 +30,7 @@ def _fold_into_convolution(norm: ir.Node, graph: ir.Graph) -> None:
         return
     given = [value.const_value for value in (*norm.inputs[1:], *conv.inputs[1:]) if value]
     arrays = [tensor.numpy() for tensor in given if tensor is not None]
-    if len(arrays) < len(given) or norm.attributes.get_int("training_mode", 0):
+    if len(arrays) < len(given) or norm.attributes.get_int("training_mode"):
         return
     scale, shift, mean, variance, weight, *bias = arrays
     factor = scale / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))
@@ -91,7 +91,7 @@ def _made_by(value: ir.Value | None, op: str) -> ir.Node | None:
 
 
 def _is(value: ir.Value | None, number: float) -> bool:
-    tensor = value and value.const_value
-    if tensor is None or len(tensor.shape):
+    tensor = value.const_value if value else None
+    if tensor is None or tensor.shape.rank():
         return False
     return math.isclose(float(tensor.numpy()), number, rel_tol=1e-6)

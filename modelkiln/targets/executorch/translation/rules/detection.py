@@ -109,5 +109,5 @@ def _shares(call: Call, start: Tensor, end: Tensor, bins: int, total: Size) -> T
     at = (start.unsqueeze(1) + steps * (length / bins).unsqueeze(1)).unsqueeze(2)
     is_inside = cast(torch.logical_and(at >= -1, at <= total), at.dtype)
     distances = at.clamp(0, total - 1) - cast(torch.arange(total), at.dtype)
-    shares = torch.relu(1 - torch.abs(distances)) * is_inside
+    shares: Tensor = torch.relu(1 - torch.abs(distances)) * is_inside
     return shares.reshape(start.shape[0], bins, samples, total).sum(2) / samples

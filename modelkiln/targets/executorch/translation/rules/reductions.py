@@ -74,7 +74,7 @@ def arg_extreme(call: Call) -> Tensor:
     x, axis, keeps = call[0], call.get("axis", 0), bool(call.get("keepdims", 1))
     find = torch.argmax if call.node.op_type == "ArgMax" else torch.argmin
     if call.get("select_last_index"):
-        return -find(x.flip(axis), axis, keeps) + (x.shape[axis] - 1)
+        return torch.add(-find(x.flip(axis), axis, keeps), x.shape[axis] - 1)
     return find(x, axis, keeps)
 
 

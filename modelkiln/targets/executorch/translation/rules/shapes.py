@@ -67,8 +67,9 @@ def padded(x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: float
 
 
 def _shape(value: Value) -> list[Size]:
-    is_known = isinstance(value, Constant | Symbolic)
-    return list(value.array.shape) if is_known else shape_of(tensor_of(value))
+    if isinstance(value, Constant | Symbolic):
+        return list(value.array.shape)
+    return shape_of(tensor_of(value))
 
 
 @rule("Shape")

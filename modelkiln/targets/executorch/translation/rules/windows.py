@@ -139,7 +139,7 @@ def conv_transpose(call: Call) -> Tensor:
     pads = [min(s.before, s.after) for s in slides]
     x = convolve(x, weight, call.optional(2), strides, pads, extras, groups, dilations)
     cuts = [(pad - s.before, pad - s.after) for pad, s in zip(pads, slides, strict=True)]
-    return padded(x, *zip(*cuts, strict=True))
+    return padded(x, [low for low, _ in cuts], [high for _, high in cuts])
 
 
 def _volume_spread(call: Call, slides: list[_Slide], extras: list[int]) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from executorch.exir import (
     to_edge_transform_and_lower,
 )
 from executorch.exir.emit._emitter import _Emitter
+from executorch.exir.passes import replace_view_copy_with_view_pass
 from executorch.runtime import Runtime
 from torch import SymInt, Tensor, fx
 from torch._higher_order_ops.scan import scan_op
@@ -93,6 +94,10 @@ def _fits(node: fx.Node) -> bool:
     return all(getattr(value, "ndim", 0) <= _MOST_AXES for value in values)
 
 
+def _row_major(strides: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(range(len(strides)))
+
+
 _FAKE_SCAN = scan_op.python_key_table[FakeTensorMode]
 
 
@@ -119,7 +124,8 @@ def _adapted() -> Iterator[None]:
         patch.object(_Emitter, "_emit_scan", emit_loop),
         patch.object(_Emitter, "_emit_cond", emit_branch),
         # torch gives some results, such as that of nonzero, a layout that the kernels do not take.
-        patch.object(tensor, "dim_order_from_stride", lambda stride: tuple(range(len(stride)))),
+        patch.object(tensor, "dim_order_from_stride", _row_major),
+        patch.object(replace_view_copy_with_view_pass, "dim_order_from_stride", _row_major),
         # Each pass renames a size that comes from the data, and these object if a branch takes one.
         patch.object(pass_base.ExportPass, "call_submodule", _retraced),
         patch.object(pass_base._ExportPassBase, "_validate_symbolic_input_snapshots"),

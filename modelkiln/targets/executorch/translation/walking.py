@@ -108,8 +108,8 @@ class Walker:
         held, node = self.values[value], value.producer()
         if isinstance(held, Constant | Symbolic):
             return held
-        if not _holds_sizes(held):
-            raise Untranslatable("it takes sizes from a tensor whose own length is not fixed")
+        if not isinstance(held, Tensor) or held.is_floating_point() or not _is_short(held):
+            raise Untranslatable("it takes sizes from data that is not a few integers")
         if value not in self._read:
             found = None
             if (
@@ -130,10 +130,13 @@ class Walker:
         return symbolic(objects(items).reshape(held.shape), held.dtype)
 
 
+def _is_short(x: Tensor) -> bool:
+    return is_fixed(*shape_of(x)) and x.numel() <= size_arithmetic.MOST_ELEMENTS
+
+
 def _holds_sizes(value: Value | None) -> bool:
-    if isinstance(value, Tensor):
-        is_small = is_fixed(*shape_of(value)) and value.numel() <= size_arithmetic.MOST_ELEMENTS
-        return is_small and not value.is_floating_point()
+    if isinstance(value, Tensor):  # arithmetic on a narrower type may wrap round
+        return _is_short(value) and value.dtype in (torch.int64, torch.int32, torch.bool)
     return isinstance(value, Constant | Symbolic)
 
 

@@ -168,7 +168,7 @@ def slice_(call: Call) -> Tensor:
     for axis, start, end, step in zip(axes, starts, call.sizes(2), steps, strict=True):
         total = plain(x.shape[axis])
         low, high = (0, total) if step > 0 else (-1, total - 1)
-        start, end = (_position(at, total, low, high) for at in (start, end))
+        start, end = _position(start, total, 0, high), _position(end, total, low, high)
         length = ceil_divided(most(end - start if step > 0 else start - end, 0), abs(step))
         x = narrowed(x, axis, start, length, step)
     return x
@@ -176,7 +176,7 @@ def slice_(call: Call) -> Tensor:
 
 def _position(at: Size, total: Size, low: Size, high: Size) -> Size:
     if is_fixed(at) and abs(at) >= _FAR:
-        return high if at > 0 else low
+        return high if at > 0 else least(low, high)
     return least(most(plain(at + total * is_below(at, 0)), low), high)
 
 

@@ -82,6 +82,7 @@ def excerpt(nodes: Sequence[ir.Node], model: ir.Model) -> bytes:
         opset_imports=dict(model.opset_imports),
         name="excerpt",
     )
-    part = ir.Model(graph, ir_version=max(model.ir_version, 4), functions=model.functions.values())
+    functions = list(model.functions.values())
+    part = ir.Model(graph, ir_version=max(model.ir_version, 4), functions=functions)
     serialized: bytes = ir.to_proto(part).SerializeToString()
     return serialized

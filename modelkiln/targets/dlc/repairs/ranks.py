@@ -51,10 +51,7 @@ class FlatSlice(FixedRule):
             axis = attribute(node, "axis", 0) % rank
             ends = [0, *itertools.accumulate(shape(piece)[axis] for piece in node.outputs)]
             return [_sliced(g, x, axis, *pair, 1) for pair in itertools.pairwise(ends)]
-        starts, stops, axes, steps = (
-            [] if (found := setting(node, index)) is None else found.tolist()
-            for index in range(1, 5)
-        )
+        starts, stops, axes, steps = (_numbers(node, index) for index in range(1, 5))
         for n, (start, stop) in enumerate(zip(starts, stops, strict=True)):
             x = _sliced(g, x, axes[n] % rank if axes else n, start, stop, steps[n] if steps else 1)
         return x
@@ -93,6 +90,10 @@ class FlatReduction(FixedRule):
                 x = g.Pad(g.Reshape(x, three), ends, *fill, mode=attribute(node, "mode"))
             sizes[axis] = shape(x)[1]
         return g.Reshape(x, shape(node.outputs[0]))
+
+
+def _numbers(node: ir.Node, index: int) -> list[int]:
+    return [] if (found := setting(node, index)) is None else list(found.tolist())
 
 
 def _sliced(g: Emitter, x: ir.Value, axis: int, start: int, stop: int, step: int) -> ir.Value:

@@ -19,6 +19,7 @@ from executorch.exir import (
     tensor,
     to_edge_transform_and_lower,
 )
+from executorch.exir.emit import _emitter
 from executorch.exir.emit._emitter import _Emitter
 from executorch.exir.passes import replace_view_copy_with_view_pass
 from executorch.runtime import Runtime
@@ -125,6 +126,7 @@ def _adapted() -> Iterator[None]:
         patch.object(_Emitter, "_emit_cond", emit_branch),
         # torch gives some results, such as that of nonzero, a layout that the kernels do not take.
         patch.object(tensor, "dim_order_from_stride", _row_major),
+        patch.object(_emitter, "dim_order_from_stride", _row_major),
         patch.object(replace_view_copy_with_view_pass, "dim_order_from_stride", _row_major),
         # Each pass renames a size that comes from the data, and these object if a branch takes one.
         patch.object(pass_base.ExportPass, "call_submodule", _retraced),

@@ -15,6 +15,7 @@ import torch
 from modelkiln.sources.base import Array
 from modelkiln.targets.executorch.translation.call import Call
 from modelkiln.targets.executorch.translation.ranges import (
+    bounds_of,
     ceil_divided,
     holds,
     is_below,
@@ -28,10 +29,12 @@ from modelkiln.targets.executorch.translation.values import (
     each,
     is_fixed,
     objects,
+    read_size,
     symbolic,
 )
 
 MOST_ELEMENTS = 32
+_LONGEST_FORMULA = 60
 _FINEST = 1024
 """A size times a multiple of one over this is exact in floating point."""
 _HOLDS_SIZES = (torch.int64, torch.int32, torch.float32, torch.float64)
@@ -46,6 +49,16 @@ def _truncated(a: Size, b: Size) -> Size:
 
 def _differ(a: Size, b: Size) -> Size:
     return 1 if holds(a != b) else is_below(a, b) + is_below(b, a)
+
+
+def _chosen(condition: Size, a: Size, b: Size) -> Size:
+    """A long formula is read back as a new size: choices within choices would never simplify."""
+    if is_fixed(condition):
+        return a if condition else b
+    if len(str(chosen := b + condition * (a - b))) <= _LONGEST_FORMULA:
+        return chosen
+    ends = (*bounds_of(a), *bounds_of(b))
+    return read_size(torch.scalar_tensor(chosen, dtype=torch.int64), min(ends), max(ends))
 
 
 _ELEMENTWISE: dict[str, Callable[..., Size]] = {
@@ -100,7 +113,7 @@ def computed(call: Call, given: Sequence[Any]) -> Constant | Symbolic | None:
     if op in _COMPARISONS:
         return symbolic(each(_COMPARISONS[op], *arrays), torch.bool)
     if op == "Where":
-        chosen = each(lambda c, a, b: b + c * (a - b), first.array, *arrays[1:])
+        chosen = each(_chosen, first.array, *arrays[1:])
         return symbolic(chosen, values[1].dtype, per)
     result = _combined(call, arrays, per)
     return None if result is None else symbolic(result, first.dtype, per)

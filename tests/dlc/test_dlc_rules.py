@@ -65,6 +65,7 @@ CASES = [
     case("in-int32", "int64[2,3] i", "y=Transpose(i)"),
     case("in-int32", "bool[6] a, bool[6] b", "y=Equal(a,b)"),
     case("in-int32", X, "y=Cast<to=7>(x)"),
+    case("truncation", X, "y=Cast<to=6>(x)"),
     case("integer-division", PAIR, f"{NOT_ZERO} y=Div(a,b)", one=1, two=2, five=5),
     case("arithmetic", PAIR, f"{NOT_ZERO} y=Mod(a,b)", one=1, two=2, five=5),
     case("arithmetic", PAIR, f"{NOT_ZERO} y=Mod<fmod=1>(a,b)", one=1, two=2, five=5),
@@ -98,6 +99,7 @@ CASES = [
         s=[2, 2, 2, 3, 2, 3],
     ),
     case("flat-slice", VOLUME, "y=Slice(x,a,b,c,d)", a=[1, -1], b=[3, -9], c=[1, -1], d=[1, -2]),
+    case("flat-transpose", VOLUME, "y=Transpose<perm=[2,0,3,1,4]>(x)"),
     case("flat-slice", VOLUME, "a,y=Split<axis=2>(x,s)", s=[2, 3]),
     case("flat-reduction", VOLUME, "y=ReduceMax<keepdims=0>(x,a)", a=[1, 3]),
     case("flat-reduction", VOLUME, "y=ArgMax<axis=2,keepdims=0>(x)"),
@@ -112,6 +114,7 @@ CASES = [
     case(
         "volumes", VOLUME, "y=MaxPool<kernel_shape=[3,2,2],strides=[2,2,1],pads=[1,0,0,1,0,0]>(x)"
     ),
+    case("uneven-pooling", IMAGE, "y=MaxPool<kernel_shape=[2,3],strides=[2,1]>(x)"),
     case("deconvolution", IMAGE, "y=ConvTranspose<dilations=[2,2]>(x,w)", w=floats(2, 3, 2, 2)),
     case(
         "rounded-up-pooling",

@@ -15,14 +15,17 @@ from modelkiln.targets.dlc.repairs.fixed import (
     INT32,
     INT64,
     FixedRule,
+    elements_at,
     given,
     is_float,
-    part,
+    places,
     setting,
     shape,
+    size,
 )
 
 _OF_MAGNITUDES = "modelkiln.of_magnitudes"
+_OF_WHOLE_NUMBERS = "modelkiln.of_whole_numbers"
 _DATA = {
     **dict.fromkeys(("Transpose", "Gather", "GatherND", "Trilu"), (0,)),
     **dict.fromkeys(("Pad", "ScatterElements"), (0, 2)),
@@ -80,6 +83,28 @@ class IntegerDivision(FixedRule):
         return g.cast(g.Mul(quotient, g.Sub(1, g.Mul(is_negative, 2))), dtype)
 
 
+class Truncation(FixedRule):
+    """QNN may round a float to the nearest integer."""
+
+    code = "truncation"
+    summary = "Floats are cut towards zero before they become integers."
+    operators = ("Cast",)
+    preempts = True
+
+    def is_refused(self, node: ir.Node) -> bool:
+        kind, maker = node.outputs[0].dtype, given(node).producer()
+        is_whole = _OF_WHOLE_NUMBERS in node.metadata_props or (
+            maker is not None and maker.op_type in ("Floor", "Ceil", "Round")
+        )
+        return is_float(given(node)) and kind is not None and kind.is_integer() and not is_whole
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        x = given(node)
+        whole = g.Sub(g.Floor(g.Relu(x)), g.Floor(g.Relu(g.Neg(x))))
+        g.mark(result := g.cast(whole, g.dtype(node.outputs[0])), _OF_WHOLE_NUMBERS)
+        return result
+
+
 class Arithmetic(FixedRule):
     code = "arithmetic"
     summary = "A remainder, or a negation, sign or power of integers, became simpler steps."
@@ -126,7 +151,7 @@ def _remainder(g: Emitter, a: ir.Value, b: ir.Value, *, follows_divisor: bool) -
 
 class IntegerPadding(FixedRule):
     code = "integer-padding"
-    summary = "A padding of integers became a concatenation."
+    summary = "A padding of integers became a gather."
     operators = ("Pad",)
 
     def is_refused(self, node: ir.Node) -> bool:
@@ -138,14 +163,12 @@ class IntegerPadding(FixedRule):
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         x, pads, fill, axes = given(node), setting(node, 1), setting(node, 2), setting(node, 3)
         assert pads is not None
-        named = range(len(shape(x))) if axes is None else axes.tolist()
+        sources = places(shape(x))
+        named = range(sources.ndim) if axes is None else axes.tolist()
         for axis, (before, after) in zip(named, pads.reshape(2, -1).T.tolist(), strict=True):
-            sizes = shape(x)
-            x = part(g, x, axis, max(-before, 0), sizes[axis] + min(after, 0))
-            pieces = [x]
-            for place, count in ((1, after), (0, before)):
-                if count > 0:
-                    sizes[axis] = count
-                    pieces.insert(place, g.const(np.full(sizes, fill or 0), g.dtype(x)))
-            x = g.Concat(*pieces, axis=axis) if len(pieces) > 1 else x
-        return x
+            kept = range(max(-before, 0), sources.shape[axis] + min(after, 0))
+            ends = [(0, 0)] * sources.ndim
+            ends[axis] = max(before, 0), max(after, 0)
+            sources = np.pad(sources.take(kept, axis), ends, constant_values=size(x))
+        both = [g.cast(x, INT32), g.const([0 if fill is None else fill.item()], INT32)]
+        return g.cast(elements_at(g, both, g.const(sources)), g.dtype(x))

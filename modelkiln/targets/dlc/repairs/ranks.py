@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import onnx_ir as ir
 
@@ -38,12 +39,13 @@ class FiveAxes(HighRank):
 class FlatSlice(FixedRule):
     code = "flat-slice"
     summary = "A slice or a split of a tensor of five axes or more is made on three."
-    operators = ("Slice", "Split")
+    operators: ClassVar[tuple[str, ...]] = ("Slice", "Split")
     preempts = True
+    least = 5
 
     def is_refused(self, node: ir.Node) -> bool:
         is_known = all(value.is_initializer() for value in node.inputs[1:] if value)
-        return is_known and len(shape(given(node))) >= 5
+        return is_known and len(shape(given(node))) >= self.least
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value]:
         x, rank = given(node), len(shape(given(node)))
@@ -55,6 +57,38 @@ class FlatSlice(FixedRule):
         for n, (start, stop) in enumerate(zip(starts, stops, strict=True)):
             x = _sliced(g, x, axes[n] % rank if axes else n, start, stop, steps[n] if steps else 1)
         return x
+
+
+class FourAxesSlice(FlatSlice):
+    """The x86 back end lacks some of these, so it waits to be asked."""
+
+    summary = "A slice of a tensor of four axes is made on three."
+    operators = ("Slice",)
+    preempts = False
+    least = 4
+
+
+class FlatTranspose(FixedRule):
+    """A permutation is a series of steps, each of which moves one axis to the end."""
+
+    code = "flat-transpose"
+    summary = "A permutation of five axes became several of three."
+    operators = ("Transpose",)
+
+    def is_refused(self, node: ir.Node) -> bool:
+        return len(shape(given(node))) == 5
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        x, sizes = given(node), shape(given(node))
+        order = [axis for axis, count in enumerate(sizes) if count != 1]
+        wanted = [axis for axis in attribute(node, "perm", range(5)[::-1]) if axis in order]
+        for place, axis in enumerate(wanted):
+            if wanted[: place + 1] != sorted(wanted[: place + 1]):
+                at, now = order.index(axis), [sizes[each] for each in order]
+                three = math.prod(now[:at]), now[at], math.prod(now[at + 1 :])
+                x = g.Transpose(reshaped(g, x, three), perm=[0, 2, 1])
+                order.append(order.pop(at))
+        return g.Reshape(x, shape(node.outputs[0]))
 
 
 class FlatReduction(FixedRule):

@@ -66,6 +66,25 @@ class Volumes(FixedRule):
         return reshaped(g, permuted(g, total, [0, 2, 1, 3]), result)
 
 
+class UnevenPooling(FixedRule):
+    code = "uneven-pooling"
+    summary = "A max pooling whose strides differ became one of stride 1, and slices."
+    operators = ("MaxPool",)
+
+    def is_refused(self, node: ir.Node) -> bool:
+        is_plane = len(shape(given(node))) == 4 and len(node.outputs) == 1
+        return is_plane and len(set(attribute(node, "strides", ()))) > 1
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        if attribute(node, "ceil_mode") or "SAME" in attribute(node, "auto_pad", ""):
+            raise Decline("Its padding follows from its strides.")
+        window = {name: attribute(node, name) for name in ("kernel_shape", "pads", "dilations")}
+        x = g.MaxPool(given(node), **window)
+        for axis, stride in enumerate(attribute(node, "strides"), 2):
+            x = part(g, x, axis, 0, shape(x)[axis], stride)
+        return x
+
+
 class DilatedDeconvolution(Deconvolution):
     def is_refused(self, node: ir.Node, context: Context) -> bool:
         return windows.exceeds_one(node, "dilations") or context.sizes.rank(given(node)) == 5

@@ -99,6 +99,7 @@ CASES = [
         s=[2, 2, 2, 3, 2, 3],
     ),
     case("flat-slice", VOLUME, "y=Slice(x,a,b,c,d)", a=[1, -1], b=[3, -9], c=[1, -1], d=[1, -2]),
+    case("four-axes-slice", IMAGE, "y=Slice(x,a,b,c,d)", a=[1], b=[5], c=[2], d=[2]),
     case("flat-transpose", VOLUME, "y=Transpose<perm=[2,0,3,1,4]>(x)"),
     case("flat-slice", VOLUME, "a,y=Split<axis=2>(x,s)", s=[2, 3]),
     case("flat-reduction", VOLUME, "y=ReduceMax<keepdims=0>(x,a)", a=[1, 3]),

@@ -82,7 +82,7 @@ def test_the_archives_of_older_releases_become_dlc_files(converted):
 
 
 def test_the_cases_become_dlc_files_or_are_explained(built, converted):
-    assert len(converted(built("cases"))) >= 80
+    assert len(converted(built("cases"))) >= 84
 
 
 def test_the_zoo_becomes_dlc_files_or_is_explained(built, converted):

@@ -62,6 +62,7 @@ class FlatSlice(FixedRule):
 class FourAxesSlice(FlatSlice):
     """The x86 back end lacks some of these, so it waits to be asked."""
 
+    code = "four-axes-slice"
     summary = "A slice of a tensor of four axes is made on three."
     operators = ("Slice",)
     preempts = False

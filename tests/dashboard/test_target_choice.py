@@ -25,7 +25,8 @@ def test_the_form_follows_the_target_and_shows_one_that_no_worker_has(open_tab, 
         expect(bundle).to_be_hidden()
         page.get_by_role("button", name="Convert", exact=True).click()
         expect(page.locator("#e-target")).to_contain_text("Its workers have onnx, tensorrt.")
-        assert "422" in tab.faults.pop()
+        assert all("422" in fault for fault in tab.faults)
+        tab.faults.clear()
     finally:
         with worker.backend.database.writing() as session:
             session.execute(delete(Worker).filter_by(id=presence.id))

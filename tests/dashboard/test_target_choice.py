@@ -23,10 +23,9 @@ def test_the_form_follows_the_target_and_shows_one_that_no_worker_has(open_tab, 
         page.get_by_label("Target").select_option("dlc")
         expect(page.get_by_label("Precision")).to_have_value("fp32")
         expect(bundle).to_be_hidden()
+        tab.allow("422")
         page.get_by_role("button", name="Convert", exact=True).click()
         expect(page.locator("#e-target")).to_contain_text("Its workers have onnx, tensorrt.")
-        assert all("422" in fault for fault in tab.faults)
-        tab.faults.clear()
     finally:
         with worker.backend.database.writing() as session:
             session.execute(delete(Worker).filter_by(id=presence.id))

@@ -18,12 +18,12 @@ def test_the_archives_of_older_releases_convert(judged):
 
 def test_the_cases_convert_or_have_a_code(built, judged):
     converted = judged(built("cases"), "executorch").converted
-    assert len(converted) >= 80
+    assert len(converted) >= 85
     assert not any(name.startswith("impossible") for name in converted)
 
 
 def test_the_zoo_converts_or_has_a_code(built, judged):
-    assert len(judged(built("zoo"), "executorch").converted) >= 10
+    assert len(judged(built("zoo"), "executorch").converted) >= 12
 
 
 @pytest.mark.parametrize("name", edge_graphs.GRAPHS)

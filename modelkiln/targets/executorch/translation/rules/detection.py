@@ -110,4 +110,4 @@ def _shares(call: Call, start: Tensor, end: Tensor, bins: int, total: Size) -> T
     is_inside = cast(torch.logical_and(at >= -1, at <= total), at.dtype)
     distances = at.clamp(0, total - 1) - cast(torch.arange(total), at.dtype)
     shares: Tensor = torch.relu(1 - torch.abs(distances)) * is_inside
-    return shares.reshape(start.shape[0], bins, samples, total).sum(2) / samples
+    return torch.div(shares.reshape(start.shape[0], bins, samples, total).sum(2), samples)

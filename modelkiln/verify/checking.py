@@ -71,10 +71,10 @@ class Checker:
     """It replaces the tolerance, and holds over the references that are `held_out`."""
     judges_each: bool = False
     """Whether each input must keep to the default budget too: sums hide a fault at one shape."""
-    keeps_spread: bool = False
-    """Whether errors must be small against an output's spread too: an offset widens a tolerance."""
     most_ties: Mapping[str, float] = field(default_factory=dict)
     """By output. A checker of only some references keeps what all of them were allowed."""
+    keeps_spread: bool = False
+    """Whether errors must be small against an output's spread too: an offset widens a tolerance."""
 
     def ties_allowed(self, name: str) -> float:
         index = self.outputs.index(name)

@@ -11,13 +11,14 @@ import onnxruntime
 import torch
 
 from modelkiln import bundles, recipes
-from modelkiln.contracts.events import Message
+from modelkiln.contracts.events import Message, StageStarted
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.requests import Request
 from modelkiln.engine_making import EngineMaker
 from modelkiln.inspection import inspect_model
 from modelkiln.journal import Journal, StageFailed
 from modelkiln.onnx_making import OnnxMaker
+from modelkiln.sandbox.threads import SHARE
 from modelkiln.validation.stage import Outcome, validate
 
 _VERSIONS = {library.__name__: str(library.__version__) for library in (torch, onnx, onnxruntime)}
@@ -25,7 +26,13 @@ _VERSIONS["modelkiln"] = version("modelkiln")
 
 
 def convert(request: Request, emit: Callable[[Message], None]) -> Report:
-    journal = Journal(emit)
+    def tell(message: Message) -> None:
+        emit(message)
+        if isinstance(message, StageStarted) and SHARE.jobs:
+            SHARE.cores = SHARE.cores or torch.get_num_threads()
+            torch.set_num_threads(SHARE.threads)
+
+    journal = Journal(tell)
     journal.record(versions=_VERSIONS)
     try:
         _run(request, journal)

@@ -16,10 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-import torch
-
 from modelkiln import inspection, pipeline
-from modelkiln.contracts.events import Finished, Message, StageStarted
+from modelkiln.contracts.events import Finished, Message
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.examine.steps import examine
 from modelkiln.extensions import loading
@@ -94,12 +92,6 @@ def _enter(request: Request) -> int | None:
     return confine(rights_for(request), request.landlock, lends_proc=bool(request.examination))
 
 
-def _share_cores(jobs: int) -> None:
-    SHARE.cores, SHARE.jobs = SHARE.cores or torch.get_num_threads(), jobs
-    if torch.get_num_threads() != SHARE.threads:
-        torch.set_num_threads(SHARE.threads)
-
-
 def _reuse_memory(request: Request) -> None:
     """glibc hands each large block back to the kernel, which must then clear it again.
 
@@ -125,8 +117,7 @@ def _serve(channel: socket.socket) -> None:
         sys.stdout.flush()
         _LIBC.fflush(None)
         channel.sendall(message.model_dump_json().encode() + b"\n")
-        if (jobs := replies.read(1)) and isinstance(message, StageStarted):
-            _share_cores(max(jobs[0], 1))
+        SHARE.jobs = max([1, *replies.read(1)])
 
     if request.survey:
         emit(Finished(library=loading.survey(request.survey)))

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 @dataclass
 class Share:
     cores: int = 0
-    """What one job alone may use. 0 outside a job's process, where the libraries decide."""
-    jobs: int = 1
+    """What one job alone may use. With 0, the libraries decide."""
+    jobs: int = 0
+    """As the caller last said. 0 outside a job's process."""
 
     @property
     def threads(self) -> int:

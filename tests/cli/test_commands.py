@@ -110,7 +110,7 @@ def test_explain_names_the_nearest_code(capsys):
         (["model.onnx", "--out", "o", "--input", "x:-1x3"], "NAME:SHAPE"),
         (["model.onnx", "--out", "o", "--input", "x:3:f32"], "inputs[0].dtype"),
         (["model.onnx", "--out", "o", "--spec", "spec.json"], "did you mean 'target'"),
-        (["model.onnx", "--out", "o", "--target", "dlc"], "not available"),
+        (["model.onnx", "--out", "o", "--target", "dlc", "--precision", "int8"], "takes fp32"),
         (["model.onnx", "--out", "."], "would overwrite"),
         (["model.onnx", "--out", "spec.json"], "cannot write"),
     ],

@@ -113,7 +113,7 @@ def test_a_packed_model_converts_and_is_dated(convert, upload, linear, model):
 
 def test_the_command_inspects_a_packed_program(monkeypatch, capsys, converter, upload, tmp_path):
     monkeypatch.setattr(converter, "close", lambda: None)
-    monkeypatch.setattr(inspect, "Converter", lambda limits, private: converter)
+    monkeypatch.setattr(inspect, "Converter", lambda *_, **__: converter)
     program = making.exported(torch.nn.Linear(4, 3), tmp_path / "a.pt2", torch.zeros(2, 4))
     assert main(["inspect", str(upload(zipped({"a.pt2": program.read_bytes()}))), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["model"]["parameters"] == 15

@@ -24,8 +24,8 @@ def stored(service):
     ("spec", "field"),
     [
         ({"inputs": [{"name": "x", "shape": [2], "max_shape": [1]}]}, "inputs[0].max_shape"),
-        ({"target": "dlc"}, "target"),
-        ({"precision": "int8"}, "precision"),
+        ({"target": "coreml"}, "target"),
+        ({"target": "executorch", "precision": "int8"}, "precision"),
         ({"callback": {"url": "https://example.com"}}, "callback.secret"),
     ],
 )

@@ -1,6 +1,7 @@
 """A job's page shows what a lower precision cost, and what an edge target made."""
 
-from tests.dashboard.test_pages import text_of
+import html
+import re
 
 PLACE = {"file": "net.py", "line": 12, "module": "<b>head</b>"}
 LOWERING = {
@@ -30,6 +31,10 @@ CHECK = {
     },
     "trials": [{"label": "sample 3", "shapes": {"x": [1]}, "max_error": 0.1, "tolerance_used": 0}],
 }
+
+
+def text_of(reply):
+    return " ".join(html.unescape(re.sub("<[^>]*>", "", reply.text.replace("</td>", " "))).split())
 
 
 def finished(worker, precision, size, filename="lowered.pt", project="default", **report):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from modelkiln import recipes
-from modelkiln.building_ahead import Adopting, Ahead
+from modelkiln import graphs, recipes
+from modelkiln.building_ahead import Ahead
 from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Attempt, Failure
 from modelkiln.contracts.requests import Request
@@ -26,7 +26,6 @@ from modelkiln.repairs.context import Context
 from modelkiln.repairs.loop import Repairer, is_dangerous
 from modelkiln.repairs.proving import Proof, Prover
 from modelkiln.repairs.reporting import UNVERIFIABLE
-from modelkiln.sandbox.threads import SHARE
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Built, Refused, Target
 from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX
@@ -34,10 +33,6 @@ from modelkiln.targets.tensorrt.gpu import gpu_turn
 from modelkiln.verify.checking import Checker, tie_warnings
 
 log = logging.getLogger(__name__)
-
-_LEAST_SECONDS_AHEAD = 0.3
-# The runtime's copies of the weights and the builder's are then held at once.
-_MOST_BYTES_AHEAD, _ROOM_AHEAD = 512 * 1024**2, 16
 
 
 @dataclass
@@ -56,7 +51,6 @@ class EngineMaker:
         self._kind = TARGETS.get(self.request.spec.target)
         self._is_dangerous = False
         self._structure: str | None = None
-        self._ahead: Ahead | None = None
         self._applied: list[str] = []
         folder = self.order.folder / "repaired"
         self._prover = self.checker and Prover(self.checker, folder, self.rewrites)
@@ -66,23 +60,20 @@ class EngineMaker:
         self._is_dangerous = is_dangerous(self._context(graph), self._rules)
         self._note_structure(graph)
 
-    def start_ahead(self, files: Sequence[Path]) -> None:
-        """Where a core and memory are free, and verifying takes long enough to pay for it."""
-        spec, kind, size = self.request.spec, self._kind, files[0].stat().st_size
-        if (
-            kind is not None
-            and issubclass(kind, Adopting)
-            and not self._is_dangerous
-            and (spec.precision, len(files)) == ("fp32", 1)
-            and SHARE.threads > 1
-            and size < min(_MOST_BYTES_AHEAD, self.request.limits.memory / _ROOM_AHEAD)
-            and self.journal.report.stage("inspect").seconds > _LEAST_SECONDS_AHEAD
-        ):
-            self._ahead = Ahead(kind, replace(self._to_build, onnx=files[0]), self.request.gpu_lock)
-
-    def stop(self) -> None:
-        if self._ahead:
-            self._ahead.stop()
+    def guess(self, graph: ir.Model, file: Path) -> BuildOrder | None:
+        """Saves what will be built if all goes as expected. Nothing is verified."""
+        if self.followed and self.followed.repairs:
+            repairer = self._repairer_of(graph)
+            if not repairer.replay(self.followed.repairs):
+                return None
+            graph, self.order = (
+                repairer.current.model,
+                trying.order_for(repairer.current, self.order),
+            )
+            self._note_structure(graph)
+        elif self._is_dangerous:
+            return None
+        return self._to_build if len(graphs.save(graph, file)) == 1 else None
 
     def replay(self, graph: ir.Model, rules: Sequence[str]) -> bool:
         """Makes an earlier job's repairs. Tells whether the result passed, and is published."""
@@ -117,7 +108,7 @@ class EngineMaker:
             structure=self._structure,
         )
 
-    def make(self, gpu: ExitStack) -> tuple[Target, Built] | None:
+    def make(self, gpu: ExitStack, ahead: Ahead) -> tuple[Target, Built] | None:
         """Returns with the GPU's turn in `gpu`. A refusal sends the graph back to be repaired."""
         if self._kind is None:
             with self.journal.stage("build"):
@@ -136,7 +127,7 @@ class EngineMaker:
             try:
                 with self.journal.stage("build"):
                     try:
-                        return self._target, self._build(gpu)
+                        return self._target, self._build(gpu, ahead)
                     except Refused as error:
                         refused = error
                         raise
@@ -199,7 +190,7 @@ class EngineMaker:
     def _context(self, model: ir.Model) -> Context:
         return Context(model, self.request.spec, self.order.shapes, list(self.order.outputs))
 
-    def _build(self, gpu: ExitStack) -> Built:
+    def _build(self, gpu: ExitStack, ahead: Ahead) -> Built:
         if self.journal.report.declined_repairs and (danger := self._repairer.danger):
             raise Refusal(
                 Code.DATA_DEPENDENT_SHAPE,
@@ -207,8 +198,7 @@ class EngineMaker:
                 KEEPS_ONNX,
                 location=danger.location,
             )
-        ahead, self._ahead, order = self._ahead, None, self._to_build
-        built = ahead.result(self._target, order) if ahead else None
+        built = ahead.result(self._target, order := self._to_build)
         if order.depends_on_sizes != self.order.depends_on_sizes:
             log.info("An earlier job built this graph, with other weights, at its range's ends.")
         if self._target.uses_gpu and self.request.gpu_lock:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,7 @@ from modelkiln.targets.tensorrt.target import check_options
 from modelkiln.verify import references, trials
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.compare import applied
+from modelkiln.verify.references import Reference
 from modelkiln.verify.repeatable import Watch
 
 log = logging.getLogger(__name__)
@@ -68,7 +70,14 @@ def describe(request: Request, emit: Callable[[Draft], None]) -> Inspection:
         return Inspection(archive=archive, failure=as_refusal(error).at("inspect"))
 
 
-def inspect_model(request: Request, spec: Spec, scratch: Path, journal: Journal) -> Inspected:
+def inspect_model(
+    request: Request,
+    spec: Spec,
+    scratch: Path,
+    journal: Journal,
+    early: Callable[[Inspected], None] = lambda _: None,
+) -> Inspected:
+    """`early` is told what is known as soon as the model has run once."""
     model = open_upload(request.model, scratch, sidecars=request.sidecars)
     journal.record(archive=describe_archive(model.path))
     fitting.check(fitting.stored_bytes(model))
@@ -106,22 +115,30 @@ def inspect_model(request: Request, spec: Spec, scratch: Path, journal: Journal)
         [*trials.plan(shapes, info.parameters, source.thresholds()), *plan],
         key=lambda trial: trial.extra,
     )
+
+    def goal_at(usual: Reference) -> Goal:
+        names = output_names(list(usual.results), spec.output_names, usual.feed)
+        outputs = [
+            Output(name=name, dtype=array.dtype.name, shape=list(array.shape))
+            for name, array in zip(names, usual.results.values(), strict=True)
+        ]
+        return Goal(shapes, outputs, usual.feed, spec.opset, scratch, settled.samples)
+
+    def at_first(reference: Reference) -> None:
+        with suppress(Refusal):  # it comes again below, in its turn
+            early(Inspected(source, goal_at(reference), None))
+
     found, warnings = references.compute(
-        source, shapes, plan, settled.samples, info.operators, split
+        source, shapes, plan, settled.samples, info.operators, split, at_first
     )
     watch.check(found)
-    usual = found[0]
-    names = output_names(list(usual.results), spec.output_names, usual.feed)
-    outputs = [
-        Output(name=name, dtype=array.dtype.name, shape=list(array.shape))
-        for name, array in zip(names, usual.results.values(), strict=True)
-    ]
-    journal.record(outputs=outputs)
+    goal = goal_at(found[0])
+    names = [output.name for output in goal.outputs]
+    journal.record(outputs=list(goal.outputs))
     journal.warn([*warnings, *references.weak_checks(found, names)])
     journal.warn(source.untaken_branches([reference.feed for reference in found]))
     if watch.saw_changes:  # no route may start from what the test inputs left behind
         source.reset()
-    goal = Goal(shapes, outputs, usual.feed, spec.opset, scratch, settled.samples)
     calibrating = [settled.samples[index] for index in split.calibrating] if split else []
     return Inspected(source, goal, Checker(found, names, tolerance), calibrating)
 

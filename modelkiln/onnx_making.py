@@ -54,6 +54,12 @@ class OnnxMaker:
                 return maker
         return self._search(routes)
 
+    def guess(self, recipe: Recipe | None, file: Path) -> BuildOrder | None:
+        """Saves the graph that is likeliest to win, for a build to begin with."""
+        routes = [r for r in routes_for(self._source) if recipe is None or r.name == recipe.route]
+        graph = next(self._candidates(routes[0], optimize=not recipe or recipe.optimized), None)
+        return None if graph is None else self._maker(graph, None, recipe).guess(graph, file)
+
     def _follow(self, route: Route, recipe: Recipe) -> EngineMaker | None:
         graph = next(self._candidates(route, optimize=recipe.optimized), None)
         maker = None if graph is None else self._try(graph, recipe)
@@ -106,9 +112,8 @@ class OnnxMaker:
         else:
             try:
                 with journal.stage("verify"):
-                    files = self._verify(graph, checker, maker)
+                    files = self._verify(graph, checker)
             except StageFailed as lost:
-                maker.stop()
                 self._lose(lost.failure)
                 return None
             journal.record(failure=None)
@@ -182,7 +187,7 @@ class OnnxMaker:
         log.info("%d nodes became %d.", graph.graph.num_nodes(), simpler.graph.num_nodes())
         return simpler
 
-    def _verify(self, graph: ir.Model, checker: Checker | None, maker: EngineMaker) -> list[Path]:
+    def _verify(self, graph: ir.Model, checker: Checker | None) -> list[Path]:
         journal, source = self._journal, self._source
         folder = evidence.candidate(self._request.folder)
         shutil.rmtree(folder, ignore_errors=True)
@@ -197,7 +202,6 @@ class OnnxMaker:
         if node := graphs.random_node(graph):
             raise random_output(source.random_operator() or (node.op_type, None))
         assert checker is not None
-        maker.start_ahead(files)
         probe = TieProbe(files[0], self._goal.scratch, checker.tolerance)
         try:
             check = checker.check(_loaded(files[0], self._rewrites), probe, "verify")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 from importlib.metadata import version
 
 import onnx
@@ -11,11 +13,13 @@ import onnxruntime
 import torch
 
 from modelkiln import bundles, recipes
+from modelkiln.building_ahead import Ahead
 from modelkiln.contracts.events import Message, StageStarted
+from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.requests import Request
 from modelkiln.engine_making import EngineMaker
-from modelkiln.inspection import inspect_model
+from modelkiln.inspection import Inspected, inspect_model
 from modelkiln.journal import Journal, StageFailed
 from modelkiln.onnx_making import OnnxMaker
 from modelkiln.sandbox.threads import SHARE
@@ -23,6 +27,8 @@ from modelkiln.validation.stage import Outcome, validate
 
 _VERSIONS = {library.__name__: str(library.__version__) for library in (torch, onnx, onnxruntime)}
 _VERSIONS["modelkiln"] = version("modelkiln")
+_WORTH_A_FORK = 0.1
+"""Seconds to load a model and run it once."""
 
 
 def convert(request: Request, emit: Callable[[Message], None]) -> Report:
@@ -42,9 +48,9 @@ def convert(request: Request, emit: Callable[[Message], None]) -> Report:
 
 
 def _run(request: Request, journal: Journal) -> None:
-    outline, maker = _verified(request, journal)
-    with ExitStack() as gpu:
-        made = maker.make(gpu)
+    with ExitStack() as gpu, closing(Ahead(request)) as ahead:
+        outline, maker = _verified(request, journal, ahead)
+        made = maker.make(gpu, ahead)
         with journal.stage("validate"):
             outcome = Outcome(request, journal, maker.order, maker.delivery.checker, made)
             validate(outcome)
@@ -52,11 +58,21 @@ def _run(request: Request, journal: Journal) -> None:
     journal.record(recipe=maker.recipe(outline))
 
 
-def _verified(request: Request, journal: Journal) -> tuple[str, EngineMaker]:
+def _verified(request: Request, journal: Journal, ahead: Ahead) -> tuple[str, EngineMaker]:
     """The first four stages. The model and its graphs are freed when this returns."""
     (scratch := request.folder / "scratch").mkdir()
+    started = time.monotonic()
+
+    def recipe() -> Recipe | None:
+        outline = recipes.outline_of(journal.report, request.spec)
+        return recipes.fitting(request.recipes, outline) if request.spec.cache else None
+
+    def build_ahead(early: Inspected) -> None:
+        if journal.report.model and (recipe() or time.monotonic() - started > _WORTH_A_FORK):
+            guesser = OnnxMaker(request, Journal(lambda _: None), early)
+            ahead.start(partial(guesser.guess, recipe()), 4 * journal.report.model.parameters)
+
     with journal.stage("inspect"):
-        inspected = inspect_model(request, request.spec, scratch, journal)
+        inspected = inspect_model(request, request.spec, scratch, journal, build_ahead)
     outline = recipes.outline_of(journal.report, request.spec)
-    recipe = recipes.fitting(request.recipes, outline) if request.spec.cache else None
-    return outline, OnnxMaker(request, journal, inspected).make(recipe)
+    return outline, OnnxMaker(request, journal, inspected).make(recipe())

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 VARINT, LENGTH_DELIMITED = 0, 2
 _MOST_FIELDS = 100_000
+_OPSET_IMPORT, _DOMAIN = 8, 1
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,19 @@ def fields(file: BinaryIO, start: int, end: int) -> Iterator[Field]:
             return
         start = file.tell() + (value if tag & 7 == LENGTH_DELIMITED else 0)
         yield Field(tag >> 3, tag & 7, value, start)
+
+
+def domains_of(onnx: Path) -> set[str]:
+    """Of the opsets that an ONNX file imports, without a look at its graph."""
+    found = set()
+    with onnx.open("rb") as file:
+        for opset in fields(file, 0, onnx.stat().st_size):
+            parts = fields(file, opset.start, opset.end) if opset.number == _OPSET_IMPORT else ()
+            for domain in (part for part in parts if part.number == _DOMAIN):
+                found.add(
+                    os.pread(file.fileno(), domain.value, domain.start).decode(errors="replace")
+                )
+    return found
 
 
 def _varint(file: BinaryIO) -> int | None:

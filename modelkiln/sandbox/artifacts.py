@@ -6,6 +6,7 @@ import os
 import stat
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -35,7 +36,10 @@ def take(names: Sequence[str], folder: Path, out: Path, most_bytes: int) -> list
         if found.st_size > most_bytes:
             raise file_too_large(most_bytes)
         (folder / name).chmod(found.st_mode & 0o666 | 0o600)
-    return [Artifact.of((folder / name).rename(out / name)) for name in names]
+    with ThreadPoolExecutor() as threads:
+        return list(
+            threads.map(Artifact.of, [(folder / name).rename(out / name) for name in names])
+        )
 
 
 @contextmanager

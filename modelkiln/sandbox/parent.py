@@ -26,6 +26,7 @@ _LAZY_IMPORTS = (
     "onnx.reference.ops",
     "onnxscript.function_libs.torch_lib.ops",
 )
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # a graph is many objects, nearly all of which stay
 
 
 def main() -> None:
@@ -48,6 +49,7 @@ def main() -> None:
     reach.installation()
     identity.of_installation()
     gc.freeze()  # a collection in a child would otherwise copy every page of the parent
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     gc.enable()
 
     wakeup, alarm = socket.socketpair()

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from modelkiln.contracts.report import Finding
+from modelkiln.contracts.report import Finding, Location
 from modelkiln.diagnose import locations
 from modelkiln.diagnose.codes import Caution
 from modelkiln.diagnose.refusal import caution
@@ -39,6 +39,10 @@ def untaken(
     sizes_vary: bool,
 ) -> list[Finding]:
     """Runs a copy of the graph that ticks a counter in each branch that an input can decide."""
+    if not any(
+        _place_to_watch(node) for code in program.graphs() for node in code.findAllNodes("prim::If")
+    ):
+        return []
     graph = program.entry.inlined_graph
     arguments = list(graph.inputs())[1:]
     moving = {value.unique() for value, varies in zip(arguments, varying, strict=True) if varies}
@@ -48,8 +52,7 @@ def untaken(
         (node, place)
         for node in nodes_in(graph)
         if node.kind() == "prim::If" and node.input().unique() in moving
-        if not any(map(_only_raises, node.blocks()))  # a call that returned took its other side
-        if (place := locations.users_line(locations.frames(node.sourceRange())))
+        if (place := _place_to_watch(node))
     ]
     if not watched:
         return []
@@ -74,6 +77,12 @@ def untaken(
         for place, sides in taken.items()
         if not all(sides)
     ]
+
+
+def _place_to_watch(branch: Node) -> Location | None:
+    if any(map(_only_raises, branch.blocks())):  # a call that returned took its other side
+        return None
+    return locations.users_line(locations.frames(branch.sourceRange()))
 
 
 def _spread(graph: Graph, moving: set[int], sizes_vary: bool) -> None:

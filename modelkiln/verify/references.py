@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,9 +45,10 @@ def compute(
     samples: Sequence[Feed],
     operators: Collection[str],
     split: Split | None = None,
+    at_first: Callable[[Reference], None] = lambda _: None,
 ) -> tuple[list[Reference], list[Finding]]:
     """The references, with one at the usual shape first."""
-    recorder = _Recorder(source)
+    recorder = _Recorder(source, at_first)
     for index in split.checked if split else range(len(samples)):
         held_out = split is not None and index in split.held_out
         if not recorder.attempt(f"sample {index}", samples[index], held_out=held_out):
@@ -76,8 +77,8 @@ def compute(
 
 
 class _Recorder:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, at_first: Callable[[Reference], None]) -> None:
+        self._source, self._at_first = source, at_first
         self.references: list[Reference] = []
         self.rejections: list[Rejection] = []
         self.bytes = 0
@@ -91,6 +92,8 @@ class _Recorder:
             self.rejections.append(Rejection(label, feed, error.with_traceback(None)))
             return False
         self.references.append(Reference(label, feed, results, held_out))
+        if len(self.references) == 1:
+            self._at_first(self.references[0])
         self.bytes += sum(array.nbytes for array in (*feed.values(), *results.values()))
         return True
 

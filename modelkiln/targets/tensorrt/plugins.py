@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from modelkiln.archive import protobuf
 from modelkiln.contracts.plugins import Plugin
 from modelkiln.contracts.report import Finding, Location
 from modelkiln.diagnose import origins
@@ -240,6 +241,8 @@ def shadowed(onnx: Path, is_built_in: Callable[[str], bool]) -> list[Shadowed]:
     """The first node of each such operator."""
     installed = {plugin.name for plugin in _of_the_operator()}
     found: dict[object, Shadowed] = {}
+    if not installed and protobuf.domains_of(onnx) <= set(_STANDARD):
+        return []
     for node in _nodes(ir.load(onnx)):
         name, is_custom = node.op_type, node.domain not in _STANDARD
         if (is_custom or name in installed) and is_built_in(name):

@@ -81,6 +81,14 @@ CASES = [
     case("reduction", X, "y=CumSum<reverse=1,exclusive=1>(x,a)", a=1),
     case("normalisation", X, "y=LayerNormalization<axis=1>(x,w,b)", w=floats(3, 4), b=floats(3, 4)),
     case("normalisation", IMAGE, "y=InstanceNormalization(x,w,b)", w=floats(2), b=floats(2)),
+    case(
+        "normalisation",
+        "float[1,2,2,3,4] x",
+        "y=BatchNormalization(x,w,b,w,v)",
+        w=floats(2),
+        b=floats(2),
+        v=np.float32([1, 2]),
+    ),
     case("unfused", X, "a=Sub(x,h) s=Abs(x) r=Sqrt(s) y=Div(a,r)", h=np.float32(1)),
     case(
         "scaled-gemm",

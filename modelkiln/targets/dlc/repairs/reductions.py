@@ -91,19 +91,29 @@ class Normalisation(FixedRule):
     """The x86 back end rounds a layer norm to float16, and lacks the others."""
 
     code = "normalisation"
-    summary = "A layer, instance or group normalisation became means and products."
+    summary = "A normalisation became means and products, or a batch norm on four axes."
     exact = False
     operators = (
         *("LayerNormalization", "RMSNormalization"),
-        *("InstanceNormalization", "GroupNormalization"),
+        *("InstanceNormalization", "GroupNormalization", "BatchNormalization"),
     )
 
     def is_refused(self, node: ir.Node) -> bool:
+        if node.op_type == "BatchNormalization" and len(shape(given(node))) < 5:
+            return False
         return used(node) == [node.outputs[0]]
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         x, op = given(node), node.op_type
         sizes, scale, bias = shape(x), given(node, 1), operand(node, 2)
+        if op == "BatchNormalization":
+            rest = (given(node, index) for index in range(1, 5))
+            flat = g.BatchNormalization(
+                reshaped(g, x, [*sizes[:2], size(x) // sizes[0] // sizes[1], 1]),
+                *rest,
+                epsilon=attribute(node, "epsilon", 1e-5),
+            )
+            return reshaped(g, flat, sizes)
         is_by_channel = op in ("InstanceNormalization", "GroupNormalization")
         if is_by_channel:
             groups = attribute(node, "num_groups", sizes[1])

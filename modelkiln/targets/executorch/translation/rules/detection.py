@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from modelkiln.targets.executorch.translation.ranges import holds, least
 from modelkiln.targets.executorch.translation.rules.indexing import nonzero, order_of, picked
 from modelkiln.targets.executorch.translation.rules.shapes import narrowed
 from modelkiln.targets.executorch.translation.values import (
+    Constant,
     Size,
     Untranslatable,
     cast,
@@ -42,9 +44,9 @@ def non_max_suppression(call: Call) -> Tensor:
         kept = _kept(call, corners[image], scores[image][label])
         if not holds(limit >= scores.shape[2]):
             kept = narrowed(kept, 0, 0, least(plain(kept.shape[0]), limit))
-        rows.append(
-            torch.stack([torch.full_like(kept, image), torch.full_like(kept, label), kept], 1)
-        )
+        # Not a stack, whose kernel loses the width where no box is kept.
+        place, owner = (Constant(np.array(row)).tensor for row in ([0, 0, 1], [image, label, 0]))
+        rows.append(kept.unsqueeze(1) * place + owner)
     return torch.cat(rows) if len(rows) > 1 else rows[0]
 
 

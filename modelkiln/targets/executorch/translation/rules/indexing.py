@@ -9,7 +9,7 @@ from torch import Tensor
 
 from modelkiln.targets.executorch.translation.call import Call, rule
 from modelkiln.targets.executorch.translation.ranges import bounds_of, holds, least
-from modelkiln.targets.executorch.translation.rules.shapes import narrowed, now_if_fixed
+from modelkiln.targets.executorch.translation.rules.shapes import narrowed, now_if_fixed, selected
 from modelkiln.targets.executorch.translation.values import (
     Constant,
     Size,
@@ -35,8 +35,8 @@ def _from_the_start(at: Tensor, total: Size) -> Tensor:
 def picked(x: Tensor, axis: int, at: Tensor) -> Tensor:
     axis %= x.ndim
     if at.ndim == 1:
-        return torch.index_select(x, axis, at)
-    rows = torch.index_select(x, axis, at.reshape(at.numel()))
+        return selected(x, axis, at)
+    rows = selected(x, axis, at.reshape(at.numel()))
     return rows.reshape([*x.shape[:axis], *at.shape, *x.shape[axis + 1 :]])
 
 
@@ -128,7 +128,7 @@ def _starts_a_run(line: Tensor) -> Tensor:
     """Along the last axis, whether an element differs from the one before. The first does not."""
     with now_if_fixed(total := plain(line.shape[-1])):
         before = (torch.arange(total) - 1).clamp(min=0)
-    previous = torch.index_select(line, -1, before)
+    previous = selected(line, -1, before)
     return torch.logical_and(line != previous, torch.logical_or(line == line, previous == previous))
 
 

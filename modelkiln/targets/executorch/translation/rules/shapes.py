@@ -51,6 +51,13 @@ def narrowed(x: Tensor, axis: int, start: Size, length: Size, step: int = 1) -> 
         return sliced
     with now_if_fixed(start, length):
         positions = torch.arange(length) * step + start
+    return selected(x, axis, positions)
+
+
+def selected(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    """The kernel refuses an empty axis even when nothing is taken from it, so that gets a row."""
+    if has_free_unbacked_symbols([x.shape[axis]]) and not holds(x.shape[axis] >= 1):
+        x = torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - axis % x.ndim) + [0, 1])
     return torch.index_select(x, axis, positions)
 
 

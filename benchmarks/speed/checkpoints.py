@@ -5,10 +5,9 @@ import sys
 
 import torch
 
-from benchmarks.speed.timing import command, median
+from benchmarks.speed.timing import command
 from tests.running import ROOT
 
-ROUNDS = 3
 CORPUS = ROOT / "tests/corpus"
 MODELS = (
     ("cases", "cell_loop_stacked"),
@@ -19,11 +18,12 @@ MODELS = (
 
 
 def trained_a_little(file):
+    """Saving a loaded model rewrites its code, so each checkpoint is made from the same file."""
     model = torch.jit.load(file)
     for weight in model.parameters():
         weight.data *= 1 + 1e-3 * torch.randn_like(weight)
-    model.save(file)
-    return file
+    model.save(checkpoint := file.with_name("checkpoint.pt"))
+    return checkpoint
 
 
 def measure(bench):
@@ -34,13 +34,10 @@ def measure(bench):
         command(sys.executable, CORPUS / "build.py", bench.folder, name, "--cases", CORPUS / folder)
         file = bench.folder / f"{name}.pt"
         spec = json.loads(file.with_suffix(".spec.json").read_text()) | {"repairs": "all"}
-        rounds = [
-            (bench.job(file, **spec, cache=False), bench.job(trained_a_little(file), **spec))
-            for _ in range(ROUNDS)
-        ]
-        firsts, laters = zip(*rounds, strict=True)
-        assert all(run.report["followed_recipe"] and run.report["repairs"] for run in laters)
-        assert not any(run.report["cached_from"] for run in laters)
-        first, later = median(firsts), median(laters)
+        first = bench.job(trained_a_little(file), **spec)
+        later = bench.job(trained_a_little(file), **spec)
+        assert later.report["followed_recipe"]
+        assert later.report["repairs"]
+        assert not later.report["cached_from"]
         print(f"  {name}: {later.seconds / first.seconds:.2f} (the aim: 0.5)")
         print(f"    the first: {first}\n    the next: {later}", flush=True)

@@ -64,8 +64,8 @@ class Bench:
             while not ended.wait(0.02):
                 with contextlib.suppress(psutil.Error, OSError):
                     children = self.service.model_processes()
-                    everyone = [*children, *(p for c in children for p in c.children())]
-                    peaks.append(sum(map(_own_bytes, everyone)))
+                    forks = (fork.memory_full_info().uss for c in children for fork in c.children())
+                    peaks.append(sum(map(_own_bytes, children)) + sum(forks))
 
         (watcher := threading.Thread(target=watch)).start()
         try:

@@ -12,7 +12,7 @@ import torch
 import torchvision  # noqa: F401  (registers the operators that detection models use)
 from run import UPLOADS, names_in
 
-from modelkiln import Spec
+from modelkiln import Limits, Spec
 from modelkiln.targets.dlc.provider import Provider
 from modelkiln.targets.dlc.simulating import Simulation, in_pieces
 from tests.dlc.conftest import qnn  # noqa: F401
@@ -21,14 +21,15 @@ from tests.running import ROOT
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("qnn")]
 
 
-def verdict(converter, models, name, out):
+def verdict(converter, models, name, out, seconds):
     """`converted`, the code of its failure, or `WRONG`; and what more there is to say."""
     fields = json.loads((models / f"{name}.spec.json").read_text())
     for item in fields["inputs"]:
         item.pop("min_shape", None)
         item.pop("max_shape", None)
     upload = next(file for suffix in UPLOADS if (file := models / f"{name}{suffix}").exists())
-    report = converter.convert(upload, out, Spec(**fields, target="dlc", repairs="all"))
+    spec = Spec(**fields, target="dlc", repairs="all")
+    report = converter.convert(upload, out, spec, limits=Limits(seconds=seconds))
     if report.failure:
         assert report.failure.hints
         assert not list(out.rglob("*.dlc"))
@@ -65,10 +66,10 @@ def disagreement(original, fields, file, report):
 
 @pytest.fixture
 def converted(converter, tmp_path):
-    def judge(models):
+    def judge(models, seconds=90):
         verdicts = {}
         for name in names_in(models):
-            verdicts[name], more = verdict(converter, models, name, tmp_path / "results" / name)
+            verdicts[name], more = verdict(converter, models, name, tmp_path / name, seconds)
             print(verdicts[name], name, more)
         print(Counter(verdicts.values()))
         assert {"WRONG", "unclassified"}.isdisjoint(verdicts.values())
@@ -86,4 +87,4 @@ def test_the_cases_become_dlc_files_or_are_explained(built, converted):
 
 
 def test_the_zoo_becomes_dlc_files_or_is_explained(built, converted):
-    assert "resnet18" in converted(built("zoo"))
+    assert "resnet18" in converted(built("zoo"), seconds=150)

@@ -11,7 +11,6 @@ from tests.running import ROOT
 CORPUS = ROOT / "tests/corpus"
 MODELS = (
     ("cases", "cell_loop_stacked"),
-    ("cases", "grow_then_transpose"),
     ("zoo", "ssdlite320_mobilenet_v3_large"),
     ("zoo", "fasterrcnn_mobilenet_v3_large_320_fpn"),
 )

@@ -29,7 +29,7 @@ def _array(value: Any) -> Any:
     if not isinstance(value, torch.Tensor | bool | int | float | complex):
         raise Refusal(
             Code.UNSUPPORTED_OUTPUT,
-            f"The model returns a {type(value).__name__}, and an engine returns only tensors.",
+            f"The model returns a {type(value).__name__}, and a graph returns only tensors.",
             "Return the numbers that it is made from, and build it in the calling program.",
         )
     tensor = torch.as_tensor(value).detach().resolve_conj().resolve_neg()

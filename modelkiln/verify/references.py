@@ -143,7 +143,7 @@ def _check_structure(source: Source, references: Sequence[Reference]) -> None:
                 Code.OUTPUT_STRUCTURE_VARIES,
                 f"The model returns {len(first.results)} tensors for "
                 f"{describe_shapes(first.shapes)}, but {len(other.results)}, or other keys, for "
-                f"{describe_shapes(other.shapes)}. An engine has one fixed set of outputs.",
+                f"{describe_shapes(other.shapes)}. A graph has one fixed set of outputs.",
                 "Stack or concatenate the items into one tensor, or fix the size that they follow.",
                 location=source.place_of_result(),
             )

@@ -78,7 +78,7 @@ def stateful(source: Source, attributes: list[str]) -> Refusal:
     kept = f" It keeps state in {', '.join(attributes[:5])}." if attributes else ""
     return Refusal(
         Code.STATEFUL_MODEL,
-        f"The model's results can depend on the calls before, and an engine's cannot.{kept}",
+        f"The model's results can depend on the calls before, and a converted one's cannot.{kept}",
         *hints,
         location=source.place_of_state(attributes[0]) if attributes else None,
     )

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from pydantic import ValidationError
 
 from modelkiln.archive.sizes import check_zip
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
+from modelkiln.contracts.parsing import field_errors
 from modelkiln.contracts.spec import Input
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
@@ -24,6 +27,11 @@ _LAYOUT = (
     "For several samples, name the arrays '0/image', '1/image' and so on, or stack them along a "
     "new first axis."
 )
+
+
+@dataclass(frozen=True, eq=False)
+class Sample(StoredFeed):
+    position: int
 
 
 class Samples:
@@ -47,7 +55,8 @@ class Samples:
             groups.setdefault(number, {})[name] = array
         if not groups:
             raise _bad("The samples file holds no arrays.")
-        self._groups = list(groups.values())
+        self._groups = [*map(_in_order, groups.values())]
+        self._prefixes = [number and f"{number}/" for number in groups]
         for number, group in groups.items():
             if odd := sorted(group.keys() ^ self._groups[0].keys()):
                 cause = f"The samples do not all have the same arrays: '{number}' "
@@ -80,7 +89,12 @@ class Samples:
         integers = (piece for a in arrays if a.dtype.kind in "iu" for piece in a.pieces())
         if ends := [end.item() for piece in integers for end in (piece.min(), piece.max())]:
             fields |= {"low": min(ends), "high": max(ends)}
-        return Input.model_validate(fields)
+        try:
+            return Input.model_validate(fields)
+        except ValidationError as error:
+            fault = field_errors(error.errors())[0]
+            cause = f"The sample '{key}' cannot be an input: its {fault.field} {fault.message}."
+            raise _bad(cause) from None
 
     def dtypes(self, inputs: Sequence[Input]) -> dict[str, str]:
         """float64 is numpy's default rather than a choice, so it is read as float32."""
@@ -90,17 +104,17 @@ class Samples:
     def feeds(self, shapes: ShapeRange) -> list[Feed]:
         """Each reads its arrays when they are asked for."""
         samples: list[dict[str, StoredArray]] = []
-        for group in self._groups:
+        for prefix, group in zip(self._prefixes, self._groups, strict=True):
             arrays = self._by_name(group, shapes.inputs)
             for item in shapes.inputs:
-                _check_type(arrays[item.name], item)
-            samples += _unstacked(
-                {i.name: arrays[i.name] for i in shapes.inputs}, shapes.inputs, len(samples)
+                _check_type(arrays[item.name], item, prefix)
+            new = _unstacked(
+                {i.name: arrays[i.name] for i in shapes.inputs}, shapes.inputs, len(samples), prefix
             )
-        for sample in samples:
-            _check_range(sample, shapes)
+            _check_range(new[0], shapes, prefix)  # those of a stack have one shape
+            samples += new
         dtypes = {item.name: item.element_type for item in shapes.inputs}
-        return [StoredFeed(sample, dtypes) for sample in samples]
+        return [Sample(sample, dtypes, position) for position, sample in enumerate(samples)]
 
     @staticmethod
     def _by_name(group: dict[str, StoredArray], inputs: Sequence[Input]) -> dict[str, StoredArray]:
@@ -110,6 +124,13 @@ class Samples:
         if set(group) != set(names):
             raise _bad(f"The samples are named {list(group)}, but the inputs are {names}.")
         return group
+
+
+def _in_order(group: dict[str, StoredArray]) -> dict[str, StoredArray]:
+    """arr_0 is the first input, wherever it lies in the file."""
+    if not all(map(_POSITIONAL.fullmatch, group)):
+        return group
+    return {key: group[key] for key in sorted(group, key=lambda key: (len(key), key))}
 
 
 def _check_numbers(key: str, array: StoredArray) -> None:
@@ -122,7 +143,7 @@ def _check_numbers(key: str, array: StoredArray) -> None:
         )
 
 
-def _check_type(array: StoredArray, item: Input) -> None:
+def _check_type(array: StoredArray, item: Input, prefix: str) -> None:
     for piece in array.pieces() if array.dtype != item.element_type else ():
         with np.errstate(over="ignore", invalid="ignore"):
             converted = piece.astype(item.element_type)
@@ -130,24 +151,28 @@ def _check_type(array: StoredArray, item: Input) -> None:
             piece, converted = np.isinf(piece), np.isinf(converted)
         if not np.array_equal(piece, converted):
             raise _bad(
-                f"The {array.dtype} sample of '{item.name}' does not fit {item.element_type}."
+                f"The {array.dtype} sample '{prefix}{item.name}' does not fit {item.element_type}."
             )
 
 
 def _unstacked(
-    feed: dict[str, StoredArray], inputs: Sequence[Input], earlier: int
+    feed: dict[str, StoredArray], inputs: Sequence[Input], earlier: int, prefix: str
 ) -> list[dict[str, StoredArray]]:
     """Arrays that all have one more axis than their inputs are a stack of samples."""
-    stacked = all(len(feed[item.name].shape) == len(item.shape) + 1 for item in inputs)
-    if not stacked or len({array.shape[0] for array in feed.values()}) != 1:
+    if not all(len(feed[item.name].shape) == len(item.shape) + 1 for item in inputs):
         return [feed]
-    count = next(iter(feed.values())).shape[0]
+    (first, count), *others = ((prefix + name, array.shape[0]) for name, array in feed.items())
+    for name, other in others:
+        if other != count:
+            raise _bad(f"The array '{first}' stacks {count} samples, and '{name}' {other}.")
+    if not count:
+        raise _bad(f"The array '{first}' is a stack of no samples.")
     if earlier + count > (most := in_force().members):
         raise too_large(f"There are more than {most:,} samples, which is the limit.", "MAX_MEMBERS")
     return [{name: array.row(index) for name, array in feed.items()} for index in range(count)]
 
 
-def _check_range(feed: dict[str, StoredArray], shapes: ShapeRange) -> None:
+def _check_range(feed: dict[str, StoredArray], shapes: ShapeRange, prefix: str) -> None:
     sizes: dict[Dimension, int] = {}
     for item in shapes.inputs:
         shape = feed[item.name].shape
@@ -158,8 +183,8 @@ def _check_range(feed: dict[str, StoredArray], shapes: ShapeRange) -> None:
         if not fits:
             raise Refusal(
                 Code.BAD_SAMPLES,
-                f"A sample of '{item.name}' is {list(shape)}, outside the spec's range of "
-                f"{item.smallest} to {item.largest}.",
+                f"A sample in '{prefix}{item.name}' is {list(shape)}, outside the spec's range "
+                f"of {item.smallest} to {item.largest}.",
                 "Widen the range with min_shape and max_shape, or leave that sample out.",
                 _LAYOUT,
             )
@@ -167,7 +192,8 @@ def _check_range(feed: dict[str, StoredArray], shapes: ShapeRange) -> None:
             if isinstance(axis, Dimension) and sizes.setdefault(axis, size) != size:
                 raise Refusal(
                     Code.BAD_SAMPLES,
-                    f"One sample has both {sizes[axis]} and {size} for the dimension {axis.name}.",
+                    f"With '{prefix}{item.name}', one sample has both {sizes[axis]} and {size} for "
+                    f"the dimension {axis.name}.",
                     "Axes with the same range are one dimension. Use `axes` to set them apart.",
                 )
 

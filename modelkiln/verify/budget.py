@@ -53,6 +53,8 @@ class Tally:
         top1 = self.same_choices / self.choices if self.choices else None
         if not self.is_float:
             return OutputAccuracy(name=self.name, top1=top1)
+        if not self.values:
+            return OutputAccuracy(name=self.name)
         if not (self.wanted and self.got):  # all zeros on one side, or on both
             differs = bool(self.apart)
             return OutputAccuracy(name=self.name, error=differs, cosine=not differs, top1=top1)

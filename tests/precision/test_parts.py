@@ -125,9 +125,59 @@ def test_samples_are_read_as_numpy_wrote_them(save, order, dtype, tmp_path):
         ({"y": np.ones([2, 3])}, r"named \['y'\]"),
         ({"x": np.array([["a"] * 3] * 2)}, "'x' is not an array of real numbers"),
         ({"0/x": np.ones([2, 3]), "1/z": np.ones([2, 3])}, "'1' lacks 'x'"),
+        ({"0/x": np.ones([2, 3]), "7/x": np.ones([2, 4])}, r"'7/x' is \[2, 4\]"),
+        ({"0/x": np.ones([2, 3]), "7/x": np.full([2, 3], 1e300)}, "'7/x' does not fit"),
+        ({"x": np.ones([0, 2, 3])}, "'x' is a stack of no samples"),
     ],
 )
 def test_a_bad_sample_is_refused_by_name(arrays, says, tmp_path):
     np.savez(tmp_path / "s.npz", **arrays)
     with pytest.raises(Refusal, match=says):
         feeds(tmp_path / "s.npz")
+
+
+TWO = ShapeRange([Input(name="a", shape=[3]), Input(name="b", shape=[3])])
+
+
+def test_stacks_of_different_lengths_are_refused_as_that(tmp_path):
+    np.savez(tmp_path / "s.npz", a=np.ones([5, 3]), b=np.ones([4, 3]))
+    with pytest.raises(Refusal, match="'a' stacks 5 samples, and 'b' 4"):
+        Samples(tmp_path / "s.npz").feeds(TWO)
+
+
+def test_positional_samples_go_by_their_numbers(tmp_path):
+    np.savez(tmp_path / "s.npz", arr_1=np.ones(3), arr_0=np.zeros(3))
+    [feed] = Samples(tmp_path / "s.npz").feeds(TWO)
+    assert (feed["a"][0], feed["b"][0]) == (0, 1)
+
+
+def test_samples_that_no_input_can_span_are_refused_by_name(tmp_path):
+    np.savez(tmp_path / "s.npz", x=np.ones([0, 2**31], np.float32))
+    with pytest.raises(Refusal, match="'x' cannot be an input"):
+        Samples(tmp_path / "s.npz").as_inputs(["x"])
+
+
+def test_no_figure_is_given_for_an_output_with_no_values():
+    (tally := budget.Tally("y")).add(np.float32([]), np.float32([]))
+    assert (tally.result().error, tally.result().cosine) == (None, None)
+
+
+@pytest.mark.parametrize("half", [ir.DataType.FLOAT16, ir.DataType.BFLOAT16])
+def test_the_simulation_rounds_in_a_branch_of_a_loop(half, tmp_path):
+    kind = f"{half.name.lower()}[1]"
+    text = f"""g (float[1] x, int64 n, bool go) => (float[1] y) {{
+        y = Loop(n, go, x) <body = turn (int64 i, bool on, float[1] v) => (bool more, float[1] w) {{
+            more = Identity(on)
+            w = If(on) <
+                then_branch = t () => (float[1] r) <{kind} a, {kind} b, {kind} c> {{
+                    a = Cast<to={int(half)}>(v) b = Exp(a) c = Sub(b, a) r = Cast<to=1>(c)
+                }},
+                else_branch = e () => (float[1] s) {{ s = Identity(v) }}>
+        }}>
+    }}"""
+    runner = Simulation(ir.load(making.onnx_file(text, tmp_path / "m.onnx")), tmp_path / "s.onnx")
+    for x in np.float32([[0.75], [1.5], [12]]):
+        with np.errstate(over="ignore"):
+            wanted = np.exp(x).astype(half.numpy()) - x.astype(half.numpy())
+        got = runner.run({"x": x, "n": np.array(1), "go": np.array(True)})["y"]
+        assert got == wanted.astype(np.float32)

@@ -24,7 +24,7 @@ from modelkiln.diagnose import evidence
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, gist
 from modelkiln.journal import Journal
-from modelkiln.precision import calibration, quantizing, ranges
+from modelkiln.precision import calibration, judging, quantizing, ranges
 from modelkiln.precision.halves import Halving
 from modelkiln.precision.layers import Method
 from modelkiln.precision.lowering import Lowerer
@@ -162,8 +162,10 @@ class Delivery:
         model = self._prepared()
         method: Method
         if spec.precision == "int8":
+            judging.check_outputs(self.checker)
             log.info("Calibrating on %d samples.", len(self.calibration))
-            method = quantizing.Quantizing(model, self.calibration, self._folder)
+            judged = [reference.feed for reference in judging.held_out(self.checker)]
+            method = quantizing.Quantizing(model, self.calibration, self._folder, judged)
         else:
             feeds = (reference.feed for reference in self.checker.references)
             measured = ranges.measure(model, feeds, self._folder)
@@ -209,6 +211,8 @@ class Delivery:
         self._findings = [*_findings(summary, has_any=_is_in(summary.precision, graph))]
         if summary.precision in _TYPES and self.request.samples is None:
             self._findings += _guessed_ranges(self.journal.report.inputs)
+        if summary.precision == "int8" and self.checker:
+            self._findings += judging.cautions(summary, self.checker)
         self.journal.warn(self._findings)
         self.journal.dump("lowered.txt", graphs.as_text(graph))
 

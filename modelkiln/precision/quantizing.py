@@ -29,15 +29,22 @@ _FLOAT = ir.DataType.FLOAT
 
 
 class Quantizing:
-    def __init__(self, model: ir.Model, feeds: Iterable[Feed], folder: Path) -> None:
+    def __init__(
+        self, model: ir.Model, feeds: Iterable[Feed], folder: Path, held_out: Iterable[Feed]
+    ) -> None:
         self._model = model
         nodes = [node for node in model.graph.all_nodes() if _weight_of(node) is not None]
         self.steps = [Step((node,)) for node in nodes]
         found = ranges.measure(model, feeds, folder, {_input_of(node) for node in nodes})
+        nested = {str(node.outputs[0].name) for node in nodes if node.graph is not model.graph}
+        judged = ranges.measure(model, held_out, folder, nested) if nested else {}
         self.unsafe: dict[Step, Reason] = {}
         self._forms: dict[Step, ir.Model] = {}
         for step, node in zip(self.steps, nodes, strict=True):
-            if (seen := found.get(_input_of(node))) and seen.largest:
+            if node.outputs[0].name in nested - judged.keys():
+                why = "No held-out sample reaches it, so its error cannot be judged."
+                self.unsafe[step] = Reason("untested", why)
+            elif (seen := found.get(_input_of(node))) and seen.largest:
                 self._forms[step] = _quantized(node, seen.largest, model.opset_imports[""])
             else:
                 why = "No calibration sample gives it an input other than zero."

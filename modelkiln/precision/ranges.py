@@ -11,7 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln import graphs
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal, gist, lacks_memory
 from modelkiln.precision.simulation import simulated
+from modelkiln.samples import Sample
 from modelkiln.sources.base import Array, Feed
 from modelkiln.verify.runners import OnnxRuntimeRunner
 
@@ -46,9 +49,24 @@ def measure(
     runner = OnnxRuntimeRunner(graphs.save(copy, folder / "measured.onnx")[0])
     most = np.full(2 * len(names), _NEVER_MADE, np.float32)
     for feed in feeds:
-        most = np.maximum(most, runner.run(feed)[str(table.name)])
+        most = np.maximum(most, _run(runner, feed)[str(table.name)])
     pairs = zip(names, most.reshape(-1, 2).tolist(), strict=True)
     return {name: Range(size, not fraction) for name, (size, fraction) in pairs if size >= 0}
+
+
+def _run(runner: OnnxRuntimeRunner, feed: Feed) -> dict[str, Array]:
+    """The model itself has run on only a few of the samples that calibrate."""
+    try:
+        return runner.run(feed)
+    except Exception as error:
+        if lacks_memory(error) or not isinstance(feed, Sample):
+            raise
+        raise Refusal(
+            Code.BAD_SAMPLES,
+            f"The float32 graph fails on sample {feed.position}, counted from 0: {gist(error)}",
+            "Check that the model takes that sample, and leave it out if it does not.",
+            detail=error,
+        ) from error
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ def test_it_is_calibrated_on_some_samples_and_judged_on_the_others(convert, tens
     assert scales(result.out / "model.onnx")[0] == pytest.approx(abs(calibrating).max() / 127, 1e-2)
     assert report.artifacts[0].bytes < 0.4 * report.lowering.float32_bytes
     assert report.engine
+    assert "weak-check" not in result.warnings
     onnx.checker.check_model(result.out / "model.onnx", full_check=True)
     held_out = samples["x"][3::4]
     got = np.stack([result.run(x=x)["output"] for x in held_out])
@@ -76,6 +77,9 @@ def test_the_sensitive_layer_stays_in_float32(convert):
     [layer] = [layer for layer in result.report.lowering.layers if layer.kept]
     assert (layer.location.module, layer.kept) == ("sensitive", "accuracy")
     assert len(scales(result.out / "model.onnx")) == 3
+    weak = " ".join(found.summary for found in result.report.warnings if found.code == "weak-check")
+    assert "also chose the layers" in weak
+    assert "only 4 held-out samples" in weak
 
 
 def test_a_budget_out_of_reach_fails_and_ranks_the_layers(convert):
@@ -126,6 +130,47 @@ def test_tied_weights_and_layers_in_a_loop_are_quantized(convert):
     assert result.report.status == "succeeded", result.report.failure
     assert (result.report.lowering.total_layers, result.report.lowering.kept_layers) == (2, 0)
     onnx.checker.check_model(result.out / "model.onnx", full_check=True)
+
+
+def test_a_layer_that_no_held_out_sample_reaches_is_not_quantized(convert):
+    class Routes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.common, self.rare = nn.Linear(32, 8), nn.Linear(32, 8)
+
+        def forward(self, x: Tensor) -> Tensor:
+            return self.rare(x) if bool(x[0, 0] > 1) else self.common(x)
+
+    samples = draws(8, 4, 32)
+    samples["x"][:, 0, 0] = [2, 0, 0, 0, 0, 0, 0, 0]
+    lowering = convert(Routes(), X, samples=samples, precision="int8").report.lowering
+    kept = {layer.location.module: layer.kept for layer in lowering.layers}
+    assert kept == {"common": None, "rare": "untested"}
+
+
+def test_an_output_that_is_empty_on_the_held_out_samples_meets_no_budget(convert):
+    class Selects(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(32, 8)
+
+        def forward(self, x: Tensor) -> Tensor:
+            return self.layer(x)[x[:, 0] > 0]
+
+    samples = draws(8, 4, 32)
+    samples["x"][3::4, :, 0] = -1
+    result = convert(Selects(), X, samples=samples, precision="int8", accuracy={"error": 1e-9})
+    assert (result.code, result.report.artifacts) == ("samples-needed", [])
+    assert "'output'" in result.report.failure.cause
+
+
+def test_a_calibration_sample_that_does_not_run_is_named(convert):
+    model, ids = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8)), np.arange(40).reshape(20, 2)
+    ids[17, 0] = 99
+    spec = {"name": "x", "shape": [2], "dtype": "int64", "high": 49}
+    result = convert(model, spec, samples={"x": ids}, precision="int8")
+    assert result.code == "bad-samples"
+    assert "sample 17" in result.report.failure.cause
 
 
 class Trained(nn.Module):

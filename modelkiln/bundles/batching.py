@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+
+import onnx_ir as ir
 
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.contracts.profiles import profiles_of
-from modelkiln.targets.base import BuildOrder
+from modelkiln.contracts.report import AppliedTolerance
+from modelkiln.diagnose import evidence
+from modelkiln.precision.simulation import has_halves
 from modelkiln.validation.engines import FREE, Binding
-from modelkiln.verify.checking import Checker
-from modelkiln.verify.compare import compare
+from modelkiln.validation.stage import Outcome
+from modelkiln.verify.compare import applied, compare
 from modelkiln.verify.references import Reference
-from modelkiln.verify.runners import Runner
+from modelkiln.verify.runners import OnnxRuntimeRunner, Runner
 
 _BATCHES_TRIED = 4
 
 
-def largest_batch(
-    order: BuildOrder, bindings: Sequence[Binding], checker: Checker | None, runner: Runner | None
-) -> tuple[int, str]:
-    """Triton's max_batch_size, and the reason for it. `runner` runs the ONNX file."""
+def largest_batch(outcome: Outcome, bindings: Sequence[Binding]) -> tuple[int, str]:
+    """Triton's max_batch_size, and the reason for it."""
+    order, checker = outcome.order, outcome.checker
     axes = list(order.shapes.axes.values())
     batch = axes[0][0] if axes and axes[0] else None
     if not isinstance(batch, Dimension) or any(a[:1] != [batch] or batch in a[1:] for a in axes):
@@ -30,11 +34,17 @@ def largest_batch(
         return 0, "not every profile takes each batch from 1 to the largest"
     if any(binding.dims[:1] != (FREE,) or binding.holds_sizes for binding in bindings):
         return 0, "not every output has the batch as its first axis"
+    # Lowering mixes no rows, but its rounding and its wide tolerance would blur the test.
+    file, runner = evidence.before_lowering(outcome.request.folder), None
+    with suppress(Exception):
+        runner = OnnxRuntimeRunner(file, rewrites=False)
     if checker is None or runner is None:
         return 0, "the ONNX file does not run here, so its rows could not be tried apart"
+    default = dict(applied(None, "fp16" if has_halves(ir.load(file)) else "fp32"))
+    tolerance = AppliedTolerance(**{n: min(bound, default[n]) for n, bound in checker.tolerance})
     batches = [r for r in checker.references if _rows(r) > 1]
     tried = [*batches[: _BATCHES_TRIED - 1], *sorted(batches, key=_rows)[-1:]]
-    if not (tried and all(_has_rows_apart(reference, checker, runner) for reference in tried)):
+    if not (tried and all(_has_rows_apart(reference, tolerance, runner) for reference in tried)):
         return 0, "a row's results change with the other rows of its batch"
     return most, "rows that were run alone gave the results that they give in a batch"
 
@@ -43,7 +53,7 @@ def _rows(reference: Reference) -> int:
     return len(next(iter(reference.feed.values())))
 
 
-def _has_rows_apart(reference: Reference, checker: Checker, runner: Runner) -> bool:
+def _has_rows_apart(reference: Reference, tolerance: AppliedTolerance, runner: Runner) -> bool:
     rows = _rows(reference)
     try:
         together = runner.run(reference.feed)
@@ -52,7 +62,7 @@ def _has_rows_apart(reference: Reference, checker: Checker, runner: Runner) -> b
             for name, whole in together.items():
                 if len(whole) != rows or alone[name].shape != whole[:1].shape:
                     return False
-                if not compare(alone[name], whole[row : row + 1], checker.tolerance).agrees:
+                if not compare(alone[name], whole[row : row + 1], tolerance).agrees:
                     return False
     except Exception:  # a row that does not run alone is no request of its own
         return False

@@ -22,6 +22,8 @@ class Contents:
     """A file or a text, by its path in the archive."""
     facts: Mapping[str, object] = field(default_factory=dict)
     """For the manifest."""
+    has_engine: bool = False
+    """Whether it holds the job's engine. If not, the manifest claims none of that one's checks."""
 
 
 def published(outcome: Outcome, *names: str) -> dict[str, Path]:
@@ -32,6 +34,9 @@ def published(outcome: Outcome, *names: str) -> dict[str, Path]:
 
 def pack(file: Path, contents: Contents, outcome: Outcome) -> Path:
     report = outcome.journal.report
+    if not contents.has_engine:
+        checks = [check for check in report.checks if check.stage != "validate"]
+        report = report.model_copy(update={"engine": None, "measurements": None, "checks": checks})
     members = {**contents.members, **published(outcome, "state.npz")}
     with zipfile.ZipFile(file, "w") as archive:
         manifest = {

@@ -63,7 +63,7 @@ def contents(outcome: Outcome) -> Contents:
         notes.append(f"The Triton bundle holds the ONNX file, for ONNX Runtime. {why}{onnx.note}")
         if outcome.made or onnx.note:
             outcome.journal.warn([caution(Caution.TRITON_GETS_ONNX, notes[0])])
-    batch, because = largest_batch(order, bindings, outcome.checker, onnx.runner)
+    batch, because = largest_batch(outcome, bindings)
     profiles, options = len(profiles_of(order.shapes, order.options)), order.options
     config = Config(is_plan, bindings, batch, profiles, options.dla_core, options.tf32)
     notes.append(f"Triton {'joins' if batch else 'does not join'} requests: {because}.")
@@ -72,7 +72,7 @@ def contents(outcome: Outcome) -> Contents:
         f"{_FOLDER}/config.pbtxt": config.text(),
         **{f"{_FOLDER}/1/{name}": file for name, file in files.items()},
     }
-    return Contents(members, {"platform": config.platform, "notes": notes})
+    return Contents(members, {"platform": config.platform, "notes": notes}, has_engine=is_plan)
 
 
 def _of_the_engine(outcome: Outcome) -> list[Binding]:

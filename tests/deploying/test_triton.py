@@ -67,6 +67,9 @@ def test_an_engine_that_triton_cannot_load_gives_way_to_the_onnx_file(gpu, job, 
     assert why in (result.folder / "triton/README.txt").read_text()
     [served] = (result.folder / "triton/models/model/1").iterdir()
     assert Artifact.of(served) == result.report.artifacts[0]
+    manifest = json.loads((result.folder / "triton/manifest.json").read_text())
+    assert [check["stage"] for check in manifest["checks"]] == ["verify"]
+    assert (manifest["engine"], manifest["measurements"]) == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +92,16 @@ def test_requests_are_joined_only_if_rows_stay_apart(job, result, body, x, batch
     assert config.HasField("dynamic_batching") == bool(batch)
     # Triton refuses an empty reshape in a model that does not batch.
     assert config.output[0].HasField("reshape") == (result == "int64[N]")
+
+
+@pytest.mark.parametrize(
+    "spec", [{"precision": "bf16"}, {"tolerance": {"rtol": 0.1, "atol": 0.1}}], ids=["bf16", "own"]
+)
+def test_a_wide_tolerance_does_not_hide_that_rows_mix(job, spec):
+    text = """g (float[N,4] x) => (float[N,4] y) <float little = {0.005}>
+        { all = ReduceMax<keepdims=0>(x) part = Mul(all, little) y = Add(x, part) }"""
+    assert config_of(job(text, FREE_X, target="onnx", **spec, **TRITON)).max_batch_size == 0
+    assert config_of(job(RELU, FREE_X, target="onnx", **spec, **TRITON)).max_batch_size == 8
 
 
 def test_the_counts_of_padded_outputs_are_served_and_explained(tensorrt, job):

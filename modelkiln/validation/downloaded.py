@@ -114,7 +114,8 @@ class _Again:
             plan, rounds = stored.load(file)
             # A profile's bounds on values come from samples, and its first is the usual one.
             bounds = [{n: np.array(v[end]) for n, v in plan.values.items()} for end in (1, 0, 2)]
-            return replace(order, options=plan.options, samples=bounds), rounds
+            options = plan.options.model_copy(update={"timing_cache": False})  # none is kept here
+            return replace(order, options=options, samples=bounds), rounds
         verified = next((c for c in self.job.checks if c.stage == "verify"), None)
         if self.job.lowering or not (verified and verified.tolerance):
             return order, []

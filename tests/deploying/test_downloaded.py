@@ -7,7 +7,7 @@ from app import cli
 from app.cli import validate as command
 from modelkiln import Converter
 from modelkiln.contracts.events import Finished
-from modelkiln.targets.tensorrt import flavour
+from modelkiln.targets.tensorrt import flavour, timing
 from modelkiln.targets.tensorrt.gpu import find_gpu
 from modelkiln.validation import downloaded
 from modelkiln.verify.rejections import EMPTY
@@ -114,6 +114,16 @@ def test_an_engine_for_another_gpu_fails_and_can_be_rebuilt(gpu, here, unchecked
     listed = json.loads(validate(folder, "--rebuild", new, "--json")[1])["artifacts"]
     assert [artifact["name"] for artifact in listed] == ["model.onnx"]
     assert validate(folder, "--rebuild", folder / "model.engine")[0] == 2
+
+
+def test_a_build_here_needs_no_timing_cache(gpu, here, job, validate, monkeypatch):
+    def engine(order):
+        timing.folder_for(flavour.installed()[-1], order.options.timing_cache, order.timing_cache)
+        return build(order)
+
+    build, spec = gpu.engine, {"bundles": ["device"], "engine": {"timing_cache": True}}
+    monkeypatch.setattr(gpu, "engine", engine)
+    assert validate(job(RELU, FREE_X, target="onnx", **spec).folder)[0] == 0
 
 
 def test_with_nothing_to_compare_with_nothing_is_claimed(gpu, here, job, validate):

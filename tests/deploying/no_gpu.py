@@ -170,7 +170,8 @@ class Context:
 
     def execute_async_v3(self, stream):
         for name, array in (results := self.results() or {}).items():
-            if not (address := self.allocators[name].reallocate_output(name, 0, array.nbytes, 1)):
+            allocate = self.allocators[name].reallocate_output_async
+            if not (address := allocate(name, 0, array.nbytes, 1, stream)):
                 return False
             ctypes.memmove(address, array.ctypes.data, array.nbytes)
             self.allocators[name].notify_shape(name, array.shape)

@@ -170,6 +170,9 @@ def main() -> int:
             said = str(error).encode("ascii", "backslashreplace").decode()
             print(f"FAILED on profile {each['profile']}. {said}")
             return 1
+        except Exception as error:
+            print(f"NOT CHECKED on profile {each['profile']}: {error!a}")
+            return 2
     print(f"PASSED on {engine.title}.")
     return 0
 

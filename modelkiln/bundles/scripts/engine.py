@@ -85,6 +85,9 @@ class Engine:
             def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
                 return cuda.allocate(name, size)
 
+            def reallocate_output_async(self, name: str, memory: int, size: int, *rest: int) -> int:
+                return cuda.allocate(name, size)  # what TensorRT calls from 10 on
+
             def notify_shape(self, name: str, shape: Any) -> None:
                 shapes[name] = tuple(shape)
 

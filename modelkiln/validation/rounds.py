@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
@@ -15,7 +16,7 @@ from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.sources.base import Array, Results
 from modelkiln.targets.base import BuildOrder
-from modelkiln.validation import onnx_side
+from modelkiln.validation import offsets, onnx_side
 from modelkiln.validation.size_inputs import ValueRanges, size_inputs
 from modelkiln.verify import budget
 from modelkiln.verify.checking import Checker
@@ -51,10 +52,14 @@ def rounds_of(checker: Checker, order: BuildOrder) -> list[Round]:
     values, rounds = size_inputs(order), []
     checker = replace(checker, most_ties={n: checker.ties_allowed(n) for n in checker.outputs})
     others = _against_onnx(checker, order) if checker.budget and not checker.judges_each else None
+    closer = list(offsets.checkers(checker, order))
     for index, profile in enumerate(profiles_of(order.shapes, order.options)):
         held = _held(checker.references, profile, order.shapes, values)
         if others is None:
             found = [Round(index, replace(checker, references=held))]
+            for each in closer:
+                own = _held(each.references, profile, order.shapes, values)
+                found.append(Round(index, replace(each, references=own)))
         else:
             judged = [reference for reference in held if reference.held_out]
             rest = _held(others.references, profile, order.shapes, values)
@@ -133,8 +138,13 @@ def _against_onnx(checker: Checker, order: BuildOrder) -> Checker:
 def _one_step(references: Sequence[Reference]) -> AppliedTolerance | None:
     """For a result that happens to lie near zero, beside which a single rounding is large."""
     outputs = zip(*(reference.results.values() for reference in references), strict=True)
-    scales = [median(map(largest_magnitude, row)) for row in outputs if row[0].dtype.kind == "f"]
+    scales = [_scale(row) for row in outputs if row[0].dtype.kind == "f"]
     return AppliedTolerance(rtol=0, atol=_STEP * min(scales), atol_of_max=0) if scales else None
+
+
+def _scale(arrays: Sequence[Array]) -> float:
+    """No more than the values span, or an offset would excuse a result that is flat."""
+    return min(median(map(largest_magnitude, arrays)), offsets.span(arrays) or math.inf)
 
 
 def by_path(results: Mapping[str, Array], names: Sequence[str]) -> Results:

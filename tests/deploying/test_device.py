@@ -96,12 +96,33 @@ def test_an_engine_with_a_narrower_range_or_none_at_all_does_not_pass(gpu, job, 
     assert (status, said.startswith("NOT CHECKED")) == (2, True)
 
 
+def test_a_fault_of_the_script_is_not_laid_at_the_engine(gpu, job, on_device):
+    from tests.deploying.no_gpu import Engine
+
+    class OtherInterface(Engine):
+        is_shape_inference_io = None
+
+    status, said = on_device(built(gpu, job(RELU, X, **DEVICE)), engine=OtherInterface)
+    assert (status, said.startswith("NOT CHECKED")) == (2, True)
+
+
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_the_script_applies_the_precisions_bound(gpu, job, on_device, precision):
     result = job(two_layers(), FREE_X, precision=precision, samples=SAMPLES, **DEVICE)
     assert on_device(built(gpu, result))[0] == 0
     gpu.faults = {"Tanh": "Sigmoid"}
     assert on_device(built(gpu, result))[0] == 1
+
+
+def test_an_offset_does_not_excuse_a_flat_result_in_half_precision(gpu, job, on_device):
+    text = """g (float[N,4] x) => (float[N,4] y, float[N,4] z) <float offset = {288}>
+        { t = Tanh(x) y = Add(t, offset) z = Relu(x) }"""
+    result = job(text, FREE_X, precision="fp16", **DEVICE)
+    assert on_device(built(gpu, result))[0] == 0
+    assert job(text, FREE_X, precision="fp16").report.engine.executed
+    gpu.faults = {"Tanh": "Sigmoid"}
+    assert on_device(built(gpu, result))[0] == 1
+    assert job(text, FREE_X, precision="fp16").report.failure.code == "value-mismatch"
 
 
 class Replaying:

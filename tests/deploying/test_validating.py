@@ -123,6 +123,18 @@ def test_int8_is_held_to_the_onnx_file_at_shapes_that_no_sample_has(gpu, job, mo
     assert (failure.code, failure.divergence.shapes) == ("value-mismatch", {"x": [8, 4]})
 
 
+def test_an_offset_does_not_excuse_an_int8_engine_at_such_a_shape(gpu, job, monkeypatch):
+    def run(self, feed):
+        return {n: a * 0 + 100 if len(a) == 8 else a for n, a in sound(self, feed).items()}
+
+    sound, model = running.GpuRunner.run, nn.Linear(4, 8)
+    model.bias.data[:] = 100
+    monkeypatch.setattr(running.GpuRunner, "run", run)
+    monkeypatch.setattr(validating, "in_force", lambda: Limits(diagnosis_seconds=0))
+    failure = job(model, FREE_X, precision="int8", samples=SAMPLES).report.failure
+    assert (failure.code, failure.divergence.shapes) == ("value-mismatch", {"x": [8, 4]})
+
+
 def test_no_layer_is_blamed_unless_it_was_seen_to_differ(gpu, job, monkeypatch):
     """As with a fault that any change to the graph hides."""
 

@@ -26,6 +26,8 @@ LimitOf = Literal["every-tensorrt", "installed-tensorrt", "unknown"]
 
 STAGES: tuple[StageName, ...] = get_args(StageName)
 NOT_REACHED = "The job ended before this stage."
+AGAINST_ONNX = " (against model.onnx)"
+"""Ends the `runner` of a check whose wanted results are that file's, and not the model's."""
 
 
 class Finding(Frozen):

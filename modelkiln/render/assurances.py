@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from modelkiln.contracts.dimensions import describe_shapes
 from modelkiln.contracts.measurements import Measurements
 from modelkiln.contracts.precision import Lowering, OutputAccuracy
-from modelkiln.contracts.report import Check, Report
+from modelkiln.contracts.report import AGAINST_ONNX, Check, Report
 from modelkiln.render.lines import counted
 
 
@@ -22,7 +22,7 @@ def of_results(report: Report) -> Iterator[str]:
     if engine := report.engine:
         libraries = " and ".join(sorted({p.library for p in engine.plugins if p.library}))
         after = f", after {libraries}" if libraries else ""
-        yield f"The engine loads in {engine.runtime} {engine.version}{after}."
+        yield f"The engine is for {engine.runtime} {engine.version}{after}."
     if report.measurements:
         yield from _speeds(report.measurements)
     if pte := report.pte:
@@ -60,7 +60,8 @@ def _lowering(lowering: Lowering) -> str:
 def _check(check: Check) -> str:
     inputs = counted(len(check.trials), "input")
     if check.accuracy is None:
-        return f"Checked on {check.runner}: it agreed with the model on {inputs}."
+        other = "that file" if check.runner.endswith(AGAINST_ONNX) else "the model"
+        return f"Checked on {check.runner}: it agreed with {other} on {inputs}."
     outputs = " ".join(map(_accuracy, check.accuracy.outputs))
     return f"Checked on {check.runner}: it met the budget over {inputs}. {outputs}"
 

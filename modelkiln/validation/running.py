@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from modelkiln.contracts.measurements import Measurements
+from modelkiln.contracts.report import AGAINST_ONNX
 from modelkiln.diagnose import origins
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
@@ -81,7 +82,7 @@ class Validation:
         if isinstance(runner, EngineRunner):
             runner.select(profile)
         name += f", profile {profile}" if several else ""
-        name += " (against model.onnx)" if self._round.against_onnx else ""
+        name += AGAINST_ONNX if self._round.against_onnx else ""
         probe = TieProbe(self.order.onnx, self.order.folder, checker.tolerance)
         check = checker.check(_Named(name, runner), probe, "validate")
         self.journal.append("checks", check)

@@ -5,8 +5,9 @@ import pytest
 
 from app import cli
 from app.cli import validate as command
-from modelkiln import Converter
+from modelkiln import Converter, Report
 from modelkiln.contracts.events import Finished
+from modelkiln.render.assurances import of_results
 from modelkiln.targets.tensorrt import flavour, timing
 from modelkiln.targets.tensorrt.gpu import find_gpu
 from modelkiln.validation import downloaded
@@ -84,6 +85,8 @@ def test_a_downloaded_engine_is_checked_in_full(
     assert len(report["measurements"]["profiles"]) == (2 if "engine" in spec else 1)
     assert ("model.onnx" in report["checks"][1]["runner"]) == (not spec)
     assert "engine-not-run" not in said
+    assured = " ".join(of_results(Report.model_validate(report)))
+    assert ("agreed with that file" in assured) == (not spec)
     gpu.faults = {fault: "Sigmoid"}
     status, said = validate(unchecked(model(), *inputs, **spec).folder)
     assert (status, "The check failed." in said) == (1, True)

@@ -25,6 +25,10 @@ def case(code, inputs, body, **constants):
     return pytest.param(code, inputs, body, constants, id=f"{code}: {body[:70]}")
 
 
+def as_long(each):
+    return pytest.param(*each.values, id=each.id, marks=pytest.mark.long)
+
+
 def recurrent(op, gates, more=""):
     weights = {"w": floats(2, gates, 4), "r": floats(2, gates, 2), "b": floats(2, 2 * gates)}
     body = f'a,h={op}<hidden_size=2,direction="bidirectional"{more}>(x,w,r,b,,s) y=Add(a,h)'
@@ -36,6 +40,14 @@ def sampled(mode, outside, corners):
     return case("grid-sampling", f"{IMAGE}, float[1,4,7,2] g", body)
 
 
+WRONG_IN_QNN = [
+    case("narrowing-cast", "int64[20] i", "y=Cast<to=9>(i)"),
+    case("negative-indices", "int64[20] i", "y=Gather(w,i)", w=[5, 6, 7]),
+    case("negative-indices", "int64[20] i", "y=GatherElements(w,i)", w=[5, 6, 7]),
+    case("negative-indices", "int64[20] i", "y=OneHot(i,n,v)", n=3, v=np.float32([0, 1])),
+    case("negative-indices", "int64[9] i", "y=ScatterElements(w,i,u)", w=[5] * 30, u=[1] * 9),
+    case("negative-indices", "int64[9,2] i", "y=ScatterND(w,i,u)", w=[[5] * 9] * 8, u=[1] * 9),
+]
 CASES = [
     case("constants", X, "s=Shape(x) c=ConstantOfShape(s) y=Add(x,c)"),
     case("float-gather", f"{X}, int64[5,2] i", "y=Gather<axis=1>(x,i)"),
@@ -67,8 +79,13 @@ CASES = [
     case("in-int32", X, "y=Cast<to=7>(x)"),
     case("truncation", X, "y=Cast<to=6>(x)"),
     case("integer-division", PAIR, f"{NOT_ZERO} y=Div(a,b)", one=1, two=2, five=5),
-    case("arithmetic", PAIR, f"{NOT_ZERO} y=Mod(a,b)", one=1, two=2, five=5),
-    case("arithmetic", PAIR, f"{NOT_ZERO} y=Mod<fmod=1>(a,b)", one=1, two=2, five=5),
+    case("integer-division", PAIR, f"{NOT_ZERO} y=Mod(a,b)", one=1, two=2, five=5),
+    case("integer-division", PAIR, f"{NOT_ZERO} y=Mod<fmod=1>(a,b)", one=1, two=2, five=5),
+    case("integer-division", "int64[9] i", "a=Mul(i,far) y=Mod(a,b)", far=123456789, b=97),
+    case("narrowing-cast", "int64[20] i", "a=Mul(i,far) y=Cast<to=2>(a)", far=201),
+    case(
+        "narrowing-cast", "int64[20] i", "a=Mul(i,far) b=Cast<to=5>(a) y=Cast<to=6>(b)", far=20001
+    ),
     case("arithmetic", X, "y=Mod<fmod=1>(x,b)", b=np.float32(-0.75)),
     case("arithmetic", "int64[9] i", "a=Neg(i) b=Sign(a) c=Pow(i,p) y=Add(b,c)", p=3),
     case("integer-padding", "int64[2,3] i", "y=Pad(i,p,v)", p=[1, -1, 2, 1], v=7),
@@ -169,15 +186,17 @@ def feed_for(model):
     return {value.name: drawn(value) for value in model.graph.inputs}
 
 
-@pytest.mark.parametrize(("code", "inputs", "body", "constants"), CASES)
+@pytest.mark.parametrize(("code", "inputs", "body", "constants"), CASES + WRONG_IN_QNN)
 def test_a_rule_keeps_the_results(code, inputs, body, constants):
     model = graph(inputs, body, constants)
     feeds = feed_for(model), feed_for(model)
     repairing.assert_same(OWN[code], model, *feeds, rtol=2e-5, atol=1e-5)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(("code", "inputs", "body", "constants"), CASES)
+@pytest.mark.parametrize(
+    ("code", "inputs", "body", "constants"),
+    [*WRONG_IN_QNN, *map(as_long, CASES)],
+)
 def test_qnn_computes_the_repaired_graph(qnn, tmp_path, code, inputs, body, constants):
     model, target = graph(inputs, body, constants), DlcTarget()
     start = repairing.context_of(model.clone())
@@ -190,6 +209,6 @@ def test_qnn_computes_the_repaired_graph(qnn, tmp_path, code, inputs, body, cons
 
 
 def test_every_rule_is_tested_and_in_the_docs():
-    assert {each.values[0] for each in CASES} == set(OWN)
+    assert {each.values[0] for each in CASES + WRONG_IN_QNN} == set(OWN)
     text = (ROOT / "docs/dlc.md").read_text()
     assert [rule.code for rule in RULES if f"`{rule.code}`" not in text] == []

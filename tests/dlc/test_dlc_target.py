@@ -34,6 +34,11 @@ class Unsupported(torch.nn.Module):
         return torch.sinh(b)
 
 
+class Pick(torch.nn.Module):
+    def forward(self, ids, at):
+        return ids[at]
+
+
 def line_of(text):
     lines, first = inspect.getsourcelines(Unsupported)
     return first + next(index for index, line in enumerate(lines) if text in line)
@@ -101,6 +106,14 @@ def test_a_graph_that_would_be_split_names_each_operator_and_leaves_no_file(diag
     assert {(b.wider_repairs, b.limit_of) for b in report.blockers} == {("safe", None)}
     assert sorted(file.name for file in result.out.rglob("*")) == ["model.onnx"]
     assert "TensorRT" not in report.model_dump_json()
+
+
+def test_without_repairs_a_step_that_is_wrong_on_untested_values_is_refused(convert):
+    ids, at = ({"name": name, "shape": [4], "dtype": "int32"} for name in ("ids", "at"))
+    result = convert(Pick(), ids, at, target="dlc", repairs="none")
+    assert result.code == "dlc-unsupported"
+    assert "wrongly for some values" in result.report.failure.cause
+    assert "ids[at]" in result.report.failure.location.source
 
 
 def test_a_range_is_refused_with_the_reason():

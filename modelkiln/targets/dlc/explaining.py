@@ -13,8 +13,8 @@ from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.targets.base import Refused
 from modelkiln.targets.dlc import probing
+from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX
 
-_KEEPS_ONNX = 'The job keeps model.onnx. Set "target": "onnx" if that is all that you need.'
 _ANOTHER_WAY = (
     "Write the step with other operators or types, or return what it takes and do it in the "
     "calling program."
@@ -25,6 +25,7 @@ _CAUSES = {
     probing.NOT_TAKEN: "QNN does not take {op} on {operands}.",
     probing.NOT_PREPARED: "Qualcomm's x86 back end cannot run {op} on {operands} in full "
     "precision, so a DLC file with it could not be checked.",
+    probing.MISCOMPUTED: "QNN takes {op} on {operands}, and computes it wrongly for some values.",
     probing.NOT_FIXED: "The size of what {op} gives here is known only at run time, and a DLC file "
     "has fixed shapes.",
     probing.CONTROL_FLOW: "This step is control flow ({op}), and a DLC file is one straight graph.",
@@ -53,7 +54,7 @@ def refused(model: ir.Model, complaints: Sequence[Complaint]) -> Refused:
         Code(first.code),
         cause,
         *first.hints,
-        _KEEPS_ONNX,
+        KEEPS_ONNX,
         op=first.op,
         location=first.locations[0],
         detail=complaints[0].detail,
@@ -66,7 +67,7 @@ def refused_whole(reason: str) -> Refused:
         Code.DLC_UNSUPPORTED,
         f"QNN takes each operator of the graph, but not the graph as a whole: {reason}",
         "Convert parts of the model by themselves, to find the steps that it fails on.",
-        _KEEPS_ONNX,
+        KEEPS_ONNX,
     )
     return Refused(refusal, [Complaint("build", reason)])
 

@@ -17,6 +17,7 @@ from modelkiln.targets.dlc.simulating import excerpt
 
 NOT_TAKEN = "it is not taken"
 NOT_PREPARED = "it has no float32 kernel"
+MISCOMPUTED = "it is wrong on some values"
 NOT_FIXED = "its size is not fixed"
 CONTROL_FLOW = "it is control flow"
 

@@ -23,7 +23,13 @@ from modelkiln.repairs.rule import Rule
 from modelkiln.targets.base import BuildOrder, Built
 from modelkiln.targets.dlc import explaining, repairs
 from modelkiln.targets.dlc.listing import INPUT, OUTPUT, Listing
-from modelkiln.targets.dlc.probing import Prober, fixed_shape, must_not_be_shown, rounds_to_float16
+from modelkiln.targets.dlc.probing import (
+    MISCOMPUTED,
+    Prober,
+    fixed_shape,
+    must_not_be_shown,
+    rounds_to_float16,
+)
 from modelkiln.targets.dlc.provider import CHIP, Objection, Provider
 from modelkiln.targets.dlc.simulating import Simulation, in_pieces
 from modelkiln.verify.compare import applied
@@ -49,7 +55,16 @@ class DlcTarget:
         return f"QNN {self._provider.sdk}"
 
     def complaints(self, onnx: Path) -> list[Complaint]:
-        return self._prober.complaints(_loaded(onnx))
+        return self._complaints(_loaded(onnx))
+
+    def _complaints(self, model: ir.Model) -> list[Complaint]:
+        found = self._prober.complaints(model)
+        named = {complaint.node for complaint in found}
+        return found + [
+            Complaint("parse", MISCOMPUTED, None, node.op_type, node.name)
+            for node in model.graph
+            if node.name not in named and _is_miscomputed(node)
+        ]
 
     def build(self, order: BuildOrder) -> Built:
         log.info("Building with %s.", self.title)
@@ -57,11 +72,13 @@ class DlcTarget:
         try:
             if any(map(must_not_be_shown, model.graph)):
                 raise Objection(ValueError("it has int64 on five axes."))
+            if any(map(_is_miscomputed, model.graph)):
+                raise Objection(ValueError(MISCOMPUTED))
             listing = self._write(order.onnx, file)
             pieces, precision = self._prepare(model, order)
         except Objection as objection:
             file.unlink(missing_ok=True)
-            if not (complaints := self._prober.complaints(model)):
+            if not (complaints := self._complaints(model)):
                 raise explaining.refused_whole(str(objection)) from None
             order.dump("refused.txt", "".join(f"{c.op} {c.node}: {c.reason}\n" for c in complaints))
             raise explaining.refused(model, complaints) from None
@@ -79,7 +96,7 @@ class DlcTarget:
                 f"the file would lack the output '{min(map(str, lost))}'."
             )
         self._simulation = self._simulated(model, pieces)
-        findings = [_not_a_device(dlc), *_differences(model, dlc)]
+        findings = [_not_a_device(dlc, is_checked=bool(order.checker)), *_differences(model, dlc)]
         return Built(file, None, findings, {"dlc": dlc})
 
     def _write(self, onnx: Path, file: Path) -> Listing:
@@ -132,7 +149,14 @@ def _loaded(onnx: Path) -> ir.Model:
     return model
 
 
-def _not_a_device(dlc: Dlc) -> Finding:
+def _is_miscomputed(node: ir.Node) -> bool:
+    return any(rule.fits(node) for rule in repairs.WRONG_ON_SOME_VALUES)
+
+
+def _not_a_device(dlc: Dlc, *, is_checked: bool) -> Finding:
+    if not is_checked:
+        summary = "Nothing here runs on a device, and neither model.dlc nor its graph was run."
+        return caution(Caution.NOT_A_DEVICE, summary)
     how = f"in {dlc.simulated_in}" + (f", in {dlc.pieces} pieces" if dlc.pieces > 1 else "")
     return caution(
         Caution.NOT_A_DEVICE,

@@ -24,6 +24,9 @@ class FixedRule(NodeRule):
         return True
 
     def matches(self, node: ir.Node, context: Context) -> bool:
+        return self.fits(node)
+
+    def fits(self, node: ir.Node) -> bool:
         return (
             node.op_type in self.operators
             and not node.domain

@@ -7,10 +7,12 @@ integers. No arithmetic touches the values, so infinities and NaNs stay where th
 from __future__ import annotations
 
 import math
+import re
 
 import numpy as np
 import onnx_ir as ir
 
+from modelkiln.diagnose.origins import OPERATOR
 from modelkiln.repairs.inference import constant
 from modelkiln.repairs.operators.lifted import attribute
 from modelkiln.repairs.rule import Decline, Emitter
@@ -31,6 +33,9 @@ from modelkiln.targets.dlc.repairs.fixed import (
     size,
 )
 
+_NONE_NEGATIVE = "modelkiln.none_negative"
+_TAKE_NO_NEGATIVE = re.compile("aten::(embedding|gather|index_select|one_hot|scatter)")
+
 
 def _from_the_start(g: Emitter, indices: ir.Value, count: object) -> ir.Value:
     """As int32, with none negative."""
@@ -49,6 +54,35 @@ def _along(g: Emitter, node: ir.Node) -> ir.Value:
     corner = places(sizes)[tuple(slice(1 if a == axis else n) for a, n in enumerate(own))]
     indices = _from_the_start(g, given(node, 1), sizes[axis])
     return g.Add(g.Mul(indices, _strides(sizes)[axis]), np.ascontiguousarray(corner))
+
+
+class NegativeIndices(FixedRule):
+    """QNN gathers a zero, or writes nothing, at an index that counts from the end."""
+
+    code = "negative-indices"
+    summary = "Indices that may be negative are counted from the start of their axis."
+    operators = ("Gather", "GatherElements", "ScatterElements", "ScatterND", "OneHot")
+    preempts = True
+
+    def is_refused(self, node: ir.Node) -> bool:
+        notes = node.metadata_props
+        if _NONE_NEGATIVE in notes or _TAKE_NO_NEGATIVE.match(notes.get(OPERATOR, "")):
+            return False
+        return constant(given(node, int(node.op_type != "OneHot"))) is None
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        inputs, sizes = list(node.inputs), shape(given(node))
+        indices = given(node, at := int(node.op_type != "OneHot"))
+        count: object
+        if node.op_type == "OneHot":
+            count = setting(node, 1)
+        elif node.op_type == "ScatterND":
+            count = sizes[: shape(indices)[-1]]
+        else:
+            count = sizes[attribute(node, "axis", 0)]
+        inputs[at] = g.cast(_from_the_start(g, indices, count), g.dtype(indices))
+        g.mark(result := g.like(node, inputs)[0], _NONE_NEGATIVE)
+        return result
 
 
 class FloatGather(FixedRule):

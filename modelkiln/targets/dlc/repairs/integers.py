@@ -26,6 +26,7 @@ from modelkiln.targets.dlc.repairs.fixed import (
 
 _OF_MAGNITUDES = "modelkiln.of_magnitudes"
 _OF_WHOLE_NUMBERS = "modelkiln.of_whole_numbers"
+_IN_RANGE = "modelkiln.in_range"
 _DATA = {
     **dict.fromkeys(("Transpose", "Gather", "GatherND", "Trilu"), (0,)),
     **dict.fromkeys(("Pad", "ScatterElements"), (0, 2)),
@@ -38,6 +39,12 @@ _LACKING = {
     BOOL: ("GatherND", "Pad", "ScatterElements", "Equal", "Where", "Trilu"),
 }
 _HIGHEST_POWER = 32
+
+
+def _cast_within_range(g: Emitter, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+    if (result := g.cast(x, dtype)) is not x:
+        g.mark(result, _IN_RANGE)
+    return result
 
 
 class InInt32(FixedRule):
@@ -56,31 +63,73 @@ class InInt32(FixedRule):
             return g.cast(g.cast(given(node), INT32), INT64)
         data = _DATA[node.op_type]
         inputs = [g.cast(v, INT32) if v and n in data else v for n, v in enumerate(node.inputs)]
-        return g.cast(g.like(node, inputs)[0], g.dtype(node.outputs[0]))
+        return _cast_within_range(g, g.like(node, inputs)[0], g.dtype(node.outputs[0]))
 
 
 class IntegerDivision(FixedRule):
-    """QNN's quotient is not cut towards zero. Its product shows whether it was rounded up."""
+    """QNN's quotient is not cut towards zero, and its remainder goes through float32."""
 
     code = "integer-division"
-    summary = "A division of integers is made on their magnitudes, and cut towards zero."
-    operators = ("Div",)
+    summary = (
+        "A quotient or a remainder of integers is found from the quotient of their magnitudes."
+    )
+    operators = ("Div", "Mod")
     preempts = True
 
     def is_refused(self, node: ir.Node) -> bool:
         return not is_float(given(node)) and _OF_MAGNITUDES not in node.metadata_props
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
-        a, b, dtype = (
-            g.cast(given(node), INT32),
-            g.cast(given(node, 1), INT32),
-            g.dtype(given(node)),
-        )
-        top, bottom = g.Abs(a), g.Abs(b)
-        g.mark(near := g.Div(top, bottom), _OF_MAGNITUDES)
-        quotient = g.Sub(near, g.cast(g.Greater(g.Mul(near, bottom), top), INT32))
-        is_negative = g.cast(g.Xor(g.Less(a, 0), g.Less(b, 0)), INT32)
-        return g.cast(g.Mul(quotient, g.Sub(1, g.Mul(is_negative, 2))), dtype)
+        a, b = (g.cast(given(node, index), INT32) for index in (0, 1))
+        if node.op_type == "Div":
+            result = _quotient(g, a, b)
+        else:
+            result = _rest(g, a, b, follows_divisor=not attribute(node, "fmod"))
+        return _cast_within_range(g, result, g.dtype(given(node)))
+
+
+def _quotient(g: Emitter, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Its product shows whether QNN rounded it up."""
+    top, bottom = g.Abs(a), g.Abs(b)
+    g.mark(near := g.Div(top, bottom), _OF_MAGNITUDES)
+    quotient = g.Sub(near, g.cast(g.Greater(g.Mul(near, bottom), top), INT32))
+    is_negative = g.cast(g.Xor(g.Less(a, 0), g.Less(b, 0)), INT32)
+    return g.Mul(quotient, g.Sub(1, g.Mul(is_negative, 2)))
+
+
+def _rest(g: Emitter, a: ir.Value, b: ir.Value, *, follows_divisor: bool) -> ir.Value:
+    rest = g.Sub(a, g.Mul(_quotient(g, a, b), b))
+    if not follows_divisor:
+        return rest
+    differs = g.And(g.Xor(g.Less(rest, 0), g.Less(b, 0)), g.Not(g.Equal(rest, 0)))
+    return g.Add(rest, g.Mul(g.cast(differs, INT32), b))
+
+
+class NarrowingCast(FixedRule):
+    """QNN clamps an integer to the new type's range, so that -1 is false."""
+
+    code = "narrowing-cast"
+    summary = "An integer is compared with zero, or wrapped round, before its type is narrowed."
+    operators = ("Cast",)
+    preempts = True
+
+    def is_refused(self, node: ir.Node) -> bool:
+        old, new = given(node).dtype, node.outputs[0].dtype
+        if old is None or new is None or not old.is_integer() or _IN_RANGE in node.metadata_props:
+            return False
+        if new == BOOL:
+            return old.is_signed()
+        return new.is_integer() and new.bitwidth < 32 and (old.min < new.min or old.max > new.max)
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        x, dtype = g.cast(given(node), INT32), g.dtype(node.outputs[0])
+        if dtype == BOOL:
+            return g.Not(g.Equal(x, 0))
+        span = g.const(2**dtype.bitwidth, INT32)
+        x = _rest(g, x, span, follows_divisor=True)
+        if dtype.is_signed():
+            x = g.Sub(x, g.Mul(g.cast(g.Greater(x, dtype.max), INT32), span))
+        return _cast_within_range(g, x, dtype)
 
 
 class Truncation(FixedRule):
@@ -107,12 +156,12 @@ class Truncation(FixedRule):
 
 class Arithmetic(FixedRule):
     code = "arithmetic"
-    summary = "A remainder, or a negation, sign or power of integers, became simpler steps."
+    summary = "A remainder of floats, or a negation, sign or power of integers, was written out."
     exact = False
     operators = ("Mod", "Neg", "Pow", "Sign")
 
     def is_refused(self, node: ir.Node) -> bool:
-        return node.op_type == "Mod" or not all(is_float(v) for v in node.inputs if v)
+        return (node.op_type == "Mod") == all(is_float(v) for v in node.inputs if v)
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value]:
         x, dtype = given(node), g.dtype(given(node))
@@ -121,7 +170,7 @@ class Arithmetic(FixedRule):
         if node.op_type == "Sign":
             return g.cast(g.Sub(g.cast(g.Greater(x, 0), INT32), g.cast(g.Less(x, 0), INT32)), dtype)
         if node.op_type == "Mod":
-            return _remainder(g, x, given(node, 1), follows_divisor=not attribute(node, "fmod"))
+            return _remainder(g, x, given(node, 1))
         if is_float(x):
             return g.Pow(x, g.cast(given(node, 1), dtype))
         power = constant(given(node, 1))
@@ -135,18 +184,11 @@ class Arithmetic(FixedRule):
         return result
 
 
-def _remainder(g: Emitter, a: ir.Value, b: ir.Value, *, follows_divisor: bool) -> ir.Value:
-    if is_float(a):
-        top, bottom = g.Abs(a), g.Abs(b)
-        rest = g.Sub(top, g.Mul(g.Floor(g.Div(top, bottom)), bottom))
-        # A quotient that was rounded up to a whole number leaves a rest below zero.
-        return g.Mul(g.Add(rest, g.Mul(g.cast(g.Less(rest, 0), g.dtype(a)), bottom)), g.Sign(a))
-    dtype, a, b = g.dtype(a), g.cast(a, INT32), g.cast(b, INT32)
-    rest = g.Sub(a, g.Mul(g.Div(a, b), b))
-    if follows_divisor:
-        differs = g.And(g.Xor(g.Less(rest, 0), g.Less(b, 0)), g.Not(g.Equal(rest, 0)))
-        rest = g.Add(rest, g.Mul(g.cast(differs, INT32), b))
-    return g.cast(rest, dtype)
+def _remainder(g: Emitter, a: ir.Value, b: ir.Value) -> ir.Value:
+    top, bottom = g.Abs(a), g.Abs(b)
+    rest = g.Sub(top, g.Mul(g.Floor(g.Div(top, bottom)), bottom))
+    # A quotient that was rounded up to a whole number leaves a rest below zero.
+    return g.Mul(g.Add(rest, g.Mul(g.cast(g.Less(rest, 0), g.dtype(a)), bottom)), g.Sign(a))
 
 
 class IntegerPadding(FixedRule):

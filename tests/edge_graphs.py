@@ -151,6 +151,18 @@ GRAPHS = {
         y4 = GatherElements<axis = 1>(x, best)
         y5 = ScatterElements<axis = 1, reduction = "add">(x, best, y4)
     """),
+    "empty_selections": (ROWS, floats(limit=0.0) + ints(across=[1], axis=0) + weight("w", 4)
+        + floats(variance=[1.0, 2.0, 3.0, 4.0]) + """
+        score = ReduceMin<keepdims = 0>(x, across)
+        keep = Greater(score, limit)
+        rows = Compress<axis = 0>(x, keep)
+        both = SequenceConstruct(rows, rows)
+        y0 = ConcatFromSequence<axis = 0, new_axis = 1>(both)
+        y1 = ReduceMin(rows, across)
+        y2 = CumSum<exclusive = 1>(rows, axis)
+        y3 = Gemm<transA = 1>(rows, rows)
+        y4 = BatchNormalization(rows, w, w, w, variance)
+    """),
     "convolutions": (IMAGE, weight("w", 4, 2, 3, 3) + weight("b", 4) + """
         y0 = Conv<group = 2, pads = [1, 1, 1, 1], strides = [2, 2]>(x, w, b)
         y1 = Conv<group = 2, pads = [0, 1, 2, 1], dilations = [2, 1]>(x, w)

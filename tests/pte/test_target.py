@@ -78,6 +78,44 @@ def test_a_step_that_has_no_kernel_fails_with_its_line_and_keeps_the_onnx_file(c
     assert [artifact.name for artifact in result.report.artifacts] == ["model.onnx"]
 
 
+def test_steps_on_a_selection_that_is_empty_keep_their_meaning(convert, tmp_path):
+    text = """g (float[4, 2] x) => (float[?, 4] joined, float[?, 1] best, float[2, 2] product) {
+        across = Constant<value_ints = [1]>()
+        zero = Constant<value_float = 0.0>()
+        score = ReduceMax<keepdims = 0>(x, across)
+        keep = Greater(score, zero)
+        rows = Compress<axis = 0>(x, keep)
+        joined = Concat<axis = 1>(rows, rows)
+        best = ReduceMax(rows, across)
+        columns = Transpose(rows)
+        product = MatMul(columns, rows)
+    }"""
+    report = convert(making.onnx_file(text, tmp_path / "m.onnx"), target="executorch").report
+    assert report.failure is None
+
+
+def test_large_integers_divide_exactly_and_a_bound_that_the_file_needs_is_told(convert, tmp_path):
+    text = """g (int64[4] x, int64[1] n) => (int64[?] y) {
+        start = Constant<value_ints = [0]>()
+        first = Slice(x, start, n)
+        seven = Constant<value_int = 7>()
+        y = Div(first, seven)
+    }"""
+    x = {"name": "x", "shape": [4], "dtype": "int64", "low": -(2**60), "high": 2**60}
+    n = {"name": "n", "shape": [1], "dtype": "int64", "low": 3, "high": 3}
+    result = convert(making.onnx_file(text, tmp_path / "m.onnx"), x, n, target="executorch")
+    assert result.report.failure is None
+    [told] = [found.summary for found in result.report.warnings if "decide a size" in found.summary]
+    assert "'n' decide a size, so model.pte is made only for those from 3 to 3" in told
+
+
+def test_a_file_that_cannot_be_compared_is_at_least_loaded(convert, tmp_path):
+    text = "g (double[4] x) => (double[4] y) { y = Acosh(x) }"
+    result = convert(making.onnx_file(text, tmp_path / "m.onnx"), target="executorch")
+    assert (result.code, result.report.stage("validate").status) == (None, "skipped")
+    assert "The file loads" in result.log("build")
+
+
 def test_another_precision_is_refused_with_the_one_that_works():
     with pytest.raises(ValueError, match="executorch takes fp32"):
         Spec(target="executorch", precision="fp16")

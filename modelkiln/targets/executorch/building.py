@@ -19,8 +19,14 @@ from modelkiln.targets.base import BuildOrder, Built, Refused
 from modelkiln.targets.executorch import lowering
 from modelkiln.targets.executorch.assumptions import with_exceptions
 from modelkiln.targets.executorch.contents import Contents
-from modelkiln.targets.executorch.explaining import ANOTHER_WAY, cannot_take, refused, slow_parts
-from modelkiln.targets.executorch.running import pte_runner
+from modelkiln.targets.executorch.explaining import (
+    ANOTHER_WAY,
+    cannot_take,
+    only_within_bounds,
+    refused,
+    slow_parts,
+)
+from modelkiln.targets.executorch.running import RuntimeFailure, pte_runner
 from modelkiln.targets.executorch.translation import exporting
 from modelkiln.targets.executorch.translation.values import NoBound, Untranslatable
 from modelkiln.targets.executorch.translation.walking import ORIGIN
@@ -95,7 +101,7 @@ class _Attempt:
         built = BuiltPte(
             self._file,
             None,
-            slow_parts(pte, held_back),
+            [*slow_parts(pte, held_back), *map(only_within_bounds, self._translation.trusted)],
             {"pte": pte},
             inputs=[item.name for item in self._order.shapes.inputs],
             outputs=[str(value.name) for value in self._translation.model.graph.outputs],
@@ -127,6 +133,7 @@ class _Attempt:
     def _rehearse(self, built: BuiltPte, contents: Contents, *, is_last: bool) -> None:
         order = self._order
         if order.checker is None:
+            self._load(built, contents)
             return
         checker = with_exceptions(order.checker, order, *self._translation.assumptions())
         probe = TieProbe(order.onnx, order.folder, checker.tolerance)
@@ -142,6 +149,17 @@ class _Attempt:
                 Code.EXECUTORCH_UNSUPPORTED, found.cause, ANOTHER_WAY, detail=found.detail
             )
             raise _Lost(refusal, contents.blamed(found.detail or "")) from found
+
+    def _load(self, built: BuiltPte, contents: Contents) -> None:
+        """With no results to compare, the report still says that the file loads."""
+        try:
+            with pte_runner(built.file, built.inputs, built.outputs) as runner:
+                runner.load()
+        except RuntimeFailure as error:
+            node = contents.blamed(str(error))
+            why = f"the file does not load: {gist(error)}"
+            raise _Lost(cannot_take(node, why, detail=error), node) from error
+        log.info("The file loads, and is not run.")
 
 
 def _origin_of(error: BaseException | None) -> str:

@@ -46,16 +46,23 @@ class PteRunner:
         self._pid = pid
         theirs.close()
 
+    def load(self) -> None:
+        self._ask(None)
+
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        results = self._ask([feed[name] for name in self._inputs])
+        return dict(zip(self._outputs, results, strict=True))
+
+    def _ask(self, inputs: list[Array] | None) -> list[Array]:
         logged = os.fstat(self._log.fileno()).st_size
         try:
-            self._channel.send([feed[name] for name in self._inputs])
+            self._channel.send(inputs)
             reply = self._channel.recv()
         except (EOFError, OSError):
             status = self.stop()
             reply = f"it crashed ({signal.strsignal(-status) if status < 0 else status})"
         if not isinstance(reply, str):
-            return dict(zip(self._outputs, reply, strict=True))
+            return list(reply)
         text = os.pread(self._log.fileno(), 2**16, logged).decode(errors="replace")
         said = [m[2] for m in _LOGGED.finditer(text) if not _CHATTER.search(m[0])]
         raise RuntimeFailure(f"{said[0] if said else reply}\n{reply}\n{text}")
@@ -87,12 +94,14 @@ def _serve(file: Path, channel: Connection, log: int, parent: int) -> NoReturn:
         torch.set_num_threads(1)  # its threads have not come through the fork
         method = None
         while True:
-            inputs = [torch.from_numpy(np.array(array, order="C")) for array in channel.recv()]
+            arrays = channel.recv()
+            inputs = [torch.from_numpy(np.array(array, order="C")) for array in arrays or ()]
             try:
                 if method is None:
                     program = Runtime.get().load_program(file)
                     method = program.load_method("forward")
-                channel.send([result.numpy() for result in method.execute(inputs)])
+                results = () if arrays is None else method.execute(inputs)
+                channel.send([result.numpy() for result in results])
             except Exception as error:
                 channel.send(str(error))
     finally:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from modelkiln.targets.executorch.translation.ranges import bounds_of, holds
-from modelkiln.targets.executorch.translation.rules.shapes import narrowed
+from modelkiln.targets.executorch.translation.rules.shapes import concatenated, narrowed
 from modelkiln.targets.executorch.translation.values import (
     Join,
     Joined,
@@ -46,7 +46,7 @@ def joined(items: list[Value], join: Join) -> Tensor:
         else tensor_of(item)
         for item in items
     ]
-    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]
+    return concatenated(parts, axis)
 
 
 def join_of(sequence: ir.Value) -> Join | None:

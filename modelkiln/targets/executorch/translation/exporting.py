@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
+from modelkiln.contracts.inputs import Input
 from modelkiln.diagnose.refusal import gist, lacks_memory
 from modelkiln.repairs.preparing import OPSET, prepare
 from modelkiln.targets.executorch.translation.fusing import fuse
@@ -77,6 +78,8 @@ def without_a_rule(model: ir.Model) -> list[ir.Node]:
 class Translation:
     model: ir.Model
     shapes: ShapeRange
+    trusted: list[Input] = field(default_factory=list)
+    """The inputs whose values tracing took to lie between `low` and `high`."""
     _free: list[tuple[Any, Dimension]] = field(default_factory=list)
     """Each free size of an input, as torch has it."""
 
@@ -129,7 +132,9 @@ class Translation:
             for value in graph.initializers.values()
             if value.const_value is not None
         }
-        results = Walker(constants, self._bounds()).run(graph, given)
+        walker = Walker(constants, self._bounds())
+        results, names = walker.run(graph, given), {value.name for value in walker.trusted}
+        self.trusted = [item for item in self.shapes.inputs if item.name in names]
         # An output needs memory of its own, which an input, a constant or another output is not.
         seen, outputs = {id(x) for x in inputs}, []
         for result in results:

@@ -28,13 +28,19 @@ _SLACK = 1e-6
 class Intervals:
     values: Mapping[ir.Value, Value]
     known: dict[ir.Value, Interval] = field(default_factory=dict)
+    sources: dict[ir.Value, set[ir.Value]] = field(default_factory=dict)
+    """For each that is known, the inputs whose `low` and `high` went into it."""
+    _met: set[ir.Value] = field(default_factory=set)
 
     def of(self, value: ir.Value | None) -> Interval:
         if value is None:
             return ANY
         if value not in self.known:
+            outer, self._met = self._met, set()
             low, high = self._find(value)
+            self.sources[value], self._met = self._met, outer
             self.known[value] = (low, high) if low <= high else ANY  # which NaN is not
+        self._met |= self.sources.get(value, set())
         return self.known[value]
 
     def _find(self, value: ir.Value) -> Interval:

@@ -46,12 +46,18 @@ _MOST_BYTES = 2**32
 
 class Walker:
     def __init__(
-        self, constants: Mapping[ir.Value, Constant], bounds: Mapping[ir.Value, Interval]
+        self,
+        constants: Mapping[ir.Value, Constant],
+        bounds: Mapping[ir.Value, Interval],
+        outer: Walker | None = None,
     ) -> None:
         """`bounds` are those that the spec gives the inputs' values."""
         self._constants, self._bounds = constants, bounds
         self.values: dict[ir.Value, Value] = {}
-        self._intervals = Intervals(self.values, dict(bounds))
+        sources = outer._intervals.sources if outer else {value: {value} for value in bounds}
+        self._intervals: Intervals = Intervals(self.values, dict(bounds), sources)
+        self.trusted: set[ir.Value] = outer.trusted if outer else set()
+        """The inputs whose bounds have limited a size."""
         self._read: dict[ir.Value, Constant | Symbolic] = {}
 
     def run(
@@ -61,7 +67,7 @@ class Walker:
         bounds: Mapping[ir.Value, Interval] | None = None,
     ) -> list[Value]:
         around = {value: self._intervals.of(value) for value in given if value in self.values}
-        inner = Walker(self._constants, {**self._bounds, **around, **(bounds or {})})
+        inner = Walker(self._constants, {**self._bounds, **around, **(bounds or {})}, self)
         inner.values.update(self._constants)
         inner.values.update(given)
         for node in graph:
@@ -77,8 +83,6 @@ class Walker:
         return [inner.values[value] for value in graph.outputs]
 
     def _step(self, node: ir.Node) -> None:
-        if node.domain or node.op_type not in RULES:
-            raise Untranslatable("it has no such operator")
         call = Call(node, self)
         given = [value and self.values[value] for value in node.inputs]
         results: Any = None
@@ -125,6 +129,7 @@ class Walker:
     def _items(self, value: ir.Value) -> Constant | Symbolic:
         held, (low, high) = self.values[value], self._intervals.of(value)
         assert isinstance(held, Tensor)
+        self.trusted |= self._intervals.sources.get(value, set())
         line = cast(held, torch.int64).reshape(-1)
         items = [read_size(line[index], low, high) for index in range(held.numel())]
         return symbolic(objects(items).reshape(held.shape), held.dtype)

@@ -22,7 +22,7 @@ from modelkiln.targets.executorch.translation.carrying import (
     join_of,
 )
 from modelkiln.targets.executorch.translation.ranges import bounds_of, holds, most
-from modelkiln.targets.executorch.translation.rules.shapes import narrowed
+from modelkiln.targets.executorch.translation.rules.shapes import narrowed, stacked
 from modelkiln.targets.executorch.translation.values import (
     Constant,
     Joined,
@@ -153,7 +153,7 @@ class _Loop:
             _, *results = self._turn(self._closure.values, symbolic(turn), state)
             state, row = results[: len(state)], results[len(state) :]
             rows.append(_tensors(row))
-        return [*state, *(torch.stack(column) for column in zip(*rows, strict=True))]
+        return [*state, *(stacked(column) for column in zip(*rows, strict=True))]
 
     def _planned(self) -> tuple[list[Carrier], list[Tensor]]:
         """From a turn that is not recorded: how each state is carried, and room for the stacks."""

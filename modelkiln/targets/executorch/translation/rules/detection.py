@@ -12,7 +12,7 @@ from modelkiln.targets.executorch.translation import flow
 from modelkiln.targets.executorch.translation.call import Call, rule
 from modelkiln.targets.executorch.translation.ranges import holds, least
 from modelkiln.targets.executorch.translation.rules.indexing import nonzero, order_of, picked
-from modelkiln.targets.executorch.translation.rules.shapes import narrowed
+from modelkiln.targets.executorch.translation.rules.shapes import concatenated, narrowed
 from modelkiln.targets.executorch.translation.values import (
     Constant,
     Size,
@@ -36,9 +36,9 @@ def non_max_suppression(call: Call) -> Tensor:
         )
     first, second = boxes.narrow(2, 0, 2), boxes.narrow(2, 2, 2)
     if call.get("center_point_box"):
-        corners = torch.cat([first - second / 2, first + second / 2], 2)
+        corners = concatenated([first - second / 2, first + second / 2], 2)
     else:
-        corners = torch.cat([torch.minimum(first, second), torch.maximum(first, second)], 2)
+        corners = concatenated([torch.minimum(first, second), torch.maximum(first, second)], 2)
     rows = []
     for image, label in itertools.product(range(images), range(classes)):
         kept = _kept(call, corners[image], scores[image][label])
@@ -47,7 +47,7 @@ def non_max_suppression(call: Call) -> Tensor:
         # Not a stack, whose kernel loses the width where no box is kept.
         place, owner = (Constant(np.array(row)).tensor for row in ([0, 0, 1], [image, label, 0]))
         rows.append(kept.unsqueeze(1) * place + owner)
-    return torch.cat(rows) if len(rows) > 1 else rows[0]
+    return concatenated(rows, 0)
 
 
 def _kept(call: Call, corners: Tensor, scores: Tensor) -> Tensor:

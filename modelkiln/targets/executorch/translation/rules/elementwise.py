@@ -28,7 +28,7 @@ def _chained(function: Callable[[Tensor, Tensor], Tensor]) -> Rule:
 
 
 _NAMESAKES = "Abs Neg Exp Log Sqrt Reciprocal Floor Ceil Round Sign Erf Sigmoid Sin Cos Tan Asin"
-_NAMESAKES += " Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh IsNaN Add Sub Mul Where Expm1 Log1p"
+_NAMESAKES += " Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh IsNaN Add Sub Mul Where"
 RULES |= {op: _same(getattr(torch, op.lower())) for op in _NAMESAKES.split()}
 RULES |= {
     "Identity": lambda call: call.value(0),
@@ -73,10 +73,18 @@ RULES |= {
 }
 
 
+def _truncated(a: Tensor, b: Tensor) -> Tensor:
+    """The kernel's own goes through float64, which does not hold every int64."""
+    if a.dtype != torch.int64:
+        return torch.div(a, b, rounding_mode="trunc")
+    floor = torch.div(a, b, rounding_mode="floor")
+    return floor + torch.logical_and(floor < 0, floor * b != a).to(a.dtype)
+
+
 @rule("Div")
 def div(call: Call) -> Tensor:
     a, b = call.tensors()
-    return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
+    return a / b if a.is_floating_point() else _truncated(a, b)
 
 
 @rule("Mod")
@@ -85,10 +93,9 @@ def mod(call: Call) -> Tensor:
     if a.is_floating_point():
         return torch.fmod(a, b) if call.get("fmod") else torch.remainder(a, b)
     # For integers, one kernel has the wrong sign and the other goes through floating point.
-    rest = a - torch.div(a, b, rounding_mode="trunc") * b
-    if call.get("fmod"):
-        return rest
-    return torch.where(torch.logical_and(rest != 0, (rest < 0) != (b < 0)), rest + b, rest)
+    return (
+        a - (_truncated(a, b) if call.get("fmod") else torch.div(a, b, rounding_mode="floor")) * b
+    )
 
 
 @rule("Pow")

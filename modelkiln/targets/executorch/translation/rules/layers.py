@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.nn import functional as F
 
 from modelkiln.targets.executorch.translation.call import Call, rule
+from modelkiln.targets.executorch.translation.ranges import holds
 from modelkiln.targets.executorch.translation.values import (
     Constant,
+    Size,
     Untranslatable,
     is_fixed,
     shape_of,
 )
+
+
+def _or_zeros(product: Tensor, summed: list[Size]) -> Tensor:
+    """The kernels write nothing if an axis that they sum over is empty."""
+    if not (doubtful := [size for size in summed if not holds(size >= 1)]):
+        return product
+    terms = torch.scalar_tensor(math.prod(doubtful), dtype=torch.int64)
+    return product.masked_fill(terms == 0, 0)
 
 
 @rule("MatMul")
@@ -20,7 +33,7 @@ def matmul(call: Call) -> Tensor:
     x, weight = call[0], call.constant(1)
     if weight is not None and weight.ndim == 2 and x.ndim > 1 and x.is_floating_point():
         return F.linear(x, Constant(weight.T).tensor)
-    return torch.matmul(x, call[1])
+    return _or_zeros(torch.matmul(x, call[1]), shape_of(x)[-1:])
 
 
 @rule("Gemm")
@@ -33,6 +46,7 @@ def gemm(call: Call) -> Tensor:
     alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
     if weight is None or not x.is_floating_point():
         product = torch.mm(x, call[1].t() if call.get("transB") else call[1])
+        product = _or_zeros(product, shape_of(x)[-1:])
     else:
         rows = call[1] if call.get("transB") else Constant(weight.T).tensor
         if bias is not None and bias.shape == rows.shape[:1] and alpha == beta == 1:
@@ -44,7 +58,9 @@ def gemm(call: Call) -> Tensor:
 
 @rule("Einsum")
 def einsum(call: Call) -> Tensor:
-    return torch.einsum(call.get("equation"), *call.tensors())
+    operands = call.tensors()
+    sizes = [size for x in operands for size in shape_of(x)]
+    return _or_zeros(torch.einsum(call.get("equation"), *operands), sizes)
 
 
 @rule("BatchNormalization")
@@ -52,7 +68,11 @@ def batch_normalization(call: Call) -> Tensor:
     if call.get("training_mode"):
         raise Untranslatable("it is in training mode")
     x, scale, bias, mean, variance = call.tensors()
-    return F.batch_norm(x, mean, variance, scale, bias, eps=call.get("epsilon", 1e-5))
+    epsilon, along = call.get("epsilon", 1e-5), [-1, *[1] * (x.ndim - 2)]
+    if has_free_unbacked_symbols(x):  # torch would ask whether it is empty
+        factor = scale * torch.rsqrt(variance + epsilon)
+        return (x - mean.reshape(along)) * factor.reshape(along) + bias.reshape(along)
+    return F.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
 
 
 def _standardised(x: Tensor, axes: list[int], call: Call) -> Tensor:

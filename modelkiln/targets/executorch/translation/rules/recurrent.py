@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from modelkiln.targets.executorch.translation import flow
 from modelkiln.targets.executorch.translation.call import Call, rule
 from modelkiln.targets.executorch.translation.rules.indexing import picked
+from modelkiln.targets.executorch.translation.rules.shapes import stacked
 from modelkiln.targets.executorch.translation.values import Untranslatable, cast, eagerly, shape_of
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -30,7 +31,7 @@ def recurrent(call: Call) -> tuple[Tensor, ...]:
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     runs = [_one_way(call, *way) for way in enumerate(ways[call.get("direction", "forward")])]
     outputs, *states = zip(*runs, strict=True)
-    return torch.stack(outputs, 1), *(torch.stack(state) for state in states)
+    return stacked(outputs, 1), *map(stacked, states)
 
 
 def _one_way(call: Call, way: int, backwards: bool) -> list[Tensor]:

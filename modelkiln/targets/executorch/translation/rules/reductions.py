@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from modelkiln.targets.executorch.translation.call import RULES, Call, Rule, rule
-from modelkiln.targets.executorch.translation.values import cast
+from modelkiln.targets.executorch.translation.ranges import holds
+from modelkiln.targets.executorch.translation.rules.shapes import narrowed, padded
+from modelkiln.targets.executorch.translation.values import cast, shape_of
 
 Reduction = Callable[[Tensor, list[int]], Tensor]
 """It keeps the axes, which is the only form of a mean that XNNPACK takes."""
@@ -28,8 +31,25 @@ def _product(x: Tensor, axes: list[int]) -> Tensor:
     return x
 
 
+def _extreme(x: Tensor, axes: list[int], *, largest: bool = True) -> Tensor:
+    """The kernels abort on an empty tensor, so an axis that may be empty gets a row that loses."""
+    sizes, (low, high) = shape_of(x), _limits(x.dtype)
+    added = [int(not holds(size >= 1)) for size in sizes]
+    x = padded(x, [0] * x.ndim, added, low if largest else high)
+    x = torch.amax(x, axes, True) if largest else torch.amin(x, axes, True)
+    for axis, size in enumerate(sizes):
+        x = x if axis in axes else narrowed(x, axis, 0, size)
+    return x
+
+
+def _limits(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype.is_floating_point:
+        return -math.inf, math.inf
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
 def _log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
-    top = torch.amax(x, axes, True)
+    top = _extreme(x, axes)
     top = top.masked_fill(torch.isinf(top), 0)
     return torch.log(_sum(torch.exp(x - top), axes)) + top
 
@@ -52,8 +72,8 @@ _REDUCTIONS: dict[str, Reduction] = {
     "Sum": _sum,
     "Mean": _mean,
     "Prod": _product,
-    "Max": lambda x, axes: torch.amax(x, axes, True),
-    "Min": lambda x, axes: torch.amin(x, axes, True),
+    "Max": _extreme,
+    "Min": lambda x, axes: _extreme(x, axes, largest=False),
     "L1": lambda x, axes: _sum(torch.abs(x), axes),
     "L2": lambda x, axes: torch.sqrt(_sum(x * x, axes)),
     "SumSquare": lambda x, axes: _sum(x * x, axes),
@@ -63,7 +83,7 @@ _REDUCTIONS: dict[str, Reduction] = {
 RULES |= {f"Reduce{name}": _reducing(reduction) for name, reduction in _REDUCTIONS.items()}
 RULES |= {
     "GlobalAveragePool": lambda call: _mean(call[0], list(range(2, call[0].ndim))),
-    "GlobalMaxPool": lambda call: torch.amax(call[0], list(range(2, call[0].ndim)), True),
+    "GlobalMaxPool": lambda call: _extreme(call[0], list(range(2, call[0].ndim))),
     "Softmax": lambda call: torch.softmax(call[0], call.get("axis", -1)),
     "LogSoftmax": lambda call: torch.log_softmax(call[0], call.get("axis", -1)),
 }
@@ -83,8 +103,8 @@ def cumulative_sum(call: Call) -> Tensor:
     x, [axis] = call[0], call.ints(1)
     x = x.flip(axis) if call.get("reverse") else x
     if call.get("exclusive"):
-        moved = torch.cat([torch.zeros_like(x.narrow(axis, 0, 1)), x], axis)
-        x = moved.narrow(axis, 0, x.shape[axis])
+        rest = [0] * (x.ndim - 1 - axis % x.ndim)
+        x = narrowed(padded(x, [1, *rest], [0, *rest]), axis, 0, x.shape[axis])
     sums = cast(torch.cumsum(x, axis), x.dtype)
     return sums.flip(axis) if call.get("reverse") else sums
 

@@ -73,6 +73,23 @@ def padded(x: Tensor, before: Sequence[Size], after: Sequence[Size], fill: float
     return torch.constant_pad_nd(x, amounts, fill)
 
 
+def concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """The kernel counts an empty part as having no length, whichever of its axes is empty."""
+    if len(parts) == 1:
+        return parts[0]
+    whole = torch.cat(list(parts), axis)
+    others = (size for index, size in enumerate(whole.shape) if index != axis % whole.ndim)
+    if all(holds(size >= 1) for size in others):
+        return whole
+    sizes = shape_of(parts[0])
+    sizes[axis] = sum(part.shape[axis] for part in parts)
+    return whole.flatten().view(sizes)
+
+
+def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return concatenated([part.unsqueeze(axis) for part in parts], axis)
+
+
 def _shape(value: Value) -> list[Size]:
     if isinstance(value, Constant | Symbolic):
         return list(value.array.shape)
@@ -152,7 +169,7 @@ def tile(call: Call) -> Tensor:
 def concat(call: Call) -> Tensor:
     parts, axis = call.tensors(), call.get("axis")
     parts = [part for part in parts if not holds(part.shape[axis] == 0)] or parts[:1]
-    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]
+    return concatenated(parts, axis)
 
 
 def pieces(x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:

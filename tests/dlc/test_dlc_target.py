@@ -39,6 +39,11 @@ class Pick(torch.nn.Module):
         return ids[at]
 
 
+class WithConstant(torch.nn.Module):
+    def forward(self, x):
+        return x.relu(), torch.ones(2)
+
+
 def line_of(text):
     lines, first = inspect.getsourcelines(Unsupported)
     return first + next(index for index, line in enumerate(lines) if text in line)
@@ -114,6 +119,12 @@ def test_without_repairs_a_step_that_is_wrong_on_untested_values_is_refused(conv
     assert result.code == "dlc-unsupported"
     assert "wrongly for some values" in result.report.failure.cause
     assert "ids[at]" in result.report.failure.location.source
+
+
+def test_a_constant_output_is_refused_with_what_to_do(convert):
+    failure = convert(WithConstant(), X, target="dlc").report.failure
+    assert "'output_1' out of the file, as it does with one that does not depend" in failure.cause
+    assert any("Keep a constant" in hint for hint in failure.hints)
 
 
 def test_a_range_is_refused_with_the_reason():

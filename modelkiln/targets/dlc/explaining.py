@@ -72,6 +72,19 @@ def refused_whole(reason: str) -> Refused:
     return Refused(refusal, [Complaint("build", reason)])
 
 
+def refused_output(value: ir.Value) -> Refused:
+    maker, reason = value.producer(), f"QNN leaves the output '{value.name}' out of the file"
+    refusal = Refusal(
+        Code.DLC_UNSUPPORTED,
+        f"{reason}, as it does with one that does not depend on the inputs' values.",
+        "Return only what is computed from the inputs. Keep a constant, or a size, in the calling "
+        "program.",
+        KEEPS_ONNX,
+        location=origins.place_of(maker) if maker else None,
+    )
+    return Refused(refusal, [Complaint("build", reason)])
+
+
 def _blocker(reason: str, nodes: Sequence[ir.Node]) -> Blocker:
     places: dict[object, Location] = {}
     for place in map(origins.place_of, nodes):

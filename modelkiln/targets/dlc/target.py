@@ -91,10 +91,10 @@ class DlcTarget:
             simulated_in=precision,
             pieces=len(pieces),
         )
-        if lost := {v.name for v in model.graph.outputs} - {o.onnx_name for o in dlc.outputs}:
-            raise explaining.refused_whole(
-                f"the file would lack the output '{min(map(str, lost))}'."
-            )
+        written = {tensor.onnx_name for tensor in dlc.outputs}
+        if lost := [value for value in model.graph.outputs if value.name not in written]:
+            file.unlink()
+            raise explaining.refused_output(lost[0])
         self._simulation = self._simulated(model, pieces)
         findings = [_not_a_device(dlc, is_checked=bool(order.checker)), *_differences(model, dlc)]
         return Built(file, None, findings, {"dlc": dlc})

@@ -119,7 +119,8 @@ class NarrowingCast(FixedRule):
             return False
         if new == BOOL:
             return old.is_signed()
-        return new.is_integer() and new.bitwidth < 32 and (old.min < new.min or old.max > new.max)
+        is_narrow = new.is_integer() and new.bitwidth < 32
+        return is_narrow and bool(old.min < new.min or old.max > new.max)
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         x, dtype = g.cast(given(node), INT32), g.dtype(node.outputs[0])

@@ -7,7 +7,7 @@ import torch
 from modelkiln import Spec
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.targets.executorch.translation import exporting
-from modelkiln.targets.executorch.translation.ranges import exceptions
+from modelkiln.targets.executorch.translation.ranges import bounds_of, exceptions
 from modelkiln.targets.executorch.translation.values import NoBound, Untranslatable
 from modelkiln.verify.runners import OnnxRuntimeRunner
 from tests import edge_graphs, making
@@ -73,6 +73,27 @@ def test_a_size_from_an_inputs_values_needs_a_bound(tmp_path):
     assert refused.value.node.op_type == "ConstantOfShape"
     _, program = translated(file, inputs_of(count | {"dtype": "int64", "low": 2, "high": 7}))
     assert {(b.lower, b.upper) for b in program.range_constraints.values()} == {(2, 7)}
+
+
+def test_what_one_side_of_a_branch_needs_does_not_fix_a_size_outside_it(tmp_path):
+    text = """g (float[8, 4] x, bool[8] keep, bool three) => (float[?, 4] rows, float y) {
+        rows = Compress<axis = 0>(x, keep)
+        y = If(three) <
+            then_branch = a () => (float p) {
+                w = Constant<value_floats = [1.0, 2.0, 3.0]>()
+                product = MatMul(w, rows)
+                p = ReduceSum<keepdims = 0>(product)
+            },
+            else_branch = b () => (float q) { q = ReduceSum<keepdims = 0>(rows) }
+        >
+    }"""
+    shapes = {"x": [8, 4], "keep": [8], "three": []}
+    items = [
+        {"name": name, "shape": shape, "dtype": "float32" if name == "x" else "bool"}
+        for name, shape in shapes.items()
+    ]
+    _, program = translated(making.onnx_file(text, tmp_path / "m"), inputs_of(*items))
+    assert bounds_of(program.graph.output_node().args[0][0].meta["val"].shape[0]) == (0, 8)
 
 
 def test_a_rank_that_follows_a_free_size_is_refused(tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,12 @@ from modelkiln.targets.executorch.translation.fusing import fuse
 from modelkiln.targets.executorch.translation.intervals import Interval
 from modelkiln.targets.executorch.translation.ranges import FREE
 from modelkiln.targets.executorch.translation.rules import RULES
-from modelkiln.targets.executorch.translation.values import Constant, Untranslatable, tensor_of
+from modelkiln.targets.executorch.translation.values import (
+    Constant,
+    TraceAgain,
+    Untranslatable,
+    tensor_of,
+)
 from modelkiln.targets.executorch.translation.walking import Walker
 
 
@@ -106,12 +111,14 @@ class Translation:
             }
             for item in self.shapes.inputs
         ]
-        with traceback.preserve_node_meta():
-            return torch.export.export(
-                _Forward(self._forward),
-                tuple(examples),
-                dynamic_shapes={"inputs": tuple(ranges)} if self.shapes.free else None,
-            )
+        while True:
+            self._free.clear()
+            with traceback.preserve_node_meta(), suppress(TraceAgain):
+                return torch.export.export(
+                    _Forward(self._forward),
+                    tuple(examples),
+                    dynamic_shapes={"inputs": tuple(ranges)} if self.shapes.free else None,
+                )
 
     def _forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         FREE.set({})

@@ -32,6 +32,10 @@ class NoBound(Untranslatable):
     """A size depends on the data, and nothing says how much room it needs."""
 
 
+class TraceAgain(Untranslatable):
+    """torch has assumed too much, and a note on the node will keep it from doing so again."""
+
+
 @contextmanager
 def eagerly() -> Iterator[None]:
     """What is computed inside is computed now, and is a constant of the program."""

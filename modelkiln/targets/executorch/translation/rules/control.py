@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from modelkiln.graphs import subgraphs
-from modelkiln.targets.executorch.translation import flow
+from modelkiln.targets.executorch.translation import flow, isolating
 from modelkiln.targets.executorch.translation.call import Call, rule
 from modelkiln.targets.executorch.translation.carrying import (
     UNKNOWN_LENGTH,
@@ -29,6 +30,7 @@ from modelkiln.targets.executorch.translation.values import (
     NoBound,
     Size,
     Symbolic,
+    TraceAgain,
     Untranslatable,
     Value,
     each,
@@ -41,6 +43,7 @@ from modelkiln.targets.executorch.translation.values import (
 
 _MOST_WRITTEN_OUT = 600
 """Nodes. Lowering takes time for each."""
+_ISOLATED = "isolated"
 _MANY, _ENDLESS = 2**31 - 1, 2**63 - 1
 
 
@@ -97,10 +100,19 @@ def if_(call: Call) -> tuple[Value, ...]:
     if (truth := _truth(call.value(0))) is not None:
         return tuple(call.scope.run(sides[not truth], closure.values))
 
-    def side(graph: ir.Graph) -> flow.Step:
-        return lambda *operands: _tensors(call.scope.run(graph, closure.inside(operands)))
+    is_isolated, sizes = _ISOLATED in call.node.meta, isolating.sizes_from_data(closure.operands)
+    before = isolating.known_of(sizes)
 
-    return tuple(flow.branch(call[0], side(sides[0]), side(sides[1]), closure.operands))
+    def run(graph: ir.Graph, *operands: Any) -> list[Tensor]:
+        given = isolating.with_own_sizes(operands) if is_isolated else operands
+        results = _tensors(call.scope.run(graph, closure.inside(given)))
+        if not is_isolated and isolating.known_of(sizes) != before:
+            call.node.meta[_ISOLATED] = True
+            raise TraceAgain
+        return results
+
+    then, otherwise = (partial(run, graph) for graph in sides)
+    return tuple(flow.branch(call[0], then, otherwise, closure.operands))
 
 
 @rule("Loop")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,19 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
+from modelkiln.contracts.inputs import Input
 from modelkiln.diagnose.refusal import gist, lacks_memory
 from modelkiln.repairs.preparing import OPSET, prepare
 from modelkiln.targets.executorch.translation.fusing import fuse
 from modelkiln.targets.executorch.translation.intervals import Interval
 from modelkiln.targets.executorch.translation.ranges import FREE
 from modelkiln.targets.executorch.translation.rules import RULES
-from modelkiln.targets.executorch.translation.values import Constant, Untranslatable, tensor_of
+from modelkiln.targets.executorch.translation.values import (
+    Constant,
+    TraceAgain,
+    Untranslatable,
+    tensor_of,
+)
 from modelkiln.targets.executorch.translation.walking import Walker
 
 
@@ -77,6 +83,8 @@ def without_a_rule(model: ir.Model) -> list[ir.Node]:
 class Translation:
     model: ir.Model
     shapes: ShapeRange
+    trusted: list[Input] = field(default_factory=list)
+    """The inputs whose values tracing took to lie between `low` and `high`."""
     _free: list[tuple[Any, Dimension]] = field(default_factory=list)
     """Each free size of an input, as torch has it."""
 
@@ -103,12 +111,14 @@ class Translation:
             }
             for item in self.shapes.inputs
         ]
-        with traceback.preserve_node_meta():
-            return torch.export.export(
-                _Forward(self._forward),
-                tuple(examples),
-                dynamic_shapes={"inputs": tuple(ranges)} if self.shapes.free else None,
-            )
+        while True:
+            self._free.clear()
+            with traceback.preserve_node_meta(), suppress(TraceAgain):
+                return torch.export.export(
+                    _Forward(self._forward),
+                    tuple(examples),
+                    dynamic_shapes={"inputs": tuple(ranges)} if self.shapes.free else None,
+                )
 
     def _forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         FREE.set({})
@@ -129,7 +139,9 @@ class Translation:
             for value in graph.initializers.values()
             if value.const_value is not None
         }
-        results = Walker(constants, self._bounds()).run(graph, given)
+        walker = Walker(constants, self._bounds())
+        results, names = walker.run(graph, given), {value.name for value in walker.trusted}
+        self.trusted = [item for item in self.shapes.inputs if item.name in names]
         # An output needs memory of its own, which an input, a constant or another output is not.
         seen, outputs = {id(x) for x in inputs}, []
         for result in results:

@@ -27,8 +27,7 @@ from modelkiln.repairs.loop import Repairer, is_dangerous
 from modelkiln.repairs.proving import Proof, Prover
 from modelkiln.repairs.reporting import UNVERIFIABLE
 from modelkiln.targets import TARGETS
-from modelkiln.targets.base import BuildOrder, Built, Refused, Target
-from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX
+from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Refused, Target
 from modelkiln.targets.tensorrt.gpu import gpu_turn
 from modelkiln.verify.checking import Checker, tie_warnings
 

@@ -150,7 +150,7 @@ class Supervision:
             raise Refusal(
                 Code.TIMED_OUT,
                 f"The job passed its time limit of {limits.seconds:g} s, and was stopped.",
-                "TensorRT can take very long over a long chain of small steps, such as an "
+                "A builder can take very long over a long chain of small steps, such as an "
                 "unrolled loop."
                 if self._position.stage == "build"
                 else "Check that the model's loops end on random inputs, or set `low` and `high`.",

@@ -18,6 +18,8 @@ from modelkiln.sources.base import Feed
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.runners import Runner
 
+KEEPS_ONNX = 'The job keeps model.onnx. Set "target": "onnx" if that is all that you need.'
+
 
 @dataclass(frozen=True)
 class BuildOrder:

@@ -23,9 +23,10 @@ from modelkiln.diagnose.examine.cutting import STAND_IN, Seen
 from modelkiln.diagnose.examine.isolation import Aborted, Failed, Spent
 from modelkiln.diagnose.examine.searching import Bench
 from modelkiln.repairs.reporting import UNVERIFIABLE
+from modelkiln.targets.base import KEEPS_ONNX
 from modelkiln.targets.tensorrt import flavour, plugins
 from modelkiln.targets.tensorrt.building import Network, Objection, Range, ranges_of
-from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX, Explainer, at_an_end, limit_for
+from modelkiln.targets.tensorrt.explaining import Explainer, at_an_end, limit_for
 from modelkiln.targets.tensorrt.flavour import Flavour
 from modelkiln.targets.tensorrt.gpu import gpu_turn
 

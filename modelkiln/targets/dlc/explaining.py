@@ -11,9 +11,8 @@ from modelkiln.diagnose import origins
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal
-from modelkiln.targets.base import Refused
+from modelkiln.targets.base import KEEPS_ONNX, Refused
 from modelkiln.targets.dlc import probing
-from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX
 
 _ANOTHER_WAY = (
     "Write the step with other operators or types, or return what it takes and do it in the "

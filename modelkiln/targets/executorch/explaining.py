@@ -13,8 +13,7 @@ from modelkiln.diagnose import origins
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal, caution
-from modelkiln.targets.base import Refused
-from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX
+from modelkiln.targets.base import KEEPS_ONNX, Refused
 
 ANOTHER_WAY = "Write the step with other operators or types, or move it out of the model."
 GIVE_A_BOUND = (

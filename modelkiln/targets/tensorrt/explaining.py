@@ -15,7 +15,6 @@ from modelkiln.targets.tensorrt.flavour import Flavour
 from modelkiln.targets.tensorrt.limits import INSTALLED, LIMITS, SCATTER_HINTS, Limit
 from modelkiln.targets.tensorrt.plugins import Explained
 
-KEEPS_ONNX = 'The job keeps model.onnx. Set "target": "onnx" if that is all that you need.'
 _TRY_CLASSIC = (
     "NVIDIA lists this operator as supported in classic TensorRT 10. Convert on a worker that has "
     "an NVIDIA GPU and the extra modelkiln[tensorrt]."

@@ -22,10 +22,10 @@ from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.extensions import loading
 from modelkiln.repairs import registry
 from modelkiln.repairs.rule import Rule
-from modelkiln.targets.base import BuildOrder, Built, Refused
+from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Refused
 from modelkiln.targets.tensorrt import flavour, plugins, timing
 from modelkiln.targets.tensorrt.building import Network, Objection, own_layers, ranges_of
-from modelkiln.targets.tensorrt.explaining import KEEPS_ONNX, Explainer, at_an_end
+from modelkiln.targets.tensorrt.explaining import Explainer, at_an_end
 from modelkiln.targets.tensorrt.gpu import find_gpu
 from modelkiln.targets.tensorrt.logger import logger_for
 from modelkiln.targets.tensorrt.options import Settings, unavailable

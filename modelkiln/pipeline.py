@@ -27,8 +27,8 @@ from modelkiln.validation.stage import Outcome, validate
 
 _VERSIONS = {library.__name__: str(library.__version__) for library in (torch, onnx, onnxruntime)}
 _VERSIONS["modelkiln"] = version("modelkiln")
-_WORTH_A_FORK = 0.1
-"""Seconds to load a model and run it once."""
+# A second process pays past either: the time to load a model and run it once, or its size.
+_SECONDS_FOR_A_FORK, _WEIGHTS_FOR_A_FORK = 0.1, 1_000_000
 
 
 def convert(request: Request, emit: Callable[[Message], None]) -> Report:
@@ -68,9 +68,11 @@ def _verified(request: Request, journal: Journal, ahead: Ahead) -> tuple[str, En
         return recipes.fitting(request.recipes, outline) if request.spec.cache else None
 
     def build_ahead(early: Inspected) -> None:
-        if journal.report.model and (recipe() or time.monotonic() - started > _WORTH_A_FORK):
+        weights = journal.report.model.parameters if journal.report.model else 0
+        is_slow = time.monotonic() - started > _SECONDS_FOR_A_FORK
+        if is_slow or weights > _WEIGHTS_FOR_A_FORK or recipe():
             guesser = OnnxMaker(request, Journal(lambda _: None), early)
-            ahead.start(partial(guesser.guess, recipe()), 4 * journal.report.model.parameters)
+            ahead.start(partial(guesser.guess, recipe()), 4 * weights)
 
     with journal.stage("inspect"):
         inspected = inspect_model(request, request.spec, scratch, journal, build_ahead)

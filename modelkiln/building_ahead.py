@@ -55,13 +55,13 @@ class Ahead:
         self._graph, self._pid = self._folder / "model.onnx", 0
 
     def start(self, guess: Callable[[Path], BuildOrder | None], weights: int) -> None:
-        """Where a core and memory are free. `guess` writes a graph to the file that it is given."""
+        """Once, where a core and memory are free. `guess` writes a graph to a given file."""
         spec, parent = self._request.spec, os.getpid()
         kind = TARGETS.get(spec.target)
         has_room = weights < min(_MOST_BYTES, self._request.limits.memory / _ROOM)
         if not (kind and issubclass(kind, Adopting) and spec.precision == "fp32"):
             return
-        if has_room and SHARE.threads > 1:
+        if has_room and SHARE.threads > 1 and not self._pid:
             self._folder.mkdir()
             sys.stdout.flush()
             self._pid = os.fork()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -77,7 +77,7 @@ def inspect_model(
     journal: Journal,
     early: Callable[[Inspected], None] = lambda _: None,
 ) -> Inspected:
-    """`early` is told what is known as soon as the model has run once."""
+    """`early` is told of the outputs when the file declares them, and when the model has run."""
     model = open_upload(request.model, scratch, sidecars=request.sidecars)
     journal.record(archive=describe_archive(model.path))
     fitting.check(fitting.stored_bytes(model))
@@ -100,10 +100,12 @@ def inspect_model(
     journal.save()
     log.info("Inputs: %s.", describe_shapes(shapes.shapes_at({})))
     log.info("Computing with %s.", counted(torch.get_num_threads(), "thread"))
-    if isinstance(source, OnnxSource) and source.cannot_run:
-        outputs = _declared_outputs(source, spec, shapes)
-        journal.record(outputs=outputs)
-        return Inspected(source, Goal(shapes, outputs, {}, spec.opset, scratch), None)
+    if isinstance(source, OnnxSource):
+        goal = Goal(shapes, _declared_outputs(source, spec, shapes), {}, spec.opset, scratch)
+        early(Inspected(source, replace(goal, samples=settled.samples), None))
+        if not source.loads():
+            journal.record(outputs=list(goal.outputs))
+            return Inspected(source, goal, None)
 
     split = None
     if spec.precision == "int8" and not calibration.is_quantized(info.operators):

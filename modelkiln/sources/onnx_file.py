@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
@@ -111,12 +112,20 @@ class OnnxSource(Source):
         for own, item in zip(known, inputs, strict=True):
             _check_fit(item, own)
         self.names = {own.name: item.name for own, item in zip(known, inputs, strict=True)}
+        return known
+
+    @cached_property
+    def _runner(self) -> OnnxRuntimeRunner:
+        """As written: the runtime's own rewrites must not be part of the reference."""
+        return OnnxRuntimeRunner(self._path, rewrites=False)
+
+    def loads(self) -> bool:
+        """In ONNX Runtime. If it does not, `cannot_run` says why, or the file is refused."""
         try:
-            # As written: the runtime's own rewrites must not be part of the reference.
-            self._runner = OnnxRuntimeRunner(self._path, rewrites=False)
+            _ = self._runner
         except Exception as error:
             self._explain_load_failure(error)
-        return known
+        return self.cannot_run is None
 
     def _explain_load_failure(self, error: Exception) -> None:
         reason = gist(error).replace(str(self._path), "the upload")

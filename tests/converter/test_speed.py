@@ -45,8 +45,9 @@ def test_the_onnx_writer_gives_what_protobuf_would(tmp_path):
 
 
 def slowly(event):
-    """Keeps `inspect` waiting, as a large model would."""
-    if event.type == "dump" and event.name == "code.py":
+    """Keeps `inspect` and `verify` waiting, as a large model would."""
+    is_verifying = event.type == "stage_started" and event.stage == "verify"
+    if is_verifying or (event.type == "dump" and event.name == "code.py"):
         Event().wait(0.4)
 
 
@@ -61,6 +62,19 @@ def test_an_engine_that_was_built_ahead_is_reported_as_any_other(convert, tensor
     )
     assert [a.name for a in ahead.report.artifacts] == ["model.onnx", "model.engine"]
     assert ahead.dump("build", "layers.txt") == plain.dump("build", "layers.txt")
+
+
+def test_a_large_onnx_upload_is_built_ahead_and_verified(convert, tensorrt, tmp_path):
+    text = "g (float[N, 4] x) => (float[N, 300000] y) { y = MatMul(x, w) }"
+    model = ir.load(file := making.onnx_file(text, tmp_path / "wide.onnx"))
+    weights = ir.tensor(np.random.default_rng(0).standard_normal([4, 300_000], np.float32))
+    model.graph[0].replace_input_with(1, value := ir.val("w", const_value=weights))
+    model.graph.register_initializer(value)
+    ir.save(model, file)
+    result = convert(file, making.X, target="tensorrt", on_event=slowly)
+    assert "began while the graph was being verified" in result.log("build")
+    assert result.report.checks[0].stage == "verify"
+    assert result.report.outputs[0].shape[1] == 300_000
 
 
 def test_it_is_not_released_if_the_graph_fails_verification(convert, tensorrt):

@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 from benchmarks.speed import baselines, checkpoints, growth
@@ -20,6 +21,7 @@ PARTS = {
 
 def main():
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    warnings.simplefilter("ignore", FutureWarning)
     if unknown := set(sys.argv[1:]) - PARTS.keys():
         sys.exit(f"There is no part {unknown.pop()!r}. The parts are {', '.join(PARTS)}.")
     with tempfile.TemporaryDirectory() as folder, Service(Path(folder)) as service:

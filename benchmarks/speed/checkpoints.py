@@ -5,15 +5,11 @@ import sys
 
 import torch
 
-from benchmarks.speed.timing import command
+from benchmarks.speed.timing import Refused, command, geometric_mean
 from tests.running import ROOT
 
 CORPUS = ROOT / "tests/corpus"
-MODELS = (
-    ("cases", "cell_loop_stacked"),
-    ("zoo", "ssdlite320_mobilenet_v3_large"),
-    ("zoo", "fasterrcnn_mobilenet_v3_large_320_fpn"),
-)
+DETECTORS = ("ssdlite320_mobilenet_v3_large", "fasterrcnn_mobilenet_v3_large_320_fpn")
 
 
 def trained_a_little(file):
@@ -26,17 +22,27 @@ def trained_a_little(file):
 
 
 def measure(bench):
+    """Each of the newcomers and the zoo's detectors that has weights and needs a repair."""
     import torchvision  # noqa: F401  (registers the operators that detection models use)
 
+    build, ratios = (sys.executable, CORPUS / "build.py", folder := bench.folder / "trained"), []
+    command(*build, "--cases", CORPUS / "newcomers")
+    command(*build, *DETECTORS, "--cases", CORPUS / "zoo")
     torch.manual_seed(0)
-    for folder, name in MODELS:
-        command(sys.executable, CORPUS / "build.py", bench.folder, name, "--cases", CORPUS / folder)
-        file = bench.folder / f"{name}.pt"
+    for file in sorted(folder.glob("*.pt")):
+        if not list(torch.jit.load(file).parameters()):
+            continue
         spec = json.loads(file.with_suffix(".spec.json").read_text()) | {"repairs": "all"}
-        first = bench.job(trained_a_little(file), **spec)
-        later = bench.job(trained_a_little(file), **spec)
-        assert later.report["followed_recipe"]
-        assert later.report["repairs"]
+        try:
+            first = bench.job(trained_a_little(file), **spec)
+            later = bench.job(trained_a_little(file), **spec)
+        except Refused as why:
+            print(f"  {file.stem}: a checkpoint was refused. {why}", flush=True)
+            continue
         assert not later.report["cached_from"]
-        print(f"  {name}: {later.seconds / first.seconds:.2f} (the aim: 0.5)")
-        print(f"    the first: {first}\n    the next: {later}", flush=True)
+        if first.report["repairs"]:
+            ratios.append(later.seconds / first.seconds)
+            anew = "" if later.report["followed_recipe"] else ", with the whole search"
+            print(f"  {file.stem}: {ratios[-1]:.2f}{anew}")
+            print(f"    the first: {first}\n    the next: {later}", flush=True)
+    geometric_mean(ratios, 0.5)

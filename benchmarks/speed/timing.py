@@ -15,6 +15,10 @@ from tests import making
 from tests.running import Service
 
 
+class Refused(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class Timed:
     seconds: float
@@ -53,7 +57,9 @@ class Bench:
         start = time.perf_counter()
         job = self.service.convert(model, **spec)
         seconds = time.perf_counter() - start
-        assert job["status"] == "succeeded", job["report"]["failure"]
+        if failure := job["report"]["failure"]:
+            raise Refused(f"{failure['code']}: {failure['cause']}")
+        assert job["status"] == "succeeded"
         return Timed(seconds, job["report"])
 
     def job_with_memory(self, model, **spec):

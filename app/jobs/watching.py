@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -18,7 +19,7 @@ from app.outages import OUTAGES
 from app.tables import Job
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.03, 1.0
-_SHARE_OF_THE_TIME = 0.05
+_SHARE_OF_THE_TIME, _RECENT_QUERIES = 0.05, 8
 _IDS_A_QUERY = 5000
 
 
@@ -55,6 +56,8 @@ class Watcher:
             self._waiters.remove(waiter)
 
     async def _watch(self) -> None:
+        # The quickest recent query is the cost. A slower one was mostly waiting for a core.
+        took = deque[float](maxlen=_RECENT_QUERIES)
         while waiters := list(self._waiters):
             started = time.monotonic()
             try:
@@ -65,7 +68,8 @@ class Watcher:
             for waiter in waiters:
                 if waiter.job_id not in last or last[waiter.job_id] > waiter.after:
                     waiter.woken.set()
-            pause = (time.monotonic() - started) / _SHARE_OF_THE_TIME
+            took.append(time.monotonic() - started)
+            pause = min(took) / _SHARE_OF_THE_TIME
             await asyncio.sleep(min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
     def _look(self, ids: list[str]) -> dict[str, int]:

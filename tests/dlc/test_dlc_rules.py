@@ -40,7 +40,12 @@ def sampled(mode, outside, corners):
     return case("grid-sampling", f"{IMAGE}, float[1,4,7,2] g", body)
 
 
+def pooled_negatives(window, inputs=IMAGE):
+    return case("padded-pooling", inputs, f"a=Abs(x) n=Neg(a) y=MaxPool<{window}>(n)")
+
+
 WRONG_IN_QNN = [
+    pooled_negatives("kernel_shape=[3,3],strides=[2,2],pads=[1,1,1,1]"),
     case("narrowing-cast", "int64[20] i", "y=Cast<to=9>(i)"),
     case("negative-indices", "int64[20] i", "y=Gather(w,i)", w=[5, 6, 7]),
     case("negative-indices", "int64[20] i", "y=GatherElements(w,i)", w=[5, 6, 7]),
@@ -140,6 +145,11 @@ CASES = [
     case(
         "volumes", VOLUME, "y=MaxPool<kernel_shape=[3,2,2],strides=[2,2,1],pads=[1,0,0,1,0,0]>(x)"
     ),
+    pooled_negatives("kernel_shape=[2,2],strides=[2,2],ceil_mode=1"),
+    pooled_negatives("kernel_shape=[3,3],strides=[2,2],pads=[1,1,1,1],ceil_mode=1"),
+    pooled_negatives('kernel_shape=[2,4],auto_pad="SAME_LOWER"'),
+    pooled_negatives('kernel_shape=[3,3],strides=[2,2],auto_pad="SAME_UPPER"'),
+    pooled_negatives("kernel_shape=[3],pads=[1,1]", X),
     case("uneven-pooling", IMAGE, "y=MaxPool<kernel_shape=[2,3],strides=[2,1]>(x)"),
     case("deconvolution", IMAGE, "y=ConvTranspose<dilations=[2,2]>(x,w)", w=floats(2, 3, 2, 2)),
     case(
@@ -206,6 +216,11 @@ def test_qnn_computes_the_repaired_graph(qnn, tmp_path, code, inputs, body, cons
     with target.runner(built) as runner:
         got = runner.run(feed := feed_for(model))["y"]
     np.testing.assert_allclose(got, repairing.run(model, feed)[0], 1e-4, 2e-5, strict=True)
+
+
+def test_a_window_that_would_start_in_the_padding_is_left_out():
+    window = "kernel_shape=[2,2],strides=[2,2],pads=[1,1,1,1],ceil_mode=1"
+    test_a_rule_keeps_the_results(*pooled_negatives(window).values)
 
 
 def test_every_rule_is_tested_and_in_the_docs():

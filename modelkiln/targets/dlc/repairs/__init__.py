@@ -22,6 +22,7 @@ WRONG_ON_SOME_VALUES = (
     integers.Truncation(),
     integers.NarrowingCast(),
     indexing.NegativeIndices(),
+    windows.PaddedPooling(),
 )
 """The test inputs may have none of those values, so what these match is never left in a file."""
 

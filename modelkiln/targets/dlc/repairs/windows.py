@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from functools import reduce
 
 import onnx_ir as ir
@@ -83,6 +85,45 @@ class UnevenPooling(FixedRule):
         for axis, stride in enumerate(attribute(node, "strides"), 2):
             x = part(g, x, axis, 0, shape(x)[axis], stride)
         return x
+
+
+class PaddedPooling(FixedRule):
+    """QNN pads with zeros, which win in a window whose values are all negative."""
+
+    code = "padded-pooling"
+    summary = "A max pooling is given its padding beforehand, as the lowest number."
+    operators = ("MaxPool",)
+    preempts = True
+
+    def is_refused(self, node: ir.Node) -> bool:
+        maker = (x := given(node)).producer()
+        if len(node.outputs) > 1 or len(shape(x)) > 4 or (maker and maker.op_type == "Relu"):
+            return False
+        return any(map(any, _padding(node)))
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        before, after = zip(*_padding(node), strict=True)
+        dtype = g.dtype(x := given(node))
+        x = g.Pad(x, [0, 0, *before, 0, 0, *after], g.const(dtype.min, dtype))
+        window = {name: attribute(node, name) for name in ("kernel_shape", "strides", "dilations")}
+        return g.MaxPool(x, **window)
+
+
+def _padding(node: ir.Node) -> Iterator[tuple[int, int]]:
+    """How far the windows reach before and past each axis."""
+    count, mode = len(sizes := shape(given(node))[2:]), attribute(node, "auto_pad", "")
+    strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
+    pads, kernel = attribute(node, "pads", [0] * 2 * count), attribute(node, "kernel_shape")
+    rounded = math.ceil if attribute(node, "ceil_mode") else math.floor
+    for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
+        span, before = (kernel[axis] - 1) * dilations[axis] + 1, pads[axis]
+        last = stride * rounded((before + size + pads[count + axis] - span) / stride)
+        if mode.startswith("SAME"):
+            last = (size - 1) // stride * stride
+            before = (max(last + span - size, 0) + (mode == "SAME_LOWER")) // 2
+        elif last >= before + size:  # no window starts in the padding
+            last -= stride
+        yield before, max(last + span - before - size, 0)
 
 
 class DilatedDeconvolution(Deconvolution):

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 import signal
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -91,6 +92,7 @@ def _serve(file: Path, channel: Connection, log: int, parent: int) -> NoReturn:
         faulthandler.disable()
         for stream in (1, 2):
             os.dup2(log, stream)
+        sys.stdout = sys.stderr = os.fdopen(2, "w", 1)  # the runtime prints through these
         torch.set_num_threads(1)  # its threads have not come through the fork
         method = None
         while True:

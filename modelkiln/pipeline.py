@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -50,6 +51,7 @@ def convert(request: Request, emit: Callable[[Message], None]) -> Report:
 def _run(request: Request, journal: Journal) -> None:
     with ExitStack() as gpu, closing(Ahead(request)) as ahead:
         outline, maker = _verified(request, journal, ahead)
+        gc.collect()  # a graph is full of cycles, which would hold the weights through the build
         made = maker.make(gpu, ahead)
         with journal.stage("validate"):
             outcome = Outcome(request, journal, maker.order, maker.delivery.checker, made)
@@ -59,7 +61,7 @@ def _run(request: Request, journal: Journal) -> None:
 
 
 def _verified(request: Request, journal: Journal, ahead: Ahead) -> tuple[str, EngineMaker]:
-    """The first four stages. The model and its graphs are freed when this returns."""
+    """The first four stages. Nothing that it returns holds the model or its graphs."""
     (scratch := request.folder / "scratch").mkdir()
     started = time.monotonic()
 

@@ -19,4 +19,4 @@ class Col2Im(LiftedRule):
 
     def compute(self, call: Call) -> Tensor:
         sizes = call.sizes(1)
-        return folded(call[0], windows.slides(call, call.sizes(2), sizes), sizes)
+        return folded(call[0], windows.slides(call.node, call.sizes(2), sizes), sizes)

@@ -32,14 +32,16 @@ class Deconvolution(LiftedRule):
         x, weight, slides = call[0], call[1], []
         extras = call.attribute("output_padding", [0] * (x.rank - 2))
         wanted = call.attribute("output_shape", [None] * len(extras))[-len(extras) :]
-        given = windows.slides(call, weight.shape[2:], x.shape[2:])
+        given = windows.slides(call.node, weight.shape[2:], x.shape[2:])
         for slide, size, extra, new in zip(given, x.shape[2:], extras, wanted, strict=True):
             whole = slide._replace(before=0, after=0).covered(size) + extra
             if new is not None:
-                slide = windows.padded(call, slide, symbols.maximum(whole - new, 0))
+                slide = windows.padded(call.node, slide, symbols.maximum(whole - new, 0))
                 extra = extra + symbols.maximum(new - whole, 0)
             elif call.attribute("auto_pad", "").startswith("SAME"):
-                slide = windows.padded(call, slide, symbols.maximum(whole - size * slide.stride, 0))
+                slide = windows.padded(
+                    call.node, slide, symbols.maximum(whole - size * slide.stride, 0)
+                )
             slides.append(slide._replace(after=slide.after - extra))
         result = sliding.deconvolved(x, weight, slides, call.attribute("group", 1))
         return sliding.biased(result, call.optional(2))

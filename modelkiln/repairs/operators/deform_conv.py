@@ -23,7 +23,7 @@ class DeformConv(LiftedRule):
         x, weight = call[0], call[1]
         if x.rank != 4:
             raise Decline(f"It slides along {x.rank - 2} axes, and only 2 are rewritten.")
-        slides = windows.slides(call, weight.shape[2:], x.shape[2:])
+        slides = windows.slides(call.node, weight.shape[2:], x.shape[2:])
         groups = call.attribute("group", 1), call.attribute("offset_group", 1)
         result = deformed(x, weight, call[2], call.optional(4), slides, *groups)
         return sliding.biased(result, call.optional(3))

@@ -33,6 +33,6 @@ class FreeConvolution(LiftedRule):
 
     def compute(self, call: Call) -> Tensor:
         x, weight = call[0], call[1]
-        slides = windows.slides(call, weight.shape[2:], x.shape[2:])
+        slides = windows.slides(call.node, weight.shape[2:], x.shape[2:])
         result = sliding.convolved(x, weight, slides, call.attribute("group", 1))
         return sliding.biased(result, call.optional(2))

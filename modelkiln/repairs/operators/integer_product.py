@@ -62,7 +62,7 @@ def _centred(x: Tensor, zero: Tensor) -> Tensor:
 
 
 def _convolved(call: Call, x: Tensor, weight: Tensor) -> Tensor:
-    slides = windows.slides(call, weight.shape[2:], x.shape[2:])
+    slides = windows.slides(call.node, weight.shape[2:], x.shape[2:])
     counts = [slide.count(size) for slide, size in zip(slides, x.shape[2:], strict=True)]
     options = {name: given.value for name, given in call.node.attributes.items()}
     return emit("Conv", [x, weight], x.dtype, [x.shape[0], weight.shape[0], *counts], **options)

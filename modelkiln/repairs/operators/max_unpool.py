@@ -20,7 +20,7 @@ class MaxUnpool(LiftedRule):
 
     def compute(self, call: Call) -> Tensor:
         x, places = call[0], arrays.flat(call[1])
-        slides = windows.slides(call, call.attribute("kernel_shape"), x.shape[2:])
+        slides = windows.slides(call.node, call.attribute("kernel_shape"), x.shape[2:])
         shape = [*x.shape[:2], *(s.covered(n) for s, n in zip(slides, x.shape[2:], strict=True))]
         shape = shape if operand(call.node, 2) is None else call.sizes(2)
         zeros = arrays.full([symbols.product(shape)], 0, x.dtype)

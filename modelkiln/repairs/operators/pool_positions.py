@@ -11,7 +11,7 @@ from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.rules.pooling import Axis, max_with_places
 from modelkiln.export.lifter.tensor import binary
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, Results
-from modelkiln.repairs.operators.pooling import geometry
+from modelkiln.repairs.operators.windows import of_pooling
 from modelkiln.repairs.rule import Context
 
 
@@ -27,7 +27,7 @@ class PoolPositions(LiftedRule):
         sizes = (x := call[0]).shape[2:]
         axes = [
             Axis(size, slide.kernel, slide.stride, slide.before, slide.dilation, count)
-            for size, (slide, count) in zip(sizes, geometry(call, x), strict=True)
+            for size, (slide, count) in zip(sizes, of_pooling(call.node, sizes), strict=True)
         ]
         values, places = max_with_places(x.widened(), axes)
         if call.attribute("storage_order"):

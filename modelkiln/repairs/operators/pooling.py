@@ -10,7 +10,7 @@ import math
 
 import onnx_ir as ir
 
-from modelkiln.export.lifter import arrays, symbols
+from modelkiln.export.lifter import arrays
 from modelkiln.export.lifter.rules.arithmetic import power
 from modelkiln.export.lifter.rules.shapes import windows as places_of
 from modelkiln.export.lifter.rules.sliding import Slide
@@ -36,7 +36,8 @@ class Pooling(LiftedRule):
     def compute(self, call: Call) -> Tensor:
         given, order = call[0], call.attribute("p", 2)
         x = power(abs(given), order) if call.op == "LpPool" else given.floating()
-        for axis, (slide, count) in reversed(list(enumerate(geometry(call, given), 2))):
+        axes = windows.of_pooling(call.node, given.shape[2:])
+        for axis, (slide, count) in reversed(list(enumerate(axes, 2))):
             size, x = x.shape[axis], _along(call.op == "MaxPool", x, axis, slide, count)
             if call.op == "AveragePool":
                 taps = places_of(count, slide.kernel, slide.stride, slide.dilation) - slide.before
@@ -48,22 +49,9 @@ class Pooling(LiftedRule):
         return power(x, 1 / order) if call.op == "LpPool" else x.to(given.dtype)
 
 
-def geometry(call: Call, x: Tensor) -> list[tuple[Slide, Size]]:
-    """For each axis, how its windows slide and how many there are."""
-    axes = []
-    slides = windows.slides(call, call.attribute("kernel_shape"), x.shape[2:])
-    for slide, size in zip(slides, x.shape[2:], strict=True):
-        count = slide.count(size)
-        if call.attribute("ceil_mode"):  # a last window may not start in the padding
-            starts = (size + slide.before - 1) // slide.stride + 1
-            count = symbols.minimum(slide.count(size + slide.stride - 1), starts)
-        axes.append((slide, count))
-    return axes
-
-
 def _along(is_max: bool, x: Tensor, axis: int, slide: Slide, count: Size) -> Tensor:
     """The maximum or the sum of each window."""
-    after = symbols.maximum(slide.covered(count) + slide.after - x.shape[axis], 0)
+    after = windows.overhang(slide, count, x.shape[axis])
     pads = [(slide.before, after), *[(0, 0)] * (x.rank - axis - 1)]
     x = arrays.pad(x, pads, -math.inf if is_max else 0.0)
     if slide.dilation > 1 or slide.kernel >= TOO_LARGE:

@@ -9,27 +9,46 @@ import onnx_ir as ir
 from modelkiln.export.lifter import symbols
 from modelkiln.export.lifter.rules.sliding import Slide
 from modelkiln.export.lifter.tensor import Size
-from modelkiln.repairs.operators.lifted import Call, attribute
+from modelkiln.repairs.operators.lifted import attribute
 
 
 def exceeds_one(node: ir.Node, name: str) -> bool:
     return any(number > 1 for number in attribute(node, name, ()))
 
 
-def slides(call: Call, kernel: Sequence[Size], sizes: Sequence[Size]) -> list[Slide]:
+def slides(node: ir.Node, kernel: Sequence[Size], sizes: Sequence[Size]) -> list[Slide]:
     count = len(kernel)
-    strides, dilations = (call.attribute(name, [1] * count) for name in ("strides", "dilations"))
-    pads = call.attribute("pads", [0] * 2 * count)
+    strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
+    pads = attribute(node, "pads", [0] * 2 * count)
     rows = zip(kernel, strides, dilations, pads[:count], pads[count:], strict=True)
-    if not call.attribute("auto_pad", "").startswith("SAME"):
+    if not attribute(node, "auto_pad", "").startswith("SAME"):
         return [Slide(*row) for row in rows]
     plain = [Slide(*row[:3]) for row in rows]
     return [
-        padded(call, s, symbols.maximum(s.covered(symbols.ceil_divide(n, s.stride)) - n, 0))
+        padded(node, s, symbols.maximum(s.covered(symbols.ceil_divide(n, s.stride)) - n, 0))
         for s, n in zip(plain, sizes, strict=True)
     ]
 
 
-def padded(call: Call, slide: Slide, total: Size) -> Slide:
-    before = total // 2 if call.attribute("auto_pad") == "SAME_UPPER" else total - total // 2
+def padded(node: ir.Node, slide: Slide, total: Size) -> Slide:
+    before = total // 2 if attribute(node, "auto_pad") == "SAME_UPPER" else total - total // 2
     return slide._replace(before=before, after=total - before)
+
+
+def of_pooling(node: ir.Node, sizes: Sequence[Size]) -> list[tuple[Slide, Size]]:
+    """For each axis, how its windows slide and how many there are."""
+    axes = []
+    for slide, size in zip(
+        slides(node, attribute(node, "kernel_shape"), sizes), sizes, strict=True
+    ):
+        count = slide.count(size)
+        if attribute(node, "ceil_mode"):  # a last window may not start in the padding
+            starts = (size + slide.before - 1) // slide.stride + 1
+            count = symbols.minimum(slide.count(size + slide.stride - 1), starts)
+        axes.append((slide, count))
+    return axes
+
+
+def overhang(slide: Slide, count: Size, size: Size) -> Size:
+    """How far the last of `count` windows reaches past the axis."""
+    return symbols.maximum(slide.covered(count) + slide.after - size, 0)

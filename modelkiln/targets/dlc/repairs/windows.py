@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from functools import reduce
 
@@ -111,19 +110,9 @@ class PaddedPooling(FixedRule):
 
 def _padding(node: ir.Node) -> Iterator[tuple[int, int]]:
     """How far the windows reach before and past each axis."""
-    count, mode = len(sizes := shape(given(node))[2:]), attribute(node, "auto_pad", "")
-    strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
-    pads, kernel = attribute(node, "pads", [0] * 2 * count), attribute(node, "kernel_shape")
-    rounded = math.ceil if attribute(node, "ceil_mode") else math.floor
-    for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
-        span, before = (kernel[axis] - 1) * dilations[axis] + 1, pads[axis]
-        last = stride * rounded((before + size + pads[count + axis] - span) / stride)
-        if mode.startswith("SAME"):
-            last = (size - 1) // stride * stride
-            before = (max(last + span - size, 0) + (mode == "SAME_LOWER")) // 2
-        elif last >= before + size:  # no window starts in the padding
-            last -= stride
-        yield before, max(last + span - before - size, 0)
+    sizes = shape(given(node))[2:]
+    for (slide, count), size in zip(windows.of_pooling(node, sizes), sizes, strict=True):
+        yield slide.before, windows.overhang(slide, count, size)
 
 
 class DilatedDeconvolution(Deconvolution):

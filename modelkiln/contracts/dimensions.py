@@ -1,11 +1,14 @@
-"""Which axes are free, and which of them are one dimension."""
+"""Which axes are free, which of them are one dimension, and what values the inputs hold."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from modelkiln.contracts import axis_sums
+from modelkiln.contracts.domain import ValueRange
 from modelkiln.contracts.inputs import Input
 
 
@@ -15,44 +18,90 @@ class Dimension:
     least: int
     usual: int
     most: int
+    step: int = 1
+    """Each of its sizes is a multiple of this."""
+    terms: tuple[tuple[int, Dimension], ...] = ()
+    """If it is a sum of other dimensions: each with its factor. `offset` is added to them."""
+    offset: int = 0
+
+    def size_at(self, sizes: Sizes) -> int:
+        """Its usual size if `sizes` lacks it. A size between two multiples is rounded up."""
+        if self.terms:
+            return self.offset + sum(factor * term.size_at(sizes) for factor, term in self.terms)
+        return -(-sizes.get(self, self.usual) // self.step) * self.step
 
 
 Sizes = Mapping[Dimension, int]
 
 
 class ShapeRange:
-    """The shapes of all inputs, in terms of their free dimensions."""
+    """The shapes of all inputs, in terms of their free dimensions.
 
-    def __init__(self, inputs: Sequence[Input]) -> None:
+    Axes are one dimension only if `axes` gives them one name. `inspect` names those that the model
+    needs equal.
+    """
+
+    def __init__(self, inputs: Sequence[Input], values: Sequence[ValueRange] = ()) -> None:
         self.inputs = tuple(inputs)
-        self.axes: dict[str, list[int | Dimension]] = {}
+        self.values = tuple(values)
+        """What `inspect` found of the inputs' values. Read it through `value_range`."""
         self._taken = {name for item in inputs for name in item.axes or () if name}
-        # An input that names no axes joins the first one that has the same range on that axis.
-        shared: dict[tuple[int, ...], Dimension] = {}
+        shared: dict[tuple[int, ...], str] = {}
+        self._names: dict[str, list[str]] = {item.name: [] for item in inputs}
         for item in sorted(inputs, key=lambda item: item.axes is None):
-            axes = self.axes[item.name] = []
             for axis, sizes in enumerate(item.ranges()):
-                key = (axis, *sizes)
-                if sizes[0] == sizes[2]:
-                    axes.append(sizes[1])
-                elif item.axes is None and key in shared:
-                    axes.append(shared[key])
-                else:
-                    name = (item.axes and item.axes[axis]) or self._new_name(item, axis)
-                    axes.append(dimension := Dimension(name, *sizes))
-                    shared.setdefault(key, dimension)
-        found = (size for item in inputs for size in self.axes[item.name])
-        self.free = list(dict.fromkeys(size for size in found if isinstance(size, Dimension)))
+                joined = shared.get((axis, *sizes)) if item.axes is None else item.axes[axis]
+                self._names[item.name].append(name := joined or self._new_name(item, axis))
+                shared.setdefault((axis, *sizes), name)
+        self.named = self._dimensions()
+        """Each axis by its name: a dimension, or a size if it is fixed."""
+        self.axes: dict[str, list[int | Dimension]] = {
+            name: [self.named[axis] for axis in axes] for name, axes in self._names.items()
+        }
+        self.free = [d for d in self.named.values() if isinstance(d, Dimension) and not d.terms]
+        """The dimensions that can be chosen. Those that are sums follow from them."""
 
     def shapes_at(self, sizes: Sizes) -> dict[str, list[int]]:
         """Each input's shape; a dimension that `sizes` lacks has its usual size."""
         return {
-            item.name: [
-                size if isinstance(size, int) else sizes.get(size, size.usual)
-                for size in self.axes[item.name]
-            ]
-            for item in self.inputs
+            name: [size if isinstance(size, int) else size.size_at(sizes) for size in axes]
+            for name, axes in self.axes.items()
         }
+
+    def sizes_in(self, shapes: Mapping[str, Sequence[int]]) -> dict[Dimension, int]:
+        """The inverse of `shapes_at`."""
+        return {
+            axis: size
+            for name, axes in self.axes.items()
+            for axis, size in zip(axes, shapes[name], strict=True)
+            if isinstance(axis, Dimension) and not axis.terms
+        }
+
+    def value_range(self, name: str) -> ValueRange:
+        """The values of one input that the result is checked for."""
+        found = next((each for each in self.values if each.input == name), None)
+        return found or ValueRange.of(next(item for item in self.inputs if item.name == name))
+
+    def _dimensions(self) -> dict[str, int | Dimension]:
+        ranges: dict[str, tuple[int, int, int]] = {}
+        steps: dict[str, int] = {}
+        for item in self.inputs:
+            for name, sizes, step in zip(
+                self._names[item.name], item.ranges(), item.steps, strict=True
+            ):
+                ranges[name], steps[name] = sizes, math.lcm(step, steps.get(name, 1))
+        found: dict[str, int | Dimension] = {
+            name: sizes[1] if sizes[0] == sizes[2] else Dimension(name, *sizes, steps[name])
+            for name, sizes in ranges.items()
+        }
+        for name, sizes in ranges.items():
+            total = axis_sums.read(name)
+            if total and sizes[0] != sizes[2] and all(term in found for _, term in total.terms):
+                parts = [(factor, found[term]) for factor, term in total.terms]
+                terms = tuple((factor, d) for factor, d in parts if isinstance(d, Dimension))
+                offset = total.offset + sum(f * size for f, size in parts if isinstance(size, int))
+                found[name] = Dimension(name, *sizes, terms=terms, offset=offset)
+        return found
 
     def _new_name(self, item: Input, axis: int) -> str:
         name = re.sub(r"\W", "_", f"{item.name}_dim{axis}", flags=re.ASCII)

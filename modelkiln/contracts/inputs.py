@@ -14,14 +14,17 @@ DType = Literal[
     "float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"
 ]  # fmt: skip
 
+ValueKind = Literal["mask", "sorted", "offsets", "splits", "indices", "lengths", "samples"]
+
 MAX_ELEMENTS = 2**31 - 1
 
-_INTEGER_LIMITS = {
+INTEGER_LIMITS = {
     "bool": (0, 1),
     "uint8": (0, 255),
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
 }
 _FLOAT_LIMITS = {"float16": 65504.0, "float32": 3.4e38, "float64": 1e300}
+_POSITIONS = ("offsets", "splits", "indices", "lengths")
 _SHAPE_FIELDS = ("shape", "min_shape", "max_shape")
 
 
@@ -33,11 +36,21 @@ class Input(Closed):
     dtype: DType | None = Field(None, description="Default: what the upload says, else float32.")
     min_shape: Shape | None = None
     max_shape: Shape | None = None
-    axes: list[Name | None] | None = Field(None, description="A name or null for each axis.")
-    low: StrictInt | Number | None = Field(None, description="The least random test value.")
-    high: StrictInt | Number | None = Field(None, description="The greatest random test value.")
+    axes: list[Name | None] | None = Field(
+        None, description="For each axis: null, a name, or a sum of names such as `past + new`."
+    )
+    multiple_of: Shape | None = Field(
+        None, description="For each axis, a number that its size is a multiple of."
+    )
+    low: StrictInt | Number | None = Field(None, description="The least value that it holds.")
+    high: StrictInt | Number | None = Field(None, description="The greatest value that it holds.")
+    values: ValueKind | None = Field(None, description="What it holds, if noise will not do.")
+    into: Name | None = Field(
+        None, description="The axis whose size bounds its offsets, splits, indices or lengths."
+    )
 
     _read_dtype = field_validator("dtype", mode="before")(notation.dtype)
+    _read_kind = field_validator("values", mode="before")(notation.keyword)
     _read_bounds = field_validator("low", "high", mode="before")(notation.number)
 
     @model_validator(mode="before")
@@ -48,6 +61,8 @@ class Input(Closed):
         if not isinstance(data, dict):
             return data
         shapes = {field: _shape(field, data[field]) for field in _SHAPE_FIELDS if field in data}
+        if "multiple_of" in data:
+            data = data | {"multiple_of": _shape("multiple_of", data["multiple_of"])}
         if data.keys() <= cls.model_fields.keys():  # else the range may only be misspelt
             _close_free_axes(shapes)
         return data | shapes
@@ -61,6 +76,10 @@ class Input(Closed):
         return self.shape if self.max_shape is None else self.max_shape
 
     @property
+    def steps(self) -> list[int]:
+        return self.multiple_of or [1] * len(self.shape)
+
+    @property
     def element_type(self) -> DType:
         return self.dtype or "float32"
 
@@ -70,7 +89,7 @@ class Input(Closed):
 
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:
-        for field in ("min_shape", "max_shape", "axes"):
+        for field in ("min_shape", "max_shape", "axes", "multiple_of"):
             value = getattr(self, field)
             if value is not None and len(value) != len(self.shape):
                 raise field_error(field, f"has {len(value)} axes, but shape has {len(self.shape)}")
@@ -85,12 +104,33 @@ class Input(Closed):
         return self
 
     @model_validator(mode="after")
+    def _check_multiples(self) -> Self:
+        for axis, (step, sizes) in enumerate(zip(self.steps, self.ranges(), strict=True)):
+            if not step:
+                raise field_error("multiple_of", f"axis {axis} is 0; 1 allows any size")
+            for field, size in zip(("min_shape", "shape", "max_shape"), sizes, strict=True):
+                if size % step:
+                    field = "shape" if getattr(self, field) is None else field
+                    raise field_error(field, f"axis {axis} is {size}, but multiple_of has {step}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if self.into is not None and self.values not in _POSITIONS:
+            raise field_error("into", f"needs `values` to be one of {', '.join(_POSITIONS)}")
+        if self.values in _POSITIONS and self.into is None and self.high is None:
+            raise field_error("values", f"{self.values} need a bound: give `into` or `high`")
+        if self.values in _POSITIONS and self.dtype == "bool":
+            raise field_error("values", f"{self.values} cannot be of dtype bool")
+        return self
+
+    @model_validator(mode="after")
     def _check_bounds(self) -> Self:
         if self.low is not None and self.high is not None and self.low > self.high:
             raise field_error("low", f"is {self.low}, above high ({self.high})")
         given = {"low": self.low, "high": self.high}
-        if self.dtype in _INTEGER_LIMITS:
-            least, most = _INTEGER_LIMITS[self.dtype]
+        if self.dtype in INTEGER_LIMITS:
+            least, most = INTEGER_LIMITS[self.dtype]
             for field, value in given.items():
                 if value is not None and (value != int(value) or not least <= value <= most):
                     raise field_error(field, f"{value} is not a value of type {self.dtype}")

@@ -9,6 +9,7 @@ from typing import Literal, get_args
 from pydantic import Field, JsonValue
 
 from modelkiln.contracts.dlc import Dlc
+from modelkiln.contracts.domain import ValueRange
 from modelkiln.contracts.measurements import Measurements
 from modelkiln.contracts.places import Call as Call
 from modelkiln.contracts.places import Frozen as Frozen
@@ -294,6 +295,7 @@ class Report(Frozen):
     model: ModelInfo | None = None
     archive: ArchiveInfo | None = None
     inputs: list[Input] = []
+    domain: list[ValueRange] = Field([], description="The values that each input is checked for.")
     outputs: list[Output] = []
     overflow: str | None = Field(
         None, description="An extra ONNX output that is true when more rows were due than `pad_to`."

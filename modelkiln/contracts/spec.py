@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from modelkiln.contracts import notation
+from modelkiln.contracts import notation, relations
 from modelkiln.contracts.engine_options import EngineOptions, check_against
 from modelkiln.contracts.fields import Closed, Name, Number, Shape, Switch, Text, field_error
 from modelkiln.contracts.inputs import MAX_ELEMENTS, DType, Input
@@ -182,14 +182,7 @@ class Spec(Closed):
 
     @model_validator(mode="after")
     def _check_named_axes(self) -> Self:
-        seen: dict[str, tuple[int, int, int]] = {}
-        for index, item in enumerate(self.inputs or ()):
-            for name, sizes in zip(item.axes or (), item.ranges(), strict=False):
-                if name and seen.setdefault(name, sizes) != sizes:
-                    raise field_error(
-                        f"inputs[{index}].axes",
-                        f"'{name}' has the range {list(sizes)} here, {list(seen[name])} earlier",
-                    )
+        relations.check(self.inputs or ())
         return self
 
 

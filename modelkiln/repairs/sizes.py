@@ -128,7 +128,7 @@ def _counts(shapes: ShapeRange, model: ir.Model) -> dict[Dimension, Input]:
                 waiting += filter(None, maker.inputs)
     names = {value.name for value in seen}
     return {
-        Dimension(item.name, item.integer_bounds[0], *[item.integer_bounds[1]] * 2): item
+        Dimension(item.name, item.integer_bounds[0], int(item.high), int(item.high)): item
         for item in shapes.inputs
         if item.name in names and item.high is not None
         if "int" in item.element_type and math.prod(item.largest) == 1

@@ -52,7 +52,7 @@ class WiderInterface(Rule):
                     use.node.replace_input_with(use.idx, narrowed)
                 _record(context, reader, g.insert(), "input", value, narrow)
                 inputs[index] = inputs[index].model_copy(update={"dtype": _name(_LACKING[narrow])})
-        context.shapes = ShapeRange(inputs)
+        context.shapes = ShapeRange(inputs, [context.shapes.value_range(i.name) for i in inputs])
 
 
 def _record(

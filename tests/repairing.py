@@ -31,7 +31,10 @@ def parse(text, opset=18, **weights):
 
 
 def context_of(model, ranges=None, **spec):
-    """`ranges` has each named dimension's least, usual and greatest size: by default 1, 4, 9."""
+    """`ranges` has each named dimension's least, usual and greatest size: by default 1, 4, 9.
+
+    A fourth number is what its sizes are multiples of. An input's name gives its low and high.
+    """
     passes.NameFixPass()(model)
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     inputs = []
@@ -43,6 +46,8 @@ def context_of(model, ranges=None, **spec):
         ]
         least, usual, most = ([size[end] for size in sizes] for end in range(3))
         shapes = {"shape": usual, "min_shape": least, "max_shape": most, "axes": axes}
+        shapes["multiple_of"] = [size[3] if len(size) > 3 else 1 for size in sizes]
+        shapes |= dict(zip(("low", "high"), (ranges or {}).get(value.name, ()), strict=False))
         inputs.append(Input(name=value.name, dtype=value.dtype.numpy().name, **shapes))
     outputs = [Output(name=v.name, dtype=v.dtype.numpy().name) for v in model.graph.outputs]
     return Context(model, Spec(**spec), ShapeRange(inputs), outputs)

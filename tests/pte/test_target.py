@@ -109,6 +109,27 @@ def test_large_integers_divide_exactly_and_a_bound_that_the_file_needs_is_told(c
     assert "'n' decide a size, so model.pte is made only for those from 3 to 3" in told
 
 
+def test_axes_that_are_multiples_or_sums_hold_across_their_range(convert, tmp_path):
+    text = """g (float["p + n"] mask, float[p] past, float[n] new) => (float[?, 4] y, float[?] z) {
+        both = Concat<axis = 0>(past, new)
+        z = Mul(both, mask)
+        rows = Constant<value_ints = [-1, 4]>()
+        y = Reshape(past, rows)
+    }"""
+    inputs = [
+        {"name": name, "axes": [axis], "min_shape": [least], "shape": [usual], "max_shape": [most]}
+        for name, axis, least, usual, most in (
+            ("mask", "p + n", 5, 10, 19),
+            ("past", "p", 4, 8, 16),
+            ("new", "n", 1, 2, 3),
+        )
+    ]
+    inputs[1]["multiple_of"] = [4]
+    file = making.onnx_file(text, tmp_path / "m.onnx")
+    result = convert(file, *inputs, target="executorch")
+    assert (result.report.failure, result.report.stage("validate").status) == (None, "succeeded")
+
+
 def test_a_file_that_cannot_be_compared_is_at_least_loaded(convert, tmp_path):
     text = "g (double[4] x) => (double[4] y) { y = Acosh(x) }"
     result = convert(making.onnx_file(text, tmp_path / "m.onnx"), target="executorch")

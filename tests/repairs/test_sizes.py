@@ -6,7 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.padding import assert_same_when_trimmed, graph
 from tests.repairing import context_of, parse
+from tests.repairs.one_operator import floats
 
 REMAINDERS = {
     "r = Mod(n, k)": lambda n, k: n % k,
@@ -26,6 +28,55 @@ def test_a_remainder_has_its_true_bounds(steps, k, least, span):
     every = [REMAINDERS[steps](n, k) for n in range(least, least + span + 1)]
     [y] = model.graph.outputs
     assert (sizes.least(y, 0), sizes.most(y, 0)) == (min(every), max(every))
+
+
+@pytest.mark.parametrize("steps", REMAINDERS, ids=["mod", "floor", "negated", "ceil"])
+@pytest.mark.parametrize(("step", "k"), [(48, 64), (7, 100), (32, 7), (64, 32)])
+def test_a_remainder_of_multiples_has_its_true_bounds(steps, step, k):
+    body = f"n = Shape(x) {steps} y = ConstantOfShape(r)"
+    model = parse(f"g (float[n] x) => (float[?] y) {{ {body} }}", k=np.int64([k]))
+    sizes = context_of(model, {"n": (step, step, 202 * step, step)}).sizes
+    every = [REMAINDERS[steps](n * step, k) for n in range(1, 203)]
+    [y] = model.graph.outputs
+    assert (sizes.least(y, 0), sizes.most(y, 0)) == (min(every), max(every))
+
+
+@pytest.mark.parametrize(
+    ("steps", "size"),
+    [
+        ("r = Identity(s)", lambda a, b: a + 2 * b + 1),
+        ("r = Sub(s, b)", lambda a, b: a + b + 1),
+        ("r = Mod(s, k)", lambda a, b: (a + 2 * b + 1) % 128),
+        ("p = Mul(a, b) r = Mod(p, k)", lambda a, b: a * b % 128),
+        ("d = Sub(k, a) r = Min(a, d)", lambda a, b: min(a, 128 - a)),
+        ("d = Sub(k, a) r = Max(a, d)", lambda a, b: max(a, 128 - a)),
+        ("d = Sub(k, a) r = Mul(a, d)", lambda a, b: a * (128 - a)),
+    ],
+)
+def test_a_size_from_several_dimensions_or_with_a_peak_has_its_true_bounds(steps, size):
+    text = f"""g (float[a] x, float[b] z, float["a + 2*b + 1"] both) => (float[?] y) {{
+        a = Shape(x) b = Shape(z) s = Shape(both) {steps} y = ConstantOfShape(r) }}"""
+    model = parse(text, k=np.int64([128]))
+    ranges = {"a": (1, 5, 120), "b": (3, 6, 96, 3), "a + 2*b + 1": (8, 18, 313)}
+    sizes = context_of(model, ranges).sizes
+    every = [size(a, b) for a in range(1, 121) for b in range(3, 97, 3)]
+    [y] = model.graph.outputs
+    assert (sizes.least(y, 0), sizes.most(y, 0)) == (min(every), max(every))
+
+
+def test_padding_knows_that_a_mask_is_as_long_as_two_inputs_together():
+    model = graph(
+        'bool["p + q"] mask, float[p,2] past, float[q,2] new',
+        "both = Concat<axis=0>(past, new) y = Compress<axis=0>(both, mask) y1 = ReduceSum(y, v0)",
+    )
+    rng = np.random.default_rng(0)
+    feeds = [
+        {"mask": rng.random(p + q) < share, "past": floats(rng, p, 2), "new": floats(rng, q, 2)}
+        for p, q, share in ((0, 1, 1), (8, 3, 1), (4, 2, 0.5), (8, 1, 0))
+    ]
+    ranges = {"p": (0, 4, 8, 4), "q": (1, 2, 3), "p + q": (1, 6, 11)}
+    context = assert_same_when_trimmed(model, feeds, ranges)
+    assert (context.overflow, context.model.graph.outputs[0].shape) == (None, [11, 2])
 
 
 class LastPiece(torch.nn.Module):

@@ -109,12 +109,19 @@ def _inputs(context: Context, walker: Walker) -> list[Found]:
         item, value = items[old.name or ""], Value(graph.root, dtype_of(old))
         graph.root.inputs.append(value)
         walker.originals[value] = old
-        axes = context.shapes.axes[item.name]
-        for axis, size in enumerate(axes):
-            if isinstance(size, Dimension) and size not in sizes:
+        for axis, size in enumerate(context.shapes.axes[item.name]):
+            if isinstance(size, Dimension) and not size.terms and size not in sizes:
                 bounds = (size.least, size.most)
                 sizes[size] = symbols.make("dimension", int, value, axis, bounds=bounds)
-        shape = tuple(size if isinstance(size, int) else sizes[size] for size in axes)
+
+    def size_of(axis: int | Dimension) -> Size:
+        if isinstance(axis, Dimension) and axis.terms:
+            return sum((factor * sizes[term] for factor, term in axis.terms), axis.offset)
+        return axis if isinstance(axis, int) else sizes[axis]
+
+    for old, value in zip(context.model.graph.inputs, graph.root.inputs, strict=True):
+        item = items[old.name or ""]
+        shape = tuple(map(size_of, context.shapes.axes[item.name]))
         low, high = always = of_type(value.dtype)
         assumed = (low if item.low is None else item.low, high if item.high is None else item.high)
         found.append(Padded(wrap(value, shape), shape, spans=(always, assumed)))

@@ -132,6 +132,9 @@ class Translation:
                     torch._check(size >= dimension.least)
                     torch._check(size <= dimension.most)
                     torch._check(size == first.setdefault(dimension, size))
+        for dimension, size in first.items():
+            if terms := [factor * first[term] for factor, term in dimension.terms]:
+                torch._check(size == sum(terms, dimension.offset))
         FREE.set(self.assumptions()[1])
         given = {value: named[value.name] for value in graph.inputs if value.name in named}
         constants = {

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, statically_known
 from torch.utils._sympy.printers import PythonPrinter
 
 from modelkiln.contracts.dimensions import Dimension
+from modelkiln.repairs.spread import sizes_of
 from modelkiln.targets.executorch.translation.values import Size, is_fixed, plain
 
 _MOST_POINTS = 100_000
@@ -32,7 +33,7 @@ def holds(condition: Any) -> bool:
     formula, free = condition.node.expr, FREE.get()
     if formula.free_symbols <= free.keys():
         among = tuple((symbol, free[symbol]) for symbol in sorted(formula.free_symbols, key=str))
-        is_whole = _count(dimension for _, dimension in among) <= _MOST_POINTS
+        is_whole = _count(_chosen(dimension for _, dimension in among)) <= _MOST_POINTS
         if not (never_fails := _never_fails(formula, among)) or is_whole:
             return never_fails
     return statically_known_true(condition)
@@ -46,25 +47,38 @@ def _never_fails(formula: Any, among: tuple[tuple[Any, Dimension], ...]) -> bool
 def exceptions(formula: Any, free: Mapping[Any, Dimension]) -> Iterator[dict[Dimension, int]]:
     """Sizes at which it is false: all of them, or in a very large range those of a sample."""
     symbols = sorted(formula.free_symbols, key=str)
-    dimensions = list(dict.fromkeys(free[symbol] for symbol in symbols))
+    dimensions = _chosen(free[symbol] for symbol in symbols)
     # The text is torch's own arithmetic on its own symbols, with nothing of the model's in it.
     code = compile(PythonPrinter().doprint(formula), "<size>", "eval")
-    names, functions = [(str(s), dimensions.index(free[s])) for s in symbols], dict(SYMPY_INTERP)
+    names = [(str(s), free[s]) for s in symbols]
+    places, functions = {d.name: at for at, d in enumerate(dimensions)}, dict(SYMPY_INTERP)
+
+    def size(dimension: Dimension, point: tuple[int, ...]) -> int:
+        if not dimension.terms:  # looked up by name, as hashing a dimension is slow
+            return point[places[dimension.name]]
+        return dimension.size_at(dict(zip(dimensions, point, strict=True)))
+
     for point in _points(dimensions):
         try:
-            is_true = eval(code, functions, {name: point[at] for name, at in names})
+            is_true = eval(code, functions, {name: size(d, point) for name, d in names})
         except ZeroDivisionError:
             is_true = False
         if not is_true:
             yield dict(zip(dimensions, point, strict=True))
 
 
+def _chosen(dimensions: Iterable[Dimension]) -> list[Dimension]:
+    """The dimensions that decide these: a sum stands for its terms."""
+    parts = ([term for _, term in d.terms] or [d] for d in dimensions)
+    return list(dict.fromkeys(itertools.chain.from_iterable(parts)))
+
+
 def _count(dimensions: Iterable[Dimension]) -> int:
-    return math.prod(d.most - d.least + 1 for d in dimensions)
+    return math.prod(len(sizes_of(d)) for d in dimensions)
 
 
 def _points(dimensions: list[Dimension]) -> Iterator[tuple[int, ...]]:
-    spans = [range(d.least, d.most + 1) for d in dimensions]
+    spans = [*map(sizes_of, dimensions)]
     if _count(dimensions) <= _MOST_POINTS:
         yield from itertools.product(*spans)
         return

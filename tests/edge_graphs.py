@@ -227,6 +227,23 @@ GRAPHS = {
 }  # fmt: skip
 
 
+NEEDS_THREE_ROWS = """g (float[8, 4] x, bool[8] keep, int64 n) => (float[?, 4] rows, float[4] y) {
+    rows = Compress<axis = 0>(x, keep)
+    start = Constant<value_floats = [0.0, 0.0, 0.0, 0.0]>()
+    y = Loop(n, , start) <body = b (int64 i, bool c, float[4] sum) => (bool d, float[4] more) {
+        d = Identity(c)
+        w = Constant<value_floats = [1.0, 2.0, 3.0]>()
+        product = MatMul(w, rows)
+        more = Add(sum, product)
+    }>
+}"""
+ROWS_AND_TURNS = (
+    {"name": "x", "shape": [8, 4]},
+    {"name": "keep", "shape": [8], "dtype": "bool"},
+    {"name": "n", "shape": [], "dtype": "int64", "low": 0, "high": 3},
+)
+
+
 def saved(name, folder):
     """The file, and its inputs as a spec has them."""
     item, body = GRAPHS[name]

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 import onnx_ir as ir
 
+from modelkiln.bounds import Bounds
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Output
 from modelkiln.contracts.spec import Spec
@@ -72,6 +73,11 @@ class Context:
     def sizes(self) -> Sizes:
         nesting.link(self.model)
         return Sizes(self.shapes, self.model)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        """What each tensor may hold, over the inputs' domain."""
+        return Bounds(self.model, self.shapes)
 
     @property
     def opset(self) -> int:

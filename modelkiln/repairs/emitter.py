@@ -34,6 +34,7 @@ class Emitter:
         self._scopes: list[list[ir.Node]] = [[]]
         self._added: list[ir.Node] = []
         self._constants: list[ir.Value] = []
+        self._notes: dict[str, str] = {}
 
     def __getattr__(self, op: str) -> Callable[..., ir.Value]:
         if not op[0].isupper():
@@ -199,6 +200,10 @@ class Emitter:
         assert maker is not None
         maker.metadata_props[note] = "1"
 
+    def mark_all(self, *notes: str) -> None:
+        """Leaves the notes on every node that is emitted from now on."""
+        self._notes |= dict.fromkeys(notes, "1")
+
     def insert(self, *, after: bool = False) -> list[ir.Node]:
         """Puts what was emitted beside the origin, and returns it. Records nothing."""
         graph, added = self.origin.graph, self._added
@@ -223,7 +228,7 @@ class Emitter:
         values = [ir.Value(name=f"{name}:{index}") for index in range(outputs)]
         node = ir.node(op, inputs, attributes, outputs=values, name=name)
         node.version = self.context.opset
-        node.metadata_props.update(self._source.metadata_props)
+        node.metadata_props.update(self._source.metadata_props | self._notes)
         node.metadata_props.setdefault(REPLACES, self._source.name or "")
         nesting.adopt(node)
         self._scopes[-1].append(node)

@@ -49,6 +49,8 @@ class Repairer:
                 if node := _first_match(rule, start):
                     self._ban(rule, [reporting.declined(rule, Decline(why, node=node))])
             self._rules.clear()
+        for rule in self._rules:
+            rule.survey(start)
 
     @property
     def current(self) -> Context:

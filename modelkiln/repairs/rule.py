@@ -32,6 +32,9 @@ class Rule(ABC):
     preempts: ClassVar[bool] = False
     """Whether it is applied unasked, as the builder would crash, stall, or miss the fault."""
 
+    def survey(self, context: Context) -> None:  # noqa: B027
+        """Leaves notes on the graph before any repair, of what the repairs would obscure."""
+
     @abstractmethod
     def matches(self, node: ir.Node, context: Context) -> bool:
         """Whether the node has the form that a target refuses. What the rule emits must not."""

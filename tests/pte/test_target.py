@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor, nn
@@ -94,7 +95,7 @@ def test_steps_on_a_selection_that_is_empty_keep_their_meaning(convert, tmp_path
     assert report.failure is None
 
 
-def test_large_integers_divide_exactly_and_a_bound_that_the_file_needs_is_told(convert, tmp_path):
+def test_large_integers_divide_exactly_and_a_size_past_its_bounds_is_an_error(convert, tmp_path):
     text = """g (int64[4] x, int64[1] n) => (int64[?] y) {
         start = Constant<value_ints = [0]>()
         first = Slice(x, start, n)
@@ -105,8 +106,13 @@ def test_large_integers_divide_exactly_and_a_bound_that_the_file_needs_is_told(c
     n = {"name": "n", "shape": [1], "dtype": "int64", "low": 3, "high": 3}
     result = convert(making.onnx_file(text, tmp_path / "m.onnx"), x, n, target="executorch")
     assert result.report.failure is None
-    [told] = [found.summary for found in result.report.warnings if "decide a size" in found.summary]
-    assert "'n' decide a size, so model.pte is made only for those from 3 to 3" in told
+    from modelkiln.targets.executorch.running import RuntimeFailure, pte_runner
+
+    with pte_runner(result.out / "model.pte", ["x", "n"], ["y"]) as runner:
+        feed = {"x": np.int64([7, 14, 21, 28]), "n": np.int64([3])}
+        assert runner.run(feed)["y"].tolist() == [1, 2, 3]
+        with pytest.raises(RuntimeFailure):
+            runner.run(feed | {"n": np.int64([2])})
 
 
 def test_axes_that_are_multiples_or_sums_hold_across_their_range(convert, tmp_path):

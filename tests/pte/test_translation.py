@@ -96,6 +96,12 @@ def test_what_one_side_of_a_branch_needs_does_not_fix_a_size_outside_it(tmp_path
     assert bounds_of(program.graph.output_node().args[0][0].meta["val"].shape[0]) == (0, 8)
 
 
+def test_what_a_loop_that_may_not_run_needs_does_not_fix_a_size_outside_it(tmp_path):
+    file = making.onnx_file(edge_graphs.NEEDS_THREE_ROWS, tmp_path / "m")
+    _, program = translated(file, inputs_of(*edge_graphs.ROWS_AND_TURNS))
+    assert bounds_of(program.graph.output_node().args[0][0].meta["val"].shape[0]) == (0, 8)
+
+
 def test_a_rank_that_follows_a_free_size_is_refused(tmp_path):
     file = making.onnx_file("g (float[n, 4] x) => (y) { y = Squeeze(x) }", tmp_path / "m")
     with pytest.raises(Untranslatable, match="rank of its result"):

@@ -99,7 +99,8 @@ def pad(context: Context, *, may_change_outputs: bool, opened: Collection[ir.Nod
         summary = " ".join(notes) if notes and source is last else None
         before = "\n".join(map(str, nodes))
         context.changes.append(Change(source, before, rebuilder.added[source], len(nodes), summary))
-    vars(context).pop("sizes", None)
+    for analysis in ("sizes", "bounds"):
+        vars(context).pop(analysis, None)
 
 
 def _inputs(context: Context, walker: Walker) -> list[Found]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Blocker, Location
 from modelkiln.diagnose import origins
 from modelkiln.diagnose.codes import Code
@@ -69,6 +70,39 @@ def refused_whole(reason: str) -> Refused:
         KEEPS_ONNX,
     )
     return Refused(refusal, [Complaint("build", reason)])
+
+
+def refused_width(wide: Mapping[ir.Node, str], shapes: ShapeRange) -> Refused:
+    """`wide` has each step whose integers may pass 32 bits, and a clause for how far."""
+    ranges = (shapes.value_range(item.name) for item in shapes.inputs if item.dtype != "bool")
+    unbounded = ", ".join(f"'{each.input}'" for each in ranges if each.basis != "spec")
+    hints = [
+        f"Give `low` and `high` for {unbounded}, so that the job can tell that they fit."
+        if unbounded
+        else "Narrow the inputs' `low` and `high`, if they are wider than what the model gets.",
+        "Keep the integers of this step within ±2,147,483,647, or do it in the calling program.",
+    ]
+    blockers = {
+        (_operator(node), str(place := origins.place_of(node))): Blocker(
+            code=Code.DLC_UNSUPPORTED,
+            stage="build",
+            cause=f"QNN keeps 32 bits of an integer, and in this step {extent}.",
+            hints=hints,
+            op=_operator(node),
+            locations=[place],
+        )
+        for node, extent in wide.items()
+    }
+    first, *_ = found = list(blockers.values())
+    refusal = Refusal(
+        Code.DLC_UNSUPPORTED,
+        first.cause,
+        *hints,
+        KEEPS_ONNX,
+        op=first.op,
+        location=first.locations[0],
+    )
+    return Refused(refusal, (), found)
 
 
 def refused_output(value: ir.Value) -> Refused:

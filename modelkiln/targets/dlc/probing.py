@@ -42,6 +42,8 @@ def crashes_it(value: ir.Value | None) -> bool:
 
 
 def must_not_be_shown(node: ir.Node) -> bool:
+    if node.op_type in ("Relu", "Sign") and len(node.outputs[0].shape or ()) == 5:
+        return True
     return any(map(crashes_it, (*node.inputs, *node.outputs)))
 
 

@@ -16,12 +16,13 @@ from onnxruntime import InferenceSession
 
 from modelkiln.contracts.dlc import Dlc, Simulated
 from modelkiln.contracts.report import Finding
+from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.codes import Caution
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal, caution
-from modelkiln.repairs.rule import Rule
+from modelkiln.repairs.rule import Context, Rule
 from modelkiln.targets.base import BuildOrder, Built
-from modelkiln.targets.dlc import explaining, repairs
+from modelkiln.targets.dlc import explaining, repairs, width
 from modelkiln.targets.dlc.listing import INPUT, OUTPUT, Listing
 from modelkiln.targets.dlc.probing import (
     MISCOMPUTED,
@@ -55,30 +56,34 @@ class DlcTarget:
         return f"QNN {self._provider.sdk}"
 
     def complaints(self, onnx: Path) -> list[Complaint]:
-        return self._complaints(_loaded(onnx))
+        return self._prober.complaints(_loaded(onnx))
 
-    def _complaints(self, model: ir.Model) -> list[Complaint]:
+    def _complaints(self, model: ir.Model, miscomputed: Sequence[ir.Node]) -> list[Complaint]:
         found = self._prober.complaints(model)
         named = {complaint.node for complaint in found}
         return found + [
             Complaint("parse", MISCOMPUTED, None, node.op_type, node.name)
-            for node in model.graph
-            if node.name not in named and _is_miscomputed(node)
+            for node in miscomputed
+            if node.name not in named
         ]
 
     def build(self, order: BuildOrder) -> Built:
         log.info("Building with %s.", self.title)
         model, file = _loaded(order.onnx), order.folder / "model.dlc"
+        context = Context(model, Spec(), order.shapes, list(order.outputs))
+        if wide := width.too_wide(context):
+            raise explaining.refused_width(wide, order.shapes)
+        miscomputed = [node for node in model.graph if _is_miscomputed(node, context)]
         try:
             if any(map(must_not_be_shown, model.graph)):
-                raise Objection(ValueError("it has int64 on five axes."))
-            if any(map(_is_miscomputed, model.graph)):
+                raise Objection(ValueError("it has a step on five axes that crashes QNN."))
+            if miscomputed:
                 raise Objection(ValueError(MISCOMPUTED))
             listing = self._write(order.onnx, file)
             pieces, precision = self._prepare(model, order)
         except Objection as objection:
             file.unlink(missing_ok=True)
-            if not (complaints := self._complaints(model)):
+            if not (complaints := self._complaints(model, miscomputed)):
                 raise explaining.refused_whole(str(objection)) from None
             order.dump("refused.txt", "".join(f"{c.op} {c.node}: {c.reason}\n" for c in complaints))
             raise explaining.refused(model, complaints) from None
@@ -149,8 +154,8 @@ def _loaded(onnx: Path) -> ir.Model:
     return model
 
 
-def _is_miscomputed(node: ir.Node) -> bool:
-    return any(rule.fits(node) for rule in repairs.WRONG_ON_SOME_VALUES)
+def _is_miscomputed(node: ir.Node, context: Context) -> bool:
+    return any(rule.matches(node, context) for rule in repairs.WRONG_ON_SOME_VALUES)
 
 
 def _not_a_device(dlc: Dlc, *, is_checked: bool) -> Finding:
@@ -179,8 +184,6 @@ def _differences(model: ir.Model, dlc: Dlc) -> Iterator[Finding]:
             said += [f"is named '{own.name}'"] * (own.name != value.name)
             said += [f"is {own.dtype}, not {dtype}"] * (own.dtype != dtype)
             said += [f"has the shape {own.shape}"] * (own.shape != fixed_shape(value))
-            is_narrowed = own in dlc.inputs and own.dtype == "int64"
-            said += ["is int64, but is read as 32 bits, so its values must fit those"] * is_narrowed
         if said:
             summary = f"In model.dlc, '{value.name}' {' and '.join(said)}."
             yield caution(Caution.ENGINE_TYPE_DIFFERS, summary)

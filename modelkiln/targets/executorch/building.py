@@ -22,7 +22,6 @@ from modelkiln.targets.executorch.contents import Contents
 from modelkiln.targets.executorch.explaining import (
     ANOTHER_WAY,
     cannot_take,
-    only_within_bounds,
     refused,
     slow_parts,
 )
@@ -101,7 +100,7 @@ class _Attempt:
         built = BuiltPte(
             self._file,
             None,
-            [*slow_parts(pte, held_back), *map(only_within_bounds, self._translation.trusted)],
+            slow_parts(pte, held_back),
             {"pte": pte},
             inputs=[item.name for item in self._order.shapes.inputs],
             outputs=[str(value.name) for value in self._translation.model.graph.outputs],

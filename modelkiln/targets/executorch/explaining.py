@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.pte import Pte
 from modelkiln.contracts.report import Blocker, Finding
 from modelkiln.diagnose import origins
@@ -54,15 +53,6 @@ def refused(faults: Sequence[tuple[Refusal, ir.Node | None]]) -> Refused:
         places = [*blockers[new.cause].locations] if new.cause in blockers else []
         blockers[new.cause] = new.model_copy(update={"locations": [*places, *new.locations]})
     return Refused(faults[0][0], complaints, list(blockers.values()) if len(faults) > 1 else ())
-
-
-def only_within_bounds(item: Input) -> Finding:
-    return caution(
-        Caution.WEAK_CHECK,
-        f"The values of '{item.name}' decide a size, so model.pte is made only for those from "
-        f"{item.low or 0} to {item.high}. Given others, it may fail, or give wrong results "
-        "without an error. Set `low` and `high` to cover all that it will get.",
-    )
 
 
 def slow_parts(pte: Pte, held_back: str | None) -> list[Finding]:

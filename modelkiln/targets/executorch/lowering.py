@@ -32,6 +32,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from modelkiln.targets.executorch.emitting import emit_branch, emit_loop
 from modelkiln.targets.executorch.flatbuffer import compile_json
 from modelkiln.targets.executorch.hoisting import hoist_constants
+from modelkiln.targets.executorch.translation.withholding import WITHHELD
 
 __all__ = ["SHARES", "Runtime", "Share", "lowered"]
 
@@ -73,7 +74,7 @@ def lowered(program: ExportedProgram, share: Share) -> Any:
 
 
 class _Partitioner(XnnpackPartitioner):  # type: ignore[misc]
-    """Leaves out what XNNPACK would be given and then fail on."""
+    """Leaves out what XNNPACK would be given and then fail on, or get wrong."""
 
     def ops_to_not_decompose(self, program: ExportedProgram) -> Any:
         operators, is_taken = super().ops_to_not_decompose(program)
@@ -88,6 +89,8 @@ class _Partitioner(XnnpackPartitioner):  # type: ignore[misc]
 
 
 def _fits(node: fx.Node) -> bool:
+    if node.meta.get("custom", {}).get(WITHHELD):
+        return False
     sizes = getattr(node.meta.get("val"), "shape", ())
     if "unsqueeze" in str(node.target) and sum(not isinstance(size, int) for size in sizes) > 1:
         return False  # it becomes a reshape, which can have only one free size

@@ -9,6 +9,7 @@ from modelkiln.repairs.operators.integer_matmul import IntegerMatMul
 from modelkiln.repairs.operators.max_unpool import MaxUnpool
 from modelkiln.repairs.operators.pool_positions import PoolPositions
 from modelkiln.repairs.operators.quantization import Quantization
+from modelkiln.repairs.operators.resize import Resize
 from modelkiln.repairs.operators.roi_align import RoiAlign
 from modelkiln.repairs.operators.roi_pool import RoiPool
 from modelkiln.repairs.operators.scatter_reduction import ScatterReduction
@@ -32,6 +33,7 @@ RULES: tuple[Rule, ...] = (
     Col2Im(),
     Determinant(),
     AffineGrid(),
+    Resize(),
     PoolPositions(),
     MaxUnpool(),
     DeformConv(),

@@ -30,14 +30,15 @@ def top_k(call: Call) -> Sequence[Padded]:
 def sort_key(x: Tensor, is_valid: Tensor, *, largest: bool) -> Tensor:
     """In the order of `x`, with NaN above all as in torch, and then what is not valid.
 
-    The infinities are left for that, so the few values nearest to them become equal.
+    The infinities are left for that, so they and NaN take the places of the last finite numbers.
     """
     x = x.to(torch.float32) if x.is_float and x.dtype.itemsize < 4 else x.widened()
     last = extreme(x.dtype, highest=not largest)
     if x.is_float:
         top = torch.finfo(x.dtype).max
-        below = top * (1 - 2 * torch.finfo(x.dtype).eps)
-        x = where(x.equals(x), arrays.clamp(x, -below, below), top)
+        infinite, finite = (top * (1 - steps * torch.finfo(x.dtype).eps) for steps in (2, 4))
+        bound = where(abs(x) > top, infinite, finite, x.dtype)
+        x = where(x.equals(x), arrays.clamp(x, -bound, bound), top)
     else:
         x = where(x.equals(last), last + (1 if largest else -1), x, x.dtype)
     return where(is_valid, x, last, x.dtype)

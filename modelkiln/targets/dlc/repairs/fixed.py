@@ -1,18 +1,21 @@
-"""The base of the rules that need every shape to be known."""
+"""The bases of the rules that need every shape to be known."""
 
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
 
+from modelkiln.bounds import Bounds
 from modelkiln.repairs.inference import Array, constant
 from modelkiln.repairs.operators.lifted import operand
 from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
 from modelkiln.targets.dlc.probing import fixed_shape, has_fixed_inputs
+from modelkiln.targets.sums import EXACT_IN_FLOATS
 
 FLOAT, INT32, INT64, BOOL = (ir.DataType[name] for name in ("FLOAT", "INT32", "INT64", "BOOL"))
 
@@ -24,15 +27,41 @@ class FixedRule(NodeRule):
         return True
 
     def matches(self, node: ir.Node, context: Context) -> bool:
-        return self.fits(node)
-
-    def fits(self, node: ir.Node) -> bool:
         return (
             node.op_type in self.operators
             and not node.domain
             and has_fixed_inputs(node)
             and self.is_refused(node)
         )
+
+
+class ValueRule(FixedRule):
+    """Mends a step that QNN takes and gets wrong on some values, if those can reach it."""
+
+    preempts = True
+
+    @abstractmethod
+    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool: ...
+
+    @abstractmethod
+    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value]:
+        """May emit the node's own operator again: this rule leaves alone what it has written."""
+
+    @classmethod
+    def exempt(cls, g: Emitter) -> None:
+        """Keeps the rule from what is emitted from now on."""
+        g.mark_all(f"modelkiln.{cls.code}")
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        return (
+            super().matches(node, context)
+            and f"modelkiln.{self.code}" not in node.metadata_props
+            and self.is_wrong(node, context.bounds)
+        )
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value]:
+        self.exempt(g)
+        return self.corrected(node, g)
 
 
 def given(node: ir.Node, index: int = 0) -> ir.Value:
@@ -62,6 +91,11 @@ def setting(node: ir.Node, index: int) -> Array | None:
 
 def is_float(value: ir.Value) -> bool:
     return value.dtype is not None and value.dtype.is_floating_point()
+
+
+def is_rounded(value: ir.Value, bounds: Bounds) -> bool:
+    """Whether it may hold an integer that a kernel which works in float32 would round."""
+    return not is_float(value) and bounds.of(value).magnitude > EXACT_IN_FLOATS
 
 
 def reshaped(g: Emitter, x: ir.Value, sizes: Sequence[int]) -> ir.Value:

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import onnx_ir as ir
 
+from modelkiln.bounds import Bounds
 from modelkiln.repairs.operators.lifted import attribute, operand
 from modelkiln.repairs.rule import Emitter
-from modelkiln.targets.dlc.repairs.fixed import FixedRule, given, is_float
+from modelkiln.targets.dlc.repairs.fixed import FixedRule, ValueRule, given, is_float
+from modelkiln.targets.dlc.repairs.non_finite import KeptNan, nan_where
 
 Attribute = Callable[[str, Any], Any]
 # Abramowitz and Stegun's formula 7.1.26, whose error is below 1.5e-7.
 _ERFC_SCALE = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# A minimax fit of atanh(erf(4u)) / u in u², for u up to 1. erf is then within 2.4e-7 of itself.
+_ERF_TERMS = (4.5135169, 6.57724599, -0.197306981, -10.1437105, 22.9154167, -23.6415099, 9.41398316)
+_FAR = 250
+"""From here on, asinh and acosh grow as the logarithm does. Its square still fits a float16."""
 _SELU = 1.6732632423543772, 1.0507009873554805
 
 
@@ -32,6 +39,11 @@ def _erfc(g: Emitter, positive: ir.Value) -> ir.Value:
     return g.Mul(g.Mul(_polynomial(g, t, _ERFC_TERMS), t), g.Exp(g.Neg(g.Mul(positive, positive))))
 
 
+def _erf(g: Emitter, x: ir.Value) -> ir.Value:
+    u = g.Clip(g.Mul(x, 0.25), -1, 1)
+    return g.Tanh(g.Mul(u, _polynomial(g, g.Mul(u, u), _ERF_TERMS)))
+
+
 def _gelu(g: Emitter, x: ir.Value, of: Attribute) -> ir.Value:
     if of("approximate", "none") == "tanh":
         factor = 2 * math.sqrt(2 / math.pi)
@@ -43,7 +55,24 @@ def _gelu(g: Emitter, x: ir.Value, of: Attribute) -> ir.Value:
 
 
 def _elu(g: Emitter, x: ir.Value, alpha: float, inner: float = 1) -> ir.Value:
-    return g.Add(g.Relu(x), g.Mul(g.Sub(g.Exp(g.Mul(g.Min(x, 0), inner)), 1), alpha))
+    """exp(x) - 1 = tanh(x / 2) * (exp(x) + 1), which loses nothing near zero."""
+    below = g.Mul(g.Min(x, 0), inner)
+    rise = g.Mul(g.Tanh(g.Mul(below, 0.5)), g.Add(g.Exp(below), 1))
+    return g.Add(g.Relu(x), g.Mul(rise, alpha))
+
+
+def _log1p(g: Emitter, x: ir.Value) -> ir.Value:
+    """Of a finite number that is not negative. The second term is what 1 + x rounded away."""
+    whole = g.Add(x, 1)
+    return g.Add(g.Log(whole), g.Mul(g.Sub(x, g.Sub(whole, 1)), g.Reciprocal(whole)))
+
+
+def _softplus(g: Emitter, x: ir.Value) -> ir.Value:
+    return g.Add(g.Relu(x), _log1p(g, g.Exp(g.Neg(g.Abs(x)))))
+
+
+def _cosh(g: Emitter, x: ir.Value) -> ir.Value:
+    return g.Mul(g.Add(g.Exp(x), g.Exp(g.Neg(x))), 0.5)
 
 
 def _atan(g: Emitter, x: ir.Value) -> ir.Value:
@@ -61,7 +90,28 @@ def _asin(g: Emitter, x: ir.Value) -> ir.Value:
 
 
 def _asinh(g: Emitter, x: ir.Value) -> ir.Value:
-    return g.Mul(g.Sign(x), g.Log(g.Add(g.Abs(x), g.Sqrt(g.Add(g.Mul(x, x), 1)))))
+    near = g.Min(size := g.Abs(x), _FAR)
+    square = g.Mul(near, near)
+    rise = g.Add(near, g.Div(square, g.Add(g.Sqrt(g.Add(square, 1)), 1)))
+    return g.Mul(g.Sign(x), g.Add(_log1p(g, rise), _beyond(g, size)))
+
+
+def _acosh(g: Emitter, x: ir.Value) -> ir.Value:
+    above = g.Sub(g.Clip(x, 1, _FAR), 1)
+    rise = g.Add(above, g.Sqrt(g.Mul(above, g.Add(above, 2))))
+    return g.Add(_log1p(g, rise), _beyond(g, x))
+
+
+def _beyond(g: Emitter, x: ir.Value) -> ir.Value:
+    return g.Log(g.Mul(g.Max(x, _FAR), 1 / _FAR))
+
+
+def _atanh(g: Emitter, x: ir.Value) -> ir.Value:
+    """Half of log(1 + |x|) - log(1 - |x|). Near zero, x takes the place of what was rounded."""
+    size = g.Abs(x)
+    above, below = g.Add(size, 1), g.Sub(1, size)
+    lost = g.Sub(g.Mul(size, 2), g.Sub(above, below))
+    return g.Mul(g.Mul(g.Sign(x), 0.5), g.Add(g.Sub(g.Log(above), g.Log(below)), lost))
 
 
 def _round(g: Emitter, x: ir.Value) -> ir.Value:
@@ -80,26 +130,31 @@ def _is_infinite(g: Emitter, x: ir.Value, of: Attribute) -> ir.Value:
 
 _FORMULAS: dict[str, Callable[[Emitter, ir.Value, Attribute], ir.Value]] = {
     "Acos": lambda g, x, of: g.Sub(math.pi / 2, _asin(g, x)),
-    "Acosh": lambda g, x, of: g.Log(g.Add(x, g.Sqrt(g.Mul(g.Sub(x, 1), g.Add(x, 1))))),
+    "Acosh": lambda g, x, of: _acosh(g, x),
     "Asin": lambda g, x, of: _asin(g, x),
     "Asinh": lambda g, x, of: _asinh(g, x),
     "Atan": lambda g, x, of: _atan(g, x),
-    "Atanh": lambda g, x, of: g.Mul(g.Log(g.Div(g.Add(x, 1), g.Sub(1, x))), 0.5),
+    "Atanh": lambda g, x, of: _atanh(g, x),
     "Celu": lambda g, x, of: _elu(g, x, of("alpha", 1.0), 1 / of("alpha", 1.0)),
-    "Cosh": lambda g, x, of: g.Mul(g.Add(g.Exp(x), g.Exp(g.Neg(x))), 0.5),
+    "Cosh": lambda g, x, of: _cosh(g, x),
     "Elu": lambda g, x, of: _elu(g, x, of("alpha", 1.0)),
-    "Erf": lambda g, x, of: g.Mul(g.Sign(x), g.Sub(1, _erfc(g, g.Abs(x)))),
+    "Erf": lambda g, x, of: _erf(g, x),
     "Gelu": _gelu,
     "HardSigmoid": lambda g, x, of: g.Clip(
         g.Add(g.Mul(x, of("alpha", 0.2)), of("beta", 0.5)), 0, 1
     ),
     "IsInf": _is_infinite,
+    "Mish": lambda g, x, of: g.Mul(x, g.Tanh(g.Softplus(x))),
     "Round": lambda g, x, of: _round(g, x),
     "Selu": lambda g, x, of: g.Mul(_elu(g, x, of("alpha", _SELU[0])), of("gamma", _SELU[1])),
-    "Sinh": lambda g, x, of: g.Mul(g.Sub(g.Exp(x), g.Exp(g.Neg(x))), 0.5),
+    "Sinh": lambda g, x, of: g.Mul(g.Tanh(x), _cosh(g, x)),
     "Softsign": lambda g, x, of: g.Div(x, g.Add(g.Abs(x), 1)),
     "ThresholdedRelu": lambda g, x, of: g.Where(g.Greater(x, of("alpha", 1.0)), x, 0),
 }
+_DOMAINS = dict.fromkeys(("Acos", "Asin", "Atanh"), (-1.0, 1.0))
+_DOMAINS |= {"Acosh": (1, math.inf), "Gelu": (float(ir.DataType.FLOAT.min), math.inf)}
+"""Outside these, a function gives NaN."""
+_TAKE_NAN = ("IsInf", "ThresholdedRelu")
 
 
 class Formula(FixedRule):
@@ -112,7 +167,32 @@ class Formula(FixedRule):
         return is_float(given(node))
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
-        return _FORMULAS[node.op_type](g, given(node), lambda *asked: attribute(node, *asked))
+        KeptNan.exempt(g)
+        x, op, bounds = given(node), node.op_type, g.context.bounds.of(given(node))
+        result = _FORMULAS[op](g, x, lambda *asked: attribute(node, *asked))
+        low, high = _DOMAINS.get(op, (-math.inf, math.inf))
+        faults = [g.IsNaN(x)] if bounds.nan and op not in _TAKE_NAN else []
+        faults += [g.Less(x, low)] if bounds.least < low else []
+        faults += [g.Greater(x, high)] if bounds.most > high else []
+        return nan_where(g, reduce(g.Or, faults), result) if faults else result
+
+
+class SoftplusTail(ValueRule):
+    """QNN takes log(1 + exp(x)), which is 0 from -17 down."""
+
+    code = "softplus-tail"
+    summary = "A softplus was written out, so that it keeps its smallest values."
+    exact = False
+    operators = ("Softplus",)
+
+    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+        result = node.outputs[0]
+        is_mish = {user.op_type for user in result.consumers()} == {"Tanh"}
+        return (result.is_graph_output() or not is_mish) and bounds.of(given(node)).least < -8
+
+    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+        KeptNan.exempt(g)  # the exponential passes a NaN on
+        return _softplus(g, given(node))
 
 
 class ComputedClip(FixedRule):
@@ -124,7 +204,12 @@ class ComputedClip(FixedRule):
         return any(bound and not bound.is_initializer() for bound in node.inputs[1:])
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
-        x = given(node)
-        for op, bound in (("Max", operand(node, 1)), ("Min", operand(node, 2))):
-            x = x if bound is None else g.op(op, x, bound)
-        return x
+        return clamped(g, node)
+
+
+def clamped(g: Emitter, node: ir.Node) -> ir.Value:
+    """Computes a Clip node as a maximum and a minimum."""
+    x = given(node)
+    for op, bound in (("Max", operand(node, 1)), ("Min", operand(node, 2))):
+        x = x if bound is None else g.op(op, x, bound)
+    return x

@@ -3,39 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
 
+from modelkiln.bounds import Bounds
 from modelkiln.repairs.inference import constant
 from modelkiln.repairs.operators.lifted import attribute
-from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.repairs.rule import Context, Decline, Emitter
+from modelkiln.targets.dlc import width
 from modelkiln.targets.dlc.repairs.fixed import (
     BOOL,
     INT32,
     INT64,
     FixedRule,
+    ValueRule,
     elements_at,
     given,
     is_float,
+    is_rounded,
     places,
     setting,
     shape,
     size,
 )
+from modelkiln.targets.dlc.repairs.formulas import clamped
+from modelkiln.targets.dlc.repairs.non_finite import KeptNan
 
 _OF_MAGNITUDES = "modelkiln.of_magnitudes"
 _OF_WHOLE_NUMBERS = "modelkiln.of_whole_numbers"
 _IN_RANGE = "modelkiln.in_range"
+_BITWISE = ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
 _DATA = {
-    **dict.fromkeys(("Transpose", "Gather", "GatherND", "Trilu"), (0,)),
+    **dict.fromkeys(("Transpose", "Gather", "GatherND", "Trilu", "BitwiseNot"), (0,)),
     **dict.fromkeys(("Pad", "ScatterElements"), (0, 2)),
-    "Equal": (0, 1),
+    **dict.fromkeys(("Equal", *_BITWISE[:3]), (0, 1)),
     "Where": (1, 2),
 }
 """Which inputs have the type of the data."""
 _LACKING = {
-    INT64: ("Transpose", "Gather", "GatherND"),
+    INT64: ("Transpose", "Gather", "GatherND", *_BITWISE),
     BOOL: ("GatherND", "Pad", "ScatterElements", "Equal", "Where", "Trilu"),
 }
 _HIGHEST_POWER = 32
@@ -50,7 +58,7 @@ def _cast_within_range(g: Emitter, x: ir.Value, dtype: ir.DataType) -> ir.Value:
 class InInt32(FixedRule):
     code = "in-int32"
     summary = "A step on int64 or on booleans is made in int32, as QNN holds such tensors."
-    operators = (*_DATA, "Cast")
+    operators: ClassVar[tuple[str, ...]] = (*_DATA, "Cast")
 
     def is_refused(self, node: ir.Node) -> bool:
         if node.op_type == "Cast":
@@ -64,6 +72,55 @@ class InInt32(FixedRule):
         data = _DATA[node.op_type]
         inputs = [g.cast(v, INT32) if v and n in data else v for n, v in enumerate(node.inputs)]
         return _cast_within_range(g, g.like(node, inputs)[0], g.dtype(node.outputs[0]))
+
+
+class BitsInInt32(InInt32):
+    """Before they become arithmetic, which for int64 has factors past 32 bits."""
+
+    operators = _BITWISE
+
+
+class NearestInt32(ValueRule):
+    """Of a constant past 32 bits, QNN keeps the low ones, so that the greatest int64 is -1.
+
+    Such a constant is the open end of a clamp, or what a repair fills its padding with. Any other
+    makes `width` refuse the graph. The extremes' neighbours stay their neighbours.
+    """
+
+    code = "nearest-int32"
+    summary = "A limit that is past 32 bits became the nearest integer that QNN holds."
+    operators = (*width.CLAMPS, "Where", "Equal", "Pad", "Concat", "Expand")
+
+    def survey(self, context: Context) -> None:
+        width.note(context)
+
+    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+        fixed = (v for v in node.inputs if v and v.dtype == INT64 and constant(v) is not None)
+        return not all(bounds.of(value).is_within(width.LEAST, width.MOST) for value in fixed)
+
+    def corrected(self, node: ir.Node, g: Emitter) -> Sequence[ir.Value]:
+        def nearest(value: ir.Value | None) -> ir.Value | None:
+            if value is None or value.dtype != INT64 or (array := constant(value)) is None:
+                return value
+            inward = (array == INT64.min + 1).astype(int) - (array == INT64.max - 1)
+            return g.const(array.clip(width.LEAST, width.MOST) + inward, INT64)
+
+        return g.like(node, [*map(nearest, node.inputs)])
+
+
+class LargeLimit(ValueRule):
+    """QNN keeps the limits of a clamp, and what a padding is filled with, as float32."""
+
+    code = "large-limit"
+    summary = "A clamp or a padding with an integer past 2**24 became steps that do not round it."
+    operators = ("Clip", "Pad")
+
+    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+        limits = node.inputs[1:] if node.op_type == "Clip" else node.inputs[2:3]
+        return any(is_rounded(value, bounds) for value in limits if value)
+
+    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+        return clamped(g, node) if node.op_type == "Clip" else IntegerPadding().rewrite(node, g)
 
 
 class IntegerDivision(FixedRule):
@@ -149,6 +206,7 @@ class Truncation(FixedRule):
         return is_float(given(node)) and kind is not None and kind.is_integer() and not is_whole
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        KeptNan.exempt(g)  # a NaN has no integer
         x = given(node)
         whole = g.Sub(g.Floor(g.Relu(x)), g.Floor(g.Relu(g.Neg(x))))
         g.mark(result := g.cast(whole, g.dtype(node.outputs[0])), _OF_WHOLE_NUMBERS)
@@ -157,12 +215,12 @@ class Truncation(FixedRule):
 
 class Arithmetic(FixedRule):
     code = "arithmetic"
-    summary = "A remainder of floats, or a negation, sign or power of integers, was written out."
+    summary = "A negation, sign or power of integers was written out."
     exact = False
-    operators = ("Mod", "Neg", "Pow", "Sign")
+    operators = ("Neg", "Pow", "Sign")
 
     def is_refused(self, node: ir.Node) -> bool:
-        return (node.op_type == "Mod") == all(is_float(v) for v in node.inputs if v)
+        return not all(is_float(v) for v in node.inputs if v)
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value]:
         x, dtype = given(node), g.dtype(given(node))
@@ -170,8 +228,6 @@ class Arithmetic(FixedRule):
             return g.Mul(x, -1)
         if node.op_type == "Sign":
             return g.cast(g.Sub(g.cast(g.Greater(x, 0), INT32), g.cast(g.Less(x, 0), INT32)), dtype)
-        if node.op_type == "Mod":
-            return _remainder(g, x, given(node, 1))
         if is_float(x):
             return g.Pow(x, g.cast(given(node, 1), dtype))
         power = constant(given(node, 1))
@@ -183,13 +239,6 @@ class Arithmetic(FixedRule):
         for _ in range(int(power.item()) - 1):
             result = g.Mul(result, x)
         return result
-
-
-def _remainder(g: Emitter, a: ir.Value, b: ir.Value) -> ir.Value:
-    top, bottom = g.Abs(a), g.Abs(b)
-    rest = g.Sub(top, g.Mul(g.Floor(g.Div(top, bottom)), bottom))
-    # A quotient that was rounded up to a whole number leaves a rest below zero.
-    return g.Mul(g.Add(rest, g.Mul(g.cast(g.Less(rest, 0), g.dtype(a)), bottom)), g.Sign(a))
 
 
 class IntegerPadding(FixedRule):

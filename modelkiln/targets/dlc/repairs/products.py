@@ -44,15 +44,16 @@ class ScaledGemm(FixedRule):
 
 
 class OneBatchAxis(FixedRule):
-    """With three batch axes, the x86 back end gives wrong numbers."""
+    """With three batch axes, or two that it broadcasts, the x86 back end gives wrong numbers."""
 
     code = "one-batch-axis"
-    summary = "The batch axes of a matrix product of five axes or more were merged."
+    summary = "The batch axes of a matrix product were merged."
     operators = ("MatMul",)
     preempts = True
 
     def is_refused(self, node: ir.Node) -> bool:
-        return max(len(shape(given(node, index))) for index in (0, 1)) > 4
+        a, b = (shape(given(node, index))[:-2] for index in (0, 1))
+        return max(len(a), len(b)) > (1 if a and b and a != b else 2)
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         a, b = given(node), given(node, 1)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from modelkiln.repairs.operators.lifted import attribute, operand
 from modelkiln.repairs.rule import Context, Emitter
 from modelkiln.repairs.structure.high_rank import HighRank
-from modelkiln.targets.dlc.probing import crashes_it
+from modelkiln.targets.dlc.probing import crashes_it, fixed_shape
 from modelkiln.targets.dlc.repairs.fixed import (
     FixedRule,
     given,
@@ -21,6 +21,7 @@ from modelkiln.targets.dlc.repairs.fixed import (
     reshaped,
     setting,
     shape,
+    size,
 )
 
 
@@ -90,6 +91,33 @@ class FlatTranspose(FixedRule):
                 x = g.Transpose(reshaped(g, x, three), perm=[0, 2, 1])
                 order.append(order.pop(at))
         return g.Reshape(x, shape(node.outputs[0]))
+
+
+class FlatElementwise(FixedRule):
+    """The x86 back end lacks these on five axes, and crashes on some."""
+
+    code = "flat-elementwise"
+    summary = "An elementwise step on a tensor of five axes is made on two."
+    operators = (
+        *("And", "Ceil", "Cos", "Floor", "HardSwish", "Log", "Max", "Min", "Neg", "Not", "Or"),
+        *("Relu", "Sign", "Sin", "Softplus", "Sqrt", "Tanh", "Xor"),
+    )
+    preempts = True
+
+    def is_refused(self, node: ir.Node) -> bool:
+        sizes = fixed_shape(node.outputs[0])
+        return sizes is not None and len(sizes) == 5 and not crashes_it(node.outputs[0])
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        sizes = shape(node.outputs[0])
+
+        def flat(x: ir.Value) -> ir.Value:
+            if size(x) == 1:
+                return reshaped(g, x, [1, 1])
+            whole = x if size(x) == math.prod(sizes) else g.Expand(x, sizes)
+            return reshaped(g, whole, [math.prod(sizes[:2]), math.prod(sizes[2:])])
+
+        return reshaped(g, g.like(node, [flat(x) for x in node.inputs if x])[0], sizes)
 
 
 class FlatReduction(FixedRule):

@@ -5,19 +5,21 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from modelkiln.repairs.operators.lifted import attribute, operand
-from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.repairs.rule import Context, Decline, Emitter
 from modelkiln.targets.dlc.probing import used
 from modelkiln.targets.dlc.repairs.fixed import (
     FixedRule,
     given,
-    in_three,
     is_float,
-    part,
     reshaped,
-    setting,
     shape,
     size,
 )
+from modelkiln.targets.dlc.repairs.non_finite import KeptNan, ZeroDivision
+from modelkiln.targets.dlc.repairs.sums import by_halves, reduced_axes, running_sum
+from modelkiln.targets.offsets import may_share_an_offset
+
+_HAS_NO_OFFSET = "modelkiln.has_no_offset"
 
 
 class Reduction(FixedRule):
@@ -35,21 +37,20 @@ class Reduction(FixedRule):
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         x, op = given(node), node.op_type
         if op == "CumSum":
-            return _running_sum(g, node)
+            return running_sum(g, node, x)
         if op == "LpNormalization":
-            axes = [attribute(node, "axis", -1)]
+            line = [attribute(node, "axis", -1)]
             is_l1 = attribute(node, "p", 2) == 1
-            norm = g.ReduceSum(g.Abs(x), axes) if is_l1 else g.Sqrt(g.ReduceSum(g.Mul(x, x), axes))
+            norm = g.ReduceSum(g.Abs(x), line) if is_l1 else g.Sqrt(g.ReduceSum(g.Mul(x, x), line))
+            ZeroDivision.exempt(g)
             return g.Div(x, g.Add(norm, g.cast(g.Equal(norm, 0), g.dtype(x))))
-        named, rank = setting(node, 1), len(shape(x))
-        axes = [] if named is None else [axis % rank for axis in named.tolist()]
-        if not axes and attribute(node, "noop_with_empty_axes"):
-            raise Decline("It reduces no axis.")
-        axes = axes or list(range(rank))
+        if not (axes := reduced_axes(node)):
+            raise Decline("Its axes are computed, or it reduces none.")
         if op == "ReduceProd":
             for axis in axes:
-                x = _product(g, x, axis)
+                x = by_halves(g, g.Mul, x, axis)
         elif op == "ReduceLogSumExp":
+            KeptNan.exempt(g)  # the difference passes a NaN on
             bound = g.dtype(x).max  # a row of -inf has that as its maximum, and as its result
             most = g.Clip(g.ReduceMax(x, axes), -bound, bound)
             x = g.Add(g.Log(g.ReduceSum(g.Exp(g.Sub(x, most)), axes)), most)
@@ -58,33 +59,6 @@ class Reduction(FixedRule):
         else:
             x = g.ReduceSum(g.Abs(x) if op == "ReduceL1" else g.Mul(x, x), axes)
         return reshaped(g, x, shape(node.outputs[0]))
-
-
-def _product(g: Emitter, x: ir.Value, axis: int) -> ir.Value:
-    """Each step multiplies one half by the other."""
-    while (count := shape(x)[axis]) > 1:
-        half = count // 2
-        halved = g.Mul(part(g, x, axis, 0, half), part(g, x, axis, half, 2 * half))
-        x = g.Concat(halved, part(g, x, axis, count - 1, count), axis=axis) if count % 2 else halved
-    return x
-
-
-def _running_sum(g: Emitter, node: ir.Node) -> ir.Value:
-    """Each step adds the sums that lie twice as far back."""
-    sizes, named = shape(given(node)), setting(node, 1)
-    assert named is not None
-    x = in_three(g, given(node), axis := named.item() % len(sizes))
-    count, is_reversed = sizes[axis], attribute(node, "reverse")
-
-    def moved(x: ir.Value, by: int) -> ir.Value:
-        if is_reversed:
-            return part(g, g.Pad(x, [0, 0, 0, 0, by, 0]), 1, by, count + by)
-        return part(g, g.Pad(x, [0, by, 0, 0, 0, 0]), 1, 0, count)
-
-    x = moved(x, 1) if attribute(node, "exclusive") else x
-    for step in range((count - 1).bit_length()):
-        x = g.Add(x, moved(x, 2**step))
-    return reshaped(g, x, sizes)
 
 
 class Normalisation(FixedRule):
@@ -97,6 +71,11 @@ class Normalisation(FixedRule):
         *("LayerNormalization", "RMSNormalization"),
         *("InstanceNormalization", "GroupNormalization", "BatchNormalization"),
     )
+
+    def survey(self, context: Context) -> None:
+        for node in context.model.graph:
+            if node.op_type == "LayerNormalization" and not may_share_an_offset(node):
+                node.metadata_props[_HAS_NO_OFFSET] = "1"
 
     def is_refused(self, node: ir.Node) -> bool:
         if node.op_type == "BatchNormalization" and len(shape(given(node))) < 5:
@@ -122,6 +101,8 @@ class Normalisation(FixedRule):
             axes = list(range(attribute(node, "axis", -1) % len(sizes), len(sizes)))
         if op != "RMSNormalization":
             x = g.Sub(x, g.ReduceMean(x, axes))
+            if _HAS_NO_OFFSET not in node.metadata_props:  # a large mean's own error is left in it
+                x = g.Sub(x, g.ReduceMean(x, axes))
         variance = g.Add(g.ReduceMean(g.Mul(x, x), axes), attribute(node, "epsilon", 1e-5))
         x = g.Mul(x, g.Reciprocal(g.Sqrt(variance)))  # QNN would fuse a division back
         if is_by_channel:  # before opset 21, a group norm has a weight for each group

@@ -38,6 +38,10 @@ class GridSampling(FixedRule):
         pixels, points = size(x) // batch // channels, size(grid) // batch // len(sizes)
         table = permuted(g, reshaped(g, x, [batch, channels, pixels]), [0, 2, 1])
         table = reshaped(g, table, [batch * pixels, channels])
+        # An infinity times a weight of zero is NaN, so a tap outside then reads a row of zeros.
+        has_blank = not g.context.bounds.of(x).is_finite
+        if has_blank:
+            table = g.Concat(g.const(np.zeros((1, channels)), g.dtype(x)), table, axis=0)
         grid = reshaped(g, grid, [batch, points, len(sizes)])
         # A point names its axes from the last to the first.
         taps = [
@@ -47,17 +51,19 @@ class GridSampling(FixedRule):
         terms = []
         for corner in itertools.product(*taps):
             row = g.const(np.arange(batch).reshape(-1, 1, 1), INT32)
-            for (place, _), count in zip(corner, sizes, strict=True):
+            for (place, _, _), count in zip(corner, sizes, strict=True):
                 row = g.Add(g.Mul(row, count), place)
+            if has_blank:
+                row = g.Mul(g.Add(row, 1), g.cast(reduce(g.And, (tap[2] for tap in corner)), INT32))
             found = reshaped(g, rows_at(g, table, row), [batch, points, channels])
-            terms.append(g.Mul(found, reduce(g.Mul, (weight for _, weight in corner))))
+            terms.append(g.Mul(found, reduce(g.Mul, (tap[1] for tap in corner))))
         return reshaped(g, permuted(g, reduce(g.Add, terms), [0, 2, 1]), shape(node.outputs[0]))
 
 
 def _taps(
     g: Emitter, node: ir.Node, point: ir.Value, count: int
-) -> Iterator[tuple[ir.Value, ir.Value]]:
-    """Along one axis, each pixel that is read and its weight, which is 0 outside the picture."""
+) -> Iterator[tuple[ir.Value, ir.Value, ir.Value]]:
+    """Along one axis: each pixel that is read, its weight, and whether it is in the picture."""
     span = count - attribute(node, "align_corners", 0)
     margin = (span - count + 1) / 2
     at = g.Sub(g.Mul(g.Add(point, 1), span / 2), margin)
@@ -70,7 +76,7 @@ def _taps(
     is_nearest = attribute(node, "mode") == "nearest"
     for place in [g.Round(at)] if is_nearest else [low := g.Floor(at), g.Add(low, 1)]:
         inside = g.Clip(place, 0, count - 1)
-        weight = g.cast(g.Equal(inside, place), g.dtype(at))
+        weight = g.cast(is_inside := g.Equal(inside, place), g.dtype(at))
         if not is_nearest:
             weight = g.Mul(weight, g.Sub(1, g.Abs(g.Sub(at, place))))
-        yield g.cast(inside, INT32), weight
+        yield g.cast(inside, INT32), weight, is_inside

@@ -115,6 +115,25 @@ def _padding(node: ir.Node) -> Iterator[tuple[int, int]]:
         yield slide.before, windows.overhang(slide, count, size)
 
 
+class AverageOfPadded(FixedRule):
+    """QNN takes the zeros of a Pad before it for the pooling's own, and leaves them uncounted."""
+
+    code = "average-of-padded"
+    summary = "An average pooling of a padded tensor is told to count the padding."
+    operators = ("AveragePool",)
+    preempts = True
+
+    def is_refused(self, node: ir.Node) -> bool:
+        maker = given(node).producer()
+        if maker is None or maker.op_type != "Pad" or attribute(node, "count_include_pad"):
+            return False
+        return not any(map(any, _padding(node)))
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+        window = {name: attribute(node, name) for name in ("kernel_shape", "strides", "dilations")}
+        return g.AveragePool(given(node), count_include_pad=1, **window)
+
+
 class DilatedDeconvolution(Deconvolution):
     def is_refused(self, node: ir.Node, context: Context) -> bool:
         return windows.exceeds_one(node, "dilations") or context.sizes.rank(given(node)) == 5

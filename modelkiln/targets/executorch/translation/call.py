@@ -11,6 +11,7 @@ import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
+from modelkiln import bounds
 from modelkiln.sources.base import Array
 from modelkiln.targets.executorch.translation.intervals import Interval
 from modelkiln.targets.executorch.translation.values import (
@@ -25,6 +26,7 @@ from modelkiln.targets.executorch.translation.values import (
 
 class Scope(Protocol):
     values: dict[ir.Value, Value]
+    derived: bounds.Bounds
 
     def sizes(self, value: ir.Value) -> list[Size]:
         """Its elements as sizes, read from the data if need be."""
@@ -69,6 +71,10 @@ class Call:
 
     def __getitem__(self, index: int) -> Tensor:
         return tensor_of(self.value(index))
+
+    def bounds(self, index: int) -> bounds.Interval:
+        """What an operand may hold, over the inputs' domain."""
+        return self.scope.derived.of(self.input(index))
 
     def optional(self, index: int) -> Tensor | None:
         return self[index] if self.has(index) else None

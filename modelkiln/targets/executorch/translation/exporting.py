@@ -18,8 +18,8 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
+from modelkiln.bounds import Bounds
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
-from modelkiln.contracts.inputs import Input
 from modelkiln.diagnose.refusal import gist, lacks_memory
 from modelkiln.repairs.preparing import OPSET, prepare
 from modelkiln.targets.executorch.translation.fusing import fuse
@@ -33,6 +33,7 @@ from modelkiln.targets.executorch.translation.values import (
     tensor_of,
 )
 from modelkiln.targets.executorch.translation.walking import Walker
+from modelkiln.targets.executorch.translation.withholding import Withholding
 
 
 @contextmanager
@@ -83,8 +84,6 @@ def without_a_rule(model: ir.Model) -> list[ir.Node]:
 class Translation:
     model: ir.Model
     shapes: ShapeRange
-    trusted: list[Input] = field(default_factory=list)
-    """The inputs whose values tracing took to lie between `low` and `high`."""
     _free: list[tuple[Any, Dimension]] = field(default_factory=list)
     """Each free size of an input, as torch has it."""
 
@@ -142,9 +141,9 @@ class Translation:
             for value in graph.initializers.values()
             if value.const_value is not None
         }
-        walker = Walker(constants, self._bounds())
-        results, names = walker.run(graph, given), {value.name for value in walker.trusted}
-        self.trusted = [item for item in self.shapes.inputs if item.name in names]
+        derived = Bounds(self.model, self.shapes)
+        walker = Walker(constants, self._bounds(), derived, Withholding(self.model, derived))
+        results = walker.run(graph, given)
         # An output needs memory of its own, which an input, a constant or another output is not.
         seen, outputs = {id(x) for x in inputs}, []
         for result in results:

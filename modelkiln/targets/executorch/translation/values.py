@@ -20,6 +20,7 @@ from modelkiln.sources.base import Array
 
 Size: TypeAlias = Any
 """An int or a torch.SymInt. torch's own annotations take only the first in most places."""
+MAY_NOT_BE_FINITE = "it is a product of matrices here, which would spread an infinity or a NaN"
 
 
 class Untranslatable(Exception):

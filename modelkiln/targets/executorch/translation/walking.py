@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import traceback
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from modelkiln.bounds import Bounds
 from modelkiln.diagnose.refusal import gist, lacks_memory
 from modelkiln.targets.executorch.translation import size_arithmetic
 from modelkiln.targets.executorch.translation.call import Call
@@ -35,6 +36,7 @@ from modelkiln.targets.executorch.translation.values import (
     shape_of,
     symbolic,
 )
+from modelkiln.targets.executorch.translation.withholding import WITHHELD, Withholding
 
 ORIGIN = "onnx_node"
 """In a traced node's custom metadata: the name of the ONNX node that it is part of."""
@@ -49,15 +51,16 @@ class Walker:
         self,
         constants: Mapping[ir.Value, Constant],
         bounds: Mapping[ir.Value, Interval],
+        derived: Bounds,
+        withholding: Withholding,
         outer: Walker | None = None,
     ) -> None:
         """`bounds` are those that the spec gives the inputs' values."""
+        self.derived, self._withholding = derived, withholding
         self._constants, self._bounds = constants, bounds
         self.values: dict[ir.Value, Value] = {}
         sources = outer._intervals.sources if outer else {value: {value} for value in bounds}
         self._intervals: Intervals = Intervals(self.values, dict(bounds), sources)
-        self.trusted: set[ir.Value] = outer.trusted if outer else set()
-        """The inputs whose bounds have limited a size."""
         self._read: dict[ir.Value, Constant | Symbolic] = {}
 
     def run(
@@ -67,12 +70,14 @@ class Walker:
         bounds: Mapping[ir.Value, Interval] | None = None,
     ) -> list[Value]:
         around = {value: self._intervals.of(value) for value in given if value in self.values}
-        inner = Walker(self._constants, {**self._bounds, **around, **(bounds or {})}, self)
+        known = {**self._bounds, **around, **(bounds or {})}
+        inner = Walker(self._constants, known, self.derived, self._withholding, self)
         inner.values.update(self._constants)
         inner.values.update(given)
         for node in graph:
             try:
-                with traceback.annotate({ORIGIN: node.name}):
+                is_withheld = self._withholding.applies_to(node)
+                with traceback.annotate({ORIGIN: node.name, WITHHELD: is_withheld}):
                     inner._step(node)
             except Exception as error:
                 if lacks_memory(error):
@@ -129,10 +134,22 @@ class Walker:
     def _items(self, value: ir.Value) -> Constant | Symbolic:
         held, (low, high) = self.values[value], self._intervals.of(value)
         assert isinstance(held, Tensor)
-        self.trusted |= self._intervals.sources.get(value, set())
         line = cast(held, torch.int64).reshape(-1)
+        if self._intervals.sources.get(value):
+            line = _failing_outside(line, low, high)
         items = [read_size(line[index], low, high) for index in range(held.numel())]
         return symbolic(objects(items).reshape(held.shape), held.dtype)
+
+
+def _failing_outside(line: Tensor, low: float, high: float) -> Tensor:
+    """The same numbers. One past the bounds, which the spec gave, makes an index out of range.
+
+    The runtime keeps none of torch's assertions, and would go on with the size that was assumed.
+    """
+    inside = line if math.isinf(low) else line.clamp(min=math.floor(low))
+    inside = inside if math.isinf(high) else inside.clamp(max=math.ceil(high))
+    places = torch.arange(line.numel()) + cast(inside != line, torch.int64) * line.numel()
+    return torch.index_select(line, 0, places)
 
 
 def _is_short(x: Tensor) -> bool:

@@ -30,7 +30,6 @@ from modelkiln.targets.executorch.translation.values import (
     NoBound,
     Size,
     Symbolic,
-    TraceAgain,
     Untranslatable,
     Value,
     each,
@@ -43,7 +42,6 @@ from modelkiln.targets.executorch.translation.values import (
 
 _MOST_WRITTEN_OUT = 600
 """Nodes. Lowering takes time for each."""
-_ISOLATED = "isolated"
 _MANY, _ENDLESS = 2**31 - 1, 2**63 - 1
 
 
@@ -100,16 +98,9 @@ def if_(call: Call) -> tuple[Value, ...]:
     if (truth := _truth(call.value(0))) is not None:
         return tuple(call.scope.run(sides[not truth], closure.values))
 
-    is_isolated, sizes = _ISOLATED in call.node.meta, isolating.sizes_from_data(closure.operands)
-    before = isolating.known_of(sizes)
-
     def run(graph: ir.Graph, *operands: Any) -> list[Tensor]:
-        given = isolating.with_own_sizes(operands) if is_isolated else operands
-        results = _tensors(call.scope.run(graph, closure.inside(given)))
-        if not is_isolated and isolating.known_of(sizes) != before:
-            call.node.meta[_ISOLATED] = True
-            raise TraceAgain
-        return results
+        with isolating.isolated(call.node, operands, closure.operands) as given:
+            return _tensors(call.scope.run(graph, closure.inside(given)))
 
     then, otherwise = (partial(run, graph) for graph in sides)
     return tuple(flow.branch(call[0], then, otherwise, closure.operands))
@@ -130,6 +121,7 @@ class _Loop:
         self._most_turns = bounds_of(self._turns)[1]
         if self._most_turns >= _MANY:
             self._most_turns = math.inf
+        self._is_entered = bool(_truth(self._going)) and holds(self._turns > 0)
         self._is_counted = bool(_truth(self._going)) and self._never_breaks()
 
     def results(self) -> list[Value]:
@@ -159,6 +151,16 @@ class _Loop:
         bounds = {self._body.inputs[0]: (0, max(self._most_turns - 1, 0))}
         return self._call.scope.run(self._body, around | dict(given), bounds)
 
+    def _turn_on(self, operands: Sequence[Any], turn: Value, state: list[Value]) -> list[Value]:
+        """Runs a turn that is traced once. If the loop may not be entered, it is as a branch."""
+        if self._is_entered:
+            return self._turn(self._closure.inside(operands), turn, state)
+        outer = [*self._closure.operands, *_parts(self._state)]
+        with isolating.isolated(self._call.node, [*_parts(state), *operands], outer) as own:
+            given = iter(own)
+            state = [_rebuilt(value, given) for value in state]
+            return self._turn(self._closure.inside(list(given)), turn, state)
+
     def _written_out(self) -> list[Value]:
         state, rows = self._state, []
         for turn in range(self._turns):
@@ -169,11 +171,11 @@ class _Loop:
 
     def _planned(self) -> tuple[list[Carrier], list[Tensor]]:
         """From a turn that is not recorded: how each state is carried, and room for the stacks."""
-        state = [value if isinstance(value, list) else tensor_of(value) for value in self._state]
+        state: list[Value] = [x if isinstance(x, list) else tensor_of(x) for x in self._state]
         mode: Any = detect_fake_mode()
         with disable_proxy_modes_tracing(), mode.shape_env.ignore_fresh_unbacked_symbols():
             turn = torch.empty((), dtype=torch.int64)
-            _, *after = self._turn(self._closure.values, turn, state)
+            _, *after = self._turn_on(self._closure.operands, turn, state)
             joins = [join_of(output) for output in self._call.node.outputs]
             ends = [end_of(*pair) for pair in zip(after, joins, strict=True)]
         columns = zip(state, ends, joins, strict=False)
@@ -191,7 +193,7 @@ class _Loop:
             given = iter(operands)
             old = [next(given) for _ in stacks]
             state, last = [carrier.unpacked(given) for carrier in carriers], next(given)
-            going, *new = self._turn(self._closure.inside(list(given)), turn, state)
+            going, *new = self._turn_on(list(given), turn, state)
             rows = zip(old, _tensors(new[len(carriers) :]), strict=True)
             filled = [torch.index_put(s, (turn.reshape(1),), row.unsqueeze(0)) for s, row in rows]
             stop = (following := turn + 1) >= last
@@ -205,7 +207,7 @@ class _Loop:
 
         limit = torch.scalar_tensor(self._turns, dtype=torch.int64)
         operands = [*start, limit, *self._closure.operands]
-        if _truth(self._going) and holds(self._turns > 0):
+        if self._is_entered:
             count, *results = run(*operands)
         else:
             enters = torch.logical_and(tensor_of(self._going).reshape(()), limit > 0)

@@ -14,6 +14,7 @@ from modelkiln.targets.executorch.translation.ranges import holds, least
 from modelkiln.targets.executorch.translation.rules.indexing import nonzero, order_of, picked
 from modelkiln.targets.executorch.translation.rules.shapes import concatenated, narrowed
 from modelkiln.targets.executorch.translation.values import (
+    MAY_NOT_BE_FINITE,
     Constant,
     Size,
     Untranslatable,
@@ -88,6 +89,8 @@ def roi_align(call: Call) -> Tensor:
     x, regions = call[0], call[1] * call.get("spatial_scale", 1.0)
     if call.get("mode", "avg") != "avg" or call.get("sampling_ratio", 0) <= 0:
         raise Untranslatable("it takes only the mean of a fixed `sampling_ratio` of samples")
+    if not call.bounds(0).is_finite:
+        raise Untranslatable(MAY_NOT_BE_FINITE)
     (images, channels, height, width), count = shape_of(x), plain(regions.shape[0])
     rows, columns = call.get("output_height", 1), call.get("output_width", 1)
     down = _shares(call, regions.select(1, 1), regions.select(1, 3), rows, height)

@@ -69,7 +69,9 @@ RULES |= {
     "HardSigmoid": lambda call: F.hardtanh(
         call[0] * call.get("alpha", 0.2) + call.get("beta", 0.5), 0.0, 1.0
     ),
-    "ThresholdedRelu": lambda call: call[0].masked_fill(call[0] <= call.get("alpha", 1.0), 0),
+    "ThresholdedRelu": lambda call: call[0].masked_fill(
+        torch.logical_not(call[0] > call.get("alpha", 1.0)), 0
+    ),
 }
 
 
@@ -102,7 +104,9 @@ def mod(call: Call) -> Tensor:
 def power(call: Call) -> Tensor:
     x, exponent = call[0], call.constant(1)
     if exponent is not None and exponent.size == 1 and exponent.ndim <= x.ndim:
-        return x * x if exponent.item() == 2 else cast(torch.pow(x, exponent.item()), x.dtype)
+        if (n := exponent.item()) == 2 or (not x.is_floating_point() and n in range(1, 64)):
+            return reduce(torch.mul, [x] * int(n))  # the kernel's integers go through float64
+        return cast(torch.pow(x, exponent.item()), x.dtype)
     return cast(torch.pow(x, call[1]), x.dtype)
 
 
@@ -126,6 +130,9 @@ def clip(call: Call) -> Tensor:
     x, low, high = call[0], call.constant(1), call.constant(2)
     if x.is_floating_point() and low is not None and high is not None and low <= high:
         return F.hardtanh(x, low.item(), high.item())  # XNNPACK fuses it into the step before
+    if not (call.has(1) and call.has(2)) and call.bounds(0).may_be_infinite:
+        limits = torch.finfo(x.dtype)  # which ONNX takes for a limit that is left out
+        x = x.clamp(None if call.has(1) else limits.min, None if call.has(2) else limits.max)
     x = torch.maximum(x, call[1]) if call.has(1) else x
     return torch.minimum(x, call[2]) if call.has(2) else x
 

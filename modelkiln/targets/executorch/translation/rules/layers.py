@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from modelkiln.targets.executorch.translation.call import Call, rule
 from modelkiln.targets.executorch.translation.ranges import holds
+from modelkiln.targets.executorch.translation.rules.reductions import is_long, mean
 from modelkiln.targets.executorch.translation.values import (
     Constant,
     Size,
@@ -18,6 +19,7 @@ from modelkiln.targets.executorch.translation.values import (
     is_fixed,
     shape_of,
 )
+from modelkiln.targets.offsets import may_share_an_offset
 
 
 def _or_zeros(product: Tensor, summed: list[Size]) -> Tensor:
@@ -67,26 +69,35 @@ def einsum(call: Call) -> Tensor:
 def batch_normalization(call: Call) -> Tensor:
     if call.get("training_mode"):
         raise Untranslatable("it is in training mode")
-    x, scale, bias, mean, variance = call.tensors()
+    x, scale, bias, centre, variance = call.tensors()
     epsilon, along = call.get("epsilon", 1e-5), [-1, *[1] * (x.ndim - 2)]
     if has_free_unbacked_symbols(x):  # torch would ask whether it is empty
         factor = scale * torch.rsqrt(variance + epsilon)
-        return (x - mean.reshape(along)) * factor.reshape(along) + bias.reshape(along)
-    return F.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
+        return (x - centre.reshape(along)) * factor.reshape(along) + bias.reshape(along)
+    return F.batch_norm(x, centre, variance, scale, bias, eps=epsilon)
+
+
+def _by_root_mean_square(x: Tensor, axes: list[int], call: Call) -> Tensor:
+    return x * torch.rsqrt(mean(x * x, axes) + call.get("epsilon", 1e-5))
 
 
 def _standardised(x: Tensor, axes: list[int], call: Call) -> Tensor:
-    centred = x - x.mean(axes, True)
-    return centred * torch.rsqrt((centred * centred).mean(axes, True) + call.get("epsilon", 1e-5))
+    """The second mean is the error of the first, which would outweigh a flat region's variance."""
+    centred = x - mean(x, axes)
+    return _by_root_mean_square(centred - mean(centred, axes), axes, call)
 
 
 @rule("LayerNormalization")
 def layer_normalization(call: Call) -> Tensor:
+    """The kernel's variance is E[x²] - E[x]², so an offset is taken off beforehand."""
     x, scale, bias = call[0], call[1], call.optional(2)
-    sizes = shape_of(x)[(axis := call.get("axis", -1) % x.ndim) :]
-    if is_fixed(*sizes) and all(part is None or shape_of(part) == sizes for part in (scale, bias)):
+    axes = list(range(call.get("axis", -1) % x.ndim, x.ndim))
+    sizes = shape_of(x)[axes[0] :]
+    fits = is_fixed(*sizes) and all(p is None or shape_of(p) == sizes for p in (scale, bias))
+    if fits and not is_long(x, axes):
+        x = x - mean(x, axes) if may_share_an_offset(call.node) else x
         return F.layer_norm(x, sizes, scale, bias, call.get("epsilon", 1e-5))
-    scaled = _standardised(x, list(range(axis, x.ndim)), call) * scale
+    scaled = _standardised(x, axes, call) * scale
     return scaled if bias is None else scaled + bias
 
 
@@ -94,19 +105,20 @@ def layer_normalization(call: Call) -> Tensor:
 def rms_normalization(call: Call) -> Tensor:
     x = call[0]
     axes = list(range(call.get("axis", -1) % x.ndim, x.ndim))
-    return x * torch.rsqrt((x * x).mean(axes, True) + call.get("epsilon", 1e-5)) * call[1]
+    return _by_root_mean_square(x, axes, call) * call[1]
 
 
 @rule("InstanceNormalization", "GroupNormalization")
 def group_normalization(call: Call) -> Tensor:
+    """Written out, since the kernel's variance is E[x²] - E[x]², and a flat image has none."""
     x, scale, bias = call.tensors()
-    groups = call.get("num_groups", x.shape[1])
-    if scale.shape[0] != x.shape[1]:  # before opset 21 they are given for each group
-        scale, bias = (
-            p.unsqueeze(1).expand(-1, x.shape[1] // groups).flatten() for p in (scale, bias)
-        )
-    if not is_fixed(*shape_of(x)[1:2]):
-        along = [-1, *[1] * (x.ndim - 2)]
+    if groups := call.get("num_groups"):
+        batch, channels, *sizes = shape_of(x)
+        grouped = x.reshape(batch, groups, channels // groups, math.prod(sizes))
+        x = _standardised(grouped, [2, 3], call).reshape(x.shape)
+        if scale.shape[0] != channels:  # before opset 21 they are given for each group
+            scale, bias = (p.unsqueeze(1).expand(-1, channels // groups) for p in (scale, bias))
+    else:
         x = _standardised(x, list(range(2, x.ndim)), call)
-        return x * scale.reshape(along) + bias.reshape(along)
-    return torch.group_norm(x, groups, scale, bias, call.get("epsilon", 1e-5))
+    along = [-1, *[1] * (x.ndim - 2)]
+    return x * scale.reshape(along) + bias.reshape(along)

@@ -9,20 +9,43 @@ import torch
 from torch import Tensor
 
 from modelkiln.targets.executorch.translation.call import RULES, Call, Rule, rule
-from modelkiln.targets.executorch.translation.ranges import holds
+from modelkiln.targets.executorch.translation.ranges import bounds_of, holds
 from modelkiln.targets.executorch.translation.rules.shapes import narrowed, padded
-from modelkiln.targets.executorch.translation.values import cast, shape_of
+from modelkiln.targets.executorch.translation.values import cast, plain, shape_of
+from modelkiln.targets.sums import EXACT_IN_FLOATS, MOST_TERMS
 
 Reduction = Callable[[Tensor, list[int]], Tensor]
 """It keeps the axes, which is the only form of a mean that XNNPACK takes."""
 
 
+def is_long(x: Tensor, axes: list[int]) -> bool:
+    """Whether a float32 sum along them may drift: the kernels add one term after another."""
+    return x.dtype != torch.float64 and _most_terms(x, axes) > MOST_TERMS
+
+
+def _most_terms(x: Tensor, axes: list[int]) -> float:
+    return math.prod(bounds_of(plain(x.shape[axis]))[1] for axis in axes)
+
+
 def _sum(x: Tensor, axes: list[int]) -> Tensor:
-    return cast(torch.sum(x, axes, True), x.dtype)
+    is_wide = x.is_floating_point() and is_long(x, axes)
+    return cast(torch.sum(x, axes, True, dtype=torch.float64 if is_wide else None), x.dtype)
 
 
-def _mean(x: Tensor, axes: list[int]) -> Tensor:
-    return cast(torch.mean(x if x.is_floating_point() else x.double(), axes, True), x.dtype)
+def _integer_sum(x: Tensor, axes: list[int]) -> Tensor:
+    """The last of the running sums. The kernel for a sum adds integers in float32."""
+    for axis in axes:
+        rest = [0] * (x.ndim - 1 - axis)
+        longer = padded(x, [1, *rest], [0, *rest])
+        x = narrowed(cast(torch.cumsum(longer, axis), x.dtype), axis, plain(x.shape[axis]), 1)
+    return x
+
+
+def mean(x: Tensor, axes: list[int]) -> Tensor:
+    if not x.is_floating_point():
+        return cast(torch.mean(x.double(), axes, True), x.dtype)
+    wide = torch.float64 if is_long(x, axes) else None
+    return cast(torch.mean(x, axes, True, dtype=wide), x.dtype)
 
 
 def _product(x: Tensor, axes: list[int]) -> Tensor:
@@ -54,6 +77,10 @@ def _log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
     return torch.log(_sum(torch.exp(x - top), axes)) + top
 
 
+def _may_round(call: Call, axes: list[int]) -> bool:
+    return call.bounds(0).magnitude * _most_terms(call[0], axes) > EXACT_IN_FLOATS
+
+
 def _reducing(reduction: Reduction) -> Rule:
     def reduce(call: Call) -> Tensor:
         x = call[0]
@@ -62,7 +89,11 @@ def _reducing(reduction: Reduction) -> Rule:
         axes = sorted(axis % x.ndim for axis in call.ints(1))
         if not axes and call.get("noop_with_empty_axes"):
             return reduction(x.unsqueeze(0), [0]).squeeze(0)
-        result = reduction(x, axes := axes or list(range(x.ndim)))
+        axes = axes or list(range(x.ndim))
+        if reduction is _sum and not x.is_floating_point() and _may_round(call, axes):
+            result = _integer_sum(x, axes)
+        else:
+            result = reduction(x, axes)
         return result if call.get("keepdims", 1) else result.squeeze(axes)
 
     return reduce
@@ -70,7 +101,7 @@ def _reducing(reduction: Reduction) -> Rule:
 
 _REDUCTIONS: dict[str, Reduction] = {
     "Sum": _sum,
-    "Mean": _mean,
+    "Mean": mean,
     "Prod": _product,
     "Max": _extreme,
     "Min": lambda x, axes: _extreme(x, axes, largest=False),
@@ -82,7 +113,7 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 RULES |= {f"Reduce{name}": _reducing(reduction) for name, reduction in _REDUCTIONS.items()}
 RULES |= {
-    "GlobalAveragePool": lambda call: _mean(call[0], list(range(2, call[0].ndim))),
+    "GlobalAveragePool": lambda call: mean(call[0], list(range(2, call[0].ndim))),
     "GlobalMaxPool": lambda call: _extreme(call[0], list(range(2, call[0].ndim))),
     "Softmax": lambda call: torch.softmax(call[0], call.get("axis", -1)),
     "LogSoftmax": lambda call: torch.log_softmax(call[0], call.get("axis", -1)),
@@ -105,7 +136,8 @@ def cumulative_sum(call: Call) -> Tensor:
     if call.get("exclusive"):
         rest = [0] * (x.ndim - 1 - axis % x.ndim)
         x = narrowed(padded(x, [1, *rest], [0, *rest]), axis, 0, x.shape[axis])
-    sums = cast(torch.cumsum(x, axis), x.dtype)
+    wide = torch.float64 if x.is_floating_point() and is_long(x, [axis]) else None
+    sums = cast(torch.cumsum(x, axis, dtype=wide), x.dtype)
     return sums.flip(axis) if call.get("reverse") else sums
 
 

@@ -14,6 +14,7 @@ from modelkiln.targets.executorch.translation.call import Call, rule
 from modelkiln.targets.executorch.translation.ranges import holds, most
 from modelkiln.targets.executorch.translation.rules.shapes import now_if_fixed
 from modelkiln.targets.executorch.translation.values import (
+    MAY_NOT_BE_FINITE,
     Size,
     Untranslatable,
     cast,
@@ -23,6 +24,8 @@ from modelkiln.targets.executorch.translation.values import (
 )
 
 _FINEST = 1024
+_FAR = 1e4
+"""All taps are then off the image, and their places still fit the kernel's integers."""
 _SAMPLING = {"linear": "bilinear", "cubic": "bicubic"}
 
 
@@ -86,6 +89,7 @@ def resize(call: Call) -> Tensor:
         and x.ndim == 4
         and x.is_floating_point()
         and not call.get("antialias")
+        and not call.bounds(0).may_be_infinite  # the kernels take a + (b - a) * t
         and transformation in ("half_pixel", "pytorch_half_pixel", "align_corners")
         and all(axis.index > 1 and not axis.factor for axis in axes)
         and (transformation != "pytorch_half_pixel" or all(holds(a.new > 1) for a in axes))
@@ -124,6 +128,7 @@ def _blended(call: Call, x: Tensor, axis: _Axis, transformation: str) -> Tensor:
     along = [-1, *[1] * (x.ndim - 1 - axis.index)]
     with now_if_fixed(axis.old, axis.new):
         sources = axis.sources(transformation)
+        sources = sources.clamp(min=0) if call.get("mode") == "linear" else sources
         taps = [
             torch.floor(sources) + k
             for k in ((0, 1) if call.get("mode") == "linear" else (-1, 0, 1, 2))
@@ -145,6 +150,8 @@ def _filtered(call: Call, x: Tensor, axis: _Axis, transformation: str) -> Tensor
     """With antialiasing the filter widens as the result shrinks, so it is one whole matrix."""
     if not call.get("exclude_outside"):
         raise Untranslatable("it antialiases only with `exclude_outside`")
+    if not call.bounds(0).is_finite:
+        raise Untranslatable(MAY_NOT_BE_FINITE)
     with now_if_fixed(axis.old, axis.new):
         distances = axis.sources(transformation) - torch.arange(axis.old).float().unsqueeze(1)
         weights = _weight(call, distances * axis.scale.clamp(max=1))
@@ -158,4 +165,7 @@ def grid_sample(call: Call) -> Tensor:
         raise Untranslatable("it samples only images of two axes")
     mode = _SAMPLING.get(mode := call.get("mode", "linear"), mode)
     padding, corners = call.get("padding_mode", "zeros"), bool(call.get("align_corners"))
-    return F.grid_sample(call[0], call[1], mode, padding, corners)
+    grid = call[1]
+    if mode == "bicubic" and padding != "reflection" and call.bounds(1).magnitude > _FAR:
+        grid = grid.clamp(-_FAR, _FAR)
+    return F.grid_sample(call[0], grid, mode, padding, corners)

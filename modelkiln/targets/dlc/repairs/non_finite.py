@@ -1,0 +1,110 @@
+"""Infinities and NaNs that QNN loses or spreads. Each rule matches only where one can occur.
+
+The back end has no choice between floats, so a special value is added or multiplied in.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from modelkiln.bounds import Bounds
+from modelkiln.repairs.operators.deconvolution import Deconvolution
+from modelkiln.repairs.operators.lifted import attribute
+from modelkiln.repairs.operators.resize import Resize
+from modelkiln.repairs.rule import Context, Emitter
+from modelkiln.targets.dlc.repairs.fixed import ValueRule, given, is_float
+
+
+def nan_where(g: Emitter, condition: ir.Value, x: ir.Value) -> ir.Value:
+    """Adds the root of -1 to `x` where the condition holds, and that of -0 elsewhere."""
+    return g.Add(x, g.Sqrt(g.Neg(g.cast(condition, g.dtype(x)))))
+
+
+class ZeroDivision(ValueRule):
+    """a / b = a / (b + z) * b ** -z, where z is 1 at a zero of b, and 0 elsewhere.
+
+    QNN's quotient is 255 there, and its power is +inf. No step of its tells -0 from 0.
+    """
+
+    code = "zero-division"
+    summary = "A division by what may be zero is made to give an infinity or a NaN there."
+    operators = ("Div", "Reciprocal")
+
+    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+        return is_float(given(node)) and 0 in bounds.of(node.inputs[-1])
+
+    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+        *top, bottom = node.inputs
+        is_zero = g.cast(g.Equal(bottom, 0), g.dtype(given(node)))
+        [quotient] = g.like(node, [*top, g.Add(bottom, is_zero)])
+        return g.Mul(quotient, g.Pow(bottom, g.Neg(is_zero)))
+
+
+class KeptNan(ValueRule):
+    code = "kept-nan"
+    summary = "A NaN is put back where QNN gives a number in its place."
+    operators = ("Relu", "Clip", "Max", "Min", "Sign", "Log", "Cast")
+
+    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+        is_kept = node.op_type == "Cast" and node.outputs[0].dtype != ir.DataType.BOOL
+        if is_kept or not is_float(given(node)):
+            return False
+        if node.op_type == "Log":
+            return bounds.of(given(node)).least < 0
+        return any(bounds.of(value).nan for value in node.inputs if value)
+
+    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+        if node.op_type == "Cast":
+            return g.Not(g.Equal(given(node), 0))
+        [result] = g.like(node, node.inputs)
+        if node.op_type == "Log":
+            return nan_where(g, g.Less(given(node), 0), result)
+        for value in node.inputs:
+            if value is not None and g.context.bounds.of(value).nan:
+                result = nan_where(g, g.IsNaN(value), result)
+        return result
+
+
+class InfinitePooling(ValueRule):
+    """QNN starts a window's maximum at the lowest finite number.
+
+    The logarithm of whether any element is above -inf is -inf or 0, and is added to it.
+    """
+
+    code = "infinite-pooling"
+    summary = "A max pooling is made to give -inf for a window that holds nothing else."
+    operators = ("MaxPool", "GlobalMaxPool")
+
+    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+        x = given(node)
+        if (maker := x.producer()) and maker.op_type == "Pad":  # the pooling's own margin
+            x = given(maker)
+        return len(node.outputs) == 1 and bounds.of(x).neg_inf
+
+    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+        x = given(node)
+        is_above = g.cast(g.Not(g.Equal(x, float("-inf"))), g.dtype(x))
+        return g.Add(g.like(node, [x])[0], g.Log(g.like(node, [is_above])[0]))
+
+
+class InfiniteResize(Resize):
+    """QNN interpolates as a + (b - a) * t, which makes a NaN of an infinity."""
+
+    code = "infinite-resize"
+    summary = "A resize of what may be infinite became weighted sums along each axis."
+    preempts = True
+
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        is_blend = attribute(node, "mode", "nearest") != "nearest"
+        return is_blend and context.bounds.of(given(node)).may_be_infinite
+
+
+class InfiniteDeconvolution(Deconvolution):
+    """QNN fills the kernel out with zeros, through which a NaN reaches the pixels around."""
+
+    code = "infinite-deconvolution"
+    summary = "A transposed convolution of what may not be finite became a sum of patches."
+    preempts = True
+
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return not context.bounds.of(given(node)).is_finite

@@ -29,7 +29,8 @@ from modelkiln.repairs.reporting import UNVERIFIABLE
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Refused, Target
 from modelkiln.targets.tensorrt.gpu import gpu_turn
-from modelkiln.verify.checking import Checker, tie_warnings
+from modelkiln.verify.checking import Checker
+from modelkiln.verify.excuses import tie_warnings
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -13,6 +13,10 @@ from modelkiln import onnx_writing
 _MOST_INLINE_BYTES = 2**31 - 2**26
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _RANDOM |= {"Bernoulli", "Multinomial"}
+_SIZE_OPERANDS = {
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "Split", "OneHot", "Pad"), (1,)),
+    **{"Slice": (1, 2, 4), "Range": (0, 1, 2), "ConstantOfShape": (0,), "Resize": (2, 3)},
+}
 
 
 def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
@@ -75,6 +79,27 @@ def depends_on_sizes(model: ir.Model) -> bool:
         or (node.op_type == "Squeeze" and len(node.inputs) + len(node.attributes) == 1)
         for node in model.graph
     )
+
+
+def inputs_for_sizes(
+    model: ir.Model, counts: Callable[[ir.Node], bool] = lambda _: True
+) -> set[str]:
+    """The inputs whose values decide a size, or the iterations of a loop that `counts`."""
+    nodes = list(model.graph.all_nodes())
+    waiting = [
+        node.inputs[index]
+        for node in nodes
+        for index in _SIZE_OPERANDS.get(node.op_type, ())
+        if index < len(node.inputs)
+    ]
+    waiting += [node.inputs[0] for node in nodes if node.op_type == "Loop" and counts(node)]
+    seen = set()
+    while waiting:
+        if (value := waiting.pop()) is not None and value not in seen:
+            seen.add(value)
+            if (node := value.producer()) and node.op_type not in ("Shape", "Size"):
+                waiting += [*node.inputs, *(v for body in subgraphs(node) for v in body.outputs)]
+    return {str(value.name) for value in model.graph.inputs if value in seen}
 
 
 def as_text(model: ir.Model) -> str:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, get_args
 
 import numpy as np
@@ -23,6 +23,10 @@ from modelkiln.sources.base import Feed, FreeAxis, KnownInput, Source, spec_mism
 from modelkiln.sources.explicit_state import PREFIX as STATE_PREFIX
 from modelkiln.sources.torchscript import TorchScriptSource
 from modelkiln.verify import trials
+from modelkiln.verify.domain import Survey
+from modelkiln.verify.state_shapes import Calls
+
+_MOST_SEEN = 32
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,14 @@ class SettledInputs:
     shapes: ShapeRange
     samples: list[Feed]
     findings: list[Finding]
+    first_state: Feed = field(default_factory=dict)
+    """With explicit state: what the first call is fed."""
+    given_state: Collection[str] = ()
+    """The state inputs whose range the spec gives."""
 
 
 def settle(source: Source, spec: Spec, samples: Samples | None) -> SettledInputs:
+    """Binds the inputs, and runs the model for what the spec leaves open about them."""
     findings: list[Finding] = []
     if spec.inputs is not None:
         inputs = spec.inputs
@@ -42,50 +51,85 @@ def settle(source: Source, spec: Spec, samples: Samples | None) -> SettledInputs
         inputs = samples.as_inputs([item.name for item in known], ranks)
     else:
         inputs = _from_the_file(source.known_inputs(spec.constants), findings)
-    given_state = [
-        i for i in inputs if spec.state == "explicit" and i.name.startswith(STATE_PREFIX)
-    ]
-    inputs = [item for item in inputs if item not in given_state]
+    is_explicit = spec.state == "explicit"
+    given_state = {i.name: i for i in inputs if is_explicit and i.name.startswith(STATE_PREFIX)}
+    inputs = [item for item in inputs if item.name not in given_state]
     known = source.bind(inputs, spec.constants)
     stored = samples.dtypes(inputs) if samples else {}
     inputs = [
-        _typed(item, item.dtype or own.dtype or stored.get(item.name, "float32"))
+        _typed(_with_steps(item, own), item.dtype or own.dtype or stored.get(item.name, "float32"))
         for item, own in zip(inputs, known, strict=True)
     ]
-    if samples is None:
-        findings += [
-            _barely_tested(i) for i in inputs if "int" in i.element_type and i.high is None
-        ]
-    shapes = ShapeRange(inputs)
-    feeds = samples.feeds(shapes) if samples else []
-    if spec.state == "explicit" and isinstance(source, TorchScriptSource):
-        shapes, feeds = _with_state(source, shapes, feeds, given_state)
-    return SettledInputs(shapes, feeds, findings)
+    if samples is None and (lacking := [i.name for i in inputs if i.values == "samples"]):
+        raise Refusal(
+            Code.SAMPLES_NEEDED,
+            f"The values of '{lacking[0]}' are to come from the samples, and the job has none.",
+            "Send real inputs as `samples`, or remove `values` from that input.",
+        )
+    feeds = samples.feeds(ShapeRange(inputs)) if samples else []
+    survey = Survey(source, feeds, only_samples=spec.precision == "int8", findings=findings)
+    if is_explicit and isinstance(source, TorchScriptSource):
+        survey.also_fed = _expose_state(source, ShapeRange(inputs), feeds)
+    from_samples = [item.name for item in inputs] if samples and spec.inputs is None else []
+    shapes = survey.with_values(survey.with_relations(inputs, feeds[:_MOST_SEEN]), from_samples)
+    if not (survey.also_fed or given_state):
+        return SettledInputs(shapes, feeds, findings)
+    assert isinstance(source, TorchScriptSource)
+    return _with_state(source, survey, shapes, given_state)
 
 
-def _with_state(
-    source: TorchScriptSource, shapes: ShapeRange, feeds: list[Feed], given: list[Input]
-) -> tuple[ShapeRange, list[Feed]]:
-    """Adds an input for each attribute that the model changes. Samples get its saved value."""
-    usual = trials.draw(shapes, trials.Trial("usual", {}), np.random.default_rng(0))
+def _with_steps(item: Input, own: KnownInput) -> Input:
+    """With the multiples that the file gives its free axes."""
+    if item.multiple_of or own.shape is None or len(own.shape) != len(item.shape):
+        return item
+    steps = [
+        axis.step if isinstance(axis, FreeAxis) and not math.gcd(*sizes) % axis.step else 1
+        for axis, sizes in zip(own.shape, item.ranges(), strict=True)
+    ]
+    return item.model_copy(update={"multiple_of": steps}) if max(steps, default=1) > 1 else item
+
+
+def _expose_state(source: TorchScriptSource, shapes: ShapeRange, feeds: list[Feed]) -> Feed:
+    """Makes each attribute that the model changes a part of a feed. Gives their saved values."""
+    usual = trials.draw(shapes, trials.Trial("usual", {}), np.random.default_rng(0), feeds)
     before = source.state()
     for feed in (*feeds, usual):
         with suppress(Exception):  # computing the references reports it
             source.run(feed)
     after = source.state()
     parts = source.expose_state([name for name in before if before[name] != after[name]])
-    specified = {item.name: item for item in given}
-    state = [
-        _typed(specified.pop(part.input, part.default_input()), part.initial.dtype.name)
-        for part in parts
-    ]
-    if specified:
+    return {part.input: part.initial for part in parts}
+
+
+def _with_state(
+    source: TorchScriptSource, survey: Survey, shapes: ShapeRange, given: dict[str, Input]
+) -> SettledInputs:
+    """Adds an input for each part of the state. Samples get the first state."""
+    if unknown := [name for name in given if name not in survey.also_fed]:
         raise spec_mismatch(
-            f"The model has no state for the input '{next(iter(specified))}'.",
-            f"Its state is: {', '.join(part.input for part in parts) or 'none'}.",
+            f"The model has no state for the input '{unknown[0]}'.",
+            f"Its state is: {', '.join(survey.also_fed) or 'none'}.",
         )
-    initial = {part.input: part.initial for part in parts}
-    return ShapeRange([*shapes.inputs, *state]), [{**f, **initial} for f in feeds or [usual]]
+    affordable = trials.affordable(shapes, source.describe().parameters)
+    state = Calls(source, shapes, survey.samples, given).state(affordable)
+    source.exposed, first = state.parts, {part.input: part.initial for part in state.parts}
+    inputs = [
+        _typed(given[own["name"]], own["dtype"]) if own["name"] in given else _validated(own)
+        for own in state.fields
+    ]
+    for item in inputs:
+        if not item.holds(first[item.name].shape):
+            raise spec_mismatch(
+                f"The first call's '{item.name}' is {list(first[item.name].shape)}, outside the "
+                f"spec's range of {item.smallest} to {item.largest}.",
+                "Widen its range with min_shape and max_shape.",
+            )
+    seen = [f for f in state.feeds if all(item.holds(f[item.name].shape) for item in inputs)]
+    samples: list[Feed] = [{**feed, **first} for feed in survey.samples]
+    survey = Survey(source, samples + seen, findings=survey.findings)
+    related = survey.with_relations([*shapes.inputs, *inputs], seen)
+    whole = survey.with_values(related, (), settled=shapes.values)
+    return SettledInputs(whole, samples, survey.findings, first, given)
 
 
 def suggested_spec(source: Source) -> dict[str, Any]:
@@ -109,6 +153,8 @@ def _suggestion(known: KnownInput) -> dict[str, Any]:
     if least != most:
         names = [size.name if isinstance(size, FreeAxis) else None for size in known.shape]
         fields |= {"min_shape": least, "max_shape": most, "axes": names}
+        steps = [size.step if isinstance(size, FreeAxis) else 1 for size in known.shape]
+        fields |= {"multiple_of": steps} if max(steps) > 1 else {}
     return fields
 
 
@@ -141,14 +187,6 @@ def _from_the_file(known: Sequence[KnownInput], findings: list[Finding]) -> list
                 )
                 findings.append(caution(Caution.FREE_AXIS_FIXED, summary))
     return inputs
-
-
-def _barely_tested(item: Input) -> Finding:
-    summary = (
-        f"The integers in '{item.name}' were tested only up to 1. Give the `low` and `high` of "
-        "their real values, or send samples."
-    )
-    return caution(Caution.WEAK_CHECK, summary)
 
 
 def _typed(item: Input, dtype: str) -> Input:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import onnx_ir as ir
 import torch
 
 from modelkiln import fitting, inputs
@@ -25,6 +26,7 @@ from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, as_refusal
 from modelkiln.export.interface import output_names
 from modelkiln.export.route import Goal
+from modelkiln.inputs import SettledInputs
 from modelkiln.journal import Journal
 from modelkiln.precision import calibration
 from modelkiln.samples import Samples
@@ -32,11 +34,12 @@ from modelkiln.sources import open_source
 from modelkiln.sources.base import Feed, Source
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.targets.tensorrt.target import check_options
-from modelkiln.verify import references, trials
+from modelkiln.verify import aiming, references, sequences, trials
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.compare import applied
-from modelkiln.verify.references import Reference
+from modelkiln.verify.references import Recorder, Reference
 from modelkiln.verify.repeatable import Watch
+from modelkiln.verify.state_shapes import outgrown
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +52,21 @@ class Inspected:
     """None for a model that cannot be run here."""
     calibration: Sequence[Feed] = ()
     """The samples that int8 takes its scales from."""
+    recorder: Recorder | None = None
+    has_caches: bool = False
+
+    def refresh(self) -> None:
+        """No route may start from what test inputs left behind, nor they write to its weights."""
+        if self.has_caches:
+            self.source.reset()
+
+    def checker_for(self, graph: ir.Model) -> Checker | None:
+        """With more inputs, aimed at what this graph compares with and where it branches."""
+        if not (self.checker and self.recorder):
+            return self.checker
+        self.refresh()
+        feeds = aiming.feeds(graph, self.recorder, self.goal.scratch)
+        return replace(self.checker, references=self.recorder.extended(feeds))
 
 
 def describe(request: Request, emit: Callable[[Draft], None]) -> Inspection:
@@ -92,7 +110,7 @@ def inspect_model(
 
     settled = inputs.settle(source, spec, samples)
     shapes = settled.shapes
-    journal.record(inputs=list(shapes.inputs))
+    journal.record(inputs=list(shapes.inputs), domain=list(shapes.values))
     _check_fixed(shapes, spec)
     profiles = profiles_of(shapes, spec.engine)
     check_options(request)
@@ -130,19 +148,28 @@ def inspect_model(
         with suppress(Refusal):  # it comes again below, in its turn
             early(Inspected(source, goal_at(reference), None))
 
-    found, warnings = references.compute(
-        source, shapes, plan, settled.samples, info.operators, split, at_first
-    )
-    watch.check(found)
+    recorder = Recorder(source, shapes, settled.samples, trials.affordable(shapes, info.parameters))
+    warnings = recorder.compute(plan, info.operators, settled.first_state, split, at_first)
+    watch.check(found := recorder.references)
+    _check_state_fits(source, settled, found)
     goal = goal_at(found[0])
     names = [output.name for output in goal.outputs]
     journal.record(outputs=list(goal.outputs))
-    journal.warn([*warnings, *references.weak_checks(found, names)])
-    journal.warn(source.untaken_branches([reference.feed for reference in found]))
-    if watch.saw_changes:  # no route may start from what the test inputs left behind
-        source.reset()
+    references.check_finite(found, names)
+    journal.warn(warnings)
     calibrating = [settled.samples[index] for index in split.calibrating] if split else []
-    return Inspected(source, goal, Checker(found, names, tolerance), calibrating)
+    checker = Checker(found, names, tolerance)
+    return Inspected(source, goal, checker, calibrating, recorder, watch.saw_changes)
+
+
+def _check_state_fits(source: Source, settled: SettledInputs, found: Sequence[Reference]) -> None:
+    """A range that we found ourselves must hold the state after any call within it."""
+    own = {i.name: i for i in settled.shapes.inputs if i.name not in settled.given_state}
+    for reference in found if settled.first_state else ():
+        for name, array in sequences.next_state(reference.results).items():
+            if name in own and not own[name].holds(array.shape):
+                how = f"can become {list(array.shape)}, past the {own[name].largest} of other calls"
+                raise outgrown(source, name, how)
 
 
 def _check_fixed(shapes: ShapeRange, spec: Spec) -> None:

@@ -27,10 +27,12 @@ from modelkiln.precision.delivery import Delivery
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.targets.base import BuildOrder
 from modelkiln.validation.stage import skip_check
-from modelkiln.verify.checking import Checker, Disagreement, tie_warnings
+from modelkiln.verify.checking import Checker
+from modelkiln.verify.excuses import tie_warnings
+from modelkiln.verify.mismatches import Disagreement
+from modelkiln.verify.references import weak_checks
 from modelkiln.verify.repeatable import random_output
 from modelkiln.verify.runners import OnnxRuntimeRunner, Runner
-from modelkiln.verify.ties import TieProbe
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +103,7 @@ class OnnxMaker:
 
     def _try(self, graph: ir.Model, recipe: Recipe | None = None) -> EngineMaker | None:
         """None if the graph loses."""
-        journal, checker = self._journal, self._inspected.checker
+        journal, checker = self._journal, self._inspected.checker_for(graph)
         checker = checker and self._delivery.first_checker(checker, graph)
         maker = self._maker(graph, checker, recipe)
         self._delivery.kept_before = recipe.kept if recipe else []
@@ -118,7 +120,10 @@ class OnnxMaker:
                 return None
             journal.record(failure=None)
             self._delivery.publish(files, checker)
-        journal.warn(operators.cautions(graph) if checker else ())
+        if checker:
+            feeds = [reference.feed for reference in checker.references]
+            journal.warn(weak_checks(checker.references, checker.outputs))
+            journal.warn([*self._source.untaken_branches(feeds), *operators.cautions(graph)])
         journal.publish(self._source.companion_files(self._goal.scratch), self._request.folder)
         return maker
 
@@ -162,6 +167,7 @@ class OnnxMaker:
 
     def _export(self, route: Route) -> ir.Model:
         log.info("Route: %s.", route.name)
+        self._inspected.refresh()
         graph = route.export(self._goal)
         trusted = route.notes_true_shapes or self._source.cannot_run is not None
         interface.conform(graph, self._goal, trust_shapes=trusted)
@@ -202,9 +208,8 @@ class OnnxMaker:
         if node := graphs.random_node(graph):
             raise random_output(source.random_operator() or (node.op_type, None))
         assert checker is not None
-        probe = TieProbe(files[0], self._goal.scratch, checker.tolerance)
         try:
-            check = checker.check(_loaded(files[0], self._rewrites), probe, "verify")
+            check = checker.check(_loaded(files[0], self._rewrites), "verify")
         except Disagreement as found:
             evidence.leave(folder, found.feed, found.wanted)
             raise

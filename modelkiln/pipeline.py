@@ -61,7 +61,7 @@ def _run(request: Request, journal: Journal) -> None:
 
 
 def _verified(request: Request, journal: Journal, ahead: Ahead) -> tuple[str, EngineMaker]:
-    """The first four stages. Nothing that it returns holds the model or its graphs."""
+    """The first four stages. The model and its graphs are freed on return."""
     (scratch := request.folder / "scratch").mkdir()
     started = time.monotonic()
 
@@ -79,4 +79,6 @@ def _verified(request: Request, journal: Journal, ahead: Ahead) -> tuple[str, En
     with journal.stage("inspect"):
         inspected = inspect_model(request, request.spec, scratch, journal, build_ahead)
     outline = recipes.outline_of(journal.report, request.spec)
-    return outline, OnnxMaker(request, journal, inspected).make(recipe())
+    maker = OnnxMaker(request, journal, inspected).make(recipe())
+    inspected.source.release()
+    return outline, maker

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from modelkiln.archive.sizes import check_zip
-from modelkiln.contracts.dimensions import Dimension, ShapeRange
+from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.parsing import field_errors
 from modelkiln.contracts.spec import Input
 from modelkiln.diagnose.codes import Code
@@ -173,28 +173,25 @@ def _unstacked(
 
 
 def _check_range(feed: dict[str, StoredArray], shapes: ShapeRange, prefix: str) -> None:
-    sizes: dict[Dimension, int] = {}
     for item in shapes.inputs:
-        shape = feed[item.name].shape
-        fits = len(shape) == len(item.shape) and all(
-            least <= size <= most
-            for size, (least, _, most) in zip(shape, item.ranges(), strict=True)
-        )
-        if not fits:
+        if not item.holds(shape := feed[item.name].shape):
+            multiples = f", in multiples of {item.multiple_of}" * bool(item.multiple_of)
             raise Refusal(
                 Code.BAD_SAMPLES,
                 f"A sample in '{prefix}{item.name}' is {list(shape)}, outside the spec's range "
-                f"of {item.smallest} to {item.largest}.",
+                f"of {item.smallest} to {item.largest}{multiples}.",
                 "Widen the range with min_shape and max_shape, or leave that sample out.",
                 _LAYOUT,
             )
-        for size, axis in zip(shape, shapes.axes[item.name], strict=True):
-            if isinstance(axis, Dimension) and sizes.setdefault(axis, size) != size:
+    own = {name: array.shape for name, array in feed.items()}
+    for name, wanted in shapes.shapes_at(shapes.sizes_in(own)).items():
+        for size, other, axis in zip(own[name], wanted, shapes.names[name], strict=True):
+            if size != other:
                 raise Refusal(
                     Code.BAD_SAMPLES,
-                    f"With '{prefix}{item.name}', one sample has both {sizes[axis]} and {size} for "
-                    f"the dimension {axis.name}.",
-                    "Axes with the same range are one dimension. Use `axes` to set them apart.",
+                    f"With '{prefix}{name}', one sample has both {other} and {size} for the "
+                    f"dimension {axis}.",
+                    "Axes with one name in `axes` are one dimension. Rename one to set them apart.",
                 )
 
 

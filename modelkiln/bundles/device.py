@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shlex
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,18 +17,19 @@ from modelkiln.bundles.packing import Contents, published
 from modelkiln.bundles.trtexec import RELEASES, Commands, Lacking, name_of
 from modelkiln.contracts.plugins import Plugin
 from modelkiln.render.lines import printable
-from modelkiln.sources.base import Array
+from modelkiln.sources.base import Array, ResultPath
 from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.tensorrt import plugins
 from modelkiln.targets.tensorrt.plugins import Wanted
-from modelkiln.validation import stored
+from modelkiln.validation import onnx_side, stored
 from modelkiln.validation.rounds import Round
 from modelkiln.validation.stage import Outcome
 from modelkiln.verify.checking import Checker
+from modelkiln.verify.compare import atol_by_channel
+from modelkiln.verify.referee import CAUSES, TIMES_OWN_ERROR, Cause, Spread, allowance
 from modelkiln.verify.references import Reference
-from modelkiln.verify.ties import TieProbe
 
-_SECONDS_FOR_TIES = 60
+_SECONDS_FOR_LEEWAYS = 60
 _STEPS = """\
 On the device, in this folder:
 
@@ -59,7 +59,7 @@ def contents(outcome: Outcome) -> Contents:
     if outcome.checker:
         rounds = stored.bounded(outcome.rounds, order)
         file = order.folder / "device.npz"
-        members[stored.NAME] = stored.save(file, rounds, order, _near_ties(rounds, order))
+        members[stored.NAME] = stored.save(file, rounds, order, _leeways(rounds, order))
         members |= {n: Path(scripts.__file__).with_name(n) for n in ("check.py", "engine.py")}
     by_release = {}
     for release in RELEASES:
@@ -98,36 +98,61 @@ def _readme(outcome: Outcome, commands: Commands, unknown: Sequence[Wanted]) -> 
     return "\n".join([_STEPS + (_CHECK if outcome.checker else no_check), *notes]) + "\n"
 
 
-def _near_ties(rounds: Sequence[Round], order: BuildOrder) -> stored.Ties:
-    """The device has no ONNX Runtime to try noise with, so what noise can give is stored.
+def _leeways(rounds: Sequence[Round], order: BuildOrder) -> stored.Leeways:
+    """The device has no model to run again, so what the referee would allow is stored.
 
-    Where time is short fewer are found, which can only make the check stricter.
+    Where time is short less is found, which can only make the check stricter.
     """
     waiting = {
-        id(reference): (reference, each.checker)
+        id(own): (reference, each.checker)
         for each in rounds
-        for reference in each.checker.references
-        if any(array.dtype.kind != "f" for array in reference.results.values())
+        for own, reference in zip(
+            each.checker.references,
+            onnx_side.standing_in(each.checker, order.onnx).references,
+            strict=True,
+        )
     }
-    probe, found = TieProbe(order.onnx, order.folder, rounds[0].checker.tolerance), {}
+    found: dict[tuple[int, str], stored.Leeway] = {}
     for key, (reference, checker) in waiting.items():
-        deadline = time.monotonic() + _SECONDS_FOR_TIES / len(waiting)
-        found[key] = _other_integers(probe, reference, checker, deadline)
+        spreads = _spreads(reference, checker, _SECONDS_FOR_LEEWAYS / len(waiting))
+        for name, path in zip(checker.outputs, reference.results, strict=True):
+            found[key, name] = _leeway(reference, path, spreads, checker)
     return found
 
 
-def _other_integers(
-    probe: TieProbe, reference: Reference, checker: Checker, deadline: float
-) -> dict[str, tuple[Array, Array]]:
-    pairs = zip(checker.outputs, reference.results.values(), strict=True)
-    integers = {name: array for name, array in pairs if array.dtype.kind != "f"}
-    seen: dict[str, Array] = defaultdict(lambda: np.zeros((2, 0), np.int64))
-    for noisy in probe.outcomes(reference.feed, checker.padding):
-        for name, wanted in integers.items():
-            got = noisy[name]
-            if got.shape == wanted.shape and (places := np.flatnonzero(got != wanted)).size:
-                new = np.stack([places, got.ravel()[places].astype(np.int64)])
-                seen[name] = np.unique(np.hstack([seen[name], new]), axis=1)
-        if time.monotonic() > deadline:
-            break
-    return {name: (places, values) for name, (places, values) in seen.items()}
+def _spreads(reference: Reference, checker: Checker, seconds: float) -> dict[Cause, Spread]:
+    assert reference.latitude is not None
+    found = {}
+    for cause in CAUSES:
+        deadline = time.monotonic() + seconds / len(CAUSES)
+        for spread in reference.latitude.spreads(cause, checker.tolerance):
+            found[cause] = spread
+            if time.monotonic() > deadline:
+                break
+    return found
+
+
+def _leeway(
+    reference: Reference, path: ResultPath, spreads: dict[Cause, Spread], checker: Checker
+) -> stored.Leeway:
+    wanted, scales = reference.results[path], reference.scales.get(path)
+    # What is far within the tolerance anyway would only make the file larger.
+    least = (
+        atol_by_channel(wanted, checker.tolerance, scales) / 4 if wanted.dtype.kind == "f" else 0
+    )
+
+    def sparse(*causes: Cause) -> tuple[Array, Array] | None:
+        found = [spreads[cause].distances.get(path) for cause in causes if cause in spreads]
+        if not (
+            alike := [each for each in found if each is not None and each.shape == wanted.shape]
+        ):
+            return None
+        allowed = allowance(np.maximum.reduce(alike), wanted, scales)
+        places = np.flatnonzero(allowed > least)
+        return (places, allowed.flat[places]) if places.size else None
+
+    sizes = [
+        spreads[cause].sizes.get(path, 0) for cause in ("rounding", "open") if cause in spreads
+    ]
+    elements = TIMES_OWN_ERROR * max(sizes, default=0)
+    return stored.Leeway(sparse("rounding", "open"), sparse("decision"), elements)

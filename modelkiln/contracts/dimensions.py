@@ -46,17 +46,17 @@ class ShapeRange:
         self.values = tuple(values)
         """What `inspect` found of the inputs' values. Read it through `value_range`."""
         self._taken = {name for item in inputs for name in item.axes or () if name}
-        shared: dict[tuple[int, ...], str] = {}
-        self._names: dict[str, list[str]] = {item.name: [] for item in inputs}
-        for item in sorted(inputs, key=lambda item: item.axes is None):
-            for axis, sizes in enumerate(item.ranges()):
-                joined = shared.get((axis, *sizes)) if item.axes is None else item.axes[axis]
-                self._names[item.name].append(name := joined or self._new_name(item, axis))
-                shared.setdefault((axis, *sizes), name)
+        self.names = {
+            item.name: [
+                (item.axes and item.axes[axis]) or self._new_name(item, axis)
+                for axis in range(len(item.shape))
+            ]
+            for item in inputs
+        }
         self.named = self._dimensions()
         """Each axis by its name: a dimension, or a size if it is fixed."""
         self.axes: dict[str, list[int | Dimension]] = {
-            name: [self.named[axis] for axis in axes] for name, axes in self._names.items()
+            name: [self.named[axis] for axis in axes] for name, axes in self.names.items()
         }
         self.free = [d for d in self.named.values() if isinstance(d, Dimension) and not d.terms]
         """The dimensions that can be chosen. Those that are sums follow from them."""
@@ -87,7 +87,7 @@ class ShapeRange:
         steps: dict[str, int] = {}
         for item in self.inputs:
             for name, sizes, step in zip(
-                self._names[item.name], item.ranges(), item.steps, strict=True
+                self.names[item.name], item.ranges(), item.steps, strict=True
             ):
                 ranges[name], steps[name] = sizes, math.lcm(step, steps.get(name, 1))
         found: dict[str, int | Dimension] = {

@@ -13,6 +13,8 @@ PIXELS = 255
 """How far an image with no bounds is taken to go, to either side of zero."""
 READINGS = 1024
 """The same for any other floats, such as pitches in hertz or pressures in hectopascals."""
+LARGEST_SIZE = 1024
+"""The same for an integer that decides a size."""
 _CHANNELS = (1, 3, 4)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from pydantic import Field, StrictInt, field_validator, model_validator
@@ -144,6 +145,13 @@ class Input(Closed):
             if value is not None and abs(value) > _FLOAT_LIMITS[self.element_type]:
                 raise field_error(field, f"{value} is not a value of type {self.element_type}")
         return self
+
+    def holds(self, shape: Sequence[int]) -> bool:
+        """Whether a shape is within its range."""
+        return len(shape) == len(self.shape) and all(
+            least <= size <= most and not size % step
+            for size, (least, _, most), step in zip(shape, self.ranges(), self.steps, strict=True)
+        )
 
     def ranges(self) -> list[tuple[int, int, int]]:
         """The least, usual and greatest size of each axis."""

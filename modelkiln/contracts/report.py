@@ -265,7 +265,7 @@ class TrialResult(Frozen):
 
 
 class AppliedTolerance(Frozen):
-    """Floats agreed within `rtol * |value| + max(atol, atol_of_max * the output's largest)`."""
+    """Floats agreed within `rtol * |value| + max(atol, atol_of_max * the channel's scale)`."""
 
     rtol: float
     atol: float
@@ -280,7 +280,11 @@ class Check(Frozen):
     tolerance: AppliedTolerance | None = Field(description="Null where `accuracy` stands for it.")
     accuracy: AccuracyResult | None = Field(None, description="For int8.")
     trials: list[TrialResult]
-    ties: int = Field(0, description="Integers that differed because of a near tie.")
+    ties: int = Field(0, description="Values that differed because of a tie, exact or near.")
+    rounded: int = Field(0, description="Floats that differed only as the model does from itself.")
+    set_aside: int = Field(
+        0, description="Test inputs on which the model itself leaves much of an output open."
+    )
     overflows: int = Field(0, description="Test inputs that went past a bound: not compared.")
 
 

@@ -64,7 +64,6 @@ class Caution(StrEnum):
     MOBILE_MENDED = "mobile-mended"
     SWITCHED_TO_EVAL = "switched-to-eval"
     FREE_AXIS_FIXED = "free-axis-fixed"
-    INPUT_ORDER = "input-order"
     INPUTS_REJECTED = "inputs-rejected"
     TRACE_MAY_BE_FROZEN = "trace-may-be-frozen"
     WEAK_CHECK = "weak-check"

@@ -31,9 +31,9 @@ from modelkiln.precision.lowering import Lowerer
 from modelkiln.precision.simulation import BF16_OPSET, Simulation, has_halves
 from modelkiln.sources.base import Feed
 from modelkiln.verify import budget
-from modelkiln.verify.checking import Checker, tie_warnings
+from modelkiln.verify.checking import Checker
 from modelkiln.verify.compare import applied
-from modelkiln.verify.ties import TieProbe
+from modelkiln.verify.excuses import tie_warnings
 
 log = logging.getLogger(__name__)
 
@@ -252,7 +252,7 @@ def _checked(file: Path, float32: Path, checker: Checker) -> Check:
             Code.INVALID_ONNX, cause, 'Set "precision": "fp32", and report this as a bug.'
         )
     runner = Simulation(ir.load(file), float32.with_name("simulated.onnx"))
-    return checker.check(runner, TieProbe(file, float32.parent, checker.tolerance), "verify")
+    return checker.check(runner, "verify")
 
 
 def _fault_in(file: Path) -> str | None:

@@ -20,8 +20,8 @@ from modelkiln.precision.errors import Gauge
 from modelkiln.precision.layers import Method, Reason, Step, by_line_and_weight
 from modelkiln.precision.search import MOST_SINGLED_OUT, small_set, without_groups
 from modelkiln.precision.simulation import Simulation
-from modelkiln.verify.checking import Checker, Disagreement
-from modelkiln.verify.ties import TieProbe
+from modelkiln.verify.checking import Checker
+from modelkiln.verify.mismatches import Disagreement
 
 log = logging.getLogger(__name__)
 
@@ -96,18 +96,13 @@ class Lowerer:
     def _is_enough(self, also_kept: list[Step]) -> bool:
         self.runs += 1
         file, checker = self._folder / "tried.onnx", self._checker
-        runner, probe = (
-            Simulation(self.graph(also_kept), file),
-            TieProbe(file, self._folder, checker.tolerance),
-        )
+        runner = Simulation(self.graph(also_kept), file)
         logging.disable(logging.INFO)  # a line for each try would read as the result's check
         try:
-            checker.check(runner, probe, "optimize")
+            checker.check(runner, "optimize")
         except Disagreement as missed:
             self.first_miss = self.first_miss or missed
-            feed = missed.feed
-            first = sorted(checker.references, key=lambda reference: reference.feed is not feed)
-            self._checker = replace(checker, references=first)  # the next miss then shows at once
+            self._checker = checker.starting_with(missed.feed)  # the next miss then shows at once
             return False
         finally:
             logging.disable(logging.NOTSET)

@@ -19,7 +19,6 @@ from modelkiln.repairs.rule import Context, Decline
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.references import Reference
 from modelkiln.verify.runners import OnnxRuntimeRunner
-from modelkiln.verify.ties import TieProbe
 
 log = logging.getLogger(__name__)
 
@@ -76,8 +75,7 @@ class Prover:
         files, checker = graphs.save(model, self.folder / "model.onnx"), self._checker_for(context)
         try:
             runner = OnnxRuntimeRunner(files[0], rewrites=self.rewrites)
-            probe = TieProbe(files[0], self.folder, checker.tolerance)
-            return Proof(files, checker, checker.check(runner, probe, "verify"))
+            return Proof(files, checker, checker.check(runner, "verify"))
         except Refusal as refusal:
             return Decline(f"It failed verification. {refusal.cause}")
         except Exception as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -72,10 +73,14 @@ def bind(
     hint = f"The model takes ({signature})."
     if unknown := [name for name in constants if name not in {p.name for p in parameters}]:
         raise spec_mismatch(f"The model has no argument '{unknown[0]}', named in constants.", hint)
-    waiting, arguments = deque(names), []
+    named, waiting = _by_parameter(parameters, names, constants, hint)
+    arguments = []
     for parameter in parameters:
         if parameter.name in constants:
             arguments.append(_constant(parameter.type, constants[parameter.name], parameter.name))
+        elif own := named.get(parameter.name):
+            parts = [(name, name.split(".")[1:]) for name in own]
+            arguments.append(_nest(parameter.type, parts, parameter.name))
         elif waiting and holds_tensors(parameter.type):
             arguments.append(_take(parameter, waiting))
         elif parameter.has_default_value():
@@ -90,6 +95,54 @@ def bind(
     if waiting:
         raise spec_mismatch(f"The model has no argument left for the input '{waiting[0]}'.", hint)
     return arguments
+
+
+def _by_parameter(
+    parameters: Sequence[Any], names: Sequence[str], constants: Mapping[str, Any], hint: str
+) -> tuple[dict[str, list[str]], deque[str]]:
+    """The inputs that have a parameter's name, or are its parts; and the rest, in order."""
+    named: dict[str, list[str]] = {}
+    labels: deque[str] = deque()
+    by_name = {parameter.name: parameter for parameter in parameters}
+    for name in names:
+        root, dot, _ = name.partition(".")
+        own = by_name.get(root)
+        # `x.1` is what exporters call the tensor `x`, so it is a part only of a container.
+        if own is None or (dot and not any(o.kind() in _CONTAINERS for o in options(own.type))):
+            labels.append(name)
+        elif root in constants or not holds_tensors(own.type):
+            why = "`constants` has too" if root in constants else "takes no tensor"
+            raise spec_mismatch(
+                f"The input '{name}' has the name of the argument '{root}', which {why}.",
+                "Give it in only one of `inputs` and `constants`, or rename the input.",
+                hint,
+            )
+        else:
+            named.setdefault(root, []).append(name)
+    free = [p for p in parameters if holds_tensors(p.type) and p.name not in (*named, *constants)]
+    _check_no_guess(list(labels), free, hint)
+    return named, labels
+
+
+def _check_no_guess(labels: Sequence[str], free: Sequence[Any], hint: str) -> None:
+    """A label that is nearly the name of an argument which would be left out may mean that one."""
+    roots = list(dict.fromkeys(label.partition(".")[0] for label in labels))
+    left_out = [p.name for p in free[len(roots) :] if p.has_default_value()]
+    for root, parameter in zip(roots, free, strict=False):
+        meant = [name for name in left_out if _is_like(root, name)]
+        if meant and parameter.has_default_value() and not _is_like(root, parameter.name):
+            raise spec_mismatch(
+                f"The input '{root}' would go to the argument '{parameter.name}' by its position, "
+                f"but its name is like '{meant[0]}', which would get nothing.",
+                f"Name it '{meant[0]}' or '{parameter.name}' in `inputs`.",
+                hint,
+            )
+
+
+def _is_like(label: str, name: str) -> bool:
+    label, name = label.lower(), name.lower()
+    shares_a_word = not set(label.split("_")).isdisjoint(name.split("_"))
+    return shares_a_word or bool(difflib.get_close_matches(label, [name], cutoff=0.8))
 
 
 def _take(parameter: Any, waiting: deque[str]) -> Any:

@@ -30,6 +30,7 @@ class FreeAxis:
     example: int | None = None
     least: int | None = None
     most: int | None = None
+    step: int = 1
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Source(ABC):
         self.cannot_run: str | None = None
         """Why no reference outputs can be computed here, if so."""
         self.is_trace = False
+        self.operators: set[str] = set()
+        """Of a torch model."""
 
     @abstractmethod
     def describe(self) -> ModelInfo: ...
@@ -75,6 +78,18 @@ class Source(ABC):
 
     def reset(self) -> None:  # noqa: B027
         """Returns to the state that the file holds."""
+
+    def release(self) -> None:
+        """Lets go of the weights. Another run loads them again."""
+        self.reset()
+
+    def values_decide_work(self) -> bool:
+        """Whether an input's values, and not only its shape, may decide a size or a loop's end."""
+        return False
+
+    def iterations(self, feed: Feed, most: int) -> int:
+        """How often its loops go round on this input, as far as is known. Raises past `most`."""
+        return 0
 
     def place_of_state(self, attribute: str) -> Location | None:
         return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -46,8 +46,7 @@ def untaken(
     graph = program.entry.inlined_graph
     arguments = list(graph.inputs())[1:]
     moving = {value.unique() for value, varies in zip(arguments, varying, strict=True) if varies}
-    for _ in range(1 + bool(graph.findNode("prim::Loop"))):  # a second carries values round loops
-        _spread(graph, moving, sizes_vary)
+    follow(graph, moving, lambda of: sizes_vary or of.kind() != "prim::Param")
     watched = [
         (node, place)
         for node in nodes_in(graph)
@@ -85,12 +84,14 @@ def _place_to_watch(branch: Node) -> Location | None:
     return locations.users_line(locations.frames(branch.sourceRange()))
 
 
-def _spread(graph: Graph, moving: set[int], sizes_vary: bool) -> None:
-    for node in nodes_in(graph):
+def follow(graph: Graph, moving: set[int], through_sizes: Callable[[Node], bool]) -> None:
+    """Adds the values that follow from those in `moving`. `through_sizes` is asked of a maker."""
+    rounds = 1 + bool(graph.findNode("prim::Loop"))  # a second carries values round loops
+    for node in list(nodes_in(graph)) * rounds:
         kind = node.kind()
         if kind in _FIXED:
             continue
-        if kind in _SIZES and not sizes_vary and node.inputsAt(0).node().kind() == "prim::Param":
+        if kind in _SIZES and not through_sizes(node.inputsAt(0).node()):
             continue
         blocks = list(node.blocks())
         read = [*node.inputs(), *(value for block in blocks for value in block.outputs())]

@@ -16,7 +16,7 @@ from modelkiln.sources.base import Array
 from modelkiln.sources.script_program import ScriptProgram, schema_of
 from modelkiln.sources.script_types import ScriptedObject
 
-PREFIX = "state."
+PREFIX, NEXT = "state.", "next_"
 
 
 @dataclass(frozen=True)
@@ -24,22 +24,16 @@ class StatePart:
     attribute: str
     initial: Array
     is_tensor: bool
+    is_unset: bool = False
+    """Whether it is saved as None, for which `initial` stands."""
 
     @property
     def input(self) -> str:
         return PREFIX + self.attribute
 
     def default_input(self) -> Input:
-        """Random integers stay near the saved value, since they are usually positions."""
-        fields: dict[str, Any] = {
-            "name": self.input,
-            "shape": list(self.initial.shape),
-            "dtype": self.initial.dtype.name,
-        }
-        if self.initial.dtype.kind in "iu" and self.initial.size:
-            high = min(int(self.initial.max()) + 1, np.iinfo(self.initial.dtype).max)
-            fields |= {"low": int(self.initial.min()), "high": high}
-        return Input.model_validate(fields)
+        fields = {"shape": list(self.initial.shape), "dtype": self.initial.dtype.name}
+        return Input.model_validate({"name": self.input, **fields})
 
 
 def written_attributes(program: ScriptProgram) -> set[str]:
@@ -65,10 +59,14 @@ def _is_written(value: Any) -> bool:
     return False
 
 
-def parts_of(module: Any, attributes: Sequence[str]) -> list[StatePart]:
+def parts_of(module: Any, attributes: Sequence[str], *, unset: bool = False) -> list[StatePart]:
+    """`unset` allows tensors that are saved as None."""
     parts = []
     for attribute in attributes:
         value = read(module, attribute)
+        if value is None and unset:
+            parts.append(StatePart(attribute, np.zeros(0, np.float32), True, is_unset=True))
+            continue
         if not isinstance(value, torch.Tensor | bool | int | float):
             raise Refusal(
                 Code.STATEFUL_MODEL,
@@ -94,4 +92,5 @@ def read(module: Any, attribute: str) -> Any:
 def write(module: Any, part: StatePart, value: Array) -> None:
     owner, _, name = part.attribute.rpartition(".")
     new = torch.from_numpy(value.copy()) if part.is_tensor else value.item()
-    (read(module, owner) if owner else module).setattr(name, new)
+    is_none = part.is_unset and value is part.initial
+    (read(module, owner) if owner else module).setattr(name, None if is_none else new)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from modelkiln.archive import devices
 from modelkiln.contracts.report import Location, ModelInfo, Parameter
 from modelkiln.contracts.spec import Input
 from modelkiln.diagnose import locations, origins
-from modelkiln.sources import file_access, settling
+from modelkiln.sources import data_loops, file_access, settling, unchecked
 from modelkiln.sources.arguments import leaves
 from modelkiln.sources.base import (
     Feed,
@@ -39,6 +40,7 @@ class ExportedSource(Source):
         if self._path != path:
             self.findings.append(settling.MOVED_TO_CPU)
         self.findings += self._load()
+        self.operators = set(self.describe().operators)
         self.names: list[str] = []
         """The spec's name for each of the program's input tensors."""
 
@@ -47,7 +49,7 @@ class ExportedSource(Source):
             self.program: Any = torch.export.load(file)
         self._check_file_access()
         changes = settling.settle_exported(self.program)
-        self._module = self.program.module()
+        self._module: Any = self.program.module()
         values = {node.name: node.meta.get("val") for node in self.program.graph.nodes}
         self._arguments = [
             values[item.arg.name] if not hasattr(item.arg, "value") else item.arg.value
@@ -67,6 +69,12 @@ class ExportedSource(Source):
 
     def reset(self) -> None:
         self._load()
+
+    def release(self) -> None:
+        self.program = self._module = None
+
+    def values_decide_work(self) -> bool:
+        return not self.operators.isdisjoint(data_loops.SIZES_FROM_VALUES | data_loops.READ_A_VALUE)
 
     def tensor_placeholders(self) -> list[str]:
         """The graph's own names for the input tensors, in order."""
@@ -122,11 +130,14 @@ class ExportedSource(Source):
     def _axis(self, size: Any, example: int | None) -> int | FreeAxis:
         if isinstance(size, int):
             return size
-        bounds = self.program.range_constraints.get(size.node.expr)
+        formula = size.node.expr
+        offset, term = formula.as_coeff_Add()
+        step = math.gcd(int(offset), int(term.as_coeff_Mul()[0]))
+        bounds = self.program.range_constraints.get(formula)
         if bounds is None or not bounds.upper.is_Integer:
-            return FreeAxis(example=example)
-        name = str(size.node.expr) if size.node.expr.is_Symbol else None
-        return FreeAxis(name, example, max(int(bounds.lower), 1), int(bounds.upper))
+            return FreeAxis(example=example, step=step)
+        name = str(formula) if formula.is_Symbol else None
+        return FreeAxis(name, example, max(int(bounds.lower), step), int(bounds.upper), step)
 
     def bind(self, inputs: Sequence[Input], constants: Mapping[str, Any]) -> list[KnownInput]:
         exported = self._named_arguments()
@@ -150,9 +161,11 @@ class ExportedSource(Source):
         return [next(tensors) if torch.is_tensor(v) else v for v in self._arguments]
 
     def run(self, feed: Feed) -> Results:
+        if self.program is None:
+            self._load()
         values = self.flat_arguments(feed)
         positions, keywords = pytree.tree_unflatten(values, self.program.call_spec.in_spec)
-        with torch.no_grad():
+        with torch.no_grad(), unchecked.guard(self.operators):
             return flatten(self._module(*positions, **keywords))
 
     def state(self) -> Mapping[str, Hashable]:
@@ -182,13 +195,13 @@ def origin_of(meta: Mapping[str, Any], operator: str | None = None) -> dict[str,
 
 def _places(names: Sequence[str], own: Sequence[str]) -> list[str]:
     """The program's tensor for each input: arguments by name or else position, parts by key."""
-    if set(names) == set(own) or not any("." in name for name in own):
-        return list(names if set(names) == set(own) else own)
-    roots = [list(dict.fromkeys(n.partition(".")[0] for n in side)) for side in (names, own)]
-    renamed = dict(zip(*roots, strict=False))
-    places = [
-        renamed.get(root, "") + dot + key for root, dot, key in (n.partition(".") for n in names)
-    ]
+    given, roots = (list(dict.fromkeys(n.partition(".")[0] for n in side)) for side in (names, own))
+    if not any("." in name for name in own):
+        left = (name for name in own if name not in names)
+        return [name if name in own else next(left) for name in names]
+    unnamed = (root for root in roots if root not in given)
+    renamed = {root: root if root in roots else next(unnamed, "") for root in given}
+    places = [renamed[root] + dot + key for root, dot, key in (n.partition(".") for n in names)]
     if set(places) != set(own):
         raise spec_mismatch(
             f"The inputs {', '.join(names)} do not fit the program's {', '.join(own)}.",

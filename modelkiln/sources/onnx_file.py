@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -24,6 +25,7 @@ from modelkiln.sources.base import (
     Feed,
     FreeAxis,
     KnownInput,
+    ResultPath,
     Results,
     Source,
     check_count,
@@ -35,6 +37,7 @@ _RUNTIME_LACKS = re.compile(
     r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered for"
     r"|Unsupported model IR version|is under development"
 )
+_LEAST_PATIENCE, _TIMES_THE_SLOWEST = 5, 1000
 _FIRST_IR_WITH_OPSETS = 3
 _RESULT_TYPES = {*get_args(DType), "uint16", "uint32", "uint64"}
 
@@ -55,12 +58,16 @@ class OnnxSource(Source):
         locations = external_data.check(self.model, path, sidecars=sidecars)
         outside = [t for t in graphs.tensors(self.model) if isinstance(t, ir.ExternalTensor)]
         fitting.check(sum(tensor.nbytes for tensor in outside))
-        self._path = external_data.without_links(path, locations, scratch / "unlinked")
+        self.path = external_data.without_links(path, locations, scratch / "unlinked")
         for tensor in outside:
-            tensor.base_dir = self._path.parent
+            tensor.base_dir = self.path.parent
         _check_defined(self.model.graph)
         graph = self.model.graph
         self._inputs = [value for value in graph.inputs if value.name not in graph.initializers]
+        self.outputs = _paths([str(value.name) for value in graph.outputs])
+        """The graph's name for each result."""
+        self._has_loops = any(node.op_type == "Loop" for node in graph.all_nodes())
+        self._slowest: float | None = None
         self.names: dict[str, str] = {}
         """The spec's name for each of the graph's inputs."""
 
@@ -117,7 +124,7 @@ class OnnxSource(Source):
     @cached_property
     def _runner(self) -> OnnxRuntimeRunner:
         """As written: the runtime's own rewrites must not be part of the reference."""
-        return OnnxRuntimeRunner(self._path, rewrites=False)
+        return OnnxRuntimeRunner(self.path, rewrites=False)
 
     def loads(self) -> bool:
         """In ONNX Runtime. If it does not, `cannot_run` says why, or the file is refused."""
@@ -128,7 +135,7 @@ class OnnxSource(Source):
         return self.cannot_run is None
 
     def _explain_load_failure(self, error: Exception) -> None:
-        reason = gist(error).replace(str(self._path), "the upload")
+        reason = gist(error).replace(str(self.path), "the upload")
         if not _RUNTIME_LACKS.search(str(error)):
             raise Refusal(
                 Code.INVALID_ONNX,
@@ -139,14 +146,28 @@ class OnnxSource(Source):
         self.cannot_run = f"ONNX Runtime cannot run the upload: {reason}"
 
     def run(self, feed: Feed) -> Results:
-        outputs = self._runner.run({own: feed[name] for own, name in self.names.items()})
-        names = [str(value.name) for value in self.model.graph.outputs]
-        # An output that is listed again is told apart by its position.
-        return {(n, i) if n in names[:i] else (n,): outputs[n] for i, n in enumerate(names)}
+        """A loop that some values never end is stopped, at many times what others have taken."""
+        patience = None
+        if self._has_loops and self._slowest is not None:
+            patience = _LEAST_PATIENCE + _TIMES_THE_SLOWEST * self._slowest
+        start = time.monotonic()
+        outputs = self._runner.run({own: feed[name] for own, name in self.names.items()}, patience)
+        self._slowest = max(self._slowest or 0, time.monotonic() - start)
+        return {path: outputs[name] for path, name in self.outputs.items()}
+
+    def release(self) -> None:
+        vars(self).pop("_runner", None)
+        self._inputs = []
+        del self.model
 
     def random_operator(self) -> tuple[str, Location | None] | None:
         node = graphs.random_node(self.model)
         return None if node is None else (node.op_type, None)
+
+
+def _paths(names: list[str]) -> dict[ResultPath, str]:
+    """An output that is listed again is told apart by its position."""
+    return {(n, i) if n in names[:i] else (n,): n for i, n in enumerate(names)}
 
 
 def _load(path: Path) -> ir.Model:

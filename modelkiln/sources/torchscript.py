@@ -16,9 +16,18 @@ from modelkiln.archive.torchscript import TracedTensor, code_files, code_of, tra
 from modelkiln.contracts.report import Finding, Location, ModelInfo, Parameter
 from modelkiln.contracts.spec import Input
 from modelkiln.diagnose import locations
-from modelkiln.diagnose.codes import Caution, Code
-from modelkiln.diagnose.refusal import Refusal, caution
-from modelkiln.sources import arguments, branches, explicit_state, file_access, settling, traps
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.sources import (
+    arguments,
+    branches,
+    data_loops,
+    explicit_state,
+    file_access,
+    settling,
+    traps,
+    unchecked,
+)
 from modelkiln.sources.arguments import Slot
 from modelkiln.sources.base import Feed, KnownInput, Results, Source
 from modelkiln.sources.explicit_state import StatePart
@@ -60,6 +69,9 @@ class TorchScriptSource(Source):
         self.arguments: list[Any] = []
         """The bound call, with a Slot wherever an input goes."""
         self._sizes_vary = False
+        self.operators = {site.node.kind() for site in self.program.sites}
+        self._values_decide_work: bool | None = None
+        self._counter: data_loops.IterationCounter | None = None
 
     @property
     def program(self) -> ScriptProgram:
@@ -69,7 +81,19 @@ class TorchScriptSource(Source):
         return self._program
 
     def reset(self) -> None:
-        self._program = None
+        self._program = self._counter = None
+
+    def values_decide_work(self) -> bool:
+        if self._values_decide_work is None:
+            self._values_decide_work = data_loops.values_decide_work(self.program)
+        return self._values_decide_work
+
+    def iterations(self, feed: Feed, most: int) -> int:
+        if "prim::Loop" not in self.operators:
+            return 0
+        self._counter = self._counter or data_loops.IterationCounter(self.program)
+        with unchecked.guard(self.operators):
+            return self._counter.count(self.call_arguments(feed), most)
 
     def describe(self) -> ModelInfo:
         # What mending added is left out: this describes the upload.
@@ -133,12 +157,6 @@ class TorchScriptSource(Source):
             for place, slot in arguments.leaves(tree, name).items():
                 if isinstance(slot, Slot):
                     known[slot.name] = _known(place, recorded.get(place))
-            if isinstance(tree, Slot) and tree.name != name and tree.name in names:
-                summary = (
-                    f"Inputs bind by position, so the input '{tree.name}' goes to the argument "
-                    f"'{name}', not to the argument '{tree.name}'."
-                )
-                self.findings.append(caution(Caution.INPUT_ORDER, summary))
         self._known = known
         return [known[item.name] for item in inputs]
 
@@ -159,7 +177,8 @@ class TorchScriptSource(Source):
         with torch.no_grad(), torch.jit.optimized_execution(False):
             module = self.program.module  # calling the module itself runs its hooks
             method = module if self._method == "forward" else self.program.entry
-            return method(*self.call_arguments(feed))
+            with unchecked.guard(self.operators):
+                return method(*self.call_arguments(feed))
 
     def run(self, feed: Feed) -> Results:
         result = self.call(feed)
@@ -170,14 +189,14 @@ class TorchScriptSource(Source):
             raise
         for part in self.exposed:
             value = explicit_state.read(self.program.module._c, part.attribute)
-            results |= flatten(value, (f"next_{part.input}",))
+            results |= flatten(value, (explicit_state.NEXT + part.input,))
         return results
 
     def expose_state(self, changed: Collection[str]) -> list[StatePart]:
         """`changed` are attributes that calls were seen to change."""
         self.reset()
         attributes = sorted({*changed, *explicit_state.written_attributes(self.program)})
-        self.exposed = explicit_state.parts_of(self.program.module._c, attributes)
+        self.exposed = explicit_state.parts_of(self.program.module._c, attributes, unset=True)
         return self.exposed
 
     def companion_files(self, folder: Path) -> list[Path]:

@@ -105,7 +105,7 @@ class _Again:
         return replace(built, engine=self.job.engine)
 
     def _checks(self) -> tuple[BuildOrder, list[Round]]:
-        onnx, shapes = self.folder / "model.onnx", ShapeRange(self.job.inputs)
+        onnx, shapes = self.folder / "model.onnx", ShapeRange(self.job.inputs, self.job.domain)
         (scratch := self.request.folder / "scratch").mkdir()
         model = ir.load(onnx)
         depends = graphs.depends_on_sizes(model)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
 from modelkiln.contracts.report import Check, Report
 from modelkiln.diagnose.refusal import lacks_memory
 from modelkiln.sources.base import Feed, Results
@@ -14,10 +16,12 @@ from modelkiln.validation import onnx_side
 from modelkiln.validation.rounds import by_path
 from modelkiln.verify import emptying, trials
 from modelkiln.verify.checking import Checker
-from modelkiln.verify.references import Reference
+from modelkiln.verify.patterns import NOISE
+from modelkiln.verify.references import Reference, with_scales
 
 _DRAWS_FOR_A_SHAPE = 4
 _MOST_OTHER_TRIALS = 32
+_SECONDS_FOR_A_RUN = 120
 
 
 def drawn_from_onnx(model: ir.Model, order: BuildOrder, job: Report, verified: Check) -> Checker:
@@ -30,11 +34,11 @@ def drawn_from_onnx(model: ir.Model, order: BuildOrder, job: Report, verified: C
     runner, rng = onnx_side.runner_of(model, order.folder), np.random.default_rng(0)
 
     def run(feed: Feed) -> Results:
-        return by_path(checker.padding.trimmed(runner.run(feed)), names)
+        return by_path(checker.padding.trimmed(runner.run(feed, _SECONDS_FOR_A_RUN)), names)
 
-    def attempt(label: str, feed: Feed) -> bool:
+    def attempt(label: str, feed: Feed, *, is_guess: bool = True) -> bool:
         try:
-            references.append(Reference(label, feed, run(feed)))
+            references.append(Reference(label, feed, run(feed), is_guess=is_guess))
         except Exception as error:
             if lacks_memory(error):
                 raise
@@ -42,23 +46,15 @@ def drawn_from_onnx(model: ir.Model, order: BuildOrder, job: Report, verified: C
         return True
 
     ends = [trial for trial in trials.plan(shapes, 0, ()) if trial.required]
-    others = [trials.Trial(t.label, _sizes(shapes, t.shapes)) for t in verified.trials]
-    for trial in (*ends, *others[:_MOST_OTHER_TRIALS]):
-        any(
-            attempt(trial.label, trials.draw(shapes, trial, rng)) for _ in range(_DRAWS_FOR_A_SHAPE)
-        )
+    places = zip(verified.trials[:_MOST_OTHER_TRIALS], itertools.cycle(trials.PATTERNS))
+    others = [trials.Trial("drawn", shapes.sizes_in(t.shapes), pattern) for t, pattern in places]
+    for trial in (*ends, *others):
+        for each in (trial, *[replace(trial, pattern=NOISE)] * (_DRAWS_FOR_A_SHAPE - 1)):
+            if attempt(each.title, trials.draw(shapes, each, rng), is_guess=not each.is_noise):
+                break
     operators = {node.op_type for node in model.graph.all_nodes()}
     if references and (checker.padding.counts or not emptying.IN_ONNX.isdisjoint(operators)):
         at = [trial.sizes for trial in ends if trial.sizes]
         for label, feed in emptying.by_outputs(run, shapes, references[0].feed, at):
             attempt(label, feed)
-    return checker
-
-
-def _sizes(shapes: ShapeRange, at: dict[str, list[int]]) -> Sizes:
-    return {
-        axis: size
-        for name, axes in shapes.axes.items()
-        for axis, size in zip(axes, at[name], strict=True)
-        if isinstance(axis, Dimension)
-    }
+    return replace(checker, references=with_scales(references))

@@ -16,12 +16,12 @@ from modelkiln.journal import Journal
 from modelkiln.sandbox.limits import in_force
 from modelkiln.sources.base import Array, Feed
 from modelkiln.targets.base import BuildOrder, Built, Target
-from modelkiln.validation import layers, measuring
+from modelkiln.validation import layers, measuring, onnx_side
 from modelkiln.validation.engines import EngineRunner
 from modelkiln.validation.rounds import Round, untested_ends
-from modelkiln.verify.checking import Disagreement, tie_warnings
+from modelkiln.verify.excuses import tie_warnings
+from modelkiln.verify.mismatches import Disagreement
 from modelkiln.verify.runners import Runner
-from modelkiln.verify.ties import TieProbe
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +83,9 @@ class Validation:
             runner.select(profile)
         name += f", profile {profile}" if several else ""
         name += AGAINST_ONNX if self._round.against_onnx else ""
-        probe = TieProbe(self.order.onnx, self.order.folder, checker.tolerance)
-        check = checker.check(_Named(name, runner), probe, "validate")
+        check = onnx_side.standing_in(checker, self.order.onnx).check(
+            _Named(name, runner), "validate"
+        )
         self.journal.append("checks", check)
         self.journal.warn(tie_warnings(check))
 

@@ -8,22 +8,23 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.places import Frozen
 from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.report import AppliedTolerance, Count
 from modelkiln.contracts.spec import Accuracy
-from modelkiln.sources.base import Array, Results
+from modelkiln.sources.base import Array, ResultPath, Results
 from modelkiln.targets.base import BuildOrder
 from modelkiln.validation.rounds import Round, ends_of, references_in
 from modelkiln.validation.size_inputs import ValueRanges, small_integers
+from modelkiln.verify.channels import Scales
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.references import Reference
 from modelkiln.verify.rejections import EMPTY
@@ -34,16 +35,37 @@ MOST_BYTES_WITH_SAMPLES = 256 * 1024**2
 MOST_BYTES_WITH_DRAWS = 32 * 1024**2
 _MOST_DRAWS = 32
 
-Ties = Mapping[int, Mapping[str, tuple[Array, Array]]]
-"""By a reference's id and an output: flat places, and the other integers that they may hold."""
+_Sparse = tuple[Array, Array]
+"""Flat places, and how far past the tolerance each may be."""
+
+
+@dataclass
+class Leeway:
+    """What the referee would allow in one output on one input, for a check that has no referee."""
+
+    own: _Sparse | None = None
+    """By the model's rounding, and by what torch leaves open."""
+    ties: _Sparse | None = None
+    """By decisions that are within the tolerance. Their number is capped."""
+    elements: int = 0
+    """How many it may gain or lose."""
+
+
+Leeways = Mapping[tuple[int, str], Leeway]
+"""By a reference's id and an output."""
 
 
 class _Case(Frozen):
     label: str
     held_out: bool
+    is_guess: bool = False
+    call: tuple[int, int] | None = None
     inputs: dict[str, str]
     outputs: dict[str, str]
+    scales: dict[str, tuple[float, list[str]]] = Field(default_factory=dict)
+    own: dict[str, tuple[str, str]] = Field(default_factory=dict)
     ties: dict[str, tuple[str, str]]
+    elements: dict[str, int] = Field(default_factory=dict)
 
 
 class _Round(Frozen):
@@ -96,7 +118,9 @@ def _bytes(reference: Reference) -> int:
     return sum(array.nbytes for array in (*reference.feed.values(), *reference.results.values()))
 
 
-def save(file: Path, rounds: Sequence[Round], order: BuildOrder, ties: Ties | None = None) -> Path:
+def save(
+    file: Path, rounds: Sequence[Round], order: BuildOrder, leeways: Leeways | None = None
+) -> Path:
     arrays: dict[str, Any] = {}
     cases: dict[int, _Case] = {}
 
@@ -110,13 +134,22 @@ def save(file: Path, rounds: Sequence[Round], order: BuildOrder, ties: Ties | No
         return cases[id(reference)]
 
     def new_case(reference: Reference, names: Sequence[str]) -> _Case:
-        near = (ties or {}).get(id(reference), {})
+        paths = dict(zip(names, reference.results, strict=True))
+        found = {n: each for n in names if (each := (leeways or {}).get((id(reference), n)))}
+        scales = {
+            n: reference.scales[path] for n, path in paths.items() if path in reference.scales
+        }
         return _Case(
             label=reference.label,
             held_out=reference.held_out,
+            is_guess=reference.is_guess,
+            call=reference.call,
             inputs={name: key(array) for name, array in reference.feed.items()},
-            outputs=dict(zip(names, map(key, reference.results.values()), strict=True)),
-            ties={name: (key(places), key(values)) for name, (places, values) in near.items()},
+            outputs={name: key(reference.results[path]) for name, path in paths.items()},
+            scales={n: (each.overall, [*map(key, each.by_axis)]) for n, each in scales.items()},
+            own={n: (key(x.own[0]), key(x.own[1])) for n, x in found.items() if x.own},
+            ties={n: (key(x.ties[0]), key(x.ties[1])) for n, x in found.items() if x.ties},
+            elements={name: each.elements for name, each in found.items() if each.elements},
         )
 
     padding = rounds[0].checker.padding
@@ -151,7 +184,11 @@ def load(file: Path) -> tuple[Plan, list[Round]]:
     def reference(case: _Case) -> Reference:
         feed = {name: arrays[key] for name, key in case.inputs.items()}
         results: Results = {(name,): arrays[key] for name, key in case.outputs.items()}
-        return Reference(case.label, feed, results, case.held_out)
+        scales: dict[ResultPath, Scales] = {
+            (name,): Scales(overall, tuple(arrays[key] for key in keys))
+            for name, (overall, keys) in case.scales.items()
+        }
+        return Reference(case.label, feed, results, case.held_out, case.is_guess, case.call, scales)
 
     def checker(each: _Round) -> Checker:
         return Checker(

@@ -10,13 +10,14 @@ from modelkiln.contracts.report import AppliedTolerance
 from modelkiln.contracts.spec import Tolerance
 from modelkiln.contracts.targets import Precision
 from modelkiln.sources.base import Array
+from modelkiln.verify.channels import Scales
+from modelkiln.verify.channels import largest_magnitude as largest_magnitude
 
 RTOL = 1e-3
 ATOL_OF_MAX = 1e-4
 ATOL_FLOOR = 1e-6
 # About ten of the type's steps at the value, and five at the output's largest.
 _OF_HALVES = {"fp16": (1e-2, 5e-3), "bf16": (8e-2, 4e-2)}
-_SMALLEST_MASK = 9000
 _CHUNK = 1 << 18
 
 
@@ -39,14 +40,18 @@ class Comparison:
         return not self.differing.size
 
 
-def compare(got: Array, wanted: Array, tolerance: AppliedTolerance) -> Comparison:
-    got, wanted = got.reshape(-1), wanted.reshape(-1)
+def compare(
+    got: Array, wanted: Array, tolerance: AppliedTolerance, scales: Scales | None = None
+) -> Comparison:
+    """Without `scales`, all of `wanted` has one scale."""
     if wanted.dtype.kind != "f":
         return Comparison(np.flatnonzero(got != wanted))
-    atol = atol_for(wanted, tolerance)
+    atols = atol_by_channel(wanted, tolerance, scales)
+    atols = np.broadcast_to(atols, wanted.shape if atols.ndim else wanted.size).reshape(-1)
+    got, wanted = got.reshape(-1), wanted.reshape(-1)
     differing, max_error, used = [np.zeros(0, np.int64)], 0.0, 0.0
     for start in range(0, wanted.size, _CHUNK):  # in pieces, as the work is done in float64
-        a, b = (array[start : start + _CHUNK].astype(np.float64) for array in (got, wanted))
+        a, b, atol = (x[start : start + _CHUNK].astype(np.float64) for x in (got, wanted, atols))
         finite = np.isfinite(a) & np.isfinite(b)
         with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
             error, bound = np.abs(a - b), atol + tolerance.rtol * np.abs(b)
@@ -55,6 +60,14 @@ def compare(got: Array, wanted: Array, tolerance: AppliedTolerance) -> Compariso
         max_error = max(max_error, float(np.max(error, where=finite, initial=0)))
         differing.append(start + np.flatnonzero(~close))
     return Comparison(np.concatenate(differing), max_error, used)
+
+
+def atol_by_channel(wanted: Array, tolerance: AppliedTolerance, scales: Scales | None) -> Array:
+    """In a shape that broadcasts. An output that is tiny on every input gets a lower floor."""
+    if scales is None or not tolerance.atol_of_max:
+        return np.array(atol_for(wanted, tolerance))
+    floor = min(tolerance.atol, tolerance.atol_of_max * scales.overall) or tolerance.atol
+    return np.asarray(np.maximum(tolerance.atol_of_max * scales.of(wanted), floor))
 
 
 def atol_for(wanted: Array, tolerance: AppliedTolerance) -> float:
@@ -66,14 +79,3 @@ def largest_error(a: Array, b: Array) -> float:
     exact = AppliedTolerance(rtol=0, atol=0, atol_of_max=0)
     a, b = (x if x.dtype.kind == "f" else x.astype(np.float64) for x in (a, b))
     return compare(a, b, exact).max_error
-
-
-def largest_magnitude(wanted: Array) -> float:
-    """The output's largest magnitude, but for a mask's -1e9, which would let anything pass."""
-    finite, sizes = np.isfinite(wanted), np.abs(wanted)
-    largest = float(np.max(sizes, where=finite, initial=0))
-    if largest >= _SMALLEST_MASK:
-        masks = (sizes > 0.99 * largest) & ((wanted < 0) | (largest >= 1000 * _SMALLEST_MASK))
-        if 0 < (rest := float(np.max(sizes, where=finite & ~masks, initial=0))) < largest / 50:
-            return rest
-    return largest

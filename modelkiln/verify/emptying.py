@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from modelkiln.contracts.dimensions import ShapeRange, Sizes
 from modelkiln.contracts.spec import Input
-from modelkiln.sources.base import Array, Feed, Results, Source
+from modelkiln.sources.base import Array, Feed, Results
+from modelkiln.sources.watching import Watcher
+from modelkiln.verify import kinds
+from modelkiln.verify.patterns import Pattern
 from modelkiln.verify.rejections import EMPTY
 
 FULL, EXTREME = "everything selected", "values close together"
@@ -27,16 +29,16 @@ _SPREADS = (0.02, 0)
 _FAR = 8  # standard deviations, for an input with no bounds
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(Watcher):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.masks: list[tuple[int, int]] = []
         """How many each one kept, and of how many."""
         self.is_sound = True
         """Whether the model ran, and put nothing in order that rounding could reorder."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, masks = func._schema.name, []
+    def call(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        masks = []
         if name == "aten::index":
             masks = [index for index in args[1] if index is not None and index.dtype == torch.bool]
         elif name in ("aten::nonzero", "aten::masked_select"):
@@ -44,7 +46,7 @@ class _Watch(TorchDispatchMode):
         elif name in _ORDERED and (scores := args[_ORDERED[name]].flatten().double()).numel() > 1:
             self.is_sound &= bool(scores.sort()[0].diff().min() > _TIE * scores.abs().max())
         self.masks += [(int(mask.count_nonzero()), mask.numel()) for mask in masks]
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)
 
     def ends(self) -> set[tuple[str, int]]:
         masks = list(enumerate(self.masks))
@@ -53,7 +55,7 @@ class _Watch(TorchDispatchMode):
 
 
 def feeds(
-    source: Source,
+    run: Callable[[Feed], Results],
     shapes: ShapeRange,
     usual: Feed,
     operators: Collection[str],
@@ -64,21 +66,21 @@ def feeds(
     At each of `ends` there is one more, on which a selection is empty.
     """
     if not IN_ONNX.isdisjoint(operators):
-        return by_outputs(source.run, shapes, usual, ends)
+        return by_outputs(run, shapes, usual, ends)
     if _IN_TORCH.isdisjoint(operators):
         return []
 
     def watched(feed: Feed) -> _Watch:
         try:
             with (watch := _Watch()):
-                source.run(feed)
+                run(feed)
         except Exception:  # a model that fails on an empty selection is worth knowing of
             watch.is_sound = False
         return watch
 
     first, found = watched(usual), []
     wanted = set(itertools.product((EMPTY, FULL), range(len(first.masks)))) - first.ends()
-    for feed in _candidates(shapes, *_SPREADS) if wanted else ():
+    for feed in _candidates(shapes, usual, *_SPREADS) if wanted else ():
         if new := wanted & watched(feed).ends():
             found.append((EMPTY if any(end == EMPTY for end, _ in new) else FULL, feed))
             if not (wanted := wanted - new):
@@ -88,13 +90,15 @@ def feeds(
         watch = watched(feed)
         return watch.is_sound and any(end == EMPTY for end, _ in watch.ends())
 
-    return found + _at_ends(shapes, ends if first.masks else (), empties)
+    return found + _at_ends(shapes, usual, ends if first.masks else (), empties)
 
 
 def _at_ends(
-    shapes: ShapeRange, ends: Sequence[Sizes], empties: Callable[[Feed], bool]
+    shapes: ShapeRange, usual: Feed, ends: Sequence[Sizes], empties: Callable[[Feed], bool]
 ) -> list[tuple[str, Feed]]:
-    found = (next(filter(empties, _candidates(shapes, *_SPREADS, at=end)), None) for end in ends)
+    found = (
+        next(filter(empties, _candidates(shapes, usual, *_SPREADS, at=end)), None) for end in ends
+    )
     return [(EMPTY, feed) for feed in found if feed is not None]
 
 
@@ -110,25 +114,41 @@ def by_outputs(
 
     most, found = empty_outputs(usual) or 0, []
     for spread in _SPREADS:
-        for feed in _candidates(shapes, spread):
+        for feed in _candidates(shapes, usual, spread):
             if (empty := empty_outputs(feed)) is not None and (spread or empty > most):
                 found.append((EMPTY if empty > most else EXTREME, feed))
                 most = max(most, empty)
-    return found + _at_ends(shapes, ends if most else (), lambda feed: bool(empty_outputs(feed)))
+    return found + _at_ends(
+        shapes, usual, ends if most else (), lambda feed: bool(empty_outputs(feed))
+    )
 
 
-def _candidates(shapes: ShapeRange, *spreads: float, at: Sizes | None = None) -> Iterator[Feed]:
-    rng, sizes = np.random.default_rng(2), shapes.shapes_at(at or {})
+def _candidates(
+    shapes: ShapeRange, usual: Feed, *spreads: float, at: Sizes | None = None
+) -> Iterator[Feed]:
+    rng, at = np.random.default_rng(2), at or {}
     for spread, place in itertools.product(spreads, (0, 1, 0.5)):
-        yield {i.name: _near(i, sizes[i.name], place, spread, rng) for i in shapes.inputs}
+        yield {i.name: _near(i, shapes, at, usual, place, spread, rng) for i in shapes.inputs}
 
 
 def _near(
-    item: Input, shape: list[int], place: float, spread: float, rng: np.random.Generator
+    item: Input,
+    shapes: ShapeRange,
+    at: Sizes,
+    usual: Feed,
+    place: float,
+    spread: float,
+    rng: np.random.Generator,
 ) -> Array:
-    if np.dtype(item.element_type).kind != "f":
-        low, high = item.integer_bounds
-        return np.full(shape, low + int((high - low) * place), item.element_type)
-    least, most = (-_FAR, _FAR) if item.low is None or item.high is None else (item.low, item.high)
-    shares = place + spread * (rng.random(shape) - place)
-    return np.asarray(least + (most - least) * shares, item.element_type)
+    shape, within = shapes.shapes_at(at)[item.name], kinds.range_at(item, shapes, at)
+    if item.values == "samples":
+        return kinds.resized(usual[item.name], shape)
+    least, most = within.low, within.high
+    if within.basis == "default":
+        least, most = max(least, -_FAR), min(most, _FAR)
+    if "float" in item.element_type:
+        array = least + (most - least) * (place + spread * (rng.random(shape) - place))
+    else:
+        array = np.full(shape, least + int((most - least) * place))
+    pattern = Pattern(texture="highest" if place else "lowest")
+    return kinds.formed(item, np.asarray(array, item.element_type), within, pattern, 0)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -13,15 +14,22 @@ from modelkiln.contracts.report import Finding
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, lacks_memory
 from modelkiln.precision.calibration import Split
-from modelkiln.sources.base import Feed, Results, Source
-from modelkiln.verify import emptying, rejections, trials
-from modelkiln.verify.compare import ATOL_FLOOR
+from modelkiln.sources.base import Feed, ResultPath, Results, Source
+from modelkiln.sources.onnx_file import OnnxSource
+from modelkiln.verify import channels, emptying, rejections, sequences, trials
+from modelkiln.verify.channels import Scales
+from modelkiln.verify.graph_noise import GraphModel
+from modelkiln.verify.noise import Model
+from modelkiln.verify.patterns import NOISE
+from modelkiln.verify.referee import Latitude
 from modelkiln.verify.rejections import Rejection
+from modelkiln.verify.torch_noise import TorchModel
 from modelkiln.verify.trials import Trial
+from modelkiln.verify.work import Leash
 
 log = logging.getLogger(__name__)
 
-_DRAWS_FOR_A_REQUIRED_SHAPE = 4
+_DRAWS_FOR_A_REQUIRED_SHAPE = 3
 _MOST_BYTES_FOR_EXTRAS = 256 * 1024**2
 
 
@@ -32,86 +40,180 @@ class Reference:
     results: Results
     held_out: bool = False
     """Whether an int8 budget is judged on it."""
+    is_guess: bool = False
+    """Whether its values are our guess at what people send, and neither noise nor a sample."""
+    call: tuple[int, int] | None = None
+    """With explicit state: which sequence of calls it is in, and how many came before it."""
+    scales: Mapping[ResultPath, Scales] = field(default_factory=dict)
+    latitude: Latitude | None = None
+    another: Callable[[], Reference | None] | None = None
+    """Gives a new input of the same shape, for when this one has to be set aside."""
 
     @property
     def shapes(self) -> dict[str, list[int]]:
         return _shapes(self.feed)
 
-
-def compute(
-    source: Source,
-    shapes: ShapeRange,
-    plan: Sequence[Trial],
-    samples: Sequence[Feed],
-    operators: Collection[str],
-    split: Split | None = None,
-    at_first: Callable[[Reference], None] = lambda _: None,
-) -> tuple[list[Reference], list[Finding]]:
-    """The references, with one at the usual shape first."""
-    recorder = _Recorder(source, at_first)
-    for index in split.checked if split else range(len(samples)):
-        held_out = split is not None and index in split.held_out
-        if not recorder.attempt(f"sample {index}", samples[index], held_out=held_out):
-            raise recorder.refusal(f"sample {index}")
-    rng = np.random.default_rng(0)
-    for trial in plan:
-        if trial.extra and recorder.bytes > _MOST_BYTES_FOR_EXTRAS:
-            break
-        others = [trial] * (_DRAWS_FOR_A_REQUIRED_SHAPE - 1)
-        tries = [trial, *(others if trial.required else trials.rounded(trial))]
-        taken = any(recorder.attempt(t.label, trials.draw(shapes, t, rng)) for t in tries)
-        wanted = shapes.shapes_at(trial.sizes)
-        if trial.required and not taken and all(r.shapes != wanted for r in recorder.references):
-            raise recorder.refusal(f"the {trial.label} shape")
-    usual = shapes.shapes_at({})
-    references = sorted(recorder.references, key=lambda reference: reference.shapes != usual)
-    planned = len(references)
-    ends = [trial.sizes for trial in plan if trial.required and trial.sizes]
-    for label, feed in emptying.feeds(source, shapes, references[0].feed, operators, ends):
-        recorder.attempt(label, feed)
-    references += recorder.references[planned:]
-    _check_structure(source, references)
-    log.info("Ran the model on %d inputs; it rejected %d more.", *recorder.counts())
-    warnings = rejections.warnings(source, recorder.rejections, len(references))
-    return references, [*source.traps(), *warnings]
+    def typed_like(self, other: Reference) -> Reference:
+        """With the other's outputs alone, and its types, which a repair may have widened."""
+        feed = {name: a.astype(other.feed[name].dtype) for name, a in self.feed.items()}
+        results = {path: self.results[path].astype(a.dtype) for path, a in other.results.items()}
+        return replace(self, feed=feed, results=results)
 
 
-class _Recorder:
-    def __init__(self, source: Source, at_first: Callable[[Reference], None]) -> None:
-        self._source, self._at_first = source, at_first
+def with_scales(references: Sequence[Reference]) -> list[Reference]:
+    """Each with the scales of its outputs' channels, which are measured over all of them."""
+    found = {
+        path: channels.measure([reference.results[path] for reference in references])
+        for path, array in (references[0].results.items() if references else ())
+        if array.dtype.kind == "f"
+    }
+    return [
+        replace(reference, scales={path: scales[index] for path, scales in found.items()})
+        for index, reference in enumerate(references)
+    ]
+
+
+class Recorder:
+    """Runs the model, and keeps what it gives for the inputs that it takes."""
+
+    def __init__(
+        self, source: Source, shapes: ShapeRange, samples: Sequence[Feed], affordable: int
+    ) -> None:
+        self.source, self.shapes, self.samples = source, shapes, samples
+        self.affordable, self.leash = affordable, Leash(source)
         self.references: list[Reference] = []
-        self.rejections: list[Rejection] = []
-        self.bytes = 0
+        self._model: Model = TorchModel(source)
+        if isinstance(source, OnnxSource):
+            self._model = GraphModel(source.path, source.outputs, source.names)
+        self._rejections: list[Rejection] = []
+        self._rng, self._bytes = np.random.default_rng(0), 0
+        self._at_first: Callable[[Reference], None] | None = None
 
-    def attempt(self, label: str, feed: Feed, *, held_out: bool = False) -> bool:
-        try:
-            results = self._source.run(feed)
-        except Exception as error:
-            if isinstance(error, Refusal) or lacks_memory(error):
-                raise
-            self.rejections.append(Rejection(label, feed, error.with_traceback(None)))
+    def compute(
+        self,
+        plan: Sequence[Trial],
+        operators: Collection[str],
+        first_state: Feed,
+        split: Split | None = None,
+        at_first: Callable[[Reference], None] | None = None,
+    ) -> list[Finding]:
+        """Leaves the references, with one at the usual shape first."""
+        source, shapes, self._at_first = self.source, self.shapes, at_first
+        for index in split.checked if split else range(len(self.samples)):
+            held_out = split is not None and index in split.held_out
+            if not self._attempt(f"sample {index}", self.samples[index], held_out=held_out):
+                raise self._refusal(f"sample {index}")
+        for trial in plan:
+            if trial.extra and self._bytes > _MOST_BYTES_FOR_EXTRAS:
+                break
+            self._meet(trial)
+        usual = shapes.shapes_at({})
+        self.references.sort(key=lambda reference: reference.shapes != usual)
+        ends = [trial.sizes for trial in plan if trial.required and trial.sizes]
+        first = self.references[0].feed
+        for label, feed in emptying.feeds(self.leash.run_limited, shapes, first, operators, ends):
+            self._attempt(label, feed, is_guess=True, warns=True)
+        if first_state:
+            self._call_in_sequence(first_state)
+        _check_structure(source, self.references)
+        self.references = with_scales(self.references)
+        taken, rejected = len(self.references), len(self._rejections)
+        log.info("Ran the model on %d inputs; it rejected %d more.", taken, rejected)
+        return [*source.traps(), *rejections.warnings(source, self._rejections, taken)]
+
+    def extended(self, feeds: Iterable[tuple[str, Feed]]) -> list[Reference]:
+        """The references with those of more inputs, which are not kept."""
+        made = (self._run(label, feed, is_guess=True) for label, feed in feeds)
+        if not (more := [each for each in made if isinstance(each, Reference)]):
+            return self.references
+        _check_structure(self.source, [self.references[0], *more])
+        return with_scales([*self.references, *more])
+
+    def _meet(self, trial: Trial) -> None:
+        """Where the model rejects a trial's values, others are tried, and then nearby shapes."""
+        plain = replace(trial, pattern=NOISE, masks=None)
+        tries = [trial] if trial.is_noise or not trial.sizes else [trial, plain]
+        if trial.required:
+            tries *= _DRAWS_FOR_A_REQUIRED_SHAPE
+            tries += [replace(trial, pattern=pattern) for pattern in trials.PATTERNS]
+        else:
+            tries += trials.rounded(plain)
+        wanted, rejected = self.shapes.shapes_at(trial.sizes), len(self._rejections)
+        for each in tries:
+            if self._attempt(each.title, self._draw(each), is_guess=not each.is_noise):
+                if trial.required:
+                    last, again = self.references[-1], cache(partial(self._another, each))
+                    self.references[-1] = replace(last, another=again)
+                return
+        if trial.required and all(reference.shapes != wanted for reference in self.references):
+            del self._rejections[rejected + 1 :]
+            raise self._refusal(f"the {trial.label} shape")
+
+    def _draw(self, trial: Trial) -> Feed:
+        return trials.draw(self.shapes, trial, self._rng, self.samples)
+
+    def _another(self, trial: Trial) -> Reference | None:
+        made = self._run(f"{trial.title}, drawn again", self._draw(trial), is_guess=True)
+        if not isinstance(made, Reference):
+            return None
+        [*_, made] = with_scales([*self.references, made])
+        return replace(made, another=cache(partial(self._another, trial)))
+
+    def _call_in_sequence(self, first_state: Feed) -> None:
+        for number, (trial, length) in enumerate(sequences.plan(self.shapes, self.affordable)):
+            state, earlier = first_state, list[Feed]()
+            for call in range(length):
+                feed = {**self._draw(trial), **state}
+                label = f"{trial.title}, call {call + 1} in a row"
+                made = self._run(label, feed, is_guess=not trial.is_noise)
+                if not isinstance(made, Reference):
+                    break
+                model = sequences.AfterCalls(self._model, tuple(earlier))
+                latitude = Latitude(model, feed, self.affordable // (call + 1))
+                self.references.append(replace(made, call=(number, call), latitude=latitude))
+                earlier.append(feed)
+                if not sequences.fits(state := sequences.next_state(made.results), self.shapes):
+                    break
+
+    def _attempt(
+        self,
+        label: str,
+        feed: Feed,
+        *,
+        held_out: bool = False,
+        is_guess: bool = False,
+        warns: bool = False,
+    ) -> bool:
+        """A guess that the model rejects is no part of the domain, and needs no warning."""
+        made = self._run(label, feed, is_guess=is_guess)
+        if isinstance(made, Rejection):
+            self._rejections += [made] * (warns or not is_guess)
             return False
-        self.references.append(Reference(label, feed, results, held_out))
-        if len(self.references) == 1:
-            self._at_first(self.references[0])
-        self.bytes += sum(array.nbytes for array in (*feed.values(), *results.values()))
+        self.references.append(replace(made, held_out=held_out))
+        if self._at_first:
+            tell, self._at_first = self._at_first, None
+            tell(self.references[0])
+        self._bytes += sum(array.nbytes for array in (*feed.values(), *made.results.values()))
         return True
 
-    def refusal(self, what: str) -> Refusal:
-        return rejections.refusal(self._source, what, self.rejections[-1], bool(self.references))
+    def _run(self, label: str, feed: Feed, *, is_guess: bool) -> Reference | Rejection:
+        try:
+            results = (self.leash.run_limited if is_guess else self.leash.run)(feed)
+        except Exception as error:
+            if isinstance(error, Refusal) or (lacks_memory(error) and not is_guess):
+                raise
+            return Rejection(label, feed, error.with_traceback(None))
+        latitude = Latitude(self._model, feed, self.affordable)
+        return Reference(label, feed, results, is_guess=is_guess, latitude=latitude)
 
-    def counts(self) -> tuple[int, int]:
-        return len(self.references), len(self.rejections)
+    def _refusal(self, what: str) -> Refusal:
+        return rejections.refusal(self.source, what, self._rejections[-1], bool(self.references))
 
 
-def weak_checks(references: Sequence[Reference], names: Sequence[str]) -> list[Finding]:
-    """Outputs on which nearly any graph would pass."""
-    findings = []
+def check_finite(references: Sequence[Reference], names: Sequence[str]) -> None:
     for name, path in zip(names, references[0].results, strict=True):
-        arrays = [reference.results[path] for reference in references]
-        if not any(array.size for array in arrays):
-            problem = "was empty"
-        elif not any(np.isfinite(array).any() for array in arrays):
+        arrays = [array for each in references if (array := each.results[path]).size]
+        if arrays and not any(np.isfinite(array).any() for array in arrays):
             raise Refusal(
                 Code.NO_FINITE_OUTPUT,
                 f"The output '{name}' is NaN or infinite on every test input, so comparing it "
@@ -119,15 +221,20 @@ def weak_checks(references: Sequence[Reference], names: Sequence[str]) -> list[F
                 "Set `low` and `high` on the inputs to values that the model expects.",
                 "Or send real inputs as `samples`. If those give NaN too, check the weights.",
             )
-        elif not any((np.abs(array.astype(np.float64)) > ATOL_FLOOR).any() for array in arrays):
-            problem = f"was zero, or within {ATOL_FLOOR} of it,"
-        else:
-            continue
-        summary = (
-            f"The output '{name}' {problem} on every test input, so its check says little. "
-            "Send real inputs as `samples`."
-        )
-        findings.append(caution(Caution.WEAK_CHECK, summary))
+
+
+def weak_checks(references: Sequence[Reference], names: Sequence[str]) -> list[Finding]:
+    """Outputs on which nearly any graph would pass."""
+    findings = []
+    for name, path in zip(names, references[0].results, strict=True):
+        arrays = [reference.results[path] for reference in references]
+        if not any(array.any() for array in arrays):
+            problem = "zero" if any(array.size for array in arrays) else "empty"
+            summary = (
+                f"The output '{name}' was {problem} on every test input, so its check says "
+                "little. Send real inputs as `samples`."
+            )
+            findings.append(caution(Caution.WEAK_CHECK, summary))
     return findings
 
 

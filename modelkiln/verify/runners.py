@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -37,5 +38,16 @@ class OnnxRuntimeRunner:
             self.name += f", with torch for {', '.join(self._session.in_torch)}"
         self._outputs = [output.name for output in self._session.get_outputs()]
 
-    def run(self, feed: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        return dict(zip(self._outputs, self._session.run(None, dict(feed)), strict=True))
+    def run(
+        self, feed: Mapping[str, NDArray[Any]], seconds: float | None = None
+    ) -> dict[str, NDArray[Any]]:
+        """Raises once `seconds` have passed."""
+        if seconds is None or isinstance(self._session, SplitSession):
+            return dict(zip(self._outputs, self._session.run(None, dict(feed)), strict=True))
+        options = onnxruntime.RunOptions()
+        (timer := threading.Timer(seconds, setattr, (options, "terminate", True))).start()
+        try:
+            results = self._session.run(None, dict(feed), options)
+        finally:
+            timer.cancel()
+        return dict(zip(self._outputs, results, strict=True))

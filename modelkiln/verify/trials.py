@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,52 +11,112 @@ import numpy as np
 
 from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
 from modelkiln.contracts.profiles import Profile
-from modelkiln.contracts.spec import Input
 from modelkiln.sources.base import Array, Feed
+from modelkiln.verify import kinds, patterns
+from modelkiln.verify.patterns import NOISE, SCALES, TEXTURES, Pattern
 
-Spread = tuple[float, float]
-"""The part of each input's range of values to draw from."""
-WHOLE: Spread = (0, 1)
-
-_RANDOM_SHAPES = 4
 _MOST_THRESHOLDS = 12
-_MOST_EXTRA_TRIALS = 128
+MOST_EXTRA_TRIALS = 128
 # Extra trials are bought with this much work, counted as input elements times weights.
 _EXTRA_WORK = 2e10
+# Every model gets these, each at another shape.
+_FOR_ALL = (
+    Pattern("0 to 255", "regions"),
+    Pattern("0 to 1", "noise"),
+    Pattern("unit", "padding"),
+    Pattern("far offset", "noise"),
+    Pattern("unit", "tones"),
+    Pattern("negative offset", "zeros"),
+)
+# A lighter model gets as many of these as it can pay for, and then mixtures.
+_FOR_LIGHT = (
+    Pattern("0 to 255", "noise"),
+    Pattern("unit", "all zero"),
+    Pattern("0 to 255", "ends"),
+    Pattern("quiet", "noise"),
+    Pattern("negative offset", "noise"),
+    Pattern("loud", "steps"),
+    Pattern("0 to 255", "constant"),
+    Pattern("0 to 1", "repeats"),
+    Pattern("negative", "noise"),
+    Pattern("0 to 255", "highest"),
+    Pattern("unit", "lowest"),
+    Pattern("0 to 255", "boxes"),
+    Pattern("unit", "spike"),
+    Pattern("offset", "noise"),
+    Pattern("0 to 1", "ends"),
+    Pattern("unit", "steps"),
+    Pattern("0 to 1", "ramp"),
+    Pattern("loud", "noise"),
+    Pattern("unit", "columns"),
+    Pattern("0 to 1", "padding"),
+)
+PATTERNS = (*_FOR_ALL, *_FOR_LIGHT)
 
 
 @dataclass(frozen=True)
 class Trial:
     label: str
     sizes: Sizes
-    spread: Spread = WHOLE
+    pattern: Pattern | None = NOISE
+    """None gives each input a pattern of its own, by chance."""
+    masks: Pattern | None = None
+    """For the inputs that hold only 0 and 1, if they are to differ."""
     required: bool = False
     """Whether the job fails if the model takes no input of this shape."""
     extra: bool = False
 
+    @property
+    def is_noise(self) -> bool:
+        return self.pattern == NOISE and self.masks is None
+
+    @property
+    def title(self) -> str:
+        if self.masks or self.is_noise:
+            return self.label
+        if self.pattern is None:
+            return f"{self.label}, mixed values"
+        scale, texture = self.pattern.scale, self.pattern.texture
+        return ", ".join(word for word in (self.label, scale, texture) if word != "unit")
+
+
+def affordable(shapes: ShapeRange, weights: int) -> int:
+    """How many more runs than the fewest a model can pay for. Every search is bounded by it."""
+    elements = sum(math.prod(item.largest) for item in shapes.inputs)
+    return min(MOST_EXTRA_TRIALS, int(_EXTRA_WORK / ((elements + 1) * (weights + 1000))))
+
 
 def plan(shapes: ShapeRange, weights: int, thresholds: Collection[int]) -> list[Trial]:
-    rng = np.random.default_rng(1)
-    free = shapes.free
-    trials = [Trial("usual", {}, required=True), Trial("usual, second draw", {})]
-    # One-sided values provoke what even ones rarely do: nothing kept, everything kept.
-    trials += [Trial("usual, low values", {}, (0, 0.5)), Trial("usual, high values", {}, (0.5, 1))]
+    rng, free = np.random.default_rng(1), shapes.free
+    trials = [Trial("usual", {}, required=True)]
     if free:
         trials += [
             Trial("smallest", {d: d.least for d in free}, required=True),
             Trial("largest", {d: d.most for d in free}, required=True),
-            *_corners(free),
             *_around_thresholds(free, thresholds),
-            *_between(free, _RANDOM_SHAPES, rng),
         ]
-    elements = sum(math.prod(item.largest) for item in shapes.inputs)
-    count = min(_MOST_EXTRA_TRIALS, int(_EXTRA_WORK / ((elements + 1) * (weights + 1000))))
-    extras = _between(free, count, rng) if free else [Trial("usual, another draw", {})] * count
-    # Not for a deep network: on such flat inputs, torch itself can be out of tolerance of float64.
-    extras += [Trial("usual, extreme values", {}, ends) for ends in ((0, 0.2), (0.8, 1))][
-        : count // 64
-    ]
-    return trials + [replace(trial, extra=True) for trial in extras]
+    places = [Trial("usual", {}), *_corners(free)]
+    places += _between(free, len(_FOR_ALL) - len(places), rng)
+    trials += [replace(at, pattern=each) for at, each in zip(places, _FOR_ALL, strict=True)]
+    if any(is_mask(shapes, item.name) for item in shapes.inputs):
+        trials += [
+            Trial("usual, masks of ones", {}, masks=Pattern(texture="highest")),
+            Trial("usual, masks of zeros", {}, masks=Pattern(texture="lowest")),
+        ]
+    extras = zip(_between(free, affordable(shapes, weights), rng), _more_patterns(), strict=False)
+    return trials + [replace(at, pattern=each, extra=True) for at, each in extras]
+
+
+def _more_patterns() -> Iterator[Pattern | None]:
+    yield from _FOR_LIGHT
+    yield from itertools.cycle((None, NOISE, None))
+
+
+def is_mask(shapes: ShapeRange, name: str) -> bool:
+    within = shapes.value_range(name)
+    [item] = (item for item in shapes.inputs if item.name == name)
+    is_binary = (within.low, within.high) == (0, 1) and "float" not in item.element_type
+    return is_binary or item.values == "mask"
 
 
 def at_profiles(shapes: ShapeRange, profiles: Sequence[Profile]) -> list[Trial]:
@@ -94,14 +155,16 @@ def _around_thresholds(free: list[Dimension], thresholds: Collection[int]) -> li
 
 def _between(free: list[Dimension], count: int, rng: np.random.Generator) -> list[Trial]:
     """Sizes spread evenly over each range, so that enough trials meet every size of a small one."""
+    if not free:
+        return [Trial("usual", {})] * count
     columns = {}
     for dimension in free:
-        width = dimension.most - dimension.least + 1
+        least, most = dimension.least // dimension.step, dimension.most // dimension.step
         places = (rng.permutation(count) + rng.random(count)) / max(count, 1)
-        sizes = dimension.least + (places * width).astype(np.int64)
-        if width > count:
-            sizes[::2] = np.minimum(sizes[::2] | 1, dimension.most)
-        columns[dimension] = sizes.tolist()
+        sizes = least + (places * (most - least + 1)).astype(np.int64)
+        if most - least >= count:
+            sizes[::2] = np.minimum(sizes[::2] | 1, most)
+        columns[dimension] = (sizes * dimension.step).tolist()
     return [Trial("between", {d: columns[d][index] for d in free}) for index in range(count)]
 
 
@@ -122,23 +185,28 @@ def _to_multiple(size: int, dimension: Dimension, wanted: int) -> int:
     return dimension.least + round((size - dimension.least) / step) * step
 
 
-def draw(shapes: ShapeRange, trial: Trial, rng: np.random.Generator) -> Feed:
-    sizes = shapes.shapes_at(trial.sizes)
-    return {
-        item.name: np.asarray(_values(item, sizes[item.name], trial.spread, rng), item.element_type)
-        for item in shapes.inputs
-    }
+def draw(
+    shapes: ShapeRange, trial: Trial, rng: np.random.Generator, samples: Sequence[Feed] = ()
+) -> dict[str, Array]:
+    """Inputs whose `values` are `samples` all come from one of those."""
+    at, layout, feed = shapes.shapes_at(trial.sizes), int(rng.integers(2**31)), {}
+    shared = _any_pattern(rng) if trial.pattern is None and rng.random() < 0.5 else trial.pattern
+    for item in shapes.inputs:
+        if item.values == "samples" and samples:
+            feed[item.name] = kinds.resized(
+                samples[layout % len(samples)][item.name], at[item.name]
+            )
+            continue
+        pattern = shared or _any_pattern(rng)
+        if trial.masks and is_mask(shapes, item.name):
+            pattern = trial.masks
+        within = kinds.range_at(item, shapes, trial.sizes)
+        array = patterns.values(item, within, at[item.name], pattern, rng, layout)
+        feed[item.name] = np.asarray(kinds.formed(item, array, within, pattern, layout), order="C")
+    return feed
 
 
-def _values(item: Input, shape: list[int], spread: Spread, rng: np.random.Generator) -> Array:
-    start, end = spread
-    if np.dtype(item.element_type).kind != "f":
-        low, high = item.integer_bounds
-        # With too few values none is left out: a mask of all zeros is not what 0 to 1 asks for.
-        width = high - low if high - low > 2 else 0
-        low, high = low + int(width * start), high - int(width * (1 - end))
-        return rng.integers(low, high, shape, endpoint=True)
-    if item.low is None or item.high is None:
-        values = np.asarray(rng.standard_normal(shape, np.float32))
-        return values if spread == WHOLE else np.abs(values) * (1 if start else -1)
-    return item.low + (item.high - item.low) * np.asarray(rng.uniform(start, end, shape))
+def _any_pattern(rng: np.random.Generator) -> Pattern:
+    """Noise and unit values come more often: most of a model is at work on them."""
+    scale = SCALES[rng.integers(len(SCALES))] if rng.random() < 0.7 else "unit"
+    return Pattern(scale, TEXTURES[rng.integers(len(TEXTURES))] if rng.random() < 0.8 else "noise")

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from modelkiln.contracts.spec import Tolerance
 from modelkiln.diagnose.refusal import Refusal
-from modelkiln.verify.checking import Checker, tie_warnings
+from modelkiln.verify.checking import Checker
 from modelkiln.verify.compare import applied, compare
+from modelkiln.verify.excuses import tie_warnings
 from modelkiln.verify.references import Reference
 from modelkiln.verify.runners import OnnxRuntimeRunner
-from modelkiln.verify.ties import TieProbe
 from tests import making
 
 DEFAULT = applied(None)

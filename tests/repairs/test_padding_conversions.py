@@ -11,8 +11,9 @@ import torch
 from app.dashboard import snippets
 from modelkiln.contracts.report import Count, Output
 from modelkiln.diagnose.refusal import Refusal
-from modelkiln.verify.checking import Checker, tie_warnings
+from modelkiln.verify.checking import Checker
 from modelkiln.verify.compare import applied
+from modelkiln.verify.excuses import tie_warnings
 from modelkiln.verify.references import Reference
 from tests.repairing import parse
 

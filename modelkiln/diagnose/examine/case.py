@@ -42,7 +42,7 @@ class Case:
 
     @cached_property
     def shapes(self) -> ShapeRange:
-        return ShapeRange(self.report.inputs)
+        return ShapeRange(self.report.inputs, self.report.domain)
 
     @cached_property
     def samples(self) -> list[Feed]:
@@ -55,7 +55,9 @@ class Case:
         """Random ones, at the smallest, the usual and the largest shape."""
         free, rng = self.shapes.free, np.random.default_rng(0)
         sizes: list[Sizes] = [{d: d.least for d in free}, {}, {d: d.most for d in free}]
-        return [trials.draw(self.shapes, trials.Trial("", each), rng) for each in sizes]
+        return [
+            trials.draw(self.shapes, trials.Trial("", each), rng, self.samples) for each in sizes
+        ]
 
     def source(self) -> Source:
         """The model, loaded again and bound. Only for use in an experiment."""

@@ -34,7 +34,6 @@ from modelkiln.targets.dlc.provider import CHIP, Objection, Provider
 from modelkiln.targets.dlc.simulating import Simulation, in_pieces
 from modelkiln.verify.compare import applied
 from modelkiln.verify.runners import Runner
-from modelkiln.verify.ties import TieProbe
 
 log = logging.getLogger(__name__)
 
@@ -121,9 +120,8 @@ class DlcTarget:
             return list(in_pieces(self._provider, model)), "float32"
         if (checker := order.checker) and checker.tolerance != applied(None):
             chip = [self._provider.simulate_chip(order.onnx)]
-            probe = TieProbe(order.onnx, order.folder, checker.tolerance)
             try:
-                checker.check(self._simulated(model, chip), probe, "validate")
+                checker.check(self._simulated(model, chip), "validate")
             except Refusal as miss:
                 log.info("In float16 the graph misses the tolerance. %s", miss.cause)
             else:

@@ -16,6 +16,7 @@ import numpy as np
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.executorch.translation.ranges import exceptions
+from modelkiln.validation.onnx_side import standing_in
 from modelkiln.verify import trials
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.references import Reference
@@ -30,7 +31,7 @@ def with_exceptions(
 ) -> Checker:
     """The verified ONNX file gives the results that are wanted there."""
     found = list(_references(checker, order, guards, free)) if guards else []
-    return replace(checker, references=[*checker.references, *found])
+    return standing_in(replace(checker, references=[*checker.references, *found]), order.onnx)
 
 
 def _references(
@@ -43,7 +44,7 @@ def _references(
             continue
         for sizes in itertools.islice(exceptions(guard, free), _TRIES):
             if (key := str(order.shapes.shapes_at(sizes))) not in runs:
-                feed = trials.draw(order.shapes, trials.Trial("", sizes), rng)
+                feed = trials.draw(order.shapes, trials.Trial("", sizes), rng, order.samples)
                 try:
                     results = checker.padding.trimmed(runner.run(feed))
                 except Exception:

@@ -30,9 +30,8 @@ from modelkiln.targets.executorch.running import RuntimeFailure, pte_runner
 from modelkiln.targets.executorch.translation import exporting
 from modelkiln.targets.executorch.translation.values import NoBound, Untranslatable
 from modelkiln.targets.executorch.translation.walking import ORIGIN
-from modelkiln.verify.checking import Disagreement
+from modelkiln.verify.mismatches import Disagreement
 from modelkiln.verify.runners import Runner
-from modelkiln.verify.ties import TieProbe
 
 log = logging.getLogger(__name__)
 
@@ -136,10 +135,9 @@ class _Attempt:
             self._load(built, contents)
             return
         checker = with_exceptions(order.checker, order, *self._translation.assumptions())
-        probe = TieProbe(order.onnx, order.folder, checker.tolerance)
         try:
             with built.runner() as runner:
-                checker.check(runner, probe, "build")
+                checker.check(runner, "build")
         except Disagreement as found:
             if found.code != Code.RUN_FAILED:
                 if is_last and any(found.feed is own.feed for own in order.checker.references):

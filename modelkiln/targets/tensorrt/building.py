@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.contracts.dimensions import ShapeRange, Sizes
+from modelkiln.contracts.domain import LARGEST_SIZE, ValueRange
 from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.profile_fitting import Profile, fitted
 from modelkiln.contracts.spec import Input
@@ -140,7 +141,9 @@ def ranges_of(
     return {
         item.name: Range(
             [end[item.name] for end in ends],
-            value_range(item, samples) if _may_hold_sizes(item) else None,
+            value_range(item, shapes.value_range(item.name), samples)
+            if _may_hold_sizes(item)
+            else None,
         )
         for item in shapes.inputs
     }
@@ -151,11 +154,13 @@ def _may_hold_sizes(item: Input) -> bool:
     return is_small and "float" not in item.element_type
 
 
-def value_range(item: Input, samples: Sequence[Feed]) -> list[list[int]]:
+def value_range(item: Input, within: ValueRange, samples: Sequence[Feed]) -> list[list[int]]:
     """The least, usual and greatest of each element: over the spec's bounds, and every sample."""
     rows = [[int(value) for value in feed[item.name].flat] for feed in samples]
-    if item.high is not None or not rows:
-        rows += [[bound] * math.prod(item.shape) for bound in reversed(item.integer_bounds)]
+    is_found = within.basis == "model" and within.high <= LARGEST_SIZE
+    bounds = (max(int(within.low), 0), int(within.high)) if is_found else item.integer_bounds
+    if item.high is not None or is_found or not rows:
+        rows += [[bound] * math.prod(item.shape) for bound in reversed(bounds)]
     columns = list(zip(*rows, strict=True))
     return [[*map(min, columns)], rows[0], [*map(max, columns)]]
 

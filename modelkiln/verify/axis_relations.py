@@ -1,0 +1,181 @@
+"""Finds the axes that the model needs equal, or a sum of others, by running it without that."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
+from modelkiln.contracts.inputs import Input
+
+Group = tuple[Dimension, ...]
+"""Dimensions that have one range."""
+_MOST_SEARCHED_WHOLE = 8
+_MOST_TRIES = 200
+
+
+@dataclass
+class _Sum:
+    """Each axis of a group is `offset` and a multiple of each of some others."""
+
+    factors: dict[Group, int]
+    offset: int
+
+
+@dataclass
+class _Search:
+    shapes: ShapeRange
+    accepts: Callable[[Sizes], bool]
+    seen: Sequence[Sizes]
+    """Sizes that the model is known to take."""
+    sums: dict[Group, _Sum] = field(default_factory=dict)
+
+    def takes(self, changed: Sizes, factors: Mapping[Group, _Sum] | None = None) -> bool:
+        """With every other dimension at its least, and the sums following."""
+        sizes = {d: changed.get(d, d.least) for d in self.shapes.free}
+        for group, total in (self.sums if factors is None else factors).items():
+            size = total.offset + sum(f * sizes[part[0]] for part, f in total.factors.items())
+            sizes |= dict.fromkeys(group, size)
+        return self.accepts(sizes)
+
+    def find_sum(self, group: Group, others: Sequence[Group]) -> None:
+        for total in _sums_that_fit(group[0], others):
+            moved = dict.fromkeys(next(iter(total.factors)), _pair(next(iter(total.factors)))[1])
+            if not self.takes(moved) and self.takes(moved, self.sums | {group: total}):
+                self.sums[group] = total
+                return
+
+    def classes(self, group: Group) -> list[Group]:
+        """The parts of a group that can differ from each other."""
+        found, rest, tries = list[Group](), group, itertools.count()
+        while len(rest) > 1:
+            parts = itertools.takewhile(lambda _: next(tries) < _MOST_TRIES, self._parts(rest))
+            if not (part := next((p for p in parts if self._moves_alone(p, rest, group)), None)):
+                # If they cannot even move together, nothing shows that the model needs them equal.
+                if not any(self.takes(dict.fromkeys(group, size)) for size in _pair(group)):
+                    return [*found, *((dimension,) for dimension in rest)]
+                break
+            found.append(part)
+            rest = tuple(dimension for dimension in rest if dimension not in part)
+        return [*found, rest]
+
+    def _parts(self, group: Group) -> Iterator[Group]:
+        """All of a small group's, the smallest first. Of a large one, those that are likely."""
+        if len(group) <= _MOST_SEARCHED_WHOLE:
+            for size in range(1, len(group) // 2 + 1):
+                for part in itertools.combinations(group, size):
+                    if 2 * size < len(group) or group[0] in part:
+                        yield part
+            return
+        places = {
+            d: (name, axis)
+            for name, axes in reversed(self.shapes.axes.items())
+            for axis, d in enumerate(axes)
+        }
+        marks: dict[object, list[Dimension]] = defaultdict(list)
+        for dimension in group:
+            name, axis = places[dimension]
+            for mark in (axis, *dict.fromkeys(name.replace("_", ".").split("."))):
+                marks[mark].append(dimension)
+        likely = [(d,) for d in group] + [tuple(marked) for marked in marks.values()]
+        likely += [group[:end] for end in range(2, len(group) - 1)]
+        yield from (part for part in dict.fromkeys(likely) if len(part) < len(group))
+
+    def _moves_alone(self, part: Group, rest: Group, group: Group) -> bool:
+        others = tuple(dimension for dimension in rest if dimension not in part)
+        if any(
+            len({at[d] for d in part}) == len({at[d] for d in others}) == 1
+            and at[part[0]] != at[others[0]]
+            for at in self.seen
+        ):
+            return True
+        small, large = _pair(group)
+        for sums in self._shared_out(rest, part, others):
+            for own, theirs in ((large, small), (small, large)):
+                if self.takes(dict.fromkeys(group, theirs) | dict.fromkeys(part, own), sums):
+                    self.sums = sums
+                    return True
+        return False
+
+    def _shared_out(self, whole: Group, part: Group, others: Group) -> Iterator[dict[Group, _Sum]]:
+        """The sums, with each way to share the factor of a group between its two parts."""
+        most = max((total.factors.get(whole, 0) for total in self.sums.values()), default=0)
+        for share in dict.fromkeys((most, min(most, 1), 0)):
+            sums = {}
+            for group, total in self.sums.items():
+                factors = dict(total.factors)
+                own = min(share, both := factors.pop(whole, 0))
+                factors |= {g: f for g, f in ((part, own), (others, both - own)) if f}
+                sums[group] = _Sum(factors, total.offset)
+            yield sums
+
+
+def related(
+    shapes: ShapeRange, accepts: Callable[[Sizes], bool], seen: Sequence[Sizes] = ()
+) -> list[Input]:
+    """The inputs, with `axes` that say what was found. Names that the spec gave stay."""
+    given = {name for item in shapes.inputs for name in item.axes or ()}
+    by_range: dict[tuple[int, int, int], list[Dimension]] = defaultdict(list)
+    for dimension in shapes.free:
+        by_range[_ends(dimension)].append(dimension)
+    groups = [tuple(group) for _, group in sorted(by_range.items(), key=lambda pair: pair[0][::-1])]
+    search, names = _Search(shapes, accepts, seen), dict[str, str]()
+    for index, group in enumerate(groups):
+        if given.isdisjoint(dimension.name for dimension in group):
+            search.find_sum(group, [other for other in groups[:index] if other not in search.sums])
+    for group in groups:
+        if group in search.sums or given.issuperset(dimension.name for dimension in group):
+            continue
+        for tied in search.classes(group):
+            first = next((d.name for d in tied if d.name in given), tied[0].name)
+            names |= {d.name: first for d in tied if d.name not in given and len(tied) > 1}
+    for group, total in search.sums.items():
+        terms = {names.setdefault(g[0].name, g[0].name): f for g, f in total.factors.items()}
+        text = " + ".join(name if f == 1 else f"{f}*{name}" for name, f in terms.items())
+        text += f" {'+-'[total.offset < 0]} {abs(total.offset)}" * bool(total.offset)
+        names |= {dimension.name: text for dimension in group}
+    return renamed(shapes, names)
+
+
+def renamed(shapes: ShapeRange, names: Mapping[str, str]) -> list[Input]:
+    """The inputs, with each axis in `names`, and each that an `into` means, named in `axes`."""
+    pointed_at = {item.into: item.into for item in shapes.inputs if item.into}
+    names, inputs = {**pointed_at, **names}, []
+    for item in shapes.inputs:
+        own = item.axes or [None] * len(item.shape)
+        axes = [
+            names.get(name, old) for name, old in zip(shapes.names[item.name], own, strict=True)
+        ]
+        changes = {"axes": axes if any(axes) else item.axes, "into": item.into and names[item.into]}
+        inputs.append(item.model_copy(update=changes))
+    return inputs
+
+
+def _ends(dimension: Dimension) -> tuple[int, int, int]:
+    return dimension.least, dimension.usual, dimension.most
+
+
+def _pair(group: Group) -> tuple[int, int]:
+    """Two small sizes that the model takes. A size of 1 would broadcast, and so prove nothing."""
+    first = group[0]
+    sizes = sorted({size for size in _ends(first) if size > 1})
+    if len(sizes) < 2 and (before := first.most - first.step) > max(1, first.least):
+        sizes = [before, first.most]
+    return (sizes[0], sizes[1]) if len(sizes) > 1 else (first.least, first.most)
+
+
+def _sums_that_fit(total: Dimension, groups: Sequence[Group]) -> Iterator[_Sum]:
+    """Those that give all three of its sizes."""
+    choices = [{a: 1, b: 1} for a, b in itertools.combinations(groups, 2)]
+    for group in groups:
+        factor = (total.most - total.least) // (group[0].most - group[0].least)
+        choices += [{group: factor}] * bool(factor)
+    for factors in choices:
+        offsets = {
+            size - sum(factor * _ends(group[0])[end] for group, factor in factors.items())
+            for end, size in enumerate(_ends(total))
+        }
+        if len(offsets) == 1:
+            yield _Sum(factors, offsets.pop())

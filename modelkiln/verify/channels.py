@@ -1,0 +1,90 @@
+"""The scale of each channel and column of an output, against which its errors are measured."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from modelkiln.sources.base import Array
+
+_SMALLEST_MASK = 9000
+HEADROOM = 4
+"""Channels that are within this factor of the output's largest value share its scale."""
+_TYPICAL = 0.75
+_FEWEST_VALUES = 4
+_MANY_CHANNELS = 32
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Of one output on one input."""
+
+    overall: float
+    """Its largest magnitude on any input."""
+    by_axis: tuple[Array, ...] = ()
+    """For each axis with a small channel, the channels' scales, shaped to broadcast."""
+
+    def of(self, wanted: Array) -> Array:
+        """The least scale that applies to each element, in a shape that broadcasts."""
+        return reduce(np.minimum, self.by_axis, np.array(largest_magnitude(wanted)))
+
+
+def measure(arrays: Sequence[Array]) -> list[Scales]:
+    """For one output's results on all inputs.
+
+    One input may give a channel a few values that happen to be small, as a classifier's logits
+    are. So its scale is also the share of the output's largest that it has on most inputs.
+    """
+    peaks = np.array([largest_magnitude(array) for array in arrays])
+    used = [index for index, array in enumerate(arrays) if peaks[index] and array.ndim]
+    by_axis: list[list[Array]] = [[] for _ in arrays]
+    if used and len({arrays[index].ndim for index in used}) == 1:
+        shapes = np.array([arrays[index].shape for index in used])
+        values = int(shapes.prod(1).sum())
+        axes = [
+            axis
+            for axis, sizes in enumerate(shapes.T)
+            if 1 < sizes.min() == sizes.max() <= values // _FEWEST_VALUES
+        ]
+        found = [_by_channel(arrays[index], peaks[index], axes) for index in used]
+        for place, axis in enumerate(axes):
+            largest, filled = (np.stack([each[place][part] for each in found]) for part in (0, 1))
+            for index, own in zip(used, _scales(largest, filled, peaks[used]), strict=True):
+                if own.min() < peaks[index]:
+                    by_axis[index].append(own.reshape(-1, *[1] * (shapes.shape[1] - 1 - axis)))
+    return [Scales(float(peaks.max(initial=0)), tuple(own)) for own in by_axis]
+
+
+def _by_channel(array: Array, peak: float, axes: Sequence[int]) -> list[tuple[Array, Array]]:
+    """For each axis: its channels' largest magnitudes, and the shares of them that are not zero."""
+    sizes = np.fmin(np.abs(array), peak) if axes else array
+    sizes, found = np.where(np.isfinite(array), sizes, 0), []
+    for axis in axes:
+        others = tuple(other for other in range(array.ndim) if other != axis)
+        is_wide = array.shape[axis] >= _MANY_CHANNELS
+        filled = np.count_nonzero(sizes, others) * array.shape[axis] / array.size if is_wide else 1
+        found.append((sizes.max(others), np.broadcast_to(filled, array.shape[axis])))
+    return found
+
+
+def _scales(largest: Array, filled: Array, peaks: Array) -> Array:
+    """All have a row for each input, and the first two a column for each channel."""
+    share = np.quantile(largest / peaks[:, None], _TYPICAL, axis=0)
+    scales = np.maximum(largest, np.minimum(share * peaks[:, None], largest.max(0)))
+    # A feature that a ReLU seldom lets through is small, and its errors are as large as any.
+    is_sparse = filled.mean(0) < filled.mean(0).max() * 0.75
+    return np.asarray(np.where(is_sparse, peaks[:, None], HEADROOM * scales), np.float32)
+
+
+def largest_magnitude(wanted: Array) -> float:
+    """The output's largest magnitude, but for a mask's -1e9, which would let anything pass."""
+    finite, sizes = np.isfinite(wanted), np.abs(wanted)
+    largest = float(np.max(sizes, where=finite, initial=0))
+    if largest >= _SMALLEST_MASK:
+        masks = (sizes > 0.99 * largest) & ((wanted < 0) | (largest >= 1000 * _SMALLEST_MASK))
+        if 0 < (rest := float(np.max(sizes, where=finite & ~masks, initial=0))) < largest / 50:
+            return rest
+    return largest

@@ -1,0 +1,242 @@
+"""Decides whether a result that is out of tolerance is a fault.
+
+The model has rounding errors and ties of its own. So it is run again in ways that leave it the same
+model, and a value may differ by as much as the model then differs from itself in that very place.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from modelkiln.contracts.report import AppliedTolerance
+from modelkiln.diagnose.refusal import gist
+from modelkiln.sources.base import Array, Feed, ResultPath, Results
+from modelkiln.verify import rows
+from modelkiln.verify.channels import Scales, largest_magnitude
+from modelkiln.verify.compare import applied, atol_by_channel, atol_for, compare
+from modelkiln.verify.noise import Model, Noise, Outcome
+
+log = logging.getLogger(__name__)
+
+Cause = Literal["rounding", "open", "decision"]
+"""The model's rounding; a choice that torch leaves open; a decision within the tolerance."""
+CAUSES: tuple[Cause, ...] = ("rounding", "open", "decision")
+
+TIMES_OWN_ERROR = 2
+JUMP = 0.05
+"""A change of this share of a value's scale is a decision that fell otherwise, not rounding."""
+_FEWEST_RUNS, _FEWEST_FOR_A_TIE, _MOST_RUNS = 4, 10, 24
+# Strong noise breaks a two-way tie. Weak noise swaps neighbours in a sort and leaves the rest.
+_STRENGTHS = (1.0, 0.1, 0.01, 0.001)
+
+
+@dataclass
+class Spread:
+    """How far the model has moved from its own result, for one cause."""
+
+    runs: int = 0
+    distances: dict[ResultPath, Array] = field(default_factory=dict)
+    """By element. A row that came or went is infinitely far."""
+    sizes: dict[ResultPath, int] = field(default_factory=dict)
+    """The most elements that a result has gained or lost, if its shape has changed."""
+
+
+@dataclass(eq=False)
+class Latitude:
+    """What the model itself leaves open on one input. It is run only when that is asked."""
+
+    model: Model
+    feed: Feed
+    affordable: int = 0
+    _spreads: dict[object, Spread] = field(default_factory=dict)
+
+    @cached_property
+    def plain(self) -> Outcome | None:
+        """With the first of equal values first, which is ONNX's rule."""
+        return self._run(Noise())
+
+    def spreads(self, cause: Cause, tolerance: AppliedTolerance) -> Iterator[Spread]:
+        """One spread, again after each further run. Runs that were made before are not repeated."""
+        if (plain := self.plain) is None:
+            return
+        key = (cause, tolerance if cause == "decision" else None)
+        if (spread := self._spreads.setdefault(key, Spread())).runs:
+            yield spread
+        for noise in itertools.islice(self._noises(cause, plain, tolerance), spread.runs, None):
+            spread.runs += 1
+            if outcome := self._run(noise):
+                _widen(spread, plain.results, outcome.results)
+                yield spread
+
+    def _noises(self, cause: Cause, plain: Outcome, tolerance: AppliedTolerance) -> Iterator[Noise]:
+        fewest = _FEWEST_FOR_A_TIE if plain.has_decisions else _FEWEST_RUNS
+        seeds = range(1, 1 + min(max(self.affordable, fewest), _MOST_RUNS))
+        if cause == "rounding":
+            yield Noise(in_float64=True)
+            yield from (Noise(seed, rounding=True) for seed in seeds)
+        elif cause == "open" and plain.has_open_choices:
+            yield from (Noise(seed, shuffled=True) for seed in range(1, 2 * len(seeds)))
+        elif cause == "decision" and plain.has_decisions:
+            bounds = (tolerance.rtol, tolerance.atol_of_max)
+            for seed, strength in zip(range(3 * len(seeds)), itertools.cycle(_STRENGTHS)):
+                yield Noise(seed, decisions=(strength * bounds[0], strength * bounds[1]))
+
+    def _run(self, noise: Noise) -> Outcome | None:
+        try:
+            return self.model.run(self.feed, noise)
+        except Exception as error:
+            log.debug("The model does not run with %s: %s", noise, gist(error))
+            return None
+
+
+def _widen(spread: Spread, plain: Results, other: Results) -> None:
+    for path in plain.keys() & other.keys():
+        own, new = plain[path], other[path]
+        if own.shape != new.shape:
+            spread.sizes[path] = max(spread.sizes.get(path, 0), abs(own.size - new.size))
+        if (distance := _distance(new, own, applied(None))) is not None:
+            spread.distances[path] = np.maximum(distance, spread.distances.get(path, 0))
+
+
+def _distance(got: Array, wanted: Array, tolerance: AppliedTolerance) -> Array | None:
+    """For each element of `wanted`. None if the rows of two shapes cannot be paired."""
+    if got.shape != wanted.shape:
+        marked = rows.unpaired(got, wanted, tolerance.rtol, atol_for(wanted, tolerance))
+        return None if marked is None else np.where(marked, np.float32(np.inf), np.float32(0))
+    with np.errstate(invalid="ignore", over="ignore"):
+        apart = np.abs(got.astype(np.float64) - wanted).astype(np.float32)
+    apart = np.where(np.isnan(apart), np.inf, np.maximum(apart, wanted.dtype.kind != "f"))
+    return np.where((got == wanted) | ((got != got) & (wanted != wanted)), np.float32(0), apart)
+
+
+def allowance(distances: Array, wanted: Array, scales: Scales | None) -> Array:
+    """How far past the tolerance each element may be. One that the model leaves open is free."""
+    is_open = distances > JUMP * _scale(wanted, scales)
+    return np.where(is_open, np.float32(np.inf), TIMES_OWN_ERROR * distances)
+
+
+def _scale(wanted: Array, scales: Scales | None) -> Array:
+    if wanted.dtype.kind != "f":
+        return np.array(np.abs(wanted.astype(np.float64)).max(initial=0))
+    return scales.of(wanted) if scales else np.array(largest_magnitude(wanted))
+
+
+@dataclass
+class Ruling:
+    """On one output of one input."""
+
+    faults: Array | None
+    """The flat places that nothing explains, or None if it is the shape that nothing explains."""
+    rounded: int = 0
+    """Floats that are a little out of tolerance, as the model is from itself."""
+    reordered: int = 0
+    """Values that agree once the model puts the first of equal values first."""
+    ties: dict[Cause, int] = field(default_factory=dict)
+    is_void: bool = False
+    """Whether the model leaves so much open that nothing could be compared."""
+    is_unsteady: bool = False
+    """Whether the model's own rounding moves some of this output far."""
+
+    @property
+    def passes(self) -> bool:
+        return self.faults is not None and not self.faults.size
+
+
+class _Dispute:
+    def __init__(
+        self, got: Array, wanted: Array, tolerance: AppliedTolerance, scales: Scales | None
+    ) -> None:
+        self.got, self.wanted, self._tolerance, self._scales = got, wanted, tolerance, scales
+        self._errors, places = _distance(got, wanted, tolerance), None
+        if got.shape == wanted.shape:
+            places = compare(got, wanted, tolerance, scales).differing
+        elif self._errors is not None:
+            places = np.flatnonzero(self._errors)
+        self.ruling = Ruling(places)
+
+    @property
+    def size(self) -> float:
+        return np.inf if self.ruling.faults is None else self.ruling.faults.size
+
+    def excuse_nan(self) -> None:
+        if self.wanted.dtype.kind == "f" and (is_nan := np.isnan(self.wanted)).any():
+            self.ruling.is_unsteady = True
+            self.excuse("rounding", np.where(is_nan, np.inf, 0), None)
+
+    def excuse(self, cause: Cause, distances: Array | None, sizes: int | None) -> None:
+        ruling, places, wanted = self.ruling, self.ruling.faults, self.wanted
+        if places is not None and distances is not None and distances.shape == wanted.shape:
+            assert self._errors is not None
+            allowed = allowance(distances, wanted, self._scales)
+            ruling.is_unsteady |= cause == "rounding" and bool(np.isinf(allowed).any())
+            errors, allowed = self._errors.flat[places], allowed.flat[places]
+            scale = np.broadcast_to(_scale(wanted, self._scales), wanted.shape).flat[places]
+            is_tie = (errors > JUMP * scale) | (wanted.dtype.kind != "f") | (cause != "rounding")
+            if (smooth := allowed[~is_tie & np.isfinite(allowed)]).size:
+                # A few runs leave some places still by chance, among others that they all move.
+                allowed = np.where(allowed > 0, np.maximum(allowed, np.median(smooth)), 0)
+            within = (errors <= allowed + self._bounds(places)) & (allowed > 0)
+            ruling.ties[cause] = ruling.ties.get(cause, 0) + int(np.sum(within & is_tie))
+            ruling.rounded += int(np.sum(within & ~is_tie))
+            ruling.faults = places[~within]
+        if sizes is not None and cause != "decision" and self.got.shape != wanted.shape:
+            ruling.is_unsteady = True
+            ruling.is_void |= abs(self.got.size - wanted.size) <= TIMES_OWN_ERROR * sizes
+
+    def _bounds(self, places: Array) -> Array:
+        if self.wanted.dtype.kind != "f":
+            return np.zeros(len(places))
+        atol = atol_by_channel(self.wanted, self._tolerance, self._scales)
+        sizes = np.nan_to_num(np.abs(self.wanted.flat[places]), posinf=0)
+        atol = np.broadcast_to(atol, self.wanted.shape).flat[places]
+        return np.asarray(atol + self._tolerance.rtol * sizes)
+
+
+def rule(
+    got: Results,
+    wanted: Results,
+    scales: Mapping[ResultPath, Scales],
+    tolerance: AppliedTolerance,
+    latitude: Latitude | None,
+    *,
+    nan_is_open: bool,
+) -> dict[ResultPath, Ruling]:
+    """`nan_is_open` is for a guessed input: where the model gives NaN, it has no answer."""
+
+    def disputes_with(results: Results) -> dict[ResultPath, _Dispute]:
+        found = {
+            path: _Dispute(got[path], results[path].astype(own.dtype), tolerance, scales.get(path))
+            for path, own in wanted.items()
+        }
+        for dispute in found.values() if nan_is_open else ():
+            dispute.excuse_nan()
+        return found
+
+    def is_settled() -> bool:
+        return all(dispute.ruling.passes for dispute in disputes.values())
+
+    disputes = disputes_with(wanted)
+    if latitude and not is_settled() and (plain := latitude.plain):
+        others = disputes_with(plain.results)
+        if sum(d.size for d in others.values()) < sum(d.size for d in disputes.values()):
+            for path, other in others.items():
+                other.ruling.reordered = int(max(min(disputes[path].size, got[path].size), 0))
+            disputes = others
+        for cause in CAUSES:
+            for spread in () if is_settled() else latitude.spreads(cause, tolerance):
+                for path, dispute in disputes.items():
+                    if not dispute.ruling.passes:
+                        dispute.excuse(cause, spread.distances.get(path), spread.sizes.get(path))
+                if is_settled():
+                    break
+    rulings = {path: dispute.ruling for path, dispute in disputes.items()}
+    for ruling in rulings.values():
+        ruling.is_void &= not ruling.passes
+    return rulings

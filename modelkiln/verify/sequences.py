@@ -1,0 +1,61 @@
+"""Calls in a row, each of which is fed the state that the last one gave."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from modelkiln.contracts.dimensions import Dimension, ShapeRange
+from modelkiln.sources.base import Array, Feed, Results
+from modelkiln.sources.explicit_state import NEXT, PREFIX
+from modelkiln.verify.noise import Model, Noise, Outcome
+from modelkiln.verify.patterns import Pattern
+from modelkiln.verify.trials import Trial
+
+_FEWEST_CALLS, _MOST_CALLS = 6, 64
+
+
+def plan(shapes: ShapeRange, affordable: int) -> list[tuple[Trial, int]]:
+    """What each sequence is fed, and its number of calls."""
+    patterns = (Pattern("unit", "tones"), Pattern("0 to 255", "noise"), None)
+    short = [Trial("usual", {}, pattern) for pattern in patterns]
+    own = [shapes.axes[item.name] for item in shapes.inputs if not item.name.startswith(PREFIX)]
+    if any(isinstance(axis, Dimension) for axes in own for axis in axes):
+        short.append(Trial("smallest", {d: d.least for d in shapes.free}))
+        short.append(Trial("largest", {d: d.most for d in shapes.free}))
+    longest = min(max(affordable, 2 * _FEWEST_CALLS), _MOST_CALLS)
+    return [(Trial("usual", {}), longest), *((trial, _FEWEST_CALLS) for trial in short)]
+
+
+def next_state(results: Results) -> dict[str, Array]:
+    """By the names of the inputs that it is fed to."""
+    return {
+        path[0].removeprefix(NEXT): array
+        for path, array in results.items()
+        if len(path) == 1 and isinstance(path[0], str) and path[0].startswith(NEXT + PREFIX)
+    }
+
+
+def fits(state: Feed, shapes: ShapeRange) -> bool:
+    """Whether it is within the shapes and the bounds of its inputs."""
+    return all(
+        item.holds(state[item.name].shape)
+        and (item.high is None or bool((state[item.name] <= item.high).all()))
+        and (item.low is None or bool((state[item.name] >= item.low).all()))
+        for item in shapes.inputs
+        if item.name in state
+    )
+
+
+@dataclass(frozen=True)
+class AfterCalls:
+    """A model that makes the earlier calls with the same noise, so that its errors add up too."""
+
+    model: Model
+    earlier: Sequence[Feed]
+
+    def run(self, feed: Feed, noise: Noise) -> Outcome:
+        state: Feed = {}
+        for each in self.earlier:
+            state = next_state(self.model.run({**each, **state}, noise).results)
+        return self.model.run({**feed, **state}, noise)

@@ -1,0 +1,192 @@
+"""Finds the shapes that explicit state goes through, and a first state that has one of them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from modelkiln.contracts.dimensions import ShapeRange, Sizes
+from modelkiln.contracts.inputs import Input
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.sources.base import Array, Feed, Results, Source
+from modelkiln.sources.explicit_state import StatePart
+from modelkiln.sources.torchscript import TorchScriptSource
+from modelkiln.verify import sequences, trials
+from modelkiln.verify.patterns import NOISE
+from modelkiln.verify.trials import Trial
+from modelkiln.verify.work import Leash
+
+_CALLS_TO_SETTLE, _MOST_CALLS = 6, 1100
+_FEWEST_FIRST_CALLS = 6
+
+
+@dataclass(frozen=True)
+class State:
+    parts: list[StatePart]
+    """Each with the value to feed to the first call."""
+    fields: list[dict[str, Any]]
+    """For each, an input that holds every shape that was seen."""
+    feeds: list[Feed]
+    """A first and a later call at each of the three shapes."""
+
+
+@dataclass
+class Calls:
+    source: TorchScriptSource
+    shapes: ShapeRange
+    """Of the inputs that are not state."""
+    samples: Sequence[Feed]
+    given: Mapping[str, Input]
+    """The state inputs that the spec lists."""
+
+    def __post_init__(self) -> None:
+        self._saved = {part.input: part.initial for part in self.source.exposed}
+        self._leash, self._rng = Leash(self.source), np.random.default_rng(0)
+        free = self.shapes.free
+        ends = [{d: d.least for d in free}, {d: d.most for d in free}]
+        self._places: list[Sizes] = [{}, *ends] if free else [{}]
+
+    def state(self, affordable: int) -> State:
+        runs = [self._in_a_row(sizes) for sizes in self._places]
+        later = [feed for run in runs for feed in run[1:]]
+        if not runs[0][1:]:  # computing the references says why the model takes no input
+            fields = [part.default_input().model_dump() for part in self.source.exposed]
+            return State(self.source.exposed, fields, [])
+        first = self._first(runs[0][1:], affordable)
+        parts = [replace(p, initial=first[p.input], is_unset=False) for p in self.source.exposed]
+        usual = runs[0][min(2, len(runs[0]) - 1)]
+        fields = [self._spanning(part, usual[part.input], later) for part in parts]
+        feeds = [each for run in runs if run[1:] for each in ({**run[0], **first}, run[-1])]
+        return State(parts, fields, feeds)
+
+    def _in_a_row(self, sizes: Sizes) -> list[Feed]:
+        """What each call is fed, until no part of the state has grown for some calls."""
+        feeds: list[Feed] = []
+        state, most, grew = self._saved, dict.fromkeys(self._saved, -1), dict[str, int]()
+        for call in range(_MOST_CALLS):
+            if call > max(grew.values(), default=0) + _CALLS_TO_SETTLE:
+                return feeds
+            if (made := self._call(sizes, state)) is None:
+                return feeds
+            feeds.append(made[0])
+            state = sequences.next_state(made[1])
+            for name in self._saved:
+                self._check_form(name, state.get(name), made[0][name] if call else None)
+                if name in self.given and not self.given[name].holds(state[name].shape) and call:
+                    return feeds
+                if state[name].size > most[name] and name not in self.given:
+                    most[name], grew[name] = state[name].size, call
+        name = max(grew, key=lambda name: grew[name])
+        raise outgrown(self.source, name, f"still grows after {_MOST_CALLS:,} calls")
+
+    def _call(self, sizes: Sizes, state: Feed) -> tuple[Feed, Results] | None:
+        at = self.shapes.shapes_at(sizes)
+        fitting = (s for s in self.samples if all(list(s[n].shape) == at[n] for n in at))
+        for own in (self._draw(Trial("", sizes)), *itertools.islice(fitting, 1)):
+            if results := self._run({**own, **state}, is_guess=False):
+                return {**own, **state}, results
+        return None
+
+    def _draw(self, trial: Trial) -> Feed:
+        return trials.draw(self.shapes, trial, self._rng, self.samples)
+
+    def _run(self, feed: Feed, *, is_guess: bool) -> Results | None:
+        try:
+            return (self._leash.run_limited if is_guess else self._leash.run)(feed)
+        except Refusal:
+            raise
+        except Exception:
+            return None
+
+    def _check_form(self, name: str, new: Array | None, before: Array | None) -> None:
+        if new is None:
+            raise self._refusal(name, "is None after a call, and only a tensor can be an output")
+        if before is not None and (new.ndim, new.dtype) != (before.ndim, before.dtype):
+            was, now = (f"{array.dtype}{list(array.shape)}" for array in (before, new))
+            raise self._refusal(
+                name, f"goes from {was} to {now}, and an input has one rank and type"
+            )
+
+    def _first(self, later: Sequence[Feed], affordable: int) -> Feed:
+        """The saved state, or one in the form of the later ones that gives the same results."""
+        unlike = [
+            part
+            for part in self.source.exposed
+            if part.is_unset
+            or (part.initial.shape, part.initial.dtype)
+            != (later[0][part.input].shape, later[0][part.input].dtype)
+        ]
+        if not unlike:
+            return self._saved
+        patterns = (NOISE, *trials.PATTERNS)[: max(_FEWEST_FIRST_CALLS, affordable)]
+        places = zip(itertools.cycle(self._places), patterns * len(self._places))
+        feeds = [self._draw(Trial("", sizes, pattern)) for sizes, pattern in places]
+        feeds += self.samples[:_FEWEST_FIRST_CALLS]
+        wanted = [self._run({**feed, **self._saved}, is_guess=True) for feed in feeds]
+        choices = [[*_stand_ins(part, [feed[part.input] for feed in later])] for part in unlike]
+        for arrays in itertools.islice(itertools.product(*choices), 64):
+            state = self._saved | {p.input: a for p, a in zip(unlike, arrays, strict=True)}
+            if all(
+                _are_equal(self._run({**feed, **state}, is_guess=True), results)
+                for feed, results in zip(feeds, wanted, strict=True)
+                if results
+            ):
+                return state
+        part, steady = unlike[0], later[0][unlike[0].input]
+        saved = "None" if part.is_unset else f"{part.initial.dtype}{list(part.initial.shape)}"
+        why = f"is saved as {saved}, and is {steady.dtype}{list(steady.shape)} after a call. "
+        raise self._refusal(part.input, why + "No value of that form starts the model as it does")
+
+    def _spanning(self, part: StatePart, usual: Array, later: Sequence[Feed]) -> dict[str, Any]:
+        shapes = np.array([part.initial.shape, *(feed[part.input].shape for feed in later)], int)
+        fields = {"name": part.input, "shape": list(usual.shape), "dtype": usual.dtype.name}
+        if (least := shapes.min(0).tolist()) != (most := shapes.max(0).tolist()):
+            fields |= {"min_shape": least, "max_shape": most}
+        return fields
+
+    def _refusal(self, name: str, why: str) -> Refusal:
+        attribute = name.partition(".")[2]
+        return Refusal(
+            Code.STATEFUL_MODEL,
+            f"The state '{attribute}' {why}.",
+            "Keep it in a tensor of one rank and type, and give it a value before saving.",
+            location=self.source.place_of_state(attribute),
+        )
+
+
+def outgrown(source: Source, name: str, how: str) -> Refusal:
+    attribute = name.partition(".")[2]
+    return Refusal(
+        Code.STATEFUL_MODEL,
+        f"The state '{attribute}' {how}, and an input needs a largest shape.",
+        f"List '{name}' among `inputs`, with the min_shape and max_shape that you will feed it.",
+        "Or keep only its newest part in the model.",
+        location=source.place_of_state(attribute),
+    )
+
+
+def _stand_ins(part: StatePart, later: Sequence[Array]) -> Iterator[Array]:
+    """Values that may mean "no call yet" to the model. One that keeps the shape fixed is best."""
+    steady, saved = later[0], part.initial
+    if saved.size == 1 or saved.shape == steady.shape:
+        yield np.resize(saved, steady.shape).astype(steady.dtype)
+    growing = [axis for axis in range(steady.ndim) if len({a.shape[axis] for a in later}) > 1]
+    if not growing:
+        yield np.zeros_like(steady)
+    if not part.is_unset and saved.ndim == steady.ndim:
+        yield saved.astype(steady.dtype)
+    for axis in dict.fromkeys([*growing, *range(steady.ndim)]):
+        yield np.zeros([size * (at != axis) for at, size in enumerate(steady.shape)], steady.dtype)
+
+
+def _are_equal(got: Results | None, wanted: Results) -> bool:
+    """To the last bit, and the next state too, so that every later call is the same as well."""
+    return got is not None and all(
+        path in got and np.array_equal(got[path], array, equal_nan=True)
+        for path, array in wanted.items()
+    )

@@ -86,14 +86,30 @@ def _place_to_watch(branch: Node) -> Location | None:
 
 def follow(graph: Graph, moving: set[int], through_sizes: Callable[[Node], bool]) -> None:
     """Adds the values that follow from those in `moving`. `through_sizes` is asked of a maker."""
-    rounds = 1 + bool(graph.findNode("prim::Loop"))  # a second carries values round loops
-    for node in list(nodes_in(graph)) * rounds:
+    nodes, known = list(nodes_in(graph)), 0
+    while known < (known := len(moving)):  # a branch or a loop comes before the nodes inside it
+        _follow_once(nodes, moving, through_sizes)
+
+
+def _follow_once(
+    nodes: Sequence[Node], moving: set[int], through_sizes: Callable[[Node], bool]
+) -> None:
+    for node in nodes:
         kind = node.kind()
         if kind in _FIXED:
             continue
         if kind in _SIZES and not through_sizes(node.inputsAt(0).node()):
             continue
         blocks = list(node.blocks())
+        sources = None  # for a node whose results each follow from their own values
+        if kind == "prim::If" and node.input().unique() not in moving:
+            sources = [block.outputs() for block in blocks]
+        elif kind == "prim::TupleUnpack" and node.input().node().kind() == "prim::TupleConstruct":
+            sources = [node.input().node().inputs()]
+        if sources:
+            for own, *sides in zip(node.outputs(), *sources, strict=True):
+                moving.update(own.unique() for side in sides if side.unique() in moving)
+            continue
         read = [*node.inputs(), *(value for block in blocks for value in block.outputs())]
         if any(value.unique() in moving for value in read):
             written = [*node.outputs(), *(value for block in blocks for value in block.inputs())]

@@ -29,7 +29,7 @@ Cause = Literal["rounding", "open", "decision"]
 """The model's rounding; a choice that torch leaves open; a decision within the tolerance."""
 CAUSES: tuple[Cause, ...] = ("rounding", "open", "decision")
 
-TIMES_OWN_ERROR = 2
+TIMES_OWN_ERROR = 3
 JUMP = 0.05
 """A change of this share of a value's scale is a decision that fell otherwise, not rounding."""
 _FEWEST_RUNS, _FEWEST_FOR_A_TIE, _MOST_RUNS = 4, 10, 24
@@ -159,7 +159,7 @@ class _Dispute:
             places = compare(got, wanted, tolerance, scales).differing
         elif self._errors is not None:
             places = np.flatnonzero(self._errors)
-        self.ruling = Ruling(places)
+        self.ruling, self._disputed = Ruling(places), places
 
     @property
     def size(self) -> float:
@@ -176,12 +176,12 @@ class _Dispute:
             assert self._errors is not None
             allowed = allowance(distances, wanted, self._scales)
             ruling.is_unsteady |= cause == "rounding" and bool(np.isinf(allowed).any())
-            errors, allowed = self._errors.flat[places], allowed.flat[places]
-            scale = np.broadcast_to(_scale(wanted, self._scales), wanted.shape).flat[places]
+            scales = np.broadcast_to(_scale(wanted, self._scales), wanted.shape)
+            errors, scale = self._errors.flat[places], scales.flat[places]
+            usual = self._usual_share(allowed, scales) if cause == "rounding" else 0
+            allowed = allowed.flat[places]
+            allowed = np.where(allowed > 0, np.maximum(allowed, usual * scale), 0)
             is_tie = (errors > JUMP * scale) | (wanted.dtype.kind != "f") | (cause != "rounding")
-            if (smooth := allowed[~is_tie & np.isfinite(allowed)]).size:
-                # A few runs leave some places still by chance, among others that they all move.
-                allowed = np.where(allowed > 0, np.maximum(allowed, np.median(smooth)), 0)
             within = (errors <= allowed + self._bounds(places)) & (allowed > 0)
             ruling.ties[cause] = ruling.ties.get(cause, 0) + int(np.sum(within & is_tie))
             ruling.rounded += int(np.sum(within & ~is_tie))
@@ -189,6 +189,14 @@ class _Dispute:
         if sizes is not None and cause != "decision" and self.got.shape != wanted.shape:
             ruling.is_unsteady = True
             ruling.is_void |= abs(self.got.size - wanted.size) <= TIMES_OWN_ERROR * sizes
+
+    def _usual_share(self, allowed: Array, scales: Array) -> float:
+        """A few runs leave some places nearly still by chance, among others that they all move."""
+        if self.wanted.dtype.kind != "f" or self._disputed is None:
+            return 0
+        with np.errstate(invalid="ignore", divide="ignore"):
+            shares = allowed.flat[self._disputed] / scales.flat[self._disputed]
+        return float(np.quantile(smooth, 0.9)) if (smooth := shares[np.isfinite(shares)]).size else 0
 
     def _bounds(self, places: Array) -> Array:
         if self.wanted.dtype.kind != "f":

@@ -25,6 +25,7 @@ from modelkiln.targets.tensorrt.plugins import Wanted
 from modelkiln.validation import stored
 from modelkiln.validation.rounds import Round
 from modelkiln.validation.stage import Outcome
+from modelkiln.verify import tally
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.references import Reference
 from modelkiln.verify.ties import TieProbe
@@ -61,6 +62,7 @@ def contents(outcome: Outcome) -> Contents:
         file = order.folder / "device.npz"
         members[stored.NAME] = stored.save(file, rounds, order, _near_ties(rounds, order))
         members |= {n: Path(scripts.__file__).with_name(n) for n in ("check.py", "engine.py")}
+        members["tally.py"] = Path(tally.__file__)
     by_release = {}
     for release in RELEASES:
         with suppress(Lacking):

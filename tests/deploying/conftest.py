@@ -147,7 +147,8 @@ def on_device(tensorrt, monkeypatch, capsys):
             patch.setattr(sys, "argv", ["check.py", *map(str, arguments)])
             patch.syspath_prepend(folder)
             runpy.run_path(str(folder / "check.py"), run_name="__main__")
-        sys.modules.pop("engine", None)
+        for script in ("engine", "tally"):
+            sys.modules.pop(script, None)
         return ended.value.code, capsys.readouterr().out
 
     return run

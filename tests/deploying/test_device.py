@@ -16,19 +16,19 @@ from torch import nn
 
 from modelkiln import Input
 from modelkiln.bundles.scripts import check
+from modelkiln.bundles.scripts import engine as engine_script
 from modelkiln.bundles.trtexec import Commands, Lacking
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.plugins import Plugin
 from modelkiln.contracts.report import Artifact
-from modelkiln.contracts.spec import Accuracy
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.tensorrt import flavour
 from modelkiln.targets.tensorrt.building import Network
 from modelkiln.validation import stored
 from modelkiln.validation.size_inputs import size_inputs
-from modelkiln.verify import budget
+from modelkiln.verify import tally
 from modelkiln.verify.compare import applied, compare
 from tests import making
 from tests.deploying.graphs import (
@@ -196,25 +196,17 @@ VALUES = arrays(np.float32, (3, 4), elements=st.floats(-4, 4, width=32) | ODD)
 NOISE = st.sampled_from([0, 1e-4, 1e-3, 3e-3, 0.1, 0.3, 2])
 
 
-@given(VALUES, VALUES, NOISE, st.sampled_from([budget.DEFAULT, Accuracy(top1=0.9)]))
-def test_the_script_judges_as_the_converter_does(wanted, other, noise, accuracy):
+@given(VALUES, VALUES, NOISE)
+def test_the_script_judges_as_the_converter_does(wanted, other, noise):
     with np.errstate(all="ignore"):
         got = wanted + np.float32(noise) * np.where(noise < 1, np.tanh(np.nan_to_num(other)), other)
         places = check.differing(got, wanted, applied(None).model_dump())
         assert places.tolist() == compare(got, wanted, applied(None)).differing.tolist()
-        total = check.sums(got, wanted)
-        assert (total is not None) == budget.same_fillers(got, wanted)
-        if total is not None:
-            (tally := budget.Tally("y")).add(got, wanted)
-            ours = budget.shortfall(tally.result(), accuracy)
-            assert check.shortfall(total, True, accuracy.model_dump()) == ours
-    assert budget.DEFAULT.model_dump() == check.DEFAULT_BUDGET
-    assert budget.EQUAL_INTEGERS == check.EQUAL_INTEGERS
 
 
-@pytest.mark.parametrize("name", ["check.py", "engine.py"])
-def test_the_scripts_are_python_3_6_and_import_only_numpy(name):
-    tree = ast.parse(Path(check.__file__).with_name(name).read_text(), feature_version=(3, 6))
+@pytest.mark.parametrize("module", [check, engine_script, tally])
+def test_the_scripts_are_python_3_6_and_import_only_numpy(module):
+    tree = ast.parse(Path(module.__file__).read_text(), feature_version=(3, 6))
     imported = {n.module for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)}
     imported |= {a.name for n in ast.walk(tree) if isinstance(n, ast.Import) for a in n.names}
     assert imported - (sys.stdlib_module_names - {"__future__", "dataclasses"}) == {"numpy"}

@@ -8,13 +8,14 @@ Exits with 0 if it agrees, 1 if it does not, and 2 if it could not be checked.
 import importlib
 import json
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-DEFAULT_BUDGET, EQUAL_INTEGERS = {"error": 0.15, "cosine": 0.99, "top1": None}, 0.95
+tally = importlib.import_module("modelkiln.verify.tally" if __package__ else "tally")
+
 SMALLEST_MASK = 9000
 
 
@@ -44,42 +45,6 @@ def differing(got: Any, wanted: Any, tolerance: "dict[str, float]") -> Any:
     return np.flatnonzero(~(near | (a == b) | (np.isnan(a) & np.isnan(b))))
 
 
-def sums(got: Any, wanted: Any) -> Any:
-    """What an int8 budget is judged by. None if NaN, infinities or masks are not alike."""
-    floats = [0.0] * 6
-    if wanted.dtype.kind == "f":
-        plain = np.abs(wanted) <= largest(wanted)
-        a, b = got[plain].astype(np.float64), wanted[plain].astype(np.float64)
-        if not (np.allclose(got[~plain], wanted[~plain], 1e-2, 0, True) and np.isfinite(a).all()):
-            return None
-        floats = [b @ b, a @ a, a @ b, (a - b) @ (a - b), b.sum(), b.size]
-        axis = 1 if wanted.ndim > 3 else -1
-        if not wanted.ndim or not wanted.size or wanted.shape[axis] < 2:
-            return np.array([*floats, 0, 0])
-        got, wanted = got.argmax(axis), wanted.argmax(axis)
-    return np.array([*floats, wanted.size, np.sum(got == wanted)])
-
-
-def shortfall(total: Any, is_float: bool, budget: "dict[str, Any]") -> "str | None":
-    wanted, got, both, apart, added, values, choices, same = total
-    if is_float:
-        if not (budget["error"] or budget["cosine"]):
-            budget = dict(DEFAULT_BUDGET, top1=budget["top1"])
-        error, cosine = float(apart > 0), float(apart == 0)
-        if wanted and got:
-            spread = wanted - added**2 / values
-            spread = spread if spread > 1e-12 * wanted else wanted
-            error, cosine = np.sqrt(apart / spread), both / np.sqrt(wanted) / np.sqrt(got)
-        if budget["error"] and error > budget["error"]:
-            return f"a relative error of {error:.3g}, where the budget is {budget['error']}"
-        if budget["cosine"] and cosine < budget["cosine"]:
-            return f"a cosine similarity of {cosine:.6g}, where the budget is {budget['cosine']}"
-    least = budget["top1"] or (0 if is_float else EQUAL_INTEGERS)
-    if choices and same / choices < least:
-        return f"a top-1 agreement of {same / choices:.3g}, where the budget is {least}"
-    return None
-
-
 def trimmed(results: "dict[str, Any]", plan: "dict[str, Any]") -> "dict[str, Any] | None":
     """Padded outputs, cut to their counts. None if the engine says that it had no room."""
     is_past = plan["overflow"] is not None and bool(results[plan["overflow"]].item())
@@ -98,7 +63,7 @@ def is_tie(got: Any, places: Any, stored: "list[Any]") -> bool:
 
 def check_round(engine: Any, arrays: Any, plan: "dict[str, Any]", each: "dict[str, Any]") -> str:
     cases, budget = each["cases"], each["budget"]
-    totals: dict[tuple[str, bool], Any] = defaultdict(int)
+    tallies = {name: tally.Tally(name) for name in cases[0]["outputs"]}
     ties: Counter[str] = Counter()
     compared, overflows, saw_values = 0, 0, False
     engine.select(each["profile"])
@@ -121,12 +86,10 @@ def check_round(engine: Any, arrays: Any, plan: "dict[str, Any]", each: "dict[st
             if got is None or got.shape != wanted.shape:
                 found = "is missing" if got is None else f"has the shape {got.shape}"
                 raise Differs(f"{at}, {name!r} {found}, and should have {wanted.shape}.")
-            is_float = wanted.dtype.kind == "f"
-            total = sums(got, wanted) if budget else None
-            if total is not None and not (
-                each["judges_each"] and shortfall(total, is_float, DEFAULT_BUDGET)
-            ):
-                totals[name, is_float] += total * bool(turn and case["held_out"])
+            is_judged = budget and tally.same_fillers(got, wanted)
+            if is_judged and (not each["judges_each"] or tally.is_near(got, wanted)):
+                if turn and case["held_out"]:
+                    tallies[name].add(got, wanted)
                 continue
             places = differing(got, wanted, each["tolerance"])
             stored = [arrays[key] for key in case["ties"].get(name, ())]
@@ -141,8 +104,8 @@ def check_round(engine: Any, arrays: Any, plan: "dict[str, Any]", each: "dict[st
     for name, count in ties.items():
         if count > each["most_ties"][name]:
             raise Differs(f"{count} integers of {name!r} differ, too many to be near ties.")
-    for (name, is_float), total in totals.items():
-        missed = shortfall(total, is_float, budget)
+    for name, sums in tallies.items():
+        missed = budget and tally.shortfall(sums.figures(), budget)
         if missed:
             raise Differs(f"Over {compared} inputs, {name!r} has {missed}.")
     source = "model.onnx" if each["against_onnx"] else "the model"

@@ -38,6 +38,15 @@ class Lowering(Frozen):
     own_scales: bool = Field(False, description="True if the model came quantized, and stays so.")
 
 
+class ChannelError(Frozen):
+    """One channel or column of an output."""
+
+    axis: int
+    index: int
+    channels: int = Field(description="The size of that axis.")
+    error: float = Field(description="The RMS error, over the channel's own scale.")
+
+
 class OutputAccuracy(Frozen):
     """One output against the model's, over all the samples that were judged."""
 
@@ -45,6 +54,11 @@ class OutputAccuracy(Frozen):
     error: float | None = Field(None, description="Null for integers, as is `cosine`.")
     cosine: float | None = None
     top1: float | None = Field(None, description="For integers, the share that are equal.")
+    worst_channel: ChannelError | None = Field(
+        None, description="Of those with enough values, and but for the noisiest hundredth."
+    )
+    clear_decisions: int = Field(0, description="The places where the top class leads clearly.")
+    clear_changed: int = Field(0, description="Those of them where the result has another.")
 
 
 class AccuracyResult(Frozen):

@@ -4,15 +4,29 @@ The device bundle ships this file beside check.py, so it keeps to Python 3.6 and
 """
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 ERROR, COSINE, EQUAL_INTEGERS = 0.15, 0.99, 0.95
 DEFAULT = {"error": ERROR, "cosine": COSINE, "top1": None}
+FEWEST_VALUES = 4
+"""A channel's own scale is taken from at least so many values."""
 _FILLER_RTOL = 1e-2
 _SMALLEST_MASK = 9000
 _NO_SPREAD = 1e-12
+
+_FEW_CHANNELS, _MOST_CHANNELS = 16, 1 << 16
+_NOISY_CHANNELS = 0.01
+_MOSTLY_ZEROS = 0.75
+_LEAST_SCALE_OF_A_SCORE = 0.05
+
+_MOST_DECISIONS = 1 << 16
+_NEVER_CLEAR, _ALWAYS_CLEAR = 0.15, 0.3
+"""Margins, as shares of the scores' spread. Between the two, the median margin decides."""
+_CLEAR_CHANGES = 0.002
+"""Among the millions of decisions in a segmentation, noise has a few outliers."""
 
 
 class Tally:
@@ -22,59 +36,194 @@ class Tally:
         self.name, self._is_float = name, True
         self._sums = np.zeros(6)
         self._choices = self._same_choices = 0
+        self._channels, self._decisions = _Channels(), _Decisions()
 
     def add(self, got: Any, wanted: Any) -> None:
         """Adds one sample. The arrays have one shape and type, and `same_fillers` holds."""
         self._is_float = wanted.dtype.kind == "f"
         if self._is_float:
             plain = ~_fillers(wanted)
-            a, b = got[plain].astype(np.float64), wanted[plain].astype(np.float64)
-            self._sums += [b @ b, a @ a, a @ b, (a - b) @ (a - b), b.sum(), b.size]
+            a, b = (np.where(plain, each, 0).astype(np.float64) for each in (got, wanted))
+            self._sums += _sums(a.ravel(), b.ravel(), plain.sum())
+            if not wanted.ndim or not plain.any():
+                return
+            self._channels.add(a, b, plain)
             axis = 1 if wanted.ndim > 3 else -1  # classes are an image's channels, and else last
-            if not wanted.ndim or not wanted.size or wanted.shape[axis] < 2:
+            if wanted.shape[axis] < 2:
                 return
             got, wanted = got.argmax(axis), wanted.argmax(axis)
+            scores = np.where(plain, b, b[plain].min())
+            self._decisions.add(np.moveaxis(scores, axis, -1), got)
         self._choices += wanted.size
         self._same_choices += int(np.sum(got == wanted))
 
     def figures(self) -> "dict[str, Any]":
         """Gives the fields of a report's OutputAccuracy."""
-        wanted, got, both, apart, total, values = self._sums.tolist()
-        top1 = self._same_choices / self._choices if self._choices else None
-        found = {"name": self.name, "error": None, "cosine": None, "top1": top1}
-        if not (self._is_float and values):
-            return found
-        if not (wanted and got):  # all zeros on one side, or on both
-            return dict(found, error=float(apart > 0), cosine=float(apart == 0))
-        # Against the spread about the mean: logits that all lie near -9 would hide any error.
-        spread = wanted - total**2 / values
-        spread = spread if spread > _NO_SPREAD * wanted else wanted
-        cosine = both / math.sqrt(wanted) / math.sqrt(got)
-        return dict(found, error=math.sqrt(apart / spread), cosine=cosine)
+        found = dict(_overall(self._sums), name=self.name)
+        found["top1"] = self._same_choices / self._choices if self._choices else None
+        if found["error"] is not None:
+            found["worst_channel"] = self._channels.worst(_spread(self._sums))
+            found["clear_decisions"], found["clear_changed"] = self._decisions.clear()
+        return found
+
+
+def _sums(a: Any, b: Any, count: int) -> Any:
+    return np.array([b @ b, a @ a, a @ b, (a - b) @ (a - b), b.sum(), count])
+
+
+def _spread(sums: Any) -> float:
+    """The standard deviation: against zero, logits that all lie near -9 would hide any error."""
+    squares, total, count = sums[0], sums[4], sums[5]
+    about_mean = squares - total**2 / count
+    return math.sqrt((about_mean if about_mean > _NO_SPREAD * squares else squares) / count)
+
+
+def _overall(sums: Any) -> "dict[str, Any]":
+    wanted, got, both, apart, _, count = sums.tolist()
+    if not count:
+        return {"error": None, "cosine": None}
+    if not (wanted and got):  # all zeros on one side, or on both
+        return {"error": float(apart > 0), "cosine": float(apart == 0)}
+    error = math.sqrt(apart / count) / _spread(sums)
+    return {"error": error, "cosine": both / math.sqrt(wanted) / math.sqrt(got)}
+
+
+class _Channels:
+    """Sums for each channel, along every axis that may be one of channels or columns."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[int, int], Any] = defaultdict(int)
+        self._low, self._high = math.inf, -math.inf
+
+    def add(self, got: Any, wanted: Any, plain: Any) -> None:
+        self._low, self._high = min(self._low, wanted.min()), max(self._high, wanted.max())
+        terms = (plain, wanted != 0, wanted, wanted**2, (got - wanted) ** 2)
+        for axis, size in enumerate(wanted.shape):
+            most = _MOST_CHANNELS if axis in (1, wanted.ndim - 1) else _FEW_CHANNELS
+            if 1 < size <= most:
+                others = tuple(other for other in range(wanted.ndim) if other != axis)
+                self._sums[axis, size] += np.array([term.sum(others) for term in terms], float)
+
+    def worst(self, spread: float) -> "dict[str, Any] | None":
+        """Finds the channel that is furthest past its bound, but for the noisiest hundredth."""
+        found = []
+        for (axis, size), (count, nonzero, total, squares, apart) in self._sums.items():
+            judged = np.flatnonzero(count >= FEWEST_VALUES)
+            if judged.size and spread:
+                means = (term[judged] / count[judged] for term in (nonzero, total, squares))
+                errors = np.sqrt(apart[judged] / count[judged]) / self._scales(spread, *means)
+                at = np.argsort(-errors)[int(_NOISY_CHANNELS * judged.size)]
+                place = {"axis": axis, "index": int(judged[at]), "channels": size}
+                found.append(dict(place, error=float(errors[at])))
+        return max(found, key=_against_the_output) if found else None
+
+    def _scales(self, spread: float, *means: Any) -> Any:
+        """Gives a small channel a scale of its own, and the others that of the whole output."""
+        nonzero, mean, square = means
+        own, size = np.sqrt(np.maximum(square - mean**2, 0)), np.sqrt(square)
+        is_small = (own < np.sqrt(np.mean(own**2)) / 4) | (size < spread / 100)
+        is_small &= nonzero > 1 - _MOSTLY_ZEROS  # what a ReLU barely lets through is all noise
+        scales = np.maximum(own, np.where(is_small, np.minimum(size, spread) / 4, spread))
+        if self._low >= 0 and 0.5 < self._high <= 1:  # a rare class's probability is near enough 0
+            scales = np.maximum(scales, min(_LEAST_SCALE_OF_A_SCORE, spread))
+        return scales
+
+
+def _allowance(channels: int) -> float:
+    """The worst of many channels is worse than their average, by up to this factor."""
+    return min(max(math.sqrt(channels / 8), 1), 4)
+
+
+def _against_the_output(channel: "dict[str, Any]") -> float:
+    return float(channel["error"] / _allowance(channel["channels"]))
+
+
+class _Decisions:
+    """The margin by which the model took each decision, and whether the result takes it too."""
+
+    def __init__(self) -> None:
+        self._margins: list[Any] = []
+        self._changed: list[Any] = []
+        self._sums = np.zeros(6)
+        self._by_class: dict[int, Any] = defaultdict(int)
+        self._are_rows = True
+
+    def add(self, scores: Any, chosen: Any) -> None:
+        """`scores` are the model's, with the classes last. `chosen` are the result's classes."""
+        self._are_rows &= scores.ndim <= 2
+        step = chosen.size // _MOST_DECISIONS | 1
+        rows, chosen = scores.reshape(-1, scores.shape[-1])[::step], np.ravel(chosen)[::step]
+        if rows.min() >= 0 and np.allclose(rows.sum(1), 1, 1e-2):  # probabilities, as logits
+            rows = np.log(np.maximum(rows, 1e-12))
+        second, first = np.partition(rows, -2, axis=1)[:, -2:].T
+        self._margins.append(first - second)
+        self._changed.append(rows[np.arange(len(rows)), chosen] < first)
+        self._sums += _sums(rows.ravel(), rows.ravel(), rows.size)
+        rows = rows - rows.mean(1, keepdims=True)
+        sums = [np.full(rows.shape[1], float(len(rows))), rows.sum(0), (rows**2).sum(0)]
+        self._by_class[rows.shape[1]] += np.array(sums)
+
+    def clear(self) -> "tuple[int, int]":
+        """Counts the clear decisions, and those of them that changed."""
+        if not self._margins:
+            return 0, 0
+        margins, changed = np.concatenate(self._margins), np.concatenate(self._changed)
+        count, total, squares = np.concatenate([*self._by_class.values()], 1)
+        among_classes = math.sqrt(squares.sum() / count.sum())
+        # A classifier's rows share offsets, by row and by class, which say nothing of a margin.
+        # In a map, such as an image's three colours, channels may be alike and be no classes.
+        spread, freedom = _spread(self._sums), (count - 1).sum()
+        if self._are_rows and freedom:
+            spread = math.sqrt(max((squares - total**2 / count).sum(), 0) / freedom)
+        least = min(float(np.median(margins)), _ALWAYS_CLEAR * among_classes)
+        is_clear = (margins >= max(least, _NEVER_CLEAR * spread)) & (margins > 0)
+        return int(is_clear.sum()), int((is_clear & changed).sum())
+
+
+def largest_error(found: "dict[str, Any]") -> float:
+    """Gives the least `error` that a budget could have and still be met by these figures."""
+    channel = found.get("worst_channel")
+    return max(found["error"] or 0.0, _against_the_output(channel) if channel else 0.0)
 
 
 def shortfall(found: "dict[str, Any]", budget: "dict[str, Any]") -> "str | None":
     """Says how an output's figures miss the budget, if they do."""
-    error, cosine, top1 = found["error"], found["cosine"], found["top1"]
+    error, cosine, top1 = found["error"], found["cosine"], found.get("top1")
     most_error, least_cosine, least_top1 = budget["error"], budget["cosine"], budget["top1"]
     if error is None:
         least_top1 = least_top1 or EQUAL_INTEGERS
     elif (most_error, least_cosine) == (None, None):
         most_error, least_cosine = ERROR, COSINE  # it may have no classes, and so go unchecked
     if most_error and error is not None and error > most_error:
-        return f"a relative error of {error:.3g}, where the budget is {most_error}"
+        return f"a relative error of {error:.3g}, where the budget is {most_error:.3g}"
     if least_cosine and cosine is not None and cosine < least_cosine:
         return f"a cosine similarity of {cosine:.6g}, where the budget is {least_cosine}"
+    if most_error and largest_error(found) > most_error:
+        channel = found["worst_channel"]
+        return (
+            f"an error of {channel['error']:.3g} of its own scale at index {channel['index']} of "
+            f"axis {channel['axis']}, where the budget is "
+            f"{most_error * _allowance(channel['channels']):.3g}"
+        )
     if least_top1 and top1 is not None and top1 < least_top1:
         return f"a top-1 agreement of {top1:.3g}, where the budget is {least_top1}"
+    is_widened = (most_error or 0) > ERROR or (least_cosine or 1) < COSINE
+    clear, changed = found.get("clear_decisions", 0), found.get("clear_changed", 0)
+    if not (least_top1 or is_widened) and changed > _CLEAR_CHANGES * clear:
+        return (
+            f"another top class in {changed} of the {clear} places where the model's margin is "
+            "clear, which only a `top1` in the budget allows"
+        )
     return None
 
 
 def is_near(got: Any, wanted: Any) -> bool:
-    """Whether one sample alone keeps to the default budget."""
-    tally = Tally("")
-    tally.add(got, wanted)
-    return shortfall(tally.figures(), DEFAULT) is None
+    """Whether one sample keeps to the default budget. It is too little to judge a channel by."""
+    if wanted.dtype.kind != "f":
+        return bool(np.sum(got == wanted) >= EQUAL_INTEGERS * wanted.size)
+    plain = ~_fillers(wanted)
+    a, b = got[plain].astype(np.float64), wanted[plain].astype(np.float64)
+    return shortfall(_overall(_sums(a, b, b.size)), DEFAULT) is None
 
 
 def same_fillers(got: Any, wanted: Any) -> bool:

@@ -27,7 +27,7 @@ from modelkiln.validation.stage import Outcome
 from modelkiln.verify import tally
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.compare import atol_by_channel
-from modelkiln.verify.referee import CAUSES, TIMES_OWN_ERROR, Cause, Spread, allowance
+from modelkiln.verify.referee import CAUSES, TIMES_OWN_ERROR, Cause, Spread, allowance, distance
 from modelkiln.verify.references import Reference
 
 _SECONDS_FOR_LEEWAYS = 60
@@ -143,8 +143,12 @@ def _leeway(
         atol_by_channel(wanted, checker.tolerance, scales) / 4 if wanted.dtype.kind == "f" else 0
     )
 
+    plain = reference.latitude and reference.latitude.plain
+    reordered = distance(plain.results[path], wanted, checker.tolerance) if plain else None
+
     def sparse(*causes: Cause) -> tuple[Array, Array] | None:
         found = [spreads[cause].distances.get(path) for cause in causes if cause in spreads]
+        found += [reordered] * ("open" in causes)
         if not (
             alike := [each for each in found if each is not None and each.shape == wanted.shape]
         ):

@@ -101,11 +101,11 @@ def _widen(spread: Spread, plain: Results, other: Results) -> None:
         own, new = plain[path], other[path]
         if own.shape != new.shape:
             spread.sizes[path] = max(spread.sizes.get(path, 0), abs(own.size - new.size))
-        if (distance := _distance(new, own, applied(None))) is not None:
-            spread.distances[path] = np.maximum(distance, spread.distances.get(path, 0))
+        if (apart := distance(new, own, applied(None))) is not None:
+            spread.distances[path] = np.maximum(apart, spread.distances.get(path, 0))
 
 
-def _distance(got: Array, wanted: Array, tolerance: AppliedTolerance) -> Array | None:
+def distance(got: Array, wanted: Array, tolerance: AppliedTolerance) -> Array | None:
     """For each element of `wanted`. None if the rows of two shapes cannot be paired."""
     if got.shape != wanted.shape:
         marked = rows.unpaired(got, wanted, tolerance.rtol, atol_for(wanted, tolerance))
@@ -154,7 +154,7 @@ class _Dispute:
         self, got: Array, wanted: Array, tolerance: AppliedTolerance, scales: Scales | None
     ) -> None:
         self.got, self.wanted, self._tolerance, self._scales = got, wanted, tolerance, scales
-        self._errors, places = _distance(got, wanted, tolerance), None
+        self._errors, places = distance(got, wanted, tolerance), None
         if got.shape == wanted.shape:
             places = compare(got, wanted, tolerance, scales).differing
         elif self._errors is not None:
@@ -196,7 +196,9 @@ class _Dispute:
             return 0
         with np.errstate(invalid="ignore", divide="ignore"):
             shares = allowed.flat[self._disputed] / scales.flat[self._disputed]
-        return float(np.quantile(smooth, 0.9)) if (smooth := shares[np.isfinite(shares)]).size else 0
+        return (
+            float(np.quantile(smooth, 0.9)) if (smooth := shares[np.isfinite(shares)]).size else 0
+        )
 
     def _bounds(self, places: Array) -> Array:
         if self.wanted.dtype.kind != "f":

@@ -3,8 +3,7 @@
 Exits with 0 if it agrees, 1 if it does not, and 2 if it could not be checked.
 """
 
-# ruff: noqa: B905
-
+import functools
 import importlib
 import json
 import sys
@@ -17,6 +16,7 @@ import numpy as np
 tally = importlib.import_module("modelkiln.verify.tally" if __package__ else "tally")
 
 SMALLEST_MASK = 9000
+MOST_OPEN, MOST_SET_ASIDE = 0.95, 0.75
 
 
 class Differs(Exception):
@@ -35,14 +35,40 @@ def largest(wanted: Any) -> float:
     return most
 
 
-def differing(got: Any, wanted: Any, tolerance: "dict[str, float]") -> Any:
-    """The flat places that are out of tolerance."""
+def bounds(wanted: Any, tolerance: "dict[str, float]", scales: "list[Any]", overall: float) -> Any:
+    """How far each element may be off. `scales` are those of the channels, axis by axis."""
     if wanted.dtype.kind != "f":
-        return np.flatnonzero(got != wanted)
-    atol = max(tolerance["atol"], tolerance["atol_of_max"] * largest(wanted))
-    a, b = got.astype(np.float64).ravel(), wanted.astype(np.float64).ravel()
-    near = np.isfinite(b) & (np.abs(a - b) <= atol + tolerance["rtol"] * np.abs(b))
-    return np.flatnonzero(~(near | (a == b) | (np.isnan(a) & np.isnan(b))))
+        return np.zeros(wanted.size)
+    scale, share = functools.reduce(np.minimum, scales, largest(wanted)), tolerance["atol_of_max"]
+    atol = np.maximum(share * scale, min(tolerance["atol"], share * overall) or tolerance["atol"])
+    sizes = np.where(np.isfinite(wanted), np.abs(wanted.astype(np.float64)), 0)
+    return np.ravel(atol + tolerance["rtol"] * sizes)
+
+
+def errors(got: Any, wanted: Any) -> Any:
+    a, b = got.ravel(), wanted.ravel()
+    apart = np.maximum(np.abs(a.astype(np.float64) - b), wanted.dtype.kind != "f")
+    apart[np.isnan(apart)] = np.inf
+    return np.where((a == b) | ((a != a) & (b != b)), 0, apart)
+
+
+def differing(got: Any, case: "dict[str, Any]", name: str, each: Any, arrays: Any) -> "list[Any]":
+    """The flat places that are out of tolerance, and then those that each leeway leaves.
+
+    The conversion stored how far the model's own rounding moves each value, and its near ties.
+    """
+    wanted, (overall, scales) = arrays[case["outputs"][name]], case["scales"].get(name, (0, ()))
+    apart = errors(got, wanted)
+    allowed = bounds(wanted, each["tolerance"], [arrays[key] for key in scales], overall)
+    found = [np.flatnonzero(apart > allowed)]
+    if case["is_guess"]:
+        allowed[np.ravel(wanted != wanted)] = np.inf  # there the model has no answer
+    for leeways in (case["own"], case["ties"]):
+        if name in leeways:
+            places, more = (arrays[key] for key in leeways[name])
+            allowed[places] += more
+        found.append(np.flatnonzero(apart > allowed))
+    return found
 
 
 def trimmed(results: "dict[str, Any]", plan: "dict[str, Any]") -> "dict[str, Any] | None":
@@ -56,15 +82,11 @@ def trimmed(results: "dict[str, Any]", plan: "dict[str, Any]") -> "dict[str, Any
     return None if is_past else results
 
 
-def is_tie(got: Any, places: Any, stored: "list[Any]") -> bool:
-    """The conversion stored each integer that noise within the tolerance could give."""
-    return bool(stored) and set(zip(places, got.ravel()[places])) <= set(zip(*stored))
-
-
 def check_round(engine: Any, arrays: Any, plan: "dict[str, Any]", each: "dict[str, Any]") -> str:
     cases, budget = each["cases"], each["budget"]
     tallies = {name: tally.Tally(name) for name in cases[0]["outputs"]}
     ties: Counter[str] = Counter()
+    set_aside: Counter[str] = Counter()
     compared, overflows, saw_values = 0, 0, False
     engine.select(each["profile"])
     for turn, case in enumerate([cases[0], *cases]):  # a second run shows state that is kept
@@ -84,6 +106,11 @@ def check_round(engine: Any, arrays: Any, plan: "dict[str, Any]", each: "dict[st
         for name, key in case["outputs"].items():
             wanted, got = arrays[key], results.get(name)
             if got is None or got.shape != wanted.shape:
+                if got is not None and 0 < abs(got.size - wanted.size) <= case["elements"].get(
+                    name, 0
+                ):
+                    set_aside[name] += bool(turn)
+                    continue
                 found = "is missing" if got is None else f"has the shape {got.shape}"
                 raise Differs(f"{at}, {name!r} {found}, and should have {wanted.shape}.")
             is_judged = budget and tally.same_fillers(got, wanted)
@@ -91,25 +118,32 @@ def check_round(engine: Any, arrays: Any, plan: "dict[str, Any]", each: "dict[st
                 if turn and case["held_out"]:
                     tallies[name].add(got, wanted)
                 continue
-            places = differing(got, wanted, each["tolerance"])
-            stored = [arrays[key] for key in case["ties"].get(name, ())]
-            if places.size and not is_tie(got, places, stored):
+            out_of_tolerance, decided, places = differing(got, case, name, each, arrays)
+            set_aside[name] += (
+                bool(turn) and out_of_tolerance.size - decided.size > wanted.size * MOST_OPEN
+            )
+            if places.size:
                 raise Differs(
                     f"{at}, {name!r} differs in {places.size} of {wanted.size} places. The first "
                     f"is {got.flat[places[0]]}, and should be {wanted.flat[places[0]]}."
                 )
-            ties[name] += places.size * bool(turn)
+            ties[name] += decided.size * bool(turn)
     if not compared or (overflows and not saw_values):
         raise Differs("The engine says of every input that a size went past its bound.")
     for name, count in ties.items():
         if count > each["most_ties"][name]:
-            raise Differs(f"{count} integers of {name!r} differ, too many to be near ties.")
+            raise Differs(f"{count} values of {name!r} differ, too many to be near ties.")
+    for name, count in set_aside.items():
+        if count > MOST_SET_ASIDE * compared:
+            raise Differs(f"On {count} of {compared} inputs, ties decide nearly all of {name!r}.")
     for name, sums in tallies.items():
         missed = budget and tally.shortfall(sums.figures(), budget)
         if missed:
             raise Differs(f"Over {compared} inputs, {name!r} has {missed}.")
     source = "model.onnx" if each["against_onnx"] else "the model"
-    notes = [f" {sum(ties.values())} integers differ at near ties."] * any(ties.values())
+    notes = [f" {sum(ties.values())} values differ at near ties."] * any(ties.values())
+    most = max(set_aside.values(), default=0)
+    notes += [f" On {most} of them, an output was set aside for its ties."] * bool(most)
     notes += [f" {overflows} more went past a bound, and were not compared."] * bool(overflows)
     return f"It agrees with {source} on {compared} inputs.{''.join(notes)}"
 

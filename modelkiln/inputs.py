@@ -126,7 +126,7 @@ def _with_state(
             )
     seen = [f for f in state.feeds if all(item.holds(f[item.name].shape) for item in inputs)]
     samples: list[Feed] = [{**feed, **first} for feed in survey.samples]
-    survey = Survey(source, samples + seen, findings=survey.findings)
+    survey = Survey(source, samples + seen, samples_bound_sizes=False, findings=survey.findings)
     related = survey.with_relations([*shapes.inputs, *inputs], seen)
     whole = survey.with_values(related, (), settled=shapes.values)
     return SettledInputs(whole, samples, survey.findings, first, given)

@@ -27,7 +27,7 @@ class Hungry(nn.Module):
 
 
 def scripted(module, path):
-    torch.jit.script(module).save(path)
+    torch.jit.script(module).save(str(path))
     return path
 
 

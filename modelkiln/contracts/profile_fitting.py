@@ -49,7 +49,16 @@ def _fit(shapes: ShapeRange, inputs: Sequence[Input], place: str) -> Profile:
                     "apart with `axes` in `inputs`",
                 )
             ranges[size], set_by[size] = ends, what
-    return Profile(*({d: ends[end] for d, ends in ranges.items()} for end in range(3)))
+    sizes = [{d: ranges[d][end] for d in shapes.free} for end in range(3)]
+    for size, what in set_by.items():
+        if (possible := tuple(size.size_at(at) for at in sizes)) != ranges[size]:
+            why = f"is '{size.name}'" if size.terms else f"is a multiple of {size.step}"
+            raise Misfit(
+                place,
+                f"{what} has the range {list(ranges[size])}, but it {why}, which makes that "
+                f"{list(possible)}",
+            )
+    return Profile(*sizes)
 
 
 def _axes(shapes: ShapeRange, item: Input, field: str) -> list[int | Dimension]:

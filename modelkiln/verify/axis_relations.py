@@ -42,8 +42,11 @@ class _Search:
 
     def find_sum(self, group: Group, others: Sequence[Group]) -> None:
         for total in _sums_that_fit(group[0], others):
-            moved = dict.fromkeys(next(iter(total.factors)), _pair(next(iter(total.factors)))[1])
-            if not self.takes(moved) and self.takes(moved, self.sums | {group: total}):
+            start = {d: _pair(part)[0] for part in total.factors for d in part}
+            size = total.offset + sum(f * start[part[0]] for part, f in total.factors.items())
+            moved = start | dict.fromkeys(first := next(iter(total.factors)), _pair(first)[1])
+            stays = dict.fromkeys(group, size)
+            if not self.takes(moved | stays) and self.takes(moved, self.sums | {group: total}):
                 self.sums[group] = total
                 return
 

@@ -169,7 +169,7 @@ class _Run:
             reference.scales,
             checker.tolerance,
             reference.latitude,
-            nan_is_open=reference.is_guess,
+            is_guess=reference.is_guess,
         )
         is_compared = True
         for path, ruling in rulings.items():

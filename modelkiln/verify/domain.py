@@ -30,6 +30,8 @@ class Survey:
     samples: Sequence[Feed]
     only_samples: bool = False
     """Whether floats with no bounds are taken to stay within the samples' own."""
+    samples_bound_sizes: bool = True
+    """Whether an integer that decides a size is taken to stay within the samples' own."""
     also_fed: Feed = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
@@ -102,9 +104,9 @@ class Survey:
 
     def _probed(self, item: Input, prober: Prober) -> tuple[Input, ValueRange]:
         found = prober.range_of(item)
-        if found.decides_a_size and item.high is not None:
-            return item, ValueRange.of(item).model_copy(update={"basis": "samples"})
         low, high = self._ends(item)
+        if found.decides_a_size and self.samples_bound_sizes and low <= high:
+            return item, ValueRange(input=item.name, low=low, high=high, basis="samples")
         within = found.values
         within = within.model_copy(
             update={"low": min(within.low, low), "high": max(within.high, high)}

@@ -34,7 +34,8 @@ JUMP = 0.05
 """A change of this share of a value's scale is a decision that fell otherwise, not rounding."""
 _FEWEST_RUNS, _FEWEST_FOR_A_TIE, _MOST_RUNS = 4, 10, 24
 # Strong noise breaks a two-way tie. Weak noise swaps neighbours in a sort and leaves the rest.
-_STRENGTHS = (1.0, 0.1, 0.01, 0.001)
+_STRENGTHS = (1.0, 0.1, 1.0, 0.01, 1.0, 1.0, 0.001, 1.0) * 8
+_RUNS_TO_FIND_ANY = 16
 
 
 @dataclass
@@ -85,7 +86,7 @@ class Latitude:
             yield from (Noise(seed, shuffled=True) for seed in range(1, 2 * len(seeds)))
         elif cause == "decision" and plain.has_decisions:
             bounds = (tolerance.rtol, tolerance.atol_of_max)
-            for seed, strength in zip(range(3 * len(seeds)), itertools.cycle(_STRENGTHS)):
+            for seed, strength in enumerate(_STRENGTHS):
                 yield Noise(seed, decisions=(strength * bounds[0], strength * bounds[1]))
 
     def _run(self, noise: Noise) -> Outcome | None:
@@ -151,8 +152,14 @@ class Ruling:
 
 class _Dispute:
     def __init__(
-        self, got: Array, wanted: Array, tolerance: AppliedTolerance, scales: Scales | None
+        self,
+        got: Array,
+        wanted: Array,
+        tolerance: AppliedTolerance,
+        scales: Scales | None,
+        may_round: bool,
     ) -> None:
+        self._may_round = may_round
         self.got, self.wanted, self._tolerance, self._scales = got, wanted, tolerance, scales
         self._errors, places = distance(got, wanted, tolerance), None
         if got.shape == wanted.shape:
@@ -183,6 +190,7 @@ class _Dispute:
             allowed = np.where(allowed > 0, np.maximum(allowed, usual * scale), 0)
             is_tie = (errors > JUMP * scale) | (wanted.dtype.kind != "f") | (cause != "rounding")
             within = (errors <= allowed + self._bounds(places)) & (allowed > 0)
+            within &= is_tie | np.isinf(allowed) | self._may_round
             ruling.ties[cause] = ruling.ties.get(cause, 0) + int(np.sum(within & is_tie))
             ruling.rounded += int(np.sum(within & ~is_tie))
             ruling.faults = places[~within]
@@ -216,16 +224,23 @@ def rule(
     tolerance: AppliedTolerance,
     latitude: Latitude | None,
     *,
-    nan_is_open: bool,
+    is_guess: bool,
 ) -> dict[ResultPath, Ruling]:
-    """`nan_is_open` is for a guessed input: where the model gives NaN, it has no answer."""
+    """Rules on each output in `wanted`.
+
+    On an input that `is_guess`, the model has no answer where it gives NaN. On any other, a
+    tolerance that the spec gave holds as it is, and only ties are excused.
+    """
+    may_round = is_guess or bool(tolerance.atol_of_max)
 
     def disputes_with(results: Results) -> dict[ResultPath, _Dispute]:
         found = {
-            path: _Dispute(got[path], results[path].astype(own.dtype), tolerance, scales.get(path))
+            path: _Dispute(
+                got[path], results[path].astype(own.dtype), tolerance, scales.get(path), may_round
+            )
             for path, own in wanted.items()
         }
-        for dispute in found.values() if nan_is_open else ():
+        for dispute in found.values() if is_guess else ():
             dispute.excuse_nan()
         return found
 
@@ -235,16 +250,20 @@ def rule(
     disputes = disputes_with(wanted)
     if latitude and not is_settled() and (plain := latitude.plain):
         others = disputes_with(plain.results)
-        if sum(d.size for d in others.values()) < sum(d.size for d in disputes.values()):
+        is_nearer = sum(d.size for d in others.values()) < sum(d.size for d in disputes.values())
+        if is_nearer or plain.has_open_choices:  # the spreads are measured from it
             for path, other in others.items():
-                other.ruling.reordered = int(max(min(disputes[path].size, got[path].size), 0))
+                before, after = (min(d.size, got[path].size) for d in (disputes[path], other))
+                other.ruling.reordered = int(max(before - after, 0))
             disputes = others
         for cause in CAUSES:
             for spread in () if is_settled() else latitude.spreads(cause, tolerance):
                 for path, dispute in disputes.items():
                     if not dispute.ruling.passes:
                         dispute.excuse(cause, spread.distances.get(path), spread.sizes.get(path))
-                if is_settled():
+                found = any(d.ruling.ties.get(cause) for d in disputes.values())
+                is_in_vain = cause == "decision" and spread.runs >= _RUNS_TO_FIND_ANY and not found
+                if is_settled() or is_in_vain:
                     break
     rulings = {path: dispute.ruling for path, dispute in disputes.items()}
     for ruling in rulings.values():

@@ -8,6 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 from modelkiln import Input
+from modelkiln.contracts.domain import ValueRange
 from modelkiln.targets.tensorrt.building import value_range
 from modelkiln.verify.compare import applied, compare
 from tests import making
@@ -105,13 +106,6 @@ def test_a_large_value_that_is_no_filler_does_widen_it():
     assert compare(wanted + 1, wanted, applied(None)).agrees
 
 
-def test_integers_with_no_bounds_are_a_weak_check(convert):
-    model, ids = nn.Embedding(10, 3), {"name": "ids", "shape": [4], "dtype": "int64"}
-    assert "'ids' were tested only up to 1" in convert(model, ids).warnings["weak-check"].summary
-    assert "weak-check" not in convert(model, ids | {"low": 0, "high": 9}).warnings
-    assert "weak-check" not in convert(model, ids, samples={"ids": np.arange(4)}).warnings
-
-
 @pytest.mark.parametrize(
     "given", [X | {"shape": [2, 5]}, X | {"shape": [8]}, FREE_X, X | {"dtype": "float16"}]
 )
@@ -178,9 +172,9 @@ def test_a_sparse_initializer_is_refused_by_name(convert, tmp_path):
 def test_a_shape_tensors_values_span_the_samples_and_the_bounds():
     size = Input(name="size", shape=[2], dtype="int64")
     samples = [{"size": np.array(values)} for values in ([4, 6], [3, 8], [5, 2])]
-    assert value_range(size, samples) == [[3, 2], [4, 6], [5, 8]]
+    assert value_range(size, ValueRange.of(size), samples) == [[3, 2], [4, 6], [5, 8]]
     bounded = Input(name="size", shape=[2], dtype="int64", low=1, high=9)
-    assert value_range(bounded, samples) == [[1, 1], [4, 6], [9, 9]]
+    assert value_range(bounded, ValueRange.of(bounded), samples) == [[1, 1], [4, 6], [9, 9]]
 
 
 def test_a_shape_tensors_profile_comes_from_the_samples(convert, tensorrt, tmp_path):

@@ -30,6 +30,9 @@ PRODUCT = """g (float[N,4] x) => (float[N,1] y) <float[4,1] w = {1, 2, 3, 4}>
     { a = MatMul(x, w) y = Relu(a) }"""
 
 
+ROWS = {"axes": ["rows", None]}
+
+
 def rows(least, usual, most, name="x"):
     return {"name": name, "min_shape": [least, 4], "shape": [usual, 4], "max_shape": [most, 4]}
 
@@ -58,7 +61,7 @@ def rows(least, usual, most, name="x"):
 )
 def test_options_that_make_no_sense_are_refused_with_the_spec(spec, says):
     with pytest.raises(SpecError, match=says):
-        validate_spec({"inputs": [X, Y]} | spec)
+        validate_spec({"inputs": [X | ROWS, Y | ROWS]} | spec)
 
 
 def test_options_for_a_device_bundle_need_no_builder_here():
@@ -69,7 +72,10 @@ def test_options_for_a_device_bundle_need_no_builder_here():
 
 def test_a_profile_narrows_shared_dimensions_and_leaves_the_others():
     spec = validate_spec(
-        {"inputs": [X, Y, rows(1, 3, 5, "z")], "engine": {"profiles": [[rows(2, 4, 6, "y")]]}}
+        {
+            "inputs": [X | ROWS, Y | ROWS, rows(1, 3, 5, "z")],
+            "engine": {"profiles": [[rows(2, 4, 6, "y")]]},
+        }
     )
     shapes = ShapeRange(spec.inputs)
     [profile] = profiles_of(shapes, spec.engine)

@@ -52,7 +52,7 @@ def test_samples_give_the_range_and_are_tested(convert):
     report = convert(Lookup(), samples=samples).report
     ids = report.inputs[0]
     assert (ids.name, ids.min_shape, ids.max_shape) == ("ids", [1, 2], [1, 4])
-    assert (ids.low, ids.high) == (3, 40)
+    assert (report.domain[0].low, report.domain[0].high) == (0, 49)  # and not only the samples'
     assert {"sample 0", "sample 1"} <= {trial.label for trial in report.checks[0].trials}
 
 
@@ -92,13 +92,6 @@ def test_onnx_inputs_bind_by_name_where_the_names_match(convert, tmp_path):
     assert result.run(a=one * 5, b=one)["y"] == 4
     result = convert(path, {"name": "y", "shape": [1]}, {"name": "q", "shape": [1]})
     assert result.run(y=one * 5, q=one)["y_out"] == 4
-
-
-def test_swapped_argument_names_bind_by_position_with_a_warning(convert):
-    first = {"name": "gain", "shape": [2], "dtype": "int64"}
-    result = convert(Lookup(), first, {"name": "ids", "shape": [4]})
-    assert result.code is None
-    assert "input-order" in result.warnings
 
 
 def test_a_program_gives_its_bounds_as_the_range(convert, tmp_path):

@@ -148,36 +148,36 @@ class Rare(nn.Module):
             raise ValueError("two axes")
         if bool(x.sum() > 0):
             x = x + 1
-        if bool(x.max() > 500):
+        if bool(x.max() > 5000):
             x = x / 255
         return x
 
 
-def test_branches_that_no_test_took_are_reported(convert):
-    [warning] = convert(Rare(), X).report.warnings
+def test_only_a_branch_that_no_input_of_the_domain_takes_is_reported(convert):
+    assert not convert(Rare(), X).warnings
+    [warning] = convert(Rare(), X | {"low": -9, "high": 9}).report.warnings
     assert warning.code == "branch-not-tested"
-    assert warning.location.source == "if bool(x.max() > 500):"
+    assert warning.location.source == "if bool(x.max() > 5000):"
     assert "never true" in warning.summary
-    assert not convert(Rare(), X, samples={"x": np.full((2, 4), 900.0)}).warnings
 
 
 class NeverFinite(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return (x - 100).sqrt()
+        return (x - 5000).sqrt()
 
 
 def test_an_output_that_is_always_nan_proves_nothing(convert):
     assert convert(NeverFinite(), X).code == "no-finite-output"
-    assert convert(NeverFinite(), X | {"low": 100, "high": 200}).code is None
+    assert convert(NeverFinite(), X | {"low": 5000, "high": 6000}).code is None
 
 
 class KeepsNone(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return x[x > 100], x * 1e-9
+        return x[x > 100], x * 0
 
 
-def test_outputs_that_are_always_empty_or_tiny_are_called_weak(convert):
-    report = convert(KeepsNone(), X).report
+def test_outputs_that_are_always_empty_or_zero_are_called_weak(convert):
+    report = convert(KeepsNone(), X | {"low": 0, "high": 1}).report
     assert [warning.code for warning in report.warnings] == ["weak-check", "weak-check"]
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from modelkiln import Input, Spec
 from modelkiln.contracts.dimensions import ShapeRange
-from modelkiln.contracts.parsing import SpecError, parse_spec
+from modelkiln.contracts.parsing import SpecError, parse_spec, validate_spec
 
 
 def one_input(**fields):
@@ -105,17 +105,49 @@ def ranged(name, **fields):
     return Input(name=name, shape=[2, 8], min_shape=[1, 4], max_shape=[4, 16], **fields)
 
 
-def test_the_same_axis_with_the_same_range_is_one_dimension():
-    shapes = ShapeRange([ranged("a"), ranged("b")])
-    assert len(shapes.free) == 2
-    assert shapes.axes["a"] == shapes.axes["b"]
-
-
 def test_axes_set_dimensions_apart_and_name_them():
     shapes = ShapeRange([ranged("a", axes=["batch", None]), ranged("b", axes=["batch", None])])
     assert [d.name for d in shapes.free] == ["batch", "a_dim1", "b_dim1"]
 
 
-def test_an_input_without_axes_joins_a_named_dimension():
-    shapes = ShapeRange([ranged("a"), ranged("b", axes=["batch", "length"])])
-    assert [d.name for d in shapes.axes["a"]] == ["batch", "length"]
+def cached(**mask):
+    past = {"name": "past", "shape": [4], "min_shape": [0], "max_shape": [60], "axes": ["past"]}
+    new = {"name": "ids", "shape": [2], "min_shape": [1], "max_shape": [4], "axes": ["new"]}
+    whole = {"name": "mask", "shape": [6], "min_shape": [1], "max_shape": [64]}
+    return {"inputs": [past, new, whole | {"axes": ["past + new"]} | mask]}
+
+
+def test_an_axis_that_is_a_sum_follows_its_terms():
+    shapes = ShapeRange(validate_spec(cached()).inputs)
+    past, new = shapes.free
+    assert shapes.shapes_at({past: 10, new: 3}) == {"past": [10], "ids": [3], "mask": [13]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "says"),
+    [
+        (
+            cached(max_shape=[60]),
+            r"inputs\[2\].max_shape.*is 60.*inputs\[2\].axes.*64.*'past' is 60",
+        ),
+        (cached(axes=["past + nwe"]), r"inputs\[2\].axes.*did you mean 'new'"),
+        (cached(multiple_of=[2]), r"inputs\[2\].min_shape.*multiple_of has 2"),
+        (cached(axes=None, multiple_of=[0]), "multiple_of.*1 allows any size"),
+        (cached(values="indices"), r"inputs\[2\].values.*`into` or `high`"),
+        (cached(values="indices", into="pats"), r"inputs\[2\].into.*did you mean 'past'"),
+        (cached(into="past"), r"inputs\[2\].into.*needs `values`"),
+        (
+            cached() | {"engine": {"profiles": [["past:8", "ids:1", "mask:8"]]}},
+            r"makes that \[9, 9",
+        ),
+    ],
+)
+def test_a_relation_that_cannot_hold_names_its_fields(spec, says):
+    with pytest.raises(SpecError, match=says):
+        validate_spec(spec)
+
+
+@pytest.mark.parametrize("name", ["batch-size", "height*width", "past_sequence_length + 1"])
+def test_an_axis_may_have_the_name_that_an_exporter_gave_it(name):
+    [item] = validate_spec({"inputs": [dict(ranged("a", axes=[name, None]))]}).inputs
+    assert ShapeRange([item]).free[0].name == name

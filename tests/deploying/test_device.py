@@ -28,7 +28,7 @@ from modelkiln.targets.tensorrt import flavour
 from modelkiln.targets.tensorrt.building import Network
 from modelkiln.validation import stored
 from modelkiln.validation.size_inputs import size_inputs
-from modelkiln.verify import tally
+from modelkiln.verify import channels, tally
 from modelkiln.verify.compare import applied, compare
 from tests import making
 from tests.deploying.graphs import (
@@ -151,13 +151,14 @@ def test_an_integer_may_differ_only_as_a_near_tie_can(job):
     folder = job(text, **DEVICE).unpacked("device")
 
     def tie(results, ties):
-        results["y"][ties[0][0]] = ties[1][0]
+        places = ties[0][:1] if ties else []
+        results["y"][places] = (results["y"][places] + 1) % 9
 
     def no_tie(results, ties):
         place = min(set(range(3000)) - set(ties[0]))
         results["y"][place] = (results["y"][place] + 1) % 9
 
-    assert "integers differ at near ties" in Replaying(folder, tie).check()
+    assert "values differ at near ties" in Replaying(folder, tie).check()
     with pytest.raises(check.Differs, match="differs in 1 of 3000"):
         Replaying(folder, no_tie).check()
     engine = Replaying(folder, tie)
@@ -200,8 +201,10 @@ NOISE = st.sampled_from([0, 1e-4, 1e-3, 3e-3, 0.1, 0.3, 2])
 def test_the_script_judges_as_the_converter_does(wanted, other, noise):
     with np.errstate(all="ignore"):
         got = wanted + np.float32(noise) * np.where(noise < 1, np.tanh(np.nan_to_num(other)), other)
-        places = check.differing(got, wanted, applied(None).model_dump())
-        assert places.tolist() == compare(got, wanted, applied(None)).differing.tolist()
+        scales, tolerance = channels.measure([wanted] * 4)[0], applied(None)
+        allowed = check.bounds(wanted, tolerance.model_dump(), scales.by_axis, scales.overall)
+        places = np.flatnonzero(check.errors(got, wanted) > allowed)
+        assert places.tolist() == compare(got, wanted, tolerance, scales).differing.tolist()
 
 
 @pytest.mark.parametrize("module", [check, engine_script, tally])

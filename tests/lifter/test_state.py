@@ -51,10 +51,75 @@ class Remembers(nn.Module):
         return x if last is None else x - last
 
 
-def test_state_that_has_no_tensor_form_is_refused(convert):
-    failure = convert(Remembers(), X, state="explicit").report.failure
-    assert failure.code == "stateful-model"
-    assert "'last'" in failure.cause
+class Sums(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = torch.zeros(0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if len(self.total) == 0:
+            self.total = torch.zeros_like(x)
+        self.total = (self.total + x).tanh()
+        return self.total * 2
+
+
+class StartsFromItsInput(Sums):
+    def forward(self, x: Tensor) -> Tensor:
+        self.total = x if self.total.numel() == 0 else torch.maximum(self.total, x)
+        return self.total + 1
+
+
+class Window(Sums):
+    def forward(self, x: Tensor) -> Tensor:
+        self.total = torch.cat([self.total, x])[-9:]
+        return self.total.mean(0)
+
+
+class Grows(Sums):
+    def forward(self, x: Tensor) -> Tensor:
+        self.total = torch.cat([self.total, x])
+        return self.total.mean(0)
+
+
+GROWING = {"name": "state.total", "shape": [4, 4], "min_shape": [0, 4], "max_shape": [40, 4]}
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "rows"),
+    [
+        (Remembers, [X], 2),
+        (Sums, [X], 2),
+        (Sums, [FREE_X], 5),
+        (StartsFromItsInput, [X], 2),
+        (Window, [FREE_X], 2),
+        (Grows, [X, GROWING], 2),
+    ],
+)
+def test_state_that_is_made_on_the_first_call_or_grows_is_followed(convert, model, inputs, rows):
+    result, fresh = convert(model(), *inputs, state="explicit"), model()
+    assert any("call 6 in a row" in trial.label for trial in result.report.checks[0].trials)
+    with np.load(result.out / "state.npz") as saved:
+        state = dict(saved)
+    for x in torch.randn(12, rows, 4) - 1:
+        results = result.run(x=x.numpy(), **state)
+        np.testing.assert_allclose(results["output"], fresh(x), atol=1e-5)
+        state = {name: results[f"next_{name}"] for name in state}
+
+
+class StartsOtherwise(Remembers):
+    def forward(self, x: Tensor) -> Tensor:
+        last, self.last = self.last, x
+        return x * 3 if last is None else x - last
+
+
+@pytest.mark.parametrize(
+    ("model", "says"),
+    [(Grows, "'total' still grows"), (StartsOtherwise, "'last' is saved as None")],
+)
+def test_state_that_no_input_can_hold_is_refused(convert, model, says):
+    failure = convert(model(), X, state="explicit").report.failure
+    assert (failure.code, says in failure.cause) == ("stateful-model", True)
+    assert says.split("'")[1] in failure.location.source
 
 
 class Peak(nn.Module):

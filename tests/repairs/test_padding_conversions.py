@@ -93,7 +93,7 @@ def check(runner, *labels):
     ]
     outputs = [Output(name="y", dtype="float64", count=Count(output="n", axis=0))]
     checker = Checker(references, ["y"], applied(None)).expecting(outputs, "overflow")
-    return checker.check(runner, None, "validate")
+    return checker.check(runner, "validate")
 
 
 def test_only_the_valid_rows_are_compared():

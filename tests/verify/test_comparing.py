@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from modelkiln.contracts.spec import Tolerance
 from modelkiln.diagnose.refusal import Refusal
+from modelkiln.verify import channels, rows
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.compare import applied, compare
-from modelkiln.verify.excuses import tie_warnings
 from modelkiln.verify.references import Reference
 from modelkiln.verify.runners import OnnxRuntimeRunner
 from tests import making
@@ -53,58 +53,40 @@ def test_one_wrong_element_is_found_wherever_it_is(position, dtype):
     assert compare(got, wanted, DEFAULT).differing.tolist() == [position]
 
 
-@pytest.fixture
-def check(tmp_path):
-    def run(body, x, wanted, kind="int64"):
-        text = f"g (float[A,B] x) => ({kind}[] y) {{ {body} }}"
-        path = making.onnx_file(text, tmp_path / "candidate.onnx")
-        checker = Checker([Reference("usual", {"x": x}, {(): wanted})], ["y"], DEFAULT)
-        return checker.check(OnnxRuntimeRunner(path), TieProbe(path, tmp_path, DEFAULT), "verify")
-
-    return run
+def scaled(got, wanted, precision="fp16"):
+    """Whether they agree, where the other test inputs are like this one."""
+    [scales, *_] = channels.measure([wanted] * 8)
+    return compare(got, wanted, applied(None, precision), scales).agrees
 
 
-ARGMAX = "h = Relu(x) y = ArgMax<axis=1, keepdims=0>(h)"
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_small_channel_beside_large_ones_has_its_own_scale(axis):
+    wanted = np.random.default_rng(0).uniform(0, 640, (5, 5, 5)).astype(np.float32)
+    score, box = ((slice(None),) * axis + (index,) for index in (4, 0))
+    wanted[score] /= 640
+    got = wanted.copy()
+    got[box] += 2
+    assert scaled(got, wanted)
+    got[score] += 0.05
+    assert not scaled(got, wanted)
 
 
-@pytest.fixture
-def logits():
-    return np.random.default_rng(0).uniform(1, 2, (20_000, 3)).astype(np.float32)
+def test_a_logit_that_happens_to_be_small_keeps_the_scale_of_the_others():
+    results = list(np.random.default_rng(0).standard_normal((12, 1, 1000), np.float32))
+    for wanted, scales in zip(results, channels.measure(results), strict=True):
+        assert compare(wanted + 0.005, wanted, applied(None, "fp16"), scales).agrees
 
 
-def test_an_argmax_that_differs_at_near_ties_passes_with_a_count(check, logits):
-    logits[:10] = [5.000001, 5, 1]
-    wanted = logits.argmax(1)
-    wanted[:10] = 1
-    result = check(ARGMAX, logits, wanted)
-    assert result.ties == 10
-    assert "10 integers" in tie_warnings(result)[0].summary
+def test_an_output_that_is_tiny_on_every_input_is_still_compared():
+    wanted = np.float32([1e-9, 2e-9])
+    assert not scaled(wanted * 2, wanted, "fp32")
 
 
-@pytest.mark.parametrize(
-    ("row", "winner", "rows"),
-    [
-        ([5.1, 5, 1], 1, 1),  # not near
-        ([5.000001, 5, 1], 2, 1),  # near, but not between these two
-        ([5.000001, 5, 1], 1, 2000),  # too many for rounding
-        ([-1, -1, -1], 2, 1),  # exact zeros, decided by another rule
-    ],
-)
-def test_other_differences_in_an_argmax_fail(check, logits, row, winner, rows):
-    logits[:rows] = row
-    wanted = logits.argmax(1)
-    wanted[:rows] = winner
-    with pytest.raises(Refusal, match="other values"):
-        check(ARGMAX, logits, wanted)
-
-
-def test_a_rounding_tie_passes_but_not_on_the_input_itself(check, logits):
-    logits[0, 0] = 1.9999999
-    wanted = logits.astype(np.int64)
-    wanted[0, 0] = 2
-    assert check("h = Relu(x) y = Cast<to=7>(h)", logits, wanted).ties == 1
-    with pytest.raises(Refusal, match="other values"):
-        check("y = Cast<to=7>(x)", logits, wanted)
+def test_rows_are_paired_around_those_that_came_or_went():
+    wanted = np.arange(300).reshape(100, 3)
+    got = np.insert(np.delete(wanted, [10, 11, 99], 0), 40, [-1, -1, -1], 0)
+    assert np.flatnonzero(rows.unpaired(got, wanted, 0, 0)[:, 0]).tolist() == [10, 11, 42, 99]
+    assert rows.unpaired(got[:, :2], wanted, 0, 0) is None
 
 
 @pytest.mark.parametrize(
@@ -116,8 +98,11 @@ def test_a_rounding_tie_passes_but_not_on_the_input_itself(check, logits):
         ("s = Constant<value_ints=[7]>() y = Reshape(x, s)", "float", "run-failed"),
     ],
 )
-def test_each_kind_of_disagreement_has_its_code(check, logits, body, kind, code):
+def test_each_kind_of_disagreement_has_its_code(tmp_path, body, kind, code):
+    x = np.ones((20, 3), np.float32)
+    path = making.onnx_file(f"g (float[A,B] x) => ({kind}[] y) {{ {body} }}", tmp_path / "m.onnx")
+    checker = Checker([Reference("usual", {"x": x}, {(): x})], ["y"], DEFAULT)
     with pytest.raises(Refusal) as caught:
-        check(body, logits, logits, kind)
+        checker.check(OnnxRuntimeRunner(path), "verify")
     assert caught.value.code == code
-    assert "x [20000, 3]" in caught.value.cause
+    assert "x [20, 3]" in caught.value.cause

@@ -211,7 +211,8 @@ class OnnxMaker:
         try:
             check = checker.check(_loaded(files[0], self._rewrites), "verify")
         except Disagreement as found:
-            evidence.leave(folder, found.feed, found.wanted)
+            if not found.is_of_the_input:
+                evidence.leave(folder, found.feed, found.wanted)
             raise
         journal.append("checks", check)
         journal.warn(tie_warnings(check))

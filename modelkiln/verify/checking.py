@@ -18,7 +18,7 @@ from modelkiln.verify import referee, sequences
 from modelkiln.verify.budget import ERROR, Tally, is_near, same_fillers, shortfall
 from modelkiln.verify.compare import Comparison, compare, largest_error
 from modelkiln.verify.excuses import MOST_DECISIONS, Excuses
-from modelkiln.verify.mismatches import Disagreement, Mismatch, past_bound
+from modelkiln.verify.mismatches import UNDECIDED, Disagreement, Mismatch, past_bound
 from modelkiln.verify.references import Reference
 from modelkiln.verify.runners import Runner
 from modelkiln.verify.trimming import Padding, PastBound
@@ -176,10 +176,10 @@ class _Run:
             name, wanted, more = names[path], reference.results[path], ""
             if ruling.passes or ruling.is_void:
                 if self._excuses.sets_aside(ruling, wanted.size):
-                    is_compared, ruling.is_unsteady = False, True
+                    is_compared = False
                     if self._excuses.count_set_aside(name):
                         continue
-                    more = " Too few test inputs are left on which the model has one answer."
+                    more = UNDECIDED
                 elif self._excuses.count(name, ruling):
                     continue
                 else:

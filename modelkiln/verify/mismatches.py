@@ -27,6 +27,10 @@ _GUESSED = (
     "Noise passed, and this test input is a guess at what people send. If your callers never send "
     "such values, say what they do send with `low`, `high` or `values` in the spec."
 )
+UNDECIDED = (
+    " The model's own rounding and ties change that output as much, and on so many test inputs "
+    "that too few are left to check it."
+)
 _BETTER_INPUTS = (
     "The test input is the trouble, and not a step of the model. Say what your callers send with "
     '`low`, `high` or `values`, or send real inputs as `samples` with "values": "samples".'
@@ -41,6 +45,8 @@ class Disagreement(Refusal):
     ) -> None:
         """`arrays` are that output as the model gives it, and as the runner does."""
         super().__init__(refusal.code, refusal.cause, *refusal.hints, detail=refusal.detail)
+        self.is_of_the_input = _BETTER_INPUTS in self.hints
+        """Whether the test input is the trouble, so that no step is to be blamed."""
         self.feed, self.wanted = feed, arrays[0] if arrays else None
         self.divergence = Divergence(
             shapes={name: list(array.shape) for name, array in feed.items()},
@@ -72,12 +78,7 @@ class Mismatch:
         self, name: str, got: Array, wanted: Array, ruling: Ruling, used: float, more: str = ""
     ) -> Disagreement:
         """`used` is the largest error as a share of the tolerance."""
-        hints = self._hints()
-        if ruling.is_unsteady:
-            more += " On this input, the model's own rounding changes that output too."
-            hints = (
-                [_BETTER_INPUTS] if ruling.passes or ruling.is_void else [_BETTER_INPUTS, *hints]
-            )
+        hints = [_BETTER_INPUTS] if more == UNDECIDED else self._hints()
         if got.shape != wanted.shape:
             shapes = f"the shape {list(got.shape)}, and the model {list(wanted.shape)}"
             refusal = Refusal(Code.SHAPE_MISMATCH, f"{self._gives(name)} {shapes}.{more}", *hints)
@@ -91,7 +92,7 @@ class Mismatch:
             f"{self._gives(name)} other values in {places.size} of {wanted.size} places. At "
             f"{position} it has {got.flat[first]!s}, and the model {wanted.flat[first]!s}."
         )
-        if 1 < used < 50:
+        if 1 < used < 50 and not more:
             cause += f" The largest error is {used:.2g} times the tolerance."
             hints.insert(
                 0, "An error this small may be rounding. If you accept it, set `tolerance`."

@@ -142,8 +142,6 @@ class Ruling:
     ties: dict[Cause, int] = field(default_factory=dict)
     is_void: bool = False
     """Whether the model leaves so much open that nothing could be compared."""
-    is_unsteady: bool = False
-    """Whether the model's own rounding moves some of this output far."""
 
     @property
     def passes(self) -> bool:
@@ -174,7 +172,6 @@ class _Dispute:
 
     def excuse_nan(self) -> None:
         if self.wanted.dtype.kind == "f" and (is_nan := np.isnan(self.wanted)).any():
-            self.ruling.is_unsteady = True
             self.excuse("rounding", np.where(is_nan, np.inf, 0), None)
 
     def excuse(self, cause: Cause, distances: Array | None, sizes: int | None) -> None:
@@ -182,7 +179,6 @@ class _Dispute:
         if places is not None and distances is not None and distances.shape == wanted.shape:
             assert self._errors is not None
             allowed = allowance(distances, wanted, self._scales)
-            ruling.is_unsteady |= cause == "rounding" and bool(np.isinf(allowed).any())
             scales = np.broadcast_to(_scale(wanted, self._scales), wanted.shape)
             errors, scale = self._errors.flat[places], scales.flat[places]
             usual = self._usual_share(allowed, scales) if cause == "rounding" else 0
@@ -195,7 +191,6 @@ class _Dispute:
             ruling.rounded += int(np.sum(within & ~is_tie))
             ruling.faults = places[~within]
         if sizes is not None and cause != "decision" and self.got.shape != wanted.shape:
-            ruling.is_unsteady = True
             ruling.is_void |= abs(self.got.size - wanted.size) <= TIMES_OWN_ERROR * sizes
 
     def _usual_share(self, allowed: Array, scales: Array) -> float:

@@ -43,6 +43,11 @@ class TorchModel:
         return Outcome(results, run.has_open_choices, run.has_decisions)
 
 
+def in_onnx_order() -> Watcher:
+    """A context in which a model puts the first of equal values first, as ONNX does."""
+    return _Run(Noise())
+
+
 class _Run(Watcher):
     def __init__(self, noise: Noise) -> None:
         super().__init__()

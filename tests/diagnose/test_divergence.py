@@ -87,3 +87,19 @@ def test_an_exported_program_that_is_converted_wrongly(diagnose, tmp_path, model
 def test_a_reproducer_says_when_its_inputs_come_from_a_sample(diagnose):
     sample = {"x": np.random.default_rng(0).standard_normal([2, 4], np.float32)}
     assert diagnose(PoolsNan(), FREE_X, samples=sample).report.reproducer.real_inputs
+
+
+class RanksThenPools(nn.Module):
+    def forward(self, x):
+        order = x.round().flatten(1).topk(x.shape[2] * 4)[1]
+        rows = x.flatten(1).gather(1, order).reshape(x.shape)
+        return F.avg_pool2d(rows, 2, divisor_override=1)
+
+
+def test_a_tie_before_the_fault_is_not_blamed_nor_a_size(diagnose, tmp_path):
+    free = ({0: torch.export.Dim("batch", max=4)},)
+    example = torch.zeros(2, 1, 4, 4)
+    path = making.exported(RanksThenPools(), tmp_path / "m.pt2", example, dynamic_shapes=free)
+    failure = diagnose(path).report.failure
+    assert failure.location.line == line_of("avg_pool2d", RanksThenPools)
+    assert failure.divergence.op == "AveragePool"

@@ -32,6 +32,21 @@ def built(tmp_path):
 
 
 @pytest.fixture
+def replayed(roomy, tmp_path, tensorrt):
+    """Sends a folder of recorded cases through the service, and counts each verdict."""
+
+    def replay(folder):
+        models, results = tmp_path / "models", tmp_path / "results"
+        script("recording.py", CORPUS / folder, models)
+        script("run.py", roomy.url, models, results)
+        *lines, tally = script("replay.py", models, results).splitlines()
+        print(*lines, tally, sep="\n")
+        return json.loads(tally)
+
+    return replay
+
+
+@pytest.fixture
 def judged(roomy, tmp_path, tensorrt):
     """Sends a folder through the service, and gives the models of each verdict."""
 

@@ -22,10 +22,12 @@ from modelkiln.diagnose.examine import cutting, observing, reproducer, runtime, 
 from modelkiln.diagnose.examine.case import Case
 from modelkiln.sources.base import Array, Feed
 from modelkiln.sources.onnx_file import OnnxSource
+from modelkiln.verify import channels, torch_noise
 from modelkiln.verify.compare import applied, atol_for, compare, largest_error
 from modelkiln.verify.runners import OnnxRuntimeRunner
 
 _MOST_NESTED_BRANCHES = 8
+_SIZES = ("Shape", "Size")
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,12 @@ def examine(case: Case, model: ir.Model, feed: Feed, wanted: Array, *, is_sample
 
 def _search(case: Case, model: ir.Model, feed: Feed, output: str, wanted: Array) -> _Found | None:
     source, tolerance = case.source(), applied(case.request.spec.tolerance)
-    steps = stepping.steps(source, feed, case.folder)
+    with torch_noise.in_onnx_order():  # or a tie, which is no fault, would be the first to differ
+        steps = stepping.steps(source, feed, case.folder)
     values = _values_on_the_path(case, model, feed)
-    if _agrees(values[output], wanted, tolerance):
+    by_channel = _agrees(values[output], wanted, tolerance)
+    agrees = partial(_agrees, tolerance=tolerance, by_channel=by_channel)
+    if agrees(values[output], wanted):
         return None  # only ONNX Runtime's own rewrites, which are off here, make it differ
     by_kind = defaultdict(list)
     for step in steps:
@@ -67,12 +72,13 @@ def _search(case: Case, model: ir.Model, feed: Feed, output: str, wanted: Array)
     def is_right(value: ir.Value) -> bool:
         if (got := values.get(str(value.name))) is None:
             return False
-        return any(_agrees(got, other, tolerance) for other in by_kind[got.dtype, got.shape])
+        return any(agrees(got, other) for other in by_kind[got.dtype, got.shape])
 
     [last] = (value for value in model.graph.outputs if value.name == output)
     wrong, waiting = {last}, [last]
     while waiting:
-        if maker := waiting.pop().producer():
+        # A size is no tensor of the model's, and what it is the size of may be right.
+        if (maker := waiting.pop().producer()) and maker.op_type not in _SIZES:
             new = {v for v in cutting.reads(maker) if v.producer() and v not in wrong}
             waiting += (fresh := [value for value in new if not is_right(value)])
             wrong.update(fresh)
@@ -90,9 +96,17 @@ def _search(case: Case, model: ir.Model, feed: Feed, output: str, wanted: Array)
         users = [out for user, _ in value.uses() for out in user.outputs if out in wrong]
         if not users or any(origin(user) != origin(value) for user in users):
             results[origin(value)].append(value)
+
+    def can_stand_for(value: ir.Value, result: Array) -> bool:
+        """Another shape is the fault only if the output has another one too."""
+        got, maker = values[str(value.name)], value.producer()
+        may_differ = values[output].shape != wanted.shape and got.ndim == result.ndim
+        is_alike = got.dtype == result.dtype and (may_differ or got.shape == result.shape)
+        return is_alike and maker is not None and maker.op_type not in _SIZES
+
     for step in steps:
-        alike = [v for v in results[step.origin] if values[str(v.name)].dtype == step.result.dtype]
-        if alike and not any(_agrees(a, step.result, tolerance) for a in values.values()):
+        alike = [v for v in results[step.origin] if can_stand_for(v, step.result)]
+        if alike and not any(agrees(array, step.result) for array in values.values()):
             value, wanted = alike[0], step.result
             break
     else:
@@ -128,9 +142,13 @@ def _values_on_the_path(case: Case, model: ir.Model, feed: Feed) -> dict[str, Ar
     return observing.values(model, cutting.names(model.graph), feed, case.folder)
 
 
-def _agrees(got: Array, wanted: Array, tolerance: AppliedTolerance) -> bool:
-    is_alike = (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
-    return is_alike and compare(got, wanted, tolerance).agrees
+def _agrees(
+    got: Array, wanted: Array, tolerance: AppliedTolerance, by_channel: bool = False
+) -> bool:
+    if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+        return False
+    scales = channels.measure([wanted])[0] if by_channel and wanted.dtype.kind == "f" else None
+    return compare(got, wanted, tolerance, scales).agrees
 
 
 def _difference(got: Array, wanted: Array) -> str:

@@ -70,7 +70,7 @@ def _look_into_verifying(case: Case) -> None:
         if feed is not None and case.failure.code != Code.RUN_FAILED:
             wanted = evidence.wanted_in(folder)
             divergence.examine(case, model, feed, wanted, is_sample=is_sample)
-        else:
+        elif case.failure.code not in (Code.SHAPE_MISMATCH, Code.VALUE_MISMATCH):
             feeds = case.feeds if feed is None else [feed]
             runtime.examine(case, model.clone(), feeds, is_sample=is_sample)
     if engine.is_available(case):

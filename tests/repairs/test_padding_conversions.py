@@ -11,8 +11,9 @@ import torch
 from app.dashboard import snippets
 from modelkiln.contracts.report import Count, Output
 from modelkiln.diagnose.refusal import Refusal
-from modelkiln.verify.checking import Checker, tie_warnings
+from modelkiln.verify.checking import Checker
 from modelkiln.verify.compare import applied
+from modelkiln.verify.excuses import tie_warnings
 from modelkiln.verify.references import Reference
 from tests.repairing import parse
 
@@ -92,7 +93,7 @@ def check(runner, *labels):
     ]
     outputs = [Output(name="y", dtype="float64", count=Count(output="n", axis=0))]
     checker = Checker(references, ["y"], applied(None)).expecting(outputs, "overflow")
-    return checker.check(runner, None, "validate")
+    return checker.check(runner, "validate")
 
 
 def test_only_the_valid_rows_are_compared():

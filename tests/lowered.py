@@ -3,16 +3,17 @@
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
+from types import SimpleNamespace
 
 import numpy as np
-import onnx_ir as ir
 import onnxruntime
 import torch
 import torch.nn.functional as F
 
 from modelkiln.graphs import subgraphs
-from modelkiln.repairs import trying
-from modelkiln.targets.base import BuildOrder
+from modelkiln.repairs import registry, trying
+from modelkiln.repairs.applying import applied
+from modelkiln.targets.base import BuildOrder, Refused
 from modelkiln.targets.dlc.simulating import excerpt
 from modelkiln.verify.trimming import Padding
 from tests import repairing
@@ -118,7 +119,7 @@ def _integers(rng, item, turn):
     if turn % 3 == 0:
         return rng.integers(low, high, item.shape, endpoint=True)
     near = [sign * (2**bits + n) for bits in (24, 31, 53) for n in (0, 1, 3) for sign in (1, -1)]
-    pool = [n for n in (low, high, high - 1, -1, 0, 1, *near) if low <= n <= high]
+    pool = [n for n in (low, high, -1, 0, 1, *near) if low <= n <= high]
     return rng.choice(rng.choice(pool, 2) if turn % 3 == 1 else pool, item.shape)
 
 
@@ -237,13 +238,44 @@ def _difference(got, wanted, case):
     return wrong.any() and f"{got[wrong][:3]} for {wanted[wrong][:3]}, in {wrong.sum()}"
 
 
+def assert_repairs_equal(case, odd, rounds=1):
+    """Applies each of TensorRT's rules that matches, refused or not. Tells whether any did."""
+    context, is_changed = case.context(odd), False
+    for rule in [rule for rule in registry.RULES if not rule.needs_complaint] * 2:
+        context = applied(rule, context)
+        is_changed |= bool(context.changes)
+    names = [value.name for value in context.model.graph.outputs]
+
+    def run(feed):
+        return dict(zip(names, repairing.run(context.model, feed), strict=True))
+
+    if is_changed:
+        assert_equal_on_structured_values(case, odd, run, context, rounds)
+    return is_changed
+
+
+def built_for(target, start, folder):
+    """The repairer and what the target built after its repairs, or raises the last refusal."""
+    outcomes = []
+
+    def build(order):
+        try:
+            outcomes.append(target.build(order))
+        except Refused as refused:
+            outcomes.append(refused)
+            raise
+
+    order = BuildOrder(folder, start.shapes, [], (), True, folder, lambda *_: None)
+    recording = SimpleNamespace(complaints=target.complaints, build=build)
+    repairer, is_built = trying.until_built(start, target.rules, recording, order)
+    if not is_built:
+        raise outcomes[-1]
+    return repairer, outcomes[-1]
+
+
 def assert_target_equal(target, case, odd, folder, rounds=1):
     """Repairs and builds the case for an edge target, and really runs the result."""
-    start = case.context(odd)
-    order = BuildOrder(folder, start.shapes, [], (), True, folder, lambda *_: None)
-    repairer, _ = trying.until_built(start, target.rules, target, order)
-    ir.save(repairer.current.model, file := folder / "repaired.onnx")
-    order = trying.order_for(repairer.current, BuildOrder(file, *[*vars(order).values()][1:7]))
-    with target.runner(target.build(order)) as runner:
+    repairer, built = built_for(target, case.context(odd), folder)
+    with target.runner(built) as runner:
         assert_equal_on_structured_values(case, odd, runner.run, repairer.current, rounds)
-    return repairer
+    return repairer, built

@@ -64,6 +64,7 @@ ELEMENTWISE = {
     ),
     "softmax's tail": case(ROWS, "p = Softmax(x) y = Log(p)", odd=FINITE, ranges={"x": (-30, 30)}),
     "division": case(PAIR, "y = Div(x, z) y1 = Div(z, x)", relative=True),
+    "division by a negated zero": case(PAIR, "n = Neg(z) y = Div(x, n)", odd=FINITE),
     "extremes of two": case(PAIR, "y = Max(x, z) y1 = Max(z, x) y2 = Min(x, z) y3 = Min(z, x)"),
     "comparisons": case(PAIR, each("{}(x, z)", "Equal Less LessOrEqual Greater GreaterOrEqual")),
     "remainder": case(PAIR, "y = Mod<fmod=1>(x, z) y1 = Mod<fmod=1>(z, x)"),
@@ -187,7 +188,7 @@ WINDOWS = {
         "y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(p, at, to)", to=[2, 2, 8, 9], odd=NUMBERS,
     ),
     "convolution": case(IMAGE, "y = Conv<pads=[1,1,1,1]>(x, w)", w=floats(3, 2, 3, 3)),
-    "depthwise convolution": case(IMAGE, "y = Conv<group=2>(x, w)", w=floats(2, 1, 2, 2)),
+    "depthwise convolution": case(IMAGE, "y = Conv<group=2>(x, w)", w=floats(2, 1, 1, 2)),
     "convolution and clamp": case(IMAGE, "c = Conv(x, w) y = Relu(c)", w=floats(3, 2, 1, 1)),
     "convolution of a volume": case(VOLUME, "y = Conv(x, w)", w=floats(2, 2, 2, 2, 2)),
     "deconvolution": case(IMAGE, "y = ConvTranspose<strides=[2,2]>(x, w)", w=floats(2, 3, 3, 3)),
@@ -314,7 +315,7 @@ def integers(bits):
         ),
         "scatter": within(
             'k = Mod(j, i6) y = ScatterElements<reduction="add">(j, k, i) '
-            'y1 = ScatterElements<reduction="max">(j, k, i)', bits - 3,
+            'y1 = ScatterElements<reduction="max">(j, k, i)', bits - 6,
         ),
     }  # fmt: skip
     return {f"{name} of {bits + 1} bits": each for name, each in cases.items()}

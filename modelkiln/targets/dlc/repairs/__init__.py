@@ -33,7 +33,7 @@ WRONG_ON_SOME_VALUES: tuple[Rule, ...] = (
     ordering.StableSort(),
     ordering.IntegerPosition(),
     integers.NearestInt32(),
-    integers.LargeLimit(),
+    integers.LargeConstant(),
     integers.IntegerDivision(),
     integers.Truncation(),
     integers.NarrowingCast(),

@@ -108,19 +108,26 @@ class NearestInt32(ValueRule):
         return g.like(node, [*map(nearest, node.inputs)])
 
 
-class LargeLimit(ValueRule):
-    """QNN keeps the limits of a clamp, and what a padding is filled with, as float32."""
+class LargeConstant(ValueRule):
+    """QNN keeps as float32 the limits of a clamp, and a joined constant that it makes a padding."""
 
-    code = "large-limit"
-    summary = "A clamp or a padding with an integer past 2**24 became steps that do not round it."
-    operators = ("Clip", "Pad")
+    code = "large-constant"
+    summary = "A clamp or a join with an integer past 2**24 became steps that do not round it."
+    operators = ("Clip", "Concat")
 
     def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
-        limits = node.inputs[1:] if node.op_type == "Clip" else node.inputs[2:3]
-        return any(is_rounded(value, bounds) for value in limits if value)
+        fixed = [value for value in node.inputs if value and constant(value) is not None]
+        return len(fixed) < len(node.inputs) and any(is_rounded(v, bounds) for v in fixed)
 
     def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
-        return clamped(g, node) if node.op_type == "Clip" else IntegerPadding().rewrite(node, g)
+        if node.op_type == "Clip":
+            return clamped(g, node)
+        axis, computed, known = attribute(node, "axis"), [], []
+        for value in filter(None, node.inputs):
+            array, zeros = constant(value), np.zeros(shape(value), g.dtype(value).numpy())
+            computed.append(value if array is None else zeros)
+            known.append(zeros if array is None else array)
+        return g.Add(g.Concat(*computed, axis=axis), np.concatenate(known, axis))
 
 
 class IntegerDivision(FixedRule):

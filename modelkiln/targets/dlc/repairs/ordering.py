@@ -24,6 +24,7 @@ from modelkiln.targets.dlc.repairs.fixed import (
     reshaped,
     shape,
 )
+from modelkiln.targets.dlc.width import MOST
 from modelkiln.targets.sums import EXACT_IN_FLOATS
 
 _DROPPED = 256
@@ -58,10 +59,10 @@ class StableSort(ValueRule):
             raise Decline(f"It sorts {count:,} elements, and floats tell 8,388,608 apart.")
         base = EXACT_IN_FLOATS // count
         if is_split:
-            rest = g.Mod(three, _DROPPED)
-            first = g.Div(g.Sub(three, rest), _DROPPED)
-            rest = g.Sub(_DROPPED - 1, rest) if largest else rest
-            digits += [g.Mod(g.Div(rest, unit), base) for unit in _units(_DROPPED, base)]
+            first = g.Div(g.Max(three, -MOST), _DROPPED)  # the least int32 has no magnitude
+            rest = g.Sub(three, g.Mul(first, _DROPPED))
+            rest = g.Sub(_DROPPED, rest) if largest else g.Add(rest, _DROPPED)
+            digits += [g.Mod(g.Div(rest, unit), base) for unit in _units(2 * _DROPPED + 1, base)]
         keys, order = g.multi("TopK", 2, first, [count], axis=1, largest=largest)
         order = g.cast(order, INT32)
 

@@ -14,9 +14,11 @@ from modelkiln.repairs.rule import Context, Emitter
 from modelkiln.repairs.structure.high_rank import HighRank
 from modelkiln.targets.dlc.probing import crashes_it, fixed_shape
 from modelkiln.targets.dlc.repairs.fixed import (
+    BOOL,
     FixedRule,
     given,
     in_three,
+    is_float,
     part,
     reshaped,
     setting,
@@ -94,17 +96,19 @@ class FlatTranspose(FixedRule):
 
 
 class FlatElementwise(FixedRule):
-    """The x86 back end lacks these on five axes, and crashes on some."""
+    """QNN lacks these on five axes, and its x86 back end crashes on some."""
 
     code = "flat-elementwise"
     summary = "An elementwise step on a tensor of five axes is made on two."
     operators = (
         *("And", "Ceil", "Cos", "Floor", "HardSwish", "Log", "Max", "Min", "Neg", "Not", "Or"),
-        *("Relu", "Sign", "Sin", "Softplus", "Sqrt", "Tanh", "Xor"),
+        *("Relu", "Sign", "Sin", "Softplus", "Sqrt", "Tanh", "Xor", "Cast"),
     )
     preempts = True
 
     def is_refused(self, node: ir.Node) -> bool:
+        if node.op_type == "Cast" and not (given(node).dtype == BOOL and is_float(node.outputs[0])):
+            return False
         sizes = fixed_shape(node.outputs[0])
         return sizes is not None and len(sizes) == 5 and not crashes_it(node.outputs[0])
 

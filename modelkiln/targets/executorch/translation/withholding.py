@@ -5,6 +5,7 @@ They are left to ExecuTorch's own kernels.
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +18,8 @@ WITHHELD = "withheld"
 """In a traced node's custom metadata: that XNNPACK is not to be offered it."""
 
 _LOSE_NAN = {"Exp", "Max", "Min", "Clip", "MaxPool", "NonMaxSuppression"}
-_FAIL_WHEN_HUGE = {"Sqrt", "Log", "Sigmoid", "Swish", "ReduceL2", "LpNormalization"}
+_FAIL_WHEN_FULL_KERNELS = (9, 25)
+_HUGE = {"Sqrt", "Log", "Sigmoid", "Swish", "ReduceL2", "LpNormalization"}
 _HUGE = 1e19
 _WIDEST_ANGLE = 1e7
 
@@ -33,6 +35,13 @@ class Withholding:
         if op == "AveragePool":
             x = self._bounds.of(node.inputs[0])
             return x.nan or (x.neg_inf and x.pos_inf)
+        if op == "BatchNormalization":  # it becomes a convolution, with zeros between channels
+            return not self._bounds.of(node.inputs[0]).is_finite
+        if op == "Conv":
+            return _has_spare_taps(node) and self._bounds.of(node.inputs[0]).may_be_infinite
+        if op == "Neg":  # it gives 0 for 0, whose sign a division would keep
+            divides = any(_is_divisor(*use) for use in node.outputs[0].uses())
+            return divides and 0 in self._bounds.of(node.inputs[0])
         if op in ("Sin", "Cos"):
             return self._bounds.of(node.inputs[0]).magnitude > _WIDEST_ANGLE
         if op in _FAIL_WHEN_HUGE:
@@ -46,3 +55,16 @@ class Withholding:
         arrays = map(small_constant, self._model.graph.initializers.values())
         sizes = (np.abs(array) for array in arrays if array is not None and array.dtype.kind == "f")
         return any(((size > np.float64(_HUGE)) & np.isfinite(size)).any() for size in sizes)
+
+
+def _has_spare_taps(conv: ir.Node) -> bool:
+    """Whether it is depthwise, with a kernel that XNNPACK fills out with weights of zero."""
+    weight = conv.inputs[1]
+    if weight is None or weight.const_value is None or conv.attributes.get_int("group", 1) == 1:
+        return False
+    _, channels, *kernel = weight.const_value.shape.numpy()
+    return channels == 1 and math.prod(kernel) not in _FULL_KERNELS
+
+
+def _is_divisor(user: ir.Node, index: int) -> bool:
+    return (user.op_type, index) in (("Div", 1), ("Reciprocal", 0))

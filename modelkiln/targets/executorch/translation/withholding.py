@@ -18,8 +18,8 @@ WITHHELD = "withheld"
 """In a traced node's custom metadata: that XNNPACK is not to be offered it."""
 
 _LOSE_NAN = {"Exp", "Max", "Min", "Clip", "MaxPool", "NonMaxSuppression"}
-_FAIL_WHEN_FULL_KERNELS = (9, 25)
-_HUGE = {"Sqrt", "Log", "Sigmoid", "Swish", "ReduceL2", "LpNormalization"}
+_FULL_KERNELS = (9, 25)
+_FAIL_WHEN_HUGE = {"Sqrt", "Log", "Sigmoid", "Swish", "ReduceL2", "LpNormalization"}
 _HUGE = 1e19
 _WIDEST_ANGLE = 1e7
 

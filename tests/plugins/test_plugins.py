@@ -248,10 +248,9 @@ def test_an_operator_that_no_plugin_can_safely_replace_is_refused(installed, dia
     assert "torch.ops.lab" in failure.location.source
 
 
-def test_a_built_in_layer_in_place_of_a_plugin_is_told(convert, graph):
-    result = convert(graph("y = demo.Relu(x)"), X, target="tensorrt")
-    assert result.report.engine.plugins == []
-    assert "its own layer for Relu" in result.warnings["plugin-replaced"].summary
+def test_a_custom_node_that_tensorrt_would_take_for_its_own_layer_is_refused(convert, graph):
+    failure = convert(graph("y = demo.Relu(x)"), X, target="tensorrt").report.failure
+    assert "takes demo.Relu for its own Relu" in failure.cause
 
 
 @pytest.mark.parametrize("name", ["OneHot", "OnehotPlugin_TRT"])

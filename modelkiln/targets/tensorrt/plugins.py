@@ -19,7 +19,6 @@ from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.extensions import loading
-from modelkiln.extensions.operators import CustomOperator
 from modelkiln.targets.tensorrt import creators, replacements
 from modelkiln.targets.tensorrt.flavour import Flavour
 
@@ -214,16 +213,17 @@ class Shadowed:
     name: str
     domain: str
     is_custom: bool
-    is_of_torch: bool
-    """Then it was verified as an operator that need not mean what the layer does."""
+    """Then it is of another domain, and need not mean what the layer does."""
     place: Location
 
-    def refusal(self, flavour: Flavour, outcome: str) -> Refusal:
+    def refusal(self, flavour: Flavour) -> Refusal:
         return Refusal(
             Code.TENSORRT_UNSUPPORTED,
             f"{flavour.title} goes by a node's name and not its domain, so it takes "
-            f"{self.domain}.{self.name} for its own {self.name}, which {outcome}",
+            f"{self.domain}.{self.name} for its own {self.name}, which may compute something "
+            "else.",
             *replacements.hints(self.name),
+            "If it means what ONNX's operator does, put the node in ONNX's own domain.",
             "To have a plugin run it, give the operator and the plugin a name that ONNX lacks.",
             op=self.name,
             location=self.place,
@@ -246,10 +246,8 @@ def shadowed(onnx: Path, is_built_in: Callable[[str], bool]) -> list[Shadowed]:
     for node in _nodes(ir.load(onnx)):
         name, is_custom = node.op_type, node.domain not in _STANDARD
         if (is_custom or name in installed) and is_built_in(name):
-            is_of_torch, place = bool(CustomOperator.of(node)), origins.place_of(node)
-            found.setdefault(
-                (node.domain, name), Shadowed(name, node.domain, is_custom, is_of_torch, place)
-            )
+            own = Shadowed(name, node.domain, is_custom, origins.place_of(node))
+            found.setdefault((node.domain, name), own)
     return list(found.values())
 
 

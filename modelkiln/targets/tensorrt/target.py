@@ -76,9 +76,11 @@ class TensorRtTarget:
         profiles = profiles_of(order.shapes, order.options)
         settings = Settings(self._flavour, order.options, self.uses_gpu)
         shadowed = plugins.shadowed(order.onnx, own_layers(self._flavour))
+        if custom := next((node for node in shadowed if node.is_custom), None):
+            raise Refused(custom.refusal(self._flavour), [])
         file = order.folder / "model.engine"
         try:
-            network = self._parse(order, settings, shadowed)
+            network = Network(self._flavour, order.onnx, weakly_typed=settings.is_weakly_typed)
             order.dump("layers.txt", network.layers_text())
             file.write_bytes(self._build(network, order, settings, profiles))
         except Objection as objection:
@@ -101,22 +103,6 @@ class TensorRtTarget:
         loading.load_all()
         self._output_types = {output.name: np.dtype(output.dtype) for output in order.outputs}
         return Built(file, None, [])
-
-    def _parse(
-        self, order: BuildOrder, settings: Settings, shadowed: Sequence[plugins.Shadowed]
-    ) -> Network:
-        for node in shadowed:
-            if node.is_of_torch:
-                raise Refused(node.refusal(self._flavour, "may compute something else."), [])
-        try:
-            return Network(self._flavour, order.onnx, weakly_typed=settings.is_weakly_typed)
-        except Objection as objection:
-            first = objection.complaints[0]
-            for node in shadowed:
-                if node.is_custom and node.name == first.op:
-                    refusal = node.refusal(self._flavour, f"refuses it: {first.reason}")
-                    raise Refused(refusal, []) from None
-            raise
 
     def _build(
         self, network: Network, order: BuildOrder, settings: Settings, profiles: Sequence[Profile]

@@ -142,6 +142,8 @@ class _Aim:
             lambda: (
                 number + (abs(number) or 1) * 10 ** rng.uniform(-3, 0.3) * rng.normal(size=x.shape)
             ),
+            lambda: np.round(x + size * rng.standard_normal(x.shape)),
+            lambda: np.round(x) + rng.integers(-2, 3, x.shape) * (rng.random(x.shape) < 0.3),
             lambda: np.abs(x) * rng.choice([-1, 1]) + number,
             lambda: twins[rng.integers(len(twins))] if twins else x * rng.uniform(0.8, 1.25),
         )

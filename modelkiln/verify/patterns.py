@@ -149,7 +149,7 @@ def _textured(
             axis = int(rng.integers(len(shape)))
             return np.asarray(array.take(rng.integers(0, -(-shape[axis] // 3), shape[axis]), axis))
         case "steps" if array.dtype.kind == "f" and high > low:
-            step = min(0.5, 2.0 ** math.floor(math.log2((high - low) / 4)))
+            step = min(rng.choice([0.5, 1]), 2.0 ** math.floor(math.log2((high - low) / 4)))
             return np.asarray(np.round(array / step) * step)
         case "constant":
             return np.full(shape, noise([]))
@@ -187,7 +187,8 @@ def unpadded(shape: list[int], layout: int, *, may_be_empty: bool = True) -> Arr
     axis = len(shape) - 1 if takes_last and shape[-1] > 1 else min(1, len(shape) - 1)
     rows = shape[0] if axis else 1
     lengths = np.ceil(rng.uniform(0.1, 0.9, rows) * shape[axis])
-    if may_be_empty and rows > 2:
-        lengths[-2:] = shape[axis], 0
+    if may_be_empty and rows > 1:  # one row or more is full, has one item, or has none
+        edges = rng.permutation([shape[axis], 1, 0])[: rows - 1]
+        lengths[rows - len(edges) :] = edges
     places = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - 1 - axis))
     return np.broadcast_to(places < lengths.reshape(-1, *[1] * (len(shape) - 1)), shape)

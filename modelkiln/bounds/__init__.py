@@ -7,7 +7,7 @@
 `Bounds` says what is assumed.
 """
 
-from modelkiln.bounds.analysis import Bounds
+from modelkiln.bounds.analysis import Bounds, Known
 from modelkiln.bounds.interval import ANYTHING, FINITE, Interval, hull
 
-__all__ = ["ANYTHING", "FINITE", "Bounds", "Interval", "hull"]
+__all__ = ["ANYTHING", "FINITE", "Bounds", "Interval", "Known", "hull"]

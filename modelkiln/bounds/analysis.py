@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -15,6 +15,10 @@ from modelkiln.bounds.rules import RULES, Call, element_type
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.graphs import subgraphs
 from modelkiln.repairs import nesting
+
+Known = Callable[..., list[Interval]]
+"""Gives the intervals of the values that it is called with."""
+Refine = Callable[[ir.Value, Interval, Known], Interval]
 
 
 class Bounds:
@@ -35,12 +39,16 @@ class Bounds:
         model: ir.Model,
         shapes: ShapeRange,
         overrides: Mapping[str, Interval] | None = None,
+        refine: Refine | None = None,
     ) -> None:
-        """`overrides` replaces the domain of the inputs that it names."""
+        """`overrides` replaces the domain of the inputs that it names.
+
+        `refine` is given each node's result with its interval, and returns the one to go on with.
+        """
         nesting.link(model)
         domain = {item.name: shapes.value_range(item.name) for item in shapes.inputs}
         inputs = {name: Interval(each.low, each.high) for name, each in domain.items()}
-        self._graph = _Graph(model, Extents(model, shapes), inputs | dict(overrides or {}))
+        self._graph = _Graph(model, Extents(model, shapes), inputs | dict(overrides or {}), refine)
         self._intervals = _Pass(self._graph, modest=_Pass(self._graph, modest=None))
 
     def of(self, value: ir.Value | None) -> Interval:
@@ -59,6 +67,7 @@ class _Graph:
     model: ir.Model
     extents: Extents
     inputs: Mapping[str, Interval]
+    refine: Refine | None
     constants: dict[ir.Value, Interval] = field(default_factory=dict)
     sums: dict[tuple[ir.Value, int], weights.ChannelSums] = field(default_factory=dict)
     types: dict[ir.Value, ir.DataType | None] = field(default_factory=dict)
@@ -117,9 +126,13 @@ class _Pass:
             return graph.constants[value]
         if node is None:
             return self._carried(value)
+        found = self._made_by(node, value)
+        return graph.refine(value, found, self.known) if graph.refine else found
+
+    def _made_by(self, node: ir.Node, value: ir.Value) -> Interval:
         if node.domain or (rule := RULES.get(node.op_type)) is None:
             return dtypes.of_type(value.dtype)
-        graph.types[value] = dtype = value.dtype or element_type(node, value, self.dtype)
+        self._graph.types[value] = dtype = value.dtype or element_type(node, value, self.dtype)
         if dtype is None:
             return dtypes.of_type(None)
         found = self._stored(rule.bound(Call(node, value.index() or 0, dtype, self)), value, dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -10,10 +11,13 @@ from modelkiln.contracts.spec import Input
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.sources.base import Feed
+from modelkiln.verify.tally import FEWEST_VALUES
 
 MOST_HELD_OUT = 64
 _ONE_IN = 4
-_MOST_ALSO_CHECKED = 8
+_FEWEST_CHOOSING = 8
+# A row is one item of a batch. A few samples will do if each has many.
+_FEWEST_HELD_OUT, _ENOUGH_ROWS = 2, 8
 _OF_A_QUANTIZED_MODEL = ("quantize", "QLinear", "ConvInteger", "MatMulInteger", "MatMulNBits")
 
 
@@ -26,8 +30,12 @@ class Split:
 
     @property
     def checked(self) -> list[int]:
-        """The model is run on these. Its results on all would take memory for each sample."""
-        return sorted([*self.held_out, *self.calibrating[:_MOST_ALSO_CHECKED]])
+        """Those that the model is run on, since its results on all would take too much memory.
+
+        They are the held-out ones, and as many of the others, on which kept layers are chosen.
+        """
+        count = min(max(len(self.held_out), _FEWEST_CHOOSING), len(self.calibrating))
+        return sorted([*self.held_out, *_spread(self.calibrating, count)])
 
 
 def is_quantized(operators: Collection[str]) -> bool:
@@ -42,15 +50,26 @@ def split(samples: Sequence[Feed], inputs: Sequence[Input]) -> Split:
         for array in feed.values():
             digest.update(array.tobytes())
         firsts.setdefault(digest.digest(), index)
-    if len(distinct := list(firsts.values())) < 2:
-        raise _needed(len(distinct), inputs)
-    count = min(max(len(distinct) // _ONE_IN, 1), MOST_HELD_OUT)
-    held_out = [distinct[(n + 1) * len(distinct) // count - 1] for n in range(count)]
+    distinct = list(firsts.values())
+    rows = min((_rows(samples[index]) for index in distinct), default=1)
+    fewest = max(math.ceil(FEWEST_VALUES / rows), _FEWEST_HELD_OUT)
+    if len(distinct) < 2 * fewest:
+        raise _needed(len(distinct), 2 * fewest, inputs)
+    enough = min(math.ceil(_ENOUGH_ROWS / rows), len(distinct) // 2)
+    held_out = _spread(distinct, min(max(len(distinct) // _ONE_IN, enough, fewest), MOST_HELD_OUT))
     return Split([index for index in distinct if index not in held_out], held_out)
 
 
-def _needed(given: int, inputs: Sequence[Input]) -> Refusal:
-    has = "only one that differs" if given else "none"
+def _rows(feed: Feed) -> int:
+    return next((max(len(array), 1) for array in feed.values() if array.ndim > 1), 1)
+
+
+def _spread(positions: Sequence[int], count: int) -> list[int]:
+    return [positions[(n + 1) * len(positions) // count - 1] for n in range(count)]
+
+
+def _needed(given: int, fewest: int, inputs: Sequence[Input]) -> Refusal:
+    has = "none" if not given else f"only {given} that differ{'s' * (given == 1)}"
     arrays = "".join(
         f"        arrays[f'{{n}}/' + {item.name!r}] = inputs[{index}].cpu().numpy()"
         f"  # {item.element_type}{item.shape}\n"
@@ -58,8 +77,8 @@ def _needed(given: int, inputs: Sequence[Input]) -> Refusal:
     )
     return Refusal(
         Code.SAMPLES_NEEDED,
-        "int8 takes its scales from real inputs, and is judged on others. It needs at least two "
-        f"samples, and the job has {has}.",
+        "int8 takes its scales from real inputs, and is judged on others. It needs at least "
+        f"{fewest} samples, and the job has {has}.",
         "Save 100 to 500 inputs, prepared as in production, and send the file as `samples`:\n"
         "    arrays = {}\n"
         "    for n, inputs in enumerate(batches):  # each a tuple of the model's input tensors\n"

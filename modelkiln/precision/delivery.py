@@ -14,21 +14,22 @@ from onnx_ir.passes import common as passes
 from onnxscript import version_converter
 
 from modelkiln import graphs
+from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.precision import Layer, Lowering
 from modelkiln.contracts.recipe import KeptLayer
 from modelkiln.contracts.report import Check, Finding
 from modelkiln.contracts.requests import Request
-from modelkiln.contracts.spec import Input
 from modelkiln.contracts.targets import Precision
 from modelkiln.diagnose import evidence
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, gist
 from modelkiln.journal import Journal
-from modelkiln.precision import calibration, judging, quantizing, ranges
+from modelkiln.precision import calibration, judging, quantizing
+from modelkiln.precision.guesses import Guesses
 from modelkiln.precision.halves import Halving
-from modelkiln.precision.layers import Method
-from modelkiln.precision.lowering import Lowerer
+from modelkiln.precision.lowering import Lowerer, is_sample
 from modelkiln.precision.simulation import BF16_OPSET, Simulation, has_halves
+from modelkiln.precision.surveying import survey
 from modelkiln.sources.base import Feed
 from modelkiln.verify import budget
 from modelkiln.verify.checking import Checker
@@ -160,20 +161,31 @@ class Delivery:
         for file in files:
             shutil.move(file, self._folder / file.name)
         model = self._prepared()
-        method: Method
-        if spec.precision == "int8":
-            judging.check_outputs(self.checker)
-            log.info("Calibrating on %d samples.", len(self.calibration))
-            judged = [reference.feed for reference in judging.held_out(self.checker)]
-            method = quantizing.Quantizing(model, self.calibration, self._folder, judged)
-        else:
-            feeds = (reference.feed for reference in self.checker.references)
-            measured = ranges.measure(model, feeds, self._folder)
-            method = Halving(model, _TYPES[spec.precision], measured)
-        searching = replace(self.checker, keeps_spread=spec.tolerance is None)
-        self._lowerer = Lowerer(model, method, searching, spec.precision, self._folder)
-        self._lowerer.search(self.kept_before)
+        lower = self._quantized if spec.precision == "int8" else self._halved
+        self._lowerer = lower(model, self.checker)
         self._record(self._lowerer)
+
+    def _quantized(self, model: ir.Model, checker: Checker) -> Lowerer:
+        judging.check_outputs(checker)
+        log.info("Calibrating on %d samples.", len(self.calibration))
+        judged = [reference.feed for reference in judging.held_out(checker)]
+        method = quantizing.Quantizing(model, self.calibration, self._folder, judged)
+        lowerer = Lowerer(model, method, checker, "int8", self._folder)
+        judging.choose(lowerer, checker, self.kept_before)
+        domain = judging.domain_of([*self.calibration, *judged], self.journal.report.domain)
+        self.journal.record(domain=domain)
+        return lowerer
+
+    def _halved(self, model: ir.Model, checker: Checker) -> Lowerer:
+        spec, report = self.request.spec, self.journal.report
+        shapes, references = ShapeRange(report.inputs, report.domain), checker.references
+        guesses = Guesses(shapes, [each.feed for each in references if is_sample(each)])
+        cases = survey(model, shapes, [each.feed for each in references], guesses, self._folder)
+        method = Halving(model, _TYPES[spec.precision], *cases, guesses)
+        lowerer = Lowerer(model, method, checker, spec.precision, self._folder)
+        lowerer.search(replace(checker, keeps_spread=spec.tolerance is None), self.kept_before)
+        lowerer.blame(guesses)
+        return lowerer
 
     def _prepared(self) -> ir.Model:
         """With one graph, every constant as a weight of it, unique names, and known types."""
@@ -206,13 +218,11 @@ class Delivery:
             *(summary.kept_layers, summary.total_layers, summary.runs),
         )
         if summary.precision == "int8" and not lowerer.lowered_steps:
-            raise lowerer.nothing_left()
+            reasons = {reason.kept for reason in lowerer.kept.values()}
+            if self.request.spec.accuracy or "accuracy" not in reasons or "target" in reasons:
+                raise lowerer.nothing_left()
         graph = lowerer.graph()
         self._findings = [*_findings(summary, has_any=_is_in(summary.precision, graph))]
-        if summary.precision in _TYPES and self.request.samples is None:
-            self._findings += _guessed_ranges(self.journal.report.inputs)
-        if summary.precision == "int8" and self.checker:
-            self._findings += judging.cautions(summary, self.checker)
         self.journal.warn(self._findings)
         self.journal.dump("lowered.txt", graphs.as_text(graph))
 
@@ -272,16 +282,6 @@ def _raise_opset(model: ir.Model, opset: int, precision: str) -> None:
     if model.opset_imports[""] != opset:
         cause = f"{precision} needs opset {opset}, to which the graph cannot be taken: {reason}"
         raise Refusal(Code.OPSET_UNREACHABLE, cause, 'Set "precision" to "fp16" or "fp32".')
-
-
-def _guessed_ranges(inputs: Sequence[Input]) -> list[Finding]:
-    if not (names := [i.name for i in inputs if "float" in i.element_type and i.high is None]):
-        return []
-    summary = (
-        f"Ranges were measured with standard normal values in '{names[0]}'. Larger inputs can "
-        "overflow. Send real inputs as `samples`, or give `low` and `high`."
-    )
-    return [caution(Caution.WEAK_CHECK, summary)]
 
 
 def _findings(summary: Lowering, *, has_any: bool) -> Iterator[Finding]:

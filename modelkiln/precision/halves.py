@@ -10,9 +10,10 @@ from onnx_ir.passes import common as passes
 
 from modelkiln import graphs
 from modelkiln.precision import hazards
-from modelkiln.precision.layers import Step, grouped
-from modelkiln.precision.ranges import Range
+from modelkiln.precision.guesses import Guesses
+from modelkiln.precision.layers import Reason, Step, grouped
 from modelkiln.precision.typing_rules import TAKE_ANY_TYPE, Retyping, retyping
+from modelkiln.precision.worst_cases import WorstCases
 
 _FLOAT = ir.DataType.FLOAT
 # These move values or decide on them. Rounding their operands would only lose digits, so they
@@ -27,7 +28,15 @@ _FOLLOWERS = {
 
 
 class Halving:
-    def __init__(self, model: ir.Model, half: ir.DataType, ranges: Mapping[str, Range]) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        half: ir.DataType,
+        whole: WorstCases,
+        modest: WorstCases | None,
+        guesses: Guesses,
+    ) -> None:
+        """`modest` is of the domain without the large values that `guesses` allows for."""
         self._model, self._half = model, half
         self._weights: dict[str | None, ir.TensorProtocol] = {}
         exact, opset = hazards.exact_nodes(model.graph), model.opset_imports[""]
@@ -37,8 +46,12 @@ class Halving:
         self.steps = [
             step for step in grouped(nodes) if any(_rounds(n, nodes[n]) for n in step.nodes)
         ]
-        judge = hazards.Judge(half, ranges)
-        self._unsafe_nodes = {n.name: why for n in able if (why := judge.reason(n, able[n]))}
+        self._unsafe_nodes = _reasons(able, hazards.Judge(half, whole))
+        if modest and self._unsafe_nodes:
+            anyway = _reasons(able, hazards.Judge(half, modest))
+            for name, reason in self._unsafe_nodes.items():
+                if name not in anyway or anyway[name].kept == "untested" != reason.kept:
+                    self._unsafe_nodes[name] = guesses.blamed(reason)
         self.unsafe = {
             step: reasons[0]
             for step in self.steps
@@ -53,6 +66,10 @@ class Halving:
         passes.RemoveUnusedNodesPass()(copy)
         graphs.name_uniquely(copy)
         return copy
+
+
+def _reasons(nodes: Mapping[ir.Node, Retyping], judge: hazards.Judge) -> dict[str | None, Reason]:
+    return {node.name: why for node, change in nodes.items() if (why := judge.reason(node, change))}
 
 
 def _rounds(node: ir.Node, change: Retyping) -> bool:

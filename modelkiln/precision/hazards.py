@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from modelkiln import graphs
 from modelkiln.precision.layers import Reason
-from modelkiln.precision.ranges import Range, of_constant
 from modelkiln.precision.typing_rules import Retyping
+from modelkiln.precision.worst_cases import WorstCases
 
 # Real data will be larger than what was measured.
 HEADROOM = 4
@@ -22,13 +22,13 @@ _AFTER_A_GUARD = {"Div", "Log", "Mul", "Pow", "Reciprocal", "Sqrt"}
 _AFTER_A_GUARD |= {"Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _SQUARING = {"InstanceNormalization", "LayerNormalization", "GroupNormalization", "LRN"}
 _SQUARING |= {"LpNormalization", "MeanVarianceNormalization", "RMSNormalization", "ReduceL2"}
+_FLOAT32_MOST = float(ml_dtypes.finfo("float32").max)
 
 
 @dataclass
 class Judge:
     half: ir.DataType
-    ranges: Mapping[str, Range]
-    _constants: dict[ir.Value, Range] = field(default_factory=dict)
+    worst: WorstCases
     _guarded: set[ir.Value | None] = field(default_factory=set)
 
     def reason(self, node: ir.Node, change: Retyping) -> Reason | None:
@@ -46,32 +46,39 @@ class Judge:
         return found
 
     def _by_ranges(self, node: ir.Node, change: Retyping) -> Reason | None:
-        limits, name = ml_dtypes.finfo(self.half.numpy()), self.half.name.lower()
-        most = float(limits.max)
-        for role, value in _tensors(node, change):
-            if (found := self._range(value)) is None:
-                return Reason("untested", "No test input reaches it, so its range is unknown.")
-            size = found.largest
-            if size * (1 if value.is_initializer() else HEADROOM) > most:
-                how = "past" if size > most else "too near"
-                return Reason("overflow", f"{role} reaches {size:.3g}, {how} {name}'s {most:.5g}.")
-            if node.op_type in _SQUARING and value is node.inputs[0] and size * size > most:
-                return Reason("overflow", f"It squares values of {size:.3g}, past {name}'s range.")
-            if 0 < size < float(limits.smallest_normal) / 8:
-                why = f"{role} is at most {size:.3g}, of which {name} keeps few digits or none."
-                return Reason("underflow", why)
-            if found.is_whole and 2 / float(limits.eps) < size <= _EXACT_IN_FLOAT32:
-                why = f"{role} holds whole numbers up to {size:.0f}, which {name} would round."
-                return Reason("whole-numbers", why)
-        return None
+        reasons = (self._of_tensor(node, role, value) for role, value in _tensors(node, change))
+        return next(filter(None, reasons), None)
 
-    def _range(self, value: ir.Value) -> Range | None:
-        if not value.is_initializer():
-            return self.ranges.get(str(value.name))
-        if value not in self._constants:
-            assert value.const_value is not None
-            self._constants[value] = of_constant(value.const_value.numpy())
-        return self._constants[value]
+    def _of_tensor(self, node: ir.Node, role: str, value: ir.Value) -> Reason | None:
+        limits, name = ml_dtypes.finfo(self.half.numpy()), self.half.name.lower()
+        most, worst = float(limits.max), self.worst.of(value)
+        seen = None if value.is_initializer() else self.worst.measured.get(str(value.name))
+        if seen is None and not value.is_initializer():
+            return Reason("untested", "No test input reaches it, so its range is unknown.")
+        if math.isinf(worst):
+            if most < _FLOAT32_MOST / 2:
+                return Reason("overflow", f"{role} has no bound, and {name} ends at {most:.5g}.")
+            worst = 0
+        measured = seen.largest if seen else 0
+        size = max(measured, worst)
+        if size > most:
+            verb = "reaches" if measured > most or not seen else "can reach"
+            shown = measured if measured > most else size
+            return Reason("overflow", f"{role} {verb} {shown:.3g}, past {name}'s {most:.5g}.")
+        if measured * HEADROOM > most:
+            why = f"{role} reaches {measured:.3g}, too near {name}'s {most:.5g}."
+            return Reason("overflow", why)
+        is_squared = value is node.inputs[0] or node.op_type == "ReduceL2"
+        if node.op_type in _SQUARING and is_squared and size * size > most:
+            return Reason("overflow", f"It squares values of {size:.3g}, past {name}'s range.")
+        if 0 < (typical := measured or worst) < float(limits.smallest_normal) / 8:
+            why = f"{role} is at most {typical:.3g}, of which {name} keeps few digits or none."
+            return Reason("underflow", why)
+        is_whole = seen is not None and seen.is_whole and 0 < measured <= _EXACT_IN_FLOAT32
+        if is_whole and size > 2 / float(limits.eps):
+            why = f"{role} holds whole numbers up to {size:.0f}, which {name} would round."
+            return Reason("whole-numbers", why)
+        return None
 
 
 def _tensors(node: ir.Node, change: Retyping) -> Iterator[tuple[str, ir.Value]]:

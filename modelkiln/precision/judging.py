@@ -1,19 +1,29 @@
-"""How much the held-out samples can tell of an int8 graph."""
+"""Chooses an int8 graph's kept layers on some samples, and judges it on others."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from modelkiln.contracts.precision import Lowering
-from modelkiln.contracts.report import Finding
-from modelkiln.diagnose.codes import Caution, Code
-from modelkiln.diagnose.refusal import Refusal, caution
+from modelkiln.bounds import hull
+from modelkiln.bounds.weights import of_array
+from modelkiln.contracts.domain import ValueRange
+from modelkiln.contracts.precision import AccuracyResult
+from modelkiln.contracts.recipe import KeptLayer
+from modelkiln.contracts.spec import Accuracy
+from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.precision.lowering import Lowerer, is_sample
+from modelkiln.sources.base import Feed
+from modelkiln.verify import tally
 from modelkiln.verify.checking import Checker
+from modelkiln.verify.mismatches import Disagreement
 from modelkiln.verify.references import Reference
 
-_FEWEST_HELD_OUT = 10
+_MOST_CANDIDATES = 5
+_TIGHTENING = 0.7
 
 
 def held_out(checker: Checker) -> list[Reference]:
@@ -37,14 +47,52 @@ def _has_values(references: Sequence[Reference], output: int) -> bool:
     return any(np.isfinite([*each.results.values()][output]).any() for each in references)
 
 
-def cautions(summary: Lowering, checker: Checker) -> Iterator[Finding]:
-    if (count := len(held_out(checker))) < _FEWEST_HELD_OUT:
-        samples = "sample" if count == 1 else "samples"
-        text = f"The budget was judged on only {count} held-out {samples}. Send 100 to 500 in all."
-        yield caution(Caution.WEAK_CHECK, text)
-    if any(layer.kept == "accuracy" for layer in summary.layers):
-        text = (
-            "The held-out samples that the budget was judged on also chose the layers that stay in "
-            "float32. Other inputs may miss the budget, so measure on some before you deploy."
-        )
-        yield caution(Caution.WEAK_CHECK, text)
+def choose(lowerer: Lowerer, checker: Checker, before: Sequence[KeptLayer]) -> None:
+    """Searches on calibration samples, under a tighter budget each time the held-out ones miss.
+
+    Those never rank or pick a layer. They only accept or reject a few whole graphs.
+    """
+    others = [reference for reference in checker.references if not reference.held_out]
+    choosing = replace(checker, references=[replace(r, held_out=is_sample(r)) for r in others])
+    judge = replace(checker, references=held_out(checker))
+    for _ in range(_MOST_CANDIDATES):
+        lowerer.search(choosing, before)
+        if not lowerer.lowered_steps:
+            return
+        if not isinstance(verdict := lowerer.check(judge), Disagreement):
+            return
+        missed = verdict
+        if isinstance(met := lowerer.check(choosing), Disagreement) or met.accuracy is None:
+            break
+        choosing = replace(choosing, budget=_tighter(met.accuracy))
+    raise Refusal(
+        Code.ACCURACY_NOT_MET,
+        f"The graph meets the budget on the samples that calibrated it, and misses it on the "
+        f"held-out ones. {missed.cause}",
+        "Send more samples, so that those that calibrate span the values of the rest.",
+        'Or widen `accuracy`, or set "precision": "fp16".',
+    )
+
+
+def _tighter(met: AccuracyResult) -> Accuracy:
+    """A budget that the graph with these figures misses, if it has any error at all."""
+    budget, floats = met.budget, [found for found in met.outputs if found.error is not None]
+    error = max((tally.largest_error(found.model_dump()) for found in floats), default=0)
+    top1 = budget.top1 or (None if floats else tally.EQUAL_INTEGERS)
+    return Accuracy(
+        error=_TIGHTENING * error or budget.error,
+        cosine=budget.cosine,
+        top1=top1 and (1 + top1) / 2,
+    )
+
+
+def domain_of(samples: Sequence[Feed], domain: Sequence[ValueRange]) -> list[ValueRange]:
+    """Narrows each input's range to its samples', outside which int8 clips and is not judged."""
+    found = []
+    for within in domain:
+        arrays = (sample[within.input] for sample in samples)
+        seen = hull(*(of_array(array, array.dtype.kind != "f") for array in arrays))
+        if seen.has_finite and (seen.low > within.low or seen.high < within.high):
+            within = ValueRange(input=within.input, low=seen.low, high=seen.high, basis="samples")
+        found.append(within)
+    return found

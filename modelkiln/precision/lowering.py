@@ -11,17 +11,19 @@ import onnx_ir as ir
 
 from modelkiln.contracts.precision import Layer, Lowering
 from modelkiln.contracts.recipe import KeptLayer
-from modelkiln.contracts.report import AppliedTolerance
+from modelkiln.contracts.report import AppliedTolerance, Check
 from modelkiln.contracts.targets import Precision
 from modelkiln.diagnose import origins
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.precision.errors import Gauge
+from modelkiln.precision.guesses import Guesses
 from modelkiln.precision.layers import Method, Reason, Step, by_line_and_weight
 from modelkiln.precision.search import MOST_SINGLED_OUT, small_set, without_groups
 from modelkiln.precision.simulation import Simulation
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.mismatches import Disagreement
+from modelkiln.verify.references import Reference
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +39,8 @@ class Lowerer:
         self, model: ir.Model, method: Method, checker: Checker, precision: Precision, folder: Path
     ) -> None:
         self._method, self._precision, self._folder = method, precision, folder
-        self._checker = replace(checker, tolerance=_narrowed(checker.tolerance))
-        references = sorted(checker.references, key=lambda r: not r.label.startswith("sample"))
+        self._checker = checker
+        references = sorted(checker.references, key=lambda r: (r.held_out, not is_sample(r)))
         feeds = [reference.feed for reference in references[:_GAUGED_INPUTS]]
         self._gauge = Gauge(model, method.steps, feeds, folder)
         self.kept: dict[Step, Reason] = dict(method.unsafe)
@@ -54,9 +56,10 @@ class Lowerer:
     def graph(self, also_kept: Collection[Step] = ()) -> ir.Model:
         return self._method.lowered({*self.kept, *also_kept})
 
-    def search(self, before: Sequence[KeptLayer] = ()) -> None:
+    def search(self, checker: Checker, before: Sequence[KeptLayer] = ()) -> None:
         """Keeps the layers that the result cannot do without: those of `before`, if enough."""
-        steps = self._method.steps
+        self._checker = replace(checker, tolerance=_narrowed(checker.tolerance))
+        steps, self.kept = self._method.steps, dict(self._method.unsafe)
         again = {
             steps[k.position]: Reason(k.kept, k.why) for k in before if k.position < len(steps)
         }
@@ -77,6 +80,15 @@ class Lowerer:
             why = f"Its rounding helps to take the result past {bound}."
             self._keep(found, Reason("accuracy", why))
 
+    def blame(self, guesses: Guesses) -> None:
+        """Says so of the layers kept for accuracy, if only guessed values need them."""
+        found = {step: why for step, why in self.kept.items() if why.kept == "accuracy"}
+        modest = [each for each in self._checker.references if guesses.is_modest(each.feed)]
+        if found and 0 < len(modest) < len(self._checker.references):
+            graph = self._method.lowered(self.kept.keys() - found.keys())
+            if isinstance(self._tried(graph, replace(self._checker, references=modest)), Check):
+                self.kept |= {step: guesses.blamed(why) for step, why in found.items()}
+
     def keep_refused(self, builds: Callable[[ir.Model], bool], title: str) -> None:
         """Keeps every layer of the kinds that a target has only in float32."""
 
@@ -93,20 +105,27 @@ class Lowerer:
         if self.lowered_steps or not self._checker.budget:  # else the ranking's errors are shown
             self._errors = self._gauge.errors(self.graph())
 
+    def check(self, checker: Checker) -> Check | Disagreement:
+        """Holds the graph, with the layers that are kept now, to any checker."""
+        return self._tried(self.graph(), checker)
+
     def _is_enough(self, also_kept: list[Step]) -> bool:
+        found = self._tried(self.graph(also_kept), self._checker)
+        if isinstance(found, Disagreement):  # the next miss then shows at once
+            self._checker = self._checker.starting_with(found.feed)
+        return isinstance(found, Check)
+
+    def _tried(self, graph: ir.Model, checker: Checker) -> Check | Disagreement:
         self.runs += 1
-        file, checker = self._folder / "tried.onnx", self._checker
-        runner = Simulation(self.graph(also_kept), file)
+        runner = Simulation(graph, self._folder / "tried.onnx")
         logging.disable(logging.INFO)  # a line for each try would read as the result's check
         try:
-            checker.check(runner, "optimize")
+            return checker.check(runner, "optimize")
         except Disagreement as missed:
             self.first_miss = self.first_miss or missed
-            self._checker = checker.starting_with(missed.feed)  # the next miss then shows at once
-            return False
+            return missed
         finally:
             logging.disable(logging.NOTSET)
-        return True
 
     def chosen(self) -> list[KeptLayer]:
         """Those that were not kept for their ranges, which each checkpoint measures anew."""
@@ -140,7 +159,7 @@ class Lowerer:
         )
 
     def nothing_left(self) -> Refusal:
-        """For int8, a graph with no quantized layer is not what was asked for."""
+        """Explains why no layer is in int8."""
         if refused := next((r for r in self.kept.values() if r.kept == "target"), None):
             cause = f"No layer is left that could be int8. {refused.why}"
             return Refusal(Code.ACCURACY_NOT_MET, cause, 'Set "precision" to "fp16" or "fp32".')
@@ -161,6 +180,10 @@ class Lowerer:
             op=worst[0].op,
             location=worst[0].location,
         )
+
+
+def is_sample(reference: Reference) -> bool:
+    return reference.label.startswith("sample")
 
 
 def _named(layer: Layer) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,46 +15,68 @@ from modelkiln.diagnose.refusal import Refusal, gist, lacks_memory
 from modelkiln.metering import NEVER_MADE, Meter, constant, greatest
 from modelkiln.precision.simulation import simulated
 from modelkiln.samples import Sample
-from modelkiln.sources.base import Array, Feed
+from modelkiln.sources.base import Feed
 from modelkiln.verify.runners import OnnxRuntimeRunner
+
+_READINGS = 3
 
 
 @dataclass(frozen=True)
 class Range:
-    largest: float
-    """The largest finite magnitude."""
+    """The finite values that a tensor had. With none, `low` is above `high`."""
+
+    low: float
+    high: float
     is_whole: bool
 
+    @property
+    def largest(self) -> float:
+        return max(-self.low, self.high, 0)
 
-def of_constant(array: Array) -> Range:
-    largest = max(array.max(initial=0), -array.min(initial=0))
-    if not np.isfinite(largest):
-        largest = np.abs(array[np.isfinite(array)]).max(initial=0)
-    return Range(float(largest), is_whole=False)
+
+Ranges = Mapping[str, Range]
+"""By the tensor's name. One that no input reached is left out."""
+
+
+class RangeMeter:
+    def __init__(self, model: ir.Model, folder: Path, only: Collection[str] | None = None) -> None:
+        copy, self._runner = simulated(model), None
+        meter = Meter(copy.opset_imports[""], only, _readings, _READINGS)
+        self._names, table = meter.table(copy.graph)
+        if table is not None:
+            copy.graph.outputs[:] = [table]
+            graphs.name_uniquely(copy)
+            self._runner = OnnxRuntimeRunner(graphs.save(copy, folder / "measured.onnx")[0])
+
+    def read(self, feed: Feed) -> Ranges:
+        if self._runner is None:
+            return {}
+        [table] = self._runner.run(feed).values()
+        rows = zip(self._names, table.reshape(-1, _READINGS).tolist(), strict=True)
+        return {name: Range(-neg, high, not part) for name, (neg, high, part) in rows if part >= 0}
+
+
+def merged(readings: Iterable[Ranges]) -> Ranges:
+    found: dict[str, Range] = {}
+    for reading in readings:
+        for name, new in reading.items():
+            old = found.get(name, new)
+            low, high = min(old.low, new.low), max(old.high, new.high)
+            found[name] = Range(low, high, old.is_whole and new.is_whole)
+    return found
 
 
 def measure(
-    model: ir.Model, feeds: Iterable[Feed], folder: Path, only: Collection[str] | None = None
-) -> dict[str, Range]:
-    """By the tensor's name. One that no feed reaches is left out."""
-    copy = simulated(model)
-    names, table = Meter(copy.opset_imports[""], only, _readings, 2).table(copy.graph)
-    if table is None:
-        return {}
-    copy.graph.outputs[:] = [table]
-    graphs.name_uniquely(copy)
-    runner = OnnxRuntimeRunner(graphs.save(copy, folder / "measured.onnx")[0])
-    most = np.full(2 * len(names), NEVER_MADE, np.float32)
-    for feed in feeds:
-        most = np.maximum(most, _run(runner, feed)[str(table.name)])
-    pairs = zip(names, most.reshape(-1, 2).tolist(), strict=True)
-    return {name: Range(size, not fraction) for name, (size, fraction) in pairs if size >= 0}
+    model: ir.Model, samples: Iterable[Feed], folder: Path, only: Collection[str]
+) -> Ranges:
+    """Measures the named tensors over samples, on most of which the model itself has not run."""
+    meter = RangeMeter(model, folder, only)
+    return merged(_of_sample(meter, sample) for sample in samples)
 
 
-def _run(runner: OnnxRuntimeRunner, feed: Feed) -> dict[str, Array]:
-    """The model itself has run on only a few of the samples that calibrate."""
+def _of_sample(meter: RangeMeter, feed: Feed) -> Ranges:
     try:
-        return runner.run(feed)
+        return meter.read(feed)
     except Exception as error:
         if lacks_memory(error) or not isinstance(feed, Sample):
             raise
@@ -67,8 +89,11 @@ def _run(runner: OnnxRuntimeRunner, feed: Feed) -> dict[str, Array]:
 
 
 def _readings(tape: ir.tape.Tape, value: ir.Value) -> list[ir.Value]:
-    """The tensor's largest finite magnitude, and its largest fraction."""
-    size, zero = tape.op("Abs", [value]), constant(tape, 0.0)
-    size = tape.op("Where", [tape.op("Less", [size, constant(tape, np.inf)]), size, zero])
-    fraction = tape.op("Sub", [size, tape.op("Floor", [size])])
-    return [greatest(tape, each, 0.0) for each in (size, fraction)]
+    """Of the finite elements: the negated least, the greatest, and the largest fraction."""
+    is_finite = tape.op("Less", [tape.op("Abs", [value]), constant(tape, np.inf)])
+    fraction = tape.op("Sub", [value, tape.op("Floor", [value])])
+    parts = ((tape.op("Neg", [value]), NEVER_MADE), (value, NEVER_MADE), (fraction, 0.0))
+    return [
+        greatest(tape, tape.op("Where", [is_finite, part, constant(tape, none)]), none)
+        for part, none in parts
+    ]

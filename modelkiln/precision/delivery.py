@@ -25,6 +25,7 @@ from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, gist
 from modelkiln.journal import Journal
 from modelkiln.precision import calibration, judging, quantizing
+from modelkiln.precision.folding import fold_batch_norms
 from modelkiln.precision.guesses import Guesses
 from modelkiln.precision.halves import Halving
 from modelkiln.precision.lowering import Lowerer, is_sample
@@ -179,6 +180,7 @@ class Delivery:
     def _halved(self, model: ir.Model, checker: Checker) -> Lowerer:
         spec, report = self.request.spec, self.journal.report
         shapes, references = ShapeRange(report.inputs, report.domain), checker.references
+        fold_batch_norms(model)
         guesses = Guesses(shapes, [each.feed for each in references if is_sample(each)])
         cases = survey(model, shapes, [each.feed for each in references], guesses, self._folder)
         method = Halving(model, _TYPES[spec.precision], *cases, guesses)

@@ -27,7 +27,7 @@ from modelkiln.verify.references import Reference
 
 log = logging.getLogger(__name__)
 
-# Layers are chosen on the very inputs that the result is then checked on. Other inputs, and a
+# Layers are chosen on the very inputs that the result is then checked on. Harder inputs, and a
 # GPU's kernels, get the rest of the tolerance.
 SHARE_OF_TOLERANCE = 0.5
 _GAUGED_INPUTS = 3
@@ -65,14 +65,17 @@ class Lowerer:
         }
         self.kept = {step: why for step, why in again.items() if why.kept == "target"} | self.kept
         earlier = [step for step in again if step not in self.kept]
-        if earlier and not self._is_enough([]) and self._is_enough(earlier):
+        is_sound = self._needs_no_search(checker)
+        if earlier and not is_sound and self._is_enough(earlier):
             why = "It was kept for an earlier checkpoint, and keeping the same ones is enough."
             self._keep(earlier, Reason("accuracy", why))
             return
         self._errors = self._gauge.errors(self.graph())
+        if is_sound:
+            return
         added = self._gauge.added(self._errors)
         self._ranked = sorted(self.lowered_steps, key=lambda step: -added.get(step, 0))
-        found = small_set(self._ranked, self._is_enough)
+        found = small_set(self._ranked, lambda some: bool(some) and self._is_enough(some))
         if len(found) > MOST_SINGLED_OUT:
             found = without_groups(found, by_line_and_weight(found), self._is_enough)
         if found:
@@ -85,8 +88,8 @@ class Lowerer:
         found = {step: why for step, why in self.kept.items() if why.kept == "accuracy"}
         modest = [each for each in self._checker.references if guesses.is_modest(each.feed)]
         if found and 0 < len(modest) < len(self._checker.references):
-            graph = self._method.lowered(self.kept.keys() - found.keys())
-            if isinstance(self._tried(graph, replace(self._checker, references=modest)), Check):
+            runner = self._runner(self._method.lowered(self.kept.keys() - found.keys()))
+            if isinstance(self._tried(runner, replace(self._checker, references=modest)), Check):
                 self.kept |= {step: guesses.blamed(why) for step, why in found.items()}
 
     def keep_refused(self, builds: Callable[[ir.Model], bool], title: str) -> None:
@@ -107,17 +110,29 @@ class Lowerer:
 
     def check(self, checker: Checker) -> Check | Disagreement:
         """Holds the graph, with the layers that are kept now, to any checker."""
-        return self._tried(self.graph(), checker)
+        return self._tried(self._runner(self.graph()), checker)
+
+    def _needs_no_search(self, checker: Checker) -> bool:
+        """Structured inputs are the harder ones that the rest of the tolerance is for."""
+        plain = [each for each in checker.references if not each.is_guess]
+        hard = [each for each in checker.references if each.is_guess]
+        if checker.budget or not (plain and hard):
+            return self._is_enough([])
+        runner, halved = self._runner(self.graph()), replace(self._checker, references=plain)
+        parts = halved, replace(checker, references=hard)
+        return all(isinstance(self._tried(runner, part), Check) for part in parts)
 
     def _is_enough(self, also_kept: list[Step]) -> bool:
-        found = self._tried(self.graph(also_kept), self._checker)
+        found = self._tried(self._runner(self.graph(also_kept)), self._checker)
         if isinstance(found, Disagreement):  # the next miss then shows at once
             self._checker = self._checker.starting_with(found.feed)
         return isinstance(found, Check)
 
-    def _tried(self, graph: ir.Model, checker: Checker) -> Check | Disagreement:
+    def _runner(self, graph: ir.Model) -> Simulation:
         self.runs += 1
-        runner = Simulation(graph, self._folder / "tried.onnx")
+        return Simulation(graph, self._folder / "tried.onnx")
+
+    def _tried(self, runner: Simulation, checker: Checker) -> Check | Disagreement:
         logging.disable(logging.INFO)  # a line for each try would read as the result's check
         try:
             return checker.check(runner, "optimize")

@@ -87,8 +87,9 @@ def _extreme(call: Call) -> Interval:
         return hull(x, Interval.point(every.high if is_least else every.low) if is_empty else EMPTY)
     if not (is_empty or x.nan or (x.pos_inf if is_least else x.neg_inf)):
         return x
-    # Runtimes start from the infinity, or from the last finite number before it.
-    start = hull(*map(Interval.point, (math.inf, dtypes.float_format(call.dtype).largest)))
+    start = Interval.point(math.inf)
+    if "Pool" in call.node.op_type:  # some runtimes start from the last finite number
+        start = hull(start, Interval.point(dtypes.float_format(call.dtype).largest))
     return hull(x, start if is_least else -start)
 
 

@@ -25,6 +25,8 @@ _LEAST_SCALE_OF_A_SCORE = 0.05
 _MOST_DECISIONS = 1 << 16
 _NEVER_CLEAR, _ALWAYS_CLEAR = 0.15, 0.3
 """Margins, as shares of the scores' spread. Between the two, the median margin decides."""
+_RECTIFIED = 0.1
+"""A map with this share of zeros holds features after a ReLU, and no scores of classes."""
 _CLEAR_CHANGES = 0.002
 """Among the millions of decisions in a segmentation, noise has a few outliers."""
 
@@ -155,6 +157,8 @@ class _Decisions:
         rows, chosen = scores.reshape(-1, scores.shape[-1])[::step], np.ravel(chosen)[::step]
         if rows.min() >= 0 and np.allclose(rows.sum(1), 1, 1e-2):  # probabilities, as logits
             rows = np.log(np.maximum(rows, 1e-12))
+        elif scores.ndim > 2 and rows.min() == 0 and np.mean(rows == 0) > _RECTIFIED:
+            return
         second, first = np.partition(rows, -2, axis=1)[:, -2:].T
         self._margins.append(first - second)
         self._changed.append(rows[np.arange(len(rows)), chosen] < first)

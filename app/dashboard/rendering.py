@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from app.dashboard import formats, plot, precisions, prose
 from app.jobs.schemas import UNFINISHED
 from modelkiln.diagnose import catalogue
+from modelkiln.render import domain
 
 
 def link(path: str, query: Mapping[str, object] | None = None, **more: object) -> str:
@@ -32,6 +33,8 @@ _templates.globals |= {
     "link": link,
     "plot_of": plot.plot,
     "chart_of": precisions.chart,
+    "of_axes": domain.of_axes,
+    "of_values": domain.of_values,
     "KNOWN_CODES": catalogue.KINDS,
     "UNFINISHED": UNFINISHED,
 }

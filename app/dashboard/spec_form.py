@@ -16,9 +16,9 @@ from modelkiln.contracts.parsing import FieldError, SpecError, validate_spec
 from modelkiln.contracts.report import Parameter
 from modelkiln.contracts.spec import Accuracy, BundleName, Spec, Tolerance
 
-_SHAPES = ("shape", "min_shape", "max_shape")
+_SHAPES = ("shape", "min_shape", "max_shape", "multiple_of")
 _COLUMNS = {
-    "inputs": ("name", *_SHAPES, "dtype", "low", "high", "axes"),
+    "inputs": ("name", *_SHAPES, "dtype", "low", "high", "axes", "values", "into"),
     "constants": ("key", "value"),
     "labels": ("key", "value"),
 }
@@ -29,6 +29,7 @@ _NESTED = [f"{section}.{key}" for section, keys in _SECTIONS.items() for key in 
 _BUNDLES = {f"bundles.{name}": name for name in get_args(BundleName)}
 _SHOWN = {*_COLUMNS, *_SINGLES, *_SECTIONS, "bundles"}
 _CELL = re.compile(r"(inputs|constants|labels)\[(\d{1,4})\]\.(\w+)")
+_BETWEEN_AXES = re.compile(r",(?![^()]{0,256}\))")  # an ONNX file may bring `min(a, b)`
 _DEFAULTS = Spec().model_dump(include=set(_TEXTS)) | {"pool": DEFAULT_POOL}
 
 Row = dict[str, str]
@@ -108,7 +109,7 @@ class SpecForm:
         constants = self._pairs("constants")
         fields: dict[str, Any] = {
             "inputs": [self._input(index, row) for index, row in enumerate(inputs)]
-            if any(row["shape"] for row in inputs) or not has_samples
+            if any(map(_says_more_than_samples, inputs)) or not has_samples
             else None,
             "constants": {key: _value(text) for key, text in constants.items() if text},
             **{name: values[name] for name in _TEXTS if values[name] != _DEFAULTS[name]},
@@ -130,7 +131,7 @@ class SpecForm:
         if not row["shape"]:
             self.errors[f"inputs[{index}].shape"] = "give the usual shape, such as 1x3x224x224"
         if row["axes"]:
-            names = [name.strip() for name in row["axes"].split(",")]
+            names = [name.strip() for name in _BETWEEN_AXES.split(row["axes"])]
             fields["axes"] = [None if name in ("", "-") else name for name in names]
         return fields
 
@@ -164,6 +165,10 @@ class SpecForm:
 
 def _blank(table: str) -> Row:
     return dict.fromkeys(_COLUMNS[table], "")
+
+
+def _says_more_than_samples(row: Row) -> bool:
+    return any(text for column, text in row.items() if column not in ("name", "dtype"))
 
 
 def _input_row(item: Mapping[str, Any]) -> Row:

@@ -152,11 +152,7 @@ def _dtype(name: str, tensor: Any) -> str:
 
 
 def _described(name: str, tensor: Any) -> dict[str, Any]:
-    fields = {"name": name, "shape": list(tensor.shape), "dtype": _dtype(name, tensor)}
-    # Random integers must stay among valid indices.
-    if "int" in fields["dtype"] and 0 not in tensor.shape:
-        return {**fields, "low": int(tensor.min()), "high": int(tensor.max())}
-    return fields
+    return {"name": name, "shape": list(tensor.shape), "dtype": _dtype(name, tensor)}
 
 
 def _npy(name: str, tensor: Any) -> bytes:

@@ -8,6 +8,7 @@ from modelkiln.contracts.dimensions import describe_shapes
 from modelkiln.contracts.measurements import Measurements
 from modelkiln.contracts.precision import Lowering, OutputAccuracy
 from modelkiln.contracts.report import AGAINST_ONNX, Check, Report
+from modelkiln.render import domain
 from modelkiln.render.lines import counted
 
 
@@ -19,6 +20,7 @@ def of_results(report: Report) -> Iterator[str]:
     if report.lowering and report.artifacts:
         yield _lowering(report.lowering)
     yield from map(_check, report.checks)
+    yield from domain.sentences(report)
     if engine := report.engine:
         libraries = " and ".join(sorted({p.library for p in engine.plugins if p.library}))
         after = f", after {libraries}" if libraries else ""
@@ -69,4 +71,10 @@ def _check(check: Check) -> str:
 def _accuracy(found: OutputAccuracy) -> str:
     figures = {"error": found.error, "cosine": found.cosine, "top-1 agreement": found.top1}
     known = [f"{name} {value:.4g}" for name, value in figures.items() if value is not None]
+    if found.worst_channel:
+        known.append(f"error {found.worst_channel.error:.4g} in its worst channel")
+    if found.clear_decisions:
+        known.append(
+            f"{found.clear_changed:,} of {counted(found.clear_decisions, 'clear decision')} changed"
+        )
     return f"'{found.name}' has {', '.join(known) or 'no values'}."

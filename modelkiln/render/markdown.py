@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from modelkiln.contracts.report import ModelInfo, Report, Stage
 from modelkiln.contracts.spec import Input
-from modelkiln.render import diagnostics
+from modelkiln.render import diagnostics, domain
 from modelkiln.render.diagnostics import Diagnostic, counted
 from modelkiln.render.excerpts import excerpts
 from modelkiln.render.lines import joined
@@ -57,7 +57,7 @@ def _details(report: Report) -> Iterator[str]:
     lists = {
         "Versions": [code(f"{name} {version}") for name, version in versions.items()],
         "Model": list(_model(report.model)) if report.model else [],
-        "Inputs": [_input(item) for item in report.inputs],
+        "Inputs": [_input(item, report) for item in report.inputs],
         "Outputs": [_tensor(item.name, item.dtype, item.shape) for item in report.outputs],
         "Stages": [_stage(stage) for stage in report.stages],
         "Routes": [
@@ -98,12 +98,12 @@ def _tensor(name: str, dtype: str, shape: list[int] | None) -> str:
     return f"{code(name)}: {code(dtype if shape is None else f'{dtype} {shape}')}"
 
 
-def _input(item: Input) -> str:
+def _input(item: Input, report: Report) -> str:
     text = _tensor(item.name, item.element_type, item.shape)
     if item.smallest != item.largest:
         text += f", from {code(str(item.smallest))} to {code(str(item.largest))}"
-    bounds = {"low": item.low, "high": item.high}
-    return text + "".join(f", {name} {at}" for name, at in bounds.items() if at is not None)
+    facts = [*domain.of_axes(item), ", ".join(domain.of_values(item, report))]
+    return text + "".join(f"; {prose(fact)}" for fact in facts if fact)
 
 
 def _stage(stage: Stage) -> str:

@@ -150,8 +150,29 @@ def test_nested_constant_and_passed_over_arguments_reach_their_places(client, tm
     assert form_of(result) == form
     feed = {"batch.ids": ids, "batch.x": x.contiguous(), "bias": bias}
     torch.testing.assert_close(run(result, **feed), model(**example))
-    first = result.job.report["inputs"][0]
-    assert (first["dtype"], first["low"], first["high"]) == ("int64", 3, 9)
+    assert result.job.report["inputs"][0]["dtype"] == "int64"
+    ids = result.job.report["domain"][0]
+    assert (ids["low"], ids["high"]) == (0, 9), "the table's rows, and not the example's 3 to 9"
+
+
+class Cached(nn.Module):
+    def forward(self, past: Tensor, new: Tensor, mask: Tensor) -> Tensor:
+        return torch.cat([past, new]) * mask
+
+
+def test_sums_multiples_and_kinds_of_values_add_to_the_example(client, tmp_path):
+    inputs = [
+        {"name": "past", "max_shape": [12], "axes": ["past"], "multiple_of": [4]},
+        {"name": "new", "max_shape": [3], "axes": ["new"]},
+        {"name": "mask", "max_shape": [15], "axes": ["past + new"], "values": "mask"},
+    ]
+    example = torch.randn(4), torch.randn(1), torch.ones(5, dtype=torch.int64)
+    spec = ONNX | {"inputs": inputs}
+    result = client.convert(Cached(), example, out=tmp_path, spec=spec, save_as="export")
+    for given, settled in zip(inputs, result.job.report["inputs"], strict=True):
+        assert given.items() <= settled.items()
+    feed = {"past": torch.randn(8), "new": torch.randn(3), "mask": torch.arange(11).lt(9).long()}
+    torch.testing.assert_close(run(result, **feed), Cached()(**feed))
 
 
 def test_a_trace_that_would_freeze_something_gives_way_to_export(client, tmp_path):

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 from modelkiln import Spec
 from modelkiln.contracts.parsing import parse_spec
+from tests import making
 from tests.dashboard.browsing import signed_in
 from tests.running import KEY, ROOT
 
@@ -120,6 +121,39 @@ def test_fail_see_the_line_change_the_spec_succeed_and_compare(open_tab, service
     expect(page.locator("#outcome")).to_contain_text("model-rejects-input, at inspect")
     expect(page.locator("#operators h2")).to_have_text("Operators the same")
     expect(page.locator("#errors")).to_contain_text("verify: largest error")
+
+
+def test_relations_and_kinds_of_values_reach_the_page_and_outlast_a_retry(
+    open_tab, service, tmp_path
+):
+    text = """g (float[n] rows, int64[k] at) => (float[k] y) { y = Gather(rows, at) }"""
+    page = open_tab(service).page
+    page.goto("/new")
+    page.locator("input[type=file]").set_input_files(making.onnx_file(text, tmp_path / "m.onnx"))
+    typed = {
+        "Usual shape": ("8", "9"),
+        "Smallest shape": ("4", "5"),
+        "Largest shape": ("16", "17"),
+        "Names of axes": ("n", "n + 1"),
+        "Multiples of": ("4", ""),
+        "Within the axis": ("", "n"),
+    }
+    for label, texts in typed.items():
+        for index, text in enumerate(texts):
+            page.get_by_label(label).nth(index).fill(text)
+    page.get_by_label("It holds").last.select_option("indices")
+    page.get_by_label("Target").select_option("onnx")
+    press(page, "Convert")
+    expect(page.get_by_role("heading", name="Converted and verified")).to_be_visible()
+    rows = page.locator(".tensors tbody tr")
+    expect(rows.nth(0)).to_contain_text("axes (n), axis 0 a multiple of 4")
+    expect(rows.nth(0)).to_contain_text("from -1024 to 1024, since the spec gives no bounds")
+    expect(rows.nth(1)).to_contain_text("axes (n + 1)")
+    expect(rows.nth(1)).to_contain_text("indices, within the axis 'n', from 0 to 15")
+    first = job_of(page, service)
+    page.goto(f"/jobs/{first['id']}/retry")
+    press(page, "Convert")
+    assert job_of(page, service)["spec"]["inputs"] == first["spec"]["inputs"]
 
 
 def test_open_the_graph_a_diff_and_a_line(open_tab, service, converted):

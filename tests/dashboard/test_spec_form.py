@@ -26,6 +26,16 @@ def test_a_spec_comes_back_unchanged():
         "inputs": [
             {"name": "a.0", "low": 0, "high": 1e-7, **ranged},
             {"name": "count", "shape": [], "dtype": "int64", "low": -3, "high": 0},
+            {"name": "past", "shape": [8], "max_shape": [16], "axes": ["past"], "multiple_of": [4]},
+            {"name": "mask", "shape": [10], "min_shape": [9], "max_shape": [20]}
+            | {"axes": ["past + batch"], "values": "mask"},
+            {
+                "name": "at",
+                "shape": [2],
+                "axes": ["min(a, b)"],
+                "values": "indices",
+                "into": "past",
+            },
         ],
         "constants": {f"c{index}": value for index, value in enumerate(constants)},
         "method": "encode",
@@ -76,6 +86,11 @@ def test_a_constant_is_read_as_python_or_json_or_else_as_text(text, value):
         ({"inputs[0].shape": "Nx3"}, "inputs[0].shape", "not a size"),
         ({"inputs[0].name": ""}, "inputs[0].name", "is required"),
         ({"inputs[0].min_shape": "4"}, "inputs[0].min_shape", "has 1 axes"),
+        ({"inputs[0].multiple_of": "1x3"}, "inputs[0].shape", "multiple_of has 3"),
+        ({"inputs[0].multiple_of": "4"}, "inputs[0].multiple_of", "has 1 axes"),
+        ({"inputs[0].values": "offsets"}, "inputs[0].values", "need a bound"),
+        ({"inputs[0].values": "indices", "inputs[0].into": "n"}, "inputs[0].into", "no axis"),
+        ({"inputs[0].axes": "a, a + b"}, "inputs[0].axes", "no axis is named 'b'"),
         ({"inputs[0].low": "0"}, "inputs[0].high", "give both"),
         ({"inputs[0].low": "zero", "inputs[0].high": "1"}, "inputs[0].low", "number"),
         ({"inputs[7].name": "x", "inputs[7].shape": "1"}, "inputs[1].name", "two inputs"),
@@ -91,6 +106,11 @@ def test_an_error_is_laid_at_its_field(typed, field, says):
     assert form.spec({}, has_samples=False) is None
     assert list(form.errors) == [field]
     assert says in form.errors[field]
+
+
+def test_what_is_said_of_an_input_is_not_dropped_because_samples_give_the_shapes():
+    form = SpecForm.typed({"inputs[0].name": "x", "inputs[0].values": "samples"})
+    assert (form.spec({}, has_samples=True), list(form.errors)) == (None, ["inputs[0].shape"])
 
 
 def test_removing_a_row_keeps_the_others():

@@ -1,6 +1,7 @@
 import pytest
 
 from modelkiln import Input, Report
+from modelkiln.contracts.domain import ValueRange
 from modelkiln.contracts.report import (
     Artifact,
     Attempt,
@@ -104,7 +105,12 @@ def saying():
         )
         report = Report(
             model=model,
-            inputs=[Input(name="x", shape=[1]).model_copy(update={"name": text})],
+            inputs=[
+                Input(name="x", shape=[1], values="indices", into="n").model_copy(
+                    update={"name": text, "axes": [text], "into": text}
+                )
+            ],
+            domain=[ValueRange(input=text, low=0, high=1, basis="spec")],
             outputs=[Output(name=text, dtype="float32")],
             engine=Engine(runtime="tensorrt", version=text, executed=False),
             attempts=[Attempt(round=1, route="lifter", optimized=True, lost=text)],

@@ -37,7 +37,7 @@ def test_a_failure_is_followed_by_the_details_that_a_maintainer_needs(blocked):
     assert "It holds none of the model's weights." in shown
     assert "`modelkiln explain data-dependent-shape`" in shown
     assert "- `torch 2.14.1`" in details
-    assert "- `image`: `float32 [1, 3]`, from `[1, 3]` to `[4, 3]`, low 0, high 1" in details
+    assert "- `image`: `float32 [1, 3]`, from `[1, 3]` to `[4, 3]`; from 0 to 1" in details
     assert details.endswith(
         "```text\nIn node 2: no importer\n    at parser.cpp\n```\n\n</details>\n"
     )

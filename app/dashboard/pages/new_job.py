@@ -32,6 +32,7 @@ from app.uploads import service as uploads
 from modelkiln.contracts.report import Inspection, Report
 from modelkiln.contracts.spec import BundleName, DType, Spec
 from modelkiln.contracts.targets import TARGET_FACTS, Precision
+from modelkiln.render.domain import KINDS
 
 router = APIRouter()
 
@@ -233,6 +234,7 @@ def _form_page(
         curl=_curl(request, subject, form, None),
         once=secrets.token_hex(16),
         dtypes=get_args(DType),
+        kinds=KINDS,
         targets=TARGET_FACTS.values(),
         unserved=[t for t in TARGET_FACTS if all(subject.offer.lacks(p, t) for p in subject.pools)],
         precisions=get_args(Precision),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -70,14 +71,10 @@ def export(
 ) -> Callable[[Example], Any]:
     if not hasattr(torch, "export"):
         raise Unfaithful(f"torch {torch.__version__} has no torch.export.")
-    tensors, free = list(example.tensors.values()), []
-    for index, item in enumerate(inputs[: len(tensors)]):
-        axes = _free_axes(item, tensors[index].ndim)
-        for axis in axes:
-            if tensors[index].shape[axis] == 1:  # torch.export takes a size of 1 as fixed
-                tensors[index] = torch.cat([tensors[index]] * 2, axis)
-        if axes:
-            free.append((tensors[index], axes))
+    tensors = list(example.tensors.values())
+    free_axes = [_free_axes(item, tensor.ndim) for item, tensor in zip(inputs, tensors)]
+    tensors = _without_ones(tensors, inputs, free_axes)
+    free = [(tensor, axes) for tensor, axes in zip(tensors, free_axes) if axes]
     shapes: Any = None
     if free:
         shapes = torch.export.ShapesCollection()
@@ -89,6 +86,29 @@ def export(
     program.example_inputs = (tuple(map(torch.zeros_like, tensors)), {})
     torch.export.save(program, str(path))
     return lambda example: program.module()(*example.tensors.values())
+
+
+def _without_ones(
+    tensors: list[torch.Tensor], inputs: Sequence[Any], free: list[list[int]]
+) -> list[torch.Tensor]:
+    """Makes each free axis of size 1, which torch.export takes as fixed, one longer.
+
+    An axis that is a sum of such axes grows with them.
+    """
+    places = [(index, axis) for index, axes in enumerate(free) for axis in axes]
+    names = {
+        (i, axis): dict(enumerate(inputs[i].get("axes") or ())).get(axis) for i, axis in places
+    }
+    grown = {names[i, axis] for i, axis in places if tensors[i].shape[axis] == 1}
+    tensors = list(tensors)
+    for index, axis in places:
+        terms = re.findall(r"(?:(\d+)\s*\*\s*)?(\w+)", str(names[index, axis] or ""))
+        more = sum(int(factor or 1) for factor, name in terms if name in grown)
+        tensor, size = tensors[index], tensors[index].shape[axis]
+        if size and (more or size == 1):
+            last = [tensor.narrow(axis, size - 1, 1)] * max(more, 1)
+            tensors[index] = torch.cat([tensor, *last], axis)
+    return tensors
 
 
 def _flat(module: nn.Module, example: Example, method: str) -> nn.Module:

@@ -55,6 +55,9 @@ class Bounds:
         """Bounds the elements of a tensor, or of all tensors of a sequence."""
         return dtypes.of_type(None) if value is None else self._intervals.of(value)
 
+    def rank(self, value: ir.Value) -> int | None:
+        return self._graph.extents.rank(value)
+
     def size(self, value: ir.Value, axis: int) -> Interval:
         """Bounds the size of one axis."""
         return self._graph.extents.size(value, axis)

@@ -110,6 +110,10 @@ class Delivery:
         self._check_and_publish()
 
     @property
+    def _shapes(self) -> ShapeRange:
+        return ShapeRange(self.journal.report.inputs, self.journal.report.domain)
+
+    @property
     def _folder(self) -> Path:
         return evidence.float32_folder(self.request.folder)
 
@@ -170,7 +174,7 @@ class Delivery:
         judging.check_outputs(checker)
         log.info("Calibrating on %d samples.", len(self.calibration))
         judged = [reference.feed for reference in judging.held_out(checker)]
-        method = quantizing.Quantizing(model, self.calibration, self._folder, judged)
+        method = quantizing.Quantizing(model, self._shapes, self.calibration, self._folder, judged)
         lowerer = Lowerer(model, method, checker, "int8", self._folder)
         judging.choose(lowerer, checker, self.kept_before)
         domain = judging.domain_of([*self.calibration, *judged], self.journal.report.domain)
@@ -178,8 +182,7 @@ class Delivery:
         return lowerer
 
     def _halved(self, model: ir.Model, checker: Checker) -> Lowerer:
-        spec, report = self.request.spec, self.journal.report
-        shapes, references = ShapeRange(report.inputs, report.domain), checker.references
+        spec, shapes, references = self.request.spec, self._shapes, checker.references
         fold_batch_norms(model)
         guesses = Guesses(shapes, [each.feed for each in references if is_sample(each)])
         cases = survey(model, shapes, [each.feed for each in references], guesses, self._folder)
@@ -221,7 +224,8 @@ class Delivery:
         )
         if summary.precision == "int8" and not lowerer.lowered_steps:
             reasons = {reason.kept for reason in lowerer.kept.values()}
-            if self.request.spec.accuracy or "accuracy" not in reasons or "target" in reasons:
+            is_asked = self.request.spec.accuracy and "accuracy" in reasons
+            if is_asked or reasons <= {"untested"} or "target" in reasons:
                 raise lowerer.nothing_left()
         graph = lowerer.graph()
         self._findings = [*_findings(summary, has_any=_is_in(summary.precision, graph))]

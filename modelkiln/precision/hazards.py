@@ -22,6 +22,8 @@ _AFTER_A_GUARD = {"Div", "Log", "Mul", "Pow", "Reciprocal", "Sqrt"}
 _AFTER_A_GUARD |= {"Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _SQUARING = {"InstanceNormalization", "LayerNormalization", "GroupNormalization", "LRN"}
 _SQUARING |= {"LpNormalization", "MeanVarianceNormalization", "RMSNormalization", "ReduceL2"}
+_SUMS = {"CumSum", "ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"}
+_MOST_ROUNDING_OF_A_SUM = 1 / 16
 _FLOAT32_MOST = float(ml_dtypes.finfo("float32").max)
 
 
@@ -33,7 +35,7 @@ class Judge:
 
     def reason(self, node: ir.Node, change: Retyping) -> Reason | None:
         """Why the node must stay in float32, if it must. Ask in the graph's order."""
-        found = self._by_ranges(node, change)
+        found = self._by_ranges(node, change) or self._by_length(node)
         if found and found.kept == "underflow":
             self._guarded.update(node.outputs)
         elif node.op_type in _AFTER_A_GUARD and not self._guarded.isdisjoint(node.inputs):
@@ -44,6 +46,14 @@ class Judge:
             why = f"It relies on a small constant before it, which {self.half.name.lower()} loses."
             return found or Reason("underflow", why)
         return found
+
+    def _by_length(self, node: ir.Node) -> Reason | None:
+        """A kernel may round a sum after each term, which the simulation would not show."""
+        eps = float(ml_dtypes.finfo(self.half.numpy()).eps)
+        if node.op_type not in _SUMS or self.worst.terms(node) * eps <= _MOST_ROUNDING_OF_A_SUM:
+            return None
+        why = f"It adds up many terms, and in {self.half.name.lower()} each addition may round."
+        return Reason("accuracy", why)
 
     def _by_ranges(self, node: ir.Node, change: Retyping) -> Reason | None:
         reasons = (self._of_tensor(node, role, value) for role, value in _tensors(node, change))

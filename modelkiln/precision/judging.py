@@ -12,14 +12,15 @@ from modelkiln.bounds.weights import of_array
 from modelkiln.contracts.domain import ValueRange
 from modelkiln.contracts.precision import AccuracyResult
 from modelkiln.contracts.recipe import KeptLayer
+from modelkiln.contracts.report import Check
 from modelkiln.contracts.spec import Accuracy
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
+from modelkiln.precision.layers import Reason
 from modelkiln.precision.lowering import Lowerer, is_sample
 from modelkiln.sources.base import Feed
 from modelkiln.verify import tally
 from modelkiln.verify.checking import Checker
-from modelkiln.verify.mismatches import Disagreement
 from modelkiln.verify.references import Reference
 
 _MOST_CANDIDATES = 5
@@ -55,23 +56,23 @@ def choose(lowerer: Lowerer, checker: Checker, before: Sequence[KeptLayer]) -> N
     others = [reference for reference in checker.references if not reference.held_out]
     choosing = replace(checker, references=[replace(r, held_out=is_sample(r)) for r in others])
     judge = replace(checker, references=held_out(checker))
-    for _ in range(_MOST_CANDIDATES):
+    steps = lowerer.lowered_steps
+    for candidate in range(_MOST_CANDIDATES):
         lowerer.search(choosing, before)
         if not lowerer.lowered_steps:
+            if candidate:
+                break
             return
-        if not isinstance(verdict := lowerer.check(judge), Disagreement):
+        if isinstance(lowerer.check(judge), Check):
             return
-        missed = verdict
-        if isinstance(met := lowerer.check(choosing), Disagreement) or met.accuracy is None:
+        if not isinstance(met := lowerer.check(choosing), Check) or met.accuracy is None:
             break
         choosing = replace(choosing, budget=_tighter(met.accuracy))
-    raise Refusal(
-        Code.ACCURACY_NOT_MET,
-        f"The graph meets the budget on the samples that calibrated it, and misses it on the "
-        f"held-out ones. {missed.cause}",
-        "Send more samples, so that those that calibrate span the values of the rest.",
-        'Or widen `accuracy`, or set "precision": "fp16".',
+    why = (
+        "The held-out samples missed the budget with each choice of layers that the others met. "
+        "Send more samples, so that those that calibrate span the values of the rest."
     )
+    lowerer.keep(steps, Reason("accuracy", why))
 
 
 def _tighter(met: AccuracyResult) -> Accuracy:

@@ -68,24 +68,25 @@ class Lowerer:
         is_sound = self._needs_no_search(checker)
         if earlier and not is_sound and self._is_enough(earlier):
             why = "It was kept for an earlier checkpoint, and keeping the same ones is enough."
-            self._keep(earlier, Reason("accuracy", why))
+            self.keep(earlier, Reason("accuracy", why))
             return
         self._errors = self._gauge.errors(self.graph())
-        if is_sound:
-            return
         added = self._gauge.added(self._errors)
         self._ranked = sorted(self.lowered_steps, key=lambda step: -added.get(step, 0))
+        if is_sound:
+            return
         found = small_set(self._ranked, lambda some: bool(some) and self._is_enough(some))
         if len(found) > MOST_SINGLED_OUT:
             found = without_groups(found, by_line_and_weight(found), self._is_enough)
         if found:
             bound = "the budget" if self._checker.budget else "half of the tolerance"
             why = f"Its rounding helps to take the result past {bound}."
-            self._keep(found, Reason("accuracy", why))
+            self.keep(found, Reason("accuracy", why))
 
     def blame(self, guesses: Guesses) -> None:
         """Says so of the layers kept for accuracy, if only guessed values need them."""
-        found = {step: why for step, why in self.kept.items() if why.kept == "accuracy"}
+        chosen = (step for step in self.kept if step not in self._method.unsafe)
+        found = {step: self.kept[step] for step in chosen if self.kept[step].kept == "accuracy"}
         modest = [each for each in self._checker.references if guesses.is_modest(each.feed)]
         if found and 0 < len(modest) < len(self._checker.references):
             runner = self._runner(self._method.lowered(self.kept.keys() - found.keys()))
@@ -101,9 +102,9 @@ class Lowerer:
         every = dict.fromkeys(node.op_type for step in self.lowered_steps for node in step.nodes)
         kinds = small_set([*every], lambda some: bool(some) and builds(self.graph(of_kinds(some))))
         why = f"{title} does not build {' and '.join(sorted(kinds))} here in {self._precision}."
-        self._keep(of_kinds(kinds), Reason("target", why))
+        self.keep(of_kinds(kinds), Reason("target", why))
 
-    def _keep(self, steps: Sequence[Step], reason: Reason) -> None:
+    def keep(self, steps: Sequence[Step], reason: Reason) -> None:
         self.kept |= dict.fromkeys(steps, reason)
         if self.lowered_steps or not self._checker.budget:  # else the ranking's errors are shown
             self._errors = self._gauge.errors(self.graph())

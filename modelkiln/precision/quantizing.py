@@ -7,7 +7,7 @@ that share its input, layers in branches and loops are reached, and no size limi
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +18,10 @@ from onnxruntime.quantization.calibrate import TensorsData
 from onnxruntime.quantization.quant_utils import add_infer_metadata
 
 from modelkiln import graphs
-from modelkiln.precision import ranges
+from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.precision import other_shapes
 from modelkiln.precision.layers import Reason, Step
+from modelkiln.precision.ranges import RangeMeter, measure
 from modelkiln.sources.base import Array, Feed
 
 OPSET = 13
@@ -30,20 +32,29 @@ _FLOAT = ir.DataType.FLOAT
 
 class Quantizing:
     def __init__(
-        self, model: ir.Model, feeds: Iterable[Feed], folder: Path, held_out: Iterable[Feed]
+        self,
+        model: ir.Model,
+        shapes: ShapeRange,
+        feeds: Sequence[Feed],
+        folder: Path,
+        held_out: Iterable[Feed],
     ) -> None:
         self._model = model
         nodes = [node for node in model.graph.all_nodes() if _weight_of(node) is not None]
         self.steps = [Step((node,)) for node in nodes]
-        found = ranges.measure(model, feeds, folder, {_input_of(node) for node in nodes})
+        meter = RangeMeter(model, folder, {_input_of(node) for node in nodes})
+        found = measure(meter, feeds)
+        unsuited = other_shapes.unsuited(meter, found, feeds, shapes)
         nested = {str(node.outputs[0].name) for node in nodes if node.graph is not model.graph}
-        judged = ranges.measure(model, held_out, folder, nested) if nested else {}
+        judged = measure(RangeMeter(model, folder, nested), held_out) if nested else {}
         self.unsafe: dict[Step, Reason] = {}
         self._forms: dict[Step, ir.Model] = {}
         for step, node in zip(self.steps, nodes, strict=True):
             if node.outputs[0].name in nested - judged.keys():
                 why = "No held-out sample reaches it, so its error cannot be judged."
                 self.unsafe[step] = Reason("untested", why)
+            elif reason := unsuited.get(_input_of(node)):
+                self.unsafe[step] = reason
             elif (seen := found.get(_input_of(node))) and seen.largest:
                 self._forms[step] = _quantized(node, seen.largest, model.opset_imports[""])
             else:

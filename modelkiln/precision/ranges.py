@@ -55,6 +55,15 @@ class RangeMeter:
         rows = zip(self._names, table.reshape(-1, _READINGS).tolist(), strict=True)
         return {name: Range(-neg, high, not part) for name, (neg, high, part) in rows if part >= 0}
 
+    def read_if_it_runs(self, feed: Feed) -> Ranges:
+        """Reads an input that we made up. One that the graph rejects is outside the domain."""
+        try:
+            return self.read(feed)
+        except Exception as error:
+            if lacks_memory(error):
+                raise
+            return {}
+
 
 def merged(readings: Iterable[Ranges]) -> Ranges:
     found: dict[str, Range] = {}
@@ -66,11 +75,8 @@ def merged(readings: Iterable[Ranges]) -> Ranges:
     return found
 
 
-def measure(
-    model: ir.Model, samples: Iterable[Feed], folder: Path, only: Collection[str]
-) -> Ranges:
-    """Measures the named tensors over samples, on most of which the model itself has not run."""
-    meter = RangeMeter(model, folder, only)
+def measure(meter: RangeMeter, samples: Iterable[Feed]) -> Ranges:
+    """Measures over samples, on most of which the model itself has not run."""
     return merged(_of_sample(meter, sample) for sample in samples)
 
 

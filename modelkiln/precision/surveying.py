@@ -9,9 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contracts.dimensions import ShapeRange
-from modelkiln.diagnose.refusal import lacks_memory
 from modelkiln.precision.guesses import Guesses
-from modelkiln.precision.ranges import RangeMeter, Ranges, merged
+from modelkiln.precision.ranges import RangeMeter, merged
 from modelkiln.precision.worst_cases import WorstCases
 from modelkiln.sources.base import Feed
 
@@ -22,9 +21,7 @@ def survey(
     """Gives the worst cases of the domain, and of its modest part if some bounds are guessed."""
     meter = RangeMeter(model, folder)
     readings = [(guesses.is_modest(feed), meter.read(feed)) for feed in feeds]
-    for feed in _extremes(shapes, feeds):
-        if reading := _if_it_runs(meter, feed):
-            readings.append((guesses.is_modest(feed), reading))
+    readings += [(guesses.is_modest(f), meter.read_if_it_runs(f)) for f in _extremes(shapes, feeds)]
     whole = WorstCases(model, shapes, merged(reading for _, reading in readings))
     if not guesses.modest:
         return whole, None
@@ -44,13 +41,3 @@ def _extremes(shapes: ShapeRange, feeds: Sequence[Feed]) -> Iterator[Feed]:
             ends = np.where(is_top < share_at_the_top, within.high, within.low)
             feed[name] = ends.astype(base[name].dtype)
         yield feed
-
-
-def _if_it_runs(meter: RangeMeter, feed: Feed) -> Ranges | None:
-    """Values that the graph rejects, as when it indexes by them, are outside the domain."""
-    try:
-        return meter.read(feed)
-    except Exception as error:
-        if lacks_memory(error):
-            raise
-        return None

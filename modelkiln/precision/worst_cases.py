@@ -17,6 +17,7 @@ from modelkiln.bounds.rules import RULES
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.graphs import subgraphs
 from modelkiln.precision.ranges import Ranges
+from modelkiln.repairs.inference import constant
 
 _WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
 _ELEMENTWISE = {"Div", "Pow", "Reciprocal"}
@@ -43,6 +44,14 @@ class WorstCases:
         """The largest finite magnitude. It is infinite at a pole, and 0 if nothing is known."""
         found = self._bounds.of(value)
         return found.magnitude if math.isfinite(found.magnitude) or found.may_be_infinite else 0
+
+    def terms(self, node: ir.Node) -> float:
+        """The most elements that go into one result of a sum over axes."""
+        x, given = node.inputs[0], constant(node.inputs[1]) if node.inputs[1:] else None
+        if x is None or (rank := self._bounds.rank(x)) is None:
+            return math.inf
+        axes = node.attributes.get_ints("axes", ()) if given is None else given.ravel().tolist()
+        return math.prod(self._bounds.size(x, axis).high for axis in (rank and axes) or range(rank))
 
     def _trace(self, graph: ir.Graph) -> None:
         for node in graph:

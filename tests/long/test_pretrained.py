@@ -44,6 +44,8 @@ def converted(convert, folder, name, **spec):
 def test_in_half_precision_it_agrees_on_fresh_inputs(convert, tensorrt, tmp_path, name, precision):
     model, report, runner, share = converted(convert, tmp_path, name, precision=precision)
     assert share < (0.9 if name == "t5-small" else 0.55)
+    if precision == "fp16" and name != "t5-small":
+        assert report.lowering.kept_layers == 0
     if name == "resnet18":
         feed = {"image": photographs(1)[:4, 0]}
     else:
@@ -72,3 +74,5 @@ def test_resnet_in_int8_meets_its_budget_on_photographs(convert, tensorrt, tmp_p
     error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted - wanted.mean())
     print(report.checks[0].accuracy, error, np.mean(got.argmax(1) == wanted.argmax(1)))
     assert error < report.checks[0].accuracy.budget.error
+    second, first = np.sort(wanted)[:, -2:].T
+    assert (got.argmax(1) == wanted.argmax(1))[first - second > 1].all()

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from torch import Tensor, nn
 
 from modelkiln.precision.simulation import Simulation
@@ -80,16 +81,125 @@ def test_a_layer_that_would_overflow_is_kept_and_its_line_is_named(convert):
     np.testing.assert_allclose(*result.run(x=x).values(), model(x).detach(), atol=0.05)
 
 
-def test_ranges_are_measured_on_the_samples(convert):
+def reasons(result):
+    assert result.report.status == "succeeded", result.report.failure
+    return [layer.why for layer in result.report.lowering.layers if layer.kept]
+
+
+def in_half(result, **feed):
+    runner = Simulation(ir.load(result.out / "model.onnx"), result.out / "simulated.onnx")
+    return runner.run({name: tensor.numpy() for name, tensor in feed.items()})["output"]
+
+
+def test_a_layer_that_only_a_guessed_value_keeps_says_so(convert):
     class Scales(nn.Module):
         def forward(self, x: Tensor) -> Tensor:
             return (x * 100).abs().sqrt()
 
-    assert kept(convert(Scales(), X, precision="fp16")) == set()
+    guessed = convert(Scales(), X, precision="fp16")
+    assert {why for _, why in kept(guessed)} == {"overflow"}
+    assert all("'x' from -1024 to 1024. Give `low` and `high`" in why for why in reasons(guessed))
+    assert "weak-check" not in guessed.warnings
+    assert kept(convert(Scales(), X | {"low": -9, "high": 9}, precision="fp16")) == set()
     large = {"x": np.full([2, 16], 900.5, np.float32)}
-    assert {why for _, why in kept(convert(Scales(), X, precision="fp16", samples=large))} == {
-        "overflow"
-    }
+    sampled = reasons(convert(Scales(), X, precision="fp16", samples=large))
+    assert sampled
+    assert not any("guess" in why for why in sampled)
+
+
+def test_a_mask_that_no_test_input_reaches_is_not_rounded_to_an_infinity(convert):
+    class Masks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.scores = nn.Embedding(64, 8), nn.Linear(8, 8)
+
+        def forward(self, ids: Tensor) -> Tensor:
+            is_hidden = (ids * 40503 % 1000003 == 777)[:, None]
+            return self.scores(self.words(ids % 64)).masked_fill(is_hidden, -1e9).softmax(-1)
+
+    spec = {"name": "ids", "shape": [2], "dtype": "int64", "low": 0, "high": 10**6 + 3}
+    result = convert(model := Masks(), spec, precision="fp16")
+    assert any("can reach 1e+09" in why for why in reasons(result))
+    ids = torch.tensor([777 * pow(40503, -1, 1000003) % 1000003, 5])
+    np.testing.assert_allclose(in_half(result, ids=ids), model(ids).detach(), atol=0.01)
+
+
+def test_a_first_layer_is_held_to_its_worst_pixels(convert):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 2), nn.Softsign())
+    signs = torch.arange(3 * 32 * 32) % 2 * 2 - 1.0
+    model[1].weight.data = signs[torch.randperm(len(signs))].expand(2, -1) / 4
+    spec = {"name": "x", "shape": [1, 3, 32, 32], "low": 0, "high": 255}
+    result = convert(model, spec, precision="fp16", tolerance={"rtol": 0.5, "atol": 0.5})
+    assert "can reach 9.8e+04" in reasons(result)[0]
+    worst = (model[1].weight[0] > 0).view(1, 3, 32, 32) * 255.0
+    np.testing.assert_allclose(in_half(result, x=worst), 1, atol=0.01)
+
+
+def test_a_sum_is_held_to_the_largest_length(convert):
+    class Counts(nn.Module):
+        def forward(self, x: Tensor) -> Tensor:
+            return ((x * 37).sin() > 0.5).float().sum(0) * 0.5  # counts
+
+    def counted(most):
+        spec = {"name": "x", "shape": [9, 2], "max_shape": [most, 2], "low": 0, "high": 1}
+        return convert(model, spec, precision="fp16", tolerance={"rtol": 0.5, "atol": 9})
+
+    model = Counts()
+    assert (line_of(model, "counts"), "whole-numbers") in kept(counted(2500))
+    assert "whole-numbers" not in {why for _, why in kept(counted(2000))}
+
+
+def test_a_long_sum_does_not_depend_on_how_a_kernel_rounds(convert):
+    class Running(nn.Module):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.sigmoid().cumsum(0)
+
+    result = convert(
+        Running(), {"name": "x", "shape": [2000], "low": 0, "high": 1}, precision="fp16"
+    )
+    x = torch.full([2000], 0.5)
+    [got] = ReferenceEvaluator(str(result.out / "model.onnx")).run(None, {"x": x.numpy()})
+    np.testing.assert_allclose(got, Running()(x), rtol=0.005)
+
+
+def test_large_positions_keep_their_phase(convert):
+    class Rotary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rates", 10000 ** -torch.linspace(0, 1, 16))
+            self.layer = nn.Linear(16, 16)
+
+        def forward(self, positions: Tensor) -> Tensor:
+            return self.layer((positions[:, None].float() * self.rates).sin())
+
+    spec = {"name": "positions", "shape": [12], "dtype": "int64", "low": 0, "high": 131071}
+    result, at = convert(model := Rotary(), spec, precision="fp16"), torch.arange(131060, 131072)
+    assert weights_of(result) == {HALVES["fp16"]}
+    np.testing.assert_allclose(in_half(result, positions=at), model(at).detach(), atol=0.01)
+
+
+def test_loose_intervals_keep_no_layer_of_a_deep_network(convert):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.gate, self.down = nn.Linear(16, 64), nn.Linear(16, 64), nn.Linear(64, 16)
+
+        def forward(self, x: Tensor) -> Tensor:
+            h = x * (x.square().mean(-1, keepdim=True) + 1e-4).rsqrt()
+            return x + self.down(self.up(h) * nn.functional.silu(self.gate(h)))
+
+    model = nn.Sequential(nn.Linear(16, 16), *(Block() for _ in range(4)))
+    assert kept(convert(model, X | {"low": -1, "high": 1}, precision="fp16")) == set()
+
+
+def test_what_a_batch_norm_scales_down_does_not_overflow_before_it(convert):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16))
+    model[0].weight.data *= 1000
+    model[1].running_var.fill_(1e6)
+    model[1].running_mean.uniform_(-1e4, 1e4)
+    result, x = convert(model, IMAGE, precision="fp16"), torch.rand(1, 3, 16, 16) * 255
+    assert kept(result) == set()
+    np.testing.assert_allclose(in_half(result, x=x), model(x).detach(), atol=0.5)
 
 
 class Cancels(nn.Module):
@@ -126,7 +236,7 @@ class Controlled(nn.Module):
             x = (x * 3e4 * 9).tanh() * 1e-3 + x  # overflows in a loop
         if bool(x.sum() > 0):
             x = self.branch(x)
-        elif bool(x.sum() < -1e4):
+        elif bool(x.sum() < -1e9):
             x = x.sin()  # never runs
         return x
 

@@ -77,9 +77,97 @@ def test_the_sensitive_layer_stays_in_float32(convert):
     [layer] = [layer for layer in result.report.lowering.layers if layer.kept]
     assert (layer.location.module, layer.kept) == ("sensitive", "accuracy")
     assert len(scales(result.out / "model.onnx")) == 3
-    weak = " ".join(found.summary for found in result.report.warnings if found.code == "weak-check")
-    assert "also chose the layers" in weak
-    assert "only 4 held-out samples" in weak
+    assert "weak-check" not in result.warnings
+
+
+class BoxesAndScore(nn.Module):
+    """The first input is 200 times the others, and the score does not read it."""
+
+    def __init__(self):
+        super().__init__()
+        self.box, self.score = nn.Linear(32, 4), nn.Linear(32, 1)
+        self.box.weight.data[:, 0], self.score.weight.data[:, 0] = 0.15, 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([self.box(x) * 10, self.score(x).sigmoid()], 1)
+
+
+def mixed(count):
+    return {"x": draws(count, 4, 32)["x"] * np.float32([200] + [1] * 31)}
+
+
+def test_a_score_beside_boxes_is_judged_by_its_own_scale(convert):
+    result = convert(model := BoxesAndScore(), X, samples=mixed(40), precision="int8")
+    kept = {layer.location.module: layer.kept for layer in result.report.lowering.layers}
+    assert kept == {"box": None, "score": "accuracy"}
+    x = torch.tensor(mixed(41)["x"][-1])
+    np.testing.assert_allclose(result.run(x=x)["output"][:, 4], model(x)[:, 4].detach(), atol=1e-4)
+
+
+def test_a_model_with_no_layer_that_the_default_budget_allows_stays_in_float32(convert):
+    result = convert(BoxesAndScore().score, X, samples=mixed(16), precision="int8")
+    assert result.report.status == "succeeded", result.report.failure
+    assert "No layer is in int8" in result.report.warnings[0].summary
+    assert scales(result.out / "model.onnx") == []
+
+
+def test_a_classifier_keeps_its_clear_decisions_unless_top1_is_set(convert):
+    """All classes share a large term, beside which the error is small."""
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 10))
+    model[0].weight.data = torch.diag(torch.tensor([150.0] + [1.0] * 31))
+    model[1].weight.data[:, 0] = 0.05
+    samples, x = draws(40, 4, 32), torch.randn(100, 4, 32)
+
+    def agreement(**spec):
+        result = convert(model, X, samples=samples, precision="int8", **spec)
+        assert result.report.status == "succeeded", result.report.failure
+        got = np.stack([result.run(x=rows)["output"] for rows in x])
+        return np.mean(got.argmax(-1) == model(x).argmax(-1).numpy())
+
+    assert agreement() > 0.95
+    assert agreement(accuracy={"top1": 0.05}) < 0.7
+
+
+def test_held_out_samples_choose_no_layer(convert):
+    samples = draws(16, 4, 32)
+    samples["x"][3::4] *= 30
+    result = convert(mlp(), X, samples=samples, precision="int8")
+    assert scales(result.out / "model.onnx") == []
+    assert "Send more samples" in " ".join(found.summary for found in result.report.warnings)
+
+
+def test_a_scale_that_suits_only_the_samples_length_is_not_used(convert):
+    class Pools(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.each, self.pooled = nn.Linear(32, 32), nn.Linear(32, 8)
+
+        def forward(self, x: Tensor) -> Tensor:
+            return self.pooled(self.each(x).relu().sum(0))
+
+    spec, x = X | {"max_shape": [64, 32]}, torch.randn(64, 32)
+    result = convert(model := Pools(), spec, samples=draws(40, 4, 32), precision="int8")
+    kept = {layer.location.module: layer.kept for layer in result.report.lowering.layers}
+    assert kept == {"each": None, "pooled": "overflow"}
+    np.testing.assert_allclose(result.run(x=x)["output"], model(x).detach(), atol=0.5)
+
+
+def test_the_domain_is_the_samples(convert):
+    samples = draws(8, 4, 32)
+    report = convert(
+        mlp(), X | {"low": -255, "high": 255}, samples=samples, precision="int8"
+    ).report
+    [within] = report.domain
+    assert (within.low, within.high) == (samples["x"].min(), samples["x"].max())
+    assert within.basis == "samples"
+
+
+@pytest.mark.parametrize(("rows", "fewest"), [(1, 8), (64, 4)])
+def test_a_budget_is_not_judged_on_too_few_samples(convert, rows, fewest):
+    spec, samples = {"name": "x", "shape": [rows, 32]}, draws(fewest - 1, rows, 32)
+    result = convert(mlp(), spec, samples=samples, precision="int8")
+    assert result.code == "samples-needed"
+    assert f"at least {fewest} samples" in result.report.failure.cause
 
 
 def test_a_budget_out_of_reach_fails_and_ranks_the_layers(convert):

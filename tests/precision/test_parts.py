@@ -96,6 +96,55 @@ def test_the_budget(got, wanted, bounds, says):
     assert says in found if says else found is None
 
 
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((64, 5), 1), ((2, 200, 85), 2), ((2, 85, 200), 1), ((2, 6, 9, 9), 1)]
+)
+def test_a_small_channel_that_is_lost_misses_the_budget(shape, axis):
+    wanted = noise(*shape) * 100 + 300
+    np.moveaxis(wanted, axis, 0)[4] = np.moveaxis(noise(*shape), axis, 0)[4] / 10 + 0.5
+    got = wanted * (1 + noise(*shape, seed=1) / 1000)
+    assert missed(got, wanted) is None
+    np.moveaxis(got, axis, 0)[4] = 0.5
+    assert f"own scale at index 4 of axis {axis}" in missed(got, wanted)
+
+
+def softmax(logits):
+    return np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "head"),
+    [
+        ((16, 1000), lambda x: x),
+        ((16, 1000), lambda x: softmax(x * 2 + noise(1000, seed=2) * 3)),
+        ((16, 10), lambda x: softmax(x * 2 + np.arange(10) * 2)),
+        ((16, 1000), lambda x: x / 50 + noise(1000, seed=2)),
+        ((4, 256, 7, 7), lambda x: np.maximum(x + noise(256, 1, 1, seed=2) * 2, 0)),
+    ],
+    ids=["logits", "probabilities", "rare classes", "mostly bias", "features"],
+)
+def test_ordinary_outputs_are_not_refused_for_one_channels_noise(shape, head):
+    x = noise(*shape)
+    assert missed(head(x + noise(*shape, seed=1) / 25), head(x)) is None
+
+
+@pytest.mark.parametrize("head", [lambda x: x, softmax])
+def test_close_calls_may_change_and_clear_decisions_may_not(head):
+    wanted = noise(100, 10) * 3
+    wanted[:20, 0], wanted[:20, 1] = 9, 8.95
+    wanted[20, :2] = 9, 8
+    got = wanted.copy()
+    got[:20, :2] = 8.95, 9
+    assert missed(head(got), head(wanted)) is None
+    got[20, :2] = 8.4, 8.5
+    assert "another top class in 1 of" in missed(head(got), head(wanted))
+    assert missed(head(got), head(wanted), top1=0.7) is None
+
+
 def test_a_new_nan_or_a_lost_mask_is_never_within_budget():
     wanted = np.float32([1, 2, -np.inf])
     assert budget.same_fillers(np.float32([5, 5, -np.inf]), wanted)

@@ -1,0 +1,42 @@
+"""Finds the layers whose int8 scale suits only the samples' shapes, as after a long sum."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.precision.layers import Reason
+from modelkiln.precision.ranges import RangeMeter, Ranges, merged
+from modelkiln.sources.base import Feed
+from modelkiln.verify.kinds import resized
+
+_SAMPLES = 4
+_MOST_GROWTH, _MOST_SHRINKING = 1.5, 16
+
+
+def unsuited(
+    meter: RangeMeter, calibrated: Ranges, samples: Sequence[Feed], shapes: ShapeRange
+) -> dict[str, Reason]:
+    """Gives reasons by the name of a layer's input. Samples are cut or repeated to each end."""
+    found: dict[str, Reason] = {}
+    few = samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES]
+    for label, end in (("smallest", "least"), ("largest", "most")) if shapes.free else ():
+        at = shapes.shapes_at({dimension: getattr(dimension, end) for dimension in shapes.free})
+        if not (others := [sample for sample in few if not _has(sample, at)]):
+            continue
+        feeds = ({name: resized(sample[name], at[name]) for name in at} for sample in others)
+        moved, own = merged(map(meter.read_if_it_runs, feeds)), merged(map(meter.read, others))
+        for name in moved.keys() & own.keys():
+            size, scale = moved[name].largest, calibrated[name].largest
+            says = f"At the {label} shape its input reaches {size:.3g}, and on the samples"
+            if size > _MOST_GROWTH * scale:
+                found[name] = Reason("overflow", f"{says} only {scale:.3g}, where int8 would clip.")
+            elif 0 < size < own[name].largest / _MOST_SHRINKING:
+                found[name] = Reason(
+                    "underflow", f"{says} {scale:.3g}, so few steps would be left."
+                )
+    return found
+
+
+def _has(sample: Feed, shapes: Mapping[str, list[int]]) -> bool:
+    return all(list(sample[name].shape) == shape for name, shape in shapes.items())

@@ -11,21 +11,23 @@ import onnx_ir as ir
 
 from modelkiln.contracts.precision import Layer, Lowering
 from modelkiln.contracts.recipe import KeptLayer
-from modelkiln.contracts.report import AppliedTolerance
+from modelkiln.contracts.report import AppliedTolerance, Check
 from modelkiln.contracts.targets import Precision
 from modelkiln.diagnose import origins
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.precision.errors import Gauge
+from modelkiln.precision.guesses import Guesses
 from modelkiln.precision.layers import Method, Reason, Step, by_line_and_weight
 from modelkiln.precision.search import MOST_SINGLED_OUT, small_set, without_groups
 from modelkiln.precision.simulation import Simulation
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.mismatches import Disagreement
+from modelkiln.verify.references import Reference
 
 log = logging.getLogger(__name__)
 
-# Layers are chosen on the very inputs that the result is then checked on. Other inputs, and a
+# Layers are chosen on the very inputs that the result is then checked on. Harder inputs, and a
 # GPU's kernels, get the rest of the tolerance.
 SHARE_OF_TOLERANCE = 0.5
 _GAUGED_INPUTS = 3
@@ -37,8 +39,8 @@ class Lowerer:
         self, model: ir.Model, method: Method, checker: Checker, precision: Precision, folder: Path
     ) -> None:
         self._method, self._precision, self._folder = method, precision, folder
-        self._checker = replace(checker, tolerance=_narrowed(checker.tolerance))
-        references = sorted(checker.references, key=lambda r: not r.label.startswith("sample"))
+        self._checker = checker
+        references = sorted(checker.references, key=lambda r: (r.held_out, not is_sample(r)))
         feeds = [reference.feed for reference in references[:_GAUGED_INPUTS]]
         self._gauge = Gauge(model, method.steps, feeds, folder)
         self.kept: dict[Step, Reason] = dict(method.unsafe)
@@ -54,28 +56,42 @@ class Lowerer:
     def graph(self, also_kept: Collection[Step] = ()) -> ir.Model:
         return self._method.lowered({*self.kept, *also_kept})
 
-    def search(self, before: Sequence[KeptLayer] = ()) -> None:
+    def search(self, checker: Checker, before: Sequence[KeptLayer] = ()) -> None:
         """Keeps the layers that the result cannot do without: those of `before`, if enough."""
-        steps = self._method.steps
+        self._checker = replace(checker, tolerance=_narrowed(checker.tolerance))
+        steps, self.kept = self._method.steps, dict(self._method.unsafe)
         again = {
             steps[k.position]: Reason(k.kept, k.why) for k in before if k.position < len(steps)
         }
         self.kept = {step: why for step, why in again.items() if why.kept == "target"} | self.kept
         earlier = [step for step in again if step not in self.kept]
-        if earlier and not self._is_enough([]) and self._is_enough(earlier):
+        is_sound = self._needs_no_search(checker)
+        if earlier and not is_sound and self._is_enough(earlier):
             why = "It was kept for an earlier checkpoint, and keeping the same ones is enough."
-            self._keep(earlier, Reason("accuracy", why))
+            self.keep(earlier, Reason("accuracy", why))
             return
         self._errors = self._gauge.errors(self.graph())
         added = self._gauge.added(self._errors)
         self._ranked = sorted(self.lowered_steps, key=lambda step: -added.get(step, 0))
-        found = small_set(self._ranked, self._is_enough)
+        if is_sound:
+            return
+        found = small_set(self._ranked, lambda some: bool(some) and self._is_enough(some))
         if len(found) > MOST_SINGLED_OUT:
             found = without_groups(found, by_line_and_weight(found), self._is_enough)
         if found:
             bound = "the budget" if self._checker.budget else "half of the tolerance"
             why = f"Its rounding helps to take the result past {bound}."
-            self._keep(found, Reason("accuracy", why))
+            self.keep(found, Reason("accuracy", why))
+
+    def blame(self, guesses: Guesses) -> None:
+        """Says so of the layers kept for accuracy, if only guessed values need them."""
+        chosen = (step for step in self.kept if step not in self._method.unsafe)
+        found = {step: self.kept[step] for step in chosen if self.kept[step].kept == "accuracy"}
+        modest = [each for each in self._checker.references if guesses.is_modest(each.feed)]
+        if found and 0 < len(modest) < len(self._checker.references):
+            runner = self._runner(self._method.lowered(self.kept.keys() - found.keys()))
+            if isinstance(self._tried(runner, replace(self._checker, references=modest)), Check):
+                self.kept |= {step: guesses.blamed(why) for step, why in found.items()}
 
     def keep_refused(self, builds: Callable[[ir.Model], bool], title: str) -> None:
         """Keeps every layer of the kinds that a target has only in float32."""
@@ -86,27 +102,46 @@ class Lowerer:
         every = dict.fromkeys(node.op_type for step in self.lowered_steps for node in step.nodes)
         kinds = small_set([*every], lambda some: bool(some) and builds(self.graph(of_kinds(some))))
         why = f"{title} does not build {' and '.join(sorted(kinds))} here in {self._precision}."
-        self._keep(of_kinds(kinds), Reason("target", why))
+        self.keep(of_kinds(kinds), Reason("target", why))
 
-    def _keep(self, steps: Sequence[Step], reason: Reason) -> None:
+    def keep(self, steps: Sequence[Step], reason: Reason) -> None:
         self.kept |= dict.fromkeys(steps, reason)
         if self.lowered_steps or not self._checker.budget:  # else the ranking's errors are shown
             self._errors = self._gauge.errors(self.graph())
 
+    def check(self, checker: Checker) -> Check | Disagreement:
+        """Holds the graph, with the layers that are kept now, to any checker."""
+        return self._tried(self._runner(self.graph()), checker)
+
+    def _needs_no_search(self, checker: Checker) -> bool:
+        """Structured inputs are the harder ones that the rest of the tolerance is for."""
+        plain = [each for each in checker.references if not each.is_guess]
+        hard = [each for each in checker.references if each.is_guess]
+        if checker.budget or not (plain and hard):
+            return self._is_enough([])
+        runner, halved = self._runner(self.graph()), replace(self._checker, references=plain)
+        parts = halved, replace(checker, references=hard)
+        return all(isinstance(self._tried(runner, part), Check) for part in parts)
+
     def _is_enough(self, also_kept: list[Step]) -> bool:
+        found = self._tried(self._runner(self.graph(also_kept)), self._checker)
+        if isinstance(found, Disagreement):  # the next miss then shows at once
+            self._checker = self._checker.starting_with(found.feed)
+        return isinstance(found, Check)
+
+    def _runner(self, graph: ir.Model) -> Simulation:
         self.runs += 1
-        file, checker = self._folder / "tried.onnx", self._checker
-        runner = Simulation(self.graph(also_kept), file)
+        return Simulation(graph, self._folder / "tried.onnx")
+
+    def _tried(self, runner: Simulation, checker: Checker) -> Check | Disagreement:
         logging.disable(logging.INFO)  # a line for each try would read as the result's check
         try:
-            checker.check(runner, "optimize")
+            return checker.check(runner, "optimize")
         except Disagreement as missed:
             self.first_miss = self.first_miss or missed
-            self._checker = checker.starting_with(missed.feed)  # the next miss then shows at once
-            return False
+            return missed
         finally:
             logging.disable(logging.NOTSET)
-        return True
 
     def chosen(self) -> list[KeptLayer]:
         """Those that were not kept for their ranges, which each checkpoint measures anew."""
@@ -140,7 +175,7 @@ class Lowerer:
         )
 
     def nothing_left(self) -> Refusal:
-        """For int8, a graph with no quantized layer is not what was asked for."""
+        """Explains why no layer is in int8."""
         if refused := next((r for r in self.kept.values() if r.kept == "target"), None):
             cause = f"No layer is left that could be int8. {refused.why}"
             return Refusal(Code.ACCURACY_NOT_MET, cause, 'Set "precision" to "fp16" or "fp32".')
@@ -161,6 +196,10 @@ class Lowerer:
             op=worst[0].op,
             location=worst[0].location,
         )
+
+
+def is_sample(reference: Reference) -> bool:
+    return reference.label.startswith("sample")
 
 
 def _named(layer: Layer) -> str:

@@ -321,7 +321,10 @@ def integers(bits):
     return {f"{name} of {bits + 1} bits": each for name, each in cases.items()}
 
 
-BYTES = {
+SMALL = {
+    "open clamp": case(
+        "int64[9] i", "y = Clip(i, i1, far)", ranges={"i": (-9, 9)}, far=2**63 - 1
+    ),
     "bytes": case(
         "uint8[40] i, uint8[40] j", each("{}(i, j)", "Add Sub Mul Max BitwiseXor"),
         ranges={"i": (0, 255), "j": (0, 255)},
@@ -335,5 +338,5 @@ BYTES = {
         w=np.full((300, 2), 255, np.uint8),
     ),
 }  # fmt: skip
-NARROW, WIDE = integers(31) | BYTES, integers(63)
+NARROW, WIDE = integers(31) | SMALL, integers(63)
 CASES = ELEMENTWISE | ALONG_AXES | WINDOWS | SELECTING | NARROW | WIDE

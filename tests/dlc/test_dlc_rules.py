@@ -8,6 +8,7 @@ from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.dlc.repairs import RULES
 from modelkiln.targets.dlc.target import DlcTarget
 from tests import repairing
+from tests.dlc.test_dlc_values import MENDED_BY
 from tests.running import ROOT
 
 RNG = np.random.default_rng(0)
@@ -91,7 +92,7 @@ CASES = [
     case(
         "narrowing-cast", "int64[20] i", "a=Mul(i,far) b=Cast<to=5>(a) y=Cast<to=6>(b)", far=20001
     ),
-    case("arithmetic", X, "y=Mod<fmod=1>(x,b)", b=np.float32(-0.75)),
+    case("float-remainder", X, "y=Mod<fmod=1>(x,b)", b=np.float32(-0.75)),
     case("arithmetic", "int64[9] i", "a=Neg(i) b=Sign(a) c=Pow(i,p) y=Add(b,c)", p=3),
     case("integer-padding", "int64[2,3] i", "y=Pad(i,p,v)", p=[1, -1, 2, 1], v=7),
     *(
@@ -224,6 +225,6 @@ def test_a_window_that_would_start_in_the_padding_is_left_out():
 
 
 def test_every_rule_is_tested_and_in_the_docs():
-    assert {each.values[0] for each in CASES + WRONG_IN_QNN} == set(OWN)
+    assert {each.values[0] for each in CASES + WRONG_IN_QNN} | set(MENDED_BY) == set(OWN)
     text = (ROOT / "docs/dlc.md").read_text()
     assert [rule.code for rule in RULES if f"`{rule.code}`" not in text] == []

@@ -86,7 +86,7 @@ def test_repairs_answer_what_qnn_refuses_and_the_report_has_the_files_interface(
     for name in (tensor.name.encode() for tensor in (*dlc.inputs, *dlc.outputs)):
         assert len(name).to_bytes(4, "little") + name + b"\0" in content
     said = " ".join(found.summary for found in report.warnings)
-    for part in ("'x' is not an input", "'1st' has the shape [1]", "read as 32 bits"):
+    for part in ("'x' is not an input", "'1st' has the shape [1]"):
         assert part in said
 
 

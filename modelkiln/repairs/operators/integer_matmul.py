@@ -1,6 +1,7 @@
 """A matrix product of integers = the sum of the products of a row's and a column's elements.
 
-It declines past the memory limit, since it holds every product.
+Runtimes sum int64 in float64, so the high and the low bits of large products are summed apart. It
+declines past the memory limit, since it holds every product.
 """
 
 from __future__ import annotations
@@ -8,9 +9,11 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.tensor import Tensor
+from modelkiln.export.lifter.tensor import Tensor, binary
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
 from modelkiln.repairs.rule import Context
+
+_EXACT_IN_FLOAT64, _LOW_PART = 2**53, 2**32
 
 
 class IntegerMatMul(LiftedRule):
@@ -24,6 +27,12 @@ class IntegerMatMul(LiftedRule):
     def compute(self, call: Call) -> Tensor:
         a, b = call[0], call[1]
         if b.rank == 1:
-            return arrays.reduce("ReduceSum", a * b, -1)
-        b = arrays.unsqueeze(b, -3) if a.rank > 1 else b
-        return arrays.reduce("ReduceSum", arrays.unsqueeze(a, -1) * b, -2)
+            products, axis = a * b, -1
+        else:
+            b = arrays.unsqueeze(b, -3) if a.rank > 1 else b
+            products, axis = arrays.unsqueeze(a, -1) * b, -2
+        if call.g.context.bounds.of(call.node.outputs[0]).magnitude <= _EXACT_IN_FLOAT64:
+            return arrays.reduce("ReduceSum", products, axis)
+        high = binary("Div", products, _LOW_PART)
+        low = products - high * _LOW_PART
+        return arrays.total(high, axis) * _LOW_PART + arrays.total(low, axis)

@@ -27,6 +27,14 @@ class Lookup(torch.nn.Module):
         return hidden, hidden.max()
 
 
+class WithPositions(torch.nn.Module):
+    """No row is flat, which a layer norm in float16 would miss."""
+
+    def forward(self, x):
+        rows = torch.nn.functional.layer_norm(x + torch.tensor([-4.0, -1, 2, 5]), [4])
+        return torch.nn.functional.gelu(rows)
+
+
 class Unsupported(torch.nn.Module):
     def forward(self, x):
         a = torch.sinh(x)
@@ -92,8 +100,8 @@ def test_repairs_answer_what_qnn_refuses_and_the_report_has_the_files_interface(
 
 @pytest.mark.parametrize(("bound", "precision"), [(0.02, "float16"), (2e-5, "float32")])
 def test_a_tolerance_that_float16_meets_keeps_qnns_own_operators(convert, bound, precision):
-    model = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.GELU())
-    report = convert(model, X, target="dlc", tolerance={"rtol": bound, "atol": bound}).report
+    x, tolerance = X | {"low": -1, "high": 1}, {"rtol": bound, "atol": bound}
+    report = convert(WithPositions(), x, target="dlc", tolerance=tolerance).report
     assert report.failure is None
     assert report.dlc.simulated_in == precision
     assert ("LayerNorm" in report.dlc.operators) == (precision == "float16") == (not report.repairs)

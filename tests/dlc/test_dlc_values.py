@@ -28,6 +28,7 @@ MENDED_BY = {
     "flat-elementwise": ("five axes", "finite"),
     "one-batch-axis": ("broadcast product", "finite"),
 }
+SLOW = ("infinite-resize", "infinite-deconvolution")
 CELLS = {"name": "cells", "shape": [4, 3], "dtype": "int64", "low": 0}
 
 
@@ -38,7 +39,9 @@ class Keys(torch.nn.Module):
 
 
 @pytest.mark.usefixtures("qnn")
-@pytest.mark.parametrize("code", MENDED_BY)
+@pytest.mark.parametrize(
+    "code", [pytest.param(c, marks=[pytest.mark.long] * (c in SLOW)) for c in MENDED_BY]
+)
 def test_a_rule_gives_qnn_the_right_values(code, tmp_path):
     name, odd = MENDED_BY[code]
     repairer, _ = lowered.assert_target_equal(DlcTarget(), CASES[name], odd, tmp_path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 AT_CONSTANTS, AT_A_COMPARISON = "aimed at the graph's constants", "aimed at a comparison"
 _FEWEST_RUNS_FOR_A_BRANCH = 24
 _RUNS_FOR_EACH_AFFORDED = 3
-_FEWEST_KEPT, _MOST_KEPT = 4, 40
+_FEWEST_KEPT, _MOST_KEPT = 4, 32
 _HALVINGS = 9
 _PAST_A_CONSTANT = 4
 """With no bounds, an input may go this many times as far as a constant that it is compared with."""
@@ -33,7 +34,7 @@ def feeds(model: ir.Model, recorder: Recorder, folder: Path) -> Iterator[tuple[s
     found = comparisons.in_graph(model.graph)
     aim = _Aim(recorder, comparisons.constants_by_input(model.graph, found))
     most = min(max(recorder.affordable, _FEWEST_KEPT), _MOST_KEPT)
-    direct = list(aim.at_constants())[:most]
+    direct = [*itertools.islice(aim.at_constants(), most), *aim.among_others(most - _FEWEST_KEPT)]
     yield from ((AT_CONSTANTS, feed) for feed in direct)
     runs = _RUNS_FOR_EACH_AFFORDED * recorder.affordable
     is_heavy = runs < _FEWEST_RUNS_FOR_A_BRANCH
@@ -56,20 +57,25 @@ class _Aim:
         self.rng, self._usual = np.random.default_rng(3), recorder.references[0].feed
         self.inputs = [i for i in self.shapes.inputs if i.values not in ("samples", "mask")]
         self._constants = {item.name: constants.get(item.name, []) for item in self.inputs}
-
-    def at_constants(self) -> Iterator[Feed]:
-        """Each constant among other values, and as padding; then each alone, and just beside it."""
-        usable = {
+        self._usable = {
             item.name: own
             for item in self.inputs
             if not trials.is_mask(self.shapes, item.name)
             if (own := [c for c in self._constants[item.name] if self._holds(item, c)])
         }
-        aimed = [item for item in self.inputs if item.name in usable]
-        if not aimed:
-            return
-        yield self.fitted({i.name: self._sprinkled(i, usable[i.name]) for i in aimed}, self._usual)
-        for index in range(max(map(len, usable.values()))):
+        self._aimed = [item for item in self.inputs if item.name in self._usable]
+
+    def among_others(self, count: int) -> Iterator[Feed]:
+        """The constants and their neighbours in many places, since one test may guard another."""
+        for _ in range(count if self._aimed else 0):
+            feed = trials.draw(self.shapes, Trial("", {}), self.rng, self.recorder.samples)
+            yield self.fitted({i.name: self._sprinkled(i, feed[i.name]) for i in self._aimed}, feed)
+
+    def at_constants(self) -> Iterator[Feed]:
+        """Each constant among other values, and as padding; then each alone, and just beside it."""
+        usable, aimed = self._usable, self._aimed
+        yield from self.among_others(1)
+        for index in range(max(map(len, usable.values()), default=0)):
             for item in (item for item in aimed if index < len(usable[item.name])):
                 array, number = self._usual[item.name], usable[item.name][index]
                 kept = patterns.unpadded(list(array.shape), index) & (array.size > 1)
@@ -81,9 +87,9 @@ class _Aim:
                     array = np.full(self._usual[item.name].shape, value)
                     yield self.fitted({item.name: array}, self._usual)
 
-    def _sprinkled(self, item: Input, numbers: Sequence[float]) -> Array:
-        array = self._usual[item.name]
-        near = [n + side * self._step(item, n) for n in numbers for side in (0, 0, 1, -1)]
+    def _sprinkled(self, item: Input, array: Array) -> Array:
+        numbers = self._usable[item.name]
+        near = [n + side * self._step(item, n) for n in numbers for side in (0, 1, -1)]
         chosen = np.resize(self.rng.permutation(near), array.size).reshape(array.shape)
         return np.where(self.rng.random(array.shape) < 0.6, chosen, array)
 

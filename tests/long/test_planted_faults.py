@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from tests import checking, planted
 
 pytestmark = pytest.mark.long
 
-MOST_OF_A_KIND = 2
+MOST_OF_A_KIND, MOST_BYTES = 2, 2**30
 LOW_SCALE, COLUMN_ERROR = 1e-4, 1.1
 
 
@@ -40,14 +41,17 @@ def _of_one_model(found, model):
         outcome = (_of_a_column if "column" in fault.kind else _of_a_graph)(found, fault, calls)
         if outcome:
             counts[fault.kind] += 1
-            yield fault, *outcome
+            yield replace(fault, model=None), *outcome
 
 
 def _calls(found, right):
     """Inputs that the model takes, and on which the right graph is shown to be right."""
+    room = MOST_BYTES
     for feed in planted.draws(found.report.inputs):
         if (results := right.run(feed)) is None:
             continue
+        if (room := room - sum(array.nbytes for array in (*feed.values(), *results))) < 0:
+            return
         try:
             wanted = list(found.inspected.source.run(feed).values())
         except Exception:

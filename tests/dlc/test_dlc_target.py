@@ -31,7 +31,7 @@ class WithPositions(torch.nn.Module):
     """No row is flat, which a layer norm in float16 would miss."""
 
     def forward(self, x):
-        rows = torch.nn.functional.layer_norm(x + torch.tensor([-4.0, -1, 2, 5]), [4])
+        rows = torch.nn.functional.layer_norm(x + torch.tensor([-4.0, -1.0, 2.0, 5.0]), [4])
         return torch.nn.functional.gelu(rows)
 
 

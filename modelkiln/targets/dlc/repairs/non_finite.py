@@ -76,10 +76,7 @@ class InfinitePooling(ValueRule):
     operators = ("MaxPool", "GlobalMaxPool")
 
     def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
-        x = given(node)
-        if (maker := x.producer()) and maker.op_type == "Pad":  # the pooling's own margin
-            x = given(maker)
-        return len(node.outputs) == 1 and bounds.of(x).neg_inf
+        return len(node.outputs) == 1 and bounds.of(given(node)).neg_inf
 
     def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
         x = given(node)

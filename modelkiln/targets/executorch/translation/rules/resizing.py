@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce
@@ -12,7 +13,7 @@ from torch.nn import functional as F
 
 from modelkiln.targets.executorch.translation.call import Call, rule
 from modelkiln.targets.executorch.translation.ranges import holds, most
-from modelkiln.targets.executorch.translation.rules.shapes import now_if_fixed
+from modelkiln.targets.executorch.translation.rules.shapes import now_if_fixed, padded
 from modelkiln.targets.executorch.translation.values import (
     MAY_NOT_BE_FINITE,
     Size,
@@ -128,7 +129,9 @@ def _blended(call: Call, x: Tensor, axis: _Axis, transformation: str) -> Tensor:
     along = [-1, *[1] * (x.ndim - 1 - axis.index)]
     with now_if_fixed(axis.old, axis.new):
         sources = axis.sources(transformation)
-        sources = sources.clamp(min=0) if call.get("mode") == "linear" else sources
+        if call.get("mode") == "linear":  # at the end both taps are one pixel, and neither weighs 0
+            last = _number(axis.old - 1)
+            sources = torch.where(sources < last, sources.clamp(min=0), last + 0.5)
         taps = [
             torch.floor(sources) + k
             for k in ((0, 1) if call.get("mode") == "linear" else (-1, 0, 1, 2))
@@ -166,6 +169,29 @@ def grid_sample(call: Call) -> Tensor:
     mode = _SAMPLING.get(mode := call.get("mode", "linear"), mode)
     padding, corners = call.get("padding_mode", "zeros"), bool(call.get("align_corners"))
     grid = call[1]
+    if mode == "bilinear" and padding != "zeros" and call.bounds(0).may_be_infinite:
+        return _sampled_by_taps(call[0], grid, corners=corners, reflects=padding == "reflection")
     if mode == "bicubic" and padding != "reflection" and call.bounds(1).magnitude > _FAR:
         grid = grid.clamp(-_FAR, _FAR)
     return F.grid_sample(call[0], grid, mode, padding, corners)
+
+
+def _sampled_by_taps(x: Tensor, grid: Tensor, *, corners: bool, reflects: bool) -> Tensor:
+    """The kernel reads the last pixel again with a weight of 0, which makes an infinity NaN."""
+    batch, channels, height, width = shape_of(x)
+    points, taps = grid.flatten(1, 2).unsqueeze(1), []
+    for column, size in ((1, height), (0, width)):
+        span, margin = _number(size - corners), 0.0 if corners else 0.5
+        at = (points.select(3, column) + 1) * span / 2
+        if reflects:
+            at = span - torch.abs(torch.fmod(torch.abs(at), (span * 2).clamp(min=1)) - span)
+        at = torch.minimum((at - margin).clamp(min=0), _number(size - 1))
+        below = torch.floor(at)
+        place, share = below.long().clamp(0, size - 1), at - below
+        taps.append([(place, 1 - share), (place + 1, share)])
+    pixels = padded(x, [0, 0], [1, 1]).flatten(2)
+    terms = (
+        torch.gather(pixels, 2, (row * (width + 1) + column).expand(batch, channels, -1)) * (a * b)
+        for (row, a), (column, b) in itertools.product(*taps)
+    )
+    return reduce(torch.add, terms).reshape(batch, channels, *grid.shape[1:3])

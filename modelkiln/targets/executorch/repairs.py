@@ -6,6 +6,7 @@ from modelkiln.repairs.operators.deform_conv import DeformConv
 from modelkiln.repairs.operators.determinant import Determinant
 from modelkiln.repairs.operators.fourier import Fourier
 from modelkiln.repairs.operators.integer_matmul import IntegerMatMul
+from modelkiln.repairs.operators.integer_product import IntegerProduct
 from modelkiln.repairs.operators.max_unpool import MaxUnpool
 from modelkiln.repairs.operators.pool_positions import PoolPositions
 from modelkiln.repairs.operators.quantization import Quantization
@@ -39,6 +40,7 @@ RULES: tuple[Rule, ...] = (
     DeformConv(),
     RoiAlign(),
     RoiPool(),
+    IntegerProduct(),
     Quantization(),
     IntegerMatMul(),
     HiddenCounts(),

@@ -28,6 +28,8 @@ MODES = {
     "a pad": {"count_include_pad": (0, 1), "padding_mode": (b"zeros", b"border")},
 }
 LIMITS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Clip", "Max", "Min"}
+ROUNDS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "Softmax", "Sigmoid"}
+ROUNDS |= {"Tanh", "LayerNormalization", "BatchNormalization", "InstanceNormalization"}
 TAKE_AXES = {"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "CumSum", "Unsqueeze"}
 
 
@@ -168,6 +170,30 @@ class Session:
             return None
         finally:
             timer.cancel()
+
+
+def with_noise(model):
+    """The graph with noise of a tenth of the tolerance in each float that it has to round."""
+    copy = onnx.shape_inference.infer_shapes(model)
+    for graph in reversed(list(_graphs(copy.graph))):  # a body before the graph that holds it
+        types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.output)}
+        nodes = []
+        for node in graph.node:
+            nodes.append(node)
+            if (
+                node.op_type in ROUNDS
+                and types.get(name := node.output[0]) == onnx.TensorProto.FLOAT
+            ):
+                node.output[0], factor = f"{name}/exact", f"{name}/factor"
+                spread = {"low": 1 - 1e-4, "high": 1 + 1e-4, "seed": float(len(nodes))}
+                nodes.append(
+                    helper.make_node("RandomUniformLike", node.output[:1], [factor], **spread)
+                )
+                nodes.append(helper.make_node("Mul", [node.output[0], factor], [name]))
+        nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
+        graph.ClearField("node")
+        graph.node.extend(nodes)
+    return copy
 
 
 def draws(inputs, count=DRAWS):

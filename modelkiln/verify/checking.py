@@ -224,6 +224,8 @@ class _Run:
         if checker.budget and self._is_for_the_budget(got, wanted):
             if reference.held_out:
                 self._tallies[name].add(got, wanted)
+                if wanted.dtype.kind != "f" and reference.latitude and not checker.judges_each:
+                    self._tallies[name].add_labels(got, wanted, reference.latitude, path)
             return Comparison(np.zeros(0), largest_error(got, wanted))
         comparison = compare(got, wanted, checker.tolerance, reference.scales.get(path))
         is_plain = wanted.dtype.kind == "f" and not reference.is_guess

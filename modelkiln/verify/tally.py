@@ -213,7 +213,7 @@ def shortfall(found: "dict[str, Any]", budget: "dict[str, Any]") -> "str | None"
         return f"a top-1 agreement of {top1:.3g}, where the budget is {least_top1}"
     is_widened = (most_error or 0) > ERROR or (least_cosine or 1) < COSINE
     clear, changed = found.get("clear_decisions", 0), found.get("clear_changed", 0)
-    if not (least_top1 or is_widened) and changed > _CLEAR_CHANGES * clear:
+    if not (budget["top1"] or is_widened) and changed > _CLEAR_CHANGES * clear:
         return (
             f"another top class in {changed} of the {clear} places where the model's margin is "
             "clear, which only a `top1` in the budget allows"

@@ -66,7 +66,8 @@ def test_empty_results_are_run_at_each_of_the_three_shapes(gpu, job):
 def test_an_input_that_holds_sizes_is_tested_only_within_the_profile(gpu, job):
     samples = {"x": np.ones((3, 10), np.float32), "n": np.array([[4], [5], [9]])}
     result = job(FIRST, X10, {"name": "n", "shape": [1]}, samples=samples)
-    assert {trial.label[:6] for trial in result.validated[0].trials} == {"sample", "the fi"}
+    assert (result.report.domain[1].low, result.report.domain[1].high) == (4, 9)
+    assert len(result.validated[0].trials) == len(result.report.checks[0].trials)
     assert job(FIRST, X10, N).report.engine.executed
 
 

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
@@ -15,11 +16,12 @@ from tests import checking, planted
 pytestmark = pytest.mark.long
 
 MOST_OF_A_KIND, MOST_BYTES = 2, 2**30
+DIFFERS, AT_TIES = "differs", "differs only where the right graph has a tie"
 LOW_SCALE, COLUMN_ERROR = 1e-4, 1.1
 
 
 def outcomes(models, folder, bench=checking.bench):
-    """For each fault: its model and itself, whether it changes a result, and if it was found."""
+    """For each fault: its model and itself, how it changes a result, and if it was found."""
     for spec in sorted(models.glob("*.spec.json")):
         name, fields = spec.name.removesuffix(".spec.json"), json.loads(spec.read_text())
         try:
@@ -33,12 +35,21 @@ def outcomes(models, folder, bench=checking.bench):
 
 def _of_one_model(found, model):
     right, rng = planted.Session(model), np.random.default_rng(0)
-    calls = list(_calls(found, right))
+    calls, noisy = list(_calls(found, right)), planted.Session(planted.with_noise(model))
+
+    @cache
+    def is_tie(index):
+        feed, results = calls[index]
+        return any(planted.differ(noisy.run(feed), results) for _ in range(16))
+
     every, counts = list(planted.faults(model)), Counter()
     for fault in (every[index] for index in rng.permutation(len(every))):
         if counts[fault.kind] == MOST_OF_A_KIND:
             continue
-        outcome = (_of_a_column if "column" in fault.kind else _of_a_graph)(found, fault, calls)
+        if "column" in fault.kind:
+            outcome = _of_a_column(found, fault, calls)
+        else:
+            outcome = _of_a_graph(found, fault, calls, is_tie)
         if outcome:
             counts[fault.kind] += 1
             yield replace(fault, model=None), *outcome
@@ -61,17 +72,22 @@ def _calls(found, right):
             yield feed, results
 
 
-def _of_a_graph(found, fault, calls):
+def _of_a_graph(found, fault, calls, is_tie):
     try:
         wrong = planted.Session(fault.model)
     except Exception:
         return None  # not even a graph
-    differs = any(planted.differ(wrong.run(feed), results) for feed, results in calls)
-    if not differs:
-        return False, False
+    effect = None
+    for index, (feed, results) in enumerate(calls):
+        if planted.differ(wrong.run(feed), results):
+            effect = AT_TIES if is_tie(index) else DIFFERS
+        if effect == DIFFERS:
+            break
+    if not effect:
+        return None, False
     if wrong.has_loops and any(wrong.run(feed) is None for feed, _ in calls[:20]):
         return None  # it may never end, which only a job's time limit would find
-    return True, not isinstance(found.verdict(ir.from_proto(fault.model)), Check)
+    return effect, not isinstance(found.verdict(ir.from_proto(fault.model)), Check)
 
 
 def _of_a_column(found, fault, calls):
@@ -101,11 +117,13 @@ def _of_a_column(found, fault, calls):
     if not isinstance(verdicts[0], Check):
         print("A right graph with a small column was refused.", verdicts[0].cause)
         return None
-    return differs, not isinstance(verdicts[1], Check)
+    return DIFFERS if differs else None, not isinstance(verdicts[1], Check)
 
 
 def summary(results):
-    differing = [(name, fault, is_found) for name, fault, differs, is_found in results if differs]
+    differing = [(name, f, is_found) for name, f, effect, is_found in results if effect == DIFFERS]
+    at_ties = [is_found for *_, effect, is_found in results if effect == AT_TIES]
+    print(f"{len(at_ties)} more differ only at ties, and {sum(at_ties)} of those were found")
     for kind in sorted({fault.kind for _, fault, _ in differing}):
         own = [is_found for _, fault, is_found in differing if fault.kind == kind]
         print(f"{kind}: {sum(own)} of {len(own)}")

@@ -1,6 +1,9 @@
 """Whether a difference is a fault: the model's own rounding and ties are not."""
 
 import math
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modelkiln.contracts.report import Check
-from modelkiln.verify import trials
+from modelkiln.diagnose.refusal import Refusal
+from modelkiln.verify import budget, trials
+from modelkiln.verify.checking import Checker
+from modelkiln.verify.compare import applied
 from modelkiln.verify.excuses import tie_warnings
 from tests import making
 from tests.lifting import fixed
@@ -148,3 +154,19 @@ def test_a_programs_ties_are_weighed_inside_its_branches_too(bench, tmp_path):
     check = found.verdict(found.graph())
     assert isinstance(check, Check)
     assert check.ties > 0
+
+
+def labels(x: Tensor):
+    return x.tanh().argmax(1)
+
+
+@pytest.mark.parametrize(("rank", "passes"), [(0, True), (-1, False)], ids=["close", "clear"])
+def test_in_int8_a_label_may_change_only_in_a_close_call(bench, rank, passes):
+    x = np.random.default_rng(0).standard_normal((100, 5), np.float32) / 2
+    found = bench(labels, fixed("x", [100, 5]), samples={"x": x})
+    [sample, *_] = found.inspected.checker.references
+    checker = Checker([replace(sample, held_out=True)], ["y"], applied(None), budget=budget.DEFAULT)
+    row, got = np.diff(np.sort(x)[:, -2:]).ravel().argsort()[rank], x.argmax(1)
+    got[row] = x[row].argsort()[-2]
+    with nullcontext() if passes else pytest.raises(Refusal, match="another top class in 1 of"):
+        checker.check(SimpleNamespace(name="int8", run=lambda _: {"y": got}), "verify")

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 import onnx_ir as ir
 
-from modelkiln.bounds import Bounds
+from modelkiln.bounds import Bounds, Interval, Known
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Output
 from modelkiln.contracts.spec import Spec
@@ -18,6 +18,8 @@ from modelkiln.repairs.sizes import Sizes
 
 T = TypeVar("T")
 _MEGABYTE = 1024**2
+IDLE_PADDING = "modelkiln.idle_padding"
+"""Marks a Pad whose filling can reach no result, such as the lowest number before a maximum."""
 
 
 class Decline(Exception):
@@ -77,7 +79,7 @@ class Context:
     @cached_property
     def bounds(self) -> Bounds:
         """What each tensor may hold, over the inputs' domain."""
-        return Bounds(self.model, self.shapes)
+        return Bounds(self.model, self.shapes, refine=_without_idle_padding)
 
     @property
     def opset(self) -> int:
@@ -97,3 +99,9 @@ class Context:
                 f"and the limit is {self.spec.max_repair_megabytes:,} MB.",
                 setting="max_repair_megabytes",
             )
+
+
+def _without_idle_padding(value: ir.Value, found: Interval, known: Known) -> Interval:
+    node = value.producer()
+    is_idle = node is not None and node.op_type == "Pad" and IDLE_PADDING in node.metadata_props
+    return known(node.inputs[0])[0] if node and is_idle else found

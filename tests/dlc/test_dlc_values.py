@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from modelkiln.repairs.applying import applied
 from modelkiln.targets.dlc import width
 from modelkiln.targets.dlc.repairs import WRONG_ON_SOME_VALUES
+from modelkiln.targets.dlc.repairs.windows import PaddedPooling
 from modelkiln.targets.dlc.target import DlcTarget
 from tests import lowered
 from tests.lowered_cases import CASES, IMAGE, LINE, ROWS, case, floats
@@ -64,6 +66,13 @@ def test_a_step_that_no_such_value_reaches_gains_nothing(harmless):
     context = harmless.context("finite")
     pairs = ((rule, node) for rule in WRONG_ON_SOME_VALUES for node in context.model.graph)
     assert [rule.code for rule, node in pairs if rule.matches(node, context)] == []
+
+
+def test_the_lowest_number_that_pads_a_pooling_is_not_taken_to_reach_what_follows():
+    body = "p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(x) y = Add(p, p)"
+    context = applied(PaddedPooling(), case(IMAGE, body).context("finite"))
+    assert context.changes
+    assert context.bounds.of(context.model.graph.outputs[0]).is_finite
 
 
 @pytest.mark.parametrize(

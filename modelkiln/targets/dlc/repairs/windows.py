@@ -7,13 +7,23 @@ from functools import reduce
 
 import onnx_ir as ir
 
+from modelkiln.bounds import Bounds
+from modelkiln.repairs.context import IDLE_PADDING
 from modelkiln.repairs.operators import windows
 from modelkiln.repairs.operators.deconvolution import Deconvolution
 from modelkiln.repairs.operators.lifted import attribute, operand
 from modelkiln.repairs.operators.pooling import Pooling
 from modelkiln.repairs.operators.resize import Resize
 from modelkiln.repairs.rule import Context, Decline, Emitter
-from modelkiln.targets.dlc.repairs.fixed import FixedRule, given, part, permuted, reshaped, shape
+from modelkiln.targets.dlc.repairs.fixed import (
+    FixedRule,
+    ValueRule,
+    given,
+    part,
+    permuted,
+    reshaped,
+    shape,
+)
 
 
 class Volumes(FixedRule):
@@ -86,24 +96,23 @@ class UnevenPooling(FixedRule):
         return x
 
 
-class PaddedPooling(FixedRule):
+class PaddedPooling(ValueRule):
     """QNN pads with zeros, which win in a window whose values are all negative."""
 
     code = "padded-pooling"
     summary = "A max pooling is given its padding beforehand, as the lowest number."
     operators = ("MaxPool",)
-    preempts = True
 
-    def is_refused(self, node: ir.Node) -> bool:
-        maker = (x := given(node)).producer()
-        if len(node.outputs) > 1 or len(shape(x)) > 4 or (maker and maker.op_type == "Relu"):
+    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+        if len(node.outputs) > 1 or len(shape(given(node))) > 4:
             return False
-        return any(map(any, _padding(node)))
+        return any(map(any, _padding(node))) and bounds.of(given(node)).least < 0
 
-    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
+    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
         before, after = zip(*_padding(node), strict=True)
         dtype = g.dtype(x := given(node))
         x = g.Pad(x, [0, 0, *before, 0, 0, *after], g.const(dtype.min, dtype))
+        g.mark(x, IDLE_PADDING)
         window = {name: attribute(node, name) for name in ("kernel_shape", "strides", "dilations")}
         return g.MaxPool(x, **window)
 

@@ -1,4 +1,4 @@
-"""Puts a model into eval mode on the CPU, and says what that changed."""
+"""Makes a model run as a plain load of it does, in eval mode on the CPU, and says what changed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from modelkiln.contracts.report import Finding
 from modelkiln.diagnose import locations
 from modelkiln.diagnose.codes import Caution
 from modelkiln.diagnose.refusal import caution
-from modelkiln.sources.script_program import ScriptProgram, schema_of
+from modelkiln.sources.script_program import ScriptProgram, Site, schema_of
 
 MOVED_TO_CPU = caution(
     Caution.MOVED_TO_CPU,
@@ -24,12 +24,14 @@ MENDED = caution(
 )
 _STOCK_LAYERS = "torch.nn.modules."
 _DROPOUT_OFF = {"train": False, "dropout_p": 0.0}
+_ARITHMETIC = ("aten::add", "aten::sub", "aten::mul", "aten::div")
 
 
 def settle_script(program: ScriptProgram) -> list[Finding]:
     modules = dict(program.module.named_modules())
     training = {path for path, module in modules.items() if getattr(module, "training", False)}
     program.module.eval()
+    _unwrap_scalar_operands(program)
     for site in program.sites:
         reads_device = site.node.kind() == "prim::GetAttr" and site.attribute is not None
         if reads_device and site.node.output().type().kind() == "DeviceObjType":
@@ -45,6 +47,38 @@ def settle_script(program: ScriptProgram) -> list[Finding]:
             " Any other code of yours that depends on `training` stays as it was traced."
         )
     return [caution(Caution.SWITCHED_TO_EVAL, summary)]
+
+
+def _unwrap_scalar_operands(program: ScriptProgram) -> None:
+    """Turns a constant tensor with no axes into a number, as an operand of + - * or /.
+
+    A trace saves the 0.5 of `x * 0.5` as a float64 tensor, which would make the product of an
+    integer `x` float64. torch's executor turns it back (CanonicalizeOps), but not with its
+    optimizations off, as they are here.
+    """
+    calls: dict[Any, list[Site]] = {}
+    for site in program.sites:
+        if site.node.kind() in _ARITHMETIC:
+            calls.setdefault(site.node, []).append(site)
+    for node, sites in calls.items():
+        numbers = [_number_in(node.inputsAt(1), site.caller) for site in sites]
+        is_constant = numbers[0] is not None and len(set(map(repr, numbers))) == 1
+        if is_constant and schema_of(node).overload_name == "Tensor":
+            graph = _graph_of(program, sites[0].caller)
+            with graph.insert_point_guard(node):
+                node.replaceInput(1, graph.insertConstant(numbers[0]))
+
+
+def _number_in(value: Any, call: Site | None) -> complex | None:
+    """The content of a constant tensor with no axes, also of one that a caller passes."""
+    maker = value.node()
+    if maker.kind() == "prim::Param" and call and maker.owningBlock().owningNode() is None:
+        place = value.offset() + (call.node.kind() == "prim::CallFunction")
+        return _number_in(call.node.inputsAt(place), call.caller)
+    tensor = value.toIValue()
+    if not isinstance(tensor, torch.Tensor) or tensor.dim() or tensor.dtype == torch.bool:
+        return None
+    return tensor.item()
 
 
 def _switch_off_traced_dropout(program: ScriptProgram, training: set[str]) -> int:

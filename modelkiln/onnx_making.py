@@ -17,7 +17,7 @@ from modelkiln.diagnose import evidence
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, gist, lacks_memory
 from modelkiln.engine_making import EngineMaker
-from modelkiln.export import interface, routes_for
+from modelkiln.export import interface, quantized_routes_for, routes_for
 from modelkiln.export.route import Route
 from modelkiln.extensions import operators
 from modelkiln.inspection import Inspected
@@ -46,9 +46,7 @@ class OnnxMaker:
 
     def make(self, recipe: Recipe | None) -> EngineMaker:
         """Publishes model.onnx, and gives what builds from it. Raises StageFailed."""
-        routes = routes_for(self._source)
-        if self._delivery.own_scales:
-            routes.reverse()  # the deprecated exporter writes Q/DQ nodes, and the lifter arithmetic
+        routes = self._routes()
         for route in routes:
             if recipe and route.name == recipe.route and (maker := self._follow(route, recipe)):
                 return maker
@@ -56,9 +54,12 @@ class OnnxMaker:
 
     def guess(self, recipe: Recipe | None, file: Path) -> BuildOrder | None:
         """Saves the graph that is likeliest to win, for a build to begin with."""
-        routes = [r for r in routes_for(self._source) if recipe is None or r.name == recipe.route]
+        routes = [r for r in self._routes() if recipe is None or r.name == recipe.route]
         graph = next(self._candidates(routes[0], optimize=not recipe or recipe.optimized), None)
         return None if graph is None else self._maker(graph, None, recipe).guess(graph, file)
+
+    def _routes(self) -> list[Route]:
+        return (quantized_routes_for if self._delivery.own_scales else routes_for)(self._source)
 
     def _follow(self, route: Route, recipe: Recipe) -> EngineMaker | None:
         graph = next(self._candidates(route, optimize=recipe.optimized), None)

@@ -87,8 +87,8 @@ def prepared(model, *specified, folder, **fields):
 def lifted(model, *specified, optimize=False, route=Lifter, **fields):
     with tempfile.TemporaryDirectory() as folder:
         source, goal = prepared(model, *specified, folder=Path(folder), **fields)
-        graph = route(source).export(goal)
-        interface.conform(graph, goal, trust_shapes=route.notes_true_shapes)
+        graph = (way := route(source)).export(goal)
+        interface.conform(graph, goal, trust_shapes=way.notes_true_shapes)
         assert source.program  # loaded while the file is there
     return Lifted(source, goal, optimized(graph) if optimize else graph)
 

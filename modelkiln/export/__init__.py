@@ -21,3 +21,12 @@ def routes_for(source: Source) -> list[Route]:
         return [DynamoExporter(source)]
     assert isinstance(source, OnnxSource)
     return [UploadedOnnx(source)]
+
+
+def quantized_routes_for(source: Source) -> list[Route]:
+    """For a quantized model of which int8 is asked: first with Q/DQ nodes, then without."""
+    if not isinstance(source, TorchScriptSource):
+        return routes_for(source)
+    exact, *others = routes_for(source)
+    exact.name += " (float arithmetic)"
+    return [Lifter(source, writes_qdq=True), exact, *others]

@@ -1,6 +1,10 @@
 """torch's and torchvision's own layers, as scripted."""
 
+from functools import partial
+
 import numpy as np
+import onnx_ir as ir
+import onnxruntime
 import pytest
 import torch
 import torchvision
@@ -9,7 +13,8 @@ from torch.ao import quantization
 from torch.ao.nn import quantized
 from torch.nn.utils import rnn
 
-from tests.lifting import agrees, free
+from modelkiln.export.lifter.route import Lifter
+from tests.lifting import agrees, fixed, free, lifted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -151,8 +156,7 @@ STATIC = {
 }
 
 
-@pytest.mark.parametrize("name", STATIC)
-def test_statically_quantized_layers(name):
+def statically_quantized(name):
     model = nn.Sequential(quantization.QuantStub(), *STATIC[name](), quantization.DeQuantStub())
     per_tensor = name == "transposed"
     model.qconfig = (
@@ -163,7 +167,103 @@ def test_statically_quantized_layers(name):
     model = quantization.convert(model)
     if name == "batch norm":  # torch cannot run it scripted
         model = torch.jit.trace(model, torch.randn(1, 4, 9, 9))
-    agrees(model, IMAGE)
+    return model
+
+
+@pytest.mark.parametrize("name", STATIC)
+def test_statically_quantized_layers(name):
+    agrees(statically_quantized(name), IMAGE)
+
+
+WITH_QDQ = partial(Lifter, writes_qdq=True)
+
+
+def within_a_step(model):
+    """Q/DQ nodes may round a near tie the other way, which is rare."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(ir.to_proto(model.model).SerializeToString(), options)
+    got, wanted = [], []
+    for feed in model.feeds():
+        got += [result.ravel() for result in session.run(None, feed)]
+        wanted += [result.ravel() for result in model.source.run(feed).values()]
+    errors = abs(np.concatenate(got) - np.concatenate(wanted))
+    assert np.mean(errors > 1e-5) < 0.005
+    assert errors.max() < 0.02 * np.ptp(np.concatenate(wanted))
+
+
+def layers_take_dequantized_values(model):
+    for node in model.model.graph:
+        if node.op_type in ("Conv", "ConvTranspose", "Gemm"):
+            assert [value.producer().op_type for value in node.inputs[:2]] == 2 * [
+                "DequantizeLinear"
+            ]
+
+
+@pytest.mark.parametrize("name", STATIC)
+def test_statically_quantized_layers_as_qdq_nodes(name):
+    model = lifted(statically_quantized(name), IMAGE, route=WITH_QDQ, optimize=True)
+    within_a_step(model)
+    layers_take_dequantized_values(model)
+    if name in ("transposed", "1-D", "gates", "combined"):
+        assert "Round" not in model.operators
+
+
+class FakeQuantized(nn.Module):
+    def __init__(self, *grid):
+        super().__init__()
+        self.weight, self.grid = nn.Parameter(torch.randn(3, 4, 2, 2)), grid
+        self.scales = torch.tensor([0.01, 0.02, 0.03, 0.04])
+
+    def forward(self, x):
+        zero, low, high = self.grid
+        zeros = torch.full([4], zero, dtype=torch.int32)
+        weight = torch.fake_quantize_per_channel_affine(
+            self.weight, self.scales[:3], zeros[:3], 0, low, high
+        )
+        y = torch.fake_quantize_per_tensor_affine(x, 0.013, zero, low, high)
+        each = torch.fake_quantize_per_channel_affine(x, self.scales, zeros, 1, low, high)
+        return torch.conv2d(y, weight), each
+
+
+@pytest.mark.parametrize(
+    ("grid", "stored"),
+    [
+        ((0, -128, 127), "int8 0"),
+        ((0, -127, 127), "int8 0"),
+        ((128, 0, 255), "int8 0"),
+        ((3, 0, 15), "int8 0"),
+        ((-9, -128, 127), "int8 -9"),
+        ((40, 0, 255), "uint8 40"),
+        ((0, -512, 511), None),
+    ],
+    ids=str,
+)
+def test_fake_quantization_gets_the_zero_point_that_tensorrt_takes_if_it_can(grid, stored):
+    agrees(FakeQuantized(*grid), IMAGE)
+    model = lifted(FakeQuantized(*grid), IMAGE, route=WITH_QDQ, optimize=True)
+    within_a_step(model)
+    nodes = [node for node in model.model.graph if node.op_type == "DequantizeLinear"]
+    zeros = [node.inputs[2].const_value.numpy() for node in nodes]
+    assert [f"{zero.dtype} {zero.flat[0]}" for zero in zeros] == ([stored] * 3 if stored else [])
+    if stored:
+        layers_take_dequantized_values(model)
+
+
+class Steering(FakeQuantized):
+    def forward(self, x, flow, offsets):
+        y = torch.fake_quantize_per_tensor_affine(x, 0.05, 0, -128, 127)
+        return torch.conv2d(y, self.weight), torch.atan2(flow[0], flow[1]), offsets // 3
+
+
+def test_the_rest_of_a_quantized_model_gets_the_lifters_rules(convert):
+    inputs = [IMAGE, fixed("flow", [2, 3]), fixed("offsets", [3], "int64")]
+    result = convert(Steering(0, 0, 0), *inputs, precision="int8")
+    assert [attempt.route for attempt in result.report.attempts] == ["lifter"]
+    assert "QuantizeLinear" in result.dump("optimize", "onnx.txt")
+    feed = {"x": torch.randn(1, 4, 6, 6), "flow": torch.zeros(2, 3), "offsets": [-4, -1, 5]}
+    _, angles, thirds = result.run(**feed).values()
+    assert (angles.tolist(), thirds.tolist()) == ([0, 0, 0], [-2, -1, 1])
 
 
 BOXES = free("corners", [1, 4], [30, 4], axes=["boxes", None], low=-2.0, high=12.0)

@@ -69,6 +69,8 @@ class Builder:
         self.dimensions: list[Any] = []
         """The inputs' free dimensions, as symbols."""
         self.weight_names: dict[int, str] = {}
+        self.writes_qdq = False
+        """Whether quantization becomes Q/DQ nodes, and not arithmetic that equals torch's."""
         self._constants: dict[Hashable, Value] = {}
         self._meanings: defaultdict[Hashable, object] = defaultdict(object)
 

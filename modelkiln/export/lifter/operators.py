@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from modelkiln.export.lifter.builder import builder
 from modelkiln.export.lifter.composites import (
     Complex,
     Composite,
@@ -118,7 +119,7 @@ def apply(operator: Operator, arguments: Sequence[Any]) -> Any:
     if operator.is_random:
         raise Draws("it draws random numbers")
     found = list(leaves(list(arguments)))
-    if not any(map(_varies, found)) and not operator.name.startswith("quantized::"):
+    if not any(map(_varies, found)) and not _stays_quantized(operator):
         with suppress(NoRule):
             result = fold(operator, arguments)
             if operator.rule is None or _bytes(result) <= _bytes(found) + _MOST_FOLDED_GROWTH:
@@ -153,6 +154,12 @@ def fold(operator: Operator, arguments: Sequence[Any]) -> Any:
             raise NoRule("it cannot be run in advance") from error
         raise Raised(str(error)) from error
     return mapped(result, lambda x: from_torch(x) if isinstance(x, torch.Tensor) else x)
+
+
+def _stays_quantized(operator: Operator) -> bool:
+    """Whether it must go to its rule even for a weight, which folding would leave in floats."""
+    is_fake = operator.plain_name.startswith("fake_quantize") and builder().writes_qdq
+    return is_fake or operator.name.startswith("quantized::")
 
 
 def _varies(value: Any) -> bool:

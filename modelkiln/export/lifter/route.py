@@ -47,6 +47,7 @@ class Lifter:
     notes_true_shapes: bool = True
     detour: Detour | None = None
     """Only for diagnosis: the graph is then not the model's."""
+    writes_qdq: bool = False
 
     def export(self, goal: Goal) -> ir.Model:
         moved: set[str] = set()
@@ -80,6 +81,7 @@ class Lifter:
     ) -> ir.Model:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), _PYTHON_FRAMES))
         with building() as graph, torch.no_grad(), _collector_paused():
+            graph.writes_qdq = self.writes_qdq
             try:
                 inputs = _inputs(shapes)
                 results = branching.in_cases(lambda: self._call(inputs, count, state, moved))

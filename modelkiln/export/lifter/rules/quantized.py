@@ -2,11 +2,14 @@
 
 The integers are held in float32, where sums of their products are exact up to 2^24, and are scaled
 in the order that torch's x86 kernels use. Any other order would round some of them differently.
+
+Where the job wants Q/DQ nodes, layers compute on the real values that those nodes give. The
+integers are then derived from them, and reach the graph only if an operator needs them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,16 +17,17 @@ from typing import Any
 import torch
 
 from modelkiln.export.lifter import arrays
+from modelkiln.export.lifter.builder import builder
 from modelkiln.export.lifter.composites import Quantized
 from modelkiln.export.lifter.errors import NoRule
-from modelkiln.export.lifter.rules import arithmetic
+from modelkiln.export.lifter.rules import arithmetic, qdq
 from modelkiln.export.lifter.rules.complex_numbers import MOVES
 from modelkiln.export.lifter.rules.convolution import convolution
 from modelkiln.export.lifter.rules.linear_algebra import linear
 from modelkiln.export.lifter.rules.quantized_weights import integers_and_scales
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import static
-from modelkiln.export.lifter.tensor import Operand, Tensor, binary, constant, item, scalar
+from modelkiln.export.lifter.tensor import Operand, Tensor, as_tensor, binary, constant, item
 
 _LIMITS = {torch.quint8: (0, 255), torch.qint8: (-128, 127), torch.qint32: (-(2**31), 2**31 - 1)}
 _TIE_GRID = 2.0**13
@@ -80,7 +84,37 @@ def quantize(
     relu: bool = False,
 ) -> Quantized:
     scale, zero_point = _number(scale), int(_number(zero_point))
-    return _rounded(x * constant(1 / _single(scale)), scale, zero_point, dtype, relu=relu)
+    if not qdq.fits(x, grid := _grid(scale, zero_point, dtype)):
+        return _rounded(x * constant(1 / _single(scale)), scale, zero_point, dtype, relu=relu)
+    real = qdq.snapped(x.apply("Relu") if relu else x, grid)
+    result = _rounded(real / scale, scale, zero_point, dtype)
+    builder().scope.made[_key(result)] = real
+    return result
+
+
+def _grid(scale: float, zero_point: int, dtype: torch.dtype) -> qdq.Grid:
+    return qdq.Grid(_single(scale), torch.tensor(zero_point), *_LIMITS[dtype])
+
+
+def _key(x: Quantized) -> Hashable:
+    """Under which the builder keeps the DequantizeLinear that gives its real values."""
+    return "dequantized", x.parts[0].value.meaning, x.scale, x.zero_point
+
+
+def _has_nodes(x: Quantized) -> bool:
+    return qdq.fits(x.parts[0], _grid(x.scale, x.zero_point, x.dtype))
+
+
+def _changed(x: Quantized, change: Callable[[Tensor], Any]) -> Any:
+    """Moves or picks its values, which stay on its grid. `change` may give a list."""
+
+    def again(part: Tensor) -> Quantized:
+        if _has_nodes(x):
+            part = quantize(part, x.scale, x.zero_point, x.dtype).parts[0]
+        return replace(x, parts=(part,))
+
+    result = change(dequantize(x) if _has_nodes(x) else x.parts[0])
+    return [*map(again, result)] if isinstance(result, list) else again(result)
 
 
 def _stored_like(x: Quantized, result: Quantized) -> Quantized:
@@ -93,33 +127,55 @@ def _centred(x: Quantized) -> Tensor:
 
 @rule("dequantize")
 def dequantize(x: Quantized | Tensor) -> Tensor:
-    return _centred(x) * x.scale if isinstance(x, Quantized) else x.to(torch.float32)
+    if not isinstance(x, Quantized):
+        return x.to(torch.float32)
+    if not _has_nodes(x):
+        return _centred(x) * x.scale
+    grid = _grid(x.scale, x.zero_point, x.dtype)
+    if (whole := x.parts[0].constant) is not None:
+        return qdq.dequantized(whole, grid)
+    real: Tensor | None = builder().find(_key(x))
+    return qdq.snapped(_centred(x) * x.scale, grid) if real is None else real
 
 
 @rule("fake_quantize_per_tensor_affine")
 def fake_quantize(x: Tensor, scale: Operand, zero_point: Operand, low: int, high: int) -> Tensor:
-    scale = scale if isinstance(scale, Tensor) else scalar(scale, torch.float32)
+    numbers = (as_tensor(scale, torch.float32), as_tensor(zero_point))
+    return _fake_quantized(x, *(arrays.reshape(each, []) for each in numbers), 0, low, high)
+
+
+@rule("fake_quantize_per_channel_affine")
+def _fake_quantized(
+    x: Tensor, scale: Tensor, zero_point: Tensor, dim: int, low: int, high: int
+) -> Tensor:
+    if scale.constant is not None and zero_point.constant is not None:
+        grid = qdq.Grid(scale.constant, zero_point.constant, low, high, x.axis(dim))
+        if qdq.fits(x, grid):
+            return qdq.snapped(x, grid)
+    if scale.rank:
+        scale, zero_point = (arrays.along(t, x.axis(dim), x.rank) for t in (scale, zero_point))
     whole = arithmetic.clamp((x * (1 / scale)).apply("Round") + zero_point, low, high)
     return binary("Mul", whole - zero_point, scale)
 
 
-@rule("fake_quantize_per_channel_affine")
-def fake_quantize_channels(
-    x: Tensor, scale: Tensor, zero_point: Tensor, dim: int, low: int, high: int
-) -> Tensor:
-    scale, zero_point = (arrays.along(t, x.axis(dim), x.rank) for t in (scale, zero_point))
-    return fake_quantize(x, scale, zero_point, low, high)
-
-
-def _requantized(
-    sums: Tensor,
+def _layer(
+    compute: Callable[[Tensor, Tensor, Tensor | None], Tensor],
     axis: int,
-    scales: torch.Tensor,
+    x: Quantized,
+    weight: torch.Tensor,
     bias: torch.Tensor | None,
     scale: float,
     zero_point: int,
     relu: bool,
 ) -> Quantized:
+    """`compute` takes the input, the weight and the bias, and gives channels along `axis`."""
+    if _has_nodes(x) and qdq.fits(x.parts[0], grid := qdq.Grid.of(weight)):
+        offset = None if bias is None else constant(bias)
+        real = compute(dequantize(x), qdq.dequantized(weight.int_repr(), grid), offset)
+        return quantize(real, scale, zero_point, relu=relu)
+    whole, scales = integers_and_scales(weight)
+    sums, scales = compute(_centred(x), whole, None), scales * _single(x.scale)
+
     def per_channel(values: torch.Tensor) -> Tensor:
         return arrays.along(constant(values), axis, sums.rank)
 
@@ -129,27 +185,22 @@ def _requantized(
 
 def _linear(relu: bool, x: Quantized, packed: Any, scale: float, zero_point: int) -> Quantized:
     weight, bias = torch.ops.quantized.linear_unpack(packed)
-    whole, scales = integers_and_scales(weight)
-    return _requantized(
-        linear(_centred(x), whole),
-        x.rank - 1,
-        scales * _single(x.scale),
-        bias,
-        scale,
-        zero_point,
-        relu,
-    )
+    return _layer(linear, x.rank - 1, x, weight, bias, scale, zero_point, relu)
 
 
 def _conv(relu: bool, x: Quantized, packed: Any, scale: float, zero_point: int) -> Quantized:
     """The weights of a 1-D convolution are packed as 2-D, with a first axis to skip."""
     weight, bias = packed.unpack()
-    (whole, scales), skip = integers_and_scales(weight), weight.dim() - x.rank
+    skip = weight.dim() - x.rank
     names = ("stride", "padding", "dilation", "output_padding")
     stride, padding, dilation, extra = (getattr(packed, name)()[skip:] for name in names)
     options = (stride, padding, dilation, packed.transpose(), extra, packed.groups())
-    sums = convolution(_centred(x), arrays.squeeze(whole, [2] * skip), None, *options)
-    result = _requantized(sums, 1, scales * _single(x.scale), bias, scale, zero_point, relu)
+
+    def compute(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return convolution(x, weight, bias, *options)
+
+    weight = weight.squeeze(2) if skip else weight
+    result = _layer(compute, 1, x, weight, bias, scale, zero_point, relu)
     return replace(result, channels_last=True)
 
 
@@ -174,11 +225,11 @@ def _mul_number(relu: bool, x: Quantized, number: Operand) -> Quantized:
 def _elementwise(
     op: str, relu: bool, a: Quantized, b: Quantized, scale: float, zero_point: int
 ) -> Quantized:
-    if op == "add":
-        steps = (dequantize(a) + dequantize(b)) * constant(1 / _single(scale))
-    else:
-        gain = _single(a.scale) * _single(b.scale) * (1 / _single(scale))
-        steps = _centred(a) * _centred(b) * constant(gain)
+    if op == "add" or _has_nodes(a):
+        real = binary(op.capitalize(), dequantize(a), dequantize(b))
+        return _stored_like(a, quantize(real, scale, zero_point, a.dtype, relu=relu))
+    gain = _single(a.scale) * _single(b.scale) * (1 / _single(scale))
+    steps = _centred(a) * _centred(b) * constant(gain)
     return _stored_like(a, _rounded(steps, scale, zero_point, a.dtype, relu=relu))
 
 
@@ -242,6 +293,11 @@ RULES |= {
 
 
 def _clamped(x: Quantized, low: float | None = None, high: float | None = None) -> Quantized:
+    if _has_nodes(x):
+        is_relu = (low, high) == (0, None)
+        change = RULES["relu"] if is_relu else partial(arithmetic.clamp, low=low, high=high)
+        clamped: Quantized = _changed(x, change)
+        return clamped
     ends = [None if end is None else round(end / x.scale) + x.zero_point for end in (low, high)]
     return replace(x, parts=(arithmetic.clamp(x.parts[0], *ends),))
 
@@ -260,14 +316,9 @@ def apply(name: str, float_rule: Any, positions: list[Any], keywords: dict[str, 
     """One of torch's ordinary operators, on a quantized tensor."""
     x, *rest = positions
     if name in _KEEP_THE_SCALE:
-        result = float_rule(x.parts[0], *rest, **keywords)
         if name == "channel_shuffle" or (name in MOVES and name not in ("clone", "detach")):
             x = replace(x, channels_last=name == "channel_shuffle")
-        return (
-            [replace(x, parts=(r,)) for r in result]
-            if isinstance(result, list)
-            else replace(x, parts=(result,))
-        )
+        return _changed(x, lambda part: float_rule(part, *rest, **keywords))
     if name in _AVERAGE:
         return _averaged(name, x, lambda steps: float_rule(steps, *rest, **keywords))
     if name in ("relu", "relu6", "hardtanh", "clamp"):

@@ -37,17 +37,17 @@ class Grid(NamedTuple):
         return cls(*vectors, limits.min, limits.max, weight.q_per_channel_axis())
 
     def stored_zero(self) -> torch.Tensor | None:
-        """Its zero point in the type of 8 bits that holds it; None if neither type does.
+        """Its zero point, once it is shifted into int8; None if it does not fit.
 
-        TensorRT takes only int8 with a zero point of 0, so the grid is shifted to that if it fits.
+        TensorRT takes no uint8, and is fast only with a zero point of 0, so that is preferred.
         """
         zero = self.zero_point
         if zero.is_floating_point():
             return None
-        for dtype, point in ((torch.int8, zero * 0), (torch.int8, zero), (torch.uint8, zero)):
+        for point in (zero * 0, zero, zero - 128):
             ends = torch.stack([self.low + point - zero, self.high + point - zero, point])
-            if torch.equal(ends.to(dtype).to(ends.dtype), ends):
-                return point.to(dtype)
+            if ends.min() >= -128 and ends.max() <= 127:
+                return point.to(torch.int8)
         return None
 
     def along(self, values: torch.Tensor, rank: int) -> torch.Tensor:
@@ -76,9 +76,8 @@ def snapped(x: Tensor, grid: Grid) -> Tensor:
 
 def dequantized(whole: torch.Tensor, grid: Grid) -> Tensor:
     """A weight, from its integers on the grid."""
-    point = _zero(grid)
-    shift = grid.along(point.long() - grid.zero_point, whole.dim())
-    return _node("DequantizeLinear", constant((whole.long() + shift).to(point.dtype)), grid)
+    shift = grid.along(_zero(grid).long() - grid.zero_point, whole.dim())
+    return _node("DequantizeLinear", constant((whole.long() + shift).to(torch.int8)), grid)
 
 
 def _zero(grid: Grid) -> torch.Tensor:
@@ -89,5 +88,5 @@ def _zero(grid: Grid) -> torch.Tensor:
 
 def _node(op: str, x: Tensor, grid: Grid) -> Tensor:
     inputs = [x, constant(grid.scale.float()), constant(_zero(grid))]
-    dtype = inputs[2].dtype if op == "QuantizeLinear" else torch.float32
+    dtype = torch.int8 if op == "QuantizeLinear" else torch.float32
     return emit(op, inputs, dtype, x.shape, **({"axis": grid.axis} if grid.scale.dim() else {}))

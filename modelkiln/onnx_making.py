@@ -22,6 +22,7 @@ from modelkiln.export.route import Route
 from modelkiln.extensions import operators
 from modelkiln.inspection import Inspected
 from modelkiln.journal import Journal, StageFailed
+from modelkiln.numerics import match_torch
 from modelkiln.optimize import optimized
 from modelkiln.precision.delivery import Delivery
 from modelkiln.sources.onnx_file import OnnxSource
@@ -165,7 +166,8 @@ class OnnxMaker:
         log.info("Route: %s.", route.name)
         graph = route.export(self._goal)
         trusted = route.notes_true_shapes or self._source.cannot_run is not None
-        interface.conform(graph, self._goal, trust_shapes=trusted)
+        correct = None if isinstance(self._source, OnnxSource) else match_torch
+        interface.conform(graph, self._goal, trust_shapes=trusted, correct=correct)
         self._journal.dump("onnx.txt", graphs.as_text(graph))
         log.info("%d nodes at opset %s.", graph.graph.num_nodes(), graph.opset_imports.get(""))
         return graph

@@ -15,6 +15,7 @@ from modelkiln.contracts.report import Output
 from modelkiln.export import interface
 from modelkiln.export.lifter.route import Lifter
 from modelkiln.export.route import Goal
+from modelkiln.numerics import match_torch
 from modelkiln.optimize import optimized
 from modelkiln.sources.torchscript import TorchScriptSource
 from modelkiln.verify import trials
@@ -70,7 +71,7 @@ class Lifted:
         return [trials.draw(self.goal.shapes, trials.Trial("", each), rng) for each in sizes]
 
 
-def prepared(model, *specified, folder, **fields):
+def prepared(model, *specified, folder, example=None, **fields):
     """The source and the goal that a route takes. `model` is a module or function, or scripted."""
     if not isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         model = torch.jit.script(model.eval() if isinstance(model, torch.nn.Module) else model)
@@ -78,7 +79,7 @@ def prepared(model, *specified, folder, **fields):
     spec = Spec.model_validate({"inputs": list(specified)} | fields)
     source = TorchScriptSource(path, folder, spec.method)
     shapes = inputs.settle(source, spec, None).shapes
-    example = trials.draw(shapes, trials.Trial("", {}), np.random.default_rng(0))
+    example = example or trials.draw(shapes, trials.Trial("", {}), np.random.default_rng(0))
     results = source.run(example).values()
     outputs = [Output(name=f"out_{i}", dtype=r.dtype.name) for i, r in enumerate(results)]
     return source, Goal(shapes, outputs, example, None, folder)
@@ -88,7 +89,7 @@ def lifted(model, *specified, optimize=False, route=Lifter, **fields):
     with tempfile.TemporaryDirectory() as folder:
         source, goal = prepared(model, *specified, folder=Path(folder), **fields)
         graph = (way := route(source)).export(goal)
-        interface.conform(graph, goal, trust_shapes=way.notes_true_shapes)
+        interface.conform(graph, goal, trust_shapes=way.notes_true_shapes, correct=match_torch)
         assert source.program  # loaded while the file is there
     return Lifted(source, goal, optimized(graph) if optimize else graph)
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import version_converter
 
-from modelkiln.contracts.dimensions import Dimension
+from modelkiln.contracts.dimensions import Dimension, ShapeRange
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
 from modelkiln.export import older_opset
@@ -17,6 +17,7 @@ from modelkiln.export.route import Goal
 from modelkiln.sources.base import ResultPath, spec_mismatch
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+Correct = Callable[[ir.Model, ShapeRange], None]
 
 
 def output_names(
@@ -42,8 +43,14 @@ def output_names(
     return names
 
 
-def conform(model: ir.Model, goal: Goal, *, trust_shapes: bool) -> None:
-    """`trust_shapes` keeps the shapes noted in the graph, some of which ONNX cannot infer."""
+def conform(
+    model: ir.Model, goal: Goal, *, trust_shapes: bool, correct: Correct | None = None
+) -> None:
+    """Changes the model in place.
+
+    `trust_shapes` keeps the shapes noted in the graph, some of which ONNX cannot infer. `correct`
+    rewrites it once it has the spec's inputs, and before it is taken to the spec's opset.
+    """
     passes.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
     if not trust_shapes:
@@ -52,6 +59,9 @@ def conform(model: ir.Model, goal: Goal, *, trust_shapes: bool) -> None:
             for value in node.outputs:
                 value.shape = None
     _set_inputs(model.graph, goal)
+    if correct:
+        passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        correct(model, goal.shapes)
     if goal.opset is not None:
         _convert_opset(model, goal.opset)
     _set_outputs(model.graph, goal)

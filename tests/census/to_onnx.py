@@ -16,6 +16,7 @@ from modelkiln.diagnose.refusal import Refusal
 from modelkiln.export import interface
 from modelkiln.export.lifter.route import Lifter
 from modelkiln.export.route import Goal
+from modelkiln.numerics import match_torch
 from modelkiln.sources.torchscript import TorchScriptSource
 from modelkiln.verify import compare
 from tests.census.samples import Call, chosen
@@ -52,7 +53,7 @@ def verdict(call, source, goal):
     except Refusal as refusal:
         return "crashed" if "this use of it is not" in str(refusal) else "refused", str(refusal)
     try:
-        interface.conform(model, goal, trust_shapes=False)
+        interface.conform(model, goal, trust_shapes=False, correct=match_torch)
         for output, example in zip(
             model.graph.outputs, source.run(call.feed).values(), strict=True
         ):

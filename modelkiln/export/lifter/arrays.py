@@ -20,6 +20,7 @@ from modelkiln.export.lifter.tensor import (
     emit,
     ints,
     scalar,
+    where,
     with_number,
 )
 
@@ -235,6 +236,17 @@ def mix(x: Tensor, axis: int, matrix: Tensor) -> Tensor:
     if x.axis(axis) == x.rank - 2:
         return matmul(matrix, x)
     return move(matmul(move(x, axis, -1), transpose(matrix)), -1, axis)
+
+
+def taps(x: Tensor, axis: int, starts: Tensor, ends: Tensor, most: Size) -> Tensor:
+    """Replaces the axis with [most, windows]: each window's elements, and then zeros.
+
+    A matrix product could weigh them too, but would spread a NaN or an infinity along the axis.
+    """
+    places = starts + unsqueeze(arange(most), 1)
+    is_inside = (places >= 0) & (places < clamp(ends, None, x.shape[axis]))
+    padded = pad(x, [(0, 1), *[(0, 0)] * (x.rank - axis - 1)])
+    return take(padded, axis, where(is_inside, places, x.shape[axis]))
 
 
 def most_of(size: Size) -> int | None:

@@ -148,31 +148,25 @@ def _avg_pool(
     axes = _geometry(count, floats(x), kernel, stride, padding, [1], ceil)
     if divisor is None and all(axis.is_whole for axis in axes):
         return arrays.mean(x, range(-count, 0), True)
-    if not ceil and divisor is None and all(axis.is_static for axis in axes):
+    if divisor is None and all(a.is_static and (not ceil or a.overhang == 0) for a in axes):
         return _pool("AveragePool", x, axes, count_include_pad=int(bool(count_padding)))
     for axis, (size, width, step, pad, _, number) in enumerate(axes, x.rank - count):
         starts = arrays.arange(number) * step - pad
-        inside = _inside(size, starts, starts + width)
-        counted = (
-            arrays.clamp(size + pad - starts, None, width)
-            if count_padding
-            else arrays.total(inside, 1)
-        )
-        x = arrays.mix(
-            x, axis, inside if divisor is not None else inside / arrays.unsqueeze(counted, 1)
-        )
+        margin = pad if count_padding else 0
+        counted = arrays.clamp(starts + width, None, size + margin) - arrays.clamp(starts, -margin)
+        x = arrays.total(arrays.taps(x, axis, starts, starts + width, width), axis)
+        x = x / arrays.along(counted, axis, x.rank) if divisor is None else x
     return x if divisor is None else x / divisor
-
-
-def _inside(size: Size, starts: Tensor, ends: Tensor) -> Tensor:
-    places = arrays.arange(size)
-    return (places >= arrays.unsqueeze(starts, 1)) & (places < arrays.unsqueeze(ends, 1))
 
 
 def _bins(size: Size, count: Size) -> tuple[Tensor, Tensor]:
     index = arrays.arange(count)
     index, count = index * size, symbols.maximum(count, 1)
     return binary("Div", index, count), binary("Div", index + (size + count - 1), count)
+
+
+def _widest(size: Size, count: Size) -> Size:
+    return symbols.minimum(symbols.ceil_divide(size, symbols.maximum(count, 1)) + 1, size)
 
 
 def _adaptive_avg_pool(count: int, x: Tensor, sizes: Sizes) -> Tensor:
@@ -185,8 +179,9 @@ def _adaptive_avg_pool(count: int, x: Tensor, sizes: Sizes) -> Tensor:
     ):
         return _avg_pool(count, x, kernel)
     for axis, (old, new) in enumerate(pairs, x.rank - count):
-        inside = _inside(old, *_bins(old, new))
-        x = arrays.mix(x, axis, inside / arrays.total(inside, 1, True))
+        starts, ends = _bins(old, new)
+        sums = arrays.total(arrays.taps(x, axis, starts, ends, _widest(old, new)), axis)
+        x = sums / arrays.along(ends - starts, axis, x.rank)
     return x
 
 
@@ -194,8 +189,7 @@ def _adaptive_max_pool(count: int, x: Tensor, sizes: Sizes) -> tuple[Tensor, Ten
     places = []
     for old, new in zip(x.shape[-count:], each_axis(sizes, count), strict=True):
         starts, ends = (arrays.unsqueeze(edge, 1) for edge in _bins(old, new))
-        widest = symbols.minimum(symbols.ceil_divide(old, new) + 1, old)
-        places.append(arrays.clamp(starts + arrays.arange(widest), None, ends - 1))
+        places.append(arrays.clamp(starts + arrays.arange(_widest(old, new)), None, ends - 1))
     return _max_over(x, places)
 
 

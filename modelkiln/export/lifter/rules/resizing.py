@@ -15,7 +15,7 @@ from modelkiln.export.lifter.rules.arithmetic import fmod
 from modelkiln.export.lifter.rules.creation import linspace
 from modelkiln.export.lifter.rules.registry import RULES, each_axis, rule
 from modelkiln.export.lifter.symbols import Number, known, static
-from modelkiln.export.lifter.tensor import Size, Tensor, binary, emit, ints, scalar, where
+from modelkiln.export.lifter.tensor import Operand, Size, Tensor, binary, emit, ints, scalar, where
 
 _NEAREST = 1
 _ZEROS, _REFLECTION = 0, 2
@@ -101,41 +101,57 @@ def _smooth(
     axes = _axes(_floats(x), sizes, scales)
     if corners or all(factor is None for _, _, factor in axes):
         return _resize(x, axes, mode, "align_corners" if corners else "half_pixel")
+    return interpolated(mode, x, axes, False)
+
+
+def interpolated(mode: str, x: Tensor, axes: Sequence[Axis], corners: bool) -> Tensor:
+    """Gathers and weighs each result's neighbours along each axis in turn, as torch does."""
     kernel, taps = (
         (triangle, (0, 1)) if mode == "linear" else (partial(cubic, -0.75), (-1, 0, 1, 2))
     )
-    for index, (old, new, factor) in enumerate(axes, 2):
-        step = _step((old, new, factor))
-        if mode == "linear":  # torch copies an axis that keeps its size
-            step = where(scalar(symbols.equal(old, new)), 1.0, step)
-        source = (arrays.arange(new, torch.float32) + 0.5) * step - 0.5
+    for index, (old, new, factor) in reversed(list(enumerate(axes, 2))):
+        step, places = _step((old, new, factor), corners), arrays.arange(new, torch.float32)
+        source = places * step if corners else (places + 0.5) * step - 0.5
+        spacing: Operand = 1
+        if mode == "linear":  # on an axis that keeps its size, both taps are the pixel itself
+            is_kept = scalar(symbols.equal(old, new))
+            source, spacing = where(is_kept, places, arrays.clamp(source, 0.0)), ~is_kept
         parts = []
         for tap in taps:
-            place = source.apply("Floor") + tap
-            weight = arrays.along(kernel(abs(source - place)), index, x.rank).to(x.dtype)
-            parts.append(
-                arrays.take(x, index, arrays.clamp(place.to(torch.int64), 0, old - 1)) * weight
-            )
+            below = source.apply("Floor")
+            weight = arrays.along(kernel(abs(source - (below + tap))), index, x.rank).to(x.dtype)
+            place = below.to(torch.int64) + binary("Mul", spacing, tap)
+            parts.append(arrays.take(x, index, arrays.clamp(place, 0, old - 1)) * weight)
         x = sum(parts[1:], parts[0])
     return x
 
 
 def _antialiased(
     kernel: Callable[[Tensor], Tensor],
+    reach: int,
     x: Tensor,
     sizes: Sequence[Size] | None,
     corners: Number,
     *scales: Any,
 ) -> Tensor:
-    """The filter is linear in each axis, so it is a matrix product for each."""
+    """The kernel is `reach` pixels wide to either side, and is stretched by the shrinking."""
     for index, (old, new, factor) in reversed(list(enumerate(_axes(_floats(x), sizes, scales), 2))):
+        if old == new:
+            continue
         step = _step((old, new, factor), bool(corners))
-        centres = arrays.unsqueeze((arrays.arange(new, torch.float32) + 0.5) * step, 1)
-        weights = kernel(
-            abs(arrays.arange(old, torch.float32) + 0.5 - centres) / arrays.clamp(step, 1.0)
+        centres, stretch = (arrays.arange(new, torch.float32) + 0.5) * step, arrays.clamp(step, 1.0)
+        starts, ends = (
+            arrays.clamp((centres + stretch * side + 0.5).to(torch.int64), 0, old)
+            for side in (-reach, reach)
         )
-        total = arrays.total(weights, 1, True)
-        x = arrays.mix(x, index, weights / where(total.equals(0), 1.0, total))
+        widest = symbols.ceil_divide(reach * old, symbols.maximum(new - bool(corners), 1))
+        most = symbols.minimum(2 * symbols.maximum(widest, reach) + 1, old)
+        places = starts + arrays.unsqueeze(arrays.arange(most), 1)
+        weights = where(places < ends, kernel(abs(places - centres + 0.5) / stretch), 0.0)
+        total = arrays.total(weights, 0, True)
+        weights = (weights / where(total.equals(0), 1.0, total)).to(x.dtype)
+        weights = arrays.reshape(weights, [most, new, *[1] * (x.rank - index - 1)])
+        x = arrays.total(arrays.taps(x, index, starts, ends, most) * weights, index)
     return x
 
 
@@ -151,9 +167,9 @@ for _n, _linear in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
     RULES[f"upsample_{_linear}{_n}d"] = partial(_smooth, "linear")
 RULES |= {
     "upsample_bicubic2d": partial(_smooth, "cubic"),
-    "_upsample_bilinear2d_aa": partial(_antialiased, triangle),
-    "_upsample_bicubic2d_aa": partial(_antialiased, partial(cubic, -0.5)),
-    "_upsample_lanczos2d_aa": partial(_antialiased, _lanczos),
+    "_upsample_bilinear2d_aa": partial(_antialiased, triangle, 1),
+    "_upsample_bicubic2d_aa": partial(_antialiased, partial(cubic, -0.5), 2),
+    "_upsample_lanczos2d_aa": partial(_antialiased, _lanczos, 3),
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from modelkiln.export.lifter import arrays, symbols
@@ -17,6 +18,13 @@ from modelkiln.export.lifter.symbols import Number, static
 from modelkiln.export.lifter.tensor import Size, Tensor, emit, emit_many, ints, scalar, wrap
 
 
+def _rounded_down(threshold: Number) -> Number:
+    """The float32 that an overlap passes exactly if it passes this float64, as 3/10 does 0.3."""
+    if not isinstance(threshold, float) or float(single := np.float32(threshold)) <= threshold:
+        return threshold
+    return float(np.nextafter(single, np.float32(-1)))
+
+
 @rule("torchvision::nms")
 def nms(boxes: Tensor, scores: Tensor, threshold: Number) -> Tensor:
     count = boxes.shape[0]
@@ -24,7 +32,7 @@ def nms(boxes: Tensor, scores: Tensor, threshold: Number) -> Tensor:
         arrays.reshape(boxes.to(torch.float32), [1, count, 4]),
         arrays.reshape(scores.to(torch.float32), [1, 1, count]),
         ints([symbols.maximum(count, 1)]),
-        arrays.flat(scalar(threshold, torch.float32)),
+        arrays.flat(scalar(_rounded_down(threshold), torch.float32)),
     ]
     [kept] = emit_many("NonMaxSuppression", inputs, [torch.int64])
     return arrays.take(wrap(kept, [None, 3], count), 1, 2)

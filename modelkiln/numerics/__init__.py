@@ -1,0 +1,9 @@
+"""Rewrites the nodes whose ONNX kernels differ from torch's, where such values can reach them.
+
+It serves every route from a torch model. An ONNX upload is its own reference, and is left alone.
+"""
+
+from modelkiln.numerics import boxes, extremes, integers, sampling, sums, tails  # noqa: F401
+from modelkiln.numerics.applying import match_torch
+
+__all__ = ["match_torch"]

@@ -1,0 +1,126 @@
+"""Maxima, minima and orders, where an infinity or a NaN can reach them.
+
+In torch a NaN wins every maximum and minimum, and sorts last. ONNX leaves that open. ONNX Runtime
+also starts a pooling, and bounds a Clip, at the largest finite number and not at infinity.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import torch
+
+from modelkiln.bounds import Interval
+from modelkiln.export.lifter import arrays
+from modelkiln.export.lifter.rules.arithmetic import isnan
+from modelkiln.export.lifter.rules.registry import RULES
+from modelkiln.export.lifter.tensor import Tensor, scalar, where
+from modelkiln.numerics.registry import Rewrite, Subject, again, bounds_of, corrects
+from modelkiln.repairs.operators.lifted import Call, Results, attribute, operand
+from modelkiln.repairs.operators.pool_positions import PoolPositions
+
+
+def _may_be_nan(subject: Subject) -> bool:
+    return subject.dtype().is_floating_point() and subject.bounds().nan
+
+
+def _any(call: Call, mask: Tensor) -> Tensor:
+    """For each result of a maximum, whether the mask holds for one of its elements."""
+    return again(call, mask.to(call[0].dtype))[0] > 0
+
+
+@corrects("MaxPool", "GlobalMaxPool")
+def max_pool(subject: Subject) -> Rewrite | None:
+    if not subject.dtype().is_floating_point():
+        return None
+    bounds = _without_padding(subject)
+    return partial(_max_pool, bounds) if bounds.neg_inf or bounds.nan else None
+
+
+def _without_padding(subject: Subject) -> Interval:
+    """The bounds of what is pooled, less padding of -inf that is too thin to fill a window."""
+    node, bounds = subject.node, subject.bounds()
+    pad, kernel = subject.input().producer(), attribute(node, "kernel_shape")
+    if not (bounds.neg_inf and kernel and pad and pad.op_type == "Pad") or operand(pad, 3):
+        return bounds
+    padding = Subject(pad, subject.context)
+    filler = subject.context.once(bounds_of).of(operand(pad, 2))
+    if filler != Interval.point(-math.inf) or max(attribute(node, "dilations", [1])) > 1:
+        return bounds
+    reach = padding.bounds(1).high + max(attribute(node, "pads", [0]))
+    return padding.bounds() if reach < min(kernel) else bounds
+
+
+def _max_pool(bounds: Interval, call: Call) -> Results:
+    values, *places = again(call, x := call[0])
+    if bounds.neg_inf:
+        values = where(_any(call, x > -math.inf), values, -math.inf)
+    if bounds.nan:
+        values = where(_any(call, isnan(x)), math.nan, values)
+    if places:
+        found = PoolPositions().compute(call)
+        assert not isinstance(found, Tensor)
+        return values, found[1]
+    return values
+
+
+@corrects("ReduceMax", "ReduceMin")
+def extreme(subject: Subject) -> Rewrite | None:
+    axes, keep = subject.reduced_axes(), bool(attribute(subject.node, "keepdims", 1))
+
+    def rewrite(call: Call) -> Tensor:
+        return where(_has_nan(call[0], axes, keep), math.nan, again(call)[0])
+
+    return rewrite if axes and _may_be_nan(subject) else None
+
+
+def _has_nan(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+    return arrays.total(isnan(x).to(x.dtype), axes, keep) > 0
+
+
+@corrects("ArgMax", "ArgMin")
+def place_of_extreme(subject: Subject) -> Rewrite | None:
+    def rewrite(call: Call) -> Results:
+        x, winner = call[0], math.inf if call.op == "ArgMax" else -math.inf
+        others = where(_has_nan(x, [call.attribute("axis", 0)], True), 0.0, x)
+        return again(call, where(isnan(x), winner, others))
+
+    return rewrite if _may_be_nan(subject) else None
+
+
+@corrects("TopK")
+def top_k(subject: Subject) -> Rewrite | None:
+    if not _may_be_nan(subject):
+        return None
+    has_infinity = subject.bounds().pos_inf
+
+    def rewrite(call: Call) -> Results:
+        _, places = again(call, sort_key(call[0], has_infinity))
+        return arrays.gather(call[0], call.attribute("axis", -1), places), places
+
+    return rewrite
+
+
+def sort_key(x: Tensor, has_infinity: bool) -> Tensor:
+    """Numbers in the order that torch gives the elements, with NaN above infinity."""
+    below = arrays.clamp(x, None, torch.finfo(x.dtype).max) if has_infinity else x
+    return where(isnan(x), math.inf, below)
+
+
+@corrects("Sign")
+def sign(subject: Subject) -> Rewrite | None:
+    return (lambda call: RULES["sign"](call[0])) if _may_be_nan(subject) else None
+
+
+@corrects("Clip")
+def clip(subject: Subject) -> Rewrite | None:
+    def rewrite(call: Call) -> Results:
+        x, low, high = call[0], call.optional(1), call.optional(2)
+        low = scalar(-math.inf, x.dtype) if low is None else low
+        return again(call, x, low, scalar(math.inf, x.dtype) if high is None else high)
+
+    has_low, has_high = (operand(subject.node, index) is not None for index in (1, 2))
+    if has_low == has_high or not subject.dtype().is_floating_point():
+        return None
+    return rewrite if (math.inf if has_low else -math.inf) in subject.bounds() else None

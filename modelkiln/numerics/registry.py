@@ -1,0 +1,101 @@
+"""The table of corrections, and what each is given."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.tensor_adapters import to_torch_dtype
+
+from modelkiln.bounds import Bounds, Interval
+from modelkiln.export.lifter.tensor import Tensor, emit_many, wrap
+from modelkiln.repairs.context import Context
+from modelkiln.repairs.operators.lifted import Call, Results, operand
+from modelkiln.repairs.sizes import Sizes
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A node, with what is known about its operands over the whole domain."""
+
+    node: ir.Node
+    context: Context
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.context.sizes
+
+    def input(self, index: int = 0) -> ir.Value:
+        value = self.node.inputs[index]
+        assert value is not None
+        return value
+
+    def dtype(self, index: int = 0) -> ir.DataType:
+        return self.sizes.dtype(self.input(index)) or ir.DataType.UNDEFINED
+
+    def bounds(self, index: int = 0) -> Interval:
+        return self.context.once(bounds_of).of(self.input(index))
+
+    def numbers(self, index: int) -> list[Any] | None:
+        """An operand that is the same for every input, such as axes. An absent one is empty."""
+        if (value := operand(self.node, index)) is None:
+            return []
+        found = {tuple(each.reshape(-1).tolist()) for each in self.sizes.contents(value) or ()}
+        return list(found.pop()) if len(found) == 1 else None
+
+    def reduced_axes(self) -> list[int]:
+        """The axes that a reduction or a global pooling removes; none if they are not known."""
+        rank, given = self.sizes.rank(self.input()), self.numbers(1)
+        if rank is None or given is None:
+            return []
+        if self.node.op_type.startswith(("Global", "Instance")):
+            return list(range(2, rank))
+        if given := given or list(self.node.attributes.get_ints("axes", ())):
+            return sorted(axis % rank for axis in given)
+        return [] if self.node.attributes.get_int("noop_with_empty_axes") else list(range(rank))
+
+    def lengths(self, axes: list[int]) -> dict[int, int]:
+        """The greatest size of each of these axes of the first operand. An unknown one is 0."""
+        return {axis: self.sizes.most(self.input(), axis) or 0 for axis in axes}
+
+
+Rewrite = Callable[[Call], Results]
+Correction = Callable[[Subject], Rewrite | None]
+"""Gives the rewrite that a node needs, or None if no value that it gets wrong can reach it."""
+
+CORRECTIONS: defaultdict[str, list[Correction]] = defaultdict(list)
+
+
+def corrects(*operators: str) -> Callable[[Correction], Correction]:
+    def register(correction: Correction) -> Correction:
+        for operator in operators:
+            CORRECTIONS[operator].append(correction)
+        return correction
+
+    return register
+
+
+def bounds_of(context: Context) -> Bounds:
+    """An integer input with no stated bounds may hold anything of its type."""
+    shapes = context.shapes
+    unbounded = {
+        item.name: Interval(np.iinfo(item.element_type).min, np.iinfo(item.element_type).max)
+        for item in shapes.inputs
+        if "int" in item.element_type and shapes.value_range(item.name).basis == "default"
+    }
+    return Bounds(context.model, shapes, unbounded)
+
+
+def again(call: Call, *first: Tensor, **changes: Any) -> list[Tensor]:
+    """Emits the node once more, with other first operands. Its results keep their own types."""
+    node = call.node
+    inputs = [*first, *(call.optional(index) for index in range(len(first), len(node.inputs)))]
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()} | changes
+    dtypes = [to_torch_dtype(call.g.dtype(value)) for value in node.outputs]
+    results = emit_many(node.op_type, inputs, dtypes, **attributes)
+    pairs = zip(results, node.outputs, strict=True)
+    return [wrap(new, [None] * call.g.rank(old)) for new, old in pairs]

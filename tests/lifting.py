@@ -71,7 +71,7 @@ class Lifted:
         return [trials.draw(self.goal.shapes, trials.Trial("", each), rng) for each in sizes]
 
 
-def prepared(model, *specified, folder, example=None, **fields):
+def prepared(model, *specified, folder, **fields):
     """The source and the goal that a route takes. `model` is a module or function, or scripted."""
     if not isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         model = torch.jit.script(model.eval() if isinstance(model, torch.nn.Module) else model)
@@ -79,17 +79,23 @@ def prepared(model, *specified, folder, example=None, **fields):
     spec = Spec.model_validate({"inputs": list(specified)} | fields)
     source = TorchScriptSource(path, folder, spec.method)
     shapes = inputs.settle(source, spec, None).shapes
-    example = example or trials.draw(shapes, trials.Trial("", {}), np.random.default_rng(0))
+    example = trials.draw(shapes, trials.Trial("", {}), np.random.default_rng(0))
     results = source.run(example).values()
     outputs = [Output(name=f"out_{i}", dtype=r.dtype.name) for i, r in enumerate(results)]
     return source, Goal(shapes, outputs, example, None, folder)
 
 
+def exported(route, goal, correct=match_torch):
+    """The graph that a job gets from the route."""
+    graph = route.export(goal)
+    interface.conform(graph, goal, trust_shapes=route.notes_true_shapes, correct=correct)
+    return graph
+
+
 def lifted(model, *specified, optimize=False, route=Lifter, **fields):
     with tempfile.TemporaryDirectory() as folder:
         source, goal = prepared(model, *specified, folder=Path(folder), **fields)
-        graph = (way := route(source)).export(goal)
-        interface.conform(graph, goal, trust_shapes=way.notes_true_shapes, correct=match_torch)
+        graph = exported(route(source), goal)
         assert source.program  # loaded while the file is there
     return Lifted(source, goal, optimized(graph) if optimize else graph)
 

@@ -62,6 +62,15 @@ INTEGERS = {
 }
 
 
+SINGULAR = ("zeros", "some zeros", "signed zeros", "zero rows", "constant", "large constant", "shares")
+
+
+def described(name, array):
+    """The spec of an input that may hold any of these. An integer one has no bounds."""
+    fields = {"name": name, "shape": list(array.shape), "dtype": array.dtype.name}
+    return fields | ({"low": -2048, "high": 2048} if array.dtype.kind == "f" else {})
+
+
 def patterns(dtype, marked):
     return INTEGERS if dtype.kind in "iu" else MARKED if marked else FLOATS
 
@@ -78,7 +87,17 @@ def nudged(array, rng):
     return np.where(np.isin(array, [0, *MARKS]), array, moved)
 
 
-def fault(got, wanted, exact=None, nearby=(), *, each_alone=False):
+def faults(results, run, feed, *, each_alone=False):
+    """For each result, None or how it differs from torch's. `run` gives those, or None."""
+    rng, none = np.random.default_rng(0), [None] * len(results)
+    wide = {name: x.astype(np.float64) if x.dtype == np.float32 else x for name, x in feed.items()}
+    nearby = [run({name: nudged(x, rng) for name, x in feed.items()}) or none for _ in range(4)]
+    columns = zip(results, run(feed), run(wide) or none, zip(*nearby, strict=True), strict=True)
+    found = (_fault(*column, each_alone=each_alone) for column in columns)
+    return [why and f"output {index} is {why}" for index, why in enumerate(found)]
+
+
+def _fault(got, wanted, exact, nearby, *, each_alone):
     """Where `got` differs from torch's result by more than torch's own rounding, in words.
 
     `exact` is the result in float64, and `nearby` are the results on nudged inputs. With

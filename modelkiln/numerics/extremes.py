@@ -15,6 +15,7 @@ from modelkiln.bounds import Interval
 from modelkiln.export.lifter import arrays
 from modelkiln.export.lifter.rules.arithmetic import isnan
 from modelkiln.export.lifter.rules.registry import RULES
+from modelkiln.export.lifter.rules.sorting import sort, unique_consecutive
 from modelkiln.export.lifter.tensor import Tensor, scalar, where
 from modelkiln.numerics.registry import Rewrite, Subject, again, bounds_of, corrects
 from modelkiln.repairs.operators.lifted import Call, Results, attribute, operand
@@ -106,6 +107,32 @@ def sort_key(x: Tensor, has_infinity: bool) -> Tensor:
     """Numbers in the order that torch gives the elements, with NaN above infinity."""
     below = arrays.clamp(x, None, torch.finfo(x.dtype).max) if has_infinity else x
     return where(isnan(x), math.inf, below)
+
+
+@corrects("Unique")
+def unique(subject: Subject) -> Rewrite | None:
+    """Each NaN is a value of its own. ONNX Runtime takes it to equal every number."""
+
+    def rewrite(call: Call) -> Results:
+        ordered, order = sort(call[0])
+        values, inverse, counts = unique_consecutive(ordered, True, True)
+        first = arrays.take(order, 0, arrays.running_sum(counts, 0) - counts)
+        return values, first, arrays.scatter(inverse, 0, order, inverse), counts
+
+    return rewrite if _may_be_nan(subject) and subject.sizes.rank(subject.input()) == 1 else None
+
+
+@corrects("ScatterElements", "ScatterND")
+def scattered_extreme(subject: Subject) -> Rewrite | None:
+    def rewrite(call: Call) -> Tensor:
+        x, places, updates = call[0], call[1], call[2]
+        marks = (isnan(each).to(x.dtype) for each in (x, updates))
+        [counts] = again(call, next(marks), places, next(marks), reduction="max")
+        return where(counts > 0, math.nan, again(call)[0])
+
+    if attribute(subject.node, "reduction") not in ("max", "min"):
+        return None
+    return rewrite if _may_be_nan(subject) or subject.bounds(2).nan else None
 
 
 @corrects("Sign")

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import onnx_ir as ir
 import torch
 
 from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.rules.arithmetic import power
-from modelkiln.export.lifter.tensor import Tensor, binary, item
-from modelkiln.numerics.registry import Rewrite, Subject, corrects
-from modelkiln.repairs.operators.lifted import Call
+from modelkiln.export.lifter.tensor import Tensor, binary, item, where
+from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
+from modelkiln.repairs.operators.lifted import Call, Results, attribute
 
 _EXACT = {ir.DataType.INT64: 2**53, ir.DataType.INT32: 2**31 - 1}
 """The largest result that each type's kernels get right."""
@@ -26,25 +28,72 @@ def _lengths(subject: Subject) -> dict[int, int]:
     return {axis: n or _ANY_LENGTH for axis, n in subject.lengths(subject.reduced_axes()).items()}
 
 
+def _by_limbs(total: Callable[[Tensor], Tensor], x: Tensor, most: float, count: int) -> Tensor:
+    """Sums the high and the low bits apart, and joins them with operators that are exact."""
+    if most * count <= _EXACT[ir.DataType.INT64] or most <= _LIMB:
+        return total(x)
+    high = binary("Div", x, _LIMB)
+    return _by_limbs(total, high, most / _LIMB, count) * _LIMB + total(x - high * _LIMB)
+
+
 @corrects("ReduceSum")
 def integer_sum(subject: Subject) -> Rewrite | None:
-    """The high and the low bits are summed apart, and joined by operators that are exact."""
     if not (lengths := _lengths(subject)):
         return None
-    count, largest = math.prod(lengths.values()), subject.bounds().magnitude
-
-    def total(x: Tensor, most: float, keep: bool) -> Tensor:
-        if most * count <= _EXACT[ir.DataType.INT64] or most <= _LIMB:
-            return arrays.total(x, list(lengths), keep)
-        high = binary("Div", x, _LIMB)
-        low = total(x - high * _LIMB, _LIMB, keep)
-        return total(high, most / _LIMB, keep) * _LIMB + low
+    count, most = math.prod(lengths.values()), subject.bounds().magnitude
 
     def rewrite(call: Call) -> Tensor:
-        keep = bool(call.attribute("keepdims", 1))
-        return total(call[0].to(torch.int64), largest, keep).to(call[0].dtype)
+        total = partial(arrays.total, dims=list(lengths), keep=bool(call.attribute("keepdims", 1)))
+        return _by_limbs(total, call[0].to(torch.int64), most, count).to(call[0].dtype)
 
-    return rewrite if largest * count > _EXACT[subject.dtype()] else None
+    return rewrite if most * count > _EXACT[subject.dtype()] else None
+
+
+@corrects("Einsum")
+def integer_einsum(subject: Subject) -> Rewrite | None:
+    """The runtime takes a plain sum over each axis that only one operand has, so this does first."""
+    left, _, right = attribute(subject.node, "equation").replace(" ", "").partition("->")
+    if subject.dtype() != ir.DataType.INT64 or "." in left:
+        return None
+    terms = left.split(",")
+    lone = [[a for a, c in enumerate(term) if (left + right).count(c) == 1] for term in terms]
+    most = [subject.bounds(index).magnitude for index in range(len(terms))]
+
+    def rewrite(call: Call) -> Results:
+        operands = [
+            _by_limbs(partial(arrays.total, dims=axes, keep=True), call[i], most[i], _ANY_LENGTH)
+            if axes
+            else call[i]
+            for i, axes in enumerate(lone)
+        ]
+        kept = ["".join(c for c in term if (left + right).count(c) > 1) for term in terms]
+        squeezed = map(arrays.squeeze, operands, lone)
+        return again(call, *squeezed, equation=f"{','.join(kept)}->{right}")
+
+    is_large = any(axes and size > _LIMB for axes, size in zip(lone, most, strict=True))
+    return rewrite if is_large and "->" in attribute(subject.node, "equation") else None
+
+
+@corrects("Div")
+def floor_division(subject: Subject) -> Rewrite | None:
+    """(a - a % b) / b wraps around where `a` is near an end of its type."""
+    maker = subject.input().producer()
+    if subject.dtype() not in _EXACT or maker is None or maker.op_type != "Sub":
+        return None
+    difference = Subject(maker, subject.context)
+    rest = difference.input(1).producer()
+    if rest is None or rest.op_type != "Mod" or attribute(rest, "fmod"):
+        return None
+    if list(rest.inputs) != [difference.input(0), subject.input(1)]:
+        return None
+
+    def rewrite(call: Call) -> Tensor:
+        a, b, remainder = call.lift(difference.input(0)), call[1], call.lift(difference.input(1))
+        toward_zero = binary("Div", a, b)
+        return where((toward_zero * b + remainder).equals(a), toward_zero, toward_zero - 1)
+
+    most = difference.bounds().magnitude + subject.bounds(1).magnitude
+    return rewrite if most > 2 ** (subject.dtype().bitwidth - 1) else None
 
 
 @corrects("ReduceProd")

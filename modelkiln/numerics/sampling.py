@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from functools import partial
-
 from modelkiln.bounds import Interval
 from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.rules.arithmetic import clamp, isnan
-from modelkiln.export.lifter.rules.resizing import Axis, interpolated
+from modelkiln.export.lifter.rules.resizing import Axis, interpolated, sampled
 from modelkiln.export.lifter.tensor import Tensor, where
 from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
 from modelkiln.repairs.operators.lifted import Call, attribute
 
+_PADDINGS = ("zeros", "border", "reflection")
 _FAR = 1e4
 """Runtimes hold a pixel's position in 32 bits, and an image is narrower than 2**31 / _FAR."""
 _OUTSIDE = 8.0
@@ -23,32 +21,45 @@ _PERIOD = 4
 
 @corrects("GridSample")
 def grid_sample(subject: Subject) -> Rewrite | None:
-    """A far coordinate becomes a near one that samples the same value."""
-    bounds = subject.bounds(1)
-    return None if bounds.is_within(-_FAR, _FAR) else partial(_sampled, bounds)
+    """A far coordinate becomes a near one that samples the same value.
+
+    An infinity with a weight of 0 gives NaN, so an image that may hold one gets just torch's taps.
+    """
+    node, places = subject.node, subject.bounds(1)
+    mode = attribute(node, "mode", "linear").removeprefix("bi")
+    padding = attribute(node, "padding_mode", "zeros")
+    by_taps = mode == "linear" and subject.bounds().may_be_infinite
+    is_near = places.is_within(-_FAR, _FAR)
+
+    def rewrite(call: Call) -> Tensor:
+        x, grid = call[0], call[1] if is_near else _near(call[1], padding, places)
+        if by_taps:
+            corners = bool(call.attribute("align_corners"))
+            result = sampled(x, grid, 0, _PADDINGS.index(padding), corners)
+        else:
+            [result] = again(call, x, grid)
+        if places.is_finite or mode == "nearest" or (mode == "linear" and padding != "zeros"):
+            return result
+        # torch is left with weights of NaN where it has not clipped such a coordinate.
+        return result + arrays.unsqueeze(arrays.total(call[1] * 0, -1), 1)
+
+    return None if is_near and not by_taps else rewrite
 
 
-def _sampled(bounds: Interval, call: Call) -> Tensor:
-    given, padding = call[1], call.attribute("padding_mode", "zeros")
-    mode = call.attribute("mode", "linear").removeprefix("bi")
+def _near(given: Tensor, padding: str, bounds: Interval) -> Tensor:
     if padding == "reflection":
         grid = given - (given / _PERIOD).apply("Round") * _PERIOD
     else:
         grid = clamp(given, -_OUTSIDE, _OUTSIDE)
     if bounds.is_finite:
-        return again(call, call[0], grid)[0]
-    # torch takes a NaN for the least coordinate, and is left with NaN weights if it does not clip.
-    is_lost = isnan(given) if padding == "border" else ~(abs(given) < math.inf)
-    grid = where(is_lost, -1.0 if padding == "reflection" else -_OUTSIDE, grid)
-    [result] = again(call, call[0], grid)
-    if mode == "nearest" or (mode == "linear" and padding != "zeros"):
-        return result
-    return result + arrays.unsqueeze(arrays.total(given * 0, -1), 1)
+        return grid
+    is_lost = isnan(grid if padding == "reflection" else given)  # torch takes the least coordinate
+    return where(is_lost, -1.0 if padding == "reflection" else -_OUTSIDE, grid)
 
 
 @corrects("Resize")
 def resize(subject: Subject) -> Rewrite | None:
-    """An infinity with a weight of 0 gives NaN, so each result must have just torch's taps."""
+    """An image that may hold an infinity gets just torch's taps here too."""
     node = subject.node
     mode, placing = attribute(node, "mode"), attribute(node, "coordinate_transformation_mode")
 

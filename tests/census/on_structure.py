@@ -1,51 +1,94 @@
-"""PyTorch's samples of each operator, with their values replaced by structured ones.
-
-    python -m tests.census.on_structure [NAME...]
-
-It prints each difference from torch.
-"""
+"""PyTorch's samples of each operator, with their values replaced by structured ones."""
 
 import itertools
-import multiprocessing
-import sys
+import re
 import tempfile
-import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.report import Output
+from modelkiln.contracts.spec import Input
 from modelkiln.diagnose.refusal import Refusal
+from modelkiln.export.lifter.route import Lifter
+from modelkiln.export.route import Goal
+from modelkiln.sources.torchscript import TorchScriptSource
 from tests import structured
-from tests.census import samples
 from tests.census.samples import Call, chosen
 from tests.census.to_engine import arrays_of
-from tests.lifting import fixed, lifted
+from tests.census.to_onnx import ANY_PLACE_OF_A_TIE
+from tests.lifting import Lifted, exported
 
 SAMPLES = {torch.float32: 3, torch.int64: 2}
-PATIENCE_S = 120
+
+SOLVERS = ("linalg.", "cholesky", "lu", "geqrf", "ormqr", "pinverse", "fft.", "stft")
+"""Which results an infinity or a NaN spoils in these follows the library's own order of work."""
+INFINITE, NAN = ({n for n in structured.MARKED if ("NaN" in n) == nan} for nan in (False, True))
+LEFT_OPEN = {
+    # Whether a statistic of an infinite row is infinite or NaN follows the order of its terms.
+    "(var|std)_mean|native_.*_norm|.*group_norm|log_softmax.with_dtype": INFINITE,
+    # torch's own result follows where in a row the NaN is, or which terms its loop skips.
+    "mode|.*embedding_bag|.*multi(label)?_margin_loss": INFINITE | NAN,
+    # A score that is not finite, and not by the mask.
+    ".*scaled_dot_product_attention": INFINITE | NAN,
+    # Of several NaNs in a window, torch gives the last one's place.
+    ".*max_pool.d": {"some NaN"},
+    # The result overflows in torch too.
+    "pow|__rpow__": {"pixels", "about 2**31", "to 2**40", "about 2**60", "ends"},
+    "cov|corrcoef": {"about 2**60", "ends"},
+    "ormqr|matrix_exp": {"large constant", "about 1000", "wide"},
+    # The matrix is singular, so a pivot or a singular value is rounding error.
+    "linalg.(lu_factor|lu_solve|inv_ex|solve_ex|matrix_rank)": set(structured.SINGULAR),
+    # The error is under 1e-7, where x is 1e-6.
+    ".*(elu|tanhshrink)": {"tiny"},
+}
 
 
-def differences(op, convert=lifted):
+def differences(op, convert=None):
+    """For each input that was compared: None, or how the graph differs from torch."""
     for dtype, count in SAMPLES.items():
+        if "polynomial" in op.name and not dtype.is_floating_point:  # a degree of 2**40
+            continue
         for sample in chosen(op, dtype, count, lambda sample: _has_elements(sample.input)):
-            for marked in {False, dtype.is_floating_point}:
-                for why in _of_sample(op, sample, dtype, marked, convert):
-                    yield f"{why} <- {sample.summary()}"
+            try:
+                call = Call(op, sample)
+            except (TypeError, RuntimeError):  # sparse, or of a type that no input can have
+                continue
+            for marked in {False, dtype.is_floating_point and not op.name.startswith(SOLVERS)}:
+                for why in _of_sample(call, dtype, marked, convert or _lifted):
+                    yield why and f"{why} <- {sample.summary()}"
 
 
 def _has_elements(x):
     return not isinstance(x, torch.Tensor) or x.numel() > 1
 
 
-def _of_sample(op, sample, dtype, marked, convert):
-    try:
-        call = Call(op, sample)
-    except (TypeError, RuntimeError):  # sparse, or of a type that no input can have
-        return
-    varied = [name for name, x in zip(call.feed, call.example()) if x.dtype == dtype]
-    is_elementwise = "Ufunc" in type(op).__name__
-    varied = varied if dtype.is_floating_point or is_elementwise else varied[:1]
+def _lifted(function, feed, results):
+    """None if it cannot be traced or is refused, which the census counts."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            example = tuple(map(torch.tensor, feed.values()))
+            torch.jit.trace(function, example, check_trace=False).save(f"{folder}/model.pt")
+            source = TorchScriptSource(Path(folder, "model.pt"), Path(folder))
+        except Exception:
+            return None
+        shapes = ShapeRange([Input(**structured.described(*item)) for item in feed.items()])
+        source.bind(shapes.inputs, {})
+        outputs = [Output(name=f"out_{i}", dtype=x.dtype.name) for i, x in enumerate(results)]
+        goal = Goal(shapes, outputs, feed, None, Path(folder))
+        try:
+            return Lifted(source, goal, exported(Lifter(source), goal))
+        except Refusal:
+            return None
+
+
+def _of_sample(call, dtype, marked, convert):
+    op, is_elementwise = call.op, "Ufunc" in type(call.op).__name__
+    varied = [name for name, x in zip(call.feed, call.example(), strict=True) if x.dtype == dtype]
+    if "polynomial" in op.name or not (dtype.is_floating_point or is_elementwise):
+        varied = varied[:1]  # the others are indices or counts
 
     def function(*given):
         pairs = zip(call.feed, given, strict=True)
@@ -57,26 +100,16 @@ def _of_sample(op, sample, dtype, marked, convert):
         except Exception:  # values that the operator rejects
             return None
 
-    try:
-        traced = torch.jit.trace(function, call.example(), check_trace=False)
-        inputs = [fixed(name, list(x.shape), x.dtype.name) for name, x in call.feed.items()]
-        model = convert(traced, *inputs, example=call.feed)
-    except Exception:  # the census counts these
+    results = run(call.feed) if varied else None
+    if not results or (model := convert(function, call.feed, results)) is None:
         return
-    rng = np.random.default_rng(0)
-    table = structured.patterns(call.feed[varied[0]].dtype, marked) if varied else {}
-    for (name, pattern), names in itertools.product(table.items(), {(*varied,), (*varied[:1],)}):
-        feed = call.feed | {n: structured.drawn(pattern, call.feed[n], rng) for n in names}
-        if (wanted := run(feed)) is None:
-            continue
-        try:
-            got = model.run(**feed)
-        except Exception as error:
-            yield f"{name}: {str(error)[:150]}"
-            continue
-        none = [None] * len(wanted)
-        exact = run({n: x.astype("d") if x.dtype == "f" else x for n, x in feed.items()}) or none
-        nearby = [run({n: structured.nudged(x, rng) for n, x in feed.items()}) or none for _ in range(4)]
-        for index, results in enumerate(zip(got, wanted, exact, zip(*nearby))):
-            if why := structured.fault(*results, each_alone=is_elementwise):
-                yield f"{name}: output {index} is {why}"
+    rng, table = np.random.default_rng(0), structured.patterns(call.feed[varied[0]].dtype, marked)
+    skipped = {n for ops, names in LEFT_OPEN.items() if re.fullmatch(ops, op.full_name) for n in names}
+    choices = [varied, varied[:1]] if len(varied) > 1 else [varied]
+    for (name, pattern), names in itertools.product(table.items(), choices):
+        feed = {n: np.nan_to_num(x, posinf=9, neginf=-9) for n, x in call.feed.items()}
+        feed |= {n: structured.drawn(pattern, call.feed[n], rng) for n in names}
+        if name not in skipped and run(feed) is not None:
+            faults = structured.faults(model.run(**feed), run, feed, each_alone=is_elementwise)
+            why = next(filter(None, faults[: 1 if op.name in ANY_PLACE_OF_A_TIE else None]), None)
+            yield why and f"{name}: {why}"

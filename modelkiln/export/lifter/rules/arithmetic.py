@@ -246,7 +246,9 @@ RULES |= {"fmax": partial(_ignoring_nan, "Max"), "fmin": partial(_ignoring_nan, 
 @rule("atan2", "arctan2")
 def atan2(y: Tensor, x: Tensor) -> Tensor:
     y, x = (t.to(float_type(y, x)) for t in (y, x))
-    slope = where(y.equals(0), 0.0, (y / x).apply("Atan"))
+    # 0 / 0 is taken as 0, and one infinity over another as 1 or -1.
+    is_diagonal, signs = abs(y).equals(abs(x)), (t.apply("Sign") for t in (y, x))
+    slope = where(is_diagonal, binary("Mul", *signs), y / x).apply("Atan")
     return where(signbit(x), slope + where(signbit(y), -math.pi, math.pi, x.dtype), slope)
 
 

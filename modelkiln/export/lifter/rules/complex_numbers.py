@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from modelkiln.export.lifter.composites import Complex, as_real
 from modelkiln.export.lifter.errors import NoRule
 from modelkiln.export.lifter.rules import arithmetic
 from modelkiln.export.lifter.rules.registry import RULES, rule
-from modelkiln.export.lifter.tensor import Tensor, as_tensor
+from modelkiln.export.lifter.tensor import Tensor, as_tensor, where
 
 MOVES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose"}
 MOVES |= {"t", "mT", "expand", "repeat", "select", "slice", "narrow", "split", "chunk", "unbind"}
@@ -134,7 +135,7 @@ _OWN: dict[str, Callable[..., Any]] = {
 RULES |= {
     "complex": joined,
     "view_as_complex": lambda x: Complex((arrays.take(x, -1, 0), arrays.take(x, -1, 1))),
-    "angle": _angle,
+    "angle": lambda x: where(arithmetic.isnan(x), x, (x < 0).to(x.floating().dtype) * math.pi),
 }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.rules.arithmetic import power
+from modelkiln.export.lifter.rules.arithmetic import isnan, power
 from modelkiln.export.lifter.rules.registry import RULES, rule
 from modelkiln.export.lifter.symbols import Number, static
 from modelkiln.export.lifter.tensor import Tensor, emit, item, where
@@ -160,9 +160,9 @@ def _running_extreme(
     wins: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: Number
 ) -> tuple[Tensor, ...]:
     def combine(earlier: Sequence[Tensor], later: Sequence[Tensor]) -> list[Tensor]:
-        return [
-            where(wins(later[0], earlier[0]), b, a) for a, b in zip(earlier, later, strict=True)
-        ]
+        is_new = wins(later[0], earlier[0])
+        is_new = is_new | isnan(later[0]) if x.is_float else is_new
+        return [where(is_new, b, a) for a, b in zip(earlier, later, strict=True)]
 
     places = arrays.along(arrays.arange(x.shape[x.axis(dim)]), x.axis(dim), x.rank) if x.rank else 0
     return tuple(scan([x, arrays.full(x.shape, places, torch.int64)], dim, combine))

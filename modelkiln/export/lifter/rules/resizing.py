@@ -180,30 +180,37 @@ def _voxel(place: Tensor, size: Size, padding: int, corners: bool) -> Tensor:
     if padding == _REFLECTION:
         turned = fmod(abs(place - low), 2 * symbols.maximum(span, 1))
         place = span - abs(span - turned) + low
-    return arrays.clamp(place, -1, size) if padding == _ZEROS else arrays.clamp(place, 0, size - 1)
+    least, most = (-2, size) if padding == _ZEROS else (0, size - 1)
+    return arrays.clamp(place, least, most)
 
 
-def _sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
-    """Opset 18 samples only images, so this gathers the eight neighbours and weighs them."""
-    points = arrays.reshape(grid, [grid.shape[0], 1, symbols.product(grid.shape[1:4]), 3])
-    taps = [(scalar(0), scalar(1, x.dtype))]
+def sampled(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+    """Gathers each point's neighbours and weighs them. Opset 18 has no operator for volumes."""
+    points = arrays.reshape(grid, [grid.shape[0], 1, symbols.product(grid.shape[1:-1]), x.rank - 2])
+    taps, count = [(scalar(0), scalar(1, x.dtype))], symbols.product(x.shape[2:])
     for axis, size in enumerate(x.shape[2:]):
-        place = _voxel(arrays.take(points, -1, 2 - axis), size, padding, corners)
+        place = _voxel(arrays.take(points, -1, -1 - axis), size, padding, corners)
         nearest, sides = place.apply("Round" if mode == _NEAREST else "Floor"), []
         for side in [nearest] if mode == _NEAREST else [nearest, nearest + 1]:
             share = 1.0 if mode == _NEAREST else 1 - abs(place - side)
-            share = where((side >= 0) & (side < size), share, 0.0, x.dtype)
-            sides.append((arrays.clamp(side.to(torch.int64), 0, size - 1), share))
-        taps = [(at * size + step, w * share) for at, w in taps for step, share in sides]
-    voxels, shape = RULES["flatten"](x, 2), [*x.shape[:2], points.shape[2]]
+            is_inside = (side >= 0) & (side < size)
+            step = where(is_inside, side.to(torch.int64), count)
+            sides.append((step, where(is_inside, share, 0.0, x.dtype)))
+        taps = [
+            (arrays.clamp(at * size + step, None, count), weight * share)
+            for at, weight in taps
+            for step, share in sides
+        ]
+    # A tap that is outside reads one more element, which is 0.
+    voxels, shape = arrays.pad(RULES["flatten"](x, 2), [(0, 1)]), [*x.shape[:2], points.shape[2]]
     parts = [arrays.gather(voxels, 2, arrays.expand(at, shape)) * weight for at, weight in taps]
-    return arrays.reshape(sum(parts[1:], parts[0]), [*x.shape[:2], *grid.shape[1:4]])
+    return arrays.reshape(sum(parts[1:], parts[0]), [*x.shape[:2], *grid.shape[1:-1]])
 
 
 @rule("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
 def grid_sampler(x: Tensor, grid: Tensor, mode: Number, padding: Number, corners: Number) -> Tensor:
     if x.rank != 4:
-        return _sample_volume(x, grid, static(mode), static(padding), bool(corners))
+        return sampled(x, grid, static(mode), static(padding), bool(corners))
     return emit(
         "GridSample",
         [x, grid],

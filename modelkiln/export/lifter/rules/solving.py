@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -61,9 +62,13 @@ def _eliminate(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return arrays.narrow(table, -1, order, b.shape[-1]), arrays.squeeze(factors, [len(batch) + 1])
 
 
+def _is_vector(a: Tensor, b: Tensor) -> bool:
+    return b.rank == 1 or (b.rank == a.rank - 1 and b.shape == a.shape[:-1])
+
+
 @rule("linalg_solve")
 def solve(a: Tensor, b: Tensor, left: bool = True) -> Tensor:
-    if b.rank == 1 or (b.rank == a.rank - 1 and b.shape == a.shape[:-1]):
+    if _is_vector(a, b):
         return arrays.take(_eliminate(a, arrays.unsqueeze(b, -1))[0], -1, 0)
     if left:
         return _eliminate(a, b)[0]
@@ -162,10 +167,16 @@ def _first_zero_pivot(a: Tensor) -> Tensor:
     return position("ArgMax", _determinant_factors(a).equals(0), -1).to(torch.int32)
 
 
-RULES["linalg_inv_ex"] = lambda a, check_errors=False: (inverse(a), _first_zero_pivot(a))
-RULES["linalg_solve_ex"] = lambda a, b, left=True, check_errors=False: (
-    solve(a, b, left),
-    _first_zero_pivot(a),
+def _with_status(a: Tensor, solution: Tensor, axes: int = 2) -> tuple[Tensor, Tensor]:
+    """torch divides by a zero pivot, so what it gives for a singular matrix is not finite."""
+    status = _first_zero_pivot(a)
+    is_singular = arrays.reshape(status, [*status.shape, *[1] * axes]) > 0
+    return where(is_singular, math.nan, solution), status
+
+
+RULES["linalg_inv_ex"] = lambda a, check_errors=False: _with_status(a, inverse(a))
+RULES["linalg_solve_ex"] = lambda a, b, left=True, check_errors=False: _with_status(
+    a, solve(a, b, left), 1 if _is_vector(a, b) else 2
 )
 
 

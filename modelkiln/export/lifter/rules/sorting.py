@@ -68,8 +68,13 @@ def kthvalue(x: Tensor, k: Size, dim: Number = -1, keepdim: Number = False) -> P
 
 @rule("median.dim")
 def median_along(x: Tensor, dim: Number, keepdim: Number = False) -> Pair:
-    """Of an even count, torch takes the lower of the middle two."""
-    return kthvalue(x, (x.shape[x.axis(dim)] + 1) // 2 if x.rank else 1, dim, keepdim)
+    """Of an even count, torch takes the lower of the middle two. The first NaN beats them."""
+    middle = (x.shape[x.axis(dim)] + 1) // 2 if x.rank else 1
+    if not x.is_float or not x.rank:
+        return kthvalue(x, middle, dim, keepdim)
+    is_nan = isnan(x).to(x.dtype)
+    has_nan, first = arrays.total(is_nan, dim, True) > 0, position("ArgMax", is_nan, dim, True)
+    return _picked(x, dim, where(has_nan, first, kthvalue(x, middle, dim, True)[1]), keepdim)
 
 
 @rule("nanmedian.dim")

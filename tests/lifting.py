@@ -11,14 +11,19 @@ import onnxruntime
 import torch
 
 from modelkiln import Spec, inputs
+from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Output
+from modelkiln.contracts.spec import Input
 from modelkiln.export import interface
+from modelkiln.export.dynamo_exporter import DynamoExporter
 from modelkiln.export.lifter.route import Lifter
 from modelkiln.export.route import Goal
 from modelkiln.numerics import match_torch
 from modelkiln.optimize import optimized
+from modelkiln.sources.exported import ExportedSource
 from modelkiln.sources.torchscript import TorchScriptSource
 from modelkiln.verify import trials
+from tests import making
 
 
 def free(name, least, most, dtype="float32", **more):
@@ -83,6 +88,37 @@ def prepared(model, *specified, folder, **fields):
     results = source.run(example).values()
     outputs = [Output(name=f"out_{i}", dtype=r.dtype.name) for i, r in enumerate(results)]
     return source, Goal(shapes, outputs, example, None, folder)
+
+
+def traced_or_exported(module, feed, specified, route, folder):
+    """A source and a goal for the route, with the spec's inputs taken as they are."""
+    example = tuple(map(torch.tensor, feed.values()))
+    if route is DynamoExporter:
+        source = ExportedSource(making.exported(module, folder / "model.pt2", *example), folder)
+    else:
+        source = TorchScriptSource(making.traced(module, folder / "model.pt", *example), folder)
+    shapes = ShapeRange([Input(**fields) for fields in specified])
+    source.bind(shapes.inputs, {})
+    results = source.run(feed).values()
+    outputs = [Output(name=f"out_{i}", dtype=r.dtype.name) for i, r in enumerate(results)]
+    return source, Goal(shapes, outputs, feed, None, folder)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def converted(function, feed, specified, route=Lifter, correct=match_torch):
+    """Takes a function of tensors through any route, and optimizes its graph."""
+    with tempfile.TemporaryDirectory() as folder:
+        module = Calling(function).eval()
+        source, goal = traced_or_exported(module, feed, specified, route, Path(folder))
+        return Lifted(source, goal, optimized(exported(route(source), goal, correct)))
 
 
 def exported(route, goal, correct=match_torch):

@@ -3,7 +3,15 @@
 It serves every route from a torch model. An ONNX upload is its own reference, and is left alone.
 """
 
-from modelkiln.numerics import boxes, extremes, integers, sampling, sums, tails  # noqa: F401
+from modelkiln.numerics import (  # noqa: F401  (importing registers their corrections)
+    boxes,
+    extremes,
+    integers,
+    sampling,
+    sums,
+    tails,
+    zeros,
+)
 from modelkiln.numerics.applying import match_torch
 
 __all__ = ["match_torch"]

@@ -17,6 +17,9 @@ from modelkiln.repairs.context import Context
 from modelkiln.repairs.operators.lifted import Call, Results, operand
 from modelkiln.repairs.sizes import Sizes
 
+MOVES = ("Identity", "Reshape", "Unsqueeze", "Squeeze", "Expand", "Transpose")
+"""Operators whose result has all of their first operand's numbers, and no others."""
+
 
 @dataclass(frozen=True)
 class Subject:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.tensor import Tensor, where
-from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
+from modelkiln.numerics.registry import MOVES, Rewrite, Subject, again, corrects
 from modelkiln.repairs.operators.lifted import Call, Results, attribute
 
 LONG_SUM = 16_384
@@ -27,7 +27,6 @@ _MOST_FEATURES = 8192
 _MEANS = ("ReduceMean", "GlobalAveragePool")
 _TERMS: dict[str, Callable[[Tensor], Tensor]] = {"ReduceL1": abs}
 _TERMS |= dict.fromkeys(("ReduceL2", "ReduceSumSquare"), lambda x: x * x)
-_KEEP_THE_NUMBERS = ("Identity", "Reshape", "Unsqueeze", "Squeeze", "Expand", "Transpose")
 
 
 def _total(x: Tensor, lengths: Mapping[int, int]) -> Tensor:
@@ -83,7 +82,7 @@ def centre(subject: Subject) -> Rewrite | None:
 def _is_taken_off(mean: ir.Value, x: ir.Value) -> bool:
     return any(
         (user.op_type == "Sub" and x in user.inputs)
-        or (user.op_type in _KEEP_THE_NUMBERS and _is_taken_off(user.outputs[0], x))
+        or (user.op_type in MOVES and _is_taken_off(user.outputs[0], x))
         for user in mean.consumers()
     )
 
@@ -137,7 +136,7 @@ def long_sum(subject: Subject) -> Rewrite | None:
 def _is_exact(subject: Subject, count: int) -> bool:
     """Whether it adds whole numbers, such as a mask's, to a sum that float32 holds."""
     maker = subject.input().producer()
-    while maker and maker.op_type in _KEEP_THE_NUMBERS:
+    while maker and maker.op_type in MOVES:
         maker = maker.inputs[0] and maker.inputs[0].producer()
     if maker is None or maker.op_type != "Cast":
         return False

@@ -186,7 +186,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
 
 @rule("trunc", "fix")
 def trunc(x: Tensor) -> Tensor:
-    return where(x < 0, x.apply("Ceil"), x.apply("Floor")) if x.is_float else x
+    return where(x > 0, x.apply("Floor"), x.apply("Ceil")) if x.is_float else x
 
 
 @rule("round")

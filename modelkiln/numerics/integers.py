@@ -11,9 +11,10 @@ import torch
 
 from modelkiln.export.lifter import arrays, symbols
 from modelkiln.export.lifter.rules.arithmetic import power
+from modelkiln.export.lifter.rules.linear_algebra import einsum
 from modelkiln.export.lifter.tensor import Tensor, binary, item, where
-from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
-from modelkiln.repairs.operators.lifted import Call, Results, attribute
+from modelkiln.numerics.registry import Rewrite, Subject, corrects
+from modelkiln.repairs.operators.lifted import Call, attribute
 
 _EXACT = {ir.DataType.INT64: 2**53, ir.DataType.INT32: 2**31 - 1}
 """The largest result that each type's kernels get right."""
@@ -52,26 +53,24 @@ def integer_sum(subject: Subject) -> Rewrite | None:
 @corrects("Einsum")
 def integer_einsum(subject: Subject) -> Rewrite | None:
     """The runtime takes a plain sum over each axis that only one operand has, so this does first."""
-    left, _, right = attribute(subject.node, "equation").replace(" ", "").partition("->")
-    if subject.dtype() != ir.DataType.INT64 or "." in left:
+    left, arrow, right = attribute(subject.node, "equation").replace(" ", "").partition("->")
+    if subject.dtype() != ir.DataType.INT64 or "." in left or not arrow:
         return None
     terms = left.split(",")
-    lone = [[a for a, c in enumerate(term) if (left + right).count(c) == 1] for term in terms]
+    shared = {c for term in terms for c in term if (left + right).count(c) > term.count(c)}
+    kept = ["".join(dict.fromkeys(c for c in term if c in shared)) for term in terms]
     most = [subject.bounds(index).magnitude for index in range(len(terms))]
 
-    def rewrite(call: Call) -> Results:
-        operands = [
-            _by_limbs(partial(arrays.total, dims=axes, keep=True), call[i], most[i], _ANY_LENGTH)
-            if axes
-            else call[i]
-            for i, axes in enumerate(lone)
-        ]
-        kept = ["".join(c for c in term if (left + right).count(c) > 1) for term in terms]
-        squeezed = map(arrays.squeeze, operands, lone)
-        return again(call, *squeezed, equation=f"{','.join(kept)}->{right}")
+    def summed(call: Call, index: int) -> Tensor:
+        equation = f"{terms[index]}->{kept[index]}"
+        return _by_limbs(lambda x: einsum(equation, [x]), call[index], most[index], _ANY_LENGTH)
 
-    is_large = any(axes and size > _LIMB for axes, size in zip(lone, most, strict=True))
-    return rewrite if is_large and "->" in attribute(subject.node, "equation") else None
+    def rewrite(call: Call) -> Tensor:
+        operands = [summed(call, index) for index in range(len(terms))]
+        return einsum(f"{','.join(kept)}->{right}", operands)
+
+    pairs = zip(terms, most, strict=True)
+    return rewrite if any(set(term) - shared and size > _LIMB for term, size in pairs) else None
 
 
 @corrects("Div")

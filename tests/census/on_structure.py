@@ -23,18 +23,24 @@ from tests.lifting import Lifted, exported
 
 SAMPLES = {torch.float32: 3, torch.int64: 2}
 
-SOLVERS = ("linalg.", "cholesky", "lu", "geqrf", "ormqr", "pinverse", "fft.", "stft")
+SOLVERS = ("linalg.", "cholesky", "lu", "geqrf", "ormqr", "pinverse", "logdet", "fft.", "stft")
 """Which results an infinity or a NaN spoils in these follows the library's own order of work."""
 INFINITE, NAN = ({n for n in structured.MARKED if ("NaN" in n) == nan} for nan in (False, True))
 LEFT_OPEN = {
     # Whether a statistic of an infinite row is infinite or NaN follows the order of its terms.
-    "(var|std)_mean|native_.*_norm|.*group_norm|log_softmax.with_dtype": INFINITE,
+    "(var|std)_mean.*|native_.*_norm|.*group_norm": INFINITE,
+    # ONNX Runtime's kernel for float64 passes over what is not finite.
+    "log_softmax.with_dtype": INFINITE | NAN,
     # torch's own result follows where in a row the NaN is, or which terms its loop skips.
     "mode|.*embedding_bag|.*multi(label)?_margin_loss": INFINITE | NAN,
     # A score that is not finite, and not by the mask.
     ".*scaled_dot_product_attention": INFINITE | NAN,
     # Of several NaNs in a window, torch gives the last one's place.
     ".*max_pool.d": {"some NaN"},
+    # Where an infinite coordinate is reflected to is undefined.
+    "grid_sampler_3d": INFINITE,
+    # Whole slices that hold NaN have no order.
+    "unique": {"some NaN"},
     # The result overflows in torch too.
     "pow|__rpow__": {"pixels", "about 2**31", "to 2**40", "about 2**60", "ends"},
     "cov|corrcoef": {"about 2**60", "ends"},
@@ -42,7 +48,9 @@ LEFT_OPEN = {
     # The matrix is singular, so a pivot or a singular value is rounding error.
     "linalg.(lu_factor|lu_solve|inv_ex|solve_ex|matrix_rank)": set(structured.SINGULAR),
     # The error is under 1e-7, where x is 1e-6.
-    ".*(elu|tanhshrink)": {"tiny"},
+    ".*[.]s?elu": {"tiny"},
+    # x - tanh(x) cancels, so that a last bit of tanh is all of it.
+    ".*tanhshrink": {"tiny", "masked rows"},
 }
 
 

@@ -181,7 +181,7 @@ def _voxel(place: Tensor, size: Size, padding: int, corners: bool) -> Tensor:
         turned = fmod(abs(place - low), 2 * symbols.maximum(span, 1))
         place = span - abs(span - turned) + low
     least, most = (-2, size) if padding == _ZEROS else (0, size - 1)
-    return arrays.clamp(place, least, most)
+    return where(place > least, arrays.clamp(place, None, most), least)  # the least for NaN too
 
 
 def sampled(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:

@@ -6,6 +6,7 @@ It serves every route from a torch model. An ONNX upload is its own reference, a
 from modelkiln.numerics import (  # noqa: F401  (importing registers their corrections)
     boxes,
     extremes,
+    formulas,
     integers,
     sampling,
     sums,

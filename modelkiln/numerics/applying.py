@@ -46,7 +46,7 @@ def match_torch(model: ir.Model, shapes: ShapeRange) -> None:
         match_torch(model, shapes)
         return
     log.info("Rewritten to equal torch: %s.", dict(Counter(node.op_type for node in planned)))
-    for node, rewrite in planned.items():
+    for node, rewrite in reversed(planned.items()):  # a rewrite may read past its node's operands
         _Rewriting(rewrite).apply([node], context)
     for decline in context.declined:
         log.info("Left as exported: %s. %s", decline.node and decline.node.name, decline.reason)

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from modelkiln.bounds import Interval
 from modelkiln.graphs import subgraphs
-from modelkiln.numerics.registry import bounds_of
+from modelkiln.numerics.registry import bounds_of, is_constant
 from modelkiln.repairs.context import Context
 
 _HIDDEN_BY = {"Sigmoid": 1e-3, "Tanh": 1e-3, "Softmax": 1e-34}
@@ -112,7 +112,7 @@ class _Walk:
 
     def _takes_one(self, node: ir.Node) -> bool:
         """Whether it adds 1, or 1 and an epsilon, to what is near 1 or -1, or takes that off."""
-        others = [x for x in node.inputs if x and x not in self.near_one and _is_constant(x)]
+        others = [x for x in node.inputs if x and x not in self.near_one and is_constant(x)]
         return any(abs(self._bounds(x).magnitude - 1) < _HIDDEN_BY["Tanh"] for x in others)
 
     def _floor(self, node: ir.Node) -> float:
@@ -120,18 +120,10 @@ class _Walk:
         others = [value for value in node.inputs[:2] if value and value not in self.tiny]
         if not others:
             return 0
-        if not _is_constant(others[0]):
+        if not is_constant(others[0]):
             return math.inf if node.op_type in _ADD else 0
         bounds = self._bounds(others[0])
         return max(bounds.low, 0) if node.op_type in ("Max", "Clip") else bounds.magnitude
 
     def _bounds(self, value: ir.Value | None) -> Interval:
         return self._context.once(bounds_of).of(value)
-
-
-def _is_constant(value: ir.Value, depth: int = 4) -> bool:
-    """True for a weight, and for the few nodes in which an exporter wraps a number."""
-    if (maker := value.producer()) is None:
-        return value.const_value is not None
-    inputs = maker.inputs[:1] if maker.op_type == "CastLike" else maker.inputs
-    return depth > 0 and all(_is_constant(each, depth - 1) for each in inputs if each)

@@ -102,3 +102,11 @@ def again(call: Call, *first: Tensor, **changes: Any) -> list[Tensor]:
     results = emit_many(node.op_type, inputs, dtypes, **attributes)
     pairs = zip(results, node.outputs, strict=True)
     return [wrap(new, [None] * call.g.rank(old)) for new, old in pairs]
+
+
+def is_constant(value: ir.Value, depth: int = 4) -> bool:
+    """True for a weight, and for the few nodes in which an exporter wraps a number."""
+    if (maker := value.producer()) is None:
+        return value.const_value is not None
+    inputs = maker.inputs[:1] if maker.op_type == "CastLike" else maker.inputs
+    return depth > 0 and all(is_constant(each, depth - 1) for each in inputs if each)

@@ -108,7 +108,11 @@ def infinity_in_averages(x):
     )
 
 
-@case(noise(1, 1, 4, 5), [[[[3.0, 1e-9], [-3.0, 1e-12], [1.0, 0.0], [0.0, 0.0], [1.0, 3.0]]]], tolerance=1e-5)
+@case(
+    noise(1, 1, 4, 5),
+    [[[[3.0, 1e-9], [-3.0, 1e-12], [1.0, 0.0], [0.0, 0.0], [1.0, 3.0]]]],
+    tolerance=1e-5,
+)
 def far_coordinates(x, points):
     grid = torch.stack([points[..., 0] / points[..., 1], points[..., 1] / 9], -1)
     return tuple(
@@ -159,9 +163,7 @@ def large_integers(keys, factors):
     return keys.sum(1), (-keys).sum(0), factors.prod(1), factors[:, :3] ** 21
 
 
-@case(
-    [[0.0, 0, 10, 10], [10, 10, 0, 0], [9, 0, 1, 10], [1, 0, 9, 10]], [0.9, 0.8, 0.7, 0.6]
-)
+@case([[0.0, 0, 10, 10], [10, 10, 0, 0], [9, 0, 1, 10], [1, 0, 9, 10]], [0.9, 0.8, 0.7, 0.6])
 def inverted_boxes(boxes, scores):
     return nms(boxes, scores, 0.5)
 

@@ -1,6 +1,7 @@
 """Runs the lifter in this process, and holds its graph against torch without the `verify` stage."""
 
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -134,6 +135,16 @@ def lifted(model, *specified, optimize=False, route=Lifter, **fields):
         graph = exported(route(source), goal)
         assert source.program  # loaded while the file is there
     return Lifted(source, goal, optimized(graph) if optimize else graph)
+
+
+def corrections_in(model, *specified):
+    """How many nodes of each operator `match_torch` adds to the lifter's graph."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, goal = prepared(model, *specified, folder=Path(folder))
+        graph = exported(Lifter(source), goal, None)
+    before = set(graph.graph.all_nodes())
+    match_torch(graph, goal.shapes)
+    return Counter(node.op_type for node in graph.graph.all_nodes() if node not in before)
 
 
 def agrees(model, *specified, **options):

@@ -55,14 +55,24 @@ INTEGERS = {
     "zeros": lambda shape, rng: np.zeros(shape),
     "small": lambda shape, rng: rng.integers(-3, 4, shape),
     "pixels": lambda shape, rng: rng.integers(0, 256, shape),
-    "about 2**31": lambda shape, rng: rng.choice([-1, 1], shape) * (2**31 + rng.integers(-3, 4, shape)),
+    "about 2**31": lambda shape, rng: (
+        rng.choice([-1, 1], shape) * (2**31 + rng.integers(-3, 4, shape))
+    ),
     "to 2**40": lambda shape, rng: rng.integers(-(2**40), 2**40, shape),
     "about 2**60": lambda shape, rng: 2**60 + rng.integers(0, 9, shape),
     "ends": lambda shape, rng: rng.choice([-(2**63) + 1, 2**63 - 1, 2**63 - 2, 1, -2, 63], shape),
 }
 
 
-SINGULAR = ("zeros", "some zeros", "signed zeros", "zero rows", "constant", "large constant", "shares")
+SINGULAR = (
+    "zeros",
+    "some zeros",
+    "signed zeros",
+    "zero rows",
+    "constant",
+    "large constant",
+    "shares",
+)
 
 
 def described(name, array):

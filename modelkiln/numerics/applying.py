@@ -37,7 +37,7 @@ class _Rewriting(LiftedRule):
 
 
 def match_torch(model: ir.Model, shapes: ShapeRange) -> None:
-    """Rewrites the model in place. One of an opset below 18 is raised to it, if it needs a change."""
+    """Rewrites the model in place. If it needs a change, an opset below 18 is raised to that."""
     context = _Unlimited(model, Spec(), shapes, [])
     if not (planned := _planned(context)):
         return

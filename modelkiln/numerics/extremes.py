@@ -17,7 +17,7 @@ from modelkiln.export.lifter.rules.arithmetic import isnan
 from modelkiln.export.lifter.rules.registry import RULES
 from modelkiln.export.lifter.rules.sorting import sort, unique_consecutive
 from modelkiln.export.lifter.tensor import Tensor, scalar, where
-from modelkiln.numerics.registry import Rewrite, Subject, again, bounds_of, corrects
+from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
 from modelkiln.repairs.operators.lifted import Call, Results, attribute, operand
 from modelkiln.repairs.operators.pool_positions import PoolPositions
 
@@ -35,22 +35,8 @@ def _any(call: Call, mask: Tensor) -> Tensor:
 def max_pool(subject: Subject) -> Rewrite | None:
     if not subject.dtype().is_floating_point():
         return None
-    bounds = _without_padding(subject)
+    bounds = subject.bounds()
     return partial(_max_pool, bounds) if bounds.neg_inf or bounds.nan else None
-
-
-def _without_padding(subject: Subject) -> Interval:
-    """The bounds of what is pooled, less padding of -inf that is too thin to fill a window."""
-    node, bounds = subject.node, subject.bounds()
-    pad, kernel = subject.input().producer(), attribute(node, "kernel_shape")
-    if not (bounds.neg_inf and kernel and pad and pad.op_type == "Pad") or operand(pad, 3):
-        return bounds
-    padding = Subject(pad, subject.context)
-    filler = subject.context.once(bounds_of).of(operand(pad, 2))
-    if filler != Interval.point(-math.inf) or max(attribute(node, "dilations", [1])) > 1:
-        return bounds
-    reach = padding.bounds(1).high + max(attribute(node, "pads", [0]))
-    return padding.bounds() if reach < min(kernel) else bounds
 
 
 def _max_pool(bounds: Interval, call: Call) -> Results:

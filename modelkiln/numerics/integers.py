@@ -52,7 +52,7 @@ def integer_sum(subject: Subject) -> Rewrite | None:
 
 @corrects("Einsum")
 def integer_einsum(subject: Subject) -> Rewrite | None:
-    """The runtime takes a plain sum over each axis that only one operand has, so this does first."""
+    """Each axis that only one operand has is summed first, since the runtime's sum is inexact."""
     left, arrow, right = attribute(subject.node, "equation").replace(" ", "").partition("->")
     if subject.dtype() != ir.DataType.INT64 or "." in left or not arrow:
         return None

@@ -12,11 +12,14 @@ import onnx_ir as ir
 from onnx_ir.tensor_adapters import to_torch_dtype
 
 from modelkiln.bounds import Bounds, Interval
+from modelkiln.contracts.domain import ValueRange
 from modelkiln.export.lifter.tensor import Tensor, emit_many, wrap
 from modelkiln.repairs.context import Context
 from modelkiln.repairs.operators.lifted import Call, Results, operand
 from modelkiln.repairs.sizes import Sizes
 
+_NO_LIMIT = 2**30
+"""A model that was found to accept this was not found to reject anything."""
 MOVES = ("Identity", "Reshape", "Unsqueeze", "Squeeze", "Expand", "Transpose")
 """Operators whose result has all of their first operand's numbers, and no others."""
 
@@ -83,14 +86,18 @@ def corrects(*operators: str) -> Callable[[Correction], Correction]:
 
 
 def bounds_of(context: Context) -> Bounds:
-    """An integer input with no stated bounds may hold anything of its type."""
+    """An integer input that neither the spec nor the model bounds may hold all of its type."""
     shapes = context.shapes
     unbounded = {
         item.name: Interval(np.iinfo(item.element_type).min, np.iinfo(item.element_type).max)
         for item in shapes.inputs
-        if "int" in item.element_type and shapes.value_range(item.name).basis == "default"
+        if "int" in item.element_type and _is_open(shapes.value_range(item.name))
     }
     return Bounds(context.model, shapes, unbounded)
+
+
+def _is_open(values: ValueRange) -> bool:
+    return values.basis == "default" or (values.basis == "model" and values.high >= _NO_LIMIT)
 
 
 def again(call: Call, *first: Tensor, **changes: Any) -> list[Tensor]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 import onnx_ir as ir
 
 from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.tensor import Tensor, where
+from modelkiln.export.lifter.tensor import Tensor, binary, where
 from modelkiln.numerics.registry import MOVES, Rewrite, Subject, again, corrects
 from modelkiln.repairs.operators.lifted import Call, Results, attribute
 
@@ -47,7 +47,7 @@ def _total(x: Tensor, lengths: Mapping[int, int]) -> Tensor:
 def _mean(x: Tensor, lengths: Mapping[int, int]) -> Tensor:
     if math.prod(lengths.values()) <= LONG_SUM:
         return arrays.mean(x, list(lengths), True)
-    return _total(x, lengths) / symbols.product(x.shape[axis] for axis in lengths)
+    return binary("Div", _total(x, lengths), symbols.product(x.shape[axis] for axis in lengths))
 
 
 def _if_finite(rough: Tensor, refined: Tensor, is_finite: bool) -> Tensor:
@@ -102,7 +102,7 @@ def _holds_features(x: ir.Value) -> bool:
 def _is_weight(value: ir.Value | None) -> bool:
     if value and (maker := value.producer()) and maker.op_type == "Transpose":
         value = maker.inputs[0]
-    tensor = value and value.const_value
+    tensor = value.const_value if value else None
     return tensor is not None and tensor.dtype.is_floating_point()
 
 
@@ -137,7 +137,7 @@ def _is_exact(subject: Subject, count: int) -> bool:
     """Whether it adds whole numbers, such as a mask's, to a sum that float32 holds."""
     maker = subject.input().producer()
     while maker and maker.op_type in MOVES:
-        maker = maker.inputs[0] and maker.inputs[0].producer()
+        maker = maker.inputs[0].producer() if maker.inputs[0] else None
     if maker is None or maker.op_type != "Cast":
         return False
     is_whole = not Subject(maker, subject.context).dtype().is_floating_point()

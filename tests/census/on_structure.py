@@ -8,18 +8,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from modelkiln.contracts.dimensions import ShapeRange
-from modelkiln.contracts.report import Output
-from modelkiln.contracts.spec import Input
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.export.lifter.route import Lifter
-from modelkiln.export.route import Goal
-from modelkiln.sources.torchscript import TorchScriptSource
 from tests import structured
 from tests.census.samples import Call, chosen
 from tests.census.to_engine import arrays_of
 from tests.census.to_onnx import ANY_PLACE_OF_A_TIE
-from tests.lifting import Lifted, exported
+from tests.lifting import Calling, Lifted, exported, traced_or_exported
 
 SAMPLES = {torch.float32: 3, torch.int64: 2}
 
@@ -54,7 +49,7 @@ LEFT_OPEN = {
 }
 
 
-def differences(op, convert=None):
+def differences(op):
     """For each input that was compared: None, or how the graph differs from torch."""
     for dtype, count in SAMPLES.items():
         if "polynomial" in op.name and not dtype.is_floating_point:  # a degree of 2**40
@@ -65,7 +60,7 @@ def differences(op, convert=None):
             except (TypeError, RuntimeError):  # sparse, or of a type that no input can have
                 continue
             for marked in {False, dtype.is_floating_point and not op.name.startswith(SOLVERS)}:
-                for why in _of_sample(call, dtype, marked, convert or _lifted):
+                for why in _of_sample(call, dtype, marked):
                     yield why and f"{why} <- {sample.summary()}"
 
 
@@ -73,26 +68,23 @@ def _has_elements(x):
     return not isinstance(x, torch.Tensor) or x.numel() > 1
 
 
-def _lifted(function, feed, results):
+def _lifted(function, feed):
     """None if it cannot be traced or is refused, which the census counts."""
     with tempfile.TemporaryDirectory() as folder:
+        specified = [structured.described(*item) for item in feed.items()]
         try:
-            example = tuple(map(torch.tensor, feed.values()))
-            torch.jit.trace(function, example, check_trace=False).save(f"{folder}/model.pt")
-            source = TorchScriptSource(Path(folder, "model.pt"), Path(folder))
+            source, goal = traced_or_exported(
+                Calling(function), feed, specified, Lifter, Path(folder)
+            )
         except Exception:
             return None
-        shapes = ShapeRange([Input(**structured.described(*item)) for item in feed.items()])
-        source.bind(shapes.inputs, {})
-        outputs = [Output(name=f"out_{i}", dtype=x.dtype.name) for i, x in enumerate(results)]
-        goal = Goal(shapes, outputs, feed, None, Path(folder))
         try:
             return Lifted(source, goal, exported(Lifter(source), goal))
         except Refusal:
             return None
 
 
-def _of_sample(call, dtype, marked, convert):
+def _of_sample(call, dtype, marked):
     op, is_elementwise = call.op, "Ufunc" in type(call.op).__name__
     varied = [name for name, x in zip(call.feed, call.example(), strict=True) if x.dtype == dtype]
     if "polynomial" in op.name or not (dtype.is_floating_point or is_elementwise):
@@ -100,7 +92,9 @@ def _of_sample(call, dtype, marked, convert):
 
     def function(*given):
         pairs = zip(call.feed, given, strict=True)
-        return call.results([structured.unmarked(x) if marked and n in varied else x for n, x in pairs])
+        return call.results(
+            [structured.unmarked(x) if marked and n in varied else x for n, x in pairs]
+        )
 
     def run(feed):
         try:
@@ -108,11 +102,12 @@ def _of_sample(call, dtype, marked, convert):
         except Exception:  # values that the operator rejects
             return None
 
-    results = run(call.feed) if varied else None
-    if not results or (model := convert(function, call.feed, results)) is None:
+    if not (varied and run(call.feed)) or (model := _lifted(function, call.feed)) is None:
         return
     rng, table = np.random.default_rng(0), structured.patterns(call.feed[varied[0]].dtype, marked)
-    skipped = {n for ops, names in LEFT_OPEN.items() if re.fullmatch(ops, op.full_name) for n in names}
+    skipped = {
+        n for ops, names in LEFT_OPEN.items() if re.fullmatch(ops, op.full_name) for n in names
+    }
     choices = [varied, varied[:1]] if len(varied) > 1 else [varied]
     for (name, pattern), names in itertools.product(table.items(), choices):
         feed = {n: np.nan_to_num(x, posinf=9, neginf=-9) for n, x in call.feed.items()}

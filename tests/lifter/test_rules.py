@@ -133,6 +133,7 @@ def test_linear_algebra(code):
     "F.conv_transpose2d(image, kernel, kernel[0, :, 0, 0], [1, 2], [1, 0], [2, 2], 1, 3)",
     "F.fold(F.unfold(image, [2, 3], 1, 1, 2), image.shape[2:], [2, 3], 1, 1, 2)",
     "F.max_pool2d(image, 3, 2, 1, ceil_mode=True), F.max_pool2d(image.long(), 2, 2, 1, 2)",
+    "F.max_pool2d(-kernel.abs(), 2, ceil_mode=True), F.max_pool2d(image, 2, 2, 0, 2, True)",
     "F.avg_pool2d(image, 3, 2, 1, True), F.avg_pool2d(image, 3, 2, 1, False, False)",
     "a, k = F.max_pool2d_with_indices(image, 2); F.max_unpool2d(a, k, 2, None, 0, image.shape[2:])",
     "F.adaptive_avg_pool2d(image, [3, 7]), F.adaptive_max_pool2d_with_indices(image, [4, 6])",

@@ -247,8 +247,7 @@ RULES |= {"fmax": partial(_ignoring_nan, "Max"), "fmin": partial(_ignoring_nan, 
 def atan2(y: Tensor, x: Tensor) -> Tensor:
     y, x = (t.to(float_type(y, x)) for t in (y, x))
     # 0 / 0 is taken as 0, and one infinity over another as 1 or -1.
-    is_diagonal, signs = abs(y).equals(abs(x)), (t.apply("Sign") for t in (y, x))
-    slope = where(is_diagonal, binary("Mul", *signs), y / x).apply("Atan")
+    slope = where(abs(y).equals(abs(x)), y.apply("Sign") * x.apply("Sign"), y / x).apply("Atan")
     return where(signbit(x), slope + where(signbit(y), -math.pi, math.pi, x.dtype), slope)
 
 

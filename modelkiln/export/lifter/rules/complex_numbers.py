@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,7 +70,11 @@ def _power(z: Any) -> Any:
 
 def _divide(x: Any, y: Any, rounding_mode: None = None) -> Any:
     if isinstance(y, Complex | complex):
-        x, y = product(arithmetic.mul, x, conjugate(y)), _power(y)
+        scaled, y = product(arithmetic.mul, x, conjugate(y)), _power(y)
+        if isinstance(y, Tensor):  # torch divides each part by a zero as it is
+            x = joined(*map(partial(where, y.equals(0)), parts(x), scaled.parts))
+        else:
+            x = scaled
     return joined(*(arithmetic.div(part, y) for part in parts(x)))
 
 

@@ -71,7 +71,7 @@ def _pool(op: str, x: Tensor, axes: Sequence[Axis], **options: Any) -> Tensor:
         return arrays.squeeze(_pool(op, arrays.unsqueeze(x, 0), axes, **options), [0])
     options["kernel_shape"] = [axis.kernel for axis in axes]
     options["strides"] = [axis.stride for axis in axes]
-    options["pads"] = [axis.padding for axis in axes] * 2
+    options.setdefault("pads", [axis.padding for axis in axes] * 2)
     return emit(op, [x], x.dtype, [*x.shape[:2], *(axis.windows for axis in axes)], **options)
 
 
@@ -89,9 +89,18 @@ def _max_pool(
         return arrays.reduce("ReduceMax", x, range(-count, 0), True)
     if not x.is_float or not all(axis.is_static for axis in axes):
         return _max_pool_with_indices(count, x, kernel, stride, padding, dilation, ceil)[0]
-    if ceil:  # runtimes disagree about ceil_mode, so the padding is made explicit
-        x = arrays.pad(x, [(0, axis.overhang) for axis in axes], -math.inf)
-    return _pool("MaxPool", x, axes, dilations=[axis.dilation for axis in axes])
+    options = {"dilations": [axis.dilation for axis in axes]}
+    # Runtimes disagree about ceil_mode, so the last windows get padding of their own. An infinity
+    # there would make each later pooling pay for one, so the edge is repeated where that serves.
+    extra = [symbols.simplest(axis.overhang) if ceil else 0 for axis in axes]
+    if max(options["dilations"]) > 1:
+        x = arrays.pad(x, [(0, more) for more in extra], -math.inf)
+    elif arrays.is_static(*extra):
+        before = [axis.padding for axis in axes]
+        options["pads"] = [*before, *(pad + more for pad, more in zip(before, extra, strict=True))]
+    else:
+        x = arrays.pad(x, [(0, more) for more in extra], mode="edge")
+    return _pool("MaxPool", x, axes, **options)
 
 
 def _max_over(x: Tensor, places: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -140,8 +140,8 @@ def dequantize(x: Quantized | Tensor) -> Tensor:
 
 @rule("fake_quantize_per_tensor_affine")
 def fake_quantize(x: Tensor, scale: Operand, zero_point: Operand, low: int, high: int) -> Tensor:
-    numbers = (as_tensor(scale, torch.float32), as_tensor(zero_point))
-    return _fake_quantized(x, *(arrays.reshape(each, []) for each in numbers), 0, low, high)
+    step, zero = as_tensor(scale, torch.float32), as_tensor(zero_point)
+    return _fake_quantized(x, arrays.reshape(step, []), arrays.reshape(zero, []), 0, low, high)
 
 
 @rule("fake_quantize_per_channel_affine")

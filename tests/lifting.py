@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -114,12 +114,13 @@ class Calling(torch.nn.Module):
         return self.function(*inputs)
 
 
-def converted(function, feed, specified, route=Lifter, correct=match_torch):
+def converted(function, feed, specified, route=Lifter, correct=match_torch, opset=None):
     """Takes a function of tensors through any route, and optimizes its graph."""
     with tempfile.TemporaryDirectory() as folder:
         module = Calling(function).eval()
         source, goal = traced_or_exported(module, feed, specified, route, Path(folder))
-        return Lifted(source, goal, optimized(exported(route(source), goal, correct)))
+        graph = exported(route(source), replace(goal, opset=opset), correct)
+        return Lifted(source, goal, optimized(graph))
 
 
 def exported(route, goal, correct=match_torch):

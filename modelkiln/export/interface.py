@@ -49,7 +49,7 @@ def conform(
     """Changes the model in place.
 
     `trust_shapes` keeps the shapes noted in the graph, some of which ONNX cannot infer. `correct`
-    rewrites it once it has the spec's inputs, and before it is taken to the spec's opset.
+    rewrites it once it has the spec's inputs and opset.
     """
     passes.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
@@ -59,11 +59,11 @@ def conform(
             for value in node.outputs:
                 value.shape = None
     _set_inputs(model.graph, goal)
+    if goal.opset is not None:
+        _convert_opset(model, goal.opset)
     if correct:
         passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         correct(model, goal.shapes)
-    if goal.opset is not None:
-        _convert_opset(model, goal.opset)
     _set_outputs(model.graph, goal)
     # Only an initializer can be stored outside the file, as it must be past 2 GB.
     passes.LiftConstantsToInitializersPass(lift_all_constants=False, size_limit=1024)(model)

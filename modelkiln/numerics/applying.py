@@ -12,9 +12,10 @@ from onnx_ir.passes import common as passes
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.spec import Spec
 from modelkiln.diagnose.origins import REPLACES
+from modelkiln.numerics.any_opset import AnyOpsetEmitter
 from modelkiln.numerics.registry import CORRECTIONS, Rewrite, Subject
-from modelkiln.repairs import nesting, preparing
-from modelkiln.repairs.context import Context
+from modelkiln.repairs import nesting
+from modelkiln.repairs.context import Context, Decline
 from modelkiln.repairs.emitter import FRESH
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, Results
 
@@ -37,19 +38,18 @@ class _Rewriting(LiftedRule):
 
 
 def match_torch(model: ir.Model, shapes: ShapeRange) -> None:
-    """Rewrites the model in place. If it needs a change, an opset below 18 is raised to that."""
+    """Rewrites the model in place, and keeps its opset."""
     context = _Unlimited(model, Spec(), shapes, [])
     if not (planned := _planned(context)):
         return
-    if model.opset_imports[""] < preparing.OPSET:
-        preparing.prepare(model)
-        match_torch(model, shapes)
-        return
     log.info("Rewritten to equal torch: %s.", dict(Counter(node.op_type for node in planned)))
     for node, rewrite in reversed(planned.items()):  # a rewrite may read past its node's operands
-        _Rewriting(rewrite).apply([node], context)
-    for decline in context.declined:
-        log.info("Left as exported: %s. %s", decline.node and decline.node.name, decline.reason)
+        g = AnyOpsetEmitter(context, node)
+        try:
+            g.replace(_Rewriting(rewrite).rewrite(node, g))
+        except Decline as decline:
+            g.discard()
+            log.info("%s is left as it was exported. %s", node.name, decline.reason)
     _name_after_origins(context)
     nesting.prune(model.graph)
     ir.passes.Sequential(passes.RemoveUnusedNodesPass(), passes.NameFixPass())(model)

@@ -67,7 +67,7 @@ def resize(subject: Subject) -> Rewrite | None:
         return interpolated(mode, call[0], _axes(call), placing == "align_corners")
 
     is_smooth = mode in ("linear", "cubic") and not attribute(node, "antialias")
-    is_exposed = is_smooth and subject.bounds().may_be_infinite
+    is_exposed = is_smooth and placing is not None and subject.bounds().may_be_infinite
     return rewrite if is_exposed and subject.numbers(2) is not None else None
 
 

@@ -25,11 +25,19 @@ def test_the_lifters_graph_equals_torch(name):
 # Those exporters lack an operator of each of these, or have one that verification refuses.
 ONLY_THE_LIFTER = {"overlap_at_the_threshold", "negative_zero"}
 NOT_DEPRECATED = {"nan_in_scatter", "infinity_in_averages", "functions_with_exact_tails"}
+NOT_DEPRECATED |= ONLY_THE_LIFTER
 
 
-@pytest.mark.parametrize("route", [DynamoExporter, DeprecatedExporter])
-def test_the_graphs_of_torchs_exporters_are_corrected_too(route):
-    left_out = ONLY_THE_LIFTER | (NOT_DEPRECATED if route is DeprecatedExporter else set())
+@pytest.mark.parametrize(
+    ("route", "opset", "left_out"),
+    [
+        (DynamoExporter, None, ONLY_THE_LIFTER),
+        (DeprecatedExporter, None, NOT_DEPRECATED),
+        (DeprecatedExporter, 12, NOT_DEPRECATED | {"far_coordinates"}),
+    ],
+    ids=["dynamo", "deprecated", "deprecated at opset 12"],
+)
+def test_the_graphs_of_torchs_exporters_are_corrected_too(route, opset, left_out):
     cases = {name: case for name, case in CASES.items() if name not in left_out}
 
     def every(*inputs):
@@ -39,7 +47,7 @@ def test_the_graphs_of_torchs_exporters_are_corrected_too(route):
 
     feed = {key: x for name, case in cases.items() for key, x in case.feed(name).items()}
     spec = [fields for name, case in cases.items() for fields in case.spec(name)]
-    results = iter(converted(every, feed, spec, route).run(**feed))
+    results = iter(converted(every, feed, spec, route, opset=opset).run(**feed))
     for case in cases.values():
         case.check([next(results) for _ in case.results()])
 
@@ -49,11 +57,11 @@ class Tail(nn.Module):
         return x.sigmoid().log()
 
 
-@pytest.mark.parametrize("opset", [None, 13])
+@pytest.mark.parametrize("opset", [9, 20])
 def test_a_job_corrects_a_torch_model_at_any_opset(convert, opset):
     result = convert(Tail(), fixed("x", [2]), opset=opset)
     np.testing.assert_allclose(result.run(x=np.float32([-19, -60]))["output"], [-19, -60], 1e-6)
-    assert onnx.load(result.out / "model.onnx").opset_import[0].version == (opset or 18)
+    assert onnx.load(result.out / "model.onnx").opset_import[0].version == opset
 
 
 def test_an_onnx_upload_is_left_as_it_is(convert, tmp_path):

@@ -158,6 +158,11 @@ def constant_region(x):
     return F.group_norm(x, 1), x.std((2, 3)), torch.var(x, 1)
 
 
+@case(torch.full((2, 64), 0.7))
+def spectrum_of_a_constant(x):
+    return torch.fft.rfft(x).abs()
+
+
 @case(2**60 + torch.arange(12).view(4, 3) * 7, [[3, 5, 7, 2**40 + 1, 1001]])
 def large_integers(keys, factors):
     return keys.sum(1), (-keys).sum(0), factors.prod(1), factors[:, :3] ** 21

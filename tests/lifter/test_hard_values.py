@@ -23,7 +23,7 @@ def test_the_lifters_graph_equals_torch(name):
 
 
 # Those exporters lack an operator of each of these, or have one that verification refuses.
-ONLY_THE_LIFTER = {"overlap_at_the_threshold", "negative_zero"}
+ONLY_THE_LIFTER = {"overlap_at_the_threshold", "negative_zero", "spectrum_of_a_constant"}
 NOT_DEPRECATED = {"nan_in_scatter", "infinity_in_averages", "functions_with_exact_tails"}
 NOT_DEPRECATED |= ONLY_THE_LIFTER
 

@@ -32,12 +32,34 @@ def along_axis(kind: str, x: Signal, length: Size, dim: Number, norm: str | None
             where(bins.equals(0) | (bins * 2).equals(length), 1.0, 2.0), axis, x.rank
         )
         x = each(x, lambda part: part * weights)
-    result = transform(x, axis, length, length // 2 + 1 if kind == "rfft" else length, sign)
+    kept = length // 2 + 1 if kind == "rfft" else length
+    if sign < 0 and read == length:
+        result = _about_last_sample(x, axis, kept)
+    else:
+        result = transform(x, axis, length, kept, sign)
     if norm == "ortho":
         result = result.map(lambda part: part / symbols.function("sqrt", length))
     elif (norm == "forward") == (sign < 0):
         result = result.map(lambda part: part / length)
     return result.parts[0] if kind == "irfft" else result
+
+
+def _about_last_sample(x: Signal, axis: int, kept: Size) -> Complex:
+    """Transforms a signal less its last sample, and gives that level to the first bin alone.
+
+    torch's butterflies leave exact zeros of a constant, where a matrix product leaves noise.
+    """
+    length = x.shape[axis]
+
+    def level(part: Tensor) -> Tensor:
+        return arrays.narrow(part, axis, length - 1, 1)
+
+    result = transform(each(x, lambda part: part - level(part)), axis, length, kept, -1)
+    is_first = arrays.along(arrays.arange(kept).equals(0), axis, x.rank)
+    parts = list(result.parts)
+    for index, part in enumerate(x.parts if isinstance(x, Complex) else [x]):
+        parts[index] = parts[index] + where(is_first, level(part) * length, 0.0)
+    return Complex(tuple(parts))
 
 
 def _over_axes(

@@ -45,20 +45,17 @@ def along_axis(kind: str, x: Signal, length: Size, dim: Number, norm: str | None
 
 
 def _about_last_sample(x: Signal, axis: int, kept: Size) -> Complex:
-    """Transforms a signal less its last sample, and gives that level to the first bin alone.
+    """Transforms a signal less its last sample, which only the first bin, its sum, depends on.
 
     torch's butterflies leave exact zeros of a constant, where a matrix product leaves noise.
     """
     length = x.shape[axis]
-
-    def level(part: Tensor) -> Tensor:
-        return arrays.narrow(part, axis, length - 1, 1)
-
-    result = transform(each(x, lambda part: part - level(part)), axis, length, kept, -1)
+    rest = each(x, lambda part: part - arrays.narrow(part, axis, length - 1, 1))
+    result = transform(rest, axis, length, kept, -1)
     is_first = arrays.along(arrays.arange(kept).equals(0), axis, x.rank)
     parts = list(result.parts)
     for index, part in enumerate(x.parts if isinstance(x, Complex) else [x]):
-        parts[index] = parts[index] + where(is_first, level(part) * length, 0.0)
+        parts[index] = where(is_first, arrays.total(part, axis, True), parts[index])
     return Complex(tuple(parts))
 
 

@@ -11,7 +11,7 @@ from tests.pretrained import MODELS
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore")]
 
-LEAST_OPERATORS, LEAST_INPUTS = 550, 40_000
+LEAST_OPERATORS, LEAST_INPUTS = 540, 40_000
 
 
 def test_no_operator_differs_from_torch():

@@ -43,6 +43,8 @@ def model_of(calls):
 
     example = (torch.ones(2), *itertools.chain(*(call.example() for call in calls)))
     feed = {f"t{index}": x.numpy().copy() for index, x in enumerate(example)}
+    for array in feed.values():
+        array[array != array] = 0  # NaN is never an input
     return torch.jit.trace(forward, example, check_trace=False), feed
 
 

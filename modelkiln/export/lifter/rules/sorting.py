@@ -72,9 +72,10 @@ def median_along(x: Tensor, dim: Number, keepdim: Number = False) -> Pair:
     middle = (x.shape[x.axis(dim)] + 1) // 2 if x.rank else 1
     if not x.is_float or not x.rank:
         return kthvalue(x, middle, dim, keepdim)
-    is_nan = isnan(x).to(x.dtype)
-    has_nan, first = arrays.total(is_nan, dim, True) > 0, position("ArgMax", is_nan, dim, True)
-    return _picked(x, dim, where(has_nan, first, kthvalue(x, middle, dim, True)[1]), keepdim)
+    size = x.shape[axis := x.axis(dim)]
+    places = where(isnan(x), arrays.along(arrays.arange(size), axis, x.rank), size)
+    first = arrays.reduce("ReduceMin", places, axis, True)
+    return _picked(x, dim, where(first < size, first, kthvalue(x, middle, dim, True)[1]), keepdim)
 
 
 @rule("nanmedian.dim")

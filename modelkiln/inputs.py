@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -40,8 +40,31 @@ class SettledInputs:
     """The state inputs whose range the spec gives."""
 
 
-def settle(source: Source, spec: Spec, samples: Samples | None) -> SettledInputs:
+def settle(
+    source: Source,
+    spec: Spec,
+    samples: Samples | None,
+    before_running: Callable[[list[Input]], None] = lambda _: None,
+) -> SettledInputs:
     """Binds the inputs, and runs the model for what the spec leaves open about them."""
+    inputs, given_state, findings = bind(source, spec, samples)
+    feeds = samples.feeds(ShapeRange(inputs)) if samples else []
+    before_running(inputs)
+    survey = Survey(source, feeds, only_samples=spec.precision == "int8", findings=findings)
+    if spec.state == "explicit" and isinstance(source, TorchScriptSource):
+        survey.also_fed = _expose_state(source, ShapeRange(inputs), feeds)
+    from_samples = [item.name for item in inputs] if samples and spec.inputs is None else []
+    shapes = survey.with_values(survey.with_relations(inputs, feeds[:_MOST_SEEN]), from_samples)
+    if not (survey.also_fed or given_state):
+        return SettledInputs(shapes, feeds, findings)
+    assert isinstance(source, TorchScriptSource)
+    return _with_state(source, survey, shapes, given_state)
+
+
+def bind(
+    source: Source, spec: Spec, samples: Samples | None
+) -> tuple[list[Input], dict[str, Input], list[Finding]]:
+    """The model's own inputs with their types, the spec's inputs for state, and warnings."""
     findings: list[Finding] = []
     if spec.inputs is not None:
         inputs = spec.inputs
@@ -66,16 +89,7 @@ def settle(source: Source, spec: Spec, samples: Samples | None) -> SettledInputs
             f"The values of '{lacking[0]}' are to come from the samples, and the job has none.",
             "Send real inputs as `samples`, or remove `values` from that input.",
         )
-    feeds = samples.feeds(ShapeRange(inputs)) if samples else []
-    survey = Survey(source, feeds, only_samples=spec.precision == "int8", findings=findings)
-    if is_explicit and isinstance(source, TorchScriptSource):
-        survey.also_fed = _expose_state(source, ShapeRange(inputs), feeds)
-    from_samples = [item.name for item in inputs] if samples and spec.inputs is None else []
-    shapes = survey.with_values(survey.with_relations(inputs, feeds[:_MOST_SEEN]), from_samples)
-    if not (survey.also_fed or given_state):
-        return SettledInputs(shapes, feeds, findings)
-    assert isinstance(source, TorchScriptSource)
-    return _with_state(source, survey, shapes, given_state)
+    return inputs, given_state, findings
 
 
 def _with_steps(item: Input, own: KnownInput) -> Input:

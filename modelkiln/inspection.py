@@ -20,7 +20,7 @@ from modelkiln.contracts.events import Draft
 from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.report import Inspection, Output, Report
 from modelkiln.contracts.requests import Request
-from modelkiln.contracts.spec import Spec
+from modelkiln.contracts.spec import Input, Spec
 from modelkiln.contracts.targets import TARGET_FACTS
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, as_refusal
@@ -108,7 +108,11 @@ def inspect_model(
     for name, text in source.dumps().items():
         journal.dump(name, text)
 
-    settled = inputs.settle(source, spec, samples)
+    def before_running(bound: list[Input]) -> None:
+        journal.record(inputs=bound)
+        journal.save()  # the model may kill this process
+
+    settled = inputs.settle(source, spec, samples, before_running)
     shapes = settled.shapes
     journal.record(inputs=list(shapes.inputs), domain=list(shapes.values))
     _check_fixed(shapes, spec)

@@ -33,6 +33,7 @@ from modelkiln.precision.simulation import BF16_OPSET, Simulation, has_halves
 from modelkiln.precision.surveying import survey
 from modelkiln.sources.base import Feed
 from modelkiln.verify import budget
+from modelkiln.verify.aiming import AT_A_THRESHOLD
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.compare import applied
 from modelkiln.verify.excuses import tie_warnings
@@ -123,6 +124,8 @@ class Delivery:
 
     def _in_precision(self, checker: Checker) -> Checker:
         spec = self.request.spec
+        clear = [each for each in checker.references if each.label != AT_A_THRESHOLD]
+        checker = replace(checker, references=clear)
         if spec.precision != "int8":
             return replace(checker, tolerance=applied(spec.tolerance, spec.precision))
         checker = replace(checker, budget=spec.accuracy or budget.DEFAULT)

@@ -20,6 +20,8 @@ from modelkiln.verify.variations import Varier
 log = logging.getLogger(__name__)
 
 AT_CONSTANTS, AT_A_COMPARISON = "aimed at the graph's constants", "aimed at a comparison"
+AT_A_THRESHOLD = "at a branch's threshold"
+"""Such an input is a near tie in any lower precision, so only float32 is held to it."""
 _FEWEST_RUNS_FOR_A_BRANCH = 24
 _RUNS_FOR_EACH_AFFORDED = 3
 _FEWEST_KEPT, _MOST_KEPT = 4, 32
@@ -46,6 +48,7 @@ def feeds(model: ir.Model, recorder: Recorder, folder: Path) -> Iterator[tuple[s
         climb = _Climb(varier, margins, [*(r.feed for r in recorder.references), *direct])
         kept = climb.search(max(runs, _FEWEST_RUNS_FOR_A_BRANCH))
         yield from ((AT_A_COMPARISON, feed) for feed in kept[:most])
+        yield from ((AT_A_THRESHOLD, feed) for feed in climb.at_thresholds[:most])
 
 
 class _Climb:
@@ -56,6 +59,7 @@ class _Climb:
         self._best = np.full((len(margins.steers), len(GOALS)), -np.inf)
         self._holders: dict[tuple[int, int], Feed] = {}
         self._kept: list[tuple[bool, Feed]] = []
+        self.at_thresholds: list[Feed] = []
         self._usual = tested[0]
         self._sides: dict[tuple[int, bool], Feed] = {}
         """At the usual shapes: an input on which a comparison holds everywhere, and nowhere."""
@@ -99,7 +103,7 @@ class _Climb:
                 if scores is None:
                     break
                 holds, fails = (middle, fails) if scores[row, 0] > 0 else (holds, middle)
-            self._kept += [(True, holds), (True, fails)]
+            self.at_thresholds += [holds, fails]
 
     def _stay_equal(self, runs: int) -> None:
         """Finds more inputs on a branch's very threshold, since other tests may hide its effect."""
@@ -109,7 +113,7 @@ class _Climb:
             for _ in range(_TRIES_TO_STAY_EQUAL):
                 scores = self._measure(child := self._varier.half_redrawn(feed))
                 if scores is not None and scores[row, -1] > 0 and found < 2 * _FEWEST_KEPT:
-                    self._kept.append((True, feed := child))
+                    self.at_thresholds.append(feed := child)
                     found += 1
 
     def _measure(self, feed: Feed, *, is_new: bool = True) -> Array | None:

@@ -32,6 +32,8 @@ class Outcome:
     has_open_choices: bool
     """Whether `shuffled` could change anything."""
     has_decisions: bool
+    is_singular: bool = False
+    """Whether it inverted or factored a matrix that is singular to float32."""
 
 
 class Model(Protocol):

@@ -223,8 +223,8 @@ def rule(
 ) -> dict[ResultPath, Ruling]:
     """Rules on each output in `wanted`.
 
-    On an input that `is_guess`, the model has no answer where it gives NaN. On any other, a
-    tolerance that the spec gave holds as it is, and only ties are excused.
+    On an input that `is_guess`, the model has no answer where it gives NaN, or inverts a singular
+    matrix. On any other, a tolerance that the spec gave holds as it is, and only ties are excused.
     """
     may_round = is_guess or bool(tolerance.atol_of_max)
 
@@ -251,6 +251,8 @@ def rule(
                 before, after = (min(d.size, got[path].size) for d in (disputes[path], other))
                 other.ruling.reordered = int(max(before - after, 0))
             disputes = others
+        for dispute in disputes.values() if is_guess and plain.is_singular else ():
+            dispute.ruling.is_void = True
         for cause in CAUSES:
             for spread in () if is_settled() else latitude.spreads(cause, tolerance):
                 for path, dispute in disputes.items():

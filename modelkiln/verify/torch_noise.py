@@ -22,7 +22,7 @@ from modelkiln.verify.noise import LAST_BITS, Noise, Outcome
 # These are too slow or too large in float64, and round in some runtime whatever they are given.
 _HEAVY = re.compile(r"convolution|mm$|attention|rnn|transformer")
 # Runtimes write these as several steps, so even whole numbers do not come out exact.
-_STATISTICS = re.compile(r"norm|::(var|std|mean)|avg_pool|upsample_(bi|tri|linear)")
+_STATISTICS = re.compile(r"norm|::(var|std|mean)|avg_pool|upsample_(bi|tri|linear)|linalg")
 _COMPARISONS = {f"aten::{name}" for name in ("gt", "ge", "lt", "le")}
 _STEPS = re.compile(
     r"::(round|floor|ceil|trunc|sign|argmax|argmin|bucketize|searchsorted|histc|floor_divide)$"
@@ -30,6 +30,8 @@ _STEPS = re.compile(
 )
 _ORDERS = {f"aten::{name}" for name in ("sort", "topk", "kthvalue", "median", "mode")}
 _EXTREMES = {"aten::max", "aten::min"}
+_SOLVERS = re.compile(r"linalg_(inv|solve|lu_factor|cholesky)_ex$|linalg_lu$")
+_SINGULAR = 1e-6
 _MOST_IN_FLOAT64 = 2**25
 
 
@@ -40,7 +42,7 @@ class TorchModel:
     def run(self, feed: Feed, noise: Noise) -> Outcome:
         with (run := _Run(noise)):
             results = self.source.run(feed)
-        return Outcome(results, run.has_open_choices, run.has_decisions)
+        return Outcome(results, run.has_open_choices, run.has_decisions, run.is_singular)
 
 
 def in_onnx_order() -> Watcher:
@@ -54,10 +56,12 @@ class _Run(Watcher):
         self._noise, self._generator = noise, torch.Generator().manual_seed(noise.seed)
         self._rounded: set[int] = set()
         """The addresses of the memory that holds rounded values."""
-        self.has_open_choices = self.has_decisions = False
+        self.has_open_choices = self.has_decisions = self.is_singular = False
 
     def call(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operands = list(tensors_in((args, kwargs)))
+        if self._noise == Noise() and _needs_full_rank(name, kwargs):
+            self.is_singular |= _is_singular(args[0])
         if func.is_view or not operands:
             result, rounds = func(*args, **kwargs), False
         elif (result := self._decided(name, func, args, kwargs)) is not None:
@@ -194,6 +198,19 @@ class _Run(Watcher):
 
 def _is_float(value: Any) -> bool:
     return is_plain(value) and bool(value.is_floating_point())
+
+
+def _needs_full_rank(name: str, kwargs: dict[str, Any]) -> bool:
+    """A pseudo-inverse does too if its cut-off is below float32's rounding, as `pinverse`'s is."""
+    cutoff = kwargs.get("rtol") if name == "aten::linalg_pinv" else None
+    return bool(_SOLVERS.search(name) or (cutoff is not None and (cutoff < 2.0**-24).any()))
+
+
+def _is_singular(matrices: Tensor) -> bool:
+    if not (matrices.numel() and matrices.isfinite().all()):
+        return False
+    values = torch.linalg.svdvals(matrices)
+    return bool((values[..., -1] <= _SINGULAR * values[..., 0]).any())
 
 
 def _may_be_exact(values: Tensor) -> Tensor:

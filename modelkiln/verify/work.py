@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from modelkiln.sources.base import Feed, Results, Source
 from modelkiln.sources.watching import Watcher, is_plain, tensors_in
+from modelkiln.verify import unset_memory
 
 _COST_OF_A_CALL = 200
 _TIMES_THE_USUAL = 16
@@ -61,13 +64,16 @@ class Leash:
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._run: Callable[[Feed], Results] = source.run
+        if not unset_memory.OPERATORS.isdisjoint(source.operators):
+            self._run = partial(unset_memory.checked, source.run)
         self.is_needed = source.values_decide_work()
         self.last_work = self._work = self._iterations = 0
 
     def run(self, feed: Feed) -> Results:
         """With no limit: for samples and noise."""
         if not self.is_needed:
-            return self._source.run(feed)
+            return self._run(feed)
         self._iterations = max(self._iterations, self._source.iterations(feed, _MOST_ITERATIONS))
         results = self._counted(feed, math.inf)
         self._work = max(self._work, self.last_work)
@@ -76,7 +82,7 @@ class Leash:
     def run_limited(self, feed: Feed) -> Results:
         """Raises TooMuchWork, or what the model makes of it."""
         if not self.is_needed:
-            return self._source.run(feed)
+            return self._run(feed)
         most = _TIMES_THE_USUAL * self._work + _FREE_WORK if self._work else _BEFORE_ANY_RUN
         with Work(most):
             self._source.iterations(feed, _TIMES_THE_USUAL * self._iterations + _FREE_ITERATIONS)
@@ -84,6 +90,6 @@ class Leash:
 
     def _counted(self, feed: Feed, most: float) -> Results:
         with (work := Work(most)):
-            results = self._source.run(feed)
+            results = self._run(feed)
         self.last_work = work.done + sum(array.size for array in results.values())
         return results

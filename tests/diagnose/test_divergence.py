@@ -11,8 +11,8 @@ from tests.diagnosing import line_of, reproduced
 from tests.making import FREE_X
 
 
-class PoolsNan(nn.Module):
-    """torch's pooling passes NaN on, and ONNX Runtime's does not."""
+class LosesTails(nn.Module):
+    """ONNX Runtime's log_softmax in float64 underflows, and torch's does not."""
 
     def __init__(self):
         super().__init__()
@@ -21,21 +21,23 @@ class PoolsNan(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = self.first(x).log()
         if x.size(0) > 1:
-            y = F.max_pool1d(y[None], 3, 1, 1)[0]
+            y = y.double().log_softmax(1).float()
         return self.last(y.nan_to_num().tanh())
 
 
 @pytest.mark.parametrize("form", ["scripted", "traced"])
 def test_the_first_step_that_differs_is_named_and_reproduced(diagnose, tmp_path, form):
     example = () if form == "scripted" else (torch.zeros(2, 4),)
-    result = diagnose(getattr(making, form)(PoolsNan().eval(), tmp_path / "m.pt", *example), FREE_X)
+    result = diagnose(
+        getattr(making, form)(LosesTails().eval(), tmp_path / "m.pt", *example), FREE_X
+    )
     failure, divergence = result.report.failure, result.report.failure.divergence
     assert (failure.code, failure.op, divergence.op) == (
         "value-mismatch",
-        "aten::max_pool1d",
-        "MaxPool",
+        "aten::log_softmax",
+        "LogSoftmax",
     )
-    assert failure.location.line == line_of("max_pool1d", PoolsNan)
+    assert failure.location.line == line_of(".log_softmax", LosesTails)
     assert (divergence.shapes, divergence.output) == ({"x": [2, 4]}, "output")
     assert divergence.max_error > 0.01
     assert (result.report.reproducer.nodes, result.report.reproducer.real_weights) == (1, False)
@@ -86,7 +88,7 @@ def test_an_exported_program_that_is_converted_wrongly(diagnose, tmp_path, model
 
 def test_a_reproducer_says_when_its_inputs_come_from_a_sample(diagnose):
     sample = {"x": np.random.default_rng(0).standard_normal([2, 4], np.float32)}
-    assert diagnose(PoolsNan(), FREE_X, samples=sample).report.reproducer.real_inputs
+    assert diagnose(LosesTails(), FREE_X, samples=sample).report.reproducer.real_inputs
 
 
 class RanksThenPools(nn.Module):

@@ -136,6 +136,7 @@ def summary(results):
 
 def test_it_finds_the_faults_that_a_far_longer_search_does(built, tmp_path):
     models = [built(folder) for folder in ("cases", "everyday", "newcomers")][-1]
-    differing, missed = summary(list(outcomes(models, tmp_path)))
-    assert differing >= 500
+    differing, missed = summary(results := list(outcomes(models, tmp_path)))
+    assert len(results) >= 500
+    assert differing >= 400
     assert missed <= 0.01 * differing

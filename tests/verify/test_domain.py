@@ -212,3 +212,14 @@ def crops(x: Tensor):
 def test_a_guess_that_would_hang_exhaust_or_crash_the_model_is_left_out(bench, model, shape):
     found = bench(model, fixed("x", shape))
     assert len(found.feeds) > 20
+
+
+def fills(steps: Tensor, rewards: Tensor):
+    result = torch.empty_like(rewards)
+    for step in range(steps.size(0)):
+        result[step] = rewards[step] + steps[step]
+    return result
+
+
+def test_sizes_at_which_a_result_is_never_written_are_not_taken(bench):
+    assert axes(bench(fills, ranged("steps"), ranged("rewards"))) == ["steps_dim0"] * 2

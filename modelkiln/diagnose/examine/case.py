@@ -64,7 +64,8 @@ class Case:
         request, folder = self.request, reproducer.emptied(self.folder / "source")
         model = open_upload(request.model, folder, sidecars=request.sidecars)
         source = open_source(model, folder, request.spec)
-        inputs.settle(source, request.spec, Samples(request.samples) if request.samples else None)
+        prepare = inputs.settle if request.spec.state == "explicit" else inputs.bind
+        prepare(source, request.spec, Samples(request.samples) if request.samples else None)
         return source
 
     def place_of(self, node: ir.Node) -> Location:

@@ -217,7 +217,7 @@ class Cancels(nn.Module):
 
 
 def test_the_search_finds_the_layers_that_no_range_gives_away(convert):
-    result = convert(model := Cancels(), X, precision="fp16")
+    result = convert(model := Cancels(), X | {"low": -3, "high": 3}, precision="fp16")
     assert kept(result) == {
         (line_of(model, mark), "accuracy") for mark in ("shifts", "shifts back")
     }
@@ -242,7 +242,7 @@ class Controlled(nn.Module):
 
 
 def test_loops_and_branches_are_measured_and_lowered_inside(convert):
-    result = convert(model := Controlled(), X, precision="fp16")
+    result = convert(model := Controlled(), X | {"low": -3, "high": 3}, precision="fp16")
     wanted = {
         (line_of(model, "overflows in a loop"), "overflow"),
         (line_of(model, "never runs"), "untested"),

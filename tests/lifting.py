@@ -1,7 +1,8 @@
 """Runs the lifter in this process, and holds its graph against torch without the `verify` stage."""
 
 import tempfile
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,19 @@ import onnxruntime
 import torch
 
 from modelkiln import Spec, inputs
+from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Output
+from modelkiln.contracts.spec import Input
 from modelkiln.export import interface
+from modelkiln.export.dynamo_exporter import DynamoExporter
 from modelkiln.export.lifter.route import Lifter
 from modelkiln.export.route import Goal
+from modelkiln.numerics import match_torch
 from modelkiln.optimize import optimized
+from modelkiln.sources.exported import ExportedSource
 from modelkiln.sources.torchscript import TorchScriptSource
 from modelkiln.verify import trials
+from tests import making
 
 
 def free(name, least, most, dtype="float32", **more):
@@ -84,13 +91,61 @@ def prepared(model, *specified, folder, **fields):
     return source, Goal(shapes, outputs, example, None, folder)
 
 
+def traced_or_exported(module, feed, specified, route, folder):
+    """A source and a goal for the route, with the spec's inputs taken as they are."""
+    example = tuple(map(torch.tensor, feed.values()))
+    if route is DynamoExporter:
+        source = ExportedSource(making.exported(module, folder / "model.pt2", *example), folder)
+    else:
+        source = TorchScriptSource(making.traced(module, folder / "model.pt", *example), folder)
+    shapes = ShapeRange([Input(**fields) for fields in specified])
+    source.bind(shapes.inputs, {})
+    results = source.run(feed).values()
+    outputs = [Output(name=f"out_{i}", dtype=r.dtype.name) for i, r in enumerate(results)]
+    return source, Goal(shapes, outputs, feed, None, folder)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def converted(function, feed, specified, route=Lifter, correct=match_torch, opset=None):
+    """Takes a function of tensors through any route, and optimizes its graph."""
+    with tempfile.TemporaryDirectory() as folder:
+        module = Calling(function).eval()
+        source, goal = traced_or_exported(module, feed, specified, route, Path(folder))
+        graph = exported(route(source), replace(goal, opset=opset), correct)
+        return Lifted(source, goal, optimized(graph))
+
+
+def exported(route, goal, correct=match_torch):
+    """The graph that a job gets from the route."""
+    graph = route.export(goal)
+    interface.conform(graph, goal, trust_shapes=route.notes_true_shapes, correct=correct)
+    return graph
+
+
 def lifted(model, *specified, optimize=False, route=Lifter, **fields):
     with tempfile.TemporaryDirectory() as folder:
         source, goal = prepared(model, *specified, folder=Path(folder), **fields)
-        graph = route(source).export(goal)
-        interface.conform(graph, goal, trust_shapes=route.notes_true_shapes)
+        graph = exported(route(source), goal)
         assert source.program  # loaded while the file is there
     return Lifted(source, goal, optimized(graph) if optimize else graph)
+
+
+def corrections_in(model, *specified):
+    """How many nodes of each operator `match_torch` adds to the lifter's graph."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, goal = prepared(model, *specified, folder=Path(folder))
+        graph = exported(Lifter(source), goal, None)
+    before = set(graph.graph.all_nodes())
+    match_torch(graph, goal.shapes)
+    return Counter(node.op_type for node in graph.graph.all_nodes() if node not in before)
 
 
 def agrees(model, *specified, **options):

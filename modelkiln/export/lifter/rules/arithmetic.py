@@ -186,7 +186,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
 
 @rule("trunc", "fix")
 def trunc(x: Tensor) -> Tensor:
-    return where(x < 0, x.apply("Ceil"), x.apply("Floor")) if x.is_float else x
+    return where(x > 0, x.apply("Floor"), x.apply("Ceil")) if x.is_float else x
 
 
 @rule("round")
@@ -246,7 +246,8 @@ RULES |= {"fmax": partial(_ignoring_nan, "Max"), "fmin": partial(_ignoring_nan, 
 @rule("atan2", "arctan2")
 def atan2(y: Tensor, x: Tensor) -> Tensor:
     y, x = (t.to(float_type(y, x)) for t in (y, x))
-    slope = where(y.equals(0), 0.0, (y / x).apply("Atan"))
+    # 0 / 0 is taken as 0, and one infinity over another as 1 or -1.
+    slope = where(abs(y).equals(abs(x)), y.apply("Sign") * x.apply("Sign"), y / x).apply("Atan")
     return where(signbit(x), slope + where(signbit(y), -math.pi, math.pi, x.dtype), slope)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from modelkiln.export.lifter.composites import Complex, as_real
 from modelkiln.export.lifter.errors import NoRule
 from modelkiln.export.lifter.rules import arithmetic
 from modelkiln.export.lifter.rules.registry import RULES, rule
-from modelkiln.export.lifter.tensor import Tensor, as_tensor
+from modelkiln.export.lifter.tensor import Tensor, as_tensor, where
 
 MOVES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose"}
 MOVES |= {"t", "mT", "expand", "repeat", "select", "slice", "narrow", "split", "chunk", "unbind"}
@@ -68,7 +70,11 @@ def _power(z: Any) -> Any:
 
 def _divide(x: Any, y: Any, rounding_mode: None = None) -> Any:
     if isinstance(y, Complex | complex):
-        x, y = product(arithmetic.mul, x, conjugate(y)), _power(y)
+        scaled, y = product(arithmetic.mul, x, conjugate(y)), _power(y)
+        if isinstance(y, Tensor):  # torch divides each part by a zero as it is
+            x = joined(*map(partial(where, y.equals(0)), parts(x), scaled.parts))
+        else:
+            x = scaled
     return joined(*(arithmetic.div(part, y) for part in parts(x)))
 
 
@@ -134,7 +140,7 @@ _OWN: dict[str, Callable[..., Any]] = {
 RULES |= {
     "complex": joined,
     "view_as_complex": lambda x: Complex((arrays.take(x, -1, 0), arrays.take(x, -1, 1))),
-    "angle": _angle,
+    "angle": lambda x: where(arithmetic.isnan(x), x, (x < 0).to(x.floating().dtype) * math.pi),
 }
 
 

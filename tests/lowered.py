@@ -222,7 +222,7 @@ def assert_equal_on_structured_values(case, odd, run, context, rounds=1):
         for output, wanted in zip(start.outputs, meaning(start.model, feed), strict=True):
             if fault := _difference(got[output.name], wanted, case):
                 faults.append(f"{output.name} on {label}: {fault}")
-    assert not faults, "\n".join(faults)
+    assert not faults, "\n".join([*faults, f"of {case.body}, with x {odd}"])
 
 
 def _difference(got, wanted, case):

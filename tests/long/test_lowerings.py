@@ -36,10 +36,9 @@ def _thawed():
     gc.unfreeze()
 
 
-@pytest.mark.parametrize(("name", "odd"), EVERY)
-def test_the_repairs_keep_the_meaning(name, odd):
-    if not lowered.assert_repairs_equal(CASES[name], odd, ROUNDS):
-        pytest.skip("No rule matches it.")
+def test_the_repairs_keep_the_meaning():
+    repaired = [lowered.assert_repairs_equal(CASES[name], odd, ROUNDS) for name, odd in EVERY]
+    assert sum(repaired) >= 90
 
 
 @pytest.mark.usefixtures("qnn")

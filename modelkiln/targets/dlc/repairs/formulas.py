@@ -72,7 +72,8 @@ def _softplus(g: Emitter, x: ir.Value) -> ir.Value:
 
 
 def _cosh(g: Emitter, x: ir.Value) -> ir.Value:
-    return g.Mul(g.Add(g.Exp(x), g.Exp(g.Neg(x))), 0.5)
+    """Halved in the exponent, since exp(x) overflows before cosh does."""
+    return g.Add(g.Exp(g.Sub(x, math.log(2))), g.Exp(g.Sub(-math.log(2), x)))
 
 
 def _atan(g: Emitter, x: ir.Value) -> ir.Value:

@@ -38,7 +38,7 @@ class WithPositions(torch.nn.Module):
 class Unsupported(torch.nn.Module):
     def forward(self, x):
         a = torch.sinh(x)
-        b = torch.acos(a.tanh())
+        b = torch.acos(a.cos())
         return torch.sinh(b)
 
 

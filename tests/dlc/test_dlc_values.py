@@ -30,7 +30,7 @@ MENDED_BY = {
     "flat-elementwise": ("five axes", "finite"),
     "one-batch-axis": ("broadcast product", "finite"),
 }
-SLOW = ("infinite-resize", "infinite-deconvolution")
+QUICK = ("zero-division", "kept-nan", "nearest-int32", "large-constant", "one-batch-axis")
 CELLS = {"name": "cells", "shape": [4, 3], "dtype": "int64", "low": 0}
 
 
@@ -42,7 +42,7 @@ class Keys(torch.nn.Module):
 
 @pytest.mark.usefixtures("qnn")
 @pytest.mark.parametrize(
-    "code", [pytest.param(c, marks=[pytest.mark.long] * (c in SLOW)) for c in MENDED_BY]
+    "code", [pytest.param(c, marks=[pytest.mark.long] * (c not in QUICK)) for c in MENDED_BY]
 )
 def test_a_rule_gives_qnn_the_right_values(code, tmp_path):
     name, odd = MENDED_BY[code]

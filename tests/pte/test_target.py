@@ -103,7 +103,7 @@ def test_large_integers_divide_exactly_and_a_size_past_its_bounds_is_an_error(co
         y = Div(first, seven)
     }"""
     x = {"name": "x", "shape": [4], "dtype": "int64", "low": -(2**60), "high": 2**60}
-    n = {"name": "n", "shape": [1], "dtype": "int64", "low": 3, "high": 3}
+    n = {"name": "n", "shape": [1], "dtype": "int64", "low": 2, "high": 3}
     result = convert(making.onnx_file(text, tmp_path / "m.onnx"), x, n, target="executorch")
     assert result.report.failure is None
     from modelkiln.targets.executorch.running import RuntimeFailure, pte_runner
@@ -112,7 +112,7 @@ def test_large_integers_divide_exactly_and_a_size_past_its_bounds_is_an_error(co
         feed = {"x": np.int64([7, 14, 21, 28]), "n": np.int64([3])}
         assert runner.run(feed)["y"].tolist() == [1, 2, 3]
         with pytest.raises(RuntimeFailure):
-            runner.run(feed | {"n": np.int64([2])})
+            runner.run(feed | {"n": np.int64([4])})
 
 
 def test_axes_that_are_multiples_or_sums_hold_across_their_range(convert, tmp_path):

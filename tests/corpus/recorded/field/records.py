@@ -80,8 +80,8 @@ class BaggedClickModel(nn.Module):
         return [impressions(16, 48), impressions(64, 256), impressions(30, 12)]
 
 
-# Latitude, longitude, floor area, year built, rooms, and the tax rate.
-HOUSE_MEANS = torch.tensor([47.61, -122.33, 180, 1975, 4, 0.0095])
+# Latitude, longitude, floor area, age in years, rooms, and the tax rate.
+HOUSE_MEANS = torch.tensor([47.61, -122.33, 180, 45, 4, 0.0095])
 HOUSE_SPREADS = torch.tensor([0.06, 0.04, 50, 20, 1, 0.001])
 
 

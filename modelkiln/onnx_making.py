@@ -33,7 +33,7 @@ from modelkiln.verify.excuses import tie_warnings
 from modelkiln.verify.mismatches import Disagreement
 from modelkiln.verify.references import weak_checks
 from modelkiln.verify.repeatable import random_output
-from modelkiln.verify.runners import OnnxRuntimeRunner, Runner
+from modelkiln.verify.runners import OnnxRuntimeRunner, Runner, uses_rewrites
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,7 @@ class OnnxMaker:
         self._request, self._journal, self._inspected = request, journal, inspected
         self._source, self._goal = inspected.source, inspected.goal
         self._delivery = Delivery(request, journal, inspected.calibration)
-        # As an upload's reference ran: the runtime's rewrites alter quantized results.
-        self._rewrites = not (isinstance(self._source, OnnxSource) or self._delivery.own_scales)
+        self._rewrites = uses_rewrites(journal.report.model, request.spec)
         self._searching_from = 0
 
     def make(self, recipe: Recipe | None) -> EngineMaker:

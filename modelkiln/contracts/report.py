@@ -195,6 +195,7 @@ class ModelInfo(Frozen):
     returns: str
     parameters: int = Field(description="The number of values in its weights.")
     operators: dict[str, int]
+    has_halves: bool = Field(False, description="For ONNX: whether it has half-precision values.")
 
 
 class Releases(Frozen):

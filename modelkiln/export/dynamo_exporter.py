@@ -24,6 +24,8 @@ from modelkiln.sources.exported import ExportedSource, origin_of
 
 _TARGET = re.compile(r"target=torch\.ops\.(\w+)\.(\w+)")
 _NO_FUNCTION = re.compile(r"No ONNX function found for <OpOverload\(op='(\w+)\.(\w+)'")
+_ATEN = torch.ops.aten
+_MIXING = (_ATEN.rsub.Scalar, _ATEN.clamp.default, _ATEN.floor_divide.default)
 
 
 @dataclass
@@ -35,6 +37,7 @@ class DynamoExporter:
     def export(self, goal: Goal) -> ir.Model:
         _forget_derived_ranges(self.source.program)
         _return_only_tensors(self.source.program)
+        _promote_to_floats(self.source.program)
         try:
             program = torch.onnx.export(
                 self.source.program,
@@ -133,6 +136,24 @@ def _return_only_tensors(program: Any) -> None:
     program.graph_module.recompile()
 
 
+def _promote_to_floats(program: Any) -> None:
+    """The exporter fails on `1.0 - mask` and `clamp(0.5, 3)`, which mix integers and floats."""
+    for module in program.graph_module.modules():
+        for node in list(module.graph.nodes):
+            result = node.meta.get("val")
+            if node.target not in _MIXING or not result.is_floating_point():
+                continue
+            first, *others = node.args
+            if first.meta["val"].dtype != result.dtype:
+                with module.graph.inserting_before(node):
+                    cast = module.graph.call_function(_ATEN.to.dtype, (first, result.dtype))
+                with first.meta["val"].fake_mode:
+                    cast.meta = node.meta | {"val": first.meta["val"].to(result.dtype)}
+                first = cast
+            node.args = (first, *(float(x) if isinstance(x, int) else x for x in others))
+        module.recompile()
+
+
 def no_onnx_form(operator: str, location: Location | None, detail: object = None) -> Refusal:
     return Refusal(
         Code.UNSUPPORTED_OPERATOR,
@@ -161,7 +182,7 @@ def _refusal(error: BaseException, source: ExportedSource) -> Refusal:
         return no_onnx_form(operator, location or source.place_of_operator(operator), error)
     return Refusal(
         Code.EXPORT_FAILED,
-        f"PyTorch's exporter failed: {gist(error)}",
+        f"PyTorch's exporter failed: {gist(error).partition(' Tried overloads')[0]}",
         "A trace of the same model takes another exporter: torch.jit.trace(model, example).",
         location=location,
         detail=error,

@@ -10,6 +10,7 @@ import ml_dtypes
 import onnx_ir as ir
 
 from modelkiln import graphs
+from modelkiln.precision import cancellation
 from modelkiln.precision.layers import Reason
 from modelkiln.precision.typing_rules import Retyping
 from modelkiln.precision.worst_cases import WorstCases
@@ -102,10 +103,10 @@ def _tensors(node: ir.Node, change: Retyping) -> Iterator[tuple[str, ir.Value]]:
 def exact_nodes(graph: ir.Graph) -> set[ir.Node]:
     """Those that are not layers at all, and that rounding would break at sizes no test has.
 
-    They compute sizes, positions and coordinates, work on a few numbers, or stand between the
-    Q/DQ nodes of a model that came quantized.
+    They compute sizes, positions and coordinates, work on a few numbers, take an offset off an
+    input, or stand between the Q/DQ nodes of a model that came quantized.
     """
-    exact: set[ir.Node] = set()
+    exact = cancellation.on_raw_inputs(graph)
     _follow(graph, set(graph.inputs), set(), exact)
     return exact
 

@@ -81,6 +81,7 @@ class OnnxSource(Source):
             returns=", ".join(f"{v.name}: {_type_text(v)}" for v in self.model.graph.outputs),
             parameters=sum(tensor.size for tensor in graphs.tensors(self.model)),
             operators=dict(operators.most_common()),
+            has_halves=_has_halves(self.model),
         )
 
     def dumps(self) -> dict[str, str]:
@@ -163,6 +164,14 @@ class OnnxSource(Source):
     def random_operator(self) -> tuple[str, Location | None] | None:
         node = graphs.random_node(self.model)
         return None if node is None else (node.op_type, None)
+
+
+def _has_halves(model: ir.Model) -> bool:
+    casts = (node for node in model.graph.all_nodes() if node.op_type == "Cast")
+    types = {node.attributes.get_int("to") for node in casts}
+    types |= {value.dtype for value in model.graph.inputs}
+    types |= {tensor.dtype for tensor in graphs.tensors(model)}
+    return not types.isdisjoint((ir.DataType.FLOAT16, ir.DataType.BFLOAT16))
 
 
 def _paths(names: list[str]) -> dict[ResultPath, str]:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from modelkiln.diagnose.refusal import gist
 from modelkiln.sources.base import Array, Feed
-from modelkiln.verify import comparisons
+from modelkiln.verify import comparisons, standardizing
 from modelkiln.verify.margins import GOALS, Margins
 from modelkiln.verify.references import Recorder
 from modelkiln.verify.variations import Varier
@@ -36,6 +36,7 @@ def feeds(model: ir.Model, recorder: Recorder, folder: Path) -> Iterator[tuple[s
         *itertools.islice(varier.at_constants(), most),
         *varier.among_others(most - _FEWEST_KEPT),
     ]
+    direct += varier.centred(standardizing.centres(model.graph))
     yield from ((AT_CONSTANTS, feed) for feed in direct)
     runs = _RUNS_FOR_EACH_AFFORDED * recorder.affordable
     is_heavy = runs < _FEWEST_RUNS_FOR_A_BRANCH

@@ -71,6 +71,9 @@ class Survey:
                 changed[item.name], within = self._probed(item, prober)
             else:
                 within = self._given(item, shapes)
+            if changed[item.name].into is not None:  # the repairs bound sizes by these
+                bounds = {"low": within.low, "high": within.high}
+                changed[item.name] = changed[item.name].model_copy(update=bounds)
             found.append(within)
         inputs = axis_relations.renamed(ShapeRange(list(changed.values())), {})
         return ShapeRange(inputs, found)

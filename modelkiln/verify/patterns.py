@@ -33,7 +33,7 @@ _OF_BOUNDS: dict[Scale, tuple[float, float]] = {
     "0 to 1": (0.5, 1),
     "negative offset": (0, 0.05),
     "offset": (0.6, 0.7),
-    "far offset": (0.98, 1),
+    "far offset": (0.996, 1),
 }
 
 

@@ -20,7 +20,7 @@ _PAST_A_CONSTANT = 4
 class Varier:
     def __init__(self, recorder: Recorder, constants: Mapping[str, list[float]]) -> None:
         self.recorder, self.shapes = recorder, recorder.shapes
-        self.rng, self._usual = np.random.default_rng(3), recorder.references[0].feed
+        self.rng, self._usual = np.random.default_rng(3), dict(recorder.references[0].feed)
         self.inputs = [i for i in self.shapes.inputs if i.values not in ("samples", "mask")]
         self._constants = {item.name: constants.get(item.name, []) for item in self.inputs}
         self._usable = {
@@ -30,6 +30,21 @@ class Varier:
             if (own := [c for c in self._constants[item.name] if self._holds(item, c)])
         }
         self._aimed = [item for item in self.inputs if item.name in self._usable]
+
+    def centred(self, centres: Mapping[str, tuple[Array, Array]]) -> Iterator[Feed]:
+        """Inputs that the graph's own preprocessing turns into unit noise, and into less."""
+        for size in (1, 0.1):
+            feed = dict(self._usual)
+            for item in (item for item in self.inputs if item.name in centres and not item.values):
+                (mean, spread), shape = centres[item.name], feed[item.name].shape
+                array = mean + spread * size * self.rng.standard_normal(shape)
+                within = self.shapes.value_range(item.name)
+                if within.basis != "default":  # which is only a guess, where this is not
+                    array = np.clip(array, within.low, within.high)
+                if array.shape == shape and "float" in item.element_type:
+                    feed[item.name] = np.asarray(array, item.element_type)
+            if any(feed[name] is not self._usual[name] for name in feed):
+                yield feed
 
     def among_others(self, count: int) -> Iterator[Feed]:
         """The constants and their neighbours in many places, since one test may guard another."""

@@ -41,7 +41,9 @@ def test_repairs_turn_newcomers_into_engines(built, judged):
     assert len(verdicts.converted - known) == 17
 
 
-@pytest.mark.parametrize(("folder", "count"), [("recorded/wrong", 15), ("recorded/sound", 11)])
+@pytest.mark.parametrize(
+    ("folder", "count"), [("recorded/wrong", 15), ("recorded/sound", 11), ("recorded/field", 30)]
+)
 def test_recorded_models_convert_and_are_right_on_their_own_inputs(replayed, folder, count):
     assert replayed(folder) == {"cases": count, "converted": count, "refused": 0, "WRONG": 0}
 

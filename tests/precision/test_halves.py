@@ -341,3 +341,20 @@ def test_a_model_that_cannot_be_run_is_not_lowered_unchecked(convert, tmp_path):
     file = making.onnx_file(text, tmp_path / "m.onnx", domains=', "acme": 1')
     result = convert(file, precision="fp16")
     assert (result.code, result.report.artifacts) == ("validation-required", [])
+
+
+class Standardizes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("means", torch.linspace(-122.33, 1975, 16))
+        self.layer = nn.Linear(16, 16)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer((x - self.means) / 4) + self.layer(x - x.amin(1, keepdim=True)) * 1e-4
+
+
+def test_an_input_is_not_rounded_before_its_offset_is_taken_off(convert):
+    result = convert(model := Standardizes(), X, precision="fp16")
+    x = model.means + torch.randn(2, 16)
+    assert weights_of(result) == {HALVES["fp16"]}
+    np.testing.assert_allclose(in_half(result, x=x), model(x).detach(), atol=5e-3)

@@ -223,3 +223,24 @@ def fills(steps: Tensor, rewards: Tensor):
 
 def test_sizes_at_which_a_result_is_never_written_are_not_taken(bench):
     assert axes(bench(fills, ranged("steps"), ranged("rewards"))) == ["steps_dim0"] * 2
+
+
+class Mixes(nn.Module):
+    def forward(self, x, mask):
+        return x.clamp(1e-3, 50) + (1.0 - mask) + mask // 2.0
+
+
+def test_a_program_may_mix_integers_and_floats(convert, tmp_path):
+    x, mask = torch.tensor([-1.0, 99.0]), torch.tensor([0, 5])
+    result = convert(making.exported(Mixes(), tmp_path / "m.pt2", x, mask))
+    np.testing.assert_allclose(result.run(x=x, mask=mask)["output"], Mixes()(x, mask))
+
+
+@pytest.mark.parametrize("product", ["MatMul(t, v)", "MatMul(v, t)"])
+def test_an_upload_is_right_in_a_default_session(convert, tmp_path, product):
+    text = f"""g (float[2,3,3] x) => (float[2,3] y) <float[3] v = {{1, 2, 4}}>
+        {{ t = Transpose<perm=[0,2,1]>(x) y = {product} }}"""
+    x, v = np.arange(18, dtype=np.float32).reshape(2, 3, 3), np.float32([1, 2, 4])
+    wanted = x.mT @ v if product.endswith("v)") else v @ x.mT
+    result = convert(making.onnx_file(text, tmp_path / "m.onnx"))
+    np.testing.assert_allclose(result.run(x=x)["y"], wanted)

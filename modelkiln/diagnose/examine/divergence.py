@@ -18,15 +18,19 @@ import onnx_ir as ir
 
 from modelkiln.contracts.report import AppliedTolerance, Location, Reproducer
 from modelkiln.diagnose import origins
-from modelkiln.diagnose.examine import cutting, observing, reproducer, runtime, stepping
+from modelkiln.diagnose.examine import cutting, observing, reproducer, stepping
 from modelkiln.diagnose.examine.case import Case
 from modelkiln.sources.base import Array, Feed
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.verify import channels, torch_noise
 from modelkiln.verify.compare import applied, atol_for, compare, largest_error
-from modelkiln.verify.runners import OnnxRuntimeRunner
+from modelkiln.verify.runners import OnnxRuntimeRunner, uses_rewrites
 
 _MOST_NESTED_BRANCHES = 8
+_OF_THE_RUNTIME = (
+    "Step by step the graph is right, so it is ONNX Runtime's own graph optimizations that change "
+    "this result. Please report that as a bug, with this report."
+)
 _SIZES = ("Shape", "Size")
 
 
@@ -46,6 +50,11 @@ def examine(case: Case, model: ir.Model, feed: Feed, wanted: Array, *, is_sample
     staged = reproducer.emptied(case.folder / "zip")
     found = case.budget.run(partial(_search, case, model, feed, str(divergence.output), wanted))
     if found is None:
+        if (
+            uses_rewrites(case.report.model, case.request.spec)
+            and case.request.spec.state != "explicit"
+        ):
+            case.restate(case.failure.model_copy(update={"hints": [_OF_THE_RUNTIME]}), None)
         return
     about = {"node": found.node, "op": found.op, "difference": found.difference}
     divergence = divergence.model_copy(update=about)
@@ -174,7 +183,7 @@ def _stage(
     inputs, staged = cutting.cut(model, keep, observing.seen_of(values)), case.folder / "zip"
     model.graph.outputs[:] = [result]
     reproducer.stage_graph(reproducer.anonymous(model), inputs, staged)
-    rewrites = runtime.uses_rewrites(case)
+    rewrites = uses_rewrites(case.report.model, case.request.spec)
     runner = OnnxRuntimeRunner(staged / "model.onnx", rewrites=rewrites)
     [got] = runner.run(
         {name: seen.arrays[1] for name, seen in inputs.items() if seen.arrays}

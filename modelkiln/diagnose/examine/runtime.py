@@ -18,7 +18,7 @@ from modelkiln.diagnose.examine.cutting import Seen
 from modelkiln.diagnose.examine.searching import Bench
 from modelkiln.diagnose.refusal import gist
 from modelkiln.sources.base import Feed
-from modelkiln.verify.runners import OnnxRuntimeRunner
+from modelkiln.verify.runners import OnnxRuntimeRunner, uses_rewrites
 
 _NODE = re.compile(r"(?:Name:|with name )'([^']+)'|Node \(([^)]+)\)")
 
@@ -45,12 +45,11 @@ class _Runtime:
         return []
 
 
-def uses_rewrites(case: Case) -> bool:
-    return case.report.model is None or case.report.model.kind != "onnx"
-
-
 def examine(case: Case, model: ir.Model, feeds: list[Feed], *, is_sample: bool) -> None:
-    everything, tool = cutting.names(model.graph), _Runtime(uses_rewrites(case))
+    everything, tool = (
+        cutting.names(model.graph),
+        _Runtime(uses_rewrites(case.report.model, case.request.spec)),
+    )
     for feed in feeds:
         bench = Bench(tool, model, observing.seen_of(feed), case.folder, case.budget)
         if complaints := bench.attempt(everything, Complaint("run", "")):

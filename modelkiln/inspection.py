@@ -54,6 +54,7 @@ class Inspected:
     """The samples that int8 takes its scales from."""
     recorder: Recorder | None = None
     has_caches: bool = False
+    settled: SettledInputs | None = None
 
     def refresh(self) -> None:
         """No route may start from what test inputs left behind, nor they write to its weights."""
@@ -66,7 +67,10 @@ class Inspected:
             return self.checker
         self.refresh()
         feeds = aiming.feeds(graph, self.recorder, self.goal.scratch)
-        return replace(self.checker, references=self.recorder.extended(feeds))
+        found = self.recorder.extended(feeds)
+        if self.settled:
+            _check_state_fits(self.source, self.settled, found)
+        return replace(self.checker, references=found)
 
 
 def describe(request: Request, emit: Callable[[Draft], None]) -> Inspection:
@@ -112,7 +116,10 @@ def inspect_model(
         journal.record(inputs=bound)
         journal.save()  # the model may kill this process
 
+    saved = source.state()
     settled = inputs.settle(source, spec, samples, before_running)
+    if any(saved.get(name) != now for name, now in source.state().items()):
+        source.reset()  # or what made-up inputs left behind would pass for its weights
     shapes = settled.shapes
     journal.record(inputs=list(shapes.inputs), domain=list(shapes.values))
     _check_fixed(shapes, spec)
@@ -163,7 +170,7 @@ def inspect_model(
     journal.warn(warnings)
     calibrating = [settled.samples[index] for index in split.calibrating] if split else []
     checker = Checker(found, names, tolerance)
-    return Inspected(source, goal, checker, calibrating, recorder, watch.saw_changes)
+    return Inspected(source, goal, checker, calibrating, recorder, watch.saw_changes, settled)
 
 
 def _check_state_fits(source: Source, settled: SettledInputs, found: Sequence[Reference]) -> None:

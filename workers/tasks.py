@@ -22,8 +22,9 @@ from app.outages import OUTAGES, outlast
 from app.stores import Missing
 from app.tables import Job
 from app.uploads import inspections
-from modelkiln import Converter, Report, Spec, identity
+from modelkiln import Converter, Report, identity
 from modelkiln.contracts.report import Inspection
+from modelkiln.contracts.spec import StoredSpec
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
 from workers.heartbeat import heartbeat
@@ -99,7 +100,7 @@ class Tasks:
             return self.converter.convert(
                 model,
                 folder / "out",
-                Spec.model_validate(job.spec),
+                StoredSpec.model_validate(job.spec),
                 samples=samples,
                 on_event=record,
                 cancel=halt,

@@ -10,7 +10,7 @@ from typing import Any
 from app.dashboard import formats
 from app.tables import Job, Upload
 from modelkiln.contracts.report import Finding, Report
-from modelkiln.contracts.spec import Spec
+from modelkiln.contracts.spec import StoredSpec
 
 Facts = dict[str, str]
 
@@ -58,7 +58,9 @@ def _outcome(side: Side) -> Facts:
 
 
 def _spec(side: Side) -> Facts:
-    return dict(_flattened(Spec.model_validate(side.job.spec).model_dump(exclude_none=True), ""))
+    return dict(
+        _flattened(StoredSpec.model_validate(side.job.spec).model_dump(exclude_none=True), "")
+    )
 
 
 def _flattened(value: Any, path: str) -> Iterator[tuple[str, str]]:

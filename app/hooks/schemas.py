@@ -12,7 +12,7 @@ from app.callbacks.schemas import ShownUrl
 from app.errands import Try
 from app.hooks.configuration import HookSettings, KindName
 from app.jobs.schemas import Status
-from app.jobs.specs import JobSpec
+from app.jobs.specs import ShownSpec
 from app.paging import Paged
 from app.signing import Secret
 from modelkiln.contracts.spec import Text
@@ -39,7 +39,7 @@ class Hook(BaseModel):
     kind: KindName
     url: str = Field(description="Give it to the sender.")
     name: str
-    spec: JobSpec
+    spec: ShownSpec
     endpoint: str | None = None
     username: str | None = None
     s3: Bucket | None = None

@@ -17,7 +17,7 @@ from app.tables import Job
 from modelkiln import identity
 from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Report
-from modelkiln.contracts.spec import Spec
+from modelkiln.contracts.spec import StoredSpec
 from modelkiln.diagnose.codes import IN_THE_GRAPH, Code
 
 _RECENT_RECIPES = 20
@@ -41,7 +41,7 @@ WAITS_FOR_ITS_TWIN: ColumnElement[bool] = exists().where(
 def label(job: Job, model: str, worker: str) -> None:
     """`worker` is a digest of its machine and its software. No key spans two projects."""
     try:
-        spec = identity.of_spec(Spec.model_validate(job.spec))
+        spec = identity.of_spec(StoredSpec.model_validate(job.spec))
     except ValueError:  # a newer release's, which must not hold up the queue
         spec = job.id
     job.recipe_key = identity.digest(job.project, job.pool, worker, spec)

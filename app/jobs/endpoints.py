@@ -103,8 +103,9 @@ async def get_job(
         await watcher.wait(job_id, wait)
         if watcher.closed:
             raise unavailable("The service is stopping. The job is kept.")
-        await check_again(keyring, caller)
         job = await to_thread.run_sync(look)
+    if wait:
+        await check_again(keyring, caller)
     return job
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
-from app.jobs.specs import JobSpec
+from app.jobs.specs import ShownSpec
 from modelkiln.contracts.report import Report, StageName
 from modelkiln.contracts.spec import Text
 
@@ -34,7 +34,7 @@ class JobSummary(BaseModel):
     waiting: str | None = Field(None, description="While it is queued: why.")
     failure_code: str | None
     upload_id: str
-    spec: JobSpec
+    spec: ShownSpec
     attempt: int = Field(description="How many times a worker has taken it.")
     cancel_requested: bool
     retry_of: str | None

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from app.outgoing.urls import Url
 from app.signing import StandardSecret
 from app.tables import Job
 from modelkiln.contracts.parsing import SpecError, field_errors
-from modelkiln.contracts.spec import Spec
+from modelkiln.contracts.spec import Spec, StoredSpec
 
 
 class Receiver(BaseModel):
@@ -48,6 +56,13 @@ class JobSpec(Spec):
         if isinstance(value, str):
             raise ValueError('must be an object: {"url": "https://…", "secret": "whsec_…"}')
         return value
+
+
+class _Stored(JobSpec, StoredSpec):
+    pass
+
+
+ShownSpec = Annotated[JobSpec, BeforeValidator(_Stored.read)]
 
 
 def validate(fields: Mapping[str, Any]) -> JobSpec:

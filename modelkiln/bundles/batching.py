@@ -24,7 +24,9 @@ _BATCHES_TRIED = 4
 def largest_batch(outcome: Outcome, bindings: Sequence[Binding]) -> tuple[int, str]:
     """Triton's max_batch_size, and the reason for it."""
     order, checker = outcome.order, outcome.checker
-    axes = list(order.shapes.axes.values())
+    axes = [
+        [a if isinstance(a, int) else a.leader for a in own] for own in order.shapes.axes.values()
+    ]
     batch = axes[0][0] if axes and axes[0] else None
     if not isinstance(batch, Dimension) or any(a[:1] != [batch] or batch in a[1:] for a in axes):
         return 0, "the inputs do not share a free first axis that is nothing but a batch"

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+BROADCAST = " broadcast with "
+"""As in `documents broadcast with queries`: the two are equal, or either is 1."""
 _TERM = re.compile(r"([+-])\s*(?:(\d{1,10})\s*\*\s*)?(\w+)\s*", re.ASCII)
 
 

@@ -11,6 +11,8 @@ from modelkiln.contracts import axis_sums
 from modelkiln.contracts.domain import ValueRange
 from modelkiln.contracts.inputs import Input
 
+_ENDS = ("least", "usual", "most")
+
 
 @dataclass(frozen=True)
 class Dimension:
@@ -23,10 +25,16 @@ class Dimension:
     terms: tuple[tuple[int, Dimension], ...] = ()
     """If it is a sum of other dimensions: each with its factor. `offset` is added to them."""
     offset: int = 0
+    broadcasts: bool = False
+    """Whether it equals its one term only as broadcasting asks: either of them may also be 1."""
+
+    @property
+    def leader(self) -> Dimension:
+        return self.terms[0][1] if self.broadcasts else self
 
     def size_at(self, sizes: Sizes) -> int:
         """Its usual size if `sizes` lacks it. A size between two multiples is rounded up."""
-        if self.terms:
+        if self.terms and not (self.broadcasts and self in sizes):
             return self.offset + sum(factor * term.size_at(sizes) for factor, term in self.terms)
         return -(-sizes.get(self, self.usual) // self.step) * self.step
 
@@ -70,12 +78,13 @@ class ShapeRange:
 
     def sizes_in(self, shapes: Mapping[str, Sequence[int]]) -> dict[Dimension, int]:
         """The inverse of `shapes_at`."""
-        return {
+        found = {
             axis: size
             for name, axes in self.axes.items()
             for axis, size in zip(axes, shapes[name], strict=True)
-            if isinstance(axis, Dimension) and not axis.terms
+            if isinstance(axis, Dimension) and not axis.leader.terms
         }
+        return {d: size for d, size in found.items() if not d.terms or size != found[d.leader]}
 
     def value_range(self, name: str) -> ValueRange:
         """The values of one input that the result is checked for."""
@@ -100,7 +109,13 @@ class ShapeRange:
                 parts = [(factor, found[term]) for factor, term in total.terms]
                 terms = tuple((factor, d) for factor, d in parts if isinstance(d, Dimension))
                 offset = total.offset + sum(f * size for f, size in parts if isinstance(size, int))
-                found[name] = Dimension(name, *sizes, terms=terms, offset=offset)
+                made = Dimension(name, *sizes, terms=terms, offset=offset)
+                ends = (made.size_at({d: getattr(d, end) for _, d in terms}) for end in _ENDS)
+                if tuple(ends) == sizes:  # in a stored spec it may be a mere label
+                    found[name] = made
+            own, _, other = name.partition(axis_sums.BROADCAST)
+            if isinstance(leader := found.get(other), Dimension) and ranges[other] == sizes:
+                found[name] = Dimension(own, *sizes, terms=((1, leader),), broadcasts=True)
         return found
 
     def _new_name(self, item: Input, axis: int) -> str:

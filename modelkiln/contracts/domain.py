@@ -27,6 +27,14 @@ class ValueRange(Frozen):
     basis: Literal["spec", "samples", "model", "default"] = Field(
         description="Where the bounds come from. `model` is what the model was found to accept."
     )
+    axis: int | None = Field(None, description="The axis whose columns have ranges of their own.")
+    columns: list[tuple[int, int]] = Field([], description="The least and greatest value of each.")
+
+    def of_columns(self) -> list[ValueRange]:
+        return [
+            ValueRange(input=self.input, low=low, high=high, basis=self.basis)
+            for low, high in self.columns
+        ]
 
     @classmethod
     def of(cls, item: Input) -> ValueRange:

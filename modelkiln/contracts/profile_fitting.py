@@ -70,7 +70,7 @@ def _axes(shapes: ShapeRange, item: Input, field: str) -> list[int | Dimension]:
         raise Misfit(
             f"{field}.shape", f"has {len(item.shape)} axes, but '{item.name}' has {len(axes)}"
         )
-    return axes
+    return [axis if isinstance(axis, int) else axis.leader for axis in axes]
 
 
 def _check_inside(size: int | Dimension, ends: _Ends, what: str, field: str) -> None:

@@ -13,7 +13,8 @@ _Ranges = Mapping[str, tuple[int, int, int]]
 _ENDS = ("min_shape", "shape", "max_shape")
 
 
-def check(inputs: Sequence[Input]) -> None:
+def check(inputs: Sequence[Input], *, is_stored: bool) -> None:
+    """A stored spec may have a name that only looks like a sum, and must still open."""
     ranges: dict[str, tuple[int, int, int]] = {}
     for index, item in enumerate(inputs):
         for name, sizes in zip(item.axes or (), item.ranges(), strict=False):
@@ -25,8 +26,12 @@ def check(inputs: Sequence[Input]) -> None:
     plain = {name: sizes for name, sizes in ranges.items() if not axis_sums.read(name)}
     for index, item in enumerate(inputs):
         for axis, name in enumerate(item.axes or ()):
-            if name and name not in plain:
+            if name and name not in plain and not is_stored:
                 _check_sum(f"inputs[{index}]", item, axis, name, plain)
+            other = (name or "").partition(axis_sums.BROADCAST)[2]
+            if other and plain.get(other) != item.ranges()[axis]:
+                fault = f"'{other}' has another range" if other in plain else _unknown(other, plain)
+                raise field_error(f"inputs[{index}].axes", f"in '{name}', {fault}")
         if item.into is not None and item.into not in ranges:
             raise field_error(f"inputs[{index}].into", _unknown(item.into, ranges))
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from modelkiln.contracts.plugins import Library
 from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Frozen, Report
-from modelkiln.contracts.spec import Spec
+from modelkiln.contracts.spec import Spec, StoredSpec
 from modelkiln.sandbox.limits import Limits
 
 
@@ -27,7 +28,7 @@ class Request(Frozen):
     model: Path
     folder: Path
     """Empty at the start. Artifacts are left at its top."""
-    spec: Spec = Spec()
+    spec: Annotated[Spec, BeforeValidator(StoredSpec.read)] = Spec()
     inspect_only: bool = False
     machine_only: bool = False
     """Asks about the machine, and touches no model."""

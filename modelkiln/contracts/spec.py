@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -180,10 +180,22 @@ class Spec(Closed):
             raise field_error("output_names", f"'{names[index]}' names two tensors")
         return self
 
+    is_stored: ClassVar[bool] = False
+
     @model_validator(mode="after")
     def _check_named_axes(self) -> Self:
-        relations.check(self.inputs or ())
+        relations.check(self.inputs or (), is_stored=self.is_stored)
         return self
+
+
+class StoredSpec(Spec):
+    """A spec that was accepted once, perhaps by an earlier release."""
+
+    is_stored = True
+
+    @classmethod
+    def read(cls, value: Any) -> Spec:
+        return value if isinstance(value, Spec) else cls.model_validate(value)
 
 
 def _first_repeat(names: Sequence[str]) -> int | None:

@@ -38,6 +38,7 @@ class DynamoExporter:
         _forget_derived_ranges(self.source.program)
         _return_only_tensors(self.source.program)
         _promote_to_floats(self.source.program)
+        _forget_strides_of_attention(self.source.program)
         try:
             program = torch.onnx.export(
                 self.source.program,
@@ -152,6 +153,22 @@ def _promote_to_floats(program: Any) -> None:
                 first = cast
             node.args = (first, *(float(x) if isinstance(x, int) else x for x in others))
         module.recompile()
+
+
+def _forget_strides_of_attention(program: Any) -> None:
+    """The exporter's passes disagree on them, and a view that one allowed fails in the next."""
+    graph, attention = program.graph, _ATEN.scaled_dot_product_attention.default
+    for node in (found := graph.find_nodes(op="call_function", target=attention)):
+        with graph.inserting_after(node):
+            layout = {"memory_format": torch.contiguous_format}
+            copy = graph.call_function(_ATEN.clone.default, (node,), layout)
+        copy.meta = dict(node.meta)
+        node.replace_all_uses_with(
+            copy, lambda user, copy=copy: user not in (copy, graph.output_node())
+        )
+    for view in graph.find_nodes(op="call_function", target=_ATEN.view.default) if found else ():
+        view.target = _ATEN.reshape.default
+    program.graph_module.recompile()
 
 
 def no_onnx_form(operator: str, location: Location | None, detail: object = None) -> Refusal:

@@ -28,7 +28,7 @@ from modelkiln.precision import calibration, judging, quantizing
 from modelkiln.precision.folding import fold_batch_norms
 from modelkiln.precision.guesses import Guesses
 from modelkiln.precision.halves import Halving
-from modelkiln.precision.lowering import Lowerer, is_sample
+from modelkiln.precision.lowering import Lowerer
 from modelkiln.precision.simulation import BF16_OPSET, Simulation, has_halves
 from modelkiln.precision.surveying import survey
 from modelkiln.sources.base import Feed
@@ -187,7 +187,7 @@ class Delivery:
     def _halved(self, model: ir.Model, checker: Checker) -> Lowerer:
         spec, shapes, references = self.request.spec, self._shapes, checker.references
         fold_batch_norms(model)
-        guesses = Guesses(shapes, [each.feed for each in references if is_sample(each)])
+        guesses = Guesses(shapes, [each.feed for each in references if each.is_sample])
         cases = survey(model, shapes, [each.feed for each in references], guesses, self._folder)
         method = Halving(model, _TYPES[spec.precision], *cases, guesses)
         lowerer = Lowerer(model, method, checker, spec.precision, self._folder)

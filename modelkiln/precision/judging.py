@@ -17,7 +17,7 @@ from modelkiln.contracts.spec import Accuracy
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.precision.layers import Reason
-from modelkiln.precision.lowering import Lowerer, is_sample
+from modelkiln.precision.lowering import Lowerer
 from modelkiln.sources.base import Feed
 from modelkiln.verify import tally
 from modelkiln.verify.checking import Checker
@@ -54,7 +54,7 @@ def choose(lowerer: Lowerer, checker: Checker, before: Sequence[KeptLayer]) -> N
     Those never rank or pick a layer. They only accept or reject a few whole graphs.
     """
     others = [reference for reference in checker.references if not reference.held_out]
-    choosing = replace(checker, references=[replace(r, held_out=is_sample(r)) for r in others])
+    choosing = replace(checker, references=[replace(r, held_out=r.is_sample) for r in others])
     judge = replace(checker, references=held_out(checker))
     steps = lowerer.lowered_steps
     for candidate in range(_MOST_CANDIDATES):

@@ -23,7 +23,6 @@ from modelkiln.precision.search import MOST_SINGLED_OUT, small_set, without_grou
 from modelkiln.precision.simulation import Simulation
 from modelkiln.verify.checking import Checker
 from modelkiln.verify.mismatches import Disagreement
-from modelkiln.verify.references import Reference
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ class Lowerer:
     ) -> None:
         self._method, self._precision, self._folder = method, precision, folder
         self._checker = checker
-        references = sorted(checker.references, key=lambda r: (r.held_out, not is_sample(r)))
+        references = sorted(checker.references, key=lambda r: (r.held_out, not r.is_sample))
         feeds = [reference.feed for reference in references[:_GAUGED_INPUTS]]
         self._gauge = Gauge(model, method.steps, feeds, folder)
         self.kept: dict[Step, Reason] = dict(method.unsafe)
@@ -196,10 +195,6 @@ class Lowerer:
             op=worst[0].op,
             location=worst[0].location,
         )
-
-
-def is_sample(reference: Reference) -> bool:
-    return reference.label.startswith("sample")
 
 
 def _named(layer: Layer) -> str:

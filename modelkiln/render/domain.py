@@ -45,7 +45,8 @@ def of_values(item: Input, report: Report) -> list[str]:
     if within is None and item.high is not None:
         within = ValueRange(input=item.name, low=item.low or 0, high=item.high, basis="spec")
     if within and item.values != "mask" and item.dtype != "bool":
-        found.append(f"from {_number(within.low)} to {_number(within.high)}{_BASES[within.basis]}")
+        ends = f"from {_number(within.low)} to {_number(within.high)}"
+        found.append(ends + " by column" * bool(within.columns) + _BASES[within.basis])
     return found
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from modelkiln.sources.base import spec_mismatch
 
 JitType = Any
 _CONTAINERS = ("ListType", "TupleType", "DictType")
+_SAY_NOTHING = {"", "input", "inputs", "in", "x", "tensor", *"0123456789"}
 _SCALARS: dict[str, tuple[type, ...]] = {
     "BoolType": (bool,),
     "IntType": (int,),
@@ -120,29 +122,35 @@ def _by_parameter(
         else:
             named.setdefault(root, []).append(name)
     free = [p for p in parameters if holds_tensors(p.type) and p.name not in (*named, *constants)]
-    _check_no_guess(list(labels), free, hint)
+    optional = [p.name for p in free if p.has_default_value()]
+    check_no_guess(labels, [p.name for p in free], optional, hint)
     return named, labels
 
 
-def _check_no_guess(labels: Sequence[str], free: Sequence[Any], hint: str) -> None:
-    """A label that is nearly the name of an argument which would be left out may mean that one."""
-    roots = list(dict.fromkeys(label.partition(".")[0] for label in labels))
-    left_out = [p.name for p in free[len(roots) :] if p.has_default_value()]
-    for root, parameter in zip(roots, free, strict=False):
-        meant = [name for name in left_out if _is_like(root, name)]
-        if meant and parameter.has_default_value() and not _is_like(root, parameter.name):
+def check_no_guess(
+    labels: Iterable[str], free: Sequence[str], optional: Collection[str] = (), *hints: str
+) -> None:
+    """Labels go to the `free` arguments in order. One that is nearly another's name may mean it."""
+    given = dict(zip(free, dict.fromkeys(x.partition(".")[0] for x in labels), strict=False))
+    unsure = [name for name in free if not _is_like(given.get(name, ""), name)]
+    for name, label in ((name, given[name]) for name in unsure if name in given):
+        rivals = [other for other in unsure if other in given or {name, other} <= {*optional}]
+        if meant := next((other for other in rivals if _is_like(label, other)), None):
+            gets = f"'{given[meant]}'" if meant in given else "nothing"
             raise spec_mismatch(
-                f"The input '{root}' would go to the argument '{parameter.name}' by its position, "
-                f"but its name is like '{meant[0]}', which would get nothing.",
-                f"Name it '{meant[0]}' or '{parameter.name}' in `inputs`.",
-                hint,
+                f"The input '{label}' would go to the argument '{name}' by its position, "
+                f"but its name is like '{meant}', which would get {gets}.",
+                f"Name it '{meant}' or '{name}' in `inputs`.",
+                *hints,
             )
 
 
 def _is_like(label: str, name: str) -> bool:
     label, name = label.lower(), name.lower()
-    shares_a_word = not set(label.split("_")).isdisjoint(name.split("_"))
-    return shares_a_word or bool(difflib.get_close_matches(label, [name], cutoff=0.8))
+    shares_a_word = bool({*label.split("_")} & {*name.split("_")} - _SAY_NOTHING)
+    is_numbered = re.sub(r"\d", "", label) == re.sub(r"\d", "", name)  # as from 0, and from 1
+    is_close = not is_numbered and difflib.get_close_matches(label, [name], cutoff=0.8)
+    return label == name or shares_a_word or bool(is_close)
 
 
 def _take(parameter: Any, waiting: deque[str]) -> Any:

@@ -10,12 +10,15 @@ import torch
 from modelkiln.sources import branches
 from modelkiln.sources.script_program import ScriptProgram, nodes_in
 
+_ENDLESS = 2**63 - 1
 SIZES_FROM_VALUES = {"aten::repeat_interleave", "aten::bincount", "aten::one_hot"}
 READ_A_VALUE = {f"aten::{name}" for name in ("Bool", "Int", "Float", "item", "_local_scalar_dense")}
 READ_A_VALUE |= {f"aten::{kind}Implicit" for kind in ("Int", "Float", "Scalar")} | {"prim::tolist"}
 
 
 def values_decide_work(program: ScriptProgram) -> bool:
+    if any(_is_a_while_loop(site.node) for site in program.sites):
+        return True  # which may end on a size or on `allclose`, and reads no value
     if not any(site.node.kind() in SIZES_FROM_VALUES | READ_A_VALUE for site in program.sites):
         return False
     graph = program.entry.inlined_graph
@@ -31,6 +34,10 @@ def values_decide_work(program: ScriptProgram) -> bool:
         and any(value.unique() in moving for value in node.inputs())
         for node in nodes_in(graph)
     )
+
+
+def _is_a_while_loop(node: Any) -> bool:
+    return bool(node.kind() == "prim::Loop" and node.inputsAt(0).toIValue() == _ENDLESS)
 
 
 class IterationCounter:

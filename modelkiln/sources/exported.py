@@ -16,7 +16,7 @@ from modelkiln.contracts.report import Location, ModelInfo, Parameter
 from modelkiln.contracts.spec import Input
 from modelkiln.diagnose import locations, origins
 from modelkiln.sources import data_loops, file_access, settling, unchecked
-from modelkiln.sources.arguments import leaves
+from modelkiln.sources.arguments import check_no_guess, leaves
 from modelkiln.sources.base import (
     Feed,
     FreeAxis,
@@ -196,6 +196,7 @@ def origin_of(meta: Mapping[str, Any], operator: str | None = None) -> dict[str,
 def _places(names: Sequence[str], own: Sequence[str]) -> list[str]:
     """The program's tensor for each input: arguments by name or else position, parts by key."""
     given, roots = (list(dict.fromkeys(n.partition(".")[0] for n in side)) for side in (names, own))
+    check_no_guess((n for n in given if n not in roots), [n for n in roots if n not in given])
     if not any("." in name for name in own):
         left = (name for name in own if name not in names)
         return [name if name in own else next(left) for name in names]

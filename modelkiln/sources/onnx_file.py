@@ -21,6 +21,7 @@ from modelkiln.contracts.spec import OLDEST_OPSET, DType, Input
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, gist
 from modelkiln.sources import external_data
+from modelkiln.sources.arguments import check_no_guess
 from modelkiln.sources.base import (
     Feed,
     FreeAxis,
@@ -115,6 +116,8 @@ class OnnxSource(Source):
         # An input that has one of the graph's names is that input; the rest go by position.
         given = {item.name for item in inputs}
         by_name = {item.name: item for item in known}
+        labels = [item.name for item in inputs if item.name not in by_name]
+        check_no_guess(labels, [name for name in by_name if name not in given])
         unnamed = (item for item in known if item.name not in given)
         known = [by_name.get(item.name) or next(unnamed) for item in inputs]
         for own, item in zip(known, inputs, strict=True):
@@ -168,7 +171,7 @@ class OnnxSource(Source):
 
 def _has_halves(model: ir.Model) -> bool:
     casts = (node for node in model.graph.all_nodes() if node.op_type == "Cast")
-    types = {node.attributes.get_int("to") for node in casts}
+    types: set[int | None] = {node.attributes.get_int("to") for node in casts}
     types |= {value.dtype for value in model.graph.inputs}
     types |= {tensor.dtype for tensor in graphs.tensors(model)}
     return not types.isdisjoint((ir.DataType.FLOAT16, ir.DataType.BFLOAT16))

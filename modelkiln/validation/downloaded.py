@@ -14,6 +14,7 @@ import onnx_ir as ir
 from modelkiln import graphs
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.events import Message
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.codes import Caution, Code
@@ -62,6 +63,17 @@ def _before_validating(job: Report) -> Report:
     return job.model_copy(update=changes).with_stage("validate", seconds=0, dumps=[])
 
 
+def _with_axes_of(model: ir.Model, job: Report) -> list[Input]:
+    """A report with no `domain` does not name the axes that are one dimension. Its graph does."""
+    declared = {value.name: value.shape or () for value in model.graph.inputs}
+    return [
+        item.model_copy(update={"axes": [getattr(n, "value", None) for n in declared[item.name]]})
+        if not job.domain and item.name in declared
+        else item
+        for item in job.inputs
+    ]
+
+
 @dataclass
 class _Again:
     request: Request
@@ -105,9 +117,10 @@ class _Again:
         return replace(built, engine=self.job.engine)
 
     def _checks(self) -> tuple[BuildOrder, list[Round]]:
-        onnx, shapes = self.folder / "model.onnx", ShapeRange(self.job.inputs, self.job.domain)
+        onnx = self.folder / "model.onnx"
         (scratch := self.request.folder / "scratch").mkdir()
         model = ir.load(onnx)
+        shapes = ShapeRange(_with_axes_of(model, self.job), self.job.domain)
         depends = graphs.depends_on_sizes(model)
         order = BuildOrder(onnx, shapes, outputs_of(model), [], depends, scratch, self.journal.dump)
         if file := self._stored(scratch):

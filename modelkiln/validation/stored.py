@@ -97,7 +97,7 @@ def bounded(rounds: Sequence[Round], order: BuildOrder) -> list[Round]:
     kept = {id(reference): _bytes(reference) for reference in needed}
     every = [reference for each in rounds for reference in each.checker.references]
     empty = [reference for reference in every if reference.label == EMPTY]
-    samples = [reference for reference in every if reference.label.startswith("sample")]
+    samples = [reference for reference in every if reference.is_sample]
     for references, most_bytes, most in (
         ([*empty, *samples], MOST_BYTES_WITH_SAMPLES, len(every)),
         (every, MOST_BYTES_WITH_DRAWS, _MOST_DRAWS),

@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from modelkiln.contracts.axis_sums import BROADCAST
 from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
 from modelkiln.contracts.inputs import Input
 
 Group = tuple[Dimension, ...]
 """Dimensions that have one range."""
 _MOST_SEARCHED_WHOLE = 8
-_MOST_TRIES = 200
+_MOST_TRIES, _MOST_TRIES_AT_ONE = 200, 32
 
 
 @dataclass
@@ -45,8 +46,9 @@ class _Search:
             start = {d: _pair(part)[0] for part in total.factors for d in part}
             size = total.offset + sum(f * start[part[0]] for part, f in total.factors.items())
             moved = start | dict.fromkeys(first := next(iter(total.factors)), _pair(first)[1])
-            stays = dict.fromkeys(group, size)
-            if not self.takes(moved | stays) and self.takes(moved, self.sums | {group: total}):
+            grown = total.offset + sum(f * moved[part[0]] for part, f in total.factors.items())
+            apart = (moved | dict.fromkeys(group, size), start | dict.fromkeys(group, grown))
+            if not any(map(self.takes, apart)) and self.takes(moved, self.sums | {group: total}):
                 self.sums[group] = total
                 return
 
@@ -59,6 +61,23 @@ class _Search:
                 # If they cannot even move together, nothing shows that the model needs them equal.
                 if not any(self.takes(dict.fromkeys(group, size)) for size in _pair(group)):
                     return [*found, *((dimension,) for dimension in rest)]
+                break
+            found.append(part)
+            rest = tuple(dimension for dimension in rest if dimension not in part)
+        return [*found, rest]
+
+    def broadcasting(self, tied: Group) -> list[Group]:
+        """The parts of a class that can be 1 where the others are not, or the reverse."""
+        found, rest = list[Group](), tied
+        size = next(size for size in _pair(tied) if size > 1) if tied[0].most > 1 else 0
+
+        def broadcasts(part: Group) -> bool:
+            ways = ((1, size), (size, 1))
+            return any(self.takes(dict.fromkeys(tied, a) | dict.fromkeys(part, b)) for a, b in ways)
+
+        while len(rest) > 1 and size and all(d.least <= 1 == d.step for d in tied):
+            parts = itertools.islice(self._parts(rest), _MOST_TRIES_AT_ONE)
+            if not (part := next(filter(broadcasts, parts), None)):
                 break
             found.append(part)
             rest = tuple(dimension for dimension in rest if dimension not in part)
@@ -90,7 +109,7 @@ class _Search:
         others = tuple(dimension for dimension in rest if dimension not in part)
         if any(
             len({at[d] for d in part}) == len({at[d] for d in others}) == 1
-            and at[part[0]] != at[others[0]]
+            and len({1, at[part[0]], at[others[0]]}) == 3
             for at in self.seen
         ):
             return True
@@ -124,7 +143,7 @@ def related(
     for dimension in shapes.free:
         by_range[_ends(dimension)].append(dimension)
     groups = [tuple(group) for _, group in sorted(by_range.items(), key=lambda pair: pair[0][::-1])]
-    search, names = _Search(shapes, accepts, seen), dict[str, str]()
+    search, names, leaders = _Search(shapes, accepts, seen), dict[str, str](), dict[str, str]()
     for index, group in enumerate(groups):
         if given.isdisjoint(dimension.name for dimension in group):
             search.find_sum(group, [other for other in groups[:index] if other not in search.sums])
@@ -133,9 +152,14 @@ def related(
             continue
         for tied in search.classes(group):
             first = next((d.name for d in tied if d.name in given), tied[0].name)
-            names |= {d.name: first for d in tied if d.name not in given and len(tied) > 1}
+            leaders |= {d.name: first for d in tied if d.name not in given}
+            for part in search.broadcasting(tied) if len(tied) > 1 else ():
+                is_apart = {first, *given}.isdisjoint(d.name for d in part)
+                text = f"{part[0].name}{BROADCAST}{first}" if is_apart else first
+                names |= {d.name: text for d in part if d.name not in given}
     for group, total in search.sums.items():
-        terms = {names.setdefault(g[0].name, g[0].name): f for g, f in total.factors.items()}
+        terms = {leaders.get(g[0].name, g[0].name): f for g, f in total.factors.items()}
+        names |= {name: name for name in terms}
         text = " + ".join(name if f == 1 else f"{f}*{name}" for name, f in terms.items())
         text += f" {'+-'[total.offset < 0]} {abs(total.offset)}" * bool(total.offset)
         names |= {dimension.name: text for dimension in group}
@@ -161,7 +185,7 @@ def _ends(dimension: Dimension) -> tuple[int, int, int]:
 
 
 def _pair(group: Group) -> tuple[int, int]:
-    """Two small sizes that the model takes. A size of 1 would broadcast, and so prove nothing."""
+    """Two small sizes that the model takes. A size of 1 may broadcast, and is tried apart."""
     first = group[0]
     sizes = sorted({size for size in _ends(first) if size > 1})
     if len(sizes) < 2 and (before := first.most - first.step) > max(1, first.least):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -16,6 +16,7 @@ HEADROOM = 4
 _TYPICAL = 0.75
 _FEWEST_VALUES = 4
 _MANY_CHANNELS = 32
+_STRETCHES = 16
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ def measure(arrays: Sequence[Array]) -> list[Scales]:
             for index, own in zip(used, _scales(largest, filled, peaks[used]), strict=True):
                 if own.min() < peaks[index]:
                     by_axis[index].append(own.reshape(-1, *[1] * (shapes.shape[1] - 1 - axis)))
+        for axis in (axis for axis, sizes in enumerate(shapes.T) if sizes.min() < sizes.max()):
+            own_arrays = [arrays[index] for index in used]
+            for index, own in zip(used, _by_stretch(own_arrays, peaks[used], axis), strict=True):
+                if own.min() < peaks[index]:
+                    by_axis[index].append(own.reshape(-1, *[1] * (shapes.shape[1] - 1 - axis)))
     return [Scales(float(peaks.max(initial=0)), tuple(own)) for own in by_axis]
 
 
@@ -70,13 +76,28 @@ def _by_channel(array: Array, peak: float, axes: Sequence[int]) -> list[tuple[Ar
     return found
 
 
+def _by_stretch(arrays: Sequence[Array], peaks: Array, axis: int) -> Iterator[Array]:
+    """A free axis has no channels, but boxes and then scores may have been joined along it."""
+    starts = [np.arange(_STRETCHES) * array.shape[axis] // _STRETCHES for array in arrays]
+    rows = (
+        _by_channel(array, peak, [axis])[0][0] for array, peak in zip(arrays, peaks, strict=True)
+    )
+    largest = np.stack([np.maximum.reduceat(*pair) for pair in zip(rows, starts, strict=True)])
+    scales = _scales(largest, np.ones_like(largest), peaks)
+    is_small = (scales < peaks[:, None] / HEADROOM).mean(0) >= _TYPICAL
+    for array, start, own, peak in zip(arrays, starts, scales, peaks, strict=True):
+        places = np.searchsorted(start, np.arange(array.shape[axis]), "right") - 1
+        yield np.where(is_small, own, np.float32(peak))[places]
+
+
 def _scales(largest: Array, filled: Array, peaks: Array) -> Array:
     """All have a row for each input, and the first two a column for each channel."""
     share = np.quantile(largest / peaks[:, None], _TYPICAL, axis=0)
     scales = np.maximum(largest, np.minimum(share * peaks[:, None], largest.max(0)))
     # A feature that a ReLU seldom lets through is small, and its errors are as large as any.
     is_sparse = filled.mean(0) < filled.mean(0).max() * 0.75
-    return np.asarray(np.where(is_sparse, peaks[:, None], HEADROOM * scales), np.float32)
+    peers = np.maximum(np.quantile(scales, _TYPICAL, axis=1), (scales * is_sparse).max(1))
+    return np.asarray(HEADROOM * np.where(is_sparse, peers[:, None], scales), np.float32)
 
 
 def largest_magnitude(wanted: Array) -> float:

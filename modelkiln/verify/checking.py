@@ -143,7 +143,7 @@ class _Run:
         try:
             trial = self._trial(reference)
         except PastBound:
-            if reference.label.startswith("sample"):
+            if reference.is_sample:
                 raise past_bound(f"Your {reference.label} goes", reference) from None
             self._overflows += 1
             return

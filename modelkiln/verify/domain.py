@@ -110,10 +110,7 @@ class Survey:
         low, high = self._ends(item)
         if found.decides_a_size and self.samples_bound_sizes and low <= high:
             return item, ValueRange(input=item.name, low=low, high=high, basis="samples")
-        within = found.values
-        within = within.model_copy(
-            update={"low": min(within.low, low), "high": max(within.high, high)}
-        )
+        within = _holding(found.values, low, high)
         if found.decides_a_size:
             summary = (
                 f"The values of '{item.name}' decide a size, and have no bounds. They were tested "
@@ -136,9 +133,7 @@ class Survey:
         is_open = within.basis == "default" and "float" in item.element_type
         if low <= high and (item.values == "samples" or (is_open and self.only_samples)):
             return ValueRange(input=item.name, low=low, high=high, basis="samples")
-        return within.model_copy(
-            update={"low": min(within.low, low), "high": max(within.high, high)}
-        )
+        return _holding(within, low, high)
 
     def _ends(self, item: Input) -> tuple[float, float]:
         """The least and the greatest finite value of the samples."""
@@ -147,3 +142,7 @@ class Survey:
             if (values := (array := sample[item.name])[np.isfinite(array)]).size:
                 low, high = min(low, values.min().item() + 0), max(high, values.max().item() + 0)
         return low, high
+
+
+def _holding(within: ValueRange, low: float, high: float) -> ValueRange:
+    return within.model_copy(update={"low": min(within.low, low), "high": max(within.high, high)})

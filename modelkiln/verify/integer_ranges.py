@@ -6,6 +6,8 @@ import bisect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +18,15 @@ from modelkiln.contracts.inputs import INTEGER_LIMITS, Input
 from modelkiln.diagnose.refusal import Refusal
 from modelkiln.sources.base import Feed, Results, Source
 from modelkiln.sources.onnx_file import OnnxSource
+from modelkiln.verify.repeatable import identical
 from modelkiln.verify.work import Leash
 
 LARGEST = 2**40
 """Past 32 bits, and past a time in milliseconds."""
 _MOST_ITERATIONS = 63
 _RUNGS = (3, 15, 63, 255, 2**12, 2**16, 2**20, 2**24, 2**30, LARGEST)
+_MOST_COLUMNS, _COLUMNS_SCREENED = 256, 16
+_MASK = re.compile(r"(?i)masks?[\d._]*$")
 _BINARY_MASK = re.compile(r"(?i)(attention|attn|pad|padding)_mask$")
 
 
@@ -43,22 +48,60 @@ class Prober:
     def range_of(self, item: Input) -> Found:
         least, most = INTEGER_LIMITS[item.element_type]
         most = min(most, LARGEST if item.element_type == "int64" else 2**30)
-        if "mask" in item.name.lower():  # which takes any number, and is sent only a few
+        if _MASK.search(item.name):  # which takes any number, and is sent only a few
             least, most = 0, min(most, 1 if _BINARY_MASK.search(item.name) else PIXELS)
         decides = self._decides_a_size(item)
         if decides:
             least, most = 0, min(most, _MOST_ITERATIONS if self._may_loop else LARGEST_SIZE)
-        high = self._reach(lambda value: self._takes(item, value), most)
-        low = 0 if self._takes(item, 0) else min(1, high)
-        if not low and least:
-            low = -self._reach(lambda value: self._takes(item, -value), min(-least, most))
+        limits = max(least, -most), most
+        low, high = self._span(item, ..., limits)
+        found = ValueRange(input=item.name, low=low, high=high, basis="model")
         if high < most and (into := self._axis_that_bounds(item, high)):
             axis = next(d for d in self._shapes.free if d.name == into[1])
-            high, low = axis.most - (into[0] == "indices"), -axis.most if low < 0 else low
-            return Found(
-                ValueRange(input=item.name, low=low, high=high, basis="model"), False, into
-            )
-        return Found(ValueRange(input=item.name, low=low, high=high, basis="model"), decides)
+            ends = {
+                "low": -axis.most if low < 0 else low,
+                "high": axis.most - (into[0] == "indices"),
+            }
+            return Found(found.model_copy(update=ends), False, into)
+        if high < most and not decides and item.values is None:
+            found = self._by_column(item, found, limits)
+        return Found(found, decides)
+
+    def _span(self, item: Input, where: Any, limits: tuple[int, int]) -> tuple[int, int]:
+        """Outwards from the values that are known to be taken, in those places alone."""
+        known = self._feeds[0][item.name][where]
+        low, high = (int(known.min()), int(known.max())) if known.size else (0, 0)
+        high += self._reach(lambda n: self._takes(item, high + n, where), limits[1] - high)
+        low -= self._reach(lambda n: self._takes(item, low - n, where), low - limits[0])
+        return low, high
+
+    def _by_column(self, item: Input, whole: ValueRange, limits: tuple[int, int]) -> ValueRange:
+        """Each column of a table may index an embedding of its own, or be a plain number."""
+        high = int(whole.high)
+        is_mixed = not self._takes(item, high)  # so only some of the known places hold that
+        for axis, size in reversed([*enumerate(self._shapes.axes[item.name])]):
+            if not isinstance(size, int) or not 1 < size <= _MOST_COLUMNS:
+                continue
+            places = [(*[slice(None)] * axis, column, ...) for column in range(size)]
+            some = places if is_mixed else places[:: -(-size // _COLUMNS_SCREENED)]
+            if any(self._takes(item, high + (not is_mixed), where) for where in some):
+                columns = [self._of_column(item, where, limits, whole) for where in places]
+                if len(set(columns)) == 1:
+                    continue
+                ends = {"low": min(columns)[0], "high": max(end for _, end in columns)}
+                return whole.model_copy(update={"axis": axis, "columns": columns, **ends})
+        return whole
+
+    def _of_column(
+        self, item: Input, where: Any, limits: tuple[int, int], whole: ValueRange
+    ) -> tuple[int, int]:
+        """One that the model never reads, as the last of its shifted tokens, is like the rest."""
+        low, high = self._span(item, where, limits)
+        if high == limits[1] and self._takes(item, int(whole.high)):
+            a, b, c = (self._results(item, value, where) or {} for value in (low, 1, high))
+            if identical(a, b) and identical(b, c):
+                return int(whole.low), int(whole.high)
+        return low, high
 
     @property
     def _may_loop(self) -> bool:
@@ -75,8 +118,8 @@ class Prober:
 
     def _reach(self, takes: Callable[[int], bool], most: int) -> int:
         """The greatest value up to `most` that is taken, if all below it are."""
-        if not self._leash.is_needed and takes(most):
-            return most
+        if most <= 0 or (not self._leash.is_needed and takes(most)):
+            return max(most, 0)
         taken = 0
         for rung in (*(rung for rung in (1, *_RUNGS) if rung < most), most):
             if not takes(rung):
@@ -92,27 +135,36 @@ class Prober:
             self._shapes.sizes_in({name: array.shape for name, array in feed.items()})
             for feed in self._feeds[:2]
         )
+        takes = partial(self._takes, item, which=1)
         for axis in self._shapes.free:
             for kind, less in (("indices", 1), ("lengths", 0)):
                 end = other[axis] - less
                 is_likely = high == first[axis] - less and end != high
-                if is_likely and self._takes(item, end, 1) and not self._takes(item, end + 1, 1):
+                if is_likely and takes(end) and not takes(end + 1):
                     return kind, axis.name
         return None
 
-    def _takes(self, item: Input, value: int, which: int = 0) -> bool:
-        """One place keeps its value, since a model may divide by the spread of them all."""
+    def _takes(self, item: Input, value: int, where: Any = ..., which: int = 0) -> bool:
+        return self._results(item, value, where, which) is not None
+
+    def _results(self, item: Input, value: int, where: Any, which: int = 0) -> Results | None:
+        """A model may divide by the spread of its values, so one is also tried among others."""
         feed = self._feeds[which]
-        array = np.full_like(feed[item.name], value)
-        if array.size > 2:
-            array.flat[-1] = feed[item.name].flat[-1]
-        try:
-            results = self._leash.run_limited({**feed, item.name: array})
-        except Refusal:
-            raise
-        except Exception:
-            return False
-        return _has_no_nan(results) or not all(self._has_no_nan)
+        known = feed[item.name][where]
+        distances = np.abs(known.astype(np.int64) - value)
+        for fill in (value, np.where(distances == distances.min(initial=2**62), value, known)):
+            (array := feed[item.name].copy())[where] = fill
+            try:
+                results = self._leash.run_limited({**feed, item.name: array})
+            except Refusal:
+                raise
+            except Exception as error:
+                if "ZeroDivision" in str(error):
+                    continue
+                return None
+            if _has_no_nan(results) or not all(self._has_no_nan):
+                return results
+        return None
 
 
 def _has_no_nan(results: Results) -> bool:

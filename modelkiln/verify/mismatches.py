@@ -14,6 +14,7 @@ from modelkiln.sources.base import Array, Feed
 from modelkiln.verify.compare import largest_error
 from modelkiln.verify.referee import Ruling
 from modelkiln.verify.references import Reference
+from modelkiln.verify.trials import BROADCAST
 
 _FROZEN_SIZE = (
     "The usual shape passed, so the step goes wrong at other sizes only. Narrow the range, or "
@@ -26,6 +27,10 @@ _REWRITE = (
 _GUESSED = (
     "Noise passed, and this test input is a guess at what people send. If your callers never send "
     "such values, say what they do send with `low`, `high` or `values` in the spec."
+)
+_BROADCAST = (
+    "Here a size of 1 is broadcast against a larger one, which the model accepts. If your callers "
+    "always send equal sizes, give those axes one name in `axes`."
 )
 UNDECIDED = (
     " The model's own rounding and ties change that output as much, and on so many test inputs "
@@ -113,6 +118,8 @@ class Mismatch:
 
     def _hints(self) -> list[str]:
         sizes = [_FROZEN_SIZE] * (self.reference.shapes != self.usual.shapes)
+        if self.reference.label == BROADCAST:
+            return [_BROADCAST, _REWRITE]
         if self.reference.is_guess and not self.usual.is_guess:
             return [_GUESSED, _REWRITE]
         return sizes or [_REWRITE]

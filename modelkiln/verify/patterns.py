@@ -52,6 +52,10 @@ def values(
     item: Input, within: ValueRange, shape: list[int], pattern: Pattern, rng: Rng, layout: int
 ) -> Array:
     """Inputs that share a `layout` are padded alike, as ids and their mask are."""
+    if within.axis is not None:
+        rest = [1 if axis == within.axis else size for axis, size in enumerate(shape)]
+        columns = [values(item, own, rest, pattern, rng, layout) for own in within.of_columns()]
+        return np.concatenate(columns, within.axis)
     is_float = "float" in item.element_type
     low, high, is_normal = (_floats if is_float else _integers)(within, pattern.scale, rng)
 
@@ -72,6 +76,13 @@ def values(
     if is_float and pattern.scale == "0 to 255" and pattern.texture != "noise" and high - low > 16:
         array = np.round(array)
     return np.asarray(np.clip(array, within.low, within.high), item.element_type)
+
+
+def clipped(array: Array, within: ValueRange) -> Array:
+    if within.axis is None:
+        return np.asarray(np.clip(array, within.low, within.high))
+    lows, highs = np.array(within.columns).T.reshape(2, -1, *[1] * (array.ndim - 1 - within.axis))
+    return np.asarray(np.clip(array, lows, highs))
 
 
 def _floats(within: ValueRange, scale: Scale, rng: Rng) -> tuple[float, float, bool]:

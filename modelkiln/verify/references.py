@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import islice
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from modelkiln.verify.work import Leash
 log = logging.getLogger(__name__)
 
 _DRAWS_FOR_A_REQUIRED_SHAPE = 3
+_FEWEST_BROADCASTS = 4
 _MOST_BYTES_FOR_EXTRAS = 256 * 1024**2
 
 
@@ -52,6 +54,10 @@ class Reference:
     @property
     def shapes(self) -> dict[str, list[int]]:
         return _shapes(self.feed)
+
+    @property
+    def is_sample(self) -> bool:
+        return self.label.startswith("sample")
 
     def typed_like(self, other: Reference) -> Reference:
         """With the other's outputs alone, and its types, which a repair may have widened."""
@@ -86,6 +92,7 @@ class Recorder:
         if isinstance(source, OnnxSource):
             self._model = GraphModel(source.path, source.outputs, source.names)
         self._rejections: list[Rejection] = []
+        self._bad_guesses: list[Rejection] = []
         self._rng, self._bytes = np.random.default_rng(0), 0
         self._at_first: Callable[[Reference], None] | None = None
 
@@ -107,6 +114,8 @@ class Recorder:
             if trial.extra and self._bytes > _MOST_BYTES_FOR_EXTRAS:
                 break
             self._meet(trial)
+        for trial in islice(trials.broadcasts(shapes), _FEWEST_BROADCASTS + self.affordable):
+            self._attempt(trial.label, self._draw(trial), is_guess=True)
         usual = shapes.shapes_at({})
         self.references.sort(key=lambda reference: reference.shapes != usual)
         ends = [trial.sizes for trial in plan if trial.required and trial.sizes]
@@ -119,7 +128,9 @@ class Recorder:
         self.references = with_scales(self.references)
         taken, rejected = len(self.references), len(self._rejections)
         log.info("Ran the model on %d inputs; it rejected %d more.", taken, rejected)
-        return [*source.traps(), *rejections.warnings(source, self._rejections, taken)]
+        found = rejections.warnings(source, self._rejections, taken)
+        guesses = sum(reference.is_guess for reference in self.references)
+        return [*source.traps(), *(found or rejections.of_guesses(self._bad_guesses, guesses))]
 
     def extended(self, feeds: Iterable[tuple[str, Feed]]) -> list[Reference]:
         """The references with those of more inputs, which are not kept."""
@@ -187,7 +198,7 @@ class Recorder:
         """A guess that the model rejects is no part of the domain, and needs no warning."""
         made = self._run(label, feed, is_guess=is_guess)
         if isinstance(made, Rejection):
-            self._rejections += [made] * (warns or not is_guess)
+            (self._rejections if warns or not is_guess else self._bad_guesses).append(made)
             return False
         self.references.append(replace(made, held_out=held_out))
         if self._at_first:

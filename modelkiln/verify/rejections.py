@@ -14,6 +14,7 @@ from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, gist
 from modelkiln.sources.base import Array, Feed, Source
 from modelkiln.sources.traps import SCRIPT_IT
+from modelkiln.verify.trials import BROADCAST
 
 EMPTY = "nothing selected"
 _TAKE_A_SIZE = {"aten::view", "aten::reshape", "aten::expand", "aten::select", "prim::ListUnpack"}
@@ -28,6 +29,7 @@ _EXPECTATIONS = {
 }
 _TYPES = ("float32", "int64", "float64", "bool", "uint8", "float16")
 _MOST_TRIES = 24
+_MOST_GUESSES_REJECTED = 0.75
 _MOST_ELEMENTS_TO_TRY = 2**24
 
 
@@ -105,6 +107,19 @@ def warnings(source: Source, rejections: Sequence[Rejection], taken: int) -> lis
             caution(Caution.INPUTS_REJECTED, summary, source.place_of_error(first.error)[1])
         )
     return found
+
+
+def of_guesses(rejections: Sequence[Rejection], taken: int) -> list[Finding]:
+    """If the model takes few of them, the domain that the report states has hardly been tested."""
+    rejected = [each for each in rejections if each.label != BROADCAST]
+    if len(rejected) <= _MOST_GUESSES_REJECTED * (taken + len(rejected)):
+        return []
+    summary = (
+        f"The model rejected {len(rejected)} of {taken + len(rejected)} guesses at what people "
+        f"send, the first with: {gist(rejected[0].error).rstrip('.')}. Say what it takes with "
+        "`low`, `high` or `values`, or send `samples`."
+    )
+    return [caution(Caution.WEAK_CHECK, summary)]
 
 
 def _kind(array: Array) -> str:

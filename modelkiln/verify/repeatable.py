@@ -36,7 +36,7 @@ class Watch:
             self._check_state(references, changed, drew)
         if drew:
             # Drawing alone is no fault: some models draw, and use the number only in training.
-            if not all(_identical(source.run(r.feed), r.results) for r in references):
+            if not all(identical(source.run(r.feed), r.results) for r in references):
                 raise random_output(source.random_operator())
         elif not all(self._agree(source.run(first.feed), first.results) for _ in range(2)):
             if operator := source.random_operator():
@@ -105,7 +105,7 @@ def _changed(before: Mapping[str, Hashable], after: Mapping[str, Hashable]) -> l
     return sorted(name for name in before if before[name] != after.get(name))
 
 
-def _identical(got: Results, wanted: Results) -> bool:
+def identical(got: Results, wanted: Results) -> bool:
     return got.keys() == wanted.keys() and all(
         np.array_equal(got[path], array, equal_nan=True) for path, array in wanted.items()
     )

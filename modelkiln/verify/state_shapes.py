@@ -18,11 +18,13 @@ from modelkiln.sources.explicit_state import StatePart
 from modelkiln.sources.torchscript import TorchScriptSource
 from modelkiln.verify import sequences, trials
 from modelkiln.verify.patterns import NOISE
+from modelkiln.verify.repeatable import identical
 from modelkiln.verify.trials import Trial
 from modelkiln.verify.work import Leash
 
 _CALLS_TO_SETTLE, _MOST_CALLS = 6, 1100
 _FEWEST_FIRST_CALLS = 6
+_MOST_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Calls:
                 return feeds
             if (made := self._call(sizes, state)) is None:
                 return feeds
+            if feeds[1:]:  # of all but the first and the last, only the shapes are needed
+                feeds[-1] = {name: _hollow(array) for name, array in feeds[-1].items()}
             feeds.append(made[0])
             state = sequences.next_state(made[1])
             for name in self._saved:
@@ -81,6 +85,8 @@ class Calls:
                     return feeds
                 if state[name].size > most[name] and name not in self.given:
                     most[name], grew[name] = state[name].size, call
+                    if call > _CALLS_TO_SETTLE and state[name].nbytes > _MOST_BYTES:
+                        raise outgrown(self.source, name, f"grows past {_MOST_BYTES >> 20} MiB")
         name = max(grew, key=lambda name: grew[name])
         raise outgrown(self.source, name, f"still grows after {_MOST_CALLS:,} calls")
 
@@ -132,7 +138,7 @@ class Calls:
         for arrays in itertools.islice(itertools.product(*choices), 64):
             state = self._saved | {p.input: a for p, a in zip(unlike, arrays, strict=True)}
             if all(
-                _are_equal(self._run({**feed, **state}, is_guess=True), results)
+                identical(self._run({**feed, **state}, is_guess=True) or {}, results)
                 for feed, results in zip(feeds, wanted, strict=True)
                 if results
             ):
@@ -184,9 +190,5 @@ def _stand_ins(part: StatePart, later: Sequence[Array]) -> Iterator[Array]:
         yield np.zeros([size * (at != axis) for at, size in enumerate(steady.shape)], steady.dtype)
 
 
-def _are_equal(got: Results | None, wanted: Results) -> bool:
-    """To the last bit, and the next state too, so that every later call is the same as well."""
-    return got is not None and all(
-        path in got and np.array_equal(got[path], array, equal_nan=True)
-        for path, array in wanted.items()
-    )
+def _hollow(array: Array) -> Array:
+    return np.broadcast_to(np.zeros((), array.dtype), array.shape)

@@ -15,6 +15,7 @@ from modelkiln.sources.base import Array, Feed
 from modelkiln.verify import kinds, patterns
 from modelkiln.verify.patterns import NOISE, SCALES, TEXTURES, Pattern
 
+BROADCAST = "broadcast"
 _MOST_THRESHOLDS = 12
 MOST_EXTRA_TRIALS = 128
 # Extra trials are bought with this much work, counted as input elements times weights.
@@ -130,6 +131,17 @@ def at_profiles(shapes: ShapeRange, profiles: Sequence[Profile]) -> list[Trial]:
                 seen.append(dict(sizes))
                 found.append(Trial(f"{label} of profile {index}", sizes, required=True))
     return found
+
+
+def broadcasts(shapes: ShapeRange) -> Iterator[Trial]:
+    """A size of 1 against a larger one: for the axes that broadcast with one, and then for each."""
+    loose = [d for d in shapes.named.values() if isinstance(d, Dimension) and d.broadcasts]
+    sets = [tuple(d for d in loose if d.leader == first.leader) for first in loose]
+    for axes in dict.fromkeys([*sets, *((d,) for d in loose)]):
+        leader = axes[0].leader
+        size = min(max(leader.usual, 3), leader.most)
+        for own, other in ((1, size), (size, 1)):
+            yield Trial(BROADCAST, {leader: other} | dict.fromkeys(axes, own))
 
 
 def _corners(free: list[Dimension]) -> Iterator[Trial]:

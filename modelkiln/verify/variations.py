@@ -99,7 +99,7 @@ class Varier:
             within, array = self._reach(item, feed), changed[item.name]
             if item.element_type in INTEGER_LIMITS:
                 array = np.round(array.astype(np.float64))
-            array = np.array(np.clip(array, within.low, within.high), item.element_type, order="C")
+            array = np.array(patterns.clipped(array, within), item.element_type, order="C")
             new[item.name] = kinds.formed(item, array, within, patterns.NOISE, 0)
         return new
 

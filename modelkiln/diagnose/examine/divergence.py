@@ -31,6 +31,7 @@ _OF_THE_RUNTIME = (
     "Step by step the graph is right, so it is ONNX Runtime's own graph optimizations that change "
     "this result. Please report that as a bug, with this report."
 )
+_CLOSE = AppliedTolerance(rtol=1e-5, atol=0, atol_of_max=1e-6)
 _SIZES = ("Shape", "Size")
 
 
@@ -49,12 +50,9 @@ def examine(case: Case, model: ir.Model, feed: Feed, wanted: Array, *, is_sample
     assert divergence is not None
     staged = reproducer.emptied(case.folder / "zip")
     found = case.budget.run(partial(_search, case, model, feed, str(divergence.output), wanted))
-    if found is None:
-        if (
-            uses_rewrites(case.report.model, case.request.spec)
-            and case.request.spec.state != "explicit"
-        ):
-            case.restate(case.failure.model_copy(update={"hints": [_OF_THE_RUNTIME]}), None)
+    if isinstance(found, str):
+        case.restate(case.failure.model_copy(update={"hints": [found]}), None)
+    if not isinstance(found, _Found):
         return
     about = {"node": found.node, "op": found.op, "difference": found.difference}
     divergence = divergence.model_copy(update=about)
@@ -65,7 +63,10 @@ def examine(case: Case, model: ir.Model, feed: Feed, wanted: Array, *, is_sample
         case.publish(staged, "run", found.difference, summary)
 
 
-def _search(case: Case, model: ir.Model, feed: Feed, output: str, wanted: Array) -> _Found | None:
+def _search(
+    case: Case, model: ir.Model, feed: Feed, output: str, wanted: Array
+) -> _Found | str | None:
+    """A text is a hint, for a difference that no step makes."""
     source, tolerance = case.source(), applied(case.request.spec.tolerance)
     with torch_noise.in_onnx_order():  # or a tie, which is no fault, would be the first to differ
         steps = stepping.steps(source, feed, case.folder)
@@ -73,7 +74,13 @@ def _search(case: Case, model: ir.Model, feed: Feed, output: str, wanted: Array)
     by_channel = _agrees(values[output], wanted, tolerance)
     agrees = partial(_agrees, tolerance=tolerance, by_channel=by_channel)
     if agrees(values[output], wanted):
-        return None  # only ONNX Runtime's own rewrites, which are off here, make it differ
+        spec = case.request.spec  # an error may also have added up over calls in a row
+        is_theirs = uses_rewrites(case.report.model, spec) and spec.state != "explicit"
+        return (
+            _OF_THE_RUNTIME
+            if is_theirs and compare(values[output], wanted, _CLOSE).agrees
+            else None
+        )
     by_kind = defaultdict(list)
     for step in steps:
         by_kind[step.result.dtype, step.result.shape].append(step.result)

@@ -111,12 +111,12 @@ def _inputs(context: Context, walker: Walker) -> list[Found]:
         graph.root.inputs.append(value)
         walker.originals[value] = old
         for axis, size in enumerate(context.shapes.axes[item.name]):
-            if isinstance(size, Dimension) and not size.terms and size not in sizes:
+            if isinstance(size, Dimension) and not size.leader.terms and size not in sizes:
                 bounds = (size.least, size.most)
                 sizes[size] = symbols.make("dimension", int, value, axis, bounds=bounds)
 
     def size_of(axis: int | Dimension) -> Size:
-        if isinstance(axis, Dimension) and axis.terms:
+        if isinstance(axis, Dimension) and axis.leader.terms:
             return sum((factor * sizes[term] for factor, term in axis.terms), axis.offset)
         return axis if isinstance(axis, int) else sizes[axis]
 

@@ -282,9 +282,15 @@ def _shift(apply: Callable[[Any, Any], Tensor], x: Operand, bits: Operand) -> Te
     """ONNX shifts only unsigned integers, so this multiplies or divides by a power of two."""
     if (dtype := result_type(x, bits)).is_floating_point:
         raise NoRule("it shifts a float")
-    powers = constant(2 ** torch.arange(63))
-    factor = arrays.take(powers, 0, arrays.clamp(as_tensor(bits, torch.int64), 0, 62))
-    return apply(as_tensor(x, torch.int64), factor).to(dtype)
+    powers, count = constant(2 ** torch.arange(63)), as_tensor(bits, torch.int64)
+    factor = arrays.take(powers, 0, arrays.clamp(count, 0, 62))
+    shifted = apply(as_tensor(x, torch.int64), factor)
+    if not (isinstance(bits, int) and 0 <= bits <= 62):
+        # In torch, a negative count shifts every bit out, as one that is too large does.
+        spent = apply(apply(shifted, 2**62), 4)
+        shifted = where(count > 62, apply(shifted, 2), shifted)
+        shifted = where((count < 0) | (count > 63), spent, shifted)
+    return shifted.to(dtype)
 
 
 RULES["__lshift__"] = RULES["bitwise_left_shift"] = partial(_shift, mul)

@@ -104,7 +104,12 @@ class OnnxMaker:
 
     def _try(self, graph: ir.Model, recipe: Recipe | None = None) -> EngineMaker | None:
         """None if the graph loses."""
-        journal, checker = self._journal, self._inspected.checker_for(graph)
+        journal = self._journal
+        try:
+            checker = self._inspected.checker_for(graph)
+        except Refusal:  # of the model itself, on an input that only the graph could suggest
+            with journal.stage("verify"):
+                raise
         checker = checker and self._delivery.first_checker(checker, graph)
         maker = self._maker(graph, checker, recipe)
         self._delivery.kept_before = recipe.kept if recipe else []

@@ -18,7 +18,7 @@ _KEEP_VALUES |= {"Squeeze", "Tile", "Transpose", "Unsqueeze", "Pad", "Relu", "Re
 _KEEP_VALUES |= {"Gather", "GatherElements", "GatherND", "ReduceMax", "ReduceMin", "ReduceMean"}
 _KEEP_VALUES |= {"MaxPool", "AveragePool", "GlobalAveragePool", "Floor", "Round", "Where", *_LIMIT}
 _MOST_VALUES_OF_A_CONSTANT = 16
-_MOST_STEPS_BACK = 12
+_MOST_STEPS_BACK = 16
 _LARGEST = 1e7
 """A constant past this stands for an infinity."""
 
@@ -82,6 +82,8 @@ def _carried_back(value: ir.Value, number: float, steps: int) -> Iterator[tuple[
     if op in _KEEP_VALUES:
         sources = {"Concat": operands[:4], "Where": operands[1:]}.get(op, operands[:1])
         before = [(source, number) for source in sources]
+    elif op == "If":
+        before = [(body.outputs[value.index() or 0], number) for body in graphs.subgraphs(node)]
     elif op in ("Abs", "Neg"):
         before = [(operands[0], each) for each in (-number, number)[: 1 + (op == "Abs")]]
     elif op in ("Add", "Sub", "Mul", "Div"):

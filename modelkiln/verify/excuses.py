@@ -40,8 +40,9 @@ class Excuses:
 
     def count(self, name: str, ruling: Ruling) -> bool:
         """Tells whether the output is still within its cap."""
-        self.ties += sum(ruling.ties.values()) + ruling.reordered
-        self.rounded += ruling.rounded
+        cancelled = ruling.ties.get("rounding", 0) * ruling.is_smooth
+        self.ties += sum(ruling.ties.values()) + ruling.reordered - cancelled
+        self.rounded += ruling.rounded + cancelled
         self._decisions[name] += ruling.ties.get("decision", 0)
         return self._decisions[name] <= self.most_decisions[name]
 

@@ -143,6 +143,9 @@ class Ruling:
     is_void: bool = False
     """Whether the model leaves so much open that nothing could be compared."""
 
+    is_smooth: bool = False
+    """Whether the model decides nothing, so that a float's jump is cancellation and no tie."""
+
     @property
     def passes(self) -> bool:
         return self.faults is not None and not self.faults.size
@@ -253,6 +256,8 @@ def rule(
             disputes = others
         for dispute in disputes.values() if is_guess and plain.is_singular else ():
             dispute.ruling.is_void = True
+        for path, dispute in disputes.items():
+            dispute.ruling.is_smooth = wanted[path].dtype.kind == "f" and not plain.has_decisions
         for cause in CAUSES:
             for spread in () if is_settled() else latitude.spreads(cause, tolerance):
                 for path, dispute in disputes.items():

@@ -156,9 +156,19 @@ class Recorder:
                     last, again = self.references[-1], cache(partial(self._another, each))
                     self.references[-1] = replace(last, another=again)
                 return
+            if self._is_past_a_table(self._rejections[rejected:]):
+                break
         if trial.required and all(reference.shapes != wanted for reference in self.references):
             del self._rejections[rejected + 1 :]
             raise self._refusal(f"the {trial.label} shape")
+
+    def _is_past_a_table(self, found: Sequence[Rejection]) -> bool:
+        """Then the spec's bounds are wrong, and values that happen to pass would only hide it."""
+        has_bounds = any(
+            i.high and "int" in i.element_type and not i.into for i in self.shapes.inputs
+        )
+        is_past = [rejections.PAST_A_TABLE in str(each.error) for each in found]
+        return has_bounds and len(is_past) >= _DRAWS_FOR_A_REQUIRED_SHAPE and all(is_past)
 
     def _draw(self, trial: Trial) -> Feed:
         return trials.draw(self.shapes, trial, self._rng, self.samples)

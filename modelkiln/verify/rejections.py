@@ -16,6 +16,7 @@ from modelkiln.sources.base import Array, Feed, Source
 from modelkiln.sources.traps import SCRIPT_IT
 from modelkiln.verify.trials import BROADCAST
 
+PAST_A_TABLE = "index out of range in self"
 EMPTY = "nothing selected"
 _TAKE_A_SIZE = {"aten::view", "aten::reshape", "aten::expand", "aten::select", "prim::ListUnpack"}
 _EXPECTATIONS = {
@@ -25,7 +26,7 @@ _EXPECTATIONS = {
     r"same dtype, but got (\w+) and (\w+)": "It expected {1} there, and got {0}.",
     r"Input type \((.+?)\) and \w+ type \((.+?)\)": "It expected {1} there, and got {0}.",
     r"'indices' to have one of|indices must be": "It expected integers there.",
-    r"index out of range in self": "It expected indices that are inside its embedding table.",
+    PAST_A_TABLE: "It expected indices that are inside its embedding table.",
 }
 _TYPES = ("float32", "int64", "float64", "bool", "uint8", "float16")
 _MOST_TRIES = 24

@@ -24,7 +24,8 @@ from modelkiln.verify.work import Leash
 
 _CALLS_TO_SETTLE, _MOST_CALLS = 6, 1100
 _FEWEST_FIRST_CALLS = 6
-_MOST_BYTES = 64 << 20
+_MOST_BYTES = 2**29
+"""Of growing state, over all calls."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Calls:
 
     def _in_a_row(self, sizes: Sizes) -> list[Feed]:
         """What each call is fed, until no part of the state has grown for some calls."""
-        feeds: list[Feed] = []
+        feeds, spent = list[Feed](), 0
         state, most, grew = self._saved, dict.fromkeys(self._saved, -1), dict[str, int]()
         for call in range(_MOST_CALLS):
             if call > max(grew.values(), default=0) + _CALLS_TO_SETTLE:
@@ -85,8 +86,8 @@ class Calls:
                     return feeds
                 if state[name].size > most[name] and name not in self.given:
                     most[name], grew[name] = state[name].size, call
-                    if call > _CALLS_TO_SETTLE and state[name].nbytes > _MOST_BYTES:
-                        raise outgrown(self.source, name, f"grows past {_MOST_BYTES >> 20} MiB")
+                    if (spent := spent + state[name].nbytes) > _MOST_BYTES and call > 1:
+                        raise outgrown(self.source, name, f"still grows after {call:,} calls")
         name = max(grew, key=lambda name: grew[name])
         raise outgrown(self.source, name, f"still grows after {_MOST_CALLS:,} calls")
 

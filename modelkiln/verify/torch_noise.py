@@ -176,7 +176,7 @@ class _Run(Watcher):
 
     def _in_range(self, values: Tensor, limits: torch.iinfo) -> Tensor:
         """A processor wraps a float that an integer type cannot hold, and a GPU saturates it."""
-        if not bool(((values <= limits.min - 1) | (values >= limits.max + 1.0)).any()):
+        if not bool(((values <= limits.min - 1.0) | (values >= limits.max + 1.0)).any()):
             return values
         self.has_open_choices = True
         ends = (float(limits.min), math.nextafter(limits.max + 1.0, 0))

@@ -30,7 +30,7 @@ class Shifts(nn.Module):
         self.first, self.second = (nn.Parameter(torch.full([4], size)) for size in (first, second))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.layer(x + self.first - self.first)
+        x = self.layer(x.tanh() + self.first - self.first)
         return x + self.second - self.second
 
 
@@ -82,11 +82,12 @@ def test_the_layers_kept_before_are_tried_first_and_searched_again_if_need_be(ch
         return report, [layer.kept is not None for layer in report.lowering.layers]
 
     first, kept = lowered(900.5, 0.5)
-    assert kept == [True, True, False, False, False]
+    assert kept == [False, True, True, False, False, False]
     second, again = lowered(800.5, 0.25, first.recipe)
-    assert (again, second.lowering.runs) == (kept, 2)
-    assert lowered(0.5, 0.5, first.recipe)[1] == [False] * 5
-    assert lowered(0.5, 900.5, first.recipe)[1] == [False, False, False, True, True]
+    assert again == kept
+    assert second.lowering.runs <= 3 < first.lowering.runs
+    assert lowered(0.5, 0.5, first.recipe)[1] == [False] * 6
+    assert lowered(0.5, 900.5, first.recipe)[1] == [False, False, False, False, True, True]
 
 
 def test_a_graphs_structure_leaves_out_only_weights(tmp_path):

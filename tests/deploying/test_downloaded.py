@@ -93,6 +93,19 @@ def test_a_downloaded_engine_is_checked_in_full(
     assert f"The first to go wrong is the {fault} node" in said
 
 
+def test_a_report_with_no_domain_takes_its_shared_axes_from_the_graph(
+    gpu, here, unchecked, validate
+):
+    text = "g (float[N,4] x, float[N,4] z) => (float[N,8] y) { y = Concat<axis=1>(x, z) }"
+    folder = unchecked(text, FREE_X, FREE_X | {"name": "z"}, engine=TWO_PROFILES).folder
+    report = json.loads((folder / "report.json").read_text())
+    del report["domain"]
+    report["inputs"] = [item | {"axes": None} for item in report["inputs"]]
+    (folder / "report.json").write_text(json.dumps(report))
+    status, said = validate(folder, "--json")
+    assert (status, len(json.loads(said)["measurements"]["profiles"])) == (0, 2)
+
+
 def test_inputs_that_are_drawn_anew_include_empty_results(gpu, here, job, validate):
     status, said = validate(job(KEPT, SCORES, target="onnx").folder, "--json")
     trials = json.loads(said)["checks"][-1]["trials"]

@@ -5,7 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from app.jobs.schemas import JobSummary
+from modelkiln import Spec
+from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import STAGES
+from modelkiln.contracts.requests import Request
 from tests.making import FREE_X, X
 from tests.running import eventually, is_gone
 
@@ -172,3 +176,17 @@ def test_jobs_are_listed_newest_first_with_filters_and_pages(service, linear):
     assert listed(upload=jobs[0]["upload_id"])[0] == ["100% a"]
     assert listed(status="failed")[0] == listed(failure_code="crashed")[0] == []
     assert service.api.get("/v1/jobs", params={"state": "failed"}).status_code == 422
+
+
+def test_a_stored_spec_whose_axis_only_looks_like_a_sum_still_opens(done):
+    inputs = [
+        FREE_X | {"axes": ["past", None]},
+        FREE_X | {"name": "mask", "axes": ["past + 1", None]},
+    ]
+    with pytest.raises(ValueError, match="makes it 'past \\+ 1'"):
+        Spec(inputs=inputs)
+    shown = JobSummary.model_validate(done | {"spec": {"inputs": inputs}})
+    request = Request.model_validate(
+        {"model": "m", "folder": "f", "spec": shown.spec.model_dump(mode="json")}
+    )
+    assert len(ShapeRange(request.spec.inputs).free) == 2

@@ -106,3 +106,22 @@ def test_each_kind_of_disagreement_has_its_code(tmp_path, body, kind, code):
         checker.check(OnnxRuntimeRunner(path), "verify")
     assert caught.value.code == code
     assert "x [20, 3]" in caught.value.cause
+
+
+def sparse_scores_beside_boxes(rng):
+    scores = rng.random((50, 80)) * (rng.random((50, 80)) < 0.3)
+    return np.hstack([rng.uniform(0, 1280, (50, 4)), scores])
+
+
+def boxes_and_then_scores(rng):
+    count = rng.integers(4, 32)
+    return np.hstack([rng.uniform(2, 1280, 4 * count), rng.random(count)])
+
+
+@pytest.mark.parametrize("layout", [sparse_scores_beside_boxes, boxes_and_then_scores])
+def test_scores_have_their_own_scale_however_they_are_joined_to_boxes(layout):
+    rng = np.random.default_rng(0)
+    results = [np.float32(layout(rng)) for _ in range(12)]
+    for wanted, scales in zip(results, channels.measure(results), strict=True):
+        assert compare(wanted + 0.05 * (wanted > 1), wanted, DEFAULT, scales).agrees
+        assert not compare(wanted + 0.05 * (wanted < 1), wanted, DEFAULT, scales).agrees

@@ -18,7 +18,8 @@ def ranged(name, *ends, **more):
 
 
 def axes(found):
-    return [item.axes and item.axes[0] for item in found.report.inputs]
+    """The first axis's name, or that of the one which it broadcasts with."""
+    return [item.axes and item.axes[0].split(" with ")[-1] for item in found.report.inputs]
 
 
 def means(query: Tensor, document: Tensor):
@@ -225,22 +226,111 @@ def test_sizes_at_which_a_result_is_never_written_are_not_taken(bench):
     assert axes(bench(fills, ranged("steps"), ranged("rewards"))) == ["steps_dim0"] * 2
 
 
-class Mixes(nn.Module):
-    def forward(self, x, mask):
-        return x.clamp(1e-3, 50) + (1.0 - mask) + mask // 2.0
+def mean_distance(query: Tensor, documents: Tensor):
+    return (query - documents).pow(2).sum() / documents.size(0) + query.size(0)
 
 
-def test_a_program_may_mix_integers_and_floats(convert, tmp_path):
-    x, mask = torch.tensor([-1.0, 99.0]), torch.tensor([0, 5])
-    result = convert(making.exported(Mixes(), tmp_path / "m.pt2", x, mask))
-    np.testing.assert_allclose(result.run(x=x, mask=mask)["output"], Mixes()(x, mask))
+@pytest.mark.parametrize(("queries", "documents"), [(1, 5), (5, 1), (3, 3)])
+def test_axes_that_broadcast_may_be_one_against_many(convert, tmp_path, queries, documents):
+    path = making.scripted(mean_distance, tmp_path / "m.pt")
+    result = convert(path, ranged("query"), ranged("documents"))
+    feed = {"query": torch.rand(queries, 4), "documents": torch.rand(documents, 4)}
+    np.testing.assert_allclose(result.run(**feed)["output"], mean_distance(**feed), rtol=1e-5)
 
 
-@pytest.mark.parametrize("product", ["MatMul(t, v)", "MatMul(v, t)"])
-def test_an_upload_is_right_in_a_default_session(convert, tmp_path, product):
-    text = f"""g (float[2,3,3] x) => (float[2,3] y) <float[3] v = {{1, 2, 4}}>
-        {{ t = Transpose<perm=[0,2,1]>(x) y = {product} }}"""
-    x, v = np.arange(18, dtype=np.float32).reshape(2, 3, 3), np.float32([1, 2, 4])
-    wanted = x.mT @ v if product.endswith("v)") else v @ x.mT
-    result = convert(making.onnx_file(text, tmp_path / "m.onnx"))
-    np.testing.assert_allclose(result.run(x=x)["y"], wanted)
+def test_a_fault_that_shows_only_in_broadcasting_is_found(bench):
+    def with_equal_sizes(results, feed):
+        return {"output": np.asarray(results["output"] * (len(feed["query"]) == len(feed["b"])))}
+
+    found = bench(mean_distance, ranged("query"), ranged("b"))
+    assert found.report.inputs[1].axes == ["b_dim0 broadcast with query_dim0", None]
+    assert "one name in `axes`" in found.verdict(found.graph(), change=with_equal_sizes).hints[0]
+    named = bench(mean_distance, *(ranged(name, axes=["n", None]) for name in ("query", "b")))
+    assert named.verdict(named.graph(), change=with_equal_sizes).trials
+
+
+def newest(queries: Tensor, keys: Tensor):
+    return queries + keys[keys.size(0) - queries.size(0) :]
+
+
+def test_an_axis_that_need_only_be_longer_is_no_multiple(bench):
+    found = bench(newest, ranged("queries", [1], [16], [128]), ranged("keys", [2], [32], [256]))
+    assert axes(found) == [None, None]
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kinds, self.years = nn.Embedding(3, 1), nn.Embedding(40, 1)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.kinds(rows[:, 0]) + self.years(rows[:, 1] - 1990) + rows[:, 2:3]
+
+
+def test_each_column_of_a_table_has_its_own_range(bench):
+    rows = np.array([[[0, 2000, 7, 0], [1, 2010, 9, 0]]])
+    found = bench(Table(), fixed("rows", [2, 4], "int64"), samples={"rows": rows})
+    [domain], values = found.report.domain, np.concatenate([feed["rows"] for feed in found.feeds])
+    wanted = [(0, 2), (1990, 2029), (-(2**40), 2**40)]
+    assert domain.columns[:3] == wanted == [*zip(values.min(0), values.max(0), strict=True)][:3]
+    assert not found.report.warnings
+
+
+def standardizes(image: Tensor):
+    x = image.float()
+    return (x - x.mean(1, keepdim=True)) / x.std(1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "dtype", "high"),
+    [(standardizes, "image", "uint8", 255), (thirds, "masked_counts", "int64", 2**40)],
+)
+def test_neither_a_flat_inputs_nan_nor_a_word_in_a_name_narrows_integers(
+    bench, model, name, dtype, high
+):
+    assert bench(model, fixed(name, [3, 32], dtype)).report.domain[0].high == high
+
+
+def takes_little(x: Tensor):
+    assert bool((x.std() - 1).abs() < 0.3)
+    assert bool(x.mean().abs() < 0.5)
+    assert bool((x[0] != x[1]).all())
+    return x * 2
+
+
+def test_a_model_that_rejects_most_guesses_gets_a_warning(bench):
+    found = bench(takes_little, fixed("x", [4, 100]))
+    assert "guesses at what people send" in found.report.warnings[0].summary
+
+
+class Encodes(nn.Module):
+    def forward(self, input_ids, token_type_ids, attention_mask):
+        return (input_ids + token_type_ids) * attention_mask
+
+
+@pytest.mark.parametrize("form", ["scripted", "exported", "onnx"])
+def test_labels_that_resemble_each_others_arguments_are_refused(bench, tmp_path, form):
+    text = """g (float[2] input_ids, float[2] token_type_ids, float[2] attention_mask)
+        => (float[2] y) { y = Sum(input_ids, token_type_ids, attention_mask) }"""
+    model = {
+        "scripted": lambda: Encodes(),
+        "exported": lambda: making.exported(
+            Encodes(), tmp_path / "m.pt2", *torch.ones(3, 2).clone()
+        ),
+        "onnx": lambda: making.onnx_file(text, tmp_path / "m.onnx"),
+    }[form]()
+    with pytest.raises(Refusal, match=r"'attn_mask' would go to the argument 'token_type_ids'"):
+        bench(model, *(fixed(name, [2]) for name in ("ids", "attn_mask", "types")))
+    assert bench(model, *(fixed(f"input_{n}", [2]) for n in range(3))).feeds
+
+
+def clusters(x: Tensor):
+    rest, total = F.normalize(x, dim=1), torch.zeros(x.size(1))
+    while rest.size(0) > 0:
+        total = total + rest[0]
+        rest = rest[rest @ rest[0] < 0.9]
+    return total
+
+
+def test_a_loop_that_ends_on_a_size_cannot_hang_the_job(bench):
+    assert len(bench(clusters, fixed("x", [4, 8])).feeds) > 20

@@ -170,3 +170,12 @@ def test_in_int8_a_label_may_change_only_in_a_close_call(bench, rank, passes):
     got[row] = x[row].argsort()[-2]
     with nullcontext() if passes else pytest.raises(Refusal, match="another top class in 1 of"):
         checker.check(SimpleNamespace(name="int8", run=lambda _: {"y": got}), "verify")
+
+
+def levels(x: Tensor):
+    return (x.sigmoid() * 65535).round().long()
+
+
+def test_a_near_tie_may_reach_a_cast_to_int64(bench):
+    found = bench(levels, fixed("x", [128, 128]))
+    assert found.verdict(found.graph()).ties

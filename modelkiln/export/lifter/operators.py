@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,6 +30,10 @@ SCALAR_TYPES += [torch.bool, torch.qint8, torch.quint8, torch.qint32, torch.bflo
 
 # A folded result is stored in the file, so one that is much larger than its inputs is computed.
 _MOST_FOLDED_GROWTH = 1024**2
+# torch computes these in float32 for half inputs. Their steps would overflow in float16.
+_ROUNDS_ONCE = re.compile(
+    r"(group|instance|linalg_vector)_norm|gelu|mish|softplus|hardswish|var|std|logsumexp"
+)
 _IGNORED = ("layout", "device", "pin_memory", "memory_format", "requires_grad", "non_blocking")
 
 
@@ -133,7 +138,15 @@ def apply(operator: Operator, arguments: Sequence[Any]) -> Any:
         return quantized.apply(operator.plain_name, operator.rule, positions, keywords)
     if operator.rule is None:
         raise NoRule("it has no ONNX form")
+    if _ROUNDS_ONCE.fullmatch(operator.plain_name) and _is_half(positions[0]):
+        wide = mapped(positions, lambda x: x.to(torch.float32) if _is_half(x) else x)
+        result = operator.rule(*wide, **keywords)
+        return result if keywords.get("dtype") else result.to(torch.float16)
     return operator.rule(*positions, **keywords)
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.float16
 
 
 def fold(operator: Operator, arguments: Sequence[Any]) -> Any:

@@ -176,7 +176,11 @@ class _Run:
             name, wanted, more = names[path], reference.results[path], ""
             if ruling.passes or ruling.is_void:
                 if self._excuses.sets_aside(ruling, wanted.size):
-                    is_compared = False
+                    # A guess on which a sum cancels is no tie, and is counted as rounding.
+                    if reference.is_guess and ruling.is_smooth and ruling.passes:
+                        self._excuses.count(name, ruling)
+                    else:
+                        is_compared = False
                     if self._excuses.count_set_aside(name):
                         continue
                     more = UNDECIDED

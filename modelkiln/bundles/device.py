@@ -129,7 +129,8 @@ def _spreads(reference: Reference, checker: Checker, seconds: float) -> dict[Cau
         deadline = time.monotonic() + seconds / len(CAUSES)
         for spread in reference.latitude.spreads(cause, checker.tolerance):
             found[cause] = spread
-            if time.monotonic() > deadline:
+            is_enough = cause == "rounding" and spread.runs > reference.latitude.usual_runs
+            if is_enough or time.monotonic() > deadline:
                 break
     return found
 

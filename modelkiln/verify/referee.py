@@ -36,6 +36,7 @@ _FEWEST_RUNS, _FEWEST_FOR_A_TIE, _MOST_RUNS = 4, 10, 24
 # Strong noise breaks a two-way tie. Weak noise swaps neighbours in a sort and leaves the rest.
 _STRENGTHS = (1.0, 0.1, 1.0, 0.01, 1.0, 1.0, 0.001, 1.0) * 8
 _RUNS_TO_FIND_ANY = 16
+_LONGER, _FEW_PLACES = 6, 0.01
 
 
 @dataclass
@@ -63,6 +64,11 @@ class Latitude:
         """With the first of equal values first, which is ONNX's rule."""
         return self._run(Noise())
 
+    @property
+    def usual_runs(self) -> int:
+        fewest = _FEWEST_FOR_A_TIE if self.plain and self.plain.has_decisions else _FEWEST_RUNS
+        return min(max(self.affordable, fewest), _MOST_RUNS)
+
     def spreads(self, cause: Cause, tolerance: AppliedTolerance) -> Iterator[Spread]:
         """One spread, again after each further run. Runs that were made before are not repeated."""
         if (plain := self.plain) is None:
@@ -77,11 +83,10 @@ class Latitude:
                 yield spread
 
     def _noises(self, cause: Cause, plain: Outcome, tolerance: AppliedTolerance) -> Iterator[Noise]:
-        fewest = _FEWEST_FOR_A_TIE if plain.has_decisions else _FEWEST_RUNS
-        seeds = range(1, 1 + min(max(self.affordable, fewest), _MOST_RUNS))
+        seeds = range(1, 1 + self.usual_runs)
         if cause == "rounding":
             yield Noise(in_float64=True)
-            yield from (Noise(seed, rounding=True) for seed in seeds)
+            yield from (Noise(seed, rounding=True) for seed in range(1, _LONGER * len(seeds)))
         elif cause == "open" and plain.has_open_choices:
             yield from (Noise(seed, shuffled=True) for seed in range(1, 2 * len(seeds)))
         elif cause == "decision" and plain.has_decisions:
@@ -172,6 +177,17 @@ class _Dispute:
     @property
     def size(self) -> float:
         return np.inf if self.ruling.faults is None else self.ruling.faults.size
+
+    def may_be_chance(self, distances: Array | None) -> bool:
+        """Whether a few places are left, which are no further off than the model is in others."""
+        places = self.ruling.faults
+        if places is None or distances is None or self._errors is None:
+            return False
+        is_few = places.size <= _FEW_PLACES * self.wanted.size
+        moved = np.count_nonzero(
+            distances * TIMES_OWN_ERROR >= self._errors.flat[places].max(initial=0)
+        )
+        return is_few and int(moved) > places.size
 
     def excuse_nan(self) -> None:
         if self.wanted.dtype.kind == "f" and (is_nan := np.isnan(self.wanted)).any():
@@ -265,6 +281,11 @@ def rule(
                         dispute.excuse(cause, spread.distances.get(path), spread.sizes.get(path))
                 found = any(d.ruling.ties.get(cause) for d in disputes.values())
                 is_in_vain = cause == "decision" and spread.runs >= _RUNS_TO_FIND_ANY and not found
+                if cause == "rounding" and spread.runs > latitude.usual_runs:
+                    left = {path: d for path, d in disputes.items() if not d.ruling.passes}
+                    is_in_vain = not all(
+                        d.may_be_chance(spread.distances.get(p)) for p, d in left.items()
+                    )
                 if is_settled() or is_in_vain:
                     break
     rulings = {path: dispute.ruling for path, dispute in disputes.items()}

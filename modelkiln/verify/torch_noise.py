@@ -22,7 +22,7 @@ from modelkiln.verify.noise import LAST_BITS, Noise, Outcome
 # These are too slow or too large in float64, and round in some runtime whatever they are given.
 _HEAVY = re.compile(r"convolution|mm$|attention|rnn|transformer")
 # Runtimes write these as several steps, so even whole numbers do not come out exact.
-_STATISTICS = re.compile(r"norm|::(var|std|mean)|avg_pool|upsample_(bi|tri|linear)|linalg")
+_STATISTICS = re.compile(r"norm|::(var|std|mean)|avg_pool|upsample_(bi|tri|linear)|linalg|dist")
 _COMPARISONS = {f"aten::{name}" for name in ("gt", "ge", "lt", "le")}
 _STEPS = re.compile(
     r"::(round|floor|ceil|trunc|sign|argmax|argmin|bucketize|searchsorted|histc|floor_divide)$"

@@ -179,3 +179,13 @@ def levels(x: Tensor):
 def test_a_near_tie_may_reach_a_cast_to_int64(bench):
     found = bench(levels, fixed("x", [128, 128]))
     assert found.verdict(found.graph()).ties
+
+
+def self_distances(x: Tensor):
+    return torch.cdist(x, x)
+
+
+@pytest.mark.parametrize("shape", [[1, 64, 16], [2, 90, 5], [1, 40, 128]], ids=str)
+def test_a_place_that_the_first_noisy_runs_leave_still_is_no_fault(bench, shape):
+    found = bench(self_distances, fixed("x", shape))
+    assert found.verdict(found.graph()).rounded

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-BROADCAST = " broadcast with "
+BROADCAST, AT_LEAST = " broadcast with ", " at least "
 """As in `documents broadcast with queries`: the two are equal, or either is 1."""
 _TERM = re.compile(r"([+-])\s*(?:(\d{1,10})\s*\*\s*)?(\w+)\s*", re.ASCII)
 
@@ -15,6 +15,11 @@ class Sum:
     terms: tuple[tuple[int, str], ...]
     """Each a factor and the name of an axis."""
     offset: int = 0
+
+
+def follower(text: str) -> tuple[str, str, str]:
+    """An axis's own name, how it follows another, and that one's. The last two may be empty."""
+    return text.partition(BROADCAST if BROADCAST in text else AT_LEAST)
 
 
 def read(text: str) -> Sum | None:

@@ -25,16 +25,16 @@ class Dimension:
     terms: tuple[tuple[int, Dimension], ...] = ()
     """If it is a sum of other dimensions: each with its factor. `offset` is added to them."""
     offset: int = 0
-    broadcasts: bool = False
-    """Whether it equals its one term only as broadcasting asks: either of them may also be 1."""
+    follows: str = ""
+    """If it usually equals its one term and need not: `BROADCAST` or `AT_LEAST`."""
 
     @property
     def leader(self) -> Dimension:
-        return self.terms[0][1] if self.broadcasts else self
+        return self.terms[0][1] if self.follows else self
 
     def size_at(self, sizes: Sizes) -> int:
         """Its usual size if `sizes` lacks it. A size between two multiples is rounded up."""
-        if self.terms and not (self.broadcasts and self in sizes):
+        if self.terms and not (self.follows and self in sizes):
             return self.offset + sum(factor * term.size_at(sizes) for factor, term in self.terms)
         return -(-sizes.get(self, self.usual) // self.step) * self.step
 
@@ -113,9 +113,9 @@ class ShapeRange:
                 ends = (made.size_at({d: getattr(d, end) for _, d in terms}) for end in _ENDS)
                 if tuple(ends) == sizes:  # in a stored spec it may be a mere label
                     found[name] = made
-            own, _, other = name.partition(axis_sums.BROADCAST)
+            own, how, other = axis_sums.follower(name)
             if isinstance(leader := found.get(other), Dimension) and ranges[other] == sizes:
-                found[name] = Dimension(own, *sizes, terms=((1, leader),), broadcasts=True)
+                found[name] = Dimension(own, *sizes, terms=((1, leader),), follows=how)
         return found
 
     def _new_name(self, item: Input, axis: int) -> str:

@@ -28,8 +28,8 @@ def check(inputs: Sequence[Input], *, is_stored: bool) -> None:
         for axis, name in enumerate(item.axes or ()):
             if name and name not in plain and not is_stored:
                 _check_sum(f"inputs[{index}]", item, axis, name, plain)
-            other = (name or "").partition(axis_sums.BROADCAST)[2]
-            if other and plain.get(other) != item.ranges()[axis]:
+            other = axis_sums.follower(name or "")[2]
+            if other and not is_stored and plain.get(other) != item.ranges()[axis]:
                 fault = f"'{other}' has another range" if other in plain else _unknown(other, plain)
                 raise field_error(f"inputs[{index}].axes", f"in '{name}', {fault}")
         if item.into is not None and item.into not in ranges:

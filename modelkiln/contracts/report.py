@@ -286,6 +286,9 @@ class Check(Frozen):
     set_aside: int = Field(
         0, description="Test inputs on which the model itself leaves much of an output open."
     )
+    unequal_refused: int = Field(
+        0, description="Inputs with unequal sizes, as in broadcasting, for which it gave an error."
+    )
     overflows: int = Field(0, description="Test inputs that went past a bound: not compared.")
 
 

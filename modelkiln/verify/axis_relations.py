@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from modelkiln.contracts.axis_sums import BROADCAST
+from modelkiln.contracts.axis_sums import AT_LEAST, BROADCAST
 from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
 from modelkiln.contracts.inputs import Input
 
@@ -65,6 +65,22 @@ class _Search:
             found.append(part)
             rest = tuple(dimension for dimension in rest if dimension not in part)
         return [*found, rest]
+
+    def floors(self, group: Group, classes: Sequence[Group]) -> dict[Group, Group]:
+        """For each class that may be larger than another and not smaller, that other."""
+        (small, large), found = _pair(group), dict[Group, Group]()
+        in_sums = {part for total in self.sums.values() for part in total.factors}
+
+        def takes_small(*parts: Group) -> bool:
+            shrunk = dict.fromkeys(itertools.chain(*parts), small)
+            return self.takes(dict.fromkeys(group, large) | shrunk)
+
+        for own in classes if 1 < len(classes) <= _MOST_SEARCHED_WHOLE and small > 1 else ():
+            if own not in (*in_sums, *found.values()) and not takes_small(own):
+                others = (c for c in classes if c != own and c not in found and takes_small(c))
+                if floor := next((other for other in others if takes_small(own, other)), None):
+                    found[own] = floor
+        return found
 
     def broadcasting(self, tied: Group) -> list[Group]:
         """The parts of a class that can be 1 where the others are not, or the reverse."""
@@ -150,9 +166,15 @@ def related(
     for group in groups:
         if group in search.sums or given.issuperset(dimension.name for dimension in group):
             continue
-        for tied in search.classes(group):
-            first = next((d.name for d in tied if d.name in given), tied[0].name)
+        classes = search.classes(group)
+        floors = search.floors(group, classes)
+        firsts = {c: next((d.name for d in c if d.name in given), c[0].name) for c in classes}
+        for tied, first in firsts.items():
             leaders |= {d.name: first for d in tied if d.name not in given}
+            if tied in floors and first not in given:
+                floor = firsts[floors[tied]]
+                names |= {d.name: f"{first}{AT_LEAST}{floor}" for d in tied} | {floor: floor}
+                continue
             for part in search.broadcasting(tied) if len(tied) > 1 else ():
                 is_apart = {first, *given}.isdisjoint(d.name for d in part)
                 text = f"{part[0].name}{BROADCAST}{first}" if is_apart else first

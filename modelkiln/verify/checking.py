@@ -21,6 +21,7 @@ from modelkiln.verify.excuses import MOST_DECISIONS, Excuses
 from modelkiln.verify.mismatches import UNDECIDED, Disagreement, Mismatch, past_bound
 from modelkiln.verify.references import Reference
 from modelkiln.verify.runners import Runner
+from modelkiln.verify.trials import UNEQUAL
 from modelkiln.verify.trimming import Padding, PastBound
 
 log = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ class _Run:
         self._states: dict[tuple[int, int], Feed] = {}
         """The runner's own state for each later call of a sequence."""
         self._compared: list[tuple[Reference, TrialResult]] = []
-        self._set_aside = self._overflows = 0
+        self._set_aside = self._overflows = self._unequal = 0
 
     def _new_excuses(self) -> Excuses:
         checker = self._checker
@@ -107,6 +108,7 @@ class _Run:
             rounded=self._excuses.rounded,
             set_aside=self._set_aside,
             overflows=self._overflows,
+            unequal_refused=self._unequal,
         )
         if checker.budget:
             judged = [trial for reference, trial in self._compared if reference.held_out]
@@ -146,6 +148,12 @@ class _Run:
             if reference.is_sample:
                 raise past_bound(f"Your {reference.label} goes", reference) from None
             self._overflows += 1
+            return
+        except Disagreement as fault:
+            is_loud = fault.code == Code.RUN_FAILED and self._stage in ("build", "validate")
+            if not (is_loud and reference.label == UNEQUAL):
+                raise
+            self._unequal += 1
             return
         if trial:
             self._compared.append((reference, trial))

@@ -74,4 +74,10 @@ def tie_warnings(check: Check) -> list[Finding]:
             "not compared. Raise `pad_to` if real inputs can be like them."
         )
         findings.append(caution(Caution.WEAK_CHECK, summary))
+    if check.unequal_refused:
+        summary = (
+            f"{check.runner} gave an error for {check.unequal_refused} test inputs in which sizes "
+            "that are usually equal differ, though the model takes them. Send equal sizes."
+        )
+        findings.append(caution(Caution.WEAK_CHECK, summary))
     return findings

@@ -14,7 +14,7 @@ from modelkiln.sources.base import Array, Feed
 from modelkiln.verify.compare import largest_error
 from modelkiln.verify.referee import Ruling
 from modelkiln.verify.references import Reference
-from modelkiln.verify.trials import BROADCAST
+from modelkiln.verify.trials import UNEQUAL
 
 _FROZEN_SIZE = (
     "The usual shape passed, so the step goes wrong at other sizes only. Narrow the range, or "
@@ -28,9 +28,9 @@ _GUESSED = (
     "Noise passed, and this test input is a guess at what people send. If your callers never send "
     "such values, say what they do send with `low`, `high` or `values` in the spec."
 )
-_BROADCAST = (
-    "Here a size of 1 is broadcast against a larger one, which the model accepts. If your callers "
-    "always send equal sizes, give those axes one name in `axes`."
+_UNEQUAL = (
+    "Here sizes that are usually equal differ, which the model accepts. If your callers always "
+    "send equal sizes, give those axes one name in `axes`."
 )
 UNDECIDED = (
     " The model's own rounding and ties change that output as much, and on so many test inputs "
@@ -118,8 +118,8 @@ class Mismatch:
 
     def _hints(self) -> list[str]:
         sizes = [_FROZEN_SIZE] * (self.reference.shapes != self.usual.shapes)
-        if self.reference.label == BROADCAST:
-            return [_BROADCAST, _REWRITE]
+        if self.reference.label == UNEQUAL:
+            return [_UNEQUAL, _REWRITE]
         if self.reference.is_guess and not self.usual.is_guess:
             return [_GUESSED, _REWRITE]
         return sizes or [_REWRITE]

@@ -31,7 +31,7 @@ from modelkiln.verify.work import Leash
 log = logging.getLogger(__name__)
 
 _DRAWS_FOR_A_REQUIRED_SHAPE = 3
-_FEWEST_BROADCASTS = 4
+_FEWEST_UNEQUAL = 6
 _MOST_BYTES_FOR_EXTRAS = 256 * 1024**2
 
 
@@ -114,7 +114,8 @@ class Recorder:
             if trial.extra and self._bytes > _MOST_BYTES_FOR_EXTRAS:
                 break
             self._meet(trial)
-        for trial in islice(trials.broadcasts(shapes), _FEWEST_BROADCASTS + self.affordable):
+        unequal = trials.unequal(shapes, self.affordable)
+        for trial in islice(unequal, _FEWEST_UNEQUAL + self.affordable):
             self._attempt(trial.label, self._draw(trial), is_guess=True)
         usual = shapes.shapes_at({})
         self.references.sort(key=lambda reference: reference.shapes != usual)

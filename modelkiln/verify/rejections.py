@@ -14,7 +14,7 @@ from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, gist
 from modelkiln.sources.base import Array, Feed, Source
 from modelkiln.sources.traps import SCRIPT_IT
-from modelkiln.verify.trials import BROADCAST
+from modelkiln.verify.trials import UNEQUAL
 
 PAST_A_TABLE = "index out of range in self"
 EMPTY = "nothing selected"
@@ -112,7 +112,7 @@ def warnings(source: Source, rejections: Sequence[Rejection], taken: int) -> lis
 
 def of_guesses(rejections: Sequence[Rejection], taken: int) -> list[Finding]:
     """If the model takes few of them, the domain that the report states has hardly been tested."""
-    rejected = [each for each in rejections if each.label != BROADCAST]
+    rejected = [each for each in rejections if each.label != UNEQUAL]
     if len(rejected) <= _MOST_GUESSES_REJECTED * (taken + len(rejected)):
         return []
     summary = (

@@ -22,7 +22,9 @@ from modelkiln.verify.noise import LAST_BITS, Noise, Outcome
 # These are too slow or too large in float64, and round in some runtime whatever they are given.
 _HEAVY = re.compile(r"convolution|mm$|attention|rnn|transformer")
 # Runtimes write these as several steps, so even whole numbers do not come out exact.
-_STATISTICS = re.compile(r"norm|::(var|std|mean)|avg_pool|upsample_(bi|tri|linear)|linalg|dist")
+_STATISTICS = re.compile(
+    r"norm|::(var|std|mean)|avg_pool|upsample_(bi|tri|linear)|linalg|dist|fft|stft"
+)
 _COMPARISONS = {f"aten::{name}" for name in ("gt", "ge", "lt", "le")}
 _STEPS = re.compile(
     r"::(round|floor|ceil|trunc|sign|argmax|argmin|bucketize|searchsorted|histc|floor_divide)$"
@@ -75,7 +77,7 @@ class _Run(Watcher):
         return result
 
     def _is_rounded(self, tensor: Any) -> bool:
-        return _is_float(tensor) and tensor.untyped_storage().data_ptr() in self._rounded
+        return _is_float(_parts(tensor)) and tensor.untyped_storage().data_ptr() in self._rounded
 
     def _computed(self, name: str, func: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
         """The result, and whether the operator rounded it."""
@@ -83,7 +85,7 @@ class _Run(Watcher):
         is_needed = not _HEAVY.search(name) and (self._noise.in_float64 or not always)
         precise = _in_float64(name, func, args, kwargs) if is_needed else None
         result = func(*args, **kwargs)
-        floats = [tensor for tensor in tensors_in(result) if _is_float(tensor)]
+        floats = _floats_in(result)
         if precise is not None and [t.shape for t in precise] != [t.shape for t in floats]:
             precise = None
         pairs = list(zip(floats, precise or (), strict=False))
@@ -99,13 +101,15 @@ class _Run(Watcher):
                 wholes = bool(_STATISTICS.search(name))
                 args, kwargs = pytree.tree_map(lambda x: self._operand(x, wholes), (args, kwargs))
                 result = func(*args, **kwargs)
-            for index, own in enumerate(filter(_is_float, tensors_in(result))):
+            for index, own in enumerate(_floats_in(result)):
                 where = inexact[index] if inexact and not always else ~_may_be_exact(own)
                 own.copy_(torch.where(where, self._jittered(own), own))
         return result, rounds
 
     def _operand(self, value: Any, also_whole_numbers: bool) -> Any:
         """Large weights would only cost time."""
+        if (parts := _parts(value)) is not value:
+            return torch.view_as_complex(self._operand(parts, also_whole_numbers).contiguous())
         if not _is_float(value) or (value.numel() > 2**20 and value.requires_grad):
             return value
         noisy = self._jittered(value)
@@ -183,7 +187,7 @@ class _Run(Watcher):
         return values.double().clamp(*ends) if self._noise.shuffled else values
 
     def _near(self, values: Any) -> Any:
-        if not self._is_rounded(values) or not values.numel():
+        if not (_is_float(values) and self._is_rounded(values)) or not values.numel():
             return values
         self.has_decisions = True
         of_value, of_largest = self._noise.decisions
@@ -198,6 +202,16 @@ class _Run(Watcher):
 
 def _is_float(value: Any) -> bool:
     return is_plain(value) and bool(value.is_floating_point())
+
+
+def _parts(value: Any) -> Any:
+    """A complex tensor as pairs of floats, in the same memory."""
+    is_complex = is_plain(value) and value.is_complex() and not value.is_conj()
+    return torch.view_as_real(value) if is_complex else value
+
+
+def _floats_in(result: Any) -> list[Tensor]:
+    return [*filter(_is_float, map(_parts, tensors_in(result)))]
 
 
 def _needs_full_rank(name: str, kwargs: dict[str, Any]) -> bool:
@@ -236,6 +250,6 @@ def _in_float64(name: str, func: Any, args: Any, kwargs: Any) -> list[Tensor] | 
 
     args, kwargs = pytree.tree_map(wide, (args, kwargs))
     try:
-        return [tensor for tensor in tensors_in(func(*args, **kwargs)) if _is_float(tensor)]
+        return _floats_in(func(*args, **kwargs))
     except RuntimeError:  # some kernels have no float64
         return None

@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from modelkiln.contracts.axis_sums import AT_LEAST
 from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
 from modelkiln.contracts.profiles import Profile
 from modelkiln.sources.base import Array, Feed
 from modelkiln.verify import kinds, patterns
 from modelkiln.verify.patterns import NOISE, SCALES, TEXTURES, Pattern
 
-BROADCAST = "broadcast"
+UNEQUAL = "unequal sizes"
 _MOST_THRESHOLDS = 12
 MOST_EXTRA_TRIALS = 128
 # Extra trials are bought with this much work, counted as input elements times weights.
@@ -133,15 +134,19 @@ def at_profiles(shapes: ShapeRange, profiles: Sequence[Profile]) -> list[Trial]:
     return found
 
 
-def broadcasts(shapes: ShapeRange) -> Iterator[Trial]:
-    """A size of 1 against a larger one: for the axes that broadcast with one, and then for each."""
-    loose = [d for d in shapes.named.values() if isinstance(d, Dimension) and d.broadcasts]
+def unequal(shapes: ShapeRange, affordable: int) -> Iterator[Trial]:
+    """For the axes that follow another: all that follow one, and then each. Any may be rejected."""
+    loose = [d for d in shapes.named.values() if isinstance(d, Dimension) and d.follows]
     sets = [tuple(d for d in loose if d.leader == first.leader) for first in loose]
     for axes in dict.fromkeys([*sets, *((d,) for d in loose)]):
         leader = axes[0].leader
-        size = min(max(leader.usual, 3), leader.most)
-        for own, other in ((1, size), (size, 1)):
-            yield Trial(BROADCAST, {leader: other} | dict.fromkeys(axes, own))
+        size, least = min(max(leader.usual, 3), leader.most), max(leader.least, 1)
+        for own, other in ((least, size), (size if size > least else leader.most, least)):
+            yield Trial(UNEQUAL, {leader: other} | dict.fromkeys(axes, own))
+    if longer := [d for d in loose if d.follows == AT_LEAST]:
+        drawn = _between([*shapes.free, *longer], affordable // 2, np.random.default_rng(2))
+        for at in (trial.sizes for trial in drawn):
+            yield Trial(UNEQUAL, {**at} | {d: max(at[d], at[d.leader]) for d in longer})
 
 
 def _corners(free: list[Dimension]) -> Iterator[Trial]:

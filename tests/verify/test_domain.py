@@ -258,6 +258,29 @@ def test_an_axis_that_need_only_be_longer_is_no_multiple(bench):
     assert axes(found) == [None, None]
 
 
+def reads_its_rows(a: Tensor, b: Tensor, a_mask: Tensor, b_mask: Tensor):
+    return masked_means(a, b, a_mask[torch.arange(a.size(0))], b_mask[torch.arange(b.size(0))])
+
+
+def test_a_mask_that_may_be_longer_follows_its_input(bench):
+    found = bench(reads_its_rows, *map(ranged, ("a", "b", "a_mask", "b_mask")))
+    wanted = ["a_dim0", "b_dim0", "a_mask_dim0 at least a_dim0", "b_mask_dim0 at least b_dim0"]
+    assert [item.axes[0] for item in found.report.inputs] == wanted
+    assert sum(len(feed["a_mask"]) > len(feed["a"]) for feed in found.feeds) > 10
+    assert not found.report.warnings
+    assert found.verdict(found.graph()).trials
+
+
+def test_only_a_target_may_give_an_error_for_unequal_sizes(bench):
+    def refuses(results, feed):
+        assert len(feed["query"]) == len(feed["b"])
+        return results
+
+    found = bench(mean_distance, ranged("query"), ranged("b"))
+    assert found.verdict(graph := found.graph(), change=refuses).code == "run-failed"
+    assert found.verdict(graph, "validate", change=refuses).unequal_refused == 2
+
+
 class Table(nn.Module):
     def __init__(self):
         super().__init__()

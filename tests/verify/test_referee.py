@@ -189,3 +189,15 @@ def self_distances(x: Tensor):
 def test_a_place_that_the_first_noisy_runs_leave_still_is_no_fault(bench, shape):
     found = bench(self_distances, fixed("x", shape))
     assert found.verdict(found.graph()).rounded
+
+
+def log_spectrum(x: Tensor):
+    window = torch.hann_window(64)
+    return (torch.stft(x, 64, 32, 64, window, return_complex=True).abs() + 1e-10).log()
+
+
+def test_the_noise_floor_of_a_fourier_transform_is_the_models_own(bench):
+    found = bench(log_spectrum, fixed("x", [400]))
+    graph = found.graph()
+    assert found.verdict(graph).rounded
+    assert found.verdict(graph, change=lambda got, _: {"output": got["output"] + 0.01}).cause

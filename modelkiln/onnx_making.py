@@ -33,7 +33,8 @@ from modelkiln.verify.excuses import tie_warnings
 from modelkiln.verify.mismatches import Disagreement
 from modelkiln.verify.references import weak_checks
 from modelkiln.verify.repeatable import random_output
-from modelkiln.verify.runners import OnnxRuntimeRunner, Runner, uses_rewrites
+from modelkiln.verify.rewrites import uses_rewrites
+from modelkiln.verify.runners import OnnxRuntimeRunner, Runner
 
 log = logging.getLogger(__name__)
 

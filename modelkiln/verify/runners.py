@@ -10,10 +10,7 @@ from typing import Any, Protocol
 import onnxruntime
 from numpy.typing import NDArray
 
-from modelkiln.contracts.report import ModelInfo
-from modelkiln.contracts.spec import Spec
 from modelkiln.extensions.running import SplitSession, open_session
-from modelkiln.precision.calibration import is_quantized
 from modelkiln.sandbox.threads import SHARE
 
 
@@ -21,18 +18,6 @@ class Runner(Protocol):
     name: str
 
     def run(self, feed: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]: ...
-
-
-def uses_rewrites(model: ModelInfo | None, spec: Spec) -> bool:
-    """Whether a graph is checked with the runtime's rewrites, as a default session runs it.
-
-    They round quantized and half-precision results otherwise than an upload's reference did.
-    """
-    if model is None:
-        return True
-    if model.kind != "onnx":
-        return not (spec.precision == "int8" and is_quantized(model.operators))
-    return not (is_quantized(model.operators) or model.has_halves)
 
 
 class OnnxRuntimeRunner:

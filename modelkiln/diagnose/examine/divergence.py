@@ -24,7 +24,8 @@ from modelkiln.sources.base import Array, Feed
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.verify import channels, torch_noise
 from modelkiln.verify.compare import applied, atol_for, compare, largest_error
-from modelkiln.verify.runners import OnnxRuntimeRunner, uses_rewrites
+from modelkiln.verify.rewrites import uses_rewrites
+from modelkiln.verify.runners import OnnxRuntimeRunner
 
 _MOST_NESTED_BRANCHES = 8
 _OF_THE_RUNTIME = (

@@ -18,7 +18,8 @@ from modelkiln.diagnose.examine.cutting import Seen
 from modelkiln.diagnose.examine.searching import Bench
 from modelkiln.diagnose.refusal import gist
 from modelkiln.sources.base import Feed
-from modelkiln.verify.runners import OnnxRuntimeRunner, uses_rewrites
+from modelkiln.verify.rewrites import uses_rewrites
+from modelkiln.verify.runners import OnnxRuntimeRunner
 
 _NODE = re.compile(r"(?:Name:|with name )'([^']+)'|Node \(([^)]+)\)")
 

@@ -143,10 +143,15 @@ def unequal(shapes: ShapeRange, affordable: int) -> Iterator[Trial]:
         size, least = min(max(leader.usual, 3), leader.most), max(leader.least, 1)
         for own, other in ((least, size), (size if size > least else leader.most, least)):
             yield Trial(UNEQUAL, {leader: other} | dict.fromkeys(axes, own))
-    if longer := [d for d in loose if d.follows == AT_LEAST]:
-        drawn = _between([*shapes.free, *longer], affordable // 2, np.random.default_rng(2))
-        for at in (trial.sizes for trial in drawn):
-            yield Trial(UNEQUAL, {**at} | {d: max(at[d], at[d.leader]) for d in longer})
+    rng, count = np.random.default_rng(2), affordable // 2 * bool(loose)
+    for trial in _between([*shapes.free, *loose], count, rng):
+        at, own = dict(trial.sizes), loose[rng.integers(len(loose))]
+        at |= {
+            d: max(at[d], at[d.leader]) if d.follows == AT_LEAST else at[d.leader] for d in loose
+        }
+        if own.follows != AT_LEAST:
+            at[own if rng.random() < 0.5 else own.leader] = 1
+        yield Trial(UNEQUAL, at)
 
 
 def _corners(free: list[Dimension]) -> Iterator[Trial]:

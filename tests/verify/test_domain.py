@@ -278,7 +278,7 @@ def test_only_a_target_may_give_an_error_for_unequal_sizes(bench):
 
     found = bench(mean_distance, ranged("query"), ranged("b"))
     assert found.verdict(graph := found.graph(), change=refuses).code == "run-failed"
-    assert found.verdict(graph, "validate", change=refuses).unequal_refused == 2
+    assert found.verdict(graph, "validate", change=refuses).unequal_refused > 10
 
 
 class Table(nn.Module):

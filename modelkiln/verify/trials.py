@@ -145,12 +145,12 @@ def unequal(shapes: ShapeRange, affordable: int) -> Iterator[Trial]:
             yield Trial(UNEQUAL, {leader: other} | dict.fromkeys(axes, own))
     rng, count = np.random.default_rng(2), affordable // 2 * bool(loose)
     for trial in _between([*shapes.free, *loose], count, rng):
-        at, own = dict(trial.sizes), loose[rng.integers(len(loose))]
+        at, one = dict(trial.sizes), loose[rng.integers(len(loose))]
         at |= {
             d: max(at[d], at[d.leader]) if d.follows == AT_LEAST else at[d.leader] for d in loose
         }
-        if own.follows != AT_LEAST:
-            at[own if rng.random() < 0.5 else own.leader] = 1
+        if one.follows != AT_LEAST:
+            at[one if rng.random() < 0.5 else one.leader] = 1
         yield Trial(UNEQUAL, at)
 
 

@@ -123,6 +123,7 @@ def test_every_row_and_file_comes_back_on_the_other_set(site, urls, servers, fol
         before, tables = served(api), every_row(worker, Fact, SignIn)
         assert len(before) == 4
         assert old.run("backup", folder).status == 0
+    servers.store.wait()  # it can stall for longer than the store's probe waits
     new = site(**servers.fresh() if urls is dict else {})
     assert restored(new, folder) == before
     with new.serving() as (_, worker):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -22,7 +23,9 @@ from modelkiln.contracts.targets import TARGET_FACTS
 from modelkiln.diagnose.codes import EXAMINED, Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.sandbox import artifacts, confinement, landlock
-from modelkiln.sandbox.artifacts import ARTIFACT_NAMES, job_folder
+from modelkiln.sandbox.artifacts import ARTIFACT_NAMES
+from modelkiln.sandbox.disk import DiskFull, naming_the_disk
+from modelkiln.sandbox.folders import work_folder
 from modelkiln.sandbox.launcher import Launcher, WarmParentError
 from modelkiln.sandbox.libraries import Libraries
 from modelkiln.sandbox.limits import Limits
@@ -30,7 +33,7 @@ from modelkiln.sandbox.supervision import CutShort, Supervision
 from modelkiln.sandbox.timing_caches import Loan
 from modelkiln.validation.folder import intact_job
 
-__all__ = ["ARTIFACT_NAMES", "Converter", "Limits", "check_destination"]
+__all__ = ["ARTIFACT_NAMES", "Converter", "DiskFull", "Limits", "check_destination"]
 
 # Each search keeps to its own time. This many of them are the bound on a child that hangs.
 _SEARCHES = 4
@@ -82,7 +85,7 @@ class Converter:
 
     def machine(self) -> Machine:
         """Asks a child, which is confined as a job's would be. Raises WarmParentError."""
-        with job_folder("modelkiln-") as folder:
+        with _job_folder() as folder:
             request = Request(model=Path(os.devnull), folder=folder, machine_only=True)
             ending = self._run(request, lambda event: None, None, Limits(seconds=_PROBE_SECONDS))
         if isinstance(ending, CutShort):
@@ -107,9 +110,9 @@ class Converter:
     ) -> Report:
         """Leaves in `out` the artifacts that the report lists, and none from an earlier run.
 
-        Whatever the model does, this returns a report. `sidecars` lets an ONNX file read its
-        external data from beside it. `recipes` are those of earlier reports: a new checkpoint of
-        one of their models starts from what worked then.
+        Whatever the model does, this returns a report; a full disk raises DiskFull. `sidecars`
+        lets an ONNX file read its external data from beside it. `recipes` are those of earlier
+        reports: a new checkpoint of one of their models starts from what worked then.
         """
         model, out = _existing(model), Path(out).absolute()
         samples = None if samples is None else _existing(samples)
@@ -137,7 +140,7 @@ class Converter:
         limits: Limits,
     ) -> Report:
         """`order.folder` is where the artifacts go."""
-        with job_folder(".work-", order.folder) as folder:
+        with _job_folder(order.folder) as folder:
             loan = self._lend_timing_cache(order.spec, folder)
             places = {"folder": folder, "timing_cache": loan.folder if loan else None}
             request = order.model_copy(update=places)
@@ -170,7 +173,7 @@ class Converter:
         sidecars: bool = True,
     ) -> Inspection:
         """What the file is, its signature and a spec to edit. The model is loaded, not run."""
-        with job_folder("modelkiln-") as folder:
+        with _job_folder() as folder:
             request = Request(
                 model=_existing(model),
                 folder=folder,
@@ -201,7 +204,7 @@ class Converter:
         """
         job = intact_job(folder := Path(folder).absolute())
         new = None if rebuild is None else Path(rebuild).absolute()
-        with job_folder(".modelkiln-", new and new.parent) as work:
+        with _job_folder(new and new.parent) as work:
             request = Request(
                 model=folder / "model.onnx",
                 folder=work,
@@ -229,7 +232,7 @@ class Converter:
         return Loan.of(self._timing_cache, folder)
 
     def _survey(self, library: Path, earlier: Mapping[Path, Library]) -> Finished | CutShort:
-        with job_folder("modelkiln-") as folder:
+        with _job_folder() as folder:
             request = Request(
                 model=Path(os.devnull), folder=folder, survey=library, libraries=dict(earlier)
             )
@@ -261,7 +264,11 @@ class Converter:
 
         examination = Examination(report=report, seconds=seconds, memory=limits.memory)
         request = request.model_copy(update={"examination": examination})
-        ending = self._run(request, pass_on, cancel, replace(limits, seconds=_SEARCHES * seconds))
+        limits = replace(limits, seconds=_SEARCHES * seconds)
+        try:
+            ending = self._run(request, pass_on, cancel, limits)
+        except DiskFull:
+            return report
         found = ending.result if isinstance(ending, Finished) else ending.draft
         return found if found and found.failure and found.status == report.status else report
 
@@ -295,6 +302,12 @@ class Converter:
             if imports not in self._other_launchers:
                 self._other_launchers[imports] = Launcher(imports)
             return self._other_launchers[imports]
+
+
+@contextmanager
+def _job_folder(inside: Path | None = None) -> Iterator[Path]:
+    with naming_the_disk(inside or Path(tempfile.gettempdir())), work_folder(inside) as folder:
+        yield folder
 
 
 def _delivered(report: Report, folder: Path, out: Path, limits: Limits) -> Report:

@@ -1,14 +1,11 @@
-"""Takes a job's files from its folder, and removes the rest, whatever the child has left there."""
+"""Takes a job's files from its folder, whatever the child has left there."""
 
 from __future__ import annotations
 
 import os
 import stat
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 
 from modelkiln.contracts.report import Artifact
@@ -40,30 +37,3 @@ def take(names: Sequence[str], folder: Path, out: Path, most_bytes: int) -> list
         return list(
             threads.map(Artifact.of, [(folder / name).rename(out / name) for name in names])
         )
-
-
-@contextmanager
-def job_folder(prefix: str, inside: Path | None = None) -> Iterator[Path]:
-    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=inside))
-    try:
-        yield folder
-    finally:
-        _remove(folder)
-
-
-def _remove(top: Path) -> None:
-    """shutil.rmtree fails on deep nesting, so each inner folder is first moved to the top."""
-    free_names = (path for n in count() if not os.path.lexists(path := top / str(n)))
-    waiting = [top]
-    while waiting and top.exists():
-        (folder := waiting.pop()).chmod(0o700)
-        for entry in list(folder.iterdir()):
-            if stat.S_ISDIR(entry.lstat().st_mode):
-                entry.chmod(0o700)
-                waiting.append(entry.rename(next(free_names)))
-            else:
-                entry.unlink()
-        if folder != top:
-            folder.rmdir()
-    if top.exists():
-        top.rmdir()

@@ -10,6 +10,7 @@ from pathlib import Path
 from modelkiln.contracts.events import Finished
 from modelkiln.contracts.plugins import Library
 from modelkiln.diagnose.codes import Code
+from modelkiln.sandbox.launcher import WarmParentError
 from modelkiln.sandbox.supervision import CutShort
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,8 @@ def _library(file: Path, ending: Finished | CutShort | None) -> Library:
         assert ending.library is not None
         return ending.library
     assert ending.refusal is not None
+    if ending.refusal.code == Code.WORKER_LOST:  # no verdict on the library, so none is kept
+        raise WarmParentError(ending.refusal.cause)
     if ending.refusal.code != Code.CRASHED:
         return Library(name=file.name, error=ending.refusal.cause.replace("The job", "Loading it"))
     printed = (ending.refusal.detail or "").partition(_STACK)[0]

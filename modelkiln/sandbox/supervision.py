@@ -17,6 +17,7 @@ from modelkiln.contracts.report import Report, StageName
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal, out_of_memory
+from modelkiln.sandbox import disk
 from modelkiln.sandbox.gate import Gate
 from modelkiln.sandbox.launcher import Child
 from modelkiln.sandbox.limits import file_too_large, too_large
@@ -56,13 +57,36 @@ class Supervision:
         self._limits, self._group = request.limits, Group(child.pid)
         self._lines, self._inbox = OutputLines(request.limits.log_characters), Inbox(request)
         self._gate: Gate | None = None
-        self._has_entered = False
+        self._has_entered = self._has_filled_the_disk = self._has_told_of_no_room = False
         self._draft, self._position = Report(), StageStarted(stage="inspect", round=1)
         self._started = self._stage_started = time.monotonic()
         os.set_blocking(child.output, False)
 
     def run(self) -> Finished | CutShort:
-        """When this returns, the job's processes have been killed."""
+        """When this returns, the job's processes have been killed. Raises DiskFull."""
+        ending = self._to_its_end()
+        if self._ran_out_of_room(ending):
+            raise disk.DiskFull(self._request.folder)
+        return ending
+
+    def _ran_out_of_room(self, ending: Finished | CutShort) -> bool:
+        """Libraries hide a failed write or misname it, so no result from a full disk stands.
+
+        A job may remove its files before the next look at the disk, so its own words count too.
+        """
+        if isinstance(ending, Finished):
+            if (found := ending.result or ending.inspection) is None:
+                return False
+            failed = found.failure is not None
+            words = found.failure.model_dump_json() if found.failure else ""
+        elif ending.refusal is None:
+            return False
+        else:
+            failed, words = True, ""
+        is_told = self._has_told_of_no_room or disk.tells_of_no_room(words)
+        return self._has_filled_the_disk or (failed and is_told)
+
+    def _to_its_end(self) -> Finished | CutShort:
         child = self._child
         with suppress(OSError):  # a child that is dead already is noticed below
             child.channel.sendall(self._request.model_dump_json().encode() + b"\n")
@@ -82,6 +106,7 @@ class Supervision:
         child, next_tick = self._child, 0.0
         while not self._cancel.is_set():
             ready = {key.fileobj for key, _ in selector.select(_TICK_SECONDS)}
+            self._has_filled_the_disk |= disk.is_full(self._request.folder)
             if child.output in ready and not self._read_output():
                 selector.unregister(child.output)
             if self._gate and self._gate in ready and not self._gate.answer():
@@ -122,6 +147,7 @@ class Supervision:
     def _pass_on_lines(self, *, everything: bool) -> None:
         at = self._position
         if text := self._lines.take(at.stage, everything=everything):
+            self._has_told_of_no_room |= disk.tells_of_no_room(text)
             self._on_event(Logged(stage=at.stage, round=at.round, text=text))
 
     def _read_message(self, data: bytes) -> Finished | None:
@@ -169,7 +195,11 @@ class Supervision:
 
     def _crash(self, reply: bytes) -> Refusal:
         if not reply:
-            return self._crashed("ended with the process that it was forked from")
+            return Refusal(
+                Code.WORKER_LOST,
+                "The converter's own process was killed, and the model's ended with it.",
+                "See the kernel's log for a lack of memory. Then convert the model again.",
+            )
         status = int(reply)
         if status == -signal.SIGKILL:
             return out_of_memory(

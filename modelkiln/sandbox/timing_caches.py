@@ -10,13 +10,13 @@ import hashlib
 import logging
 import os
 import stat
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from modelkiln.contracts.report import Report
 from modelkiln.diagnose.codes import Code
+from modelkiln.sandbox.folders import work_folder
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Loan:
     def of(cls, store: Path, job: Path) -> Loan:
         (folder := job / "timing").mkdir()
         given = []
-        for file in sorted(store.glob(f"{'?' * 64}{GIVEN}"))[:_MOST_FILES]:
+        for file in sorted(store.glob(f"{'[0-9a-f]' * 64}{GIVEN}"))[:_MOST_FILES]:
             with suppress(OSError):  # another job may just have replaced it
                 if (data := _read(file)) is None or _name(data) != file.name:
                     log.warning("The timing cache %s is damaged, and is dropped.", file)
@@ -61,8 +61,8 @@ class Loan:
                 return
             if data := _read(self.folder / LEFT):
                 self.store.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=self.store) as staging:
-                    (staged := Path(staging, LEFT)).write_bytes(data)
+                with work_folder(self.store) as staging:
+                    (staged := staging / LEFT).write_bytes(data)
                     kept = staged.replace(self.store / _name(data))
                 self._drop(but=kept)
             else:

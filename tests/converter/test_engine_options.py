@@ -307,7 +307,7 @@ def test_a_confined_job_gets_a_copy_of_the_pools_cache(
     seen = set()
 
     def look(_event):
-        seen.update(file.read_bytes() for file in out.glob(".work-*/timing/*.cache"))
+        seen.update(file.read_bytes() for file in out.glob(".modelkiln-work-*/timing/*.cache"))
 
     out = convert(linear).out
     assert convert(linear, on_event=look).code is None

@@ -89,7 +89,7 @@ def test_children_die_with_the_warm_parent_and_it_is_replaced(converter, convert
         children.extend(warm_parent(converter).children())
         warm_parent(converter).kill()
 
-    assert convert(endless, X, on_event=once_looping(kill)).code == "crashed"
+    assert convert(endless, X, on_event=once_looping(kill)).code == "worker-lost"
     eventually(lambda: all(map(is_gone, children)))
     assert convert(linear).code is None
 

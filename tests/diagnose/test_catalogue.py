@@ -96,7 +96,7 @@ def with_the_scratch_folder_removed(converter, folder, spec):
     def remove(event):
         # The child can be one event ahead, and `verify` needs the folder.
         if event.type == "stage_started" and event.stage == "optimize":
-            for scratch in folder.glob("out/.work-*/scratch"):
+            for scratch in folder.glob("out/.modelkiln-work-*/scratch"):
                 shutil.rmtree(scratch)
 
     return plainly(converter, folder, spec, on_event=remove)

@@ -7,24 +7,29 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import cache
+from pathlib import Path
 from typing import Self
 
 from pydantic import SecretStr
-from sqlalchemy import URL, select
+from sqlalchemy import URL
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
-from app import addresses
-from app.blobs import Blobs, key_of
+from app import addresses, ownership, secret_keys
+from app.blobs import Blobs
 from app.broker import Doorbell
 from app.database import Database, upsert
-from app.outages import StoreUnavailable, reason
+from app.encryption import SecretKey, use_key
+from app.outages import StoreRefuses, StoreUnavailable, reason
 from app.outgoing.guard import Guard
 from app.outgoing.policy import Policy
+from app.reserve import Reserve
 from app.scratch import Scratch
 from app.settings import Settings, SettingsError
 from app.stores import Store, open_store
-from app.tables import Fact, Upload, new_id
+from app.stores.folder import FolderStore
+from app.tables import Fact
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +42,9 @@ class Backend:
         self.settings = settings
         self.lease = timedelta(seconds=settings.lease_seconds)
         self.guard = Guard(Policy(settings.allowed_hosts), settings.stall_seconds)
-        with ExitStack() as cleanup:
+        self.reserve = reserve_of(settings)
+        self.secret_key = cache(self._load_secret_key)
+        with self.reserve.lent(), ExitStack() as cleanup:
             try:
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self.scratch = Scratch(root / "scratch")
@@ -47,9 +54,10 @@ class Backend:
             cleanup.callback(self.scratch.close)
             self.database = database_of(settings)
             cleanup.callback(self.database.engine.dispose)
+            use_key(self.database.engine, self.secret_key)
             with blaming("database", settings):
                 if migrate:
-                    self.database.migrate()
+                    upgrade(self.database, settings)
                 elif not self.database.is_current():
                     raise SettingsError("the database is empty, or of an earlier modelkiln")
                 self.database.set_clock()
@@ -67,7 +75,7 @@ class Backend:
     def check_for_serving(self) -> None:
         """A broker that has worked at this very URL is only down, and jobs can wait for it."""
         with blaming("storage", self.settings):
-            self.blobs.store.check()
+            self._check_the_store()
         url = _text(self.settings.broker_url)
         if url is None:
             return
@@ -81,35 +89,56 @@ class Backend:
             else:
                 log.warning("The broker is down, so jobs wait until it is back: %s", fault)
 
-    def announce(self, url: str) -> None:
-        """The API tells the workers where it listens, and leaves a mark in its store."""
-        with blaming("database", self.settings), self.database.writing() as session:
-            upsert(session, Fact, name="url", value=self.settings.public_url or url)
-            mark = session.get(Fact, "store")  # the row above is its lock
-            is_first = mark is None
-            if mark is None:
-                session.add(mark := Fact(name="store", value=f"mark-{new_id()}"))
-            with blaming("storage", self.settings):
-                if not self.blobs.store.has(mark.value):
-                    if not is_first:
-                        self._refuse_another_store(session, mark.value)
-                    (file := self.scratch.path / "mark").write_text("modelkiln\n")
-                    self.blobs.store.put(mark.value, file)
-                    file.unlink()
+    def _check_the_store(self) -> None:
+        """A store of ours that is full must not stop the start, or nothing could be deleted."""
+        try:
+            self.blobs.store.check()
+        except StoreUnavailable as error:
+            if isinstance(error, StoreRefuses) or not self.shares_the_store():
+                raise
+            log.warning("The store takes no files: %s", reason(error))
 
-    def _refuse_another_store(self, session: Session, mark: str) -> None:
-        """One that the files were copied to, without the mark, is the same store."""
-        newest = select(Upload.sha256).where(Upload.sha256.is_not(None)).order_by(Upload.id.desc())
-        some = session.scalars(newest.limit(5)).all()
-        if some and not any(self.blobs.store.has(key_of(str(sha256))) for sha256 in some):
-            raise StoreUnavailable(
-                "it does not have this database's files. If they are lost for good, "
-                f"put an empty file named {mark} in it."
-            )
+    def announce(self, url: str) -> None:
+        """The API claims its store, and tells the workers where it listens."""
+        self.claim_the_store()
+        with blaming("database", self.settings):
+            self._tell("url", self.settings.public_url or url)
+
+    def claim_the_store(self) -> None:
+        """Also makes the secret key, the first time."""
+        store = self.blobs.store
+        with blaming("database", self.settings), blaming("storage", self.settings):
+            ownership.claim(self.database, store)
+            with self.database.writing() as session:
+                ownership.lock(session)
+                secret_keys.load_or_make(session, self.settings, store)
+                others = ownership.other_marks(store, ownership.own_marks(session))
+            self.secret_key()
+        if isinstance(store, FolderStore):
+            store.make_private()
+        if others:
+            log.warning("%s %s", ownership.SHARED, ownership.how_to_part(others))
+
+    def check_secret_key(self) -> None:
+        """Raises SettingsError if the database has one, and this process lacks it."""
+        if self._ask(secret_keys.FACT):
+            self.secret_key()
+
+    def _load_secret_key(self) -> SecretKey:
+        return secret_keys.load(self._ask(secret_keys.FACT), self.settings, self.blobs.store)
+
+    def has_room(self) -> bool:
+        return self.scratch.has_room() and self.reserve.has_room()
+
+    def mind_the_disk(self) -> None:
+        self.reserve.keep()
+        if not self.reserve.has_room():
+            self.database.shrink()
 
     def shares_the_store(self) -> bool | None:
         """Whether this process sees the API's files. None if no API has started yet."""
-        mark = self._ask("store")
+        with self.database.reading() as session:
+            mark = ownership.mark_in(session)
         return None if mark is None else self.blobs.store.has(mark)
 
     def public_url(self) -> str:
@@ -126,9 +155,33 @@ class Backend:
 
 
 def database_of(settings: Settings) -> Database:
-    text = _text(settings.database_url)
-    embedded = URL.create("sqlite", database=str(settings.data_dir / "modelkiln.db"))
-    return Database(addresses.database(text) if text else embedded, settings.lease_seconds)
+    return Database(_database_url(settings), settings.lease_seconds, reserve_of(settings))
+
+
+def _database_url(settings: Settings) -> URL:
+    if text := _text(settings.database_url):
+        return addresses.database(text)
+    return URL.create("sqlite", database=str(settings.data_dir / "modelkiln.db"))
+
+
+def reserve_of(settings: Settings) -> Reserve:
+    url = _database_url(settings)
+    is_a_file = url.get_backend_name() == "sqlite"
+    return Reserve(Path(str(url.database)).parent if is_a_file else settings.data_dir)
+
+
+def upgrade(database: Database, settings: Settings) -> None:
+    def secret_key(session: Session) -> SecretKey:
+        """A key that was put in the wrong store would be lost, and every secret with it."""
+        with blaming("storage", settings):
+            store = store_of(settings)
+            if (mark := ownership.mark_in(session)) is None:
+                ownership.refuse_anothers(session, store)
+            elif not store.has(mark):
+                raise ownership.not_ours(mark)
+            return secret_keys.load_or_make(session, settings, store)
+
+    database.migrate(secret_key)
 
 
 def store_of(settings: Settings) -> Store:
@@ -146,9 +199,10 @@ def doorbell_of(settings: Settings) -> Doorbell:
 @contextmanager
 def blaming(server: str, settings: Settings) -> Iterator[None]:
     """Turns the error of `database` or `storage` into one line about its setting."""
+    its_error = StoreUnavailable if server == "storage" else DBAPIError
     try:
         yield
-    except (DBAPIError, StoreUnavailable) as error:
+    except its_error as error:
         url = _text(getattr(settings, f"{server}_url"))
         name = f"MODELKILN_{server.upper()}_URL" if url else f"the {server}"
         place = addresses.shown(url) if url else settings.data_dir

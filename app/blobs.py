@@ -22,9 +22,11 @@ from typing import TypeVar
 
 from sqlalchemy import delete, exists, select
 
+from app import ownership
 from app.database import Database, upsert
 from app.outages import OUTAGES, reason
 from app.stores import Missing, Store
+from app.stores import key_of as key_of
 from app.tables import ArtifactFile, Blob, BlobHold, Job, Upload, new_id, now
 
 log = logging.getLogger(__name__)
@@ -75,10 +77,6 @@ class Staging:
             self._file.close()
 
 
-def key_of(sha256: str) -> str:
-    return f"{sha256[:2]}/{sha256}"
-
-
 class Blobs:
     def __init__(self, database: Database, store: Store) -> None:
         self._database, self.store = database, store
@@ -106,7 +104,7 @@ class Blobs:
                 self.remove_unused(distinct)
 
     def release(self, holder: str) -> None:
-        with suppress(*OUTAGES), self._database.writing() as session:  # or else they expire
+        with suppress(*OUTAGES), self._database.writing(urgent=True) as session:  # or they expire
             session.execute(delete(BlobHold).filter_by(holder=holder))
 
     def size(self, sha256: str) -> int:
@@ -169,13 +167,16 @@ class Blobs:
         try:
             with self._database.reading() as session:
                 found = session.scalars(unused).all()
+                ours = ownership.own_marks(session)
+            if found and ownership.other_marks(self.store, ours):
+                return  # the other service may need them
             for sha256 in found:
                 self._remove_if_unused(sha256)
         except OUTAGES as error:
             log.warning("Unused files stay for now: %s", reason(error))
 
     def _remove_if_unused(self, sha256: str) -> None:
-        with self._database.writing() as session:
+        with self._database.writing(urgent=True) as session:
             # A statement of its own, so that the next sees all that was committed before the lock.
             if session.get(Blob, sha256, with_for_update=True) is None:
                 return

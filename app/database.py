@@ -7,25 +7,26 @@ locks each row that it decides by, in this order: project, job, upload, blob.
 from __future__ import annotations
 
 import fcntl
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Connection, Engine, create_engine, event, func, select
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import URL, Connection, Engine, func, select
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.dialects import sqlite as sqlite_dialect
 from sqlalchemy.orm import Session
 
-from app import clock
+from app import clock, sqlite
+from app.encryption import SecretKey
+from app.reserve import Reserve
 from app.settings import SettingsError
 from app.tables import Fact, Table
 
-_BUSY_SECONDS = 60
 _MIGRATION_LOCK = int.from_bytes(b"mdlkiln")
 
 
@@ -34,11 +35,11 @@ class Database:
     _reader: Engine
     _writer: Engine
 
-    def __init__(self, url: URL, lease_seconds: float = 20) -> None:
-        self._url = url
+    def __init__(self, url: URL, lease_seconds: float = 20, reserve: Reserve | None = None) -> None:
+        self._url, self._reserve = url, reserve
         self.is_embedded = url.get_backend_name() == "sqlite"
         if self.is_embedded:
-            self.engine = self._reader = _sqlite(url)
+            self.engine = self._reader = sqlite.open_engine(url)
             self._writer = self.engine.execution_options(writes=True)
         else:
             from app.postgresql import open_engine  # the embedded set needs no driver
@@ -52,10 +53,19 @@ class Database:
             yield session
 
     @contextmanager
-    def writing(self) -> Iterator[Session]:
-        session = Session(self._writer, expire_on_commit=False, info={"writes": True})
-        with session, session.begin():
-            yield session
+    def writing(self, *, urgent: bool = False) -> Iterator[Session]:
+        """An urgent one, such as a deletion, may use the disk's reserve."""
+        with self._reserve.lent() if urgent and self._reserve else nullcontext(False) as lacks_room:
+            writer = self._writer.execution_options(lacks_room=True) if lacks_room else self._writer
+            session = Session(writer, expire_on_commit=False, info={"writes": True})
+            with session, session.begin():
+                yield session
+            if lacks_room:
+                self.shrink()
+
+    def shrink(self) -> None:
+        if self.is_embedded:
+            sqlite.shrink(self.engine)
 
     def check(self) -> None:
         """Raises unless a row can be written now."""
@@ -74,20 +84,26 @@ class Database:
                 asked_at = datetime.now(UTC)
                 clock.set_by(connection.execute(select(func.now())).scalar_one(), asked_at)
 
-    def migrate(self) -> None:
-        """Safe when several processes start at once."""
+    def migrate(self, secret_key: Callable[[Session], SecretKey]) -> None:
+        """Safe when several processes start at once. The key is asked for if there are secrets."""
         with ExitStack() as held:
             if self.is_embedded:
-                lock = Path(str(self._url.database)).with_suffix(".lock")
+                (lock := Path(str(self._url.database)).with_suffix(".lock")).touch(0o600)
                 fcntl.flock(held.enter_context(lock.open("a")), fcntl.LOCK_EX)
-            if self.is_current():
-                return
-            connection = held.enter_context(self._writer.begin())
+            if not self.is_current():
+                self._upgrade(secret_key)
+            if self.is_embedded:
+                sqlite.rewrite_once(self.engine)
+
+    def _upgrade(self, secret_key: Callable[[Session], SecretKey]) -> None:
+        with self._writer.begin() as connection:
             if not self.is_embedded:
                 connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
                 connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
                 connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-            command.upgrade(alembic_config(connection), "head")
+            config = alembic_config(connection)
+            config.attributes["secret_key"] = lambda: secret_key(Session(connection))
+            command.upgrade(config, "head")
 
     def is_current(self) -> bool:
         """False if the schema is older than this release's. One that is newer is an error."""
@@ -101,7 +117,7 @@ class Database:
 
 def upsert(session: Session, table: type[Table], **values: object) -> None:
     """Adds the row or changes it, and holds its lock either way."""
-    dialect = sqlite if session.get_bind().dialect.name == "sqlite" else postgresql
+    dialect = sqlite_dialect if session.get_bind().dialect.name == "sqlite" else postgresql
     keys = [column.name for column in table.__table__.primary_key]
     # To set a key, even to itself, locks out the rows that refer to it, and invites deadlocks.
     changes = {name: value for name, value in values.items() if name not in keys} or values
@@ -117,23 +133,3 @@ def alembic_config(connection: Connection) -> Config:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(folder).replace("%", "%%"))
     return config
-
-
-def _sqlite(url: URL) -> Engine:
-    engine = create_engine(
-        url, connect_args={"timeout": _BUSY_SECONDS}, max_overflow=-1, hide_parameters=True
-    )
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: Any, _record: Any) -> None:
-        connection.isolation_level = None  # the driver's own BEGIN comes too late
-        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
-            connection.execute(f"PRAGMA {pragma}")
-
-    @event.listens_for(engine, "begin")
-    def begin(connection: Connection) -> None:
-        """A writer takes the lock at once, since SQLite cannot wait for it after a read."""
-        writes = connection.get_execution_options().get("writes")
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-
-    return engine

@@ -46,7 +46,7 @@ class Try(BaseModel):
 def claim(backend: Backend, table: type[Kind], full: Collection[str] = ()) -> Lease[Kind] | None:
     """The errand that has been due for longest, outside the lanes that are `full`."""
     due = select(table).where(table.status == "queued", table.due_at <= now())
-    due = due.where(table.lane.not_in(full)).order_by(table.due_at).limit(1)
+    due = due.where(table.lane.not_in(full)).order_by(table.due_at, table.id).limit(1)
     with backend.database.reading() as session:  # most looks find nothing, and take no lock
         if session.scalar(due.with_only_columns(table.id)) is None:
             return None
@@ -78,6 +78,12 @@ def put_off(row: Errand, first_pause: float, at_least: float = 0) -> None:
     requeue(row)
     row.failures += 1
     row.due_at = now() + timedelta(seconds=pause)
+
+
+def wait(row: Errand, seconds: float) -> None:
+    """For a cause on our side, which uses up none of its tries."""
+    requeue(row)
+    row.due_at = now() + timedelta(seconds=seconds)
 
 
 def end(row: Errand, status: str) -> None:

@@ -43,7 +43,7 @@ class Prober:
                 self._found = {
                     "database": _works(backend.database.check),
                     "store": _works(backend.blobs.store.check),
-                    "disk": backend.scratch.has_room(),
+                    "disk": backend.has_room(),
                     "broker": backend.doorbell.fault() is None,
                 }
                 self._stale_at = time.monotonic() + _FRESH_SECONDS

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -27,6 +28,10 @@ class StoreUnavailable(OSError):
         return str(self.strerror)
 
 
+class StoreRefuses(StoreUnavailable):
+    """The store answered, and does not accept this process's key or user."""
+
+
 # PostgreSQL reports a read-only standby, and a transaction that it has ended, as internal errors.
 OF_THE_DATABASE = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
 OUTAGES = (*OF_THE_DATABASE, StoreUnavailable)
@@ -38,15 +43,22 @@ def reason(error: BaseException) -> str:
     return re.sub(r"\s+", " ", text.splitlines()[0])
 
 
-def outlast(step: Callable[[], T], give_up: threading.Event) -> T:
-    """Repeats `step` through an outage. Once `give_up` is set, the next error is raised."""
-    told = False
+def outlast(
+    step: Callable[[], T],
+    give_up: threading.Event,
+    is_futile: Callable[[Exception, float], bool] = lambda error, seconds: False,
+) -> T:
+    """Repeats `step` through an outage. Once `give_up` is set, the next error is raised.
+
+    So is one of which `is_futile` is true, given the seconds since the first.
+    """
+    since: float | None = None
     while True:
         try:
             return step()
         except OUTAGES as error:
-            if not told:
+            if since is None:
                 log.warning("Waiting for a server to come back: %s", reason(error))
-            told = True
-            if give_up.wait(_PAUSE_SECONDS):
+                since = time.monotonic()
+            if is_futile(error, time.monotonic() - since) or give_up.wait(_PAUSE_SECONDS):
                 raise

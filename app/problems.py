@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
@@ -17,6 +16,7 @@ from starlette.requests import ClientDisconnect
 
 from app.outages import OF_THE_DATABASE, OUTAGES, reason
 from modelkiln.contracts.parsing import FieldError, SpecError, field_errors
+from modelkiln.sandbox.disk import lacks_room
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,11 @@ def invalid(field: str, message: str) -> ApiError:
 
 def unavailable(detail: str) -> ApiError:
     return ApiError(503, detail, headers={"Retry-After": "10"})
+
+
+def disk_full() -> ApiError:
+    detail = "The service's disk is full. Delete jobs or uploads, or ask its operator for room."
+    return ApiError(503, detail, headers={"Retry-After": "60"})
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -96,7 +101,8 @@ def _as_api_error(error: Exception) -> ApiError:
         server = "database" if isinstance(error, OF_THE_DATABASE) else "store"
         log.error("The %s failed a request: %s", server, reason(error))
         return unavailable(f"The {server} is down or full.")
+    if lacks_room(error):
+        log.error("A request found the disk full.")
+        return disk_full()
     log.error("A request failed.", exc_info=error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return ApiError(503, "The service's disk is full.", headers={"Retry-After": "60"})
     return ApiError(500, "The service failed. Its log has the cause.")

@@ -22,15 +22,17 @@ def take_turn(session: Session, project: str) -> Project:
     return session.get_one(Project, project, with_for_update={"key_share": True})
 
 
-def check(session: Session, settings: Settings, project: str, files: Sequence[Staged] = ()) -> None:
-    """Raises unless there is room for one more job, with these files."""
+def check(
+    session: Session, settings: Settings, project: str, files: Sequence[Staged] = (), jobs: int = 1
+) -> None:
+    """Raises unless there is room for the jobs and their files. An empty queue takes any number."""
     queued = sum(
         session.execute(
             select(func.count()).select_from(table).filter_by(project=project, status="queued")
         ).scalar_one()
         for table in (Job, Upload)
     )
-    if queued >= settings.max_queued:
+    if queued and queued + jobs > settings.max_queued:
         limit = f"{settings.max_queued:,} queued jobs and uploads (MODELKILN_MAX_QUEUED)"
         detail = f"The project '{project}' is at its limit of {limit}."
         raise ApiError(429, detail, headers={"Retry-After": "30"})

@@ -43,7 +43,7 @@ def tidy(backend: Backend) -> None:
     if days := backend.settings.retention_days:
         _remove_before(backend, now() - timedelta(days=days))
     _remove_uploads(backend, ~Upload.standalone, Upload.created_at < now() - _ABANDONED_AFTER)
-    with backend.database.writing() as session:
+    with backend.database.writing(urgent=True) as session:
         old = Callback.begun_at < now() - CALLBACKS_KEPT_FOR
         session.execute(delete(Callback).where(Callback.due_at.is_(None), old))
         session.execute(delete(AuditEntry).where(AuditEntry.at < now() - _AUDIT_KEPT_FOR))
@@ -65,7 +65,7 @@ def _remove_before(backend: Backend, time: datetime) -> None:
                 jobs.delete(backend, job_id)
         log.info("Deleted %d jobs that had ended before %s.", len(ids), f"{time:%Y-%m-%d %H:%M}")
     _remove_uploads(backend, Upload.created_at < time)
-    with backend.database.writing() as session:
+    with backend.database.writing(urgent=True) as session:
         no_job = ~exists().where(Job.delivery_id == Delivery.id)
         ended = (Delivery.due_at.is_(None), Delivery.begun_at < time)
         session.execute(delete(Delivery).where(*ended, no_job))

@@ -23,6 +23,7 @@ class Settings(JobLimits):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     admin_key: SecretStr | None = None
+    secret_key: SecretStr | None = Field(None, min_length=32)
     max_upload: ByteSize = Field(ByteSize(8 * 1024**3), gt=0)
     concurrency: int = Field(1, ge=1, le=256)
     lease_seconds: float = Field(20, ge=1)

@@ -79,10 +79,11 @@ class Rotation(BaseModel):
     )
 
     def apply(self, row: Signer) -> None:
-        # A repeated request must not cut the overlap short.
+        until = now() + timedelta(seconds=self.overlap_seconds)
         if (secret := self.secret.get_secret_value()) != row.secret:
-            row.old_secret, row.secret = row.secret, secret
-        row.old_secret_until = now() + timedelta(seconds=self.overlap_seconds)
+            row.old_secret, row.secret, row.old_secret_until = row.secret, secret, until
+        elif row.old_secret_until:  # a repeat may end the overlap sooner, and never later
+            row.old_secret_until = min(row.old_secret_until, until)
 
 
 def valid_secrets(row: Signer) -> list[str]:

@@ -17,7 +17,7 @@ from app.jobs import attempts
 from app.leases import Row
 from app.outages import OF_THE_DATABASE, reason
 from app.pools.targets import Offer, how_to_add
-from app.tables import Callback, Delivery, Download, Job, Upload, now
+from app.tables import Callback, Delivery, Download, Job, Upload, Work, now
 from app.uploads import inspections
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
@@ -38,16 +38,20 @@ _WORKER_LOST = Refusal(
 
 def recover_lost_workers(backend: Backend) -> None:
     with backend.database.writing() as session:
-        jobs, uploads = _lost(session, Job), _lost(session, Upload)
-        for row in (*jobs, *uploads):
-            row.losses += 1
-            kind = type(row).__name__.lower()
-            told = (kind, row.id, row.losses, MAX_LOSSES)
-            log.warning("%s %s: lost its worker (%d of %d)", *told, extra=logs.about(kind, row.id))
-        for job in jobs:
-            attempts.give_up(session, job, _WORKER_LOST if job.losses >= MAX_LOSSES else None)
-        for upload in uploads:
-            inspections.give_up(upload, _WORKER_LOST if upload.losses >= MAX_LOSSES else None)
+        for row in (*_lost(session, Job), *_lost(session, Upload)):
+            count_a_loss(session, row)
+
+
+def count_a_loss(session: Session, row: Work) -> None:
+    """Queues a job or an upload again, unless it may be what kills its workers."""
+    row.losses += 1
+    kind, final = type(row).__name__.lower(), _WORKER_LOST if row.losses >= MAX_LOSSES else None
+    told = (kind, row.id, row.losses, MAX_LOSSES)
+    log.warning("%s %s: lost its worker (%d of %d)", *told, extra=logs.about(kind, row.id))
+    if isinstance(row, Job):
+        attempts.give_up(session, row, final)
+    elif isinstance(row, Upload):
+        inspections.give_up(row, final)
 
 
 def end_unserved(backend: Backend, pool: str) -> None:
@@ -101,6 +105,7 @@ def sweep_until(stop: threading.Event, backend: Backend, *more: Callable[[], Non
     down = suspected = False
     while not stop.is_set():
         try:
+            backend.mind_the_disk()
             backend.database.set_clock()
             expired = _any_expired(backend)
             if down or expired:

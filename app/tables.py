@@ -20,10 +20,12 @@ from sqlalchemy import (
     String,
     TypeDecorator,
     UniqueConstraint,
+    false,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from app.clock import now as now
+from app.encryption import EncryptedBytes, EncryptedJson, EncryptedText
 
 DEFAULT_PROJECT = "default"
 DEFAULT_POOL = "default"
@@ -117,6 +119,10 @@ class Worker(Table):
     started_at: Mapped[datetime] = mapped_column(default=now)
     seen_at: Mapped[datetime]
     live_until: Mapped[datetime]
+    trouble: Mapped[str | None]
+    """Why it took no work when it was last seen. It is not live meanwhile."""
+    operator_only: Mapped[bool] = mapped_column(server_default=false())
+    """It cannot confine models, so it takes only the operator's."""
 
 
 class Project(Table):
@@ -219,6 +225,7 @@ class Upload(Work):
     standalone: Mapped[bool]
     """False if it came with a job, in which case it goes with its last job."""
     inspection: Mapped[dict[str, Any] | None]
+    by_operator: Mapped[bool] = mapped_column(default=False, server_default=false())
 
 
 class Job(Work):
@@ -247,6 +254,9 @@ class Job(Work):
     retry_of: Mapped[str | None]
     idempotency_key: Mapped[str | None]
     request_digest: Mapped[str]
+    by_operator: Mapped[bool] = mapped_column(default=False, server_default=false())
+    delayed_by: Mapped[str | None]
+    """Why its last worker handed it back, until another takes it."""
     stage: Mapped[str | None]
     cancel_requested: Mapped[bool] = mapped_column(default=False)
     last_event: Mapped[int] = mapped_column(default=0)
@@ -254,7 +264,7 @@ class Job(Work):
     failure_code: Mapped[str | None]
     started_at: Mapped[datetime | None]
     ended_at: Mapped[datetime | None]
-    callback: Mapped[dict[str, Any] | None]
+    callback: Mapped[dict[str, Any] | None] = mapped_column(EncryptedJson)
     """The spec's, with its secret. It is kept apart, since `spec` is shown."""
     delivery_id: Mapped[str | None] = mapped_column(index=True)
     """The delivery that it came of, which may since have been deleted."""
@@ -319,8 +329,8 @@ class Signer(InProject):
     __abstract__ = True
 
     id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
-    secret: Mapped[str]
-    old_secret: Mapped[str | None]
+    secret: Mapped[str] = mapped_column(EncryptedText)
+    old_secret: Mapped[str | None] = mapped_column(EncryptedText)
     old_secret_until: Mapped[datetime | None]
     created_at: Mapped[datetime] = mapped_column(default=now)
 
@@ -328,7 +338,7 @@ class Signer(InProject):
 class Subscription(Signer):
     __tablename__ = "subscriptions"
 
-    url: Mapped[str]
+    url: Mapped[str] = mapped_column(EncryptedText)
     statuses: Mapped[list[Any]]
     active: Mapped[bool] = mapped_column(default=True)
 
@@ -360,8 +370,8 @@ class Callback(Errand):
     )
     delivery_id: Mapped[str | None] = mapped_column(index=True)
     """Set if this goes back to a hook's sender, in that sender's own form."""
-    url: Mapped[str]
-    secret: Mapped[str | None]
+    url: Mapped[str] = mapped_column(EncryptedText)
+    secret: Mapped[str | None] = mapped_column(EncryptedText)
     """A job's own. A subscription's is read at each attempt, so a rotation takes effect."""
     event: Mapped[dict[str, Any]]
 
@@ -370,7 +380,7 @@ class Hook(Signer):
     __tablename__ = "hooks"
 
     kind: Mapped[str]
-    settings: Mapped[dict[str, Any]]
+    settings: Mapped[dict[str, Any]] = mapped_column(EncryptedJson)
     """A `HookSettings`, with its tokens."""
 
 
@@ -387,7 +397,7 @@ class Delivery(Errand):
     """The same for a repeat of the delivery."""
     subject: Mapped[str | None]
     reason: Mapped[str | None]
-    body: Mapped[bytes] = mapped_column(LargeBinary, deferred=True)
+    body: Mapped[bytes] = mapped_column(EncryptedBytes, deferred=True)
 
 
 class Download(Errand):
@@ -400,6 +410,6 @@ class Download(Errand):
     delivery_id: Mapped[str | None] = mapped_column(
         ForeignKey("deliveries.id", ondelete="SET NULL"), index=True
     )
-    url: Mapped[str]
+    url: Mapped[str] = mapped_column(EncryptedText)
     sha256: Mapped[str | None]
     """What the sender announced."""

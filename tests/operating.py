@@ -4,6 +4,8 @@ import gc
 import hashlib
 import io
 import os
+import re
+import subprocess
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from unittest.mock import patch
@@ -16,7 +18,7 @@ from app.cli import main
 from app.settings import Settings
 from tests.dashboard.staging import StandIn
 from tests.running import KEY, environment
-from tests.servers import PASSWORD
+from tests.servers import PASSWORD, program
 
 STAGES = ("inspect", "export", "optimize", "verify", "build", "validate")
 
@@ -62,6 +64,14 @@ class Site:
             done = Done(main(list(map(str, arguments))), out.getvalue(), err.getvalue())
         assert PASSWORD not in done.out + done.err
         return done
+
+    def database_bytes(self):
+        """What someone gets who has the database's files, or a dump of it."""
+        if "database_url" not in self.settings:
+            return b"".join(file.read_bytes() for file in self.data.glob("modelkiln.db*"))
+        dump = subprocess.check_output([program("pg_dump"), self.settings["database_url"]])
+        binary = re.findall(rb"\\x([0-9a-f]+)", dump)
+        return dump + b"".join(bytes.fromhex(found.decode()) for found in binary)
 
     @contextmanager
     def serving(self):

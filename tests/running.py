@@ -128,11 +128,14 @@ class Service:
                 [*self._command, *flags], env=self.environment, stderr=log, cwd=self._cwd
             )
         self.url = eventually(lambda: self._announced("url"))
-        self.link = eventually(lambda: self._announced("link"))
         headers = {"Authorization": f"Bearer {KEY}"}
         self.api = httpx.Client(base_url=self.url, headers=headers, timeout=900, trust_env=False)
-        self.api.get("/readyz").raise_for_status()
+        self.api.get("/healthz").raise_for_status()
         return self
+
+    def new_link(self):
+        command = [self._command[0], "login-link", "--data-dir", self.data]
+        return subprocess.check_output(command, env=self.environment, text=True).strip()
 
     def _announced(self, field):
         assert self.process.poll() is None, self.log.read_text()

@@ -29,6 +29,7 @@ _PLACES = [*Path("/usr/lib/postgresql").glob("*/bin"), Path(sys.prefix, "tools/b
 _CONDA = "micromamba create -p .venv/tools -c conda-forge seaweedfs docker-compose"
 INSTALL = {
     "initdb": "apt-get install postgresql",
+    "psql": "apt-get install postgresql",
     "redis-server": "apt-get install redis-server",
     "weed": _CONDA,
     "docker-compose": _CONDA,

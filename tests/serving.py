@@ -79,12 +79,12 @@ class _Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, tls=None, address=("127.0.0.1", 0)):
+        super().__init__(address, _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.port = self.server_address[1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{address[0]}:{self.port}"
         self.routes, self.seen, self.closing = {}, [], threading.Event()
 
     def __enter__(self):

@@ -1,8 +1,8 @@
 """A real worker with no converter in it, so it starts at once and its jobs take no time.
 
 Its first argument is JSON: `confined`, and `recording`, a file of the events and the report to give
-for every job. A model whose text is `hold PATH` runs until that file exists. The artifact is the
-model's text, reversed.
+for every job. A model whose text is `hold PATH` runs until that file exists. One of `write BYTES`
+needs that much disk for a moment. The artifact is the model's text, reversed.
 """
 
 import json
@@ -42,13 +42,16 @@ class StandIn(AbstractContextManager):
         return "a stand-in"
 
     def convert(self, model, out, _spec, *, on_event, cancel, **_):
-        text = model.read_text()
+        text = model.read_text(errors="replace")
         if text.startswith("hold "):
             on_event(Logged(stage="inspect", round=1, text="holding\n"))
             while not Path(text.removeprefix("hold ")).exists():
                 if cancel.wait(0.02):
                     return Report().cancelled(during="inspect")
             on_event(Logged(stage="inspect", round=1, text="let go\n"))
+        if text.startswith("write "):
+            with out.with_name("written").open("wb") as file:
+                file.write(bytes(int(text.split()[1])))
         for event in self._events:
             on_event(event)
         out.mkdir()

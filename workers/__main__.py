@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import logging
+import os
 import signal
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,12 @@ from app.backend import Backend
 from app.broker import CONVERT_TASK, INSPECT_QUEUE, INSPECT_TASK, job_queue
 from app.callbacks import sending
 from app.hooks import downloading, planning
-from app.jobs.attempts import HAS_ITS_MODEL, servable
+from app.jobs.attempts import HAS_ITS_MODEL
 from app.outages import OUTAGES, outlast, reason
+from app.pools.targets import OPERATOR_ONLY
 from app.settings import Settings, SettingsError
 from app.tables import DEFAULT_POOL, Callback, Delivery, Download, Job, Upload
-from modelkiln import Converter
+from modelkiln import Converter, DiskFull
 from modelkiln.contracts.machine import Machine
 from modelkiln.sandbox.launcher import WarmParentError
 from modelkiln.sandbox.lifetime import die_with
@@ -39,6 +42,7 @@ def main() -> int:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--with", dest="parent", type=int, help="stop when this process ends")
     options = parser.parse_args()
+    os.umask(0o077)
     logs.configure(as_json=options.json)
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -49,13 +53,14 @@ def main() -> int:
     try:
         loaded = settings.load(Settings, data_dir=options.data_dir, concurrency=options.concurrency)
         with Backend(loaded) as backend:
-            backend.check_for_serving()
+            with backend.reserve.lent():
+                backend.check_for_serving()
             _knows_the_api(backend, stop)  # a wrong setting is told before the slow start
             with _converter(loaded, options.pool) as converter:
                 presence = Presence(backend, options.pool, _machine(converter, loaded))
                 if _wait_for_the_api(backend, stop):
                     _work(Tasks(backend, converter, presence, stop))
-    except (SettingsError, WarmParentError, *OUTAGES) as error:
+    except (SettingsError, WarmParentError, DiskFull, *OUTAGES) as error:
         said = reason(error) if isinstance(error, OUTAGES) else error
         log.error("The worker cannot start: %s", said)
         return 2
@@ -78,7 +83,8 @@ def _machine(converter: Converter, loaded: Settings) -> Machine:
         why = f"Models cannot be confined on this machine. {machine.not_confined_because}"
         if loaded.broker_url and not loaded.allow_unconfined:
             raise SettingsError(f"{why} To run them anyway, set MODELKILN_ALLOW_UNCONFINED=1.")
-        log.warning("%s", why)
+        only = "" if loaded.allow_unconfined else f" {OPERATOR_ONLY}"
+        log.warning("%s%s", why, only)
     return machine
 
 
@@ -97,11 +103,13 @@ def _knows_the_api(backend: Backend, stop: threading.Event) -> bool:
             "its store is not the API's. Give both the same MODELKILN_STORAGE_URL, "
             "or on one machine the same data directory."
         )
+    outlast(backend.check_secret_key, stop)
     return bool(shared)
 
 
 def _work(tasks: Tasks) -> None:
     backend, stop, pool = tasks.backend, tasks.stop, tasks.presence.pool
+    presence, health = tasks.presence, tasks.health
     slots = range(backend.settings.concurrency)
     place = backend.doorbell.place
     targets = tasks.presence.targets
@@ -113,23 +121,35 @@ def _work(tasks: Tasks) -> None:
     dispatchers: list[Dispatcher[Any]] = [
         Dispatcher(backend, Callback, sending.send, slots=16, slots_a_lane=4),
         Dispatcher(backend, Delivery, planning.plan, slots=4, slots_a_lane=2),
-        Dispatcher(backend, Download, downloading.download, slots=4, slots_a_lane=2),
+        Dispatcher(
+            backend,
+            Download,
+            partial(downloading.download, outlast=health.outlast),
+            slots=4,
+            slots_a_lane=2,
+            is_paused=lambda: bool(health.trouble()),
+        ),
     ]
 
     def ask_for_work() -> None:
         sweeper.end_unserved(backend, pool)
         if any(consumer.idle for consumer in converting):
-            sweeper.send_again(backend, Job, servable(pool, targets), HAS_ITS_MODEL)
+            sweeper.send_again(backend, Job, presence.servable(), HAS_ITS_MODEL)
         if inspecting.idle:
-            sweeper.send_again(backend, Upload, Upload.sha256.is_not(None))
+            sweeper.send_again(backend, Upload, presence.inspectable())
 
-    outlast(tasks.presence.renew, stop)
+    def show_presence() -> None:
+        presence.renew(health.trouble())
+
+    backend.mind_the_disk()
+    health.start()
+    outlast(show_presence, stop)
     for consumer in (*converting, inspecting):
         consumer.start()
     for dispatcher in dispatchers:
         dispatcher.start()
     log.info("A worker of the pool '%s' is ready, for %d at a time.", pool, len(slots))
-    sweeper.sweep_until(stop, backend, tasks.presence.renew, ask_for_work)
+    sweeper.sweep_until(stop, backend, show_presence, ask_for_work)
     for dispatcher in dispatchers:
         dispatcher.stop()
     for consumer in (*converting, inspecting):

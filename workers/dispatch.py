@@ -35,7 +35,9 @@ class Dispatcher(Generic[Kind]):
         *,
         slots: int,
         slots_a_lane: int,
+        is_paused: Callable[[], bool] = lambda: False,
     ) -> None:
+        self._is_paused = is_paused
         self._backend, self._table, self._work = backend, table, work
         self._slots, self._slots_a_lane = slots, slots_a_lane
         self._held: dict[Lease[Kind], str] = {}
@@ -71,7 +73,7 @@ class Dispatcher(Generic[Kind]):
     def _start_one(self) -> bool:
         lanes = Counter(self._held.copy().values())
         full = [lane for lane, count in lanes.items() if count >= self._slots_a_lane]
-        if lanes.total() >= self._slots:
+        if lanes.total() >= self._slots or self._is_paused():
             return False
         if (lease := errands.claim(self._backend, self._table, full)) is None:
             return False

@@ -5,12 +5,16 @@ from __future__ import annotations
 import socket
 import time
 from contextlib import suppress
+from datetime import datetime
 from importlib.metadata import version
+
+from sqlalchemy import ColumnElement
 
 from app.backend import Backend
 from app.database import upsert
+from app.jobs.attempts import servable
 from app.outages import OUTAGES
-from app.tables import Worker, new_id, now
+from app.tables import Job, Upload, Worker, new_id, now
 from modelkiln.contracts.machine import Machine
 
 ALIVE_FILE = "worker.alive"
@@ -19,6 +23,8 @@ ALIVE_FILE = "worker.alive"
 class Presence:
     def __init__(self, backend: Backend, pool: str, machine: Machine) -> None:
         self._backend, self._due_at = backend, 0.0
+        self._told: str | None = None
+        self._operator_only = not (machine.confined or backend.settings.allow_unconfined)
         self.id, self.pool, self.targets = new_id(), pool, machine.targets
         self.machine = machine
         self._row = {
@@ -29,17 +35,30 @@ class Presence:
             "slots": backend.settings.concurrency,
             "machine": machine.model_dump(mode="json"),
             "started_at": now(),
+            "operator_only": self._operator_only,
         }
 
-    def renew(self) -> None:
-        """Call it often. It also touches a file, whose age is a container's health check."""
-        if time.monotonic() >= self._due_at:
-            with self._backend.database.writing() as session:
-                until = now() + self._backend.lease
-                upsert(session, Worker, **self._row, seen_at=now(), live_until=until)
+    def servable(self) -> ColumnElement[bool]:
+        fitting = servable(self.pool, self.targets)
+        return fitting & Job.by_operator if self._operator_only else fitting
+
+    def inspectable(self) -> ColumnElement[bool]:
+        has_its_file = Upload.sha256.is_not(None)
+        return has_its_file & Upload.by_operator if self._operator_only else has_its_file
+
+    def renew(self, trouble: str | None = None) -> None:
+        """Call it often. With no trouble it touches a file, whose age is a container's health."""
+        if time.monotonic() >= self._due_at or trouble != self._told:
+            self._write(now() if trouble else now() + self._backend.lease, trouble)
             self._due_at = time.monotonic() + self._backend.lease.total_seconds() / 4
-            (self._backend.settings.data_dir / ALIVE_FILE).touch()
+            self._told = trouble
+            if not trouble:
+                (self._backend.settings.data_dir / ALIVE_FILE).touch(0o600)
 
     def leave(self) -> None:
-        with suppress(*OUTAGES), self._backend.database.writing() as session:
-            upsert(session, Worker, **self._row, seen_at=now(), live_until=now())
+        with suppress(*OUTAGES):
+            self._write(now(), None)
+
+    def _write(self, until: datetime, trouble: str | None) -> None:
+        with self._backend.database.writing() as session:
+            upsert(session, Worker, **self._row, seen_at=now(), live_until=until, trouble=trouble)

@@ -1,33 +1,37 @@
 """What a worker does when the bell rings.
 
-It waits out an outage of the database or the store, and keeps its work. Any other error lets the
-lease run out, for the sweeper.
+It waits out an outage of the database, and keeps its work. It hands back what it cannot do for a
+fault of its own disk, store or converter. Any other error lets the lease run out, for the sweeper.
 """
 
 from __future__ import annotations
 
 import logging
-import tempfile
 import threading
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from app import logs
+from app import logs, sweeper
 from app.backend import Backend
 from app.blobs import Staged
 from app.jobs import attempts, cache
-from app.leases import Lease, LeaseLost
-from app.outages import OUTAGES, outlast
+from app.leases import Lease, LeaseLost, Row, requeue
+from app.outages import OF_THE_DATABASE, OUTAGES, StoreUnavailable, outlast, reason
 from app.stores import Missing
 from app.tables import Job
 from app.uploads import inspections
 from modelkiln import Converter, Report, identity
-from modelkiln.contracts.report import Inspection
+from modelkiln.contracts.report import Failure, Inspection
 from modelkiln.contracts.spec import StoredSpec
 from modelkiln.diagnose.codes import Code
 from modelkiln.diagnose.refusal import Refusal
+from modelkiln.sandbox.disk import DiskFull, naming_the_disk
+from modelkiln.sandbox.folders import work_folder
+from modelkiln.sandbox.launcher import WarmParentError
+from workers.health import Health
 from workers.heartbeat import heartbeat
+from workers.oversized import Oversized
 from workers.presence import Presence
 from workers.recorder import recording
 
@@ -38,52 +42,85 @@ _BLOB_LOST = Refusal(
     "The service's store has lost the uploaded file, or changed it.",
     "Upload the file again. The operator can look for more such files with `modelkiln doctor`.",
 )
+_NO_ROOM = "The disk of its last worker was full, so it is tried again when there is more room."
 
 
-@dataclass(frozen=True)
 class Tasks:
-    backend: Backend
-    converter: Converter
-    presence: Presence
-    stop: threading.Event
-    """Set when the worker is shutting down. What it holds is handed back."""
+    def __init__(
+        self, backend: Backend, converter: Converter, presence: Presence, stop: threading.Event
+    ) -> None:
+        """`stop` is set when the worker is shutting down. What it holds is then handed back."""
+        self.backend, self.converter, self.presence, self.stop = backend, converter, presence, stop
+        self.health = Health(backend, converter, presence.id, stop)
+        self._oversized = Oversized(backend)
 
     def convert(self, _job_id: str) -> None:
         """Runs the pool's jobs that it has the target for, in their fair order, to the last."""
-        while self._is_able() and (claim := self._claim()):
+        while self.health.wait_until_well() and (claim := self._claim()):
             lease = claim.lease
             logs.job(lease.id, f"started, attempt {lease.attempt}")
             try:
                 with (
-                    self._folder() as folder,
                     heartbeat(lease, self.stop, lambda row: row.cancel_requested) as halt,
+                    self._handing_back(lease),
+                    work_folder(self.backend.scratch.path) as folder,
                 ):
                     if not self._answered_from_cache(claim):
-                        report = self._run(claim, Path(folder), halt)
-                        self._end(lease, report, Path(folder), halt)
+                        self._end(lease, self._run(claim, folder, halt), folder, halt)
             except LeaseLost:
                 logs.job(lease.id, f"attempt {lease.attempt} is no longer this worker's")
 
     def _claim(self) -> attempts.Claim | None:
         here = self.presence
-        ours = identity.digest(here.machine.model_dump(), self.converter.identity())
-        return attempts.claim_next(self.backend, here.pool, here.id, here.targets, ours)
+        try:
+            ours = identity.digest(here.machine.model_dump(), self.converter.identity())
+        except WarmParentError as error:
+            self.health.note(error)
+            return None
+        wanted = here.servable() & Job.id.not_in(self._oversized.passed_over())
+        return attempts.claim_next(self.backend, here.pool, here.id, wanted, ours)
+
+    @contextmanager
+    def _handing_back(self, lease: Lease[Row]) -> Iterator[None]:
+        """For a fault of this worker's own in the block."""
+        try:
+            with naming_the_disk(self.backend.scratch.path):
+                yield
+        except DiskFull:
+            self._oversized.add(lease.id)
+            self._hand_back(lease, _NO_ROOM)
+        except StoreUnavailable as error:
+            self.health.note(error)
+            self._hand_back(lease, f"Its last worker could not use the store: {reason(error)}")
+        except WarmParentError as error:
+            self.health.note(error)
+            self._hand_back(lease, is_a_loss=True)
+
+    def _hand_back(
+        self, lease: Lease[Row], because: str | None = None, *, is_a_loss: bool = False
+    ) -> None:
+        def once() -> None:
+            with lease.fenced() as (session, row):
+                if is_a_loss and not self.stop.is_set():
+                    sweeper.count_a_loss(session, row)
+                elif isinstance(row, Job):
+                    attempts.give_up(session, row, None)
+                    row.delayed_by = because
+                else:
+                    requeue(row)
+            if isinstance(row, Job):
+                outcome = "handed back" if row.status == "queued" else row.status
+                logs.job(row.id, f"{outcome}. {because}" if because else outcome)
+
+        outlast(once, self.stop)
 
     def _answered_from_cache(self, claim: attempts.Claim) -> bool:
-        with suppress(*OUTAGES):  # converting waits one out
+        with suppress(*OUTAGES):  # converting meets it again
             earlier = cache.earlier_result(self.backend, claim.job)
             if earlier and (report := attempts.finish_as(claim.lease, earlier)):
                 logs.job(claim.job.id, f"{report.status}, as {report.cached_from} did")
                 return True
         return False
-
-    def _is_able(self) -> bool:
-        """With a full disk, a worker would take every job in the queue and fail it."""
-        if not self.backend.scratch.has_room():
-            log.warning("This worker's disk is full, so it takes no work until there is room.")
-            while not (self.stop.wait(1) or self.backend.scratch.has_room()):
-                pass
-        return not self.stop.is_set()
 
     def _run(self, claim: attempts.Claim, folder: Path, halt: threading.Event) -> Report | None:
         """None if it was halted."""
@@ -94,10 +131,10 @@ class Tasks:
             recipes = outlast(lambda: cache.recipes_for(self.backend, job), halt)
         except Missing:
             return Report().failed(_BLOB_LOST.at("inspect"))
-        except OUTAGES:
+        except OF_THE_DATABASE:
             return None
         with recording(claim.lease, self.stop) as record:
-            return self.converter.convert(
+            report = self.converter.convert(
                 model,
                 folder / "out",
                 StoredSpec.model_validate(job.spec),
@@ -107,24 +144,21 @@ class Tasks:
                 sidecars=False,  # what lies beside a blob is other people's
                 recipes=recipes,
             )
+        _raise_if_lost(report.failure)
+        return report
 
     def _end(
         self, lease: Lease[Job], report: Report | None, folder: Path, halt: threading.Event
     ) -> None:
-        def give_up() -> None:
-            with lease.fenced() as (session, job):
-                attempts.give_up(session, job, None)
-            logs.job(job.id, "handed back" if job.status == "queued" else job.status)
-
         cancelled = outlast(lease.peek, self.stop).cancel_requested
         if report and self._stands(report, cancelled=cancelled):
             files = _staged(report, folder / "out")
-            with suppress(*OUTAGES):  # halted while a server was down
-                outlast(lambda: attempts.finish(lease, report, files), halt)
+            with suppress(*OF_THE_DATABASE):  # halted while it was down
+                self.health.outlast(lambda: attempts.finish(lease, report, files), halt)
                 code = f": {report.failure.code}" if report.failure else ""
                 logs.job(lease.id, report.status + code)
                 return
-        outlast(give_up, self.stop)
+        self._hand_back(lease)
 
     def _stands(self, report: Report, *, cancelled: bool) -> bool:
         if report.status == "cancelled":
@@ -133,15 +167,23 @@ class Tasks:
         return report.status == "succeeded" or not self.stop.is_set()
 
     def inspect(self, upload_id: str) -> None:
-        if not self._is_able() or (claim := inspections.claim(self.backend, upload_id)) is None:
+        if not self.health.wait_until_well() or upload_id in self._oversized.passed_over():
+            return
+        if not (claim := inspections.claim(self.backend, upload_id, self.presence.inspectable())):
             return
         lease, upload = claim
-        with suppress(LeaseLost), self._folder() as folder, heartbeat(lease, self.stop) as halt:
+        with (
+            suppress(LeaseLost),
+            heartbeat(lease, self.stop) as halt,
+            self._handing_back(lease),
+            work_folder(self.backend.scratch.path) as folder,
+        ):
             try:
-                model = self._fetch(str(upload.sha256), Path(folder), halt)
+                model = self._fetch(str(upload.sha256), folder, halt)
                 found = self.converter.inspect(model, cancel=halt, sidecars=False)
             except Missing:
                 found = Inspection(failure=_BLOB_LOST.at("inspect"))
+            _raise_if_lost(found.failure)
 
             def end() -> None:
                 with lease.fenced() as (_, row):
@@ -152,11 +194,18 @@ class Tasks:
 
             outlast(end, self.stop)
 
-    def _folder(self) -> tempfile.TemporaryDirectory[str]:
-        return tempfile.TemporaryDirectory(dir=self.backend.scratch.path)
-
     def _fetch(self, sha256: str, folder: Path, halt: threading.Event) -> Path:
-        return outlast(lambda: self.backend.blobs.fetch(sha256, folder), halt)
+        """No work is lost yet, so the store is not waited for."""
+        return outlast(
+            lambda: self.backend.blobs.fetch(sha256, folder),
+            halt,
+            lambda error, _: isinstance(error, StoreUnavailable),
+        )
+
+
+def _raise_if_lost(failure: Failure | None) -> None:
+    if failure and failure.code == Code.WORKER_LOST:
+        raise WarmParentError(failure.cause)
 
 
 def _staged(report: Report, out: Path) -> dict[str, Staged]:

@@ -16,7 +16,7 @@ INTERRUPTED = 130
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     # Each command imports only what it needs: `convert` has no use for a web server.
-    command = importlib.import_module(f"app.cli.{options.command}")
+    command = importlib.import_module(f"app.cli.{options.command.replace('-', '_')}")
     from app.settings import SettingsError
     from modelkiln.contracts.parsing import SpecError
 

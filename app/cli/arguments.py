@@ -109,7 +109,21 @@ def _add_operations(commands: argparse._SubParsersAction[argparse.ArgumentParser
         copying.add_argument(
             "--skip-lost", action="store_true", help="go on without files that are lost or damaged"
         )
-    for command in (migrate, doctor, backup, restore):
+    restore.add_argument(
+        "--secret-key", type=Path, metavar="FILE", help="the key to the backup's secrets"
+    )
+
+    login_link = commands.add_parser("login-link", help="print a link that signs the operator in")
+    secret_key = commands.add_parser(
+        "secret-key", help="print the key that encrypts the secrets of hooks and callbacks"
+    )
+    for forgetting in (restore, secret_key):
+        forgetting.add_argument(
+            "--forget-secrets",
+            action="store_true",
+            help="if the key is lost: delete every hook, subscription and callback",
+        )
+    for command in (migrate, doctor, backup, restore, login_link, secret_key):
         command.add_argument("--data-dir", type=Path, help="(default: ./modelkiln-data)")
 
 

@@ -41,4 +41,9 @@ def reporting(work: Callable[[], Outcome], options: Namespace, verb: str) -> int
         f"Jobs: {outcome.jobs}. Files: {outcome.files} "
         f"({ByteSize(outcome.bytes).human_readable()}), of which {outcome.copied} were copied now."
     )
+    if outcome.needs_key:
+        print(
+            "The secrets of its hooks and callbacks are encrypted, and their key is not in the "
+            "backup. To restore them, keep what `modelkiln secret-key` prints in another place."
+        )
     return 0

@@ -8,14 +8,13 @@ from datetime import datetime, timedelta
 
 from pydantic import BaseModel, ValidationError
 
-from app import settings
-from app.backend import Backend, blaming
+from app.backend import Backend
 from app.cli.errors import WrongCall
+from app.cli.opening import existing_service
 from app.keys import service
 from app.keys.callers import Caller
 from app.keys.schemas import AuditFilter, KeyList, NewKey
 from app.problems import ApiError
-from app.settings import Settings
 from app.tables import DEFAULT_PROJECT, now
 from modelkiln.contracts.parsing import field_errors
 
@@ -24,10 +23,7 @@ _MOST_DAYS = 36_500
 
 
 def run(options: Namespace) -> int:
-    loaded = settings.load(Settings, data_dir=options.data_dir)
-    if loaded.database_url is None and not (loaded.data_dir / "modelkiln.db").exists():
-        raise WrongCall(f"{loaded.data_dir} holds no service; name its --data-dir")
-    with Backend(loaded) as backend, blaming("database", loaded):
+    with existing_service(options) as backend:
         try:
             result, text = _act(backend, options)
         except ValidationError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from app import settings
-from app.backend import blaming, store_of
+from app.backend import blaming, store_of, upgrade
 from app.operations import schema
 from app.settings import Settings
 
@@ -14,7 +14,7 @@ def run(options: Namespace) -> int:
     loaded = settings.load(Settings, data_dir=options.data_dir)
     with schema.as_found(loaded) as database:
         before = schema.revision_of(database)
-        database.migrate()
+        upgrade(database, loaded)
         after = schema.revision_of(database)
     if before == after:
         print(f"The schema is {after} already.")

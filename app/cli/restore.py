@@ -5,13 +5,18 @@ from __future__ import annotations
 from argparse import Namespace
 
 from app import settings
+from app.cli.arguments import check_readable
 from app.cli.backup import reporting
+from app.encryption import SecretKey
 from app.operations.restoring import restore
 from app.settings import Settings
 
 
 def run(options: Namespace) -> int:
     loaded = settings.load(Settings, data_dir=options.data_dir)
-    return reporting(
-        lambda: restore(loaded, options.folder, skip_lost=options.skip_lost), options, "Restored"
-    )
+    key = None
+    if options.secret_key:
+        check_readable(options.secret_key)
+        key = SecretKey(options.secret_key.read_text(encoding="utf-8-sig", errors="replace"))
+    choices = {"skip_lost": options.skip_lost, "forget_secrets": options.forget_secrets}
+    return reporting(lambda: restore(loaded, options.folder, key, **choices), options, "Restored")

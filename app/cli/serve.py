@@ -50,14 +50,17 @@ def run(options: Namespace) -> int:
         data_dir=options.data_dir,
         concurrency=options.concurrency,
     )
+    os.umask(0o077)
     logs.configure(as_json=options.json)
     # uvicorn raises the signal again once it has stopped; the worker must still be stopped then.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, _exit_quietly)
     with _listen(loaded) as listener, Backend(loaded) as backend:
-        backend.check_for_serving()
-        key = admin_key(loaded)
-        backend.announce(_url(_BROWSABLE.get(loaded.host, loaded.host), listener))
+        with backend.reserve.lent():
+            backend.check_for_serving()
+            key = admin_key(loaded)
+            backend.announce(_url(_BROWSABLE.get(loaded.host, loaded.host), listener))
+        backend.mind_the_disk()
         config = uvicorn.Config(
             create_app(backend, key),
             log_config=None,
@@ -65,7 +68,7 @@ def run(options: Namespace) -> int:
             timeout_graceful_shutdown=_CLOSE_STREAMS_AFTER_SECONDS,
         )
         with nullcontext() if options.no_worker else _own_worker(loaded, as_json=options.json):
-            _announce(loaded, listener, sessions.issue(backend.database, operator(key), "link"))
+            _announce(backend, listener, key, as_json=options.json)
             _Server(config).run([listener])
     return 0
 
@@ -90,7 +93,8 @@ def _url(host: str, listener: socket.socket) -> str:
     return f"http://{name}:{listener.getsockname()[1]}"
 
 
-def _announce(loaded: Settings, listener: socket.socket, token: str) -> None:
+def _announce(backend: Backend, listener: socket.socket, key: str, *, as_json: bool) -> None:
+    loaded = backend.settings
     url = _url(loaded.host, listener)
     log.info(
         "Listening on %s, with the data in %s.",
@@ -100,10 +104,12 @@ def _announce(loaded: Settings, listener: socket.socket, token: str) -> None:
     )
     if loaded.admin_key is None:
         log.info("The admin key is in %s.", key_file(loaded))
-    link = f"{_url(_BROWSABLE.get(loaded.host, loaded.host), listener)}/login?token={token}"
-    log.info(
-        "Open the dashboard with this one-time link: %s", link, extra={"fields": {"link": link}}
-    )
+    if loaded.admin_key is None and not as_json:
+        base = loaded.public_url or _url(_BROWSABLE.get(loaded.host, loaded.host), listener)
+        link = sessions.link(backend.database, operator(key), base)
+        log.info("Open the dashboard with this one-time link, within an hour: %s", link)
+    else:  # such logs are collected, and read by people who are not the operator
+        log.info("For a link that signs in to the dashboard, run: modelkiln login-link")
 
 
 @contextmanager

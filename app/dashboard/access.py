@@ -41,13 +41,14 @@ def cookie_name(request: Request, purpose: str = "session") -> str:
 
 
 def set_cookie(request: Request, response: Response, purpose: str, value: str) -> None:
+    public_url = request.app.state.backend.settings.public_url or ""
     response.set_cookie(
         cookie_name(request, purpose),
         value,
         max_age=int(sessions.LIFETIMES["session"].total_seconds()),
         httponly=True,
         samesite="lax",  # "strict" would sign out whoever follows a link to a job from a chat
-        secure=request.url.scheme == "https",
+        secure=request.url.scheme == "https" or public_url.lower().startswith("https:"),
     )
 
 

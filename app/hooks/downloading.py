@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from sqlalchemy import select
@@ -27,6 +28,7 @@ from modelkiln.diagnose.refusal import Refusal
 MAX_TRIES = 5
 _MAX_LOSSES = 3
 _LOOK_SECONDS = 1
+_LONGEST_WAIT = 600
 _SEND_AGAIN = "Once that is mended, send the hook's delivery again."
 
 
@@ -34,11 +36,20 @@ class _Unwanted(Exception):
     """No job waits for the file any more."""
 
 
-def download(lease: Lease[Download]) -> None:
+def download(
+    lease: Lease[Download], outlast: Callable[[Callable[[], None], threading.Event], None]
+) -> None:
+    """`outlast` waits for the store. The file is kept meanwhile, since its URL may expire."""
     start = now()
     with ExitStack() as cleanup:
         try:
-            _keep(lease, _fetch(lease, cleanup), Try.since(start, 200))
+            staged, attempt = _fetch(lease, cleanup), Try.since(start, 200)
+
+            def keep() -> None:
+                _wanted(lease)
+                _keep(lease, staged, attempt)
+
+            outlast(keep, threading.Event())
         except _Unwanted:
             with lease.fenced() as (session, row):
                 if _waiting(session, row):  # a retry has come since
@@ -49,7 +60,8 @@ def download(lease: Lease[Download]) -> None:
             _fail(lease, failure, Try.since(start, error=failure.cause))
         except OSError as error:
             cause = f"The service could not store the file: {error.strerror}."
-            _fail(lease, RequestFailed(cause, transient=True), Try.since(start, error=cause))
+            cleanup.close()  # its room may be needed to say so
+            _wait(lease, Try.since(start, error=cause))
 
 
 def _fetch(lease: Lease[Download], cleanup: ExitStack) -> Staged:
@@ -118,10 +130,21 @@ def _keep(lease: Lease[Download], staged: Staged, attempt: Try) -> None:
         errands.end(row, "succeeded")
         row.url = urls.shown(row.url)  # its signature is of no more use
         for job in jobs:
-            job.sent_at = now()
+            job.sent_at, job.delayed_by = now(), None
     for job in jobs:
         logs.job(job.id, f"downloaded {staged.size} bytes ({attempt.seconds:.1f} s)")
         lease.backend.doorbell.ring(job)
+
+
+def _wait(lease: Lease[Download], attempt: Try) -> None:
+    with lease.fenced() as (session, row):
+        errands.note(row, attempt)
+        # The sender is asked for the whole file each time, so the pauses grow with the wait.
+        waited = (now() - row.begun_at).total_seconds()
+        errands.wait(row, min(max(lease.backend.settings.retry_seconds, waited / 4), _LONGEST_WAIT))
+        for job in _waiting(session, row):
+            job.delayed_by = attempt.error
+            logs.job(job.id, f"the download waits: {attempt.error}")
 
 
 def _fail(lease: Lease[Download], failure: RequestFailed | Refusal, attempt: Try) -> None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from app import errands
+from app import errands, quotas
+from app.backend import Backend
 from app.errands import Try
 from app.hooks import downloading
 from app.hooks.events import event_of
@@ -16,6 +18,7 @@ from app.jobs import attempts, service, specs
 from app.leases import Lease
 from app.outgoing.failures import RequestFailed
 from app.pools import service as pools
+from app.problems import ApiError
 from app.tables import Delivery, Download, Job, now
 from app.uploads import inspections
 from app.uploads import service as uploads
@@ -33,6 +36,9 @@ def plan(lease: Lease[Delivery]) -> None:
         with backend.database.reading() as session:
             event = event_of(session, lease.peek().id)
         event.check_wanted()
+        with lease.fenced() as (session, delivery):  # before the sender's server is asked
+            if not _has_room(backend, session, delivery, 1):
+                return
         found = _look_up(lease, event)
     except (Ignored, SpecError) as error:
         with lease.fenced() as (_, delivery):
@@ -44,8 +50,7 @@ def plan(lease: Lease[Delivery]) -> None:
         errands.note(delivery, Try.since(start, error=error_text))
         if isinstance(found, list):
             try:
-                add_jobs(session, delivery, found)
-                close(delivery, "accepted", None)
+                accept(backend, session, delivery, found)
             except SpecError as error:
                 close(delivery, "rejected", str(error))
         elif isinstance(found, Refusal):
@@ -68,10 +73,14 @@ def _look_up(lease: Lease[Delivery], event: Event) -> list[Model] | RequestFaile
         )
 
 
-def add_jobs(session: Session, delivery: Delivery, models: Sequence[Model]) -> None:
+def accept(backend: Backend, session: Session, delivery: Delivery, models: Sequence[Model]) -> None:
+    """Makes all of the delivery's jobs, or leaves it queued until its project has room for them."""
     for model in models:
         if fault := pools.fault_in(session, model.spec, "spec."):
             raise SpecError([fault])
+    if not _has_room(backend, session, delivery, len(models)):
+        return
+    close(delivery, "accepted", None)
     for model in models:
         job = _add_job(session, delivery, model.filename, model.spec)
         download = Download(
@@ -83,6 +92,22 @@ def add_jobs(session: Session, delivery: Delivery, models: Sequence[Model]) -> N
             sha256=model.sha256,
         )
         session.add(download)
+
+
+def _has_room(backend: Backend, session: Session, delivery: Delivery, jobs: int) -> bool:
+    """If not, it waits, and the project's other deliveries with it, to keep their order."""
+    quotas.take_turn(session, delivery.project)
+    try:
+        quotas.check(session, backend.settings, delivery.project, jobs=jobs)
+    except ApiError as error:
+        errands.wait(delivery, backend.settings.retry_seconds)
+        delivery.reason = f"It waits for room. {error.detail}"
+        others = select(Delivery.id).filter_by(project=delivery.project, status="queued")
+        others = others.where(Delivery.due_at < delivery.due_at).with_for_update(skip_locked=True)
+        waiting = update(Delivery).where(Delivery.id.in_(others))
+        session.execute(waiting.values(due_at=delivery.due_at, reason=delivery.reason))
+        return False
+    return True
 
 
 def _add_job(session: Session, delivery: Delivery, filename: str, spec: specs.JobSpec) -> Job:

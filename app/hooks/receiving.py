@@ -13,7 +13,7 @@ from anyio import CapacityLimiter
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app import errands, quotas, signing
+from app import signing
 from app.backend import Backend
 from app.hooks import planning
 from app.hooks.configuration import HookSettings
@@ -118,7 +118,5 @@ def _take(backend: Backend, session: Session, hook: Hook, delivery: Delivery) ->
     event = KINDS[hook.kind].read(HookSettings.of(hook), delivery.body)
     delivery.subject = event.name
     event.check_wanted()
-    quotas.check(session, backend.settings, hook.project)
     if not event.NEEDS_LOOKUP:
-        planning.add_jobs(session, delivery, event.models(backend.guard))
-        errands.end(delivery, "accepted")
+        planning.accept(backend, session, delivery, event.models(backend.guard))

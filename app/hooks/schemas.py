@@ -101,7 +101,7 @@ class DeliverySummary(BaseModel):
     hook_id: str
     status: DeliveryStatus
     subject: str | None = Field(description="The model that it is about.")
-    reason: str | None = Field(description="Why it was ignored, was rejected or failed.")
+    reason: str | None = Field(description="Why it waits, was ignored, was rejected or failed.")
     tries: list[Try] = Field(description="A worker's look-ups at the sender's server.")
     due_at: datetime | None
     created_at: datetime

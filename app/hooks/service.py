@@ -79,7 +79,7 @@ def get(backend: Backend, caller: Caller, hook_id: str) -> Hook:
 
 
 def delete(backend: Backend, caller: Caller, hook_id: str) -> None:
-    with backend.database.writing() as session:
+    with backend.database.writing(urgent=True) as session:
         audit.note(session, caller, "delete", hook := owned(session, Hook, hook_id, caller))
         session.delete(hook)
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import cast
 
-from sqlalchemy import ColumnElement, Select, exists, func, select, true
+from sqlalchemy import ColumnElement, Select, exists, func, select
 from sqlalchemy.orm import Session
 
 from app import quotas, tallies
@@ -38,23 +38,23 @@ def claim(backend: Backend, job_id: str, worker: str | None = None) -> Claim | N
         return _take(backend, session, job, worker) if job else None
 
 
-def servable(pool: str, targets: Collection[str] | None) -> ColumnElement[bool]:
-    """The jobs for a worker of that pool with those targets. None stands for them all."""
-    return (Job.pool == pool) & (true() if targets is None else Job.target.in_(targets))
+def servable(pool: str, targets: Collection[str]) -> ColumnElement[bool]:
+    """The jobs for a worker of that pool with those targets."""
+    return (Job.pool == pool) & Job.target.in_(targets)
 
 
 def claim_next(
     backend: Backend,
     pool: str,
     worker: str | None = None,
-    targets: Collection[str] | None = None,
+    fitting: ColumnElement[bool] | None = None,
     identity: str | None = None,
 ) -> Claim | None:
     """The oldest job of the project whose turn it is, whichever job rang the bell.
 
     With the worker's `identity`, a job is passed over for as long as one just like it runs.
     """
-    fitting = servable(pool, targets)
+    fitting = Job.pool == pool if fitting is None else fitting
     with backend.database.reading() as session:
         projects = _in_turn(session, pool, fitting)
     for project in projects:
@@ -97,7 +97,7 @@ def _unlocked(*conditions: ColumnElement[bool]) -> Select[Job]:
 
 def _take(backend: Backend, session: Session, job: Job, worker: str | None) -> Claim:
     lease = Lease.take(backend, job)
-    job.started_at, job.worker = now(), worker
+    job.started_at, job.worker, job.delayed_by = now(), worker, None
     history.add_status(session, job)
     return Claim(lease, job, _model_of(session, job))
 

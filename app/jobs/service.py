@@ -68,6 +68,7 @@ def submit(backend: Backend, submission: Submission) -> Job:
         if earlier := _earlier(session, submission):
             return earlier
         pools.require_served(session, submission.spec)
+        pools.require_trust(session, caller, submission.spec.pool or DEFAULT_POOL)
         uploads.check_room(backend, session, caller, project, submission.files)
     with backend.blobs.keeping(*submission.files), backend.database.writing() as session:
         quotas.take_turn(session, project)
@@ -88,7 +89,9 @@ def submit(backend: Backend, submission: Submission) -> Job:
 
 def _upload_for(session: Session, submission: Submission) -> Upload:
     if isinstance(submission.model, Received):
-        return uploads.add(session, submission.project, submission.model, standalone=False)
+        return uploads.add(
+            session, submission.project, submission.model, submission.caller, standalone=False
+        )
     upload = session.get(Upload, submission.model, with_for_update=True)
     if upload is None or upload.project != submission.project:
         raise invalid("upload", "there is no upload with this id")
@@ -110,6 +113,7 @@ def add(session: Session, submission: Submission, upload: Upload, samples: str |
         name=spec.name or upload.filename,
         target=spec.target,
         pool=spec.pool or DEFAULT_POOL,
+        by_operator=bool(submission.caller and submission.caller.is_operator),
         retry_of=submission.retry_of,
         delivery_id=submission.delivery_id,
         idempotency_key=submission.idempotency_key,
@@ -205,7 +209,7 @@ def _matching(wanted: JobFilter, caller: Caller | None) -> Select[str]:
 
 
 def cancel(backend: Backend, job_id: str, caller: Caller | None = None) -> Job:
-    with backend.database.writing() as session:
+    with backend.database.writing(urgent=True) as session:
         job = find(session, job_id, caller)
         if job.status not in (*UNFINISHED, "cancelled"):
             raise ApiError(409, f"The job has already {job.status}.")
@@ -219,7 +223,7 @@ def cancel(backend: Backend, job_id: str, caller: Caller | None = None) -> Job:
 
 def delete(backend: Backend, job_id: str, caller: Caller | None = None) -> None:
     """A worker that has the job loses its lease, and so stops."""
-    with backend.database.writing() as session:
+    with backend.database.writing(urgent=True) as session:
         job = find(session, job_id, caller)
         audit.note(session, caller, "delete", job)
         upload = uploads.find(session, job.upload_id)

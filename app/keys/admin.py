@@ -21,9 +21,13 @@ def admin_key(settings: Settings) -> str:
         key, origin = settings.admin_key.get_secret_value().strip(), "MODELKILN_ADMIN_KEY"
     else:
         file = key_file(settings)
-        with tempfile.NamedTemporaryFile("w", dir=file.parent) as new, suppress(FileExistsError):
-            print(new_secret(), file=new, flush=True)
-            os.link(new.name, file)  # whole, and the first of two services wins
+        if not file.exists():
+            with (
+                tempfile.NamedTemporaryFile("w", dir=file.parent) as new,
+                suppress(FileExistsError),
+            ):
+                print(new_secret(), file=new, flush=True)
+                os.link(new.name, file)  # whole, and the first of two services wins
         key, origin = file.read_text().strip(), str(file)
     if not (key and key.isascii() and key.isprintable()):
         raise SettingsError(f"{origin}: a key must be printable ASCII, and not empty")

@@ -54,7 +54,7 @@ def keys(backend: Backend, caller: Caller, project: str | None = None) -> list[s
 
 
 def revoke(backend: Backend, caller: Caller, key_id: str) -> None:
-    with backend.database.writing() as session:
+    with backend.database.writing(urgent=True) as session:
         key = owned(session, Key, key_id, caller)
         if key.revoked_at is None:
             key.revoked_at = now()

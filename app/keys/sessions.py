@@ -16,7 +16,7 @@ from app.tables import SignIn, now
 
 Kind = Literal["link", "session"]
 
-LIFETIMES: dict[Kind, timedelta] = {"link": timedelta(days=1), "session": timedelta(days=14)}
+LIFETIMES: dict[Kind, timedelta] = {"link": timedelta(hours=1), "session": timedelta(days=14)}
 
 
 def issue(database: Database, caller: Caller, kind: Kind) -> str:
@@ -28,12 +28,16 @@ def issue(database: Database, caller: Caller, kind: Kind) -> str:
         key_digest=caller.key_digest,
         expires_at=now() + LIFETIMES[kind],
     )
-    with database.writing() as session:
+    with database.writing(urgent=True) as session:
         session.execute(delete(SignIn).where(SignIn.expires_at <= now()))
         session.add(row)
         if kind == "session":
             audit.add(session, caller, "dashboard.sign_in", caller.project, None)
     return token
+
+
+def link(database: Database, caller: Caller, base_url: str) -> str:
+    return f"{base_url}/login?token={issue(database, caller, 'link')}"
 
 
 def caller_of(database: Database, keyring: Keyring, token: str) -> Caller | None:
@@ -46,7 +50,7 @@ def caller_of(database: Database, keyring: Keyring, token: str) -> Caller | None
 def spend(database: Database, keyring: Keyring, token: str, kind: Kind) -> Caller | None:
     """Ends a token, and gives the caller that it stood for. Of two at once, one gets None."""
     removal = delete(SignIn).where(_valid(token, kind)).returning(SignIn.key_digest)
-    with database.writing() as session:
+    with database.writing(urgent=True) as session:
         key_digest = session.scalar(removal)
     return keyring.find(key_digest) if key_digest else None
 

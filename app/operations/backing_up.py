@@ -10,9 +10,10 @@ from pathlib import Path
 from sqlalchemy import delete, func, select, update
 from sqlalchemy.orm import Session
 
+from app import ownership
 from app.backend import Backend
 from app.blobs import HELD_FOR, Staged, key_of
-from app.operations import rows
+from app.operations import rows, stored_secrets
 from app.operations.backup_folder import (
     BackupError,
     BackupFolder,
@@ -21,7 +22,8 @@ from app.operations.backup_folder import (
     refuse_losses,
     transfer,
 )
-from app.tables import Blob, BlobHold, Fact, Job, SignIn, new_id, now
+from app.tables import Blob, BlobHold, Job, SignIn, new_id, now
+from modelkiln.sandbox.disk import naming_the_disk
 
 _SNAPSHOT_TRIES = 10
 _RENEW_SECONDS = 600
@@ -31,16 +33,16 @@ def back_up(backend: Backend, path: Path, *, skip_lost: bool = False) -> Outcome
     if backend.shares_the_store() is False:
         raise BackupError("this store is not the API's. Set the API's MODELKILN_STORAGE_URL.")
     folder, holds = BackupFolder(path), _Holds(backend)
-    with folder.writing():
+    with naming_the_disk(path), folder.writing() as unfinished:
         service = _same_service(backend, folder)
         try:
-            taken_at, file = now(), folder.unfinished / "modelkiln.db"
-            jobs, blobs = _snapshot(backend, holds, file)
+            taken_at, file = now(), unfinished / "modelkiln.db"
+            jobs, blobs, needs_key = _snapshot(backend, holds, file)
             copied, lost = transfer(
                 blobs,
                 backend.blobs.store,
                 folder.files,
-                through=folder.unfinished,
+                through=unfinished,
                 is_there=folder.has_intact,
                 now_and_then=holds.renew,
             )
@@ -60,14 +62,20 @@ def back_up(backend: Backend, path: Path, *, skip_lost: bool = False) -> Outcome
         folder.commit(manifest, blobs)
     size = sum(blobs.values())
     return Outcome(
-        taken_at=taken_at, jobs=jobs, files=len(blobs), bytes=size, copied=copied, lost=lost
+        taken_at=taken_at,
+        jobs=jobs,
+        files=len(blobs),
+        bytes=size,
+        copied=copied,
+        lost=lost,
+        needs_key=needs_key,
     )
 
 
 def _same_service(backend: Backend, folder: BackupFolder) -> str | None:
     """Or else the nightly run after a database was wiped would replace the backup with nothing."""
     with backend.database.reading() as session:
-        mark = session.scalar(select(Fact.value).filter_by(name="store"))
+        mark = ownership.mark_in(session)
     if (last := folder.manifest()) and last.service not in (None, mark):
         raise BackupError(
             f"{folder.path} holds the backup of another service, or of this one before its "
@@ -76,16 +84,20 @@ def _same_service(backend: Backend, folder: BackupFolder) -> str | None:
     return mark
 
 
-def _snapshot(backend: Backend, holds: _Holds, file: Path) -> tuple[int, dict[str, int]]:
+def _snapshot(backend: Backend, holds: _Holds, file: Path) -> tuple[int, dict[str, int], bool]:
     """A blob can go between the snapshot and its hold. Each try leaves fewer to be held."""
-    with rows.migrated_file(file) as copy:
+    with backend.database.reading() as session:
+        if stored_secrets.exist(session):
+            backend.secret_key()  # so that its lack is told in a line
+    with rows.migrated_file(file, backend.secret_key) as copy:
         for _ in range(_SNAPSHOT_TRIES):
             with backend.database.reading() as live:
                 backend.database.allow_pause(live, rows.NO_LIMIT)
                 if holds.take(blobs := rows.used_blobs(live)):
                     with copy.writing() as session:
                         _copy(live, session)
-                        return session.scalar(select(func.count(Job.id))) or 0, blobs
+                        jobs = session.scalar(select(func.count(Job.id))) or 0
+                        return jobs, blobs, stored_secrets.exist(session)
     raise BackupError("files were deleted faster than they could be held. Try again.")
 
 
@@ -109,7 +121,7 @@ class _Holds:
         wanted, until = sorted(set(blobs) - self._held), now() + HELD_FOR
         for batch in rows.batches(wanted):
             there = select(Blob.sha256).where(Blob.sha256.in_(batch)).order_by(Blob.sha256)
-            with self._database.writing() as session:
+            with self._database.writing(urgent=True) as session:
                 found = session.scalars(there.with_for_update(read=True)).all()
                 session.add_all(BlobHold(holder=self.holder, sha256=s, until=until) for s in found)
             self._held.update(found)
@@ -118,6 +130,6 @@ class _Holds:
     def renew(self) -> None:
         if time.monotonic() - self._renewed > _RENEW_SECONDS:
             ours = update(BlobHold).filter_by(holder=self.holder)
-            with self._database.writing() as session:
+            with self._database.writing(urgent=True) as session:
                 session.execute(ours.values(until=now() + HELD_FOR))
             self._renewed = time.monotonic()

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from app.blobs import Staged, Staging, key_of
 from app.operations.rows import batches
 from app.stores import Missing, Store
 from app.stores.folder import FolderStore
+from modelkiln.sandbox.folders import work_folder
 
 _MANIFEST, _LOCK = "backup.json", "modelkiln-backup.lock"
 _FILES_AT_ONCE = 4
@@ -47,28 +47,27 @@ class Outcome(BaseModel):
     bytes: int
     copied: int = Field(description="The files that were not there yet.")
     lost: list[str]
+    needs_key: bool = False
 
 
 class BackupFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.unfinished = path, path / "unfinished"
+        self.path = path
         self.files = FolderStore(path / "blobs")
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[Path]:
+        """Gives a folder for unfinished files."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         names = {entry.name for entry in self.path.iterdir()} - {"lost+found"}
-        if names and not names & {_LOCK, _MANIFEST}:
+        if names and _LOCK not in names and self.manifest() is None:
             raise BackupError(f"{self.path} holds other files. Name an empty folder.")
+        (self.path / _LOCK).touch(0o600)
         with (self.path / _LOCK).open("a") as lock:
             self._take(lock, fcntl.LOCK_EX)
-            shutil.rmtree(self.unfinished, ignore_errors=True)
-            self.unfinished.mkdir(mode=0o700)
             self.files.create()
-            try:
-                yield
-            finally:
-                shutil.rmtree(self.unfinished, ignore_errors=True)
+            with work_folder(self.path) as unfinished:
+                yield unfinished
 
     @contextmanager
     def reading(self) -> Iterator[Manifest]:
@@ -99,9 +98,9 @@ class BackupFolder:
             return hashlib.file_digest(opened, "sha256").hexdigest() == sha256
 
     def commit(self, manifest: Manifest, blobs: Collection[str]) -> None:
-        (file := self.unfinished / _MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n")
-        FolderStore(self.path).put(_MANIFEST, file)
-        for file in self.path.glob("blobs/??/*"):
+        text = manifest.model_dump_json(indent=2) + "\n"
+        FolderStore(self.path).write(_MANIFEST, text.encode())
+        for file in self.path.glob(f"blobs/??/{'[0-9a-f]' * 64}"):
             if file.name not in blobs and file.name != manifest.database:
                 file.unlink()
 

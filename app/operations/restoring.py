@@ -9,12 +9,14 @@ from pathlib import Path
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
+from app import ownership, secret_keys
 from app.backend import Backend, blaming
 from app.blobs import key_of
 from app.database import Database, upsert
+from app.encryption import SecretKey, use_key
 from app.jobs import attempts
 from app.leases import requeue
-from app.operations import rows, schema
+from app.operations import rows, schema, stored_secrets
 from app.operations.backup_folder import (
     BackupError,
     BackupFolder,
@@ -30,24 +32,43 @@ from app.tables import DEFAULT_PROJECT, Fact, Job, Project, SignIn, Table, Work,
 
 # Starting an API or a worker writes to these, and the service is still empty.
 _WRITTEN_AT_START = (Project, Fact, Worker, SignIn)
-_OF_THE_OLD_SERVERS = Fact.name.in_(("store", "url", "probed at")) | Fact.name.like("broker %")
+_OF_THE_OLD_SERVERS = sa.or_(
+    Fact.name.in_((*ownership.FACTS, secret_keys.FACT, "url", "probed at")),
+    Fact.name.like("broker %"),
+)
 
 
-def restore(settings: Settings, path: Path, *, skip_lost: bool = False) -> Outcome:
+def restore(
+    settings: Settings,
+    path: Path,
+    key: SecretKey | None = None,
+    *,
+    skip_lost: bool = False,
+    forget_secrets: bool = False,
+) -> Outcome:
+    """The secrets are decrypted with the backup's `key`, and encrypted with the new service's."""
     folder = BackupFolder(path)
     with folder.reading() as manifest:
         with schema.as_found(settings) as found, found.reading() as session:
             _require_empty(session)  # before a service that is in use could be migrated
-        with Backend(settings) as backend, _rows_of(folder, manifest, backend) as saved:
+        with Backend(settings) as backend, ExitStack() as stack:
             store = backend.blobs.store
             with blaming("storage", settings):
                 store.check()
             if manifest.service and store.has(manifest.service):
                 raise BackupError(
                     "this is the store of the service that was backed up, and each would delete "
-                    "the other's files. Name an empty bucket, prefix or data directory."
+                    "the other's files. Name an empty bucket, prefix or data directory. If that "
+                    f"service is gone for good, remove {manifest.service} from the store."
                 )
+            backend.claim_the_store()
+            saved = stack.enter_context(_rows_of(folder, manifest, backend))
             with saved.writing() as session:
+                if forget_secrets:
+                    stored_secrets.forget(session)
+                if stored_secrets.exist(session):
+                    its_key = _key_of(session, backend, key)
+                    use_key(saved.engine, lambda: its_key)
                 _settle(session)
                 blobs = rows.used_blobs(session)
                 jobs = session.scalar(sa.select(sa.func.count(Job.id))) or 0
@@ -79,7 +100,22 @@ def _rows_of(folder: BackupFolder, manifest: Manifest, backend: Backend) -> Iter
         except Missing:
             file = folder.files.local(key_of(manifest.database))
             raise BackupError(f"the backup's database, {file}, is lost or damaged.") from None
-        yield stack.enter_context(rows.migrated_file(copy.path))
+        yield stack.enter_context(rows.migrated_file(copy.path, backend.secret_key))
+
+
+def _key_of(saved: Session, backend: Backend, given: SecretKey | None) -> SecretKey:
+    fingerprint = str(secret_keys.fingerprint_in(saved))
+    if given and given.fingerprint == fingerprint:
+        return given
+    if found := secret_keys.find(fingerprint, backend.settings, backend.blobs.store):
+        return found
+    fault = "--secret-key is not their key" if given else "their key was not given"
+    raise BackupError(
+        f"the secrets of the backup's hooks and callbacks are encrypted, and {fault}. Add "
+        "--secret-key FILE, with what `modelkiln secret-key` printed for the old service, or with "
+        f"{secret_keys.file_name(fingerprint)} from its store. To restore everything but hooks, "
+        "subscriptions and callbacks, add --forget-secrets."
+    )
 
 
 def _require_empty(session: Session) -> None:

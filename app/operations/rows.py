@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
+from app import secret_keys
 from app.database import Database
+from app.encryption import SecretKey, use_key
 from app.tables import Blob, BlobHold, CompressedText, Table
 
 NO_LIMIT = 0
@@ -18,11 +20,12 @@ _ROWS_AT_ONCE = 200  # one may be a dump of megabytes
 
 
 @contextmanager
-def migrated_file(file: Path) -> Iterator[Database]:
+def migrated_file(file: Path, key: Callable[[], SecretKey]) -> Iterator[Database]:
     """Afterwards the file is whole, with no write-ahead log beside it."""
     database = Database(sa.URL.create("sqlite", database=str(file)))
     try:
-        database.migrate()
+        database.migrate(lambda session: secret_keys.adopt(session, key()))
+        use_key(database.engine, key)
         yield database
     finally:
         database.engine.dispose()

@@ -16,7 +16,11 @@ class Worker(Machine):
     pool: str
     host: str
     version: str = Field(description="Of modelkiln.")
-    live: bool = Field(description="False once it has stopped, or been silent for a lease.")
+    live: bool = Field(
+        description="False if it has stopped, has trouble, or is silent for a lease."
+    )
+    trouble: str | None = Field(None, description="Why it takes no work, though it is running.")
+    operator_only: bool = Field(False, description="It cannot confine, so it takes no other key's.")
     slots: int = Field(description="How many jobs it runs at a time.")
     running: int
     started_at: datetime

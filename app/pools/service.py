@@ -9,13 +9,16 @@ from datetime import timedelta
 from sqlalchemy import delete, exists, func, select
 from sqlalchemy.orm import Session, aliased
 
+from app.keys.callers import Caller
 from app.pools import schemas, targets
-from app.problems import invalid
+from app.problems import ApiError, invalid
 from app.tables import DEFAULT_POOL, Job, Upload, Worker, now
 from modelkiln.contracts.parsing import FieldError
 from modelkiln.contracts.spec import Spec
 
-_SHOWN = ("id", "pool", "host", "version", "slots", "started_at", "seen_at")
+_SHOWN = ("id", "pool", "host", "version", "slots", "started_at", "seen_at", "operator_only")
+_UNCONFINED = f"The workers cannot confine models. {targets.OPERATOR_ONLY}"
+_TROUBLE_SHOWN_FOR = timedelta(minutes=2)
 _POOL_KNOWN_FOR = timedelta(days=90)
 
 
@@ -46,6 +49,16 @@ def require_served(session: Session, spec: Spec, prefix: str = "") -> None:
         raise invalid(fault.field, fault.message)
 
 
+def require_trust(session: Session, caller: Caller | None, pool: str | None = None) -> None:
+    """Refuses a key whose model no worker would run: of that pool, or else of any."""
+    if caller is None or caller.is_operator:
+        return
+    offer = targets.Offer.now(session)
+    pools = offer.live.keys() & {pool} if pool else offer.live.keys()
+    if pools and not offer.open_to_all & ({pool} if pool else offer.lately.keys()):
+        raise ApiError(403, _UNCONFINED)
+
+
 def why_waiting(session: Session, jobs: Iterable[Job]) -> dict[str, str]:
     """A sentence for each of the jobs that is queued, by its id."""
     if not (queued := [job for job in jobs if job.status == "queued"]):
@@ -53,6 +66,13 @@ def why_waiting(session: Session, jobs: Iterable[Job]) -> dict[str, str]:
     latest = select(Worker.pool, func.max(Worker.live_until)).group_by(Worker.pool)
     live_until = dict(session.execute(latest).all())
     offer = targets.Offer.now(session)
+    workers = session.scalars(select(Worker).where(Worker.live_until > now() - _TROUBLE_SHOWN_FOR))
+    troubles, takes_all = dict[str, str](), set[str]()
+    for worker in workers:
+        if trouble := _trouble_of(worker):
+            troubles[worker.pool] = f"The worker on {worker.host} takes no work for now. {trouble}"
+        elif not worker.operator_only and worker.live_until > now():
+            takes_all.add(worker.pool)
     theirs = Upload.id.in_({job.upload_id for job in queued})
     no_file = set(session.scalars(select(Upload.id).where(theirs, Upload.sha256.is_(None))))
     keys = Job.result_key.in_({job.result_key for job in queued} - {None})
@@ -62,6 +82,8 @@ def why_waiting(session: Session, jobs: Iterable[Job]) -> dict[str, str]:
 
     def why(job: Job) -> str:
         until = live_until.get(job.pool)
+        if job.target not in offer.live.get(job.pool, ()) and job.pool in troubles:
+            return troubles[job.pool]
         if until is None or until <= now():
             since = f" since {until:%Y-%m-%d %H:%M} UTC" if until else " yet"
             return (
@@ -73,6 +95,10 @@ def why_waiting(session: Session, jobs: Iterable[Job]) -> dict[str, str]:
                 f"No live worker of the pool '{job.pool}' has the target {job.target}. "
                 f"{targets.how_to_add(job.pool, job.target)}"
             )
+        if not job.by_operator and job.pool not in takes_all:
+            return _UNCONFINED
+        if job.delayed_by:
+            return job.delayed_by
         if job.upload_id in no_file:
             return "Its model has not been downloaded yet."
         if twin := running.get(job.result_key):
@@ -80,6 +106,11 @@ def why_waiting(session: Session, jobs: Iterable[Job]) -> dict[str, str]:
         return f"It waits for its turn on a worker of the pool '{job.pool}'."
 
     return {job.id: why(job) for job in queued}
+
+
+def _trouble_of(worker: Worker) -> str | None:
+    """Not of one that has since been killed."""
+    return worker.trouble if worker.seen_at > now() - _TROUBLE_SHOWN_FOR else None
 
 
 def fleet(session: Session) -> schemas.Fleet:
@@ -92,6 +123,7 @@ def fleet(session: Session) -> schemas.Fleet:
             row.machine
             | {name: getattr(row, name) for name in _SHOWN}
             | {"live": row.live_until > now(), "running": by_worker[row.id]}
+            | {"trouble": _trouble_of(row)}
         )
         for row in session.scalars(select(Worker).order_by(Worker.pool, Worker.id.desc()))
     ]

@@ -17,6 +17,9 @@ LISTED_FOR = timedelta(hours=1)
 """A worker that has been gone for less than this is expected back."""
 SETTLES_IN = timedelta(minutes=10)
 """Workers that are started together have all joined by then."""
+OPERATOR_ONLY = (
+    "Only what the operator's own key submits is run, unless MODELKILN_ALLOW_UNCONFINED=1 is set."
+)
 
 
 @dataclass(frozen=True)
@@ -26,17 +29,22 @@ class Offer:
     lately: Mapping[str, set[str]]
     """With the targets of the workers that are expected back."""
     settled: set[str]
+    open_to_all: set[str]
+    """The pools with a worker, live or expected back, that takes the models of every key."""
 
     @classmethod
     def now(cls, session: Session) -> Self:
         live, lately, settled = dict[str, set[str]](), dict[str, set[str]](), set[str]()
+        open_to_all = set[str]()
         for worker in session.scalars(select(Worker).where(Worker.live_until > now() - LISTED_FOR)):
             lately.setdefault(worker.pool, set()).update(worker.machine["targets"])
+            if not worker.operator_only:
+                open_to_all.add(worker.pool)
             if worker.live_until > now():
                 live.setdefault(worker.pool, set()).update(worker.machine["targets"])
                 if worker.started_at < now() - SETTLES_IN:
                     settled.add(worker.pool)
-        return cls(live, lately, settled)
+        return cls(live, lately, settled, open_to_all)
 
     def lacks(self, pool: str, target: str) -> bool:
         """Not while no worker is live: the one that is starting may have anything."""

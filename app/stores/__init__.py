@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from app.addresses import Bucket
-from app.stores.base import Missing, Store
+from app.stores.base import Missing, Store, key_of
 from app.stores.folder import FolderStore
 
-__all__ = ["Missing", "Store", "open_store"]
+__all__ = ["Missing", "Store", "key_of", "open_store"]
 
 
 def open_store(place: Bucket | Path) -> Store:

@@ -9,6 +9,10 @@ from typing import Protocol
 CHUNK_BYTES = 1024**2
 
 
+def key_of(sha256: str) -> str:
+    return f"{sha256[:2]}/{sha256}"
+
+
 class Missing(Exception):
     """The store answered, and does not have the file as it was put."""
 
@@ -17,7 +21,13 @@ class Store(Protocol):
     def put(self, key: str, file: Path) -> None:
         """Whole and durable once this returns. `file` stays, and must not be written again."""
 
+    def write(self, key: str, content: bytes) -> None:
+        """Puts a small file."""
+
     def has(self, key: str) -> bool: ...
+
+    def names(self, prefix: str) -> list[str]:
+        """The first few that start so, at the top of the store."""
 
     def read(self, key: str, start: int, end: int) -> Iterator[bytes]:
         """The bytes from `start` up to `end`. It raises Missing before the first is asked for."""

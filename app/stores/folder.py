@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from app.outages import StoreUnavailable
+from app.outages import StoreRefuses, StoreUnavailable
 from app.stores.base import CHUNK_BYTES, Missing
+from modelkiln.sandbox.folders import work_folder
 
 
 class FolderStore:
@@ -19,21 +20,34 @@ class FolderStore:
         self._root = root
 
     def put(self, key: str, file: Path) -> None:
+        """An equal file stays as it is: a running job may read only the inode that it was given."""
         path = self._root / key
-        partial = path.with_name(f".{secrets.token_hex(8)}.part")
         with _outages():
-            path.parent.mkdir(exist_ok=True)
-            try:
-                _link_or_copy(file, partial)
-                _sync(partial)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            if not _is_equal(file, path):
+                with work_folder(self._root) as folder:
+                    _link_or_copy(file, partial := folder / "file")
+                    partial.chmod(0o600)
+                    _sync(partial)
+                    try:
+                        os.link(partial, path)  # of two at once, the first stays
+                    except OSError:
+                        if not _is_equal(partial, path):
+                            partial.replace(path)
             _sync(path.parent)
+
+    def write(self, key: str, content: bytes) -> None:
+        with _outages(), work_folder(self._root) as folder:
+            (file := folder / "file").write_bytes(content)
+            self.put(key, file)
 
     def has(self, key: str) -> bool:
         with _outages():
             return (self._root / key).is_file()
+
+    def names(self, prefix: str) -> list[str]:
+        with _outages():
+            return [path.name for path in self._root.glob(f"{prefix}*")]
 
     def read(self, key: str, start: int, end: int) -> Iterator[bytes]:
         with _outages():
@@ -53,11 +67,18 @@ class FolderStore:
             if not shutil.disk_usage(self._root).free:
                 raise StoreUnavailable("No space left on device")
         if not os.access(self._root, os.W_OK):
-            raise StoreUnavailable("The folder cannot be written")
+            raise StoreRefuses("The folder cannot be written")
 
     def create(self) -> None:
         with _outages():
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def make_private(self) -> None:
+        """The folder itself is the operator's, and keeps its mode."""
+        for folder in self._root.glob("[0-9a-f][0-9a-f]/"):
+            with suppress(OSError):
+                if any(folder.glob(folder.name + "[0-9a-f]" * 62)):
+                    folder.chmod(0o700)
 
 
 @contextmanager
@@ -65,7 +86,15 @@ def _outages() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StoreUnavailable(str(error.strerror)) from error
+        is_refusal = isinstance(error, PermissionError | StoreRefuses)
+        raise (StoreRefuses if is_refusal else StoreUnavailable)(str(error.strerror)) from error
+
+
+def _is_equal(file: Path, stored: Path) -> bool:
+    try:
+        return filecmp.cmp(file, stored, shallow=False)
+    except FileNotFoundError:
+        return False
 
 
 def _link_or_copy(file: Path, to: Path) -> None:

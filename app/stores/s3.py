@@ -11,11 +11,11 @@ import boto3
 from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 from urllib3.exceptions import HTTPError
 
 from app.addresses import Bucket
-from app.outages import StoreUnavailable, reason
+from app.outages import StoreRefuses, StoreUnavailable, reason
 from app.stores.base import CHUNK_BYTES, Missing
 
 _CONFIG = Config(
@@ -31,6 +31,7 @@ _CONFIG = Config(
 _PATIENT = _CONFIG.merge(Config(read_timeout=120, retries={"mode": "standard"}))
 _PARTS = TransferConfig(max_concurrency=4)
 _ABSENT = {"404", "NoSuchKey", "InvalidRange"}
+_ENDED_TOKEN = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
 _PROBE = "probe"
 
 
@@ -54,10 +55,21 @@ class S3Store:
     def put(self, key: str, file: Path) -> None:
         with _outages():
             if file.stat().st_size < _PARTS.multipart_threshold:
-                self._client.put_object(Body=file.read_bytes(), **self._at(key))
+                self.write(key, file.read_bytes())
             else:
                 self.check()  # so that a server which hangs is not waited for with patience
                 self._patient.upload_file(str(file), **self._at(key), Config=_PARTS)
+
+    def write(self, key: str, content: bytes) -> None:
+        with _outages():
+            self._client.put_object(Body=content, **self._at(key))
+
+    def names(self, prefix: str) -> list[str]:
+        with _outages():
+            found = self._client.list_objects_v2(
+                Bucket=self._bucket.name, Prefix=self._at(prefix)["Key"], MaxKeys=100
+            )
+        return [item["Key"].removeprefix(self._bucket.prefix) for item in found.get("Contents", [])]
 
     def has(self, key: str) -> bool:
         try:
@@ -84,12 +96,9 @@ class S3Store:
             self._client.delete_object(**self._at(key))
 
     def check(self) -> None:
-        with _outages():
-            # Some servers would make the bucket for whoever puts a file, and so hide a typo.
-            self._client.list_objects_v2(
-                Bucket=self._bucket.name, Prefix=self._at(_PROBE)["Key"], MaxKeys=1
-            )
-            self._client.put_object(Body=b"modelkiln can write here.\n", **self._at(_PROBE))
+        # Some servers would make the bucket for whoever puts a file, and so hide a typo.
+        self.names(_PROBE)
+        self.write(_PROBE, b"modelkiln can write here.\n")
 
     def create(self) -> None:
         region, name = self._client.meta.region_name, self._bucket.name
@@ -111,7 +120,12 @@ def _outages(*, unless_absent: bool = False) -> Iterator[None]:
         fault = error.response.get("Error", {})
         if unless_absent and fault.get("Code") in _ABSENT:
             raise Missing from None
-        raise StoreUnavailable(f"{fault.get('Code')}: {fault.get('Message')}") from None
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        is_refusal = status in (401, 403) or fault.get("Code") in _ENDED_TOKEN
+        kind = StoreRefuses if is_refusal else StoreUnavailable
+        raise kind(f"{fault.get('Code')}: {fault.get('Message')}") from None
+    except NoCredentialsError as error:
+        raise StoreRefuses(reason(error)) from None
     except (BotoCoreError, Boto3Error, HTTPError) as error:
         raise StoreUnavailable(reason(error)) from None
 

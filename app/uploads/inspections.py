@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from sqlalchemy import ColumnElement, select
+
 from app.backend import Backend
 from app.leases import Lease, requeue
 from app.tables import Upload
@@ -9,10 +11,13 @@ from modelkiln.contracts.report import Inspection
 from modelkiln.diagnose.refusal import Refusal
 
 
-def claim(backend: Backend, upload_id: str) -> tuple[Lease[Upload], Upload] | None:
+def claim(
+    backend: Backend, upload_id: str, *fitting: ColumnElement[bool]
+) -> tuple[Lease[Upload], Upload] | None:
+    ready = select(Upload).filter_by(id=upload_id, status="queued")
+    ready = ready.where(Upload.sha256.is_not(None), *fitting)
     with backend.database.writing() as session:
-        upload = session.get(Upload, upload_id, with_for_update=True)
-        if upload is None or upload.status != "queued" or upload.sha256 is None:
+        if (upload := session.scalar(ready.with_for_update())) is None:
             return None
         return Lease.take(backend, upload), upload
 

@@ -13,13 +13,16 @@ from app.blobs import Staged
 from app.forms import Received
 from app.keys import audit
 from app.keys.callers import Caller, owned
-from app.problems import ApiError, invalid
+from app.pools import service as pools
+from app.problems import ApiError, disk_full, invalid
 from app.tables import Download, Job, Upload, now
 
 _NOT_INSPECTED = "stored"
 
 
-def add(session: Session, project: str, model: Received, *, standalone: bool) -> Upload:
+def add(
+    session: Session, project: str, model: Received, caller: Caller | None, *, standalone: bool
+) -> Upload:
     """One that came with a job is inspected only if somebody asks, since the job does that too."""
     upload = Upload(
         project=project,
@@ -27,6 +30,7 @@ def add(session: Session, project: str, model: Received, *, standalone: bool) ->
         sha256=model.staged.sha256,
         size=model.staged.size,
         standalone=standalone,
+        by_operator=bool(caller and caller.is_operator),
         status="queued" if standalone else _NOT_INSPECTED,
         sent_at=now(),
     )
@@ -56,6 +60,9 @@ def fetch_again(session: Session, upload: Upload) -> None:
 def check_room(
     backend: Backend, session: Session, caller: Caller | None, project: str, files: Sequence[Staged]
 ) -> None:
+    if not backend.has_room():
+        raise disk_full()
+    pools.require_trust(session, caller)
     if not (caller and caller.is_operator):
         quotas.check(session, backend.settings, project, files)
 
@@ -81,7 +88,7 @@ def _store(
     with backend.blobs.keeping(model.staged), backend.database.writing() as session:
         quotas.take_turn(session, project)
         check_room(backend, session, caller, project, [model.staged])
-        upload = add(session, project, model, standalone=standalone)
+        upload = add(session, project, model, caller, standalone=standalone)
         audit.note(session, caller, "create", upload)
     return upload
 
@@ -107,7 +114,7 @@ def has_jobs(session: Session, upload: Upload) -> bool:
 
 
 def delete(backend: Backend, upload_id: str, caller: Caller | None = None) -> None:
-    with backend.database.writing() as session:
+    with backend.database.writing(urgent=True) as session:
         upload = find(session, upload_id, caller)
         if has_jobs(session, upload):
             raise ApiError(409, "Jobs still use this upload. Delete them first.")

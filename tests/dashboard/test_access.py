@@ -87,12 +87,13 @@ def test_a_form_needs_its_token_and_its_own_origin(idle, web, walk):
 
 
 def test_the_printed_link_works_once(idle):
+    link = idle.new_link()
     with stranger(idle) as first, stranger(idle) as second:
-        cookie = first.get(idle.link).headers["Set-Cookie"]
+        cookie = first.get(link).headers["Set-Cookie"]
         assert {"HttpOnly", "SameSite=lax", "Path=/"} <= set(cookie.split("; "))
         assert first.get("/jobs").status_code == 200
-        assert first.get(idle.link).headers["Location"] == "/"
-        assert "has been used" in second.get(idle.link).text
+        assert first.get(link).headers["Location"] == "/"
+        assert "has been used" in second.get(link).text
         assert second.get("/jobs").status_code == 303
 
 

@@ -70,7 +70,10 @@ def test_the_other_pages_are_accessible(open_tab, service, converted, tmp_path):
         faults += faults_of(tab.page)
     with Service(tmp_path, "--no-worker") as fresh:
         page = open_tab(fresh, sign_in=False).page
-        for address, title in (("/login", "Sign in"), (fresh.link, "Convert your first model")):
+        for address, title in (
+            ("/login", "Sign in"),
+            (fresh.new_link(), "Convert your first model"),
+        ):
             page.goto(address)
             expect(page.locator("h1")).to_have_text(title)
             faults += faults_of(page)

@@ -37,7 +37,7 @@ def press(page, name):
 
 def test_sign_in_drop_a_model_and_download_its_engine(open_tab, service, linear, tensorrt):
     page = open_tab(service, sign_in=False).page
-    page.goto(service.link)
+    page.goto(service.new_link())
     page.get_by_role("navigation").get_by_role("link", name="New job").click()
     page.wait_for_url("/new")
     page.evaluate(DROP, ["my net.pt", list(linear.read_bytes())])

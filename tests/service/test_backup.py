@@ -50,8 +50,13 @@ def saved(original, tmp_path):
     return Site(tmp_path / "old"), original[1]
 
 
-def restored(new, folder, *ids):
-    done = new.run("restore", folder)
+def key_of_the(old):
+    (file := old.data.with_name("kiln.key")).write_text(old.run("secret-key").out)
+    return "--secret-key", file
+
+
+def restored(new, folder, *ids, flags=()):
+    done = new.run("restore", folder, *flags)
     assert done.status == 0, done.err
     with new.serving() as (api, _):
         return served(api, *ids)
@@ -103,7 +108,8 @@ def test_a_running_services_real_jobs_are_served_from_its_backup(
     assert before[ids[0]][1, "export", 1, "onnx.txt"]
     done = Site(service.data, **service.settings).run("backup", folder)
     assert done.status == 0, done.err
-    assert restored(site(**urls()), folder, *ids) == before
+    flags = key_of_the(Site(service.data, **service.settings))
+    assert restored(site(**urls()), folder, *ids, flags=flags) == before
 
 
 def test_every_row_and_file_comes_back_on_the_other_set(site, urls, servers, folder):
@@ -125,7 +131,7 @@ def test_every_row_and_file_comes_back_on_the_other_set(site, urls, servers, fol
         assert old.run("backup", folder).status == 0
     servers.store.wait()  # it can stall for longer than the store's probe waits
     new = site(**servers.fresh() if urls is dict else {})
-    assert restored(new, folder) == before
+    assert restored(new, folder, flags=key_of_the(old)) == before
     with new.serving() as (_, worker):
         assert every_row(worker, Fact, SignIn) == tables
 
@@ -144,7 +150,7 @@ def test_what_was_running_is_queued_and_no_worker_is_live(site, urls, folder):
             session.add(Callback(project="default", job_id=running, **errand))
         assert old.run("backup", folder).status == 0
     new = site(**database_only(urls))
-    assert new.run("restore", folder).status == 0
+    assert new.run("restore", folder, *key_of_the(old)).status == 0
     with new.serving() as (api, worker):
         assert api.get(f"/v1/jobs/{cancelled}").json()["status"] == "cancelled"
         pools = api.get("/v1/workers").json()["pools"]

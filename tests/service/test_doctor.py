@@ -76,7 +76,17 @@ def test_a_sound_service_passes_every_check(site):
         staged_job(worker, "net")
         add_worker(worker.backend)
         findings = examine(site, max_upload="1MB")
-    passed = ["settings", "disk", "database", "store", "files", "broker", "clock", "workers"]
+    passed = [
+        "settings",
+        "disk",
+        "database",
+        "store",
+        "files",
+        "secrets",
+        "broker",
+        "clock",
+        "workers",
+    ]
     assert [check for check, _ in told(findings, "ok")] == passed
     assert "has all 2 files" in dict(told(findings, "ok"))["files"]
     assert len(findings) == len(passed) + 1

@@ -8,7 +8,6 @@ from app import sweeper
 from app.broker import celery_app, job_queue
 from app.jobs import attempts, history, service
 from app.leases import LeaseLost
-from app.scratch import Scratch
 from app.tables import Job, Upload, now
 from app.uploads import inspections
 from app.uploads import service as uploads
@@ -102,11 +101,3 @@ def test_a_job_waits_until_its_upload_has_a_file(backend, job_id, model):
         with backend.database.writing() as session:
             session.get(Upload, upload_id).sha256 = sha256
         assert bool(attempts.claim(backend, job_id)) is claimed
-
-
-def test_only_the_scratch_of_a_dead_process_is_removed(tmp_path):
-    alive = Scratch(tmp_path)
-    (tmp_path / "abandoned").mkdir()
-    Scratch(tmp_path).remove_abandoned()
-    assert alive.path.exists()
-    assert not (tmp_path / "abandoned").exists()

@@ -7,11 +7,9 @@ import httpx
 import psutil
 import pytest
 
-from app.signing import new_secret
 from tests.dashboard.browsing import csrf_in, signed_in, stranger
 from tests.running import KEY, Service
 from tests.service.asking import bearer, new_key, new_project, problem
-from tests.serving import signed
 
 
 @pytest.fixture(scope="module")
@@ -54,17 +52,12 @@ def test_a_full_queue_refuses_at_once_but_not_a_repeat_or_another_project(strict
     refusal(strict.api.post(f"{first}/retry", headers=bearer(key)), 429, "MAX_QUEUED")
     form = "multipart/form-data; boundary=b"
     assert answer_to_a_body_without_end(strict, "/v1/jobs", form, key["key"]) == 429
-    secret = new_secret()
-    hook = {"kind": "standard", "secret": secret}
-    url = strict.api.post("/v1/hooks", json=hook, headers=bearer(key)).json()["url"]
-    delivery = signed(secret, {"url": "https://files.invalid/a"})
-    refusal(strict.api.post(url, **delivery), 429, "MAX_QUEUED")
     assert strict.stored() == before
 
     assert submit(strict, key, b"a", **once).json()["id"] == jobs[0].json()["id"]
     assert submit(strict, new_key(strict, new_project()), b"a").status_code == 202
     strict.api.post(f"{first}/cancel")
-    assert strict.api.post(url, **delivery).json()["repeated"] is False
+    assert strict.api.post(f"{first}/retry", headers=bearer(key)).status_code == 202
     assert strict.api.post(f"{first}/retry").status_code == 202  # the operator has no limit
 
 

@@ -14,12 +14,14 @@ import sqlalchemy as sa
 from alembic import command
 from alembic.script import ScriptDirectory
 
-from app.backend import store_of
+from app.backend import Backend, store_of
 from app.blobs import Staged, key_of
 from app.database import alembic_config
+from app.encryption import EncryptedBytes, EncryptedText
 from app.operations import schema
 from app.operations.backup_folder import BackupFolder, Manifest
 from app.settings import Settings
+from app.tables import Table
 from tests.operating import Site, database_only, served
 from tests.running import environment
 
@@ -117,6 +119,17 @@ def rows_in(site, tables):
         return [connection.execute(t.select().order_by(*t.primary_key)).all() for t in tables]
 
 
+def decrypted_rows_in(site, tables):
+    def column_of(column):
+        today = Table.metadata.tables[column.table.name].c[column.name].type
+        is_encrypted = isinstance(today, EncryptedText | EncryptedBytes)
+        return sa.type_coerce(column, today) if is_encrypted else column
+
+    with Backend(Settings(**site.settings)) as backend, backend.database.reading() as session:
+        queries = [sa.select(*map(column_of, t.c)).order_by(*t.primary_key) for t in tables]
+        return [session.execute(query).all() for query in queries]
+
+
 def assert_no_drift(site):
     with database_of(site) as database, database.engine.connect() as connection:
         command.check(alembic_config(connection))
@@ -147,7 +160,8 @@ def test_an_earlier_revision_keeps_its_rows_and_serves_them(site, revision):
     tables = fill_as_of(revision, site)
     before = rows_in(site, tables)
     assert site.run("migrate").out == f"Migrated from {revision} to the schema {HEAD}.\n"
-    assert rows_in(site, tables) == before
+    after = decrypted_rows_in(site, tables)
+    assert [[row for row in rows if row[0] != "secret key"] for rows in after] == before
     assert_no_drift(site)
     assert_old_jobs_are_served(site)
 

@@ -15,7 +15,6 @@ import redis
 
 from app.blobs import key_of
 from app.stores import Missing
-from tests.conftest import missing
 from tests.running import Service, eventually
 from tests.servers import Postgres, Redis, Relay
 
@@ -189,27 +188,6 @@ def test_consumers_reconnect_without_leaving_anything_behind(site):
     eventually(lambda: process.num_threads() <= threads and process.num_fds() <= files + 3, 30)
     assert len(site.worker.said()) - lines <= 2 * 5
     site.assert_works()
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    """A file system of 24 MB, and a way to fill it for a while."""
-    (folder := tmp_path / "disk").mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", folder]
-    if subprocess.run(mount, capture_output=True, check=False).returncode:
-        missing("The right to mount a small file system", "sudo make test")
-
-    @contextmanager
-    def filled():
-        with suppress(OSError), (folder / "filler").open("wb") as filler:
-            filler.writelines(bytes(4096) for _ in count())
-        try:
-            yield
-        finally:
-            (folder / "filler").unlink()
-
-    yield folder, filled
-    subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def test_a_full_database_keeps_every_job_that_it_accepted(site, small_disk):

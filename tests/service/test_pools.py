@@ -106,7 +106,8 @@ def test_a_worker_takes_only_the_jobs_that_it_has_the_target_for(backend):
     queued = [staging.queue(target=target) for target in ("dlc", "onnx", "executorch", "onnx")]
 
     def taken(*targets):
-        claims = iter(lambda: attempts.claim_next(backend, "default", None, targets), None)
+        fitting = attempts.servable("default", targets)
+        claims = iter(lambda: attempts.claim_next(backend, "default", None, fitting), None)
         return [queued.index(claim.job.id) for claim in claims]
 
     assert [taken("onnx"), taken("onnx", "executorch"), taken("dlc")] == [[1, 3], [2], [0]]
@@ -147,7 +148,7 @@ def test_a_hook_is_held_to_its_pools_targets(backend):
     join(backend, "default", targets=["onnx"])
     models = [Model("m.pt", "https://models.example/m.pt", specs.validate({"target": "dlc"}))]
     with backend.database.writing() as session, pytest.raises(SpecError, match=r"spec\.target"):
-        planning.add_jobs(session, Delivery(), models)
+        planning.accept(backend, session, Delivery(), models)
 
 
 @pytest.mark.long

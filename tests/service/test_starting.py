@@ -121,6 +121,8 @@ def test_an_api_refuses_a_store_that_has_none_of_the_files(backend, model, tmp_p
         with pytest.raises(SettingsError, match="does not have this database's files") as raised:
             other.announce("http://127.0.0.1")
         (empty / str(raised.value).split()[-3]).touch()  # as the message says
+        key = backend.secret_key()
+        (empty / f"secret-{key.fingerprint}.key").write_text(key.text)
         other.announce("http://127.0.0.1")
 
 

@@ -156,6 +156,7 @@ def test_a_spec_that_cannot_be_read_is_not_quoted(kiln, form):
 def queued(backend, url):
     (file := backend.scratch.path / "model").write_text("model")
     model, spec = Received("model", Staged.from_file(file)), specs.validate({"callback": to(url)})
+    backend.claim_the_store()
     return service.submit(backend, service.Submission("default", model, spec))
 
 

@@ -11,6 +11,7 @@ from app.backend import Backend
 from app.hooks import downloading, receiving, schemas, service
 from app.jobs import service as jobs
 from app.keys.callers import operator
+from app.outages import outlast
 from app.outgoing.guard import Guard
 from app.outgoing.policy import Policy
 from app.settings import Settings
@@ -25,6 +26,7 @@ ADMIN = operator("key")
 def backend(tmp_path):
     limits = {"stall_seconds": 0.1, "retry_seconds": 1e-6, "allowed_hosts": "127.0.0.1"}
     with Backend(Settings(data_dir=tmp_path, **limits)) as opened:
+        opened.claim_the_store()
         yield opened
 
 
@@ -39,7 +41,7 @@ def announce(backend, url):
 
 def cause(backend, job_id):
     while lease := errands.claim(backend, Download):
-        downloading.download(lease)
+        downloading.download(lease, outlast)
     return jobs.get(backend, job_id).report["failure"]["cause"]
 
 

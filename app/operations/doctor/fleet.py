@@ -11,11 +11,18 @@ from app.operations.doctor.findings import Finding
 from app.pools import service as pools
 from app.pools.schemas import Pool, Worker
 
+_MEND = "Mend that there. It then goes on by itself."
+
 
 def examine(session: Session) -> list[Finding]:
     fleet = pools.fleet(session)
     live = [worker for worker in fleet.items if worker.live]
-    return [*map(_of_pool, fleet.pools), *_of_workers(live)]
+    troubled = [
+        Finding("workers", "fault", f"The worker on {w.host} takes no work. {w.trouble}", _MEND)
+        for w in fleet.items
+        if w.trouble
+    ]
+    return [*map(_of_pool, fleet.pools), *troubled, *_of_workers(live)]
 
 
 def _of_pool(pool: Pool) -> Finding:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from app.operations.doctor.findings import Finding
+from app.pools.targets import OPERATOR_ONLY
 from app.settings import Settings
-from modelkiln import Converter
+from modelkiln import Converter, DiskFull
 from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.plugins import Library
 from modelkiln.sandbox.launcher import WarmParentError
@@ -22,6 +23,9 @@ def examine(settings: Settings) -> Iterator[Finding]:
     try:
         with Converter(settings.limits, plugins=settings.plugins) as converter:
             machine = converter.machine()
+    except DiskFull as error:
+        yield Finding("machine", "fault", f"No job can start: {error}.", "Make room.")
+        return
     except WarmParentError as error:
         yield Finding("machine", "fault", str(error), "Install modelkiln again, with its torch.")
         return
@@ -80,4 +84,5 @@ def _of_confinement(machine: Machine, settings: Settings) -> Finding:
     if settings.broker_url and not settings.allow_unconfined:
         fix = "No worker starts until that is mended, or MODELKILN_ALLOW_UNCONFINED=1 is set."
         return Finding("confinement", "fault", detail, fix)
-    return Finding("confinement", "warning", detail, "Submit only models that you trust.")
+    only = "" if settings.allow_unconfined else f" {OPERATOR_ONLY}"
+    return Finding("confinement", "warning", detail + only, "Submit only models that you trust.")

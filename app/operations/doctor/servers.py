@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from sqlalchemy import func, select, text
 
-from app import addresses
+from app import addresses, ownership, secret_keys
 from app.backend import blaming, database_of, doorbell_of, store_of
 from app.blobs import key_of
 from app.database import Database
@@ -18,7 +18,7 @@ from app.operations.doctor import fleet
 from app.operations.doctor.findings import Finding
 from app.settings import Settings, SettingsError
 from app.stores import Store
-from app.tables import Blob, Fact
+from app.tables import Blob
 
 _MOST_FILES_ASKED = 10_000
 _SKEW_NOTICED, _SKEW_REFUSED = 5, 300
@@ -95,13 +95,17 @@ def _of_store(settings: Settings, database: Database | None) -> Iterator[Finding
     try:
         with blaming("storage", settings):
             (store := store_of(settings)).check()
-            if mark and not store.has(mark):
+            is_ours = bool(mark and store.has(mark))
+            if database and (shared := _of_sharing(place, store, database, is_ours=is_ours)):
+                yield shared
+            elif mark and not is_ours:
                 yield _not_the_apis(place)
-                return
-            whose = ", and is the API's" if mark else ""
-            yield Finding("store", "ok", f"{place} can be read and written{whose}.")
-            if database:
-                yield _of_files(store, database)
+            else:
+                whose = ", and is the API's" if mark else ""
+                yield Finding("store", "ok", f"{place} can be read and written{whose}.")
+                if database:
+                    yield _of_files(store, database)
+                    yield from _of_secret_key(settings, store, database)
     except SettingsError as error:
         fix = "Start it, or correct the setting. For a new one: modelkiln migrate --create-bucket"
         yield Finding("store", "fault", str(error), fix)
@@ -109,7 +113,31 @@ def _of_store(settings: Settings, database: Database | None) -> Iterator[Finding
 
 def _mark(settings: Settings, database: Database) -> str | None:
     with blaming("database", settings), database.reading() as session:
-        return session.scalar(select(Fact.value).filter_by(name="store"))
+        return ownership.mark_in(session)
+
+
+def _of_sharing(place: str, store: Store, database: Database, *, is_ours: bool) -> Finding | None:
+    with database.reading() as session:
+        ours = ownership.own_marks(session)
+    if not (others := ownership.other_marks(store, ours)):
+        return None
+    if is_ours:
+        detail, fix = f"{place}: {ownership.SHARED}", ownership.how_to_part(others)
+    else:
+        detail = f"{place} belongs to another database."
+        fix = f"Name this service's own, or an empty one. If that one is gone, remove {others[0]}."
+    return Finding("store", "fault", detail, fix)
+
+
+def _of_secret_key(settings: Settings, store: Store, database: Database) -> Iterator[Finding]:
+    with database.reading() as session:
+        fingerprint = secret_keys.fingerprint_in(session)
+    try:
+        if fingerprint:
+            secret_keys.load(fingerprint, settings, store)
+            yield Finding("secrets", "ok", "Their key is there. A backup needs a copy of it.")
+    except SettingsError as error:
+        yield Finding("secrets", "fault", str(error), "No API or worker starts here until then.")
 
 
 def _not_the_apis(place: str) -> Finding:

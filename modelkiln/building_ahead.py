@@ -21,6 +21,7 @@ from typing import Protocol, runtime_checkable
 
 import torch
 
+from modelkiln import stripping
 from modelkiln.contracts.requests import Request
 from modelkiln.sandbox.lifetime import die_with
 from modelkiln.sandbox.threads import SHARE
@@ -77,6 +78,7 @@ class Ahead:
         self._speak_into(Path(os.devnull))
         if (order := guess(draft := self._folder / "draft.onnx")) is None:
             return
+        stripping.move_notes(draft, self._graph)
         draft.rename(self._graph)
         self._speak_into(said := self._folder / "log")
         target, dumps = kind(), dict[str, str]()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from modelkiln import graphs, recipes
+from modelkiln import recipes, stripping
 from modelkiln.building_ahead import Ahead
 from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Attempt, Failure
@@ -73,7 +73,7 @@ class EngineMaker:
             self._note_structure(graph)
         elif self._is_dangerous:
             return None
-        return self._to_build if len(graphs.save(graph, file)) == 1 else None
+        return self._to_build if len(stripping.save(graph, file)) == 1 else None
 
     def replay(self, graph: ir.Model, rules: Sequence[str]) -> bool:
         """Makes an earlier job's repairs. Tells whether the result passed, and is published."""
@@ -168,7 +168,7 @@ class EngineMaker:
 
     @cached_property
     def _repairer(self) -> Repairer:
-        ir.external_data.load_to_model(model := ir.load(self.delivery.float32))
+        ir.external_data.load_to_model(model := stripping.load(self.delivery.float32))
         return self._repairer_of(model)
 
     def _repairer_of(self, model: ir.Model) -> Repairer:

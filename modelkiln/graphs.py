@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from modelkiln import onnx_writing
@@ -107,12 +108,15 @@ def as_text(model: ir.Model) -> str:
     return str(model)
 
 
-def save(model: ir.Model, path: Path) -> list[Path]:
+def save(model: ir.Model, path: Path, edit: onnx_writing.Edit | None = None) -> list[Path]:
     """Writes the model, with its weights in PATH.data if one file cannot hold them."""
     if sum(tensor.nbytes for tensor in tensors(model)) > _MOST_INLINE_BYTES:
         data = path.with_name(f"{path.name}.data")
         ir.save(model, path, external_data=data.name)
+        if edit:
+            edit(proto := onnx.load(path, load_external_data=False))
+            path.write_bytes(proto.SerializeToString())
         return [path, data]
     ir.external_data.load_to_model(model)
-    onnx_writing.write(model, path)
+    onnx_writing.write(model, path, edit)
     return [path]

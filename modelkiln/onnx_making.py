@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from modelkiln import graphs
+from modelkiln import graphs, stripping
 from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Attempt, Failure
 from modelkiln.contracts.requests import Request
@@ -177,7 +177,11 @@ class OnnxMaker:
         self._inspected.refresh()
         graph = route.export(self._goal)
         trusted = route.notes_true_shapes or self._source.cannot_run is not None
-        correct = None if isinstance(self._source, OnnxSource) else match_torch
+        is_upload = isinstance(self._source, OnnxSource)
+        if not is_upload:  # these are published, and only an upload's are its author's words
+            graph.metadata_props.clear()
+            graph.doc_string = None
+        correct = None if is_upload else match_torch
         interface.conform(graph, self._goal, trust_shapes=trusted, correct=correct)
         self._journal.dump("onnx.txt", graphs.as_text(graph))
         log.info("%d nodes at opset %s.", graph.graph.num_nodes(), graph.opset_imports.get(""))
@@ -206,7 +210,7 @@ class OnnxMaker:
         folder = evidence.candidate(self._request.folder)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        files = graphs.save(graph, folder / "model.onnx")
+        files = stripping.save(graph, folder / "model.onnx")
         if source.cannot_run:
             summary = f"Nothing was checked. {source.cannot_run}"
             skip_check(

@@ -6,6 +6,7 @@ protobuf writes only the rest, and the weights are added as it would have encode
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,8 +19,11 @@ _GRAPH, _INITIALIZER = onnx.ModelProto.GRAPH_FIELD_NUMBER, onnx.GraphProto.INITI
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 _LENGTH_DELIMITED = 2
 
+Edit = Callable[[onnx.ModelProto], None]
 
-def write(model: ir.Model, path: Path) -> None:
+
+def write(model: ir.Model, path: Path, edit: Edit | None = None) -> None:
+    """`edit` changes what is written, and sees no values of the larger weights."""
     weights = {
         value: tensor
         for value in model.graph.initializers.values()
@@ -33,6 +37,8 @@ def write(model: ir.Model, path: Path) -> None:
     finally:
         for value, tensor in weights.items():
             value.const_value = tensor
+    if edit:
+        edit(proto)
     by_name = {value.name: tensor for value, tensor in weights.items()}
     parts = [_initializer(each, by_name.get(each.name)) for each in proto.graph.initializer]
     proto.graph.ClearField("initializer")

@@ -1,4 +1,4 @@
-"""Writes a copy of an archive with some members replaced or added."""
+"""Writes a copy of an archive with some members replaced, added or left out."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 
-def copy_with(archive: zipfile.ZipFile, replaced: Mapping[str, bytes], destination: Path) -> Path:
+def copy_with(
+    archive: zipfile.ZipFile, replaced: Mapping[str, bytes | None], destination: Path
+) -> Path:
     with zipfile.ZipFile(destination, "w") as copy:
         for info in archive.infolist():
             if info.filename in replaced:
@@ -16,5 +18,6 @@ def copy_with(archive: zipfile.ZipFile, replaced: Mapping[str, bytes], destinati
             with archive.open(info) as old, copy.open(info.filename, "w", force_zip64=True) as new:
                 shutil.copyfileobj(old, new, 1024 * 1024)
         for name, content in replaced.items():
-            copy.writestr(name, content)
+            if content is not None:
+                copy.writestr(name, content)
     return destination

@@ -44,7 +44,8 @@ def pack(file: Path, contents: Contents, outcome: Outcome) -> Path:
             "precision": outcome.request.spec.precision,
             **contents.facts,
             **report.model_dump(mode="json", include=_OF_THE_REPORT),
-            "warnings": [{"code": w.code, "summary": w.summary} for w in report.warnings],
+            # A summary may quote the user's paths, code and error messages.
+            "warnings": [{"code": code} for code in dict.fromkeys(w.code for w in report.warnings)],
         }
         _add(archive, "manifest.json", json.dumps(manifest, indent=2) + "\n")
     return file

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from modelkiln import graphs
+from modelkiln import stripping
 from modelkiln.bundles.batching import largest_batch
 from modelkiln.bundles.packing import Contents, published
 from modelkiln.bundles.triton_config import MODEL, Config
@@ -101,7 +101,7 @@ def _loadable_onnx(outcome: Outcome) -> _Onnx:
 
     def saved(changed: ir.Model, name: str) -> dict[str, Path]:
         (folder := outcome.order.folder / name).mkdir()
-        return {file.name: file for file in graphs.save(changed, folder / "model.onnx")}
+        return {file.name: file for file in stripping.save(changed, folder / "model.onnx")}
 
     if _declare_ranks(model, outcome.journal.report):
         files = saved(model, "with-ranks")

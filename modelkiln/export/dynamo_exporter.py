@@ -103,7 +103,7 @@ def _least_opset(program: Any) -> int:
 def _note_origins(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         noted = node.metadata_props
-        if stack := noted.get("pkg.torch.onnx.stack_trace"):
+        if stack := noted.get(origins.TORCH_STACK):
             *paths, _ = ast.literal_eval(noted.get("pkg.torch.onnx.name_scopes", "['']"))
             target = _TARGET.search(noted.get("pkg.torch.onnx.fx_node", ""))
             operator = target and "::".join(target.groups())

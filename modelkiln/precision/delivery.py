@@ -13,14 +13,14 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import version_converter
 
-from modelkiln import graphs
+from modelkiln import graphs, stripping
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.precision import Layer, Lowering
 from modelkiln.contracts.recipe import KeptLayer
 from modelkiln.contracts.report import Check, Finding
 from modelkiln.contracts.requests import Request
 from modelkiln.contracts.targets import Precision
-from modelkiln.diagnose import evidence
+from modelkiln.diagnose import evidence, origin_table, origins
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution, gist
 from modelkiln.journal import Journal
@@ -92,7 +92,7 @@ class Delivery:
         if spec.precision == "fp32" or self.own_scales:
             if self.own_scales:
                 self._leave_quantized(files)
-            self.journal.publish(files, self.request.folder)
+            self._hand_over(files)
             return
         with self.journal.stage("optimize"):
             forget_checks(self.journal)
@@ -148,6 +148,14 @@ class Delivery:
             self._findings = [caution(Caution.KEPT_IN_FLOAT32, summary)]
             self.journal.warn(self._findings)
 
+    def _hand_over(self, files: Sequence[Path]) -> None:
+        """`files` are from `stripping.save`. Their nodes' lines go into a dump."""
+        published = self.request.folder / files[0].name
+        stripping.move_notes(files[0], published)
+        self.journal.publish(files, self.request.folder)
+        rows = origins.table_of(stripping.notes(published))
+        self.journal.dump(origin_table.NAME, origin_table.as_text(rows, published.stat().st_size))
+
     def _withdraw(self) -> None:
         report = self.journal.report
         self.journal.record(
@@ -168,6 +176,7 @@ class Delivery:
         self._folder.mkdir()
         for file in files:
             shutil.move(file, self._folder / file.name)
+        stripping.move_notes(files[0], self._folder / files[0].name)
         model = self._prepared()
         lower = self._quantized if spec.precision == "int8" else self._halved
         self._lowerer = lower(model, self.checker)
@@ -198,7 +207,7 @@ class Delivery:
     def _prepared(self) -> ir.Model:
         """With one graph, every constant as a weight of it, unique names, and known types."""
         spec = self.request.spec
-        ir.external_data.load_to_model(model := ir.load(self.float32))
+        ir.external_data.load_to_model(model := stripping.load(self.float32))
         passes.InlinePass()(model)
         if model.opset_imports[""] < (least := _LEAST_OPSETS[spec.precision]):
             if spec.opset is None:
@@ -241,11 +250,11 @@ class Delivery:
         with self.journal.stage("verify"):
             shutil.rmtree(folder := self._folder / "lowered", ignore_errors=True)
             folder.mkdir()
-            files = graphs.save(self._lowerer.graph(), folder / "model.onnx")
+            files = stripping.save(self._lowerer.graph(), folder / "model.onnx")
             check = _checked(files[0], self.float32, self.checker)
             self.journal.append("checks", check)
             self.journal.warn(tie_warnings(check))
-            self.journal.publish(files, self.request.folder)
+            self._hand_over(files)
 
 
 def forget_checks(journal: Journal) -> None:

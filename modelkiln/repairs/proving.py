@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from modelkiln import graphs
+from modelkiln import stripping
 from modelkiln.contracts.report import Check
 from modelkiln.diagnose.refusal import Refusal, gist, lacks_memory
 from modelkiln.export import older_opset
@@ -72,7 +72,8 @@ class Prover:
             return why
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
-        files, checker = graphs.save(model, self.folder / "model.onnx"), self._checker_for(context)
+        files = stripping.save(model, self.folder / "model.onnx")
+        checker = self._checker_for(context)
         try:
             runner = OnnxRuntimeRunner(files[0], rewrites=self.rewrites)
             return Proof(files, checker, checker.check(runner, "verify"))

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from modelkiln.archive.sidecars import named_beside
 from modelkiln.contracts.requests import Request
+from modelkiln.diagnose import origin_table
 from modelkiln.sandbox.artifacts import ARTIFACT_NAMES
 from modelkiln.sandbox.landlock import OWN, READ, USE
 
@@ -41,6 +42,7 @@ def rights_for(request: Request) -> dict[Path, int]:
     given += _of_libraries(request)
     if folder := request.downloaded:
         given += filter(Path.is_file, (folder / name for name in (*ARTIFACT_NAMES, "report.json")))
+        given += origin_table.files_in(folder)
     shared = [*installation(), *_matching(_SYSTEM)]
     if request.sidecars:
         shared += named_beside(request.model)

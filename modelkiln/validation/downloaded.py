@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from modelkiln.contracts.events import Message
 from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.requests import Request
+from modelkiln.diagnose import origin_table
 from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.journal import Journal, StageFailed
@@ -99,7 +101,7 @@ class _Again:
             built = target.build(order) if is_new else self._own_engine(target, order)
             self.journal.warn(built.findings)
             try:
-                Validation(target, built, order, self.journal).run(rounds)
+                Validation(target, built, order, self.journal, self._origins(order)).run(rounds)
             except NotLoaded as refusal:
                 refusal.hints = refusal.hints if is_new else (_REBUILD, *refusal.hints)
                 raise
@@ -111,6 +113,11 @@ class _Again:
     def _skip(self, reason: str) -> None:
         self.journal.skip(reason)
         self.journal.warn([caution(Caution.ENGINE_NOT_RUN, f"No engine was run. {reason}")])
+
+    def _origins(self, order: BuildOrder) -> list[origin_table.Row]:
+        files = [file for file in origin_table.files_in(self.folder) if os.access(file, os.R_OK)]
+        texts = (file.read_text(encoding="utf-8", errors="replace") for file in files)
+        return origin_table.rows_for(order.onnx.stat().st_size, texts)
 
     def _own_engine(self, target: TensorRtTarget, order: BuildOrder) -> Built:
         built = target.adopt(self.folder / "model.engine", order)

@@ -10,15 +10,17 @@ from __future__ import annotations
 import logging
 import shutil
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from modelkiln import graphs
+from modelkiln import graphs, stripping
 from modelkiln.contracts.report import Output
 from modelkiln.diagnose import origins
 from modelkiln.diagnose.examine import cutting
+from modelkiln.diagnose.origin_table import Row
 from modelkiln.diagnose.refusal import Refusal, gist
 from modelkiln.precision.typing_rules import HALVES
 from modelkiln.sources.base import Array, Feed
@@ -49,10 +51,13 @@ class Search:
     feed: Feed
     profile: int
     seconds: float
+    table: Sequence[Row]
+    """The origins of the nodes, for a file that has no notes beside it."""
 
     def first(self) -> Layer | None:
         """None unless a cut was seen to differ, and the one before it to agree."""
-        self._model, deadline = ir.load(self.order.onnx), time.monotonic() + self.seconds
+        self._model, deadline = stripping.load(self.order.onnx), time.monotonic() + self.seconds
+        origins.restore(self._model.graph, self.table)
         passes.ShapeInferencePass(check_type=False, strict_mode=False)(self._model)
         cuts, found, refused = _cuts(self._model.graph), None, 0
         while cuts:

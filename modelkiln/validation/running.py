@@ -11,6 +11,7 @@ from modelkiln.contracts.measurements import Measurements
 from modelkiln.contracts.report import AGAINST_ONNX
 from modelkiln.diagnose import origins
 from modelkiln.diagnose.codes import Code
+from modelkiln.diagnose.origin_table import Row
 from modelkiln.diagnose.refusal import Refusal, gist
 from modelkiln.journal import Journal
 from modelkiln.sandbox.limits import in_force
@@ -56,6 +57,8 @@ class Validation:
     built: Built
     order: BuildOrder
     journal: Journal
+    table: Sequence[Row] = ()
+    """The origins of a downloaded job's nodes."""
 
     def run(self, rounds: Sequence[Round]) -> None:
         """Records the checks, and for an engine its measurements. Raises a Refusal."""
@@ -107,7 +110,7 @@ class Validation:
         self.journal.save()  # it stands if a builder crashes on a part of the graph
         each = self._round
         search = layers.Search(
-            self.target, self.order, each.checker, found.feed, each.profile, seconds
+            self.target, self.order, each.checker, found.feed, each.profile, seconds, self.table
         )
         try:
             layer = search.first()

@@ -9,13 +9,19 @@ from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
+from jinja2.utils import htmlsafe_json_dumps
 
+from app.backend import Backend
 from app.dashboard.access import TheJob
 from app.dashboard.headers import POLICY, policy_header
 from app.dashboard.rendering import render
 from app.dependencies import TheBackend
-from app.jobs import service
+from app.jobs import history, service
 from app.problems import ApiError
+from app.tables import Job
+from modelkiln.contracts.places import Location
+from modelkiln.diagnose import origin_table
+from modelkiln.diagnose.locations import locate
 
 router = APIRouter()
 
@@ -32,17 +38,19 @@ _SERVED = (".css", ".ico", ".js", ".json", ".png")
 
 @router.get("/jobs/{job_id}/graph")
 def show_graph(request: Request, job: TheJob, backend: TheBackend, load: bool = False) -> Response:
-    size = backend.blobs.size(service.artifact(backend, job, "model.onnx").sha256)
+    size = _size(backend, job)
     opens = load or size <= _OPENS_AT_ONCE_BYTES
     return render(request, "graph.html", job=job, size=size, opens=opens)
 
 
 @router.get("/netron/{job_id}.html")
-def show_viewer(job: TheJob) -> Response:
+def show_viewer(job: TheJob, backend: TheBackend) -> Response:
     """Version 0.0.0 sends no telemetry, and with no date it does not lock itself in time."""
     ours = (
         '<meta name="version" content="0.0.0">'
         f'<meta name="file" content="../jobs/{job.id}/artifacts/model.onnx">'
+        f'<script type="application/json" id="origins">{_origins(backend, job)}</script>'
+        '<script type="module" src="/static/origins.js"></script>'
     )
     page = (_folder() / "index.html").read_text(encoding="utf-8")
     page = re.sub(r'<meta name="(?:version|date)"[^>]*>', "", page)
@@ -58,6 +66,32 @@ def get_viewer_file(name: str) -> Response:
     if name not in _files():
         raise ApiError(404, "The viewer has no such file.")
     return FileResponse(_folder() / name)
+
+
+def _size(backend: Backend, job: Job) -> int:
+    return backend.blobs.size(service.artifact(backend, job, "model.onnx").sha256)
+
+
+def _origins(backend: Backend, job: Job) -> str:
+    """What the sidebar adds to each node, as JSON that is safe inside a script element."""
+    size = _size(backend, job)
+    with backend.database.reading() as session:
+        dumps = history.dumps_of(session, job, origin_table.STAGE, job.attempt)
+        texts = (dump.text for dump in reversed(dumps) if dump.name == origin_table.NAME)
+        rows = origin_table.rows_for(size, texts)
+    return htmlsafe_json_dumps(
+        [
+            {"shared": _lines(row), "nodes": [n.model_dump(exclude_none=True) for n in row.nodes]}
+            for row in rows
+        ]
+    )
+
+
+def _lines(row: origin_table.Row) -> dict[str, str]:
+    place = locate(row.stack) or Location()
+    calls = " → ".join(f"{call.file}:{call.line}" for call in place.calls)
+    shown = {"line": str(place), "source": place.source, "calls": calls}
+    return {name: text for name, text in shown.items() if text}
 
 
 @cache

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from modelkiln import stripping
 from modelkiln.contracts.dimensions import Sizes
 from modelkiln.contracts.report import Failure, LimitOf
 from modelkiln.diagnose import evidence, origins
@@ -89,7 +90,7 @@ def limit_before_building(case: Case) -> LimitOf | None:
 
 def examine(case: Case) -> None:
     """For a failure of `build`."""
-    model = ir.load(evidence.before_lowering(case.request.folder))
+    model = stripping.load(evidence.before_lowering(case.request.folder))
     free, is_at_an_end = case.shapes.free, case.failure.code == Code.RANGE_NOT_BUILDABLE
     ends: dict[int, Sizes] = {0: {d: d.least for d in free}, 2: {d: d.most for d in free}}
     for point, sizes in ends.items() if is_at_an_end else [(1, {})]:

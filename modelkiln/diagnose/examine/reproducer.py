@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import platform
+import re
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from modelkiln import graphs
+from modelkiln import graphs, stripping
 from modelkiln.contracts.report import Report, Reproducer
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.examine import cutting, searching
@@ -70,13 +71,9 @@ def summary(model: ir.Model, **fields: bool) -> Reproducer:
 
 
 def anonymous(model: ir.Model) -> ir.Model:
-    """Without the user's source lines, in place."""
+    """In place: with every constant as a weight, and without what an upload's author noted."""
     passes.InlinePass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    passes.ClearMetadataAndDocStringPass()(model)
-    for node in model.graph.all_nodes():
-        for value in filter(None, (*node.inputs, *node.outputs)):
-            value.metadata_props.clear()
     model.metadata_props.clear()
     model.doc_string = None
     return model
@@ -123,7 +120,7 @@ def stage_graph(model: ir.Model, inputs: Mapping[str, Seen], folder: Path) -> No
         name: seen.arrays[1] if seen.arrays else _random(seen.dtype, seen.shapes[1], rng)
         for name, seen in inputs.items()
     }
-    graphs.save(model, folder / "model.onnx")
+    graphs.save(model, folder / "model.onnx", stripping.strip)
     np.savez(folder / "inputs.npz", *(arrays[str(value.name)] for value in model.graph.inputs))
 
 
@@ -134,9 +131,10 @@ def emptied(folder: Path) -> Path:
 
 
 def pack(staged: Path, script: str, report: Report, expected: str, destination: Path) -> Path:
-    """`expected` is what the script is to show."""
+    """`expected` is what the script is to show. The job's folders are taken out of it."""
     text = files("modelkiln.diagnose.examine.scripts").joinpath(f"{script}.py").read_text()
     versions = report.versions | {"python": platform.python_version()}
+    expected = re.sub(rf"{re.escape(str(destination))}/(?:[\w.-]+/)*", "", expected)
     with zipfile.ZipFile(destination / NAME, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for file in sorted(staged.iterdir()):
             archive.write(file, file.name)

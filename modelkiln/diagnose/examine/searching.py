@@ -12,7 +12,7 @@ from typing import Protocol
 
 import onnx_ir as ir
 
-from modelkiln import graphs
+from modelkiln import graphs, stripping
 from modelkiln.diagnose.complaint import Complaint
 from modelkiln.diagnose.examine import cutting
 from modelkiln.diagnose.examine.cutting import Seen
@@ -45,7 +45,8 @@ class Bench:
             inputs = cutting.cut(self.model, keep, self.seen)
             if not self.model.graph.num_nodes():
                 return []
-            file = graphs.save(self.model, self.folder / "attempt.onnx")[0]
+            # A tool may quote a node whole, and what it says goes into the reproducer.
+            file = graphs.save(self.model, self.folder / "attempt.onnx", stripping.strip)[0]
             return self.tool.complaints(file, inputs, like)
 
         try:

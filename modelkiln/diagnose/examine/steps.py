@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
-import onnx_ir as ir
 
+from modelkiln import stripping
 from modelkiln.contracts.events import Message
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.requests import Examination, Request
@@ -60,7 +60,7 @@ def _look_into(case: Case) -> None:
 
 def _look_into_verifying(case: Case) -> None:
     folder = evidence.failed(case.request.folder)
-    model = ir.load(folder / "model.onnx")
+    model = stripping.load(folder / "model.onnx")
     feed = evidence.feed_in(folder, [item.name for item in case.shapes.inputs])
     is_sample = feed is not None and any(
         all(np.array_equal(feed[name], array, equal_nan=True) for name, array in sample.items())

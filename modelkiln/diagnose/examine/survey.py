@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +17,7 @@ from torch.onnx._internal.exporter import _core, _dispatching, _registration
 from torch.utils import _pytree as pytree
 
 from modelkiln import graphs
+from modelkiln.archive.editing import copy_with
 from modelkiln.contracts.report import Failure, Output, Reproducer
 from modelkiln.diagnose import origins
 from modelkiln.diagnose.codes import Code
@@ -37,6 +40,8 @@ from modelkiln.optimize import optimized
 from modelkiln.sources.exported import ExportedSource, origin_of
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.sources.torchscript import TorchScriptSource
+
+_NEEDED_TO_SAVE = ("val", "unbacked_bindings", "nn_module_stack", "torch_fn")
 
 
 @dataclass
@@ -147,9 +152,9 @@ def _stage_call(
             return operator(*positions, **keywords)
 
     if is_program:
-        torch.export.save(torch.export.export(OneOperator(), tensors), staged / "model.pt2")
+        _save_program(torch.export.export(OneOperator(), tensors), staged / "model.pt2")
     else:
-        torch.jit.trace(OneOperator(), tensors, check_trace=False).save(staged / "model.pt")
+        _save_trace(torch.jit.trace(OneOperator(), tensors, check_trace=False), staged / "model.pt")
         torch.save(tensors, staged / "inputs.pt")
     try:
         script.main(staged)
@@ -159,3 +164,18 @@ def _stage_call(
             cause = cause.__cause__
         return gist(cause)
     return None
+
+
+def _save_program(program: torch.export.ExportedProgram, file: Path) -> None:
+    """Without the nodes' stack traces, which have the paths of this installation."""
+    for node in program.graph.nodes:
+        node.meta = {key: value for key, value in node.meta.items() if key in _NEEDED_TO_SAVE}
+    torch.export.save(program, file)
+
+
+def _save_trace(trace: Any, file: Path) -> None:
+    """Without the debug records, which have the paths of this installation."""
+    torch.jit.save(trace, whole := io.BytesIO())
+    with zipfile.ZipFile(whole) as archive:
+        records = [name for name in archive.namelist() if name.endswith(".debug_pkl")]
+        copy_with(archive, dict.fromkeys(records), file)

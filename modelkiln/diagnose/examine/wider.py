@@ -10,7 +10,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from modelkiln import graphs
+from modelkiln import graphs, stripping
 from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.report import Blocker, DeclinedRepair, Location, Repair
 from modelkiln.contracts.spec import RepairLevel
@@ -117,12 +117,12 @@ def as_repaired(case: Case, file: Path) -> ir.Model:
     if case.request.spec.repairs != "none":
         with suppress(Aborted, Failed):
             file = case.budget.run(save)
-    return ir.load(file)
+    return stripping.load(file)
 
 
 def _repair(case: Case, file: Path, level: RepairLevel) -> tuple[Repairer, bool]:
     folder = reproducer.emptied(case.folder / "wider")
-    ir.external_data.load_to_model(model := ir.load(file))
+    ir.external_data.load_to_model(model := stripping.load(file))
     spec = case.request.spec.model_copy(update={"repairs": level})
     dropped = {entry.code for entry in case.report.declined_repairs if entry.dropped}
     rules = [rule for rule in trying.rules_for(spec) if rule.code not in dropped]

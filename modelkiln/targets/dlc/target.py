@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxruntime import InferenceSession
 
+from modelkiln import stripping
 from modelkiln.contracts.dlc import Dlc, Simulated
 from modelkiln.contracts.report import Finding
 from modelkiln.contracts.spec import Spec
@@ -146,7 +147,7 @@ class DlcTarget:
 
 
 def _loaded(onnx: Path) -> ir.Model:
-    model = ir.load(onnx)
+    model = stripping.load(onnx)
     passes.NameFixPass()(model)
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     return model

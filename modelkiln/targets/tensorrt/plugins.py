@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from modelkiln import stripping
 from modelkiln.archive import protobuf
 from modelkiln.contracts.plugins import Plugin
 from modelkiln.contracts.report import Finding, Location
@@ -243,7 +244,7 @@ def shadowed(onnx: Path, is_built_in: Callable[[str], bool]) -> list[Shadowed]:
     found: dict[object, Shadowed] = {}
     if not installed and protobuf.domains_of(onnx) <= set(_STANDARD):
         return []
-    for node in _nodes(ir.load(onnx)):
+    for node in _nodes(stripping.load(onnx)):
         name, is_custom = node.op_type, node.domain not in _STANDARD
         if (is_custom or name in installed) and is_built_in(name):
             own = Shadowed(name, node.domain, is_custom, origins.place_of(node))

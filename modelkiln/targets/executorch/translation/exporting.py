@@ -18,6 +18,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
+from modelkiln import stripping
 from modelkiln.bounds import Bounds
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
 from modelkiln.diagnose.refusal import gist, lacks_memory
@@ -65,7 +66,7 @@ def _added(*sizes: Any) -> Any:
 
 
 def load(file: Path) -> ir.Model:
-    model = ir.load(file)
+    model = stripping.load(file)
     try:
         prepare(model)
     except Exception as error:

@@ -24,6 +24,8 @@ _NEWEST_OPSET = 20
 _UNSUPPORTED = re.compile(
     r"Exporting the operator '(\S+)' to ONNX|on an operator with unrecognized namespace (\S+?)\. "
 )
+_NOT_OF_A_VARIABLE = ("/", "onnx::", "model.")
+"""How the names begin that the exporter makes itself, and those of the model's parameters."""
 _NEWER_OPSET = re.compile(r"Support for this operator was added in version (\d+)")
 _BOILERPLATE = re.compile(r"(?s) +(?:\[Caused by the value|Please feel free to request).*")
 _AS_PT2 = (
@@ -94,6 +96,7 @@ class DeprecatedExporter:
         source.reset()  # the exporter rewrites the module's graphs in place
         model = ir.load(path)
         tags.note_origins(model)
+        _forget_variable_names(model)
         for value in model.graph.inputs:
             value.name = stand_ins.get(str(value.name), value.name)
         return model
@@ -123,6 +126,16 @@ class DeprecatedExporter:
             location=site.location() if site else None,
             detail=text,
         )
+
+
+def _forget_variable_names(model: ir.Model) -> None:
+    """The exporter leaves some values, such as a loop's, named after the source's variables."""
+    values = [value for graph in model.graphs() for value in graph.initializers.values()]
+    values += [value for graph in model.graph.subgraphs() for value in graph.inputs]
+    values += [value for node in model.graph.all_nodes() for value in node.outputs]
+    for index, value in enumerate(values):
+        if value.name and not value.name.startswith(_NOT_OF_A_VARIABLE):
+            value.name = f"/value_{index}"
 
 
 def _range_of_failed_node(error: Exception) -> str:

@@ -163,6 +163,7 @@ def test_open_the_graph_a_diff_and_a_line(open_tab, service, converted):
     graph = page.frame_locator("iframe")
     graph.locator(".node-item-type", has_text="Softmax").click()
     expect(graph.locator("#sidebar")).to_contain_text("name: scores")
+    expect(graph.locator("#sidebar")).to_contain_text("torch.softmax(logits, 1)")
 
     page.go_back()
     page.get_by_role("link", name="Diff two dumps").click()

@@ -90,6 +90,7 @@ def gpu(tensorrt, monkeypatch):
 class Job:
     report: Report
     folder: Path
+    dumps: dict
 
     @property
     def warnings(self):
@@ -125,11 +126,12 @@ def job(tmp_path):
             spec=Spec.model_validate({"inputs": list(inputs) or None} | spec),
             samples=samples and folder / "samples.npz",
         )
-        report = pipeline.convert(request, lambda message: None)
+        messages = []
+        report = pipeline.convert(request, messages.append)
         hashed = [Artifact.of(folder / artifact.name) for artifact in report.artifacts]
         report = report.model_copy(update={"artifacts": hashed})
         (folder / "report.json").write_text(report.model_dump_json())
-        return Job(report, folder)
+        return Job(report, folder, {m.name: m.text for m in messages if m.type == "dump"})
 
     return run
 

@@ -1,7 +1,9 @@
 import json
+import shutil
 from contextlib import nullcontext
 
 import pytest
+from torch import nn
 
 from app import cli
 from app.cli import validate as command
@@ -91,6 +93,30 @@ def test_a_downloaded_engine_is_checked_in_full(
     status, said = validate(unchecked(model(), *inputs, **spec).folder)
     assert (status, "The check failed." in said) == (1, True)
     assert f"The first to go wrong is the {fault} node" in said
+
+
+class Squashing(nn.Module):
+    def forward(self, x):
+        x = x.sin()
+        return x.tanh()
+
+
+def test_a_line_is_named_where_the_folder_has_the_dump(gpu, here, unchecked, validate, tmp_path):
+    gpu.faults = {"Tanh": "Sigmoid"}
+    job = unchecked(Squashing(), FREE_X)
+    (folder := tmp_path / "download").mkdir()
+    for name in ("report.json", *(artifact.name for artifact in job.report.artifacts)):
+        shutil.copy(job.folder / name, folder)
+
+    def location():
+        return json.loads(validate(folder, "--json")[1])["failure"]["location"]
+
+    assert ((bare := location())["source"], "Tanh" in bare["node"]) == (None, True)
+    (folder / "dumps").mkdir()
+    (folder / "dumps/verify-1-origins.jsonl").write_text(table := job.dumps["origins.jsonl"])
+    of_another_file = table.replace('bytes": ', 'bytes": 1').replace("x.tanh()", "stale")
+    (folder / "dumps/verify-2-origins.jsonl").write_text(of_another_file)
+    assert location()["source"] == "return x.tanh()"
 
 
 def test_a_report_with_no_domain_takes_its_shared_axes_from_the_graph(

@@ -78,7 +78,7 @@ def leaks(report, folder):
 
 
 def files_of(result, op_type):
-    """The files in the chain of calls that the dump gives for the published graph's first such node."""
+    """The files in the chain of calls of the published graph's first such node."""
     nodes = ir.load(result.out / "model.onnx").graph.all_nodes()
     name = next(node.name for node in nodes if node.op_type == op_type)
     header, *rows = map(json.loads, result.dump("verify", "origins.jsonl").splitlines())

@@ -23,7 +23,7 @@ from app.backend import Backend
 from app.blobs import Staged, Staging
 from app.jobs import specs
 from app.problems import ApiError, invalid
-from modelkiln.contracts.parsing import read_fields
+from modelkiln.contracts.parsing import read_fields, read_file
 from modelkiln.contracts.spec import Spec
 
 _FILE_FIELDS = ("model", "samples")
@@ -79,6 +79,10 @@ class _Reader:
     def _take_text(self, name: str, text: bytes) -> None:
         if name == "upload":
             self.form.upload = text.decode(errors="replace").strip() or None
+        elif self._filename:  # unlike a field that was left blank, an empty file is a mistake
+            self.form.spec = specs.validate(
+                read_file(self._filename[:255], text, self._spec_limits)
+            )
         elif text.strip():
             self.form.spec = specs.validate(read_fields(text, self._spec_limits))
 

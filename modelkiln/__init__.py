@@ -2,6 +2,6 @@
 
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.spec import Input, Spec
-from modelkiln.converter import Converter, DiskFull, Limits
+from modelkiln.converter import Converter, DiskFull, InTheWay, Limits
 
-__all__ = ["Converter", "DiskFull", "Input", "Limits", "Report", "Spec"]
+__all__ = ["Converter", "DiskFull", "InTheWay", "Input", "Limits", "Report", "Spec"]

@@ -22,6 +22,8 @@ from modelkiln.contracts.spec import Spec
 from modelkiln.contracts.targets import TARGET_FACTS
 from modelkiln.diagnose.codes import EXAMINED, Caution, Code
 from modelkiln.diagnose.refusal import Refusal, caution
+from modelkiln.results.destination import Destination, InTheWay
+from modelkiln.results.ownership import REPORT
 from modelkiln.sandbox import artifacts, confinement, landlock
 from modelkiln.sandbox.artifacts import ARTIFACT_NAMES
 from modelkiln.sandbox.disk import DiskFull, naming_the_disk
@@ -33,12 +35,13 @@ from modelkiln.sandbox.supervision import CutShort, Supervision
 from modelkiln.sandbox.timing_caches import Loan
 from modelkiln.validation.folder import intact_job
 
-__all__ = ["ARTIFACT_NAMES", "Converter", "DiskFull", "Limits", "check_destination"]
+__all__ = ["ARTIFACT_NAMES", "Converter", "DiskFull", "InTheWay", "Limits"]
 
 # Each search keeps to its own time. This many of them are the bound on a child that hangs.
 _SEARCHES = 4
 _PROBE_SECONDS = 120
 _ABOUT_ARTIFACTS = ("engine", "measurements", "pte", "dlc", "reproducer")
+_NOT_FROM_A_CHILD: dict[str, object] = {"cached_from": None, "attachments": []}
 
 
 class Converter:
@@ -108,18 +111,16 @@ class Converter:
         sidecars: bool = True,
         recipes: Iterable[Recipe] = (),
     ) -> Report:
-        """Leaves in `out` the artifacts that the report lists, and none from an earlier run.
+        """Leaves report.json and its artifacts in `out`, in place of an earlier result.
 
-        Whatever the model does, this returns a report; a full disk raises DiskFull. `sidecars`
-        lets an ONNX file read its external data from beside it. `recipes` are those of earlier
-        reports: a new checkpoint of one of their models starts from what worked then.
+        Whatever the model does, this returns a report. A full disk raises DiskFull, and a file of
+        the user's where a result must go raises InTheWay. Those, like a cancellation, leave the
+        earlier result as it was. `sidecars` lets an ONNX file read its external data from beside
+        it. `recipes` are those of earlier reports: a new checkpoint of one of their models starts
+        from what worked then.
         """
         model, out = _existing(model), Path(out).absolute()
         samples = None if samples is None else _existing(samples)
-        check_destination(model, out)
-        out.mkdir(parents=True, exist_ok=True)
-        for name in ARTIFACT_NAMES:
-            (out / name).unlink(missing_ok=True)
         request = Request(
             model=model,
             folder=out,
@@ -129,17 +130,24 @@ class Converter:
             sidecars=sidecars,
             gpu_lock=self._gpu_lock,
         )
-        report = self._converted(request, on_event, cancel, limits or self._limits)
-        return report.model_copy(update={"warnings": self._with_own(report.warnings)})
+        destination = Destination(out, model, request.spec, samples)
+        with destination.staging() as staged:
+            report = self._converted(request, staged, on_event, cancel, limits or self._limits)
+            report = report.model_copy(update={"warnings": self._with_own(report.warnings)})
+            if report.status == "cancelled" and destination.has_report():
+                return _without_artifacts(report)
+            destination.deliver(staged, report)
+        return report
 
     def _converted(
         self,
         order: Request,
+        staged: Path,
         on_event: Callable[[Event], None],
         cancel: threading.Event | None,
         limits: Limits,
     ) -> Report:
-        """`order.folder` is where the artifacts go."""
+        """Works in a folder inside `order.folder`, and leaves the artifacts in `staged`."""
         with _job_folder(order.folder) as folder:
             loan = self._lend_timing_cache(order.spec, folder)
             places = {"folder": folder, "timing_cache": loan.folder if loan else None}
@@ -149,14 +157,14 @@ class Converter:
             assert report is not None
             if loan:
                 loan.settle(report)
-            report = report.model_copy(update={"cached_from": None})  # not a child's to say
             followed = order.recipes and report.followed_recipe
             if not (followed and report.failure and report.failure.code in EXAMINED):
                 report = self._examined(report, request, on_event, cancel, limits)
-                return _delivered(report, folder, order.folder, limits)
+                return _taken(report.model_copy(update=_NOT_FROM_A_CHILD), folder, staged, limits)
         text = "An earlier job's choices did not hold, so the conversion starts again.\n"
         on_event(Logged(stage="inspect", round=1, text=text))
-        return self._converted(order.model_copy(update={"recipes": ()}), on_event, cancel, limits)
+        order = order.model_copy(update={"recipes": ()})
+        return self._converted(order, staged, on_event, cancel, limits)
 
     def identity(self) -> str:
         """Equal for converters with the same code, library versions and plugins."""
@@ -200,10 +208,12 @@ class Converter:
         """A downloaded job's report, with `validate` done again on this machine.
 
         With `rebuild`, an engine is built here instead, and saved there if it passes. Raises
-        NotAJob or DamagedJob.
+        NotAJob, DamagedJob, InTheWay or DiskFull.
         """
         job = intact_job(folder := Path(folder).absolute())
         new = None if rebuild is None else Path(rebuild).absolute()
+        if new:
+            _check_replaceable(new, folder, job)
         with _job_folder(new and new.parent) as work:
             request = Request(
                 model=folder / "model.onnx",
@@ -310,23 +320,28 @@ def _job_folder(inside: Path | None = None) -> Iterator[Path]:
         yield folder
 
 
-def _delivered(report: Report, folder: Path, out: Path, limits: Limits) -> Report:
+def _taken(report: Report, folder: Path, staged: Path, limits: Limits) -> Report:
     names = [artifact.name for artifact in report.artifacts]
     try:
-        taken = artifacts.take(names, folder, out, limits.file_bytes)
+        taken = artifacts.take(names, folder, staged, limits.file_bytes)
     except Refusal as refusal:
-        report = report.model_copy(
-            update={"artifacts": [], "blockers": []} | dict.fromkeys(_ABOUT_ARTIFACTS)
-        )
+        report = _without_artifacts(report)
         return report if report.status == "cancelled" else report.failed(refusal.at("verify"))
     return report.model_copy(update={"artifacts": taken})
 
 
-def check_destination(model: Path, out: Path) -> None:
-    if any(model.resolve() == (out / name).resolve() for name in ARTIFACT_NAMES):
-        raise ValueError(f"the results would overwrite {model}; choose another folder")
-    if model.resolve().parent == out.resolve() and (weights := out / "model.onnx.data").exists():
-        raise ValueError(f"{weights} may be this model's weights; choose another folder")
+def _without_artifacts(report: Report) -> Report:
+    changes = {"artifacts": [], "blockers": []} | dict.fromkeys(_ABOUT_ARTIFACTS)
+    return report.model_copy(update=changes)
+
+
+def _check_replaceable(file: Path, folder: Path, job: Report) -> None:
+    """The caller has named this very file, so any other plain one may be replaced."""
+    names = (*ARTIFACT_NAMES, REPORT, *(item.name for item in job.attachments))
+    if any(os.path.realpath(file) == os.path.realpath(folder / name) for name in names):
+        raise InTheWay(f"{file} is the name of one of the job's own files; choose another")
+    if file.is_symlink() or (file.exists() and not file.is_file()):
+        raise InTheWay(f"{file} is not a plain file; choose another name")
 
 
 def _existing(path: Path | str) -> Path:

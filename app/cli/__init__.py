@@ -19,11 +19,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = importlib.import_module(f"app.cli.{options.command}")
     from app.settings import SettingsError
     from modelkiln.contracts.parsing import SpecError
+    from modelkiln.render.lines import printable
 
     try:
         return int(command.run(options))
     except (WrongCall, SettingsError, SpecError) as error:
-        print(f"modelkiln {options.command}: error: {error}", file=sys.stderr)
+        said = "\n".join(map(printable, str(error).split("\n")))
+        print(f"modelkiln {options.command}: error: {said}", file=sys.stderr)
         return WRONG_CALL
     except KeyboardInterrupt:
         return INTERRUPTED

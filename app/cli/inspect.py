@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from argparse import Namespace
 from pathlib import Path
 
 from app import settings
 from app.cli.arguments import check_model
 from app.cli.description import description
+from app.cli.local_job import local_job, show
 from modelkiln import Converter
 from modelkiln.archive.opening import check_could_hold_model
 from modelkiln.contracts.parsing import validate_spec
@@ -17,12 +17,13 @@ from modelkiln.diagnose.refusal import Refusal
 from modelkiln.sandbox.limits import IN_FORCE
 
 
+@local_job()
 def run(options: Namespace) -> int:
     check_model(options.model)
     method = validate_spec({"method": options.method}).method
     found = _inspect(options.model, method, settings.load(settings.JobLimits))
     text = found.model_dump_json(indent=2) + "\n" if options.json else description(found, method)
-    sys.stdout.write(text)
+    show(text)
     return 1 if found.failure else 0
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from app.cli import shape_flags
 from app.cli.errors import WrongCall
 from modelkiln.contracts import notation
-from modelkiln.contracts.parsing import SpecLimits, read_fields, validate_spec
+from modelkiln.contracts.parsing import SpecLimits, read_file, validate_spec
 from modelkiln.contracts.spec import Spec
 
 _FIELDS = ("target", "precision", "bundles", "repairs")
@@ -35,7 +35,7 @@ def spec_from(options: argparse.Namespace, limits: SpecLimits | None = None) -> 
     fields, limits = {}, limits or SpecLimits()
     if options.spec:
         with options.spec.open("rb") as file:
-            fields = read_fields(file.read(limits.bytes + 1), limits)
+            fields = read_file(str(options.spec), file.read(limits.bytes + 1), limits)
     if options.input and fields.get("inputs") is not None:
         raise WrongCall(f"{options.spec} has inputs too; give them there or with --input")
     inputs = shape_flags.applied(options, options.input or fields.get("inputs"))

@@ -6,45 +6,38 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from pathlib import Path
 
 from app import settings
 from app.cli.errors import WrongCall
+from app.cli.local_job import local_job, show
 from modelkiln import Converter
 from modelkiln.contracts.report import Report
-from modelkiln.converter import ARTIFACT_NAMES
 from modelkiln.render import diagnostics, terminal
-from modelkiln.render.lines import Line, joined, printable, takes_colour
-from modelkiln.validation.folder import REPORT, DamagedJob, NotAJob, report_in
+from modelkiln.render.lines import Line, joined, takes_colour
+from modelkiln.validation.folder import DamagedJob, NotAJob, report_in
 
 FAILED, NOT_CHECKED = 1, 3
 
 
+@local_job()
 def run(options: Namespace) -> int:
-    if options.rebuild:
-        _check_destination(options.rebuild, options.folder)
+    if (file := options.rebuild) and not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
+        raise WrongCall(f"cannot write to {file}")
     loaded = settings.load(settings.JobLimits)
     private = [loaded.data_dir.expanduser()]
     try:
         with Converter(loaded.limits, private=private, plugins=loaded.plugins) as converter:
             report = converter.validate(options.folder, rebuild=options.rebuild)
     except NotAJob as error:
-        raise WrongCall(printable(str(error))) from None
+        raise WrongCall(error) from None
     except DamagedJob as error:
         print(f"modelkiln validate: error: {error}", file=sys.stderr)
         return FAILED
     text = joined(_lines(report, options), takes_colour(sys.stdout))
-    sys.stdout.write(report.model_dump_json(indent=2) + "\n" if options.json else text)
+    show(report.model_dump_json(indent=2) + "\n" if options.json else text)
     if report.status != "succeeded":
         return FAILED
     return 0 if report.engine and report.engine.executed else NOT_CHECKED
-
-
-def _check_destination(file: Path, folder: Path) -> None:
-    if any(file.resolve() == (folder / name).resolve() for name in (*ARTIFACT_NAMES, REPORT)):
-        raise WrongCall(f"{file} is the name of one of the job's own files; choose another")
-    if file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
-        raise WrongCall(f"cannot write to {file}")
 
 
 def _lines(report: Report, options: Namespace) -> Iterator[Line]:

@@ -8,14 +8,17 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
-from modelkiln_client import downloading, text
+from modelkiln_client import specs, text
 from modelkiln_client.arguments import parser, spec_of
 from modelkiln_client.client import Client
-from modelkiln_client.errors import ModelkilnError
+from modelkiln_client.destination import Destination
+from modelkiln_client.errors import DiskFull, ModelkilnError
 from modelkiln_client.progress import Progress
-from modelkiln_client.values import Job
+
+_TO_MEND_HERE = (ValueError, FileNotFoundError, NotADirectoryError, IsADirectoryError, DiskFull)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,8 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         output, status = _run(arguments)
     except (ModelkilnError, OSError, ValueError) as error:
         print(f"error: {text.lines(error)}", file=sys.stderr)
-        wrong_call = (ValueError, FileNotFoundError, NotADirectoryError, IsADirectoryError)
-        return 2 if isinstance(error, wrong_call) else 1
+        return 2 if isinstance(error, _TO_MEND_HERE) else 1
     except KeyboardInterrupt:
         print("Interrupted. A job that was submitted goes on.", file=sys.stderr)
         return 130
@@ -55,9 +57,12 @@ def _run(arguments: Namespace) -> tuple[str, int]:
         if command == "download":
             files = client.download(arguments.job, arguments.out, on_transfer=progress.on_transfer)
             return "\n".join(map(text.line, files.values())), 0
+        spec = None if command == "wait" else spec_of(arguments)
         if command == "convert":
-            downloading.check_folder(arguments.out, arguments.model)
-        job_id = arguments.job if command == "wait" else _submit(client, arguments, progress).id
+            inputs = (arguments.model, arguments.spec, arguments.samples)
+            destination = Destination(arguments.out, inputs)
+            destination.check(specs.results_of(spec))
+        job_id = arguments.job if command == "wait" else _submit(client, arguments, spec, progress)
         if command == "submit":
             return text.line(job_id), 0
         job = client.wait(
@@ -65,7 +70,7 @@ def _run(arguments: Namespace) -> tuple[str, int]:
         )
         succeeded = job.status == "succeeded"
         if command == "convert" and succeeded:
-            client.download(job, arguments.out, on_transfer=progress.on_transfer)
+            client._download(job, destination, None, progress.on_transfer)
             progress.say(f"Saved in {arguments.out}")
         elif job.artifacts:
             progress.say(f"For its files, run: modelkiln-client download {job.id}")
@@ -73,13 +78,15 @@ def _run(arguments: Namespace) -> tuple[str, int]:
         return report, 0 if succeeded else 1
 
 
-def _submit(client: Client, arguments: Namespace, progress: Progress) -> Job:
+def _submit(
+    client: Client, arguments: Namespace, spec: dict[str, Any] | Path | None, progress: Progress
+) -> str:
     job = client.submit(
         arguments.model,
-        spec=spec_of(arguments),
+        spec=spec,
         samples=arguments.samples or False,
         idempotency_key=arguments.idempotency_key,
         on_transfer=progress.on_transfer,
     )
     progress.say(f"{'job':9} {client.url}/jobs/{job.id}")
-    return job
+    return job.id

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from modelkiln_client import downloading, following, submitting, text
+from modelkiln_client import downloading, following, specs, submitting, text
 from modelkiln_client.connection import Connection, job_path, json_of
+from modelkiln_client.destination import Destination
 from modelkiln_client.errors import ApiError, BadDownload, ConversionFailed, Unavailable
 from modelkiln_client.retrying import Deadline, log
 from modelkiln_client.values import Event, Job, Result, Transfer
@@ -68,7 +69,8 @@ class Client:
         on_transfer: Callable[[Transfer], object] | None = None,
     ) -> Result:
         """Submits, waits, and downloads into `out`. A failure leaves the files there alone."""
-        downloading.check_folder(Path(out), module_or_path)
+        destination = Destination(Path(out), (module_or_path, spec, samples))
+        destination.check(specs.results_of(spec))
         job = self.submit(
             module_or_path,
             example_inputs,
@@ -79,7 +81,8 @@ class Client:
             on_transfer=on_transfer,
         )
         job = self.wait(job, timeout=timeout, on_event=on_event)
-        result = Result(job, self.download(job, out, on_transfer=on_transfer), self.report(job))
+        files = self._download(job, destination, None, on_transfer)
+        result = Result(job, files, self.report(job))
         if result.engine and not result.engine_executed:
             summary = job.warnings.get("engine-not-run", "The engine was built and not run.")
             log.warning("%s", text.line(f"{result.engine}: {summary}"))
@@ -158,12 +161,21 @@ class Client:
         on_transfer: Callable[[Transfer], object] | None = None,
     ) -> dict[str, Path]:
         """Saves an ended job's artifacts and report.json, or only the artifacts in `names`."""
+        names = [names] if isinstance(names, str) else names
+        return self._download(job, Destination(Path(out)), names, on_transfer)
+
+    def _download(
+        self,
+        job: Job | str,
+        destination: Destination,
+        names: Sequence[str] | None,
+        on_transfer: Callable[[Transfer], object] | None,
+    ) -> dict[str, Path]:
         found = job if isinstance(job, Job) and job.ended else self.job(job)
         if not found.ended:
             raise BadDownload(f"Job {found.id} is {found.status}. Wait for its end first.")
-        names = [names] if isinstance(names, str) else names
         return downloading.download(
-            self._connection, found, Path(out), names, on_transfer or _ignore
+            self._connection, found, destination, names, on_transfer or _ignore
         )
 
     def report(self, job: Job | str) -> str:

@@ -1,72 +1,44 @@
-"""Puts a job's files into a folder, once all of them have arrived whole."""
+"""Fetches a job's files, each checked against the report."""
 
 from __future__ import annotations
 
-import errno
 import hashlib
 import json
-import os
 import re
-import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from modelkiln_client.connection import Connection, job_path
+from modelkiln_client.destination import Destination
 from modelkiln_client.errors import BadDownload
+from modelkiln_client.ownership import REPORT
 from modelkiln_client.retrying import Backoff, Setback, log
 from modelkiln_client.values import Artifact, Job, Transfer
 
-REPORT = "report.json"
 _PLAIN_NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _TRIES_AT_THE_HASH = 3
-
-
-def check_folder(folder: Path, model: object) -> None:
-    """Finds before the job what would otherwise go wrong after it."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise NotADirectoryError(errno.ENOTDIR, "Not a directory", str(nearest))
-    if not os.access(nearest, os.W_OK):
-        raise PermissionError(errno.EACCES, "Permission denied", str(nearest))
-    result = folder.resolve() / "model.onnx"
-    if isinstance(model, (str, os.PathLike)) and Path(model).resolve() == result:
-        raise ValueError(f"The result would replace {model}. Name another folder.")
 
 
 def download(
     connection: Connection,
     job: Job,
-    folder: Path,
+    destination: Destination,
     names: Sequence[str] | None,
     on_transfer: Callable[[Transfer], object],
 ) -> dict[str, Path]:
-    artifacts = _chosen(job, names)
-    folder.mkdir(parents=True, exist_ok=True)
-    parts: dict[str, Path] = {}
-    with ExitStack() as cleanup:
-
-        def begin(name: str) -> BinaryIO:
-            if (folder / name).is_dir() and not (folder / name).is_symlink():
-                raise IsADirectoryError(errno.EISDIR, "Is a directory", str(folder / name))
-            parts[name] = folder / f".{name}.{uuid.uuid4().hex}.part"
-            cleanup.callback(parts[name].unlink, missing_ok=True)
-            return parts[name].open("xb")
-
+    artifacts, report = _chosen(job, names), json.dumps(job.report, indent=2).encode() + b"\n"
+    hashes = {artifact.name: artifact.sha256 for artifact in artifacts}
+    if names is None:
+        hashes[REPORT] = hashlib.sha256(report).hexdigest()
+    with destination.receiving(hashes):
         for artifact in artifacts:
-            with begin(artifact.name) as file:
+            with destination.part(artifact.name) as file:
                 _fetch(connection, job, artifact, file, on_transfer)
-                _settle(file)
         if names is None:
-            with begin(REPORT) as file:
-                file.write(json.dumps(job.report, indent=2).encode() + b"\n")
-                _settle(file)
-            for path in list(_left_by_an_earlier_job(folder, job)):
-                path.unlink()
-        for name, part in parts.items():
-            part.replace(folder / name)  # replaces a link, where writing would follow it
-    return {name: folder / name for name in parts}
+            with destination.part(REPORT) as file:
+                file.write(report)
+    return {name: destination.folder / name for name in hashes}
 
 
 def _chosen(job: Job, names: Sequence[str] | None) -> list[Artifact]:
@@ -126,29 +98,3 @@ def _chunks(connection: Connection, path: str, size: int) -> Iterator[bytes]:
                 raise Setback(f"The download stopped at {done:,} of {size:,} bytes.")
         except Setback as setback:
             backoff.pause(setback)
-
-
-def _settle(file: BinaryIO) -> None:
-    """Or a power cut could leave the new name on a file with no content."""
-    file.flush()
-    os.fsync(file.fileno())
-
-
-def _left_by_an_earlier_job(folder: Path, job: Job) -> Iterator[Path]:
-    """An old engine beside a new report would pass for that job's. A changed file is the user's."""
-    replaced = {artifact.name for artifact in job.artifacts}
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        for item in json.loads((folder / REPORT).read_bytes())["artifacts"]:
-            if item["name"] in replaced or not _PLAIN_NAME.fullmatch(item["name"]):
-                continue
-            path = folder / item["name"]
-            if path.is_file() and _sha256(path) == item["sha256"]:
-                yield path
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1024**2):
-            digest.update(chunk)
-    return digest.hexdigest()

@@ -61,5 +61,16 @@ class BadDownload(ModelkilnError):
     """An artifact is not what the report says, or its name is not that of a plain file."""
 
 
+class InTheWay(ModelkilnError, ValueError):
+    """A result would take the place of a file that is the user's. Nothing was replaced."""
+
+
+class DiskFull(OSError):
+    """The disk or the quota ran out. `filename` is the folder that was being written to."""
+
+    def __str__(self) -> str:
+        return text.line(f"The disk that holds {self.filename} is full ({self.strerror}).")
+
+
 class SaveFailed(ModelkilnError):
     """The module cannot be saved in a form that computes what it does. Nothing was sent."""

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+_COMMENTS = re.compile(r"(?://|#)[^\r\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_BUILT = {"tensorrt": "model.engine", "executorch": "model.pte", "dlc": "model.dlc"}
 
 
 def fields_of(spec: Mapping[str, Any] | str | os.PathLike[str] | None) -> dict[str, Any]:
     if spec is None or isinstance(spec, Mapping):
         return dict(spec or {})
+    content = _content(Path(spec))
     try:
-        fields = json.loads(Path(spec).read_bytes(), object_pairs_hook=_unrepeated)
+        fields = json.loads(content, object_pairs_hook=_unrepeated)
     except ValueError as error:
         raise ValueError(
             f"Only a spec in plain JSON can be added to, and {spec} is not that: {error}."
@@ -26,7 +32,26 @@ def fields_of(spec: Mapping[str, Any] | str | os.PathLike[str] | None) -> dict[s
 def encoded(spec: Mapping[str, Any] | str | os.PathLike[str] | None) -> bytes:
     if spec is None or isinstance(spec, Mapping):
         return json.dumps(dict(spec or {}), default=_plain).encode()
-    return Path(spec).read_bytes()
+    return _content(Path(spec))
+
+
+def results_of(spec: Mapping[str, Any] | str | os.PathLike[str] | None) -> list[str]:
+    """The files that a job is sure to leave if it succeeds, as far as the client can tell."""
+    names = ["report.json", "model.onnx"]
+    if isinstance(spec, (str, os.PathLike)) and not Path(spec).is_file():  # a pipe reads only once
+        return names
+    with suppress(ValueError):  # only the service reads YAML
+        built = _BUILT.get(str(fields_of(spec).get("target", "tensorrt")))
+        names += [built] if built else []
+    return names
+
+
+def _content(file: Path) -> bytes:
+    content = file.read_bytes()
+    said = content.decode(json.detect_encoding(content), errors="replace")
+    if not _COMMENTS.sub("", said).strip():
+        raise ValueError(f"The spec {file} is empty. For the defaults, give none, or write {{}}.")
+    return content
 
 
 def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

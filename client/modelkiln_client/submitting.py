@@ -46,7 +46,8 @@ def submit(
                 example.save(files["samples"], names or list(example.tensors))
         # The spec goes first, so that the service checks it before it stores a model. Each file is
         # opened once, so that a retry sends the same one even if a new checkpoint took its name.
-        form: list[tuple[str, Any]] = [("spec", ("spec", specs.encoded(spec)))]
+        name = text.line(Path(spec).name) if isinstance(spec, (str, os.PathLike)) else "spec"
+        form: list[tuple[str, Any]] = [("spec", (name, specs.encoded(spec)))]
         for field, path in files.items():
             upload = stack.enter_context(_Upload(path, on_transfer))
             form.append((field, (text.line(path.name), upload, "application/octet-stream")))

@@ -36,6 +36,8 @@ _CHUNK_BYTES = 1024**2
 _ENCRYPTED, _UTF_8 = 0x1, 0x800
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _MOST_PART_BYTES, _MOST_NAME_BYTES = 255, 1024
+_UNDECODED = re.compile("[\udc80-\udcff]")
+"""Bytes of a name that are not UTF-8. They are spelt out, so that two names stay two."""
 _UNPACK_IT = "Unpack it yourself, and upload the model alone."
 
 
@@ -182,6 +184,7 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
 
 def _inside(name: str) -> str:
     """As unzip does, drops whatever would lead out of the folder."""
+    name = _UNDECODED.sub(lambda byte: f"%{ord(byte[0]) & 0xFF:02X}", name)
     name = "".join(c if c.isprintable() else "_" for c in name).replace("\\", "/")
     return "/".join(part for part in name.split("/") if part not in ("", ".", ".."))
 

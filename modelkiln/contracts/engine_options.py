@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictInt, field_validator, model_validator
+from pydantic import FailFast, Field, StrictInt, field_validator, model_validator
 
 from modelkiln.contracts import notation
 from modelkiln.contracts.dimensions import ShapeRange
@@ -19,7 +19,7 @@ _NOT_OF_A_PROFILE = ("dtype", "axes", "low", "high")
 class EngineOptions(Closed):
     """The builder's options. One that the installed TensorRT lacks fails the job."""
 
-    profiles: list[list[Input]] = Field(
+    profiles: list[Annotated[list[Input], FailFast()]] = Field(
         default_factory=list,
         max_length=32,
         description="Each narrows the shapes of some inputs. Default: one, of the whole range.",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Iterable
+from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import (
@@ -18,6 +20,9 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from modelkiln.contracts import notation
+from modelkiln.contracts.notation import MAX_AXES
+
+_MOST_COMPARED, _COMPARED_CHARACTERS = 1024, 40
 
 
 def _printable(text: str) -> str:
@@ -28,7 +33,9 @@ def _printable(text: str) -> str:
 
 Name = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_printable)]
 Text = Annotated[str, Field(max_length=1024), AfterValidator(_printable)]
-Shape = Annotated[list[Annotated[StrictInt, Field(ge=0)]], Field(max_length=32)]
+Shape = Annotated[
+    list[Annotated[StrictInt, Field(ge=0)]], Field(max_length=MAX_AXES, fail_fast=True)
+]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Switch = Annotated[StrictBool, BeforeValidator(notation.switch)]
 
@@ -36,6 +43,13 @@ Switch = Annotated[StrictBool, BeforeValidator(notation.switch)]
 def field_error(field: str, message: str) -> PydanticCustomError:
     """An error from a check of several fields, laid at the one that the user should change."""
     return PydanticCustomError("spec", "{message}", {"field": field, "message": message})
+
+
+def nearest(name: str, names: Iterable[str]) -> str | None:
+    """Compares only the ends of long names, since difflib's time grows with their length cubed."""
+    by_end = {each[-_COMPARED_CHARACTERS:]: each for each in islice(names, _MOST_COMPARED)}
+    found = difflib.get_close_matches(name[-_COMPARED_CHARACTERS:], by_end, n=1, cutoff=0)
+    return by_end[found[0]] if found else None
 
 
 class Closed(BaseModel):
@@ -46,6 +60,6 @@ class Closed(BaseModel):
     def _name_unknown_fields(cls, data: Any) -> Any:
         for key in data if isinstance(data, dict) else ():
             if key not in cls.model_fields:
-                nearest = difflib.get_close_matches(str(key), cls.model_fields, n=1, cutoff=0)
-                raise field_error(str(key), f"unknown field; did you mean '{nearest[0]}'?")
+                guess = nearest(str(key), cls.model_fields)
+                raise field_error(str(key), f"unknown field; did you mean '{guess}'?")
         return data

@@ -38,7 +38,10 @@ class Input(Closed):
     min_shape: Shape | None = None
     max_shape: Shape | None = None
     axes: list[Name | None] | None = Field(
-        None, description="For each axis: null, a name, or a sum of names such as `past + new`."
+        None,
+        max_length=notation.MAX_AXES,
+        fail_fast=True,
+        description="For each axis: null, a name, or a sum of names such as `past + new`.",
     )
     multiple_of: Shape | None = Field(
         None, description="For each axis, a number that its size is a multiple of."

@@ -12,6 +12,12 @@ _COMMENT = r"(?://|#)[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
 _COMMENTS = re.compile(rf"({_STRING})|{_COMMENT}|[^\S \t\n]")
 _LAST_COMMAS = re.compile(rf"({_STRING}|[\[{{,]\s*+,)|,(?=\s*+[\]}}])")
 _START = re.compile(rf'(?:\s|(?>{_COMMENT}))*+\{{(?:\s|(?>{_COMMENT}))*+(?:["}}“”„]|\Z)')
+_BLANK = re.compile(rf"(?:\s|(?>{_COMMENT}))*+")
+
+
+def is_blank(text: str) -> bool:
+    """Whether it holds nothing but white space and comments."""
+    return bool(_BLANK.fullmatch(text))
 
 
 def is_meant(text: str) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 FREE = -1
 """An axis that a shape leaves open."""
+MAX_AXES = 32
 
 _WRAPPED = re.compile(r"(?:torch\.Size\()?[\[(](?P<sizes>[^\[\]()]*)[\])]\)?")
 _TIMES = re.compile(r"[xX*\N{MULTIPLICATION SIGN}]")
@@ -47,7 +48,11 @@ def shape(value: Any) -> Any:
         value = _sizes(value)
     elif type(value) is int:
         value = [value]
-    return [_size(item) for item in value] if isinstance(value, list | tuple) else value
+    if not isinstance(value, list | tuple):
+        return value
+    if len(value) > MAX_AXES:
+        raise ValueError(f"has {len(value):,} axes, and the limit is {MAX_AXES}")
+    return [_size(item) for item in value]
 
 
 def _sizes(text: str) -> list[str]:

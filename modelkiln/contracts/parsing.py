@@ -7,13 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from modelkiln.contracts import json_text, yaml_text
 from modelkiln.contracts.decoding import UNDECODED, decoded
 from modelkiln.contracts.spec import Spec
 
 MAX_SPEC_BYTES = 1024 * 1024
+MAX_ERRORS = 20
+_FIELD_CHARACTERS, _MESSAGE_CHARACTERS = 200, 1000
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,18 @@ class FieldError(BaseModel):
     field: str
     message: str
 
+    @field_validator("field", "message")
+    @classmethod
+    def _shorten(cls, text: str, info: ValidationInfo) -> str:
+        """Either may quote the request."""
+        return text[: _FIELD_CHARACTERS if info.field_name == "field" else _MESSAGE_CHARACTERS]
+
 
 class SpecError(ValueError):
     def __init__(self, errors: Sequence[FieldError]) -> None:
-        super().__init__("; ".join(f"{error.field}: {error.message}" for error in errors))
-        self.errors = list(errors)
+        self.errors = list(errors[:MAX_ERRORS])
+        said = "; ".join(f"{error.field}: {error.message}" for error in self.errors)
+        super().__init__(said + ("; and more fields" if len(errors) > MAX_ERRORS else ""))
 
 
 def parse_spec(text: str | bytes, limits: SpecLimits = _USUAL) -> Spec:
@@ -49,6 +58,8 @@ def read_fields(data: str | bytes, limits: SpecLimits = _USUAL) -> dict[str, Any
     if len(data) > limits.bytes:
         raise _whole_spec(f"is past the limit of {limits.bytes:,} bytes (MODELKILN_MAX_SPEC)")
     text = decoded(data)
+    if json_text.is_blank(text):
+        raise _whole_spec(_not_an_object(None))
     is_json = json_text.is_meant(text)
     try:
         fields = json_text.read(text) if is_json else yaml_text.read(text, limits.depth)
@@ -66,6 +77,14 @@ def read_fields(data: str | bytes, limits: SpecLimits = _USUAL) -> dict[str, Any
         raise _whole_spec(_not_an_object(fields))
     check_depth(fields, limits)
     return fields
+
+
+def read_file(name: str, data: bytes, limits: SpecLimits = _USUAL) -> dict[str, Any]:
+    """As `read_fields`, with errors that name the file."""
+    try:
+        return read_fields(data, limits)
+    except SpecError as error:
+        raise _whole_spec(f"{error.errors[0].message} (in {name!r})") from None
 
 
 def check_depth(fields: Mapping[str, Any], limits: SpecLimits = _USUAL) -> None:
@@ -91,7 +110,10 @@ def validate_spec(fields: Mapping[str, Any]) -> Spec:
 
 
 def field_errors(errors: Sequence[Mapping[str, Any]]) -> list[FieldError]:
-    """Pydantic's errors, one a field. The input is left out, since it may hold a secret."""
+    """Pydantic's errors, one a field, up to one more than a SpecError keeps.
+
+    The input is left out, since it may hold a secret.
+    """
     messages: dict[str, str] = {}
     for error in errors:
         # A union's members appear in the location as if they were fields.
@@ -100,13 +122,15 @@ def field_errors(errors: Sequence[Mapping[str, Any]]) -> list[FieldError]:
             parts.append(error["ctx"]["field"])
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
         message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        messages[path.removeprefix(".")[:200] or "spec"] = message
+        messages[path.removeprefix(".") or "spec"] = message
+        if len(messages) > MAX_ERRORS:
+            break
     return [FieldError(field=field, message=message) for field, message in messages.items()]
 
 
 def _not_an_object(value: Any) -> str:
     if value is None:
-        return "is empty"
+        return "is empty; write {} for the defaults"
     if isinstance(value, str) and value.endswith((".json", ".yaml", ".yml")):
         return "is a file's name, not its content; with curl, write -F spec=@PATH"
     return 'must be a JSON or YAML object, such as {"inputs": [...]}'

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
+from modelkiln.contracts.fields import nearest
 from modelkiln.contracts.inputs import Input
 
 _Ends = tuple[int, int, int]
@@ -63,8 +63,8 @@ def _fit(shapes: ShapeRange, inputs: Sequence[Input], place: str) -> Profile:
 
 def _axes(shapes: ShapeRange, item: Input, field: str) -> list[int | Dimension]:
     if (axes := shapes.axes.get(item.name)) is None:
-        nearest = difflib.get_close_matches(item.name, shapes.axes, n=1, cutoff=0)
-        guess = f"; did you mean '{nearest[0]}'?" if nearest else ""
+        near = nearest(item.name, shapes.axes)
+        guess = f"; did you mean '{near}'?" if near else ""
         raise Misfit(f"{field}.name", f"there is no input '{item.name}'{guess}")
     if len(axes) != len(item.shape):
         raise Misfit(

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping, Sequence
 
 from modelkiln.contracts import axis_sums
-from modelkiln.contracts.fields import field_error
+from modelkiln.contracts.fields import field_error, nearest
 from modelkiln.contracts.inputs import Input
 
 _Ranges = Mapping[str, tuple[int, int, int]]
@@ -60,6 +59,6 @@ def _check_sum(place: str, item: Input, axis: int, text: str, plain: _Ranges) ->
 
 
 def _unknown(name: str, ranges: _Ranges) -> str:
-    nearest = difflib.get_close_matches(name, ranges, n=1, cutoff=0)
-    guess = f"did you mean '{nearest[0]}'?" if nearest else "name one in an input's `axes`"
+    near = nearest(name, ranges)
+    guess = f"did you mean '{near}'?" if near else "name one in an input's `axes`"
     return f"no axis is named '{name}'; {guess}"

@@ -309,6 +309,9 @@ class Report(Frozen):
         None, description="An extra ONNX output that is true when more rows were due than `pad_to`."
     )
     artifacts: list[Artifact] = []
+    attachments: list[Artifact] = Field(
+        [], description="The logs, dumps and report.md that `modelkiln convert` wrote beside it."
+    )
     lowering: Lowering | None = Field(None, description="Null in fp32.")
     engine: Engine | None = None
     measurements: Measurements | None = None

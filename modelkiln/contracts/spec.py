@@ -9,6 +9,7 @@ from pydantic import (
     Field,
     JsonValue,
     StrictInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -30,6 +31,7 @@ RepairLevel = Literal["safe", "all", "none"]
 
 POOL_NAME = "[A-Za-z0-9_-]{1,64}"
 MAX_NESTING = 32
+MAX_INPUTS, MAX_OUTPUTS, MAX_LABELS, MAX_CONSTANT_VALUES = 1024, 4096, 64, 100_000
 OLDEST_OPSET = 9
 NEWEST_OPSET = 24
 
@@ -64,7 +66,9 @@ class Accuracy(Closed):
 class Spec(Closed):
     """How to convert a model. Every field is optional where the upload tells enough."""
 
-    inputs: list[Input] | None = Field(None, max_length=1024, description="In argument order.")
+    inputs: list[Input] | None = Field(
+        None, max_length=MAX_INPUTS, description="In argument order."
+    )
     constants: dict[str, JsonValue] = Field(
         default_factory=dict, description="The model's other arguments, fixed in the result."
     )
@@ -104,7 +108,7 @@ class Spec(Closed):
     opset: StrictInt | None = Field(None, ge=OLDEST_OPSET, le=NEWEST_OPSET)
     output_names: list[Name] | None = None
     name: Text | None = Field(None, description="Free text for finding the job.")
-    labels: dict[Name, Text] = Field(default_factory=dict, max_length=64)
+    labels: dict[Name, Text] = Field(default_factory=dict, max_length=MAX_LABELS)
 
     _read_target = field_validator("target", mode="before")(notation.target)
     _read_precision = field_validator("precision", mode="before")(notation.precision)
@@ -112,6 +116,25 @@ class Spec(Closed):
     _read_integers = field_validator(
         "opset", "pad_to", "max_repair_nodes", "max_repair_megabytes", mode="before"
     )(notation.integer)
+
+    @field_validator("output_names", "labels", mode="before")
+    @classmethod
+    def _limit_names(cls, value: Any, info: ValidationInfo) -> Any:
+        """Before the items are checked, each of which could add an error."""
+        most = MAX_LABELS if info.field_name == "labels" else MAX_OUTPUTS
+        if isinstance(value, dict | list | tuple) and len(value) > most and not cls.is_stored:
+            raise ValueError(f"has {len(value):,} items, and the limit is {most:,}")
+        return value
+
+    @field_validator("engine", mode="before")
+    @classmethod
+    def _limit_profiles(cls, value: Any) -> Any:
+        profiles = value.get("profiles") if isinstance(value, dict) and not cls.is_stored else None
+        for number, inputs in enumerate(profiles if isinstance(profiles, list) else ()):
+            if isinstance(inputs, list) and len(inputs) > MAX_INPUTS:
+                message = f"has {len(inputs):,} items, and the limit is {MAX_INPUTS:,}"
+                raise field_error(f"profiles[{number}]", message)
+        return value
 
     @field_validator("inputs", mode="before")
     @classmethod
@@ -136,8 +159,8 @@ class Spec(Closed):
 
     @field_validator("constants", mode="before")
     @classmethod
-    def _limit_nesting(cls, value: Any) -> Any:
-        level = [value]
+    def _limit_constants(cls, value: Any) -> Any:
+        level, count = [value], 0
         for _ in range(MAX_NESTING):
             level = [
                 part
@@ -145,6 +168,8 @@ class Spec(Closed):
                 if isinstance(item, dict | list)
                 for part in (item.values() if isinstance(item, dict) else item)
             ]
+            if (count := count + len(level)) > MAX_CONSTANT_VALUES and not cls.is_stored:
+                raise ValueError(f"is past the limit of {MAX_CONSTANT_VALUES:,} values")
         if level:
             raise ValueError(f"is nested more than {MAX_NESTING} deep")
         return value

@@ -21,6 +21,7 @@ from modelkiln.contracts.events import Finished, Message
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose.examine.steps import examine
 from modelkiln.extensions import loading
+from modelkiln.sandbox import aliases
 from modelkiln.sandbox.confinement import confine
 from modelkiln.sandbox.lifetime import die_with
 from modelkiln.sandbox.limits import IN_FORCE
@@ -105,12 +106,13 @@ def _reuse_memory(request: Request) -> None:
 
 def _serve(channel: socket.socket) -> None:
     replies = channel.makefile("rb")
-    request = Request.model_validate_json(replies.readline())
+    request = aliases.with_folders_aliased(Request.model_validate_json(replies.readline()))
     _reuse_memory(request)
     listener = _enter(request)
     socket.send_fds(channel, [b"."], [] if listener is None else [listener])
     if listener is not None:
         os.close(listener)
+    request = aliases.with_model_copied(request)
 
     def emit(message: Message) -> None:
         """Waits for the caller to read what was printed, so that each line has the right stage."""

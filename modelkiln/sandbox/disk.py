@@ -44,10 +44,12 @@ def tells_of_no_room(text: str) -> bool:
 
 @contextmanager
 def naming_the_disk(folder: Path) -> Iterator[None]:
-    """Turns a lack of room in the block into DiskFull for this folder."""
+    """Turns a lack of room in the block into DiskFull for this folder, unless it names another."""
+    folder = folder.absolute()
     try:
         yield
     except OSError as error:
-        if lacks_room(error):
+        is_elsewhere = isinstance(error, DiskFull) and folder not in Path(error.filename).parents
+        if lacks_room(error) and not is_elsewhere:
             raise DiskFull(folder) from error
         raise

@@ -8,10 +8,10 @@ from pydantic import ValidationError
 
 from modelkiln.contracts.report import Artifact, Report
 from modelkiln.contracts.targets import TARGET_FACTS
+from modelkiln.results.ownership import REPORT
 from modelkiln.sandbox.artifacts import ARTIFACT_NAMES
 from modelkiln.sandbox.messages import MOST_REPORT_BYTES
 
-REPORT = "report.json"
 _NOT_FOR_A_GPU = {facts.artifact for facts in TARGET_FACTS.values() if not facts.takes_bundles}
 
 

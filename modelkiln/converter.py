@@ -331,8 +331,8 @@ def _taken(report: Report, folder: Path, staged: Path, limits: Limits) -> Report
 
 
 def _without_artifacts(report: Report) -> Report:
-    changes = {"artifacts": [], "blockers": []} | dict.fromkeys(_ABOUT_ARTIFACTS)
-    return report.model_copy(update=changes)
+    changes: dict[str, object] = {"artifacts": [], "blockers": []}
+    return report.model_copy(update=changes | dict.fromkeys(_ABOUT_ARTIFACTS))
 
 
 def _check_replaceable(file: Path, folder: Path, job: Report) -> None:

@@ -4,8 +4,11 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything imports ONNX Runtime
 gc.set_threshold(50_000)  # each full collection walks all of torch
 
+import subprocess
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +119,11 @@ class Conversion:
     def warnings(self):
         return {finding.code: finding for finding in self.report.warnings}
 
+    @property
+    def files(self):
+        """The names of all that lies beside the report."""
+        return sorted({path.name for path in self.out.iterdir()} - {"report.json"})
+
     def log(self, stage):
         return "".join(e.text for e in self.events if e.type == "log" and e.stage == stage)
 
@@ -180,3 +188,24 @@ def convert_case(convert, corpus, tmp_path):
         return convert(tmp_path / f"{name}.pt", *fields.pop("inputs"), **fields)
 
     return run
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A file system of 24 MB, and a way to fill it for a while."""
+    (folder := tmp_path / "disk").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", folder]
+    if subprocess.run(mount, capture_output=True, check=False).returncode:
+        missing("The right to mount a small file system", "sudo make test")
+
+    @contextmanager
+    def filled():
+        with suppress(OSError), (folder / "filler").open("wb") as filler:
+            filler.writelines(bytes(4096) for _ in count())
+        try:
+            yield
+        finally:
+            (folder / "filler").unlink()
+
+    yield folder, filled
+    subprocess.run(["umount", "--lazy", folder], check=True)

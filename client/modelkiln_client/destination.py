@@ -85,12 +85,12 @@ class Destination:
             file.write(json.dumps(record).encode())
             _settle(file)
         try:
-            self._swap(hashes, stale)
+            self._swap(hashes, stale, earlier)
         except (KeyboardInterrupt, SystemExit):  # half of each result would be neither
-            self._swap(hashes, stale)
+            self._swap(hashes, stale, earlier)
             raise
 
-    def _swap(self, new: Collection[str], stale: Collection[str]) -> None:
+    def _swap(self, new: Collection[str], stale: Collection[str], earlier: Earlier) -> None:
         """May be repeated. A new report comes last, and until then the folder has none."""
         folder, parts = self.folder, self._parts
         if parts[RECORD].exists():
@@ -101,7 +101,7 @@ class Destination:
         for name in new:
             if parts[name].exists():
                 parts[name].replace(folder / name)
-        for inner in {(folder / name).parent for name in stale} - {folder}:
+        for inner in {(folder / name).parent for name in earlier.listed} - {folder}:
             with suppress(OSError):  # it holds other files
                 inner.rmdir()
         if REPORT in new:

@@ -83,12 +83,14 @@ class Destination:
             record = [{"name": name, "sha256": sha256} for name, sha256 in (*ours, *new.items())]
             (staged / RECORD).write_text(json.dumps(record), encoding="utf-8")
             try:
-                self._swap(staged, new, stale)
+                self._swap(staged, new, stale, earlier)
             except (KeyboardInterrupt, SystemExit):  # half of each result would be neither
-                self._swap(staged, new, stale)
+                self._swap(staged, new, stale, earlier)
                 raise
 
-    def _swap(self, staged: Path, new: Collection[str], stale: Collection[str]) -> None:
+    def _swap(
+        self, staged: Path, new: Collection[str], stale: Collection[str], earlier: Earlier
+    ) -> None:
         """May be repeated. The folder has no report until the last of the new files is there."""
         folder = self._folder
         if (staged / RECORD).exists():
@@ -101,7 +103,7 @@ class Destination:
         for name in new:
             if (staged / name).exists():
                 (staged / name).replace(folder / name)
-        for inner in {(folder / name).parent for name in stale} - {folder}:
+        for inner in {(folder / name).parent for name in earlier.listed} - {folder}:
             with suppress(OSError):  # it holds other files
                 inner.rmdir()
         (folder / RECORD).unlink(missing_ok=True)

@@ -30,8 +30,8 @@ def free_bytes(folder: Path) -> int:
     return found.f_bavail * found.f_frsize if found.f_blocks else 2**62
 
 
-def is_full(folder: Path) -> bool:
-    return free_bytes(folder) < _AS_GOOD_AS_NONE
+def is_full(folder: Path, wanted_bytes: int = 0) -> bool:
+    return free_bytes(folder) < wanted_bytes + _AS_GOOD_AS_NONE
 
 
 def lacks_room(error: BaseException) -> bool:

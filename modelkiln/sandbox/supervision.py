@@ -77,14 +77,23 @@ class Supervision:
         if isinstance(ending, Finished):
             if (found := ending.result or ending.inspection) is None:
                 return False
-            failed = found.failure is not None
+            failed_in = found.failure.stage if found.failure else None
             words = found.failure.model_dump_json() if found.failure else ""
         elif ending.refusal is None:
             return False
         else:
-            failed, words = True, ""
+            failed_in, words = ending.stage, ""
         is_told = self._has_told_of_no_room or disk.tells_of_no_room(words)
-        return self._has_filled_the_disk or (failed and is_told)
+        is_cramped = failed_in == "build" and self._has_no_room_to_build()
+        return self._has_filled_the_disk or is_cramped or (failed_in is not None and is_told)
+
+    def _has_no_room_to_build(self) -> bool:
+        """What is built is about as large as its ONNX file. QNN removes it, and gives no cause."""
+        folder, size = self._request.folder, 0
+        for name in ("model.onnx", "model.onnx.data"):
+            with suppress(OSError):
+                size += (folder / name).lstat().st_size
+        return disk.is_full(folder, size)
 
     def _to_its_end(self) -> Finished | CutShort:
         child = self._child

@@ -42,11 +42,13 @@ def test_convert_writes_the_results_and_plain_lines(linear, tmp_path, tensorrt):
 
 
 def test_a_failure_exits_1_and_json_prints_only_the_report(linear, tmp_path):
-    (tmp_path / "model.engine").write_text("from an earlier run")
-    result = run("convert", linear, "--input", "x:2x5", "--out", tmp_path, "--json")
+    (tmp_path / "model.engine").write_text("mine")
+    result = run(
+        "convert", linear, "--input", "x:2x5", "--target", "onnx", "--out", tmp_path, "--json"
+    )
     assert (result.returncode, result.stderr) == (1, "")
     assert json.loads(result.stdout)["failure"]["code"] == "model-rejects-input"
-    assert not (tmp_path / "model.engine").exists()
+    assert (tmp_path / "model.engine").read_text() == "mine"
     assert "### Error `model-rejects-input`" in (tmp_path / "report.md").read_text()
 
 

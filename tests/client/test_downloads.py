@@ -1,9 +1,22 @@
 import hashlib
 import json
+import os
 import tracemalloc
+from pathlib import Path
 
 import pytest
-from modelkiln_client import BadDownload, Unavailable
+from modelkiln_client import BadDownload, DiskFull, InTheWay, Unavailable
+from modelkiln_client.cli import main
+
+from modelkiln import Report
+from modelkiln.contracts.report import Artifact
+from tests.running import KEY
+
+LISTED = Artifact(name="model.onnx", bytes=7, sha256=hashlib.sha256(b"earlier").hexdigest())
+EARLIER = {
+    "model.onnx": b"earlier",
+    "report.json": Report(artifacts=[LISTED]).model_dump_json().encode(),
+}
 
 
 @pytest.fixture
@@ -14,7 +27,8 @@ def content(service, done):
 @pytest.fixture
 def out(tmp_path):
     (tmp_path / "out").mkdir()
-    (tmp_path / "out/model.onnx").write_bytes(b"earlier")
+    for name, content in EARLIER.items():
+        (tmp_path / "out" / name).write_bytes(content)
     return tmp_path / "out"
 
 
@@ -60,7 +74,7 @@ def test_a_passing_fault_ends_in_the_right_bytes(proxy, proxied, done, content, 
     for fault in faults:
         proxy.spoil("/artifacts", **fault)
     proxied.download(done, out, names=["model.onnx"])
-    assert files_in(out) == {"model.onnx": content}
+    assert (out / "model.onnx").read_bytes() == content
 
 
 def test_a_wrong_hash_leaves_the_folder_as_it_was(proxy, proxied, done, content, out):
@@ -69,7 +83,7 @@ def test_a_wrong_hash_leaves_the_folder_as_it_was(proxy, proxied, done, content,
         BadDownload, match=f"the report gives {hashlib.sha256(content).hexdigest()}"
     ):
         proxied.download(done, out)
-    assert files_in(out) == {"model.onnx": b"earlier"}
+    assert files_in(out) == EARLIER
 
 
 def test_no_file_is_replaced_until_all_have_arrived(proxy, proxied, done, out):
@@ -77,7 +91,7 @@ def test_no_file_is_replaced_until_all_have_arrived(proxy, proxied, done, out):
     proxy.spoil("model.engine", answer=(503, {}, b""), times=99)
     with pytest.raises(Unavailable):
         proxied.download(done, out)
-    assert files_in(out) == {"model.onnx": b"earlier"}
+    assert files_in(out) == EARLIER
 
 
 def test_an_interrupt_leaves_no_part(client, done, out):
@@ -86,7 +100,7 @@ def test_an_interrupt_leaves_no_part(client, done, out):
 
     with pytest.raises(KeyboardInterrupt):
         client.download(done, out, on_transfer=interrupt)
-    assert files_in(out) == {"model.onnx": b"earlier"}
+    assert files_in(out) == EARLIER
 
 
 @pytest.mark.parametrize(
@@ -96,13 +110,107 @@ def test_a_name_that_is_not_a_plain_files_is_refused(proxy, proxied, done, out, 
     proxy.spoil(f"{done}$", change=also_listing(name.format(tmp=tmp_path), b"x"))
     with pytest.raises(BadDownload, match="cannot be an artifact's name"):
         proxied.download(done, out)
-    assert set(tmp_path.rglob("*")) == {out, out / "model.onnx"}
+    assert set(tmp_path.rglob("*")) == {out, *(out / name for name in EARLIER)}
 
 
-def test_a_link_is_replaced_and_not_written_through(client, done, content, out, tmp_path):
-    (tmp_path / "model.onnx").symlink_to(out / "model.onnx")
-    assert client.download(done, tmp_path)["model.onnx"].read_bytes() == content
-    assert files_in(out) == {"model.onnx": b"earlier"}
+@pytest.mark.parametrize("name", EARLIER)
+@pytest.mark.parametrize("form", ["edited", "link", "folder"])
+def test_a_users_file_stops_the_download_and_the_upload(
+    proxy, proxied, done, linear, out, name, form
+):
+    kept = (out / name).rename(out / "kept")
+    if form == "edited":
+        (out / name).write_text('{"artifacts": []}')
+    elif form == "link":
+        (out / name).symlink_to(kept)
+    else:
+        (out / name).mkdir()
+    before = {path: path.lstat().st_ino for path in out.iterdir()}
+    with pytest.raises(InTheWay, match=f"out/{name}"):
+        proxied.convert(linear, out=out)
+    assert proxy.requests == []
+    with pytest.raises(InTheWay, match=f"out/{name}"):
+        proxied.download(done, out)
+    assert {path: path.lstat().st_ino for path in out.iterdir()} == before
+
+
+def test_a_file_that_appears_during_the_download_stays(client, done, tmp_path):
+    with pytest.raises(InTheWay):
+        client.download(done, tmp_path, on_transfer=lambda _: (tmp_path / "model.onnx").touch())
+    assert files_in(tmp_path) == {"model.onnx": b""}
+
+
+def test_a_named_artifact_is_replaced_by_the_next_jobs(proxy, proxied, done, tmp_path):
+    for engine in (b"first", b"second"):
+        proxy.spoil(f"{done}$", change=also_listing("model.engine", engine))
+        proxy.spoil("model.engine", answer=(200, {}, engine))
+        proxied.download(done, tmp_path, names=["model.engine"])
+    assert (tmp_path / "model.engine").read_bytes() == b"second"
+    proxied.download(done, tmp_path)
+    assert sorted(files_in(tmp_path)) == ["model.onnx", "report.json"]
+
+
+def test_only_the_parts_of_a_dead_download_are_swept(client, done, content, out):
+    (out / f".model.onnx.{'0' * 32}.part").touch()
+    (out / ".mine.part").touch()
+    client.download(done, out, on_transfer=lambda _: client.download(done, out))
+    assert sorted(files_in(out)) == [".mine.part", "model.onnx", "report.json"]
+    assert (out / "model.onnx").read_bytes() == content
+
+
+def test_an_interrupt_in_the_swap_lets_it_end(client, done, content, out, monkeypatch):
+    def replace(source, target):
+        if target.name == "model.onnx":
+            monkeypatch.setattr(Path, "replace", usual)
+            raise KeyboardInterrupt
+        return usual(source, target)
+
+    usual = Path.replace
+    monkeypatch.setattr(Path, "replace", replace)
+    with pytest.raises(KeyboardInterrupt):
+        client.download(done, out)
+    assert sorted(files_in(out)) == ["model.onnx", "report.json"]
+    assert (out / "model.onnx").read_bytes() == content
+
+
+def test_a_full_disk_is_named_and_keeps_the_result(
+    service, client, done, failed, small_disk, capsys
+):
+    folder, filled = small_disk
+    client.download(done, out := folder / "out")
+    before, flags = files_in(out), ["--url", service.url, "--out", str(out), "--quiet"]
+    with filled(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MODELKILN_KEY", KEY)
+        with pytest.raises(DiskFull):
+            client.download(failed, out)
+        assert main(["download", done, *flags]) == 2
+    said = f"error: The disk that holds {out} is full (No space left on device).\n"
+    assert (capsys.readouterr().err, files_in(out)) == (said, before)
+
+
+def test_names_need_not_be_utf_8(service, linear, tmp_path, monkeypatch, capsys):
+    name = os.fsdecode(b"caf\xe9")
+    (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / name)
+    monkeypatch.setenv("MODELKILN_KEY", KEY)
+    Path(f"{name}.pt").write_bytes(linear.read_bytes())
+    Path(f"{name}.yaml").write_text("target: onnx")
+    flags = ["--spec", f"{name}.yaml", "--out", name, "--url", service.url]
+    assert main(["convert", f"{name}.pt", *flags]) == 0
+    assert sorted(files_in(Path(name))) == ["model.onnx", "report.json"]
+
+
+@pytest.mark.parametrize("text", [b"", b" \n", b"\xef\xbb\xbf", b"\xff\xfe", b"# a\n// b\n/* c */"])
+def test_an_empty_spec_file_is_named_by_the_client_and_the_api(
+    service, client, linear, tmp_path, text
+):
+    (spec := tmp_path / "blank.yaml").write_bytes(text)
+    with pytest.raises(ValueError, match=r"blank\.yaml is empty"):
+        client.submit(linear, spec=spec)
+    files = {"spec": (spec.name, text), "model": ("model.pt", linear.read_bytes())}
+    reply = service.api.post("/v1/jobs", files=files)
+    assert reply.status_code == 422
+    assert reply.json()["detail"] == "spec: is empty; write {} for the defaults (in 'blank.yaml')"
 
 
 @pytest.mark.parametrize("changed", [False, True])

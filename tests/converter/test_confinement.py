@@ -312,4 +312,4 @@ def test_a_real_job_and_its_diagnosis_work_with_the_first_landlock(
     result = diagnose(
         making.onnx_file(text, tmp_path / "m.onnx"), target="tensorrt", repairs="none"
     )
-    assert {path.name for path in result.out.iterdir()} == {"model.onnx", "reproducer.zip"}
+    assert result.files == ["model.onnx", "reproducer.zip"]

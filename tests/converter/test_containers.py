@@ -108,7 +108,7 @@ def test_a_packed_model_converts_and_is_dated(convert, upload, linear, model):
     np.testing.assert_allclose(result.run(input=ONES)["output"], wanted, rtol=1e-5)
     assert str(result.report.archive.written_by) == "torch 2.1 or later"
     assert "'net/a.pt'" in result.log("inspect")
-    assert [file.name for file in result.out.iterdir()] == ["model.onnx"]
+    assert result.files == ["model.onnx"]
 
 
 def test_the_command_inspects_a_packed_program(monkeypatch, capsys, converter, upload, tmp_path):

@@ -47,7 +47,7 @@ def test_an_unsound_message_ends_the_job(take_over, lie):
     result = take_over(LIES[lie])
     assert (result.code, result.report.artifacts) == ("crashed", [])
     assert " sent " in result.report.failure.cause
-    assert list(result.out.iterdir()) == []
+    assert result.files == []
 
 
 def test_a_child_that_never_reads_cannot_stall_the_caller(take_over):
@@ -82,12 +82,12 @@ def test_only_a_plain_file_is_an_artifact_even_unconfined(python_converter, take
     code = "os.remove('model.onnx'); " + make.format("request.model", "'model.onnx'")
     result = take_over(code, python_converter.unconfined)
     assert (result.code, result.report.artifacts) == ("file-access", [])
-    assert list(result.out.iterdir()) == []
+    assert result.files == []
 
 
 def test_a_folder_of_any_depth_is_removed(take_over):
     result = take_over("for _ in range(1500): os.mkdir('0'); os.chdir('0')")
-    assert [path.name for path in result.out.iterdir()] == ["model.onnx"]
+    assert result.files == ["model.onnx"]
 
 
 def test_logs_and_dumps_are_cut_by_the_caller(take_over):

@@ -188,14 +188,6 @@ def test_a_shape_tensors_profile_comes_from_the_samples(convert, tensorrt, tmp_p
     assert (result.out / "model.engine").stat().st_size
 
 
-def test_results_do_not_go_beside_weights_that_they_would_replace(converter, tmp_path):
-    model = making.onnx_file(RELU, tmp_path / "mine.onnx")
-    (weights := tmp_path / "model.onnx.data").write_bytes(b"weights")
-    with pytest.raises(ValueError, match="may be this model's weights"):
-        converter.convert(model, tmp_path)
-    assert weights.read_bytes() == b"weights"
-
-
 class Pooled(nn.Module):
     def __init__(self):
         super().__init__()

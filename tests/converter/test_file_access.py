@@ -88,7 +88,7 @@ class WritesAsItLoads(WithPath):
 def assert_nothing_leaked(result, marker):
     assert marker.read_bytes() == SECRET
     assert SECRET.decode() not in repr(result.report) + repr(result.events)
-    assert list(result.out.iterdir()) == []
+    assert result.files == []
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_every_stage_leaves_a_log_and_its_dumps(convert, tensorrt):
         assert result.report.stage(stage).dumps == ["onnx.txt"]
         assert "Gemm" in result.dump(stage, "onnx.txt")
         assert len(result.dump(stage, "onnx.txt")) < 2000  # no weights
-    assert sorted(file.name for file in result.out.iterdir()) == ["model.engine", "model.onnx"]
+    assert result.files == ["model.engine", "model.onnx"]
     for artifact in result.report.artifacts:
         content = (result.out / artifact.name).read_bytes()
         assert (artifact.bytes, artifact.sha256) == (
@@ -174,4 +174,4 @@ def test_require_validation_makes_that_a_failure(convert, custom_operator, linea
 
 def test_a_failed_run_leaves_nothing_of_the_one_before(convert, linear):
     assert (convert(linear).out / "model.onnx").exists()
-    assert not list(convert(linear, X | {"shape": [2, 5]}).out.iterdir())
+    assert not convert(linear, X | {"shape": [2, 5]}).files

@@ -47,7 +47,7 @@ def test_a_crash_in_the_builder_keeps_the_verified_onnx_file(converter, convert,
 
     result = convert(linear, target="tensorrt", on_event=kill)
     assert result.code == "crashed"
-    assert [file.name for file in result.out.iterdir()] == ["model.onnx"]
+    assert result.files == ["model.onnx"]
 
 
 def test_a_hang_is_stopped_at_the_time_limit(converter, convert, endless):

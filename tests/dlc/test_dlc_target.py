@@ -117,7 +117,7 @@ def test_a_graph_that_would_be_split_names_each_operator_and_leaves_no_file(diag
     }
     assert f"test_dlc_target.py:{line_of('acos')}" in report.failure.cause
     assert {(b.wider_repairs, b.limit_of) for b in report.blockers} == {("safe", None)}
-    assert sorted(file.name for file in result.out.rglob("*")) == ["model.onnx"]
+    assert result.files == ["model.onnx"]
     assert "TensorRT" not in report.model_dump_json()
 
 

@@ -33,6 +33,14 @@ def recognise(suspect: Suspect) -> Refusal | None:
     try:
         with zipfile.ZipFile(suspect.path) as archive:
             return _by_members(suspect, archive)
+    except UnicodeDecodeError as error:
+        return Refusal(
+            Code.DAMAGED_FILE,
+            f"{suspect.subject} is a zip archive with a member whose name is marked as UTF-8, and "
+            f"is not: {error.object[:80]!r}.",
+            "torch names the members after the file that it saves to, so renaming the file does "
+            "not help. Save it again under a name in ASCII or UTF-8.",
+        )
     except ZIP_DAMAGE as error:
         what = "one that torch wrote" if _starts_as_torchs(suspect.head) else "a zip archive"
         return damaged(

@@ -6,16 +6,14 @@ from pathlib import Path
 
 from modelkiln.contracts.events import Dumped, Event, Logged
 from modelkiln.contracts.report import STAGES, Artifact, Report
-from modelkiln.contracts.spec import Spec
 from modelkiln.render import markdown
 from modelkiln.results.ownership import MARKDOWN, Earlier
 
 
-def expected(spec: Spec, out: Path) -> list[str]:
+def expected(out: Path) -> list[str]:
     """Which dumps a job makes is known only at its end, but they are much like the last one's."""
-    stages = STAGES[: STAGES.index("build")] if spec.target == "onnx" else STAGES
     dumps = [name for name in Earlier(out).listed if name.startswith("dumps/")]
-    return [MARKDOWN, *(f"logs/{stage}.log" for stage in stages), "dumps/export-1-onnx.txt", *dumps]
+    return [MARKDOWN, *(f"logs/{stage}.log" for stage in STAGES), "dumps/export-1-onnx.txt", *dumps]
 
 
 class Attachments:

@@ -35,7 +35,7 @@ def run(options: Namespace) -> int:
     destination = Destination(out, options.model, spec, options.samples, options.spec)
     with ExitStack() as stack:
         try:
-            staged = stack.enter_context(destination.staging(attachments.expected(spec, out)))
+            staged = stack.enter_context(destination.staging(attachments.expected(out)))
         except DiskFull:
             raise
         except OSError as error:

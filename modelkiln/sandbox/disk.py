@@ -16,7 +16,7 @@ class DiskFull(OSError):
     """The disk or the quota ran out. `filename` is a folder on that disk."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+        super().__init__(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder.absolute()))
 
     def __str__(self) -> str:
         return f"the disk that holds {self.filename} is full ({self.strerror})"

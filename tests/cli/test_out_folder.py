@@ -21,7 +21,9 @@ from modelkiln_client import downloading
 from modelkiln_client.values import Job
 
 from app.cli import main
+from app.cli.attachments import Attachments
 from modelkiln import Report, Spec
+from modelkiln.results.destination import Destination
 from tests import making
 from tests.running import MODELKILN, environment, eventually
 
@@ -221,7 +223,7 @@ def test_a_swap_may_be_stopped_at_each_step(out, number):
             assert (left["model.onnx"], left["model.engine"]) == (b"new", b"new")
             assert b"model.engine" in left["report.json"]
         twin = shutil.copytree(folder, folder.with_name(f"client-{folder.name}"))
-        with (destination := destination_of(folder)).staging() as staged:
+        with (destination := Destination(folder, Path(sys.executable), ONNX)).staging() as staged:
             destination.deliver(staged, Report())
         assert sorted(files_in(folder)) == ["logs/mine.log", "report.json"]
         download_a_failure(twin)
@@ -229,17 +231,9 @@ def test_a_swap_may_be_stopped_at_each_step(out, number):
         assert shown == ["logs/mine.log", "report.json"]
 
 
-def destination_of(folder):
-    from modelkiln.results.destination import Destination
-
-    return Destination(folder, Path(sys.executable), ONNX)
-
-
 def download_a_failure(folder):
-    from modelkiln_client.destination import Destination
-
     job = Job("id", "failed", "name", Report().model_dump(mode="json"), ())
-    downloading.download(None, job, Destination(folder), None, None)
+    downloading.download(None, job, downloading.Destination(folder), None, None)
 
 
 @pytest.mark.parametrize("has_hashes", [True, False])
@@ -270,8 +264,10 @@ def test_a_stopped_command_keeps_the_result_and_its_work_is_swept(into, endless,
     before = files_in(out)
     arguments = [MODELKILN, "convert", endless, "--input", "x:2x4", "--out", out]
     with subprocess.Popen(arguments, env=environment()) as process:
-        eventually(lambda: list(out.glob(".modelkiln-*/")))
-        process.send_signal(number)
+        try:
+            eventually(lambda: list(out.glob(".modelkiln-*/")))
+        finally:
+            process.send_signal(number)
     if number == signal.SIGTERM:
         assert (process.returncode, files_in(out)) == (143, before)
     else:
@@ -309,6 +305,16 @@ def test_a_full_disk_is_named_and_keeps_the_earlier_result(
     leave(small_disk[0], kilobytes)
     assert names_the_disk(into(out, "--target", target, model=packed), out)
     assert files_in(out) == files_in(first_result)
+
+
+def test_a_dump_that_fills_the_disk_names_it(into, small_disk, monkeypatch):
+    def save(self, event):
+        usual(self, event.model_copy(update={"text": "x" * 25_000_000}))
+
+    usual, folder = Attachments.save, small_disk[0]
+    monkeypatch.setattr(Attachments, "save", save)
+    assert names_the_disk(into(folder), folder)
+    assert list(folder.iterdir()) == []
 
 
 @pytest.mark.long

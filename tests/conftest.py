@@ -119,6 +119,11 @@ class Conversion:
     def warnings(self):
         return {finding.code: finding for finding in self.report.warnings}
 
+    @property
+    def files(self):
+        """The names of all that lies beside the report."""
+        return sorted({path.name for path in self.out.iterdir()} - {"report.json"})
+
     def log(self, stage):
         return "".join(e.text for e in self.events if e.type == "log" and e.stage == stage)
 

@@ -16,7 +16,7 @@ class DiskFull(OSError):
     """The disk or the quota ran out. `filename` is a folder on that disk."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+        super().__init__(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder.absolute()))
 
     def __str__(self) -> str:
         return f"the disk that holds {self.filename} is full ({self.strerror})"
@@ -30,8 +30,8 @@ def free_bytes(folder: Path) -> int:
     return found.f_bavail * found.f_frsize if found.f_blocks else 2**62
 
 
-def is_full(folder: Path) -> bool:
-    return free_bytes(folder) < _AS_GOOD_AS_NONE
+def is_full(folder: Path, wanted_bytes: int = 0) -> bool:
+    return free_bytes(folder) < wanted_bytes + _AS_GOOD_AS_NONE
 
 
 def lacks_room(error: BaseException) -> bool:
@@ -44,10 +44,12 @@ def tells_of_no_room(text: str) -> bool:
 
 @contextmanager
 def naming_the_disk(folder: Path) -> Iterator[None]:
-    """Turns a lack of room in the block into DiskFull for this folder."""
+    """Turns a lack of room in the block into DiskFull for this folder, unless it names another."""
+    folder = folder.absolute()
     try:
         yield
     except OSError as error:
-        if lacks_room(error):
+        is_elsewhere = isinstance(error, DiskFull) and folder not in Path(error.filename).parents
+        if lacks_room(error) and not is_elsewhere:
             raise DiskFull(folder) from error
         raise

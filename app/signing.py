@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
+from pydantic import AfterValidator, Field, SecretStr
 
 from app.tables import Signer, now
+from modelkiln.contracts.fields import Closed
 
 PREFIX = "whsec_"
 SHORTEST_KEY = 16
@@ -68,10 +69,8 @@ Secret = Annotated[SecretStr, Field(min_length=1, max_length=8192), AfterValidat
 StandardSecret = Annotated[Secret, AfterValidator(_standard)]
 
 
-class Rotation(BaseModel):
+class Rotation(Closed):
     """A new secret."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     secret: Secret
     overlap_seconds: float = Field(

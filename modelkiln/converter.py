@@ -110,6 +110,7 @@ class Converter:
         limits: Limits | None = None,
         sidecars: bool = True,
         recipes: Iterable[Recipe] = (),
+        project: str = "",
     ) -> Report:
         """Leaves report.json and its artifacts in `out`, in place of an earlier result.
 
@@ -117,7 +118,7 @@ class Converter:
         the user's where a result must go raises InTheWay. Those, like a cancellation, leave the
         earlier result as it was. `sidecars` lets an ONNX file read its external data from beside
         it. `recipes` are those of earlier reports: a new checkpoint of one of their models starts
-        from what worked then.
+        from what worked then. Each `project` has a timing cache of its own, in that subfolder.
         """
         model, out = _existing(model), Path(out).absolute()
         samples = None if samples is None else _existing(samples)
@@ -132,7 +133,8 @@ class Converter:
         )
         destination = Destination(out, model, request.spec, samples)
         with destination.staging() as staged:
-            report = self._converted(request, staged, on_event, cancel, limits or self._limits)
+            limits = limits or self._limits
+            report = self._converted(request, staged, on_event, cancel, limits, project)
             report = report.model_copy(update={"warnings": self._with_own(report.warnings)})
             if report.status == "cancelled" and destination.has_report():
                 return _without_artifacts(report)
@@ -146,10 +148,11 @@ class Converter:
         on_event: Callable[[Event], None],
         cancel: threading.Event | None,
         limits: Limits,
+        project: str,
     ) -> Report:
         """Works in a folder inside `order.folder`, and leaves the artifacts in `staged`."""
         with _job_folder(order.folder) as folder:
-            loan = self._lend_timing_cache(order.spec, folder)
+            loan = self._lend_timing_cache(order.spec, folder, project)
             places = {"folder": folder, "timing_cache": loan.folder if loan else None}
             request = order.model_copy(update=places)
             ending = self._run(request, on_event, cancel, limits)
@@ -164,7 +167,7 @@ class Converter:
         text = "An earlier job's choices did not hold, so the conversion starts again.\n"
         on_event(Logged(stage="inspect", round=1, text=text))
         order = order.model_copy(update={"recipes": ()})
-        return self._converted(order, staged, on_event, cancel, limits)
+        return self._converted(order, staged, on_event, cancel, limits, project)
 
     def identity(self) -> str:
         """Equal for converters with the same code, library versions and plugins."""
@@ -236,10 +239,10 @@ class Converter:
         changes = {"artifacts": listed, "warnings": self._with_own(report.warnings)}
         return report.model_copy(update=changes)
 
-    def _lend_timing_cache(self, spec: Spec, folder: Path) -> Loan | None:
+    def _lend_timing_cache(self, spec: Spec, folder: Path, project: str) -> Loan | None:
         if self._timing_cache is None or spec.engine.timing_cache is False:
             return None
-        return Loan.of(self._timing_cache, folder)
+        return Loan.of(self._timing_cache / project, folder)
 
     def _survey(self, library: Path, earlier: Mapping[Path, Library]) -> Finished | CutShort:
         with _job_folder() as folder:

@@ -143,6 +143,7 @@ class Tasks:
                 cancel=halt,
                 sidecars=False,  # what lies beside a blob is other people's
                 recipes=recipes,
+                project=job.project,
             )
         _raise_if_lost(report.failure)
         return report

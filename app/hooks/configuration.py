@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, SecretStr, model_validator
 
 from app import tables
-from app.jobs.specs import JobSpec
+from app.jobs.specs import JobSpec, StoredJobSpec
 from app.outgoing.urls import BaseUrl
 from app.signing import Secret
+from modelkiln.contracts.fields import Closed
 from modelkiln.contracts.spec import Name, Text, field_error
 
 KindName = Literal["standard", "mlflow", "huggingface"]
@@ -26,8 +27,8 @@ Size = Annotated[int, Field(ge=0, lt=2**31)]
 Range = Annotated[list[Size], Field(min_length=3, max_length=3), AfterValidator(_ordered)]
 
 
-class _Closed(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+class _Closed(Closed):
+    model_config = ConfigDict(hide_input_in_errors=True)
 
 
 class S3(_Closed):
@@ -66,7 +67,9 @@ class HookSettings(_Closed):
 
     @classmethod
     def of(cls, hook: tables.Hook) -> HookSettings:
-        return cls.model_validate(hook.settings)
+        return cls.model_validate(
+            hook.settings | {"spec": StoredJobSpec.read(hook.settings["spec"])}
+        )
 
     def revealed(self) -> dict[str, Any]:
         """With its secrets, for the database alone."""

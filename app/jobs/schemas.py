@@ -58,7 +58,7 @@ class JobPage(BaseModel):
 class JobFilter(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    status: list[Status] = Field([], description="Any of these.")
+    status: list[Status] = Field([], max_length=64, description="Any of these.")
     project: Text | None = None
     pool: Text | None = None
     target: Text | None = None

@@ -58,11 +58,11 @@ class JobSpec(Spec):
         return value
 
 
-class _Stored(JobSpec, StoredSpec):
+class StoredJobSpec(JobSpec, StoredSpec):
     pass
 
 
-ShownSpec = Annotated[JobSpec, BeforeValidator(_Stored.read)]
+ShownSpec = Annotated[JobSpec, BeforeValidator(StoredJobSpec.read)]
 
 
 def validate(fields: Mapping[str, Any]) -> JobSpec:

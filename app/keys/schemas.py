@@ -10,14 +10,13 @@ from pydantic import BaseModel, ConfigDict, Field
 from app.jobs.schemas import Time
 from app.keys.callers import Role
 from app.paging import Paged
+from modelkiln.contracts.fields import Closed
 from modelkiln.contracts.spec import Name
 
 ProjectName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 
 
-class NewKey(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class NewKey(Closed):
     project: ProjectName | None = Field(None, description="Default: the caller's.")
     role: Role
     name: Name | None = Field(None, description="What it is for.")

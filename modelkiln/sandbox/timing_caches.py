@@ -1,4 +1,4 @@
-"""Keeps a pool's timing cache where no job can reach it. Each job gets a copy, and leaves a file.
+"""Keeps a timing cache where no job can reach it. Each job gets a copy, and leaves a file.
 
 A file is named by its hash and never changes. A job's own replaces those that it was given, so two
 jobs that overlap leave two, which the next one merges. That needs no lock, and loses nothing.

@@ -18,6 +18,7 @@ from app.stores.folder import FolderStore
 from app.uploads import service as uploads
 from tests.operating import Site, served, staged_job
 from tests.running import Service, eventually
+from tests.service.asking import bearer, new_key, new_project
 
 KILLED = """
 import os, sys, pathlib
@@ -159,3 +160,16 @@ def test_submissions_of_one_file_at_short_intervals_all_succeed(service, linear,
         jobs.append(service.queue(linear, target="onnx", cache=False))
         time.sleep(pauses.uniform(0, 0.15))
     assert [service.wait(job)["failure_code"] for job in jobs] == [None] * count
+
+
+def test_a_project_is_lent_no_timing_cache_but_its_own(service, linear):
+    """A damaged cache is dropped by the job that is lent it, which shows whose that was."""
+    projects = [new_project(), new_project()]
+    workers = service.workers or [service]
+    caches = [workers[0].data / "timing/default" / name / f"{'0' * 64}.cache" for name in projects]
+    for cache in caches:
+        cache.parent.mkdir(parents=True)
+        cache.write_text("damaged")
+    theirs = bearer(new_key(service, projects[0]))
+    assert service.convert(linear, headers=theirs, target="onnx")["status"] == "succeeded"
+    assert [cache.exists() for cache in caches] == [False, True]

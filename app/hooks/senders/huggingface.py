@@ -50,7 +50,7 @@ class _Head(BaseModel):
 
 class _Body(BaseModel):
     repo: _Repo
-    refs: list[_Ref] = Field([], alias="updatedRefs")
+    refs: list[_Ref] = Field([], alias="updatedRefs", max_length=10_000, fail_fast=True)
 
 
 class _Stored(BaseModel):
@@ -63,7 +63,7 @@ class _Entry(BaseModel):
     lfs: _Stored | None = None
 
 
-_PAGE = TypeAdapter(list[_Entry])
+_PAGE = TypeAdapter(Annotated[list[_Entry], Field(fail_fast=True)])
 
 
 class Push(Event):

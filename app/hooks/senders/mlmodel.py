@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
 from pydantic import BaseModel, Field, Json
@@ -17,7 +17,7 @@ _ONE = (1, 1, 1)
 
 class _TensorSpec(BaseModel):
     dtype: str
-    shape: list[int]
+    shape: list[int] = Field(max_length=64, fail_fast=True)
 
 
 class _Input(BaseModel):
@@ -26,7 +26,7 @@ class _Input(BaseModel):
 
 
 class _Signature(BaseModel):
-    inputs: Json[list[_Input]] | None = None
+    inputs: Json[Annotated[list[_Input], Field(max_length=10_000, fail_fast=True)]] | None = None
 
 
 class _Flavor(BaseModel):

@@ -57,7 +57,7 @@ CMD ["serve", "--no-worker", "--json"]
 FROM runtime AS worker
 COPY --from=worker-venv /opt/venv /opt/venv
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# A worker touches this file four times a lease, for as long as it reaches the database.
+# A worker touches this file four times a lease, while it reaches the database and can take work.
 HEALTHCHECK --interval=10s --timeout=10s --start-period=180s \
     CMD ["python", "-c", "import os, time; e = os.environ; age = time.time() - os.path.getmtime(e['MODELKILN_DATA_DIR'] + '/worker.alive'); raise SystemExit(age > float(e.get('MODELKILN_LEASE_SECONDS') or 20))"]
 CMD ["worker", "--json"]

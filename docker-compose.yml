@@ -5,6 +5,7 @@ x-settings: &settings
   MODELKILN_DATABASE_URL: postgresql://modelkiln:${POSTGRES_PASSWORD:?set it in .env}@postgres:5432/modelkiln
   MODELKILN_BROKER_URL: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379/0
   MODELKILN_STORAGE_URL: s3://modelkiln:${STORAGE_SECRET:?set it in .env}@modelkiln?endpoint=http://storage:8333
+  MODELKILN_SECRET_KEY: ${MODELKILN_SECRET_KEY:-}
   MODELKILN_PUBLIC_URL: ${MODELKILN_PUBLIC_URL:-}
   MODELKILN_ALLOWED_HOSTS: ${MODELKILN_ALLOWED_HOSTS:-}
   MODELKILN_CONCURRENCY: ${MODELKILN_CONCURRENCY:-}

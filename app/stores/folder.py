@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from app.outages import StoreRefuses, StoreUnavailable
 from app.stores.base import CHUNK_BYTES, Missing
-from modelkiln.sandbox.folders import work_folder
+from modelkiln.sandbox.folders import sweep, work_folder
 
 
 class FolderStore:
@@ -25,7 +25,7 @@ class FolderStore:
         with _outages():
             path.parent.mkdir(mode=0o700, exist_ok=True)
             if not _is_equal(file, path):
-                with work_folder(self._root) as folder:
+                with work_folder(self._root, shared=True) as folder:
                     _link_or_copy(file, partial := folder / "file")
                     partial.chmod(0o600)
                     _sync(partial)
@@ -37,7 +37,7 @@ class FolderStore:
             _sync(path.parent)
 
     def write(self, key: str, content: bytes) -> None:
-        with _outages(), work_folder(self._root) as folder:
+        with _outages(), work_folder(self._root, shared=True) as folder:
             (file := folder / "file").write_bytes(content)
             self.put(key, file)
 
@@ -72,6 +72,7 @@ class FolderStore:
     def create(self) -> None:
         with _outages():
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        sweep(self._root, shared=True)
 
     def make_private(self) -> None:
         """The folder itself is the operator's, and keeps its mode."""

@@ -12,6 +12,7 @@ import re
 import secrets
 import stat
 import tempfile
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,16 +20,17 @@ from itertools import count
 from pathlib import Path
 
 _NAME = re.compile(r"\.modelkiln-work-([0-9a-f]{16})[0-9a-f]{8}")
+_DAY = 24 * 3600
 _AT_ONCE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
 @contextmanager
-def work_folder(inside: Path | None = None) -> Iterator[Path]:
+def work_folder(inside: Path | None = None, *, shared: bool = False) -> Iterator[Path]:
     """A private folder until the block ends. It first sweeps those of processes that were killed.
 
-    By default it lies in the system's temporary folder.
+    By default it lies in the system's temporary folder. Other machines may use a `shared` one.
     """
-    sweep(root := inside or Path(tempfile.gettempdir()))
+    sweep(root := inside or Path(tempfile.gettempdir()), shared=shared)
     with ExitStack() as held:
         while True:
             (folder := root / _marked(secrets.token_hex(8))).mkdir(mode=0o700)
@@ -47,12 +49,17 @@ def work_folder(inside: Path | None = None) -> Iterator[Path]:
                 _remove(folder)
 
 
-def sweep(root: Path) -> None:
-    """Removes this user's work folders that no process holds. It waits for no lock."""
+def sweep(root: Path, *, shared: bool = False) -> None:
+    """Removes this user's work folders that no process holds. It waits for no lock.
+
+    NFS shows a folder's lock to no other machine, so a `shared` root keeps them for a day.
+    """
     with suppress(OSError):
         for folder in filter(is_marked, root.iterdir()):
             with suppress(OSError), _locked(folder):
-                if folder.lstat().st_uid == os.geteuid():
+                found = folder.lstat()
+                is_recent = shared and found.st_mtime > time.time() - _DAY
+                if found.st_uid == os.geteuid() and not is_recent:
                     _remove(folder)
 
 

@@ -61,7 +61,7 @@ class Loan:
                 return
             if data := _read(self.folder / LEFT):
                 self.store.mkdir(parents=True, exist_ok=True)
-                with work_folder(self.store) as staging:
+                with work_folder(self.store, shared=True) as staging:
                     (staged := staging / LEFT).write_bytes(data)
                     kept = staged.replace(self.store / _name(data))
                 self._drop(but=kept)

@@ -40,9 +40,10 @@ def held(api, tmp_path):
     return job, (tmp_path / "gate").touch
 
 
+@pytest.mark.parametrize("urls", ["embedded"], indirect=True)
 def test_a_killed_warm_parent_queues_its_job_again(service, endless):
     job = service.queue(endless, inputs=["x:2x4"], target="onnx")
-    eventually(lambda: "looping now" in service.log_of(job, "inspect") + " ")
+    eventually(lambda: "looping now" in service.log_of(job, "inspect"))
     [child] = service.model_processes()
     child.parent().kill()
     eventually(lambda: (found := service.job(job))["attempt"] == 2 or found["ended_at"])

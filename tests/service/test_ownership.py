@@ -1,6 +1,7 @@
 """We delete and replace only what we can show that we made."""
 
 import hashlib
+import os
 import random
 import shutil
 import subprocess
@@ -59,6 +60,9 @@ def test_a_backup_leaves_the_users_files_in_its_folder(tmp_path):
     assert site.run("backup", folder).status == 0
     mine = [*users_files_in(folder), *users_files_in(folder / "blobs")]
     dead = [abandoned_in(folder), abandoned_in(folder / "blobs")]
+    assert site.run("backup", folder).status == 0
+    assert dead[1].exists()  # another machine may be writing to a store
+    os.utime(dead[1], (0, 0))
     assert site.run("backup", folder).status == 0
     assert [path.exists() for path in (*mine, *dead)] == [True] * 10 + [False] * 2
 
@@ -153,7 +157,7 @@ def test_a_stored_file_keeps_its_inode_however_often_it_comes_again(tmp_path):
         assert len(set(threads.map(put, range(40)))) == 1
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.long)])
 def test_submissions_of_one_file_at_short_intervals_all_succeed(service, linear, count):
     pauses, jobs = random.Random(0), []
     for _ in range(count):

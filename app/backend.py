@@ -121,7 +121,10 @@ class Backend:
 
     def check_secret_key(self) -> None:
         """Raises SettingsError if the database has one, and this process lacks it."""
-        if self._ask(secret_keys.FACT):
+        if (fingerprint := self._ask(secret_keys.FACT)) and (
+            self.secret_key().fingerprint != fingerprint
+        ):
+            self.secret_key.cache_clear()  # the old one was lost, and its secrets were given up
             self.secret_key()
 
     def _load_secret_key(self) -> SecretKey:

@@ -182,9 +182,13 @@ class Converter:
         method: str = "forward",
         cancel: threading.Event | None = None,
         sidecars: bool = True,
+        work_in: Path | None = None,
     ) -> Inspection:
-        """What the file is, its signature and a spec to edit. The model is loaded, not run."""
-        with _job_folder() as folder:
+        """What the file is, its signature and a spec to edit. The model is loaded, not run.
+
+        An archive is unpacked under `work_in`, or else in the system's temporary folder.
+        """
+        with _job_folder(work_in) as folder:
             request = Request(
                 model=_existing(model),
                 folder=folder,

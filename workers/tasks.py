@@ -31,9 +31,9 @@ from modelkiln.sandbox.folders import work_folder
 from modelkiln.sandbox.launcher import WarmParentError
 from workers.health import Health
 from workers.heartbeat import heartbeat
-from workers.oversized import Oversized
 from workers.presence import Presence
 from workers.recorder import recording
+from workers.set_aside import SetAside
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Tasks:
         """`stop` is set when the worker is shutting down. What it holds is then handed back."""
         self.backend, self.converter, self.presence, self.stop = backend, converter, presence, stop
         self.health = Health(backend, converter, presence.id, stop)
-        self._oversized = Oversized(backend)
+        self._set_aside = SetAside(backend)
 
     def convert(self, _job_id: str) -> None:
         """Runs the pool's jobs that it has the target for, in their fair order, to the last."""
@@ -77,7 +77,7 @@ class Tasks:
         except WarmParentError as error:
             self.health.note(error)
             return None
-        wanted = here.servable() & Job.id.not_in(self._oversized.passed_over())
+        wanted = here.servable() & Job.id.not_in(self._set_aside.passed_over())
         return attempts.claim_next(self.backend, here.pool, here.id, wanted, ours)
 
     @contextmanager
@@ -87,10 +87,11 @@ class Tasks:
             with naming_the_disk(self.backend.scratch.path):
                 yield
         except DiskFull:
-            self._oversized.add(lease.id)
+            self._set_aside.add(lease.id)
             self._hand_back(lease, _NO_ROOM)
         except StoreUnavailable as error:
             self.health.note(error)
+            self._set_aside.add(lease.id)  # the store may refuse only this one's file
             self._hand_back(lease, f"Its last worker could not use the store: {reason(error)}")
         except WarmParentError as error:
             self.health.note(error)
@@ -168,7 +169,7 @@ class Tasks:
         return report.status == "succeeded" or not self.stop.is_set()
 
     def inspect(self, upload_id: str) -> None:
-        if not self.health.wait_until_well() or upload_id in self._oversized.passed_over():
+        if not self.health.wait_until_well() or upload_id in self._set_aside.passed_over():
             return
         if not (claim := inspections.claim(self.backend, upload_id, self.presence.inspectable())):
             return
@@ -181,7 +182,7 @@ class Tasks:
         ):
             try:
                 model = self._fetch(str(upload.sha256), folder, halt)
-                found = self.converter.inspect(model, cancel=halt, sidecars=False)
+                found = self.converter.inspect(model, cancel=halt, sidecars=False, work_in=folder)
             except Missing:
                 found = Inspection(failure=_BLOB_LOST.at("inspect"))
             _raise_if_lost(found.failure)

@@ -9,6 +9,7 @@ from app.backend import Backend
 from app.cli.errors import WrongCall
 from app.cli.opening import existing_service
 from app.operations import stored_secrets
+from app.pools import service as pools
 
 
 def run(options: Namespace) -> int:
@@ -24,5 +25,7 @@ def _forget(backend: Backend) -> str:
         fingerprint = secret_keys.fingerprint_in(session)
         if not fingerprint or secret_keys.find(fingerprint, backend.settings, backend.blobs.store):
             raise WrongCall("no key is lost, so nothing was deleted")
+        if any(worker.live for worker in pools.fleet(session).items):
+            raise WrongCall("a worker is still running; stop every worker and API first")
         stored_secrets.forget(session)
     return "Deleted every hook, subscription and callback. The API's next start makes a new key."

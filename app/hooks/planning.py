@@ -28,6 +28,8 @@ from modelkiln.diagnose.refusal import Refusal
 
 log = logging.getLogger(__name__)
 
+_LOOKUP_PAUSES = 12
+
 
 def plan(lease: Lease[Delivery]) -> None:
     """The worker's side: asks the sender's server which files there are."""
@@ -94,13 +96,26 @@ def accept(backend: Backend, session: Session, delivery: Delivery, models: Seque
         session.add(download)
 
 
+def joins_the_waiting(session: Session, delivery: Delivery) -> bool:
+    """A new delivery does not take the room that earlier ones of its project wait for."""
+    earlier = select(Delivery).filter_by(project=delivery.project)
+    earlier = earlier.where(
+        Delivery.status.in_(("queued", "running")), Delivery.reason.is_not(None)
+    )
+    if last := session.scalar(earlier.order_by(Delivery.due_at.desc()).limit(1)):
+        delivery.due_at, delivery.reason = last.due_at, last.reason
+    return last is not None
+
+
 def _has_room(backend: Backend, session: Session, delivery: Delivery, jobs: int) -> bool:
     """If not, it waits, and the project's other deliveries with it, to keep their order."""
     quotas.take_turn(session, delivery.project)
     try:
         quotas.check(session, backend.settings, delivery.project, jobs=jobs)
     except ApiError as error:
-        errands.wait(delivery, backend.settings.retry_seconds)
+        # Each try for several jobs has asked the sender's server which they are.
+        pause = backend.settings.retry_seconds * (_LOOKUP_PAUSES if jobs > 1 else 1)
+        errands.wait(delivery, pause)
         delivery.reason = f"It waits for room. {error.detail}"
         others = select(Delivery.id).filter_by(project=delivery.project, status="queued")
         others = others.where(Delivery.due_at < delivery.due_at).with_for_update(skip_locked=True)

@@ -109,7 +109,9 @@ def _store(
 
 
 def _hook(session: Session, hook_id: str, *, lock: bool = False) -> Hook:
-    if (hook := session.get(Hook, hook_id, with_for_update=lock)) is None:
+    # This kind of lock lets a worker, which may hold the project's, write the hook's deliveries.
+    how = {"key_share": True} if lock else None
+    if (hook := session.get(Hook, hook_id, with_for_update=how)) is None:
         raise unproved("There is no hook at this address.")
     return hook
 
@@ -118,5 +120,5 @@ def _take(backend: Backend, session: Session, hook: Hook, delivery: Delivery) ->
     event = KINDS[hook.kind].read(HookSettings.of(hook), delivery.body)
     delivery.subject = event.name
     event.check_wanted()
-    if not event.NEEDS_LOOKUP:
+    if not (event.NEEDS_LOOKUP or planning.joins_the_waiting(session, delivery)):
         planning.accept(backend, session, delivery, event.models(backend.guard))

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_COULD_HAVE_BEEN_FULL = 1024**3
+"""More than a job writes and removes again between two looks at the disk."""
 _AS_GOOD_AS_NONE = 64 * 1024
 
 
@@ -38,8 +40,11 @@ def lacks_room(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _NO_ROOM
 
 
-def tells_of_no_room(text: str) -> bool:
-    return any(os.strerror(number) in text for number in _NO_ROOM)
+def tells_of_no_room(text: str, folder: Path) -> bool:
+    """A model can print anything, so the disk must bear it out. A quota cannot be seen."""
+    if os.strerror(errno.EDQUOT) in text:
+        return True
+    return os.strerror(errno.ENOSPC) in text and free_bytes(folder) < _COULD_HAVE_BEEN_FULL
 
 
 @contextmanager

@@ -83,7 +83,7 @@ class Supervision:
             return False
         else:
             failed_in, words = ending.stage, ""
-        is_told = self._has_told_of_no_room or disk.tells_of_no_room(words)
+        is_told = self._has_told_of_no_room or disk.tells_of_no_room(words, self._request.folder)
         is_cramped = failed_in == "build" and self._has_no_room_to_build()
         return self._has_filled_the_disk or is_cramped or (failed_in is not None and is_told)
 
@@ -156,7 +156,7 @@ class Supervision:
     def _pass_on_lines(self, *, everything: bool) -> None:
         at = self._position
         if text := self._lines.take(at.stage, everything=everything):
-            self._has_told_of_no_room |= disk.tells_of_no_room(text)
+            self._has_told_of_no_room |= disk.tells_of_no_room(text, self._request.folder)
             self._on_event(Logged(stage=at.stage, round=at.round, text=text))
 
     def _read_message(self, data: bytes) -> Finished | None:

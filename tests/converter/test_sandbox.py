@@ -5,6 +5,7 @@ import threading
 
 import psutil
 import pytest
+import torch
 from torch import Tensor, nn
 
 from modelkiln import Converter, Limits, Spec, journal
@@ -124,3 +125,14 @@ def test_a_dump_is_capped_with_a_mark():
     events = []
     journal.Journal(events.append).dump("a.txt", "x" * (journal.MAX_DUMP_CHARACTERS + 5))
     assert events[0].text.endswith("x\n[cut: 5 more characters]\n")
+
+
+class Alarmist(torch.nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dim() > 0:
+            raise RuntimeError("No space left on device")
+        return x
+
+
+def test_a_models_own_words_do_not_make_the_disk_full(convert):
+    assert convert(Alarmist(), X).code == "model-rejects-input"

@@ -58,6 +58,15 @@ def test_deliveries_past_the_limit_wait_and_make_their_jobs_in_order(limited):
     assert (last["status"], last["reason"], len(last["jobs"])) == ("accepted", None, 1)
 
 
+def test_a_new_delivery_does_not_take_the_room_that_an_earlier_one_waits_for(limited):
+    for name in "abc":
+        limited.send(name)
+    limited.end_the_oldest()
+    assert limited.send("d")["status"] == "queued"
+    limited.plan(3)
+    assert [job["name"] for job in limited.queued()] == ["b", "c"]
+
+
 def test_a_delivery_that_is_sent_again_by_hand_is_held_to_the_limit(limited):
     first, _ = limited.send("a"), limited.send("b")
     limited.api.post(f"/v1/deliveries/{first['id']}/retry").raise_for_status()

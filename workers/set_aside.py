@@ -1,4 +1,4 @@
-"""Work that ran out of disk here. It is passed over for a while, so that smaller work goes on."""
+"""Work that this worker's disk or store failed. It is passed over, so that the rest goes on."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class _Failure:
     due_at: float
 
 
-class Oversized:
+class SetAside:
     """It is tried again once there is more room, and after growing pauses, as under a quota."""
 
     def __init__(self, backend: Backend) -> None:

@@ -50,12 +50,11 @@ def run(options: Namespace) -> int:
         data_dir=options.data_dir,
         concurrency=options.concurrency,
     )
-    os.umask(0o077)
     logs.configure(as_json=options.json)
     # uvicorn raises the signal again once it has stopped; the worker must still be stopped then.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, _exit_quietly)
-    with _listen(loaded) as listener, Backend(loaded) as backend:
+    with _private_files(), _listen(loaded) as listener, Backend(loaded) as backend:
         with backend.reserve.lent():
             backend.check_for_serving()
             key = admin_key(loaded)
@@ -71,6 +70,15 @@ def run(options: Namespace) -> int:
             _announce(backend, listener, key, as_json=options.json)
             _Server(config).run([listener])
     return 0
+
+
+@contextmanager
+def _private_files() -> Iterator[None]:
+    before = os.umask(0o077)
+    try:
+        yield
+    finally:
+        os.umask(before)
 
 
 def _exit_quietly(*_: object) -> None:

@@ -1,5 +1,7 @@
 """The pages of hooks, subscriptions, and deliveries in both directions."""
 
+from functools import partial
+
 import pytest
 from playwright.sync_api import expect
 
@@ -7,6 +9,7 @@ from app import errands
 from app.backend import Backend
 from app.callbacks import sending
 from app.hooks import downloading
+from app.outages import outlast
 from app.settings import Settings
 from app.signing import new_secret
 from app.tables import Callback, Download
@@ -59,7 +62,7 @@ def test_from_the_forms_to_a_callback_that_is_sent_again(open_tab, kiln):
         page.goto(f"/jobs/{receipt['jobs'][0]}")
         expect(page.get_by_role("heading", name="Waiting for the model")).to_be_visible()
         page.get_by_role("link", name="from a hook").click()
-        run_one(kiln, Download, downloading.download)
+        run_one(kiln, Download, partial(downloading.download, outlast=outlast))
         examine("answered 404")
         run_one(kiln, Callback, sending.send)
         for address in ("/hooks", "/deliveries", "/callbacks"):

@@ -109,7 +109,8 @@ def test_a_line_is_named_where_the_folder_has_the_dump(gpu, here, unchecked, val
         shutil.copy(job.folder / name, folder)
 
     def location():
-        return json.loads(validate(folder, "--json")[1])["failure"]["location"]
+        report, _ = json.JSONDecoder().raw_decode(validate(folder, "--json")[1])  # the log follows
+        return report["failure"]["location"]
 
     assert ((bare := location())["source"], "Tanh" in bare["node"]) == (None, True)
     (folder / "dumps").mkdir()

@@ -166,7 +166,7 @@ def test_a_start_logs_a_link_only_for_a_person_who_has_no_key(site, flags, setti
         subprocess.Popen(command, env=environment(**settings), stderr=file) as process,
     ):
         try:
-            eventually(lambda: "link" in log.read_text().partition("Listening")[2].lower())
+            eventually(lambda: re.search("one-time link|login-link", log.read_text()))
         finally:
             process.terminate()
     assert len(re.findall(r"/login\?token=", log.read_text())) == links

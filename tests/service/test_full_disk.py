@@ -1,6 +1,7 @@
 """On a full disk, jobs wait and say why, and deleting always works."""
 
 import os
+import shutil
 import signal
 import threading
 from contextlib import contextmanager, suppress
@@ -107,9 +108,11 @@ def test_real_jobs_that_run_out_of_disk_are_not_failed(small_disk, tmp_path):
     wide = making.traced(torch.nn.Linear(1000, 750).eval(), tmp_path / "m.pt", torch.ones(1, 1000))
     np.savez_compressed(samples := tmp_path / "samples.npz", input=np.ones((900, 1, 1000), "f"))
     (tmp_path / "data").symlink_to(small_disk[0])
-    (other := small_disk[0] / "other").write_bytes(bytes(14 * MB))
-    with Service(tmp_path) as service:
+    with Service(tmp_path, "--no-worker") as service:
         jobs = [service.queue(wide, samples=file, target="onnx") for file in (None, samples)]
+        spare = shutil.disk_usage(small_disk[0]).free - 2 * MB
+        (other := small_disk[0] / "other").write_bytes(bytes(spare))
+        service.add_worker()
         assert all(waits(service, job, "was full") for job in jobs)
         other.unlink()
         assert [service.wait(job)["status"] for job in jobs] == ["succeeded"] * 2

@@ -157,8 +157,9 @@ def test_a_stored_file_keeps_its_inode_however_often_it_comes_again(tmp_path):
         assert len(set(threads.map(put, range(40)))) == 1
 
 
-@pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [16, pytest.param(200, marks=pytest.mark.long)])
 def test_submissions_of_one_file_at_short_intervals_all_succeed(service, linear, count):
+    service.convert(linear, target="onnx")  # so that jobs run while the others arrive
     pauses, jobs = random.Random(0), []
     for _ in range(count):
         jobs.append(service.queue(linear, target="onnx", cache=False))

@@ -143,11 +143,15 @@ def test_sending_the_current_secret_again_never_lengthens_the_old_ones_life(site
 @pytest.mark.parametrize("url", ["https://kiln.example", "http://kiln.example"])
 def test_the_cookie_is_secure_under_an_https_public_url(tmp_path, url):
     with (site := Site(tmp_path, public_url=url, admin_key="key-for-tests")).serving() as (api, _):
+
+        def is_secure(path):
+            cookie = api.get(path, follow_redirects=False).headers["Set-Cookie"]
+            return "Secure" in cookie.split("; ")
+
+        assert is_secure("/login") == url.startswith("https")
         link = site.run("login-link").out.strip()
         assert link.startswith(f"{url}/login?token=")
-        for path in ("/login", link.removeprefix(url)):
-            cookie = api.get(path, follow_redirects=False).headers["Set-Cookie"]
-            assert ("Secure" in cookie.split("; ")) == url.startswith("https")
+        assert is_secure(link.removeprefix(url)) == url.startswith("https")
 
 
 def test_no_link_is_made_without_the_operators_key(site):

@@ -28,7 +28,7 @@ settings.load_profile("seeded")
 # TorchScript knows builtins by id() and keeps the ids of freed operators, so a module's list that
 # happens to get such an address would be taken for one.
 _find_builtin = torch.jit._builtins._find_builtin
-torch.jit._builtins._find_builtin = lambda item: _find_builtin(item) if callable(item) else None
+torch.jit._recursive._find_builtin = lambda item: _find_builtin(item) if callable(item) else None
 
 OF_THE_SERVICE = {"client", "service", "webhooks"}
 

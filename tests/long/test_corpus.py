@@ -75,6 +75,6 @@ def test_its_logs_and_dumps_come_back_after_a_restart(built, tmp_path, tensorrt)
         image = {"name": "x", "shape": [1, 3, 64, 64]}
         job = service.convert(built("zoo", "resnet18") / "resnet18.pt", inputs=[image])
         before = records(service, job)
-    assert (len(before), all(before)) == (11, True)
+    assert (len(before), all(before)) == (12, True)
     with Service(tmp_path) as service:
         assert records(service, job) == before

@@ -131,7 +131,7 @@ class Converter:
             sidecars=sidecars,
             gpu_lock=self._gpu_lock,
         )
-        destination = Destination(out, model, request.spec, samples)
+        destination = Destination(out, model, request.spec, samples, sidecars=sidecars)
         with destination.staging() as staged:
             limits = limits or self._limits
             report = self._converted(request, staged, on_event, cancel, limits, project)

@@ -38,8 +38,10 @@ class Destination:
         spec: Spec,
         samples: Path | None = None,
         spec_file: Path | None = None,
+        *,
+        sidecars: bool = True,
     ) -> None:
-        self._folder, weights = folder, [model, *named_beside(model)]
+        self._folder, weights = folder, [model, *(named_beside(model) if sidecars else ())]
         self._inputs = [file.stat() for file in (*weights, samples, spec_file) if file]
         size = sum(file.stat().st_size for file in weights)
         self._expected = _expected(spec, has_samples=samples is not None, model_bytes=size)

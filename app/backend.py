@@ -19,7 +19,7 @@ from sqlalchemy.orm import Session
 from app import addresses, ownership, secret_keys
 from app.blobs import Blobs
 from app.broker import Doorbell
-from app.database import Database, upsert
+from app.database import Database, fact, upsert
 from app.encryption import SecretKey, use_key
 from app.outages import StoreRefuses, StoreUnavailable, reason
 from app.outgoing.guard import Guard
@@ -153,8 +153,7 @@ class Backend:
 
     def _ask(self, name: str) -> str | None:
         with self.database.reading() as session:
-            fact = session.get(Fact, name)
-            return fact.value if fact else None
+            return fact(session, name)
 
 
 def database_of(settings: Settings) -> Database:

@@ -115,6 +115,10 @@ class Database:
         return found == scripts.get_current_head()
 
 
+def fact(session: Session, name: str) -> str | None:
+    return session.scalar(select(Fact.value).filter_by(name=name))
+
+
 def upsert(session: Session, table: type[Table], **values: object) -> None:
     """Adds the row or changes it, and holds its lock either way."""
     dialect = sqlite_dialect if session.get_bind().dialect.name == "sqlite" else postgresql

@@ -11,7 +11,7 @@ from collections.abc import Set
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app.database import Database, upsert
+from app.database import Database, fact, upsert
 from app.outages import StoreUnavailable
 from app.stores import Store, key_of
 from app.tables import Fact, Upload, new_id, now
@@ -23,11 +23,11 @@ _MARK = re.compile("mark-[0-9a-f]{24}")
 
 def mark_in(session: Session) -> str | None:
     """None until the database has claimed a store."""
-    return _fact(session, _LEFT)
+    return fact(session, _LEFT)
 
 
 def own_marks(session: Session) -> set[str | None]:
-    return {_fact(session, _LEFT), _fact(session, _CHOSEN)}
+    return {fact(session, _LEFT), fact(session, _CHOSEN)}
 
 
 def other_marks(store: Store, ours: Set[str | None]) -> list[str]:
@@ -55,7 +55,7 @@ def claim(database: Database, store: Store) -> None:
     # The name is committed first, or a start that is cut short would leave a stranger's mark.
     with database.writing() as session:
         lock(session)
-        mark = mark_in(session) or _fact(session, _CHOSEN) or f"mark-{new_id()}"
+        mark = mark_in(session) or fact(session, _CHOSEN) or f"mark-{new_id()}"
         upsert(session, Fact, name=_CHOSEN, value=mark)
     with database.writing() as session:
         lock(session)
@@ -83,7 +83,3 @@ def not_ours(mark: str) -> StoreUnavailable:
         "it does not have this database's files. If they are lost for good, "
         f"put an empty file named {mark} in it."
     )
-
-
-def _fact(session: Session, name: str) -> str | None:
-    return session.scalar(select(Fact.value).filter_by(name=name))

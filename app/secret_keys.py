@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app.database import upsert
+from app.database import fact, upsert
 from app.encryption import KEY_CHARACTERS, SecretKey
 from app.settings import Settings, SettingsError
 from app.stores import Missing, Store
@@ -21,7 +20,7 @@ FACT = "secret key"
 
 
 def fingerprint_in(session: Session) -> str | None:
-    return session.scalar(select(Fact.value).filter_by(name=FACT))
+    return fact(session, FACT)
 
 
 def file_name(fingerprint: str) -> str:

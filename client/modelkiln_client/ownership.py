@@ -40,13 +40,12 @@ class Earlier:
                 names = [REPORT, *([] if "attachments" in report else self._unhashed(report))]
                 self._add([{"name": name, "sha256": sha256_of(folder / name)} for name in names])
 
-    def unchanged(self, name: str) -> str | None:
-        """The file's hash, if it is listed and still has that content."""
+    def unchanged(self, name: str) -> bool:
+        """Whether the file is listed, and still has that content."""
         if name in self.listed and self._is_plain(name):
             with suppress(OSError):
-                found = sha256_of(self._folder / name)
-                return found if found in self.listed[name] else None
-        return None
+                return sha256_of(self._folder / name) in self.listed[name]
+        return False
 
     def _add(self, items: list[Mapping[str, str]]) -> None:
         for item in items:

@@ -38,12 +38,12 @@ class Earlier:
                 unhashed = [] if "attachments" in report else self._unhashed(report)
                 self._add([{"name": n, "sha256": self._hash(n)} for n in (REPORT, *unhashed)])
 
-    def unchanged(self, name: str) -> str | None:
-        """The file's hash, if it is listed and still has that content."""
+    def unchanged(self, name: str) -> bool:
+        """Whether the file is listed, and still has that content."""
         if name in self.listed and self._is_plain(name):
             with suppress(OSError):
-                return found if (found := self._hash(name)) in self.listed[name] else None
-        return None
+                return self._hash(name) in self.listed[name]
+        return False
 
     def _add(self, items: list[Mapping[str, str]]) -> None:
         for item in items:

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 from pydantic import ByteSize, Field, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from modelkiln.contracts.parsing import SpecLimits
-from modelkiln.contracts.spec import MAX_ELEMENTS
-from modelkiln.sandbox.limits import (
+from modelkiln.contracts.limits import (
     DEFAULT_DIAGNOSIS_SECONDS,
     DEFAULT_SECONDS,
     Limits,
     default_memory,
 )
+from modelkiln.contracts.parsing import SpecLimits
+from modelkiln.contracts.spec import MAX_ELEMENTS
 
 
 class JobLimits(BaseSettings):

@@ -19,8 +19,8 @@ from app.outages import OF_THE_DATABASE, reason
 from app.pools.targets import Offer, how_to_add
 from app.tables import Callback, Delivery, Download, Job, Upload, Work, now
 from app.uploads import inspections
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

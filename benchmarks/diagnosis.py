@@ -10,10 +10,10 @@ from unittest import mock
 import torchvision
 
 from benchmarks.lifting import job, quiet, traces
-from modelkiln.diagnose import origins
+from modelkiln.graph import origins
 from modelkiln.sources.script_program import Site
 from modelkiln.sources.torchscript import TorchScriptSource
-from modelkiln.verify import emptying
+from modelkiln.verify import mask_inputs
 from tests import making
 
 ROUNDS = 7
@@ -21,7 +21,7 @@ LEFT_OUT = (
     (Site, "chain", list),
     (origins, "notes", dict),
     (TorchScriptSource, "traps", list),
-    (emptying, "feeds", list),
+    (mask_inputs, "feeds", list),
 )
 
 

@@ -12,10 +12,11 @@ import torch
 import torchvision
 from torch import nn
 
-from modelkiln import Spec, onnx_making, pipeline
+from modelkiln import Spec
 from modelkiln.contracts.requests import Request
 from modelkiln.export.deprecated_exporter import DeprecatedExporter
 from modelkiln.export.lifter.route import Lifter
+from modelkiln.pipeline import loop, onnx_making
 from tests import making
 from tests.lifting import free, prepared
 
@@ -57,7 +58,7 @@ def job(model, route=Lifter):
     onnx_making.routes_for = lambda source: [route(source)]
     with tempfile.TemporaryDirectory() as folder:
         spec = Spec.model_validate({"inputs": [image], "target": "onnx"})
-        report = pipeline.convert(Request(model=model, folder=folder, spec=spec), lambda _: None)
+        report = loop.convert(Request(model=model, folder=folder, spec=spec), lambda _: None)
     assert report.status == "succeeded", report.failure
 
 

@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from modelkiln.journal import MAX_DUMP_CHARACTERS
+from modelkiln.pipeline.journal import MAX_DUMP_CHARACTERS
 from tests.dashboard.browsing import Tab, chromium
 from tests.dashboard.staging import standing_in
 from tests.running import Service

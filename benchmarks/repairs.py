@@ -14,9 +14,10 @@ import torchvision
 from torch import Tensor, nn
 
 from benchmarks.lifting import quiet
-from modelkiln import Spec, pipeline
+from modelkiln import Spec
 from modelkiln.contracts.requests import Request
-from modelkiln.verify.runners import OnnxRuntimeRunner
+from modelkiln.pipeline import loop
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from tests import making
 
 SCALES = (1, 10)
@@ -97,7 +98,7 @@ def converted(path, rows, is_free, **spec):
     x = {"name": "x", "shape": [rows, 8], "low": 0, "high": 1}
     spec = Spec(inputs=[x | ({"min_shape": [1, 8]} if is_free else {})], **spec)
     folder, starts = Path(tempfile.mkdtemp(dir=path.parent)), []
-    report = pipeline.convert(
+    report = loop.convert(
         Request(model=path, folder=folder, spec=spec),
         lambda event: event.type == "stage_started" and starts.append(event.stage),
     )

@@ -11,18 +11,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from modelkiln import identity
+from modelkiln.contracts import identity
+from modelkiln.contracts.codes import EXAMINED, Caution, Code
 from modelkiln.contracts.events import Event, Finished, Logged, StageEnded
+from modelkiln.contracts.limits import Limits
 from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.plugins import Library
 from modelkiln.contracts.recipe import Recipe
+from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Finding, Inspection, Report
 from modelkiln.contracts.requests import Examination, Request
 from modelkiln.contracts.spec import Spec
 from modelkiln.contracts.targets import TARGET_FACTS
-from modelkiln.diagnose.codes import EXAMINED, Caution, Code
-from modelkiln.diagnose.refusal import Refusal, caution
 from modelkiln.results.destination import Destination, InTheWay
+from modelkiln.results.downloaded import intact_job
 from modelkiln.results.ownership import REPORT
 from modelkiln.sandbox import artifacts, confinement, landlock
 from modelkiln.sandbox.artifacts import ARTIFACT_NAMES
@@ -30,10 +32,8 @@ from modelkiln.sandbox.disk import DiskFull, naming_the_disk
 from modelkiln.sandbox.folders import work_folder
 from modelkiln.sandbox.launcher import Launcher, WarmParentError
 from modelkiln.sandbox.libraries import Libraries
-from modelkiln.sandbox.limits import Limits
 from modelkiln.sandbox.supervision import CutShort, Supervision
 from modelkiln.sandbox.timing_caches import Loan
-from modelkiln.validation.folder import intact_job
 
 __all__ = ["ARTIFACT_NAMES", "Converter", "DiskFull", "InTheWay", "Limits"]
 

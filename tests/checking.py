@@ -9,14 +9,15 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modelkiln import Report, Spec, graphs
+from modelkiln import Report, Spec
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.requests import Request
-from modelkiln.diagnose.refusal import Refusal
 from modelkiln.export import interface, routes_for
-from modelkiln.inspection import Inspected, inspect_model
-from modelkiln.journal import Journal
-from modelkiln.optimize import optimized
-from modelkiln.verify.runners import OnnxRuntimeRunner
+from modelkiln.graph import graphs
+from modelkiln.graph.optimizer import optimized
+from modelkiln.pipeline.inspection import Inspected, inspect_model
+from modelkiln.pipeline.journal import Journal
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from tests import making
 
 
@@ -32,7 +33,9 @@ class Bench:
 
     def again(self):
         """With new references from the same loaded model, whose `run` a test may have wrapped."""
-        with mock.patch("modelkiln.inspection.open_source", return_value=self.inspected.source):
+        with mock.patch(
+            "modelkiln.pipeline.inspection.open_source", return_value=self.inspected.source
+        ):
             return _inspected(self.request)
 
     @property

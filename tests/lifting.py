@@ -11,7 +11,7 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 
-from modelkiln import Spec, inputs
+from modelkiln import Spec
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Output
 from modelkiln.contracts.spec import Input
@@ -19,10 +19,11 @@ from modelkiln.export import interface
 from modelkiln.export.dynamo_exporter import DynamoExporter
 from modelkiln.export.lifter.route import Lifter
 from modelkiln.export.route import Goal
+from modelkiln.graph.optimizer import optimized
 from modelkiln.numerics import match_torch
-from modelkiln.optimize import optimized
 from modelkiln.sources.exported import ExportedSource
 from modelkiln.sources.torchscript import TorchScriptSource
+from modelkiln.verify import settled_inputs as inputs
 from modelkiln.verify import trials
 from tests import making
 

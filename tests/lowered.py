@@ -10,12 +10,13 @@ import onnxruntime
 import torch
 import torch.nn.functional as F
 
-from modelkiln.graphs import subgraphs
-from modelkiln.repairs import registry, trying
-from modelkiln.repairs.applying import applied
+from modelkiln.graph.graphs import subgraphs
+from modelkiln.repairs import registry
+from modelkiln.repairs.application import applied
+from modelkiln.targets import repair_trials
 from modelkiln.targets.base import BuildOrder, Refused
-from modelkiln.targets.dlc.simulating import excerpt
-from modelkiln.verify.trimming import Padding
+from modelkiln.targets.dlc.simulator import excerpt
+from modelkiln.verify.padded_outputs import Padding
 from tests import repairing
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -267,7 +268,7 @@ def built_for(target, start, folder):
 
     order = BuildOrder(folder, start.shapes, [], (), True, folder, lambda *_: None)
     recording = SimpleNamespace(complaints=target.complaints, build=build)
-    repairer, is_built = trying.until_built(start, target.rules, recording, order)
+    repairer, is_built = repair_trials.until_built(start, target.rules, recording, order)
     if not is_built:
         raise outcomes[-1]
     return repairer, outcomes[-1]

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.repairs.padding import HiddenCounts, PaddedOutputs
-from modelkiln.repairs.padding.finding import makes_a_count
-from modelkiln.verify.runners import OnnxRuntimeRunner
-from modelkiln.verify.trimming import Padding
+from modelkiln.repairs.padding.data_dependence import makes_a_count
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.verify.padded_outputs import Padding
 from tests.repairing import parse, repaired
 
 ROWS = {"n": (0, 5, 7)}

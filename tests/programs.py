@@ -15,7 +15,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.refusal import Refusal
 from tests.lifting import free, lifted
 
 RESULT = "return a, b, c, v, i, j, f, torch.stack(items), torch.tensor(sizes), table['p'], maybe"

@@ -6,7 +6,7 @@ import onnxruntime
 
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.inputs import Input
-from modelkiln.graphs import name_uniquely
+from modelkiln.graph.graphs import name_uniquely
 
 FLOAT, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
 UNARY = [

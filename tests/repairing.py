@@ -12,12 +12,13 @@ from onnx_ir.passes import common as passes
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Output
 from modelkiln.contracts.spec import Input, Spec
-from modelkiln.repairs import registry, trying
-from modelkiln.repairs.applying import applied
+from modelkiln.repairs import registry
+from modelkiln.repairs.application import applied
 from modelkiln.repairs.context import Context
+from modelkiln.targets import repair_trials
 from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.tensorrt import flavour
-from modelkiln.targets.tensorrt.building import Network, Objection, ranges_of
+from modelkiln.targets.tensorrt.network import Network, Objection, ranges_of
 from modelkiln.targets.tensorrt.target import TensorRtTarget
 
 
@@ -116,7 +117,7 @@ def through_the_loop(model, *feeds, ranges=None, folder, **spec):
     start = context_of(model.clone(), ranges, **spec)
     order = BuildOrder(folder, start.shapes, [], (), True, folder, lambda *_: None)
     rules = registry.allowed(start.spec.repairs)
-    repairer, built = trying.until_built(start, rules, TensorRtTarget(), order)
+    repairer, built = repair_trials.until_built(start, rules, TensorRtTarget(), order)
     assert built, (refusal(repairer.current), repairer.declined)
     assert_agree(repairer.current.model, model, feeds, 1e-5, 1e-6)
     return [step.rule.code for step in repairer.steps], repairer.current

@@ -16,9 +16,9 @@ from app.cli.arguments import parser
 from app.settings import Settings
 from modelkiln import Input, Spec
 from modelkiln.contracts import precision, report
+from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.parsing import parse_spec
 from modelkiln.converter import ARTIFACT_NAMES
-from modelkiln.diagnose.codes import Caution, Code
 from tests.running import ROOT, environment, eventually
 
 # An archive's fields have a page of their own, and a check's trials are left to the schema.
@@ -84,7 +84,7 @@ def test_the_page_lists_every_name(page, names):
 def test_the_table_of_codes_links_each_to_its_page(heading, codes):
     section = (ROOT / "docs/report.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
     rows = re.findall(r"(?m)^\| \[`(.+?)`\]\((.+?)\) \|", section)
-    assert rows == [(code, f"../modelkiln/diagnose/catalogue/{code}.md") for code in codes]
+    assert rows == [(code, f"../modelkiln/contracts/catalogue/{code}.md") for code in codes]
 
 
 def test_the_operators_pages_list_every_setting_command_and_flag():

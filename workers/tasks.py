@@ -21,11 +21,12 @@ from app.outages import OF_THE_DATABASE, OUTAGES, StoreUnavailable, outlast, rea
 from app.stores import Missing
 from app.tables import Job
 from app.uploads import inspections
-from modelkiln import Converter, Report, identity
+from modelkiln import Converter, Report
+from modelkiln.contracts import identity
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Failure, Inspection
 from modelkiln.contracts.spec import StoredSpec
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
 from modelkiln.sandbox.disk import DiskFull, naming_the_disk
 from modelkiln.sandbox.folders import work_folder
 from modelkiln.sandbox.launcher import WarmParentError

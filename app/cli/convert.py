@@ -22,7 +22,7 @@ from modelkiln.contracts.report import Report
 from modelkiln.contracts.spec import Spec
 from modelkiln.render.lines import takes_colour
 from modelkiln.results.destination import Destination
-from modelkiln.validation.folder import NotAJob, report_in
+from modelkiln.results.downloaded import NotAJob, report_in
 
 
 @local_job()

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.markdown import Markdown
 
 from app.cli.errors import WrongCall
-from modelkiln.diagnose import catalogue
+from modelkiln.contracts import catalogue
 from modelkiln.render.lines import Line, joined, takes_colour
 
 

@@ -10,11 +10,11 @@ from app.cli.arguments import check_model
 from app.cli.description import description
 from app.cli.local_job import local_job, show
 from modelkiln import Converter
-from modelkiln.archive.opening import check_could_hold_model
+from modelkiln.archive.upload import check_could_hold_model
+from modelkiln.contracts.limits import IN_FORCE
 from modelkiln.contracts.parsing import validate_spec
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Inspection
-from modelkiln.diagnose.refusal import Refusal
-from modelkiln.sandbox.limits import IN_FORCE
 
 
 @local_job()

@@ -14,7 +14,7 @@ from modelkiln import Converter
 from modelkiln.contracts.report import Report
 from modelkiln.render import diagnostics, terminal
 from modelkiln.render.lines import Line, joined, takes_colour
-from modelkiln.validation.folder import DamagedJob, NotAJob, report_in
+from modelkiln.results.downloaded import DamagedJob, NotAJob, report_in
 
 FAILED, NOT_CHECKED = 1, 3
 

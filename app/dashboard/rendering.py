@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from app.dashboard import formats, plot, precisions, prose
 from app.jobs.schemas import UNFINISHED
-from modelkiln.diagnose import catalogue
+from modelkiln.contracts import catalogue
 from modelkiln.render import domain
 
 

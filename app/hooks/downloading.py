@@ -22,8 +22,8 @@ from app.outgoing.failures import RequestFailed
 from app.problems import ApiError
 from app.tables import Download, Errand, Job, Upload, now
 from app.uploads import inspections
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 MAX_TRIES = 5
 _MAX_LOSSES = 3

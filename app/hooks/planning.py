@@ -22,9 +22,9 @@ from app.problems import ApiError
 from app.tables import Delivery, Download, Job, now
 from app.uploads import inspections
 from app.uploads import service as uploads
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.parsing import SpecError
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.refusal import Refusal
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from app.callbacks import recording
 from app.jobs import cache, history
 from app.leases import Lease, requeue
 from app.tables import ArtifactFile, Job, Upload, now
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Report, StageName
-from modelkiln.diagnose.refusal import Refusal
 
 HAS_ITS_MODEL = exists().where(Upload.id == Job.upload_id, Upload.sha256.is_not(None))
 

@@ -14,11 +14,11 @@ from sqlalchemy.orm import Session, aliased
 from app.backend import Backend
 from app.stores import Missing
 from app.tables import Job
-from modelkiln import identity
+from modelkiln.contracts import identity
+from modelkiln.contracts.codes import IN_THE_GRAPH, Code
 from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.spec import StoredSpec
-from modelkiln.diagnose.codes import IN_THE_GRAPH, Code
 
 _RECENT_RECIPES = 20
 # What follows from the file and the spec alone. Any other failure may come of the machine's

@@ -9,8 +9,8 @@ from fastapi import APIRouter, Query, Response
 from app.jobs.access import TheJob
 from app.problems import ApiError, documented
 from app.reports.schemas import CodePage, CodeSummary
+from modelkiln.contracts import catalogue
 from modelkiln.contracts.report import Report
-from modelkiln.diagnose import catalogue
 from modelkiln.render import markdown, terminal
 from modelkiln.render.schema import schema
 

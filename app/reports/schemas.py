@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from modelkiln.diagnose.catalogue import Kind
+from modelkiln.contracts.catalogue import Kind
 
 
 class CodeSummary(BaseModel):

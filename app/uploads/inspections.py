@@ -7,8 +7,8 @@ from sqlalchemy import ColumnElement, select
 from app.backend import Backend
 from app.leases import Lease, requeue
 from app.tables import Upload
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Inspection
-from modelkiln.diagnose.refusal import Refusal
 
 
 def claim(

@@ -21,8 +21,8 @@ from modelkiln.archive.kind import ZIP_DAMAGE, ZIP_MAGIC, is_first_torch_format
 from modelkiln.archive.wrong import zips
 from modelkiln.archive.wrong.advice import damaged, quoted, with_code
 from modelkiln.archive.wrong.suspect import Suspect
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 Form = Literal["zip", "tar", "gzip", "bzip2", "xz"]
 

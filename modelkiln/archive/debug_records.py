@@ -10,8 +10,8 @@ from typing import Any
 
 from modelkiln.archive.kind import members
 from modelkiln.archive.torchscript import ShapesOnly, is_code
-from modelkiln.diagnose import locations
-from modelkiln.diagnose.locations import Frame
+from modelkiln.contracts import frames
+from modelkiln.contracts.frames import Frame
 
 _MOST_CHARACTERS = 500
 
@@ -35,8 +35,8 @@ def _frames(records: Any, offset: int) -> list[Frame]:
     (text, file, first_line), start, _ = [r[1] for r in records if r[0] <= offset][-1]
     if strings is not None:
         text, file = "".join(strings[index] for index in text), strings[file]
-    if locations.is_traced(text):
-        return locations.frames(text)
+    if frames.is_traced(text):
+        return frames.frames(text)
     row = text.encode()[:start].count(b"\n")
     source = text.split("\n")[row].strip()[:_MOST_CHARACTERS]
     return [Frame(str(file), int(first_line) + row, source)] if file else []

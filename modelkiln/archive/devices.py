@@ -7,7 +7,7 @@ import re
 import zipfile
 from pathlib import Path
 
-from modelkiln.archive.editing import copy_with
+from modelkiln.archive.edited_copy import copy_with
 from modelkiln.archive.kind import members
 
 _ACCELERATOR = rb"(?:cuda|mps|xpu)(?::\d+)?"

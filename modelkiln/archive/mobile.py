@@ -11,11 +11,11 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelkiln.archive.editing import copy_with
+from modelkiln.archive.edited_copy import copy_with
 from modelkiln.archive.kind import members
 from modelkiln.archive.torchscript import STRING_LITERAL, is_code
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 # The debug records point into the code by byte offset, so no replacement may be longer than what
 # it replaces. `torch` has no module of this name, so no file of the archive can have it.

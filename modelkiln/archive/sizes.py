@@ -6,8 +6,8 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
-from modelkiln.diagnose.refusal import Refusal
-from modelkiln.sandbox.limits import Limits, in_force, too_large
+from modelkiln.contracts.limits import Limits, in_force, too_large
+from modelkiln.contracts.refusal import Refusal
 
 MOST_GROWTH = 100
 ALWAYS_ALLOWED_BYTES = 1024**3

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from modelkiln.archive.kind import is_flatbuffer, is_legacy, members
 from modelkiln.archive.torchscript import is_code
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 
 def check(path: Path) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from modelkiln.bundles import device, triton
-from modelkiln.bundles.packing import pack
-from modelkiln.validation.stage import Outcome
+from modelkiln.bundles.bundle import pack
+from modelkiln.validate.stage import Outcome
 
 _CONTENTS = {"device": device.contents, "triton": triton.contents}
 

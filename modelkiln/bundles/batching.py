@@ -10,13 +10,13 @@ import onnx_ir as ir
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.report import AppliedTolerance
-from modelkiln.diagnose import evidence
-from modelkiln.precision.simulation import has_halves
-from modelkiln.validation.engines import FREE, Binding
-from modelkiln.validation.stage import Outcome
+from modelkiln.runners.engines import FREE, Binding
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner, Runner
+from modelkiln.runners.simulation import has_halves
+from modelkiln.validate.stage import Outcome
+from modelkiln.verify import evidence
 from modelkiln.verify.compare import applied, compare
 from modelkiln.verify.references import Reference
-from modelkiln.verify.runners import OnnxRuntimeRunner, Runner
 
 _BATCHES_TRIED = 4
 

@@ -13,19 +13,20 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from modelkiln.bundles import scripts
-from modelkiln.bundles.packing import Contents, published
+from modelkiln.bundles.bundle import Contents, published
 from modelkiln.bundles.trtexec import RELEASES, Commands, Lacking, name_of
 from modelkiln.contracts.plugins import Plugin
+from modelkiln.graph.feeds import Array
 from modelkiln.render.lines import printable
-from modelkiln.sources.base import Array, ResultPath
+from modelkiln.sources.base import ResultPath
 from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.tensorrt import plugins
 from modelkiln.targets.tensorrt.plugins import Wanted
-from modelkiln.validation import onnx_side, stored
-from modelkiln.validation.rounds import Round
-from modelkiln.validation.stage import Outcome
+from modelkiln.validate import onnx_side, stored
+from modelkiln.validate.rounds import Round
+from modelkiln.validate.stage import Outcome
 from modelkiln.verify import tally
-from modelkiln.verify.checking import Checker
+from modelkiln.verify.checker import Checker
 from modelkiln.verify.compare import atol_by_channel
 from modelkiln.verify.referee import CAUSES, TIMES_OWN_ERROR, Cause, Spread, allowance, distance
 from modelkiln.verify.references import Reference

@@ -10,21 +10,21 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from modelkiln import stripping
 from modelkiln.bundles.batching import largest_batch
-from modelkiln.bundles.packing import Contents, published
+from modelkiln.bundles.bundle import Contents, published
 from modelkiln.bundles.triton_config import MODEL, Config
+from modelkiln.contracts.codes import Caution
 from modelkiln.contracts.profiles import profiles_of
+from modelkiln.contracts.refusal import caution, gist, lacks_memory
 from modelkiln.contracts.report import Report
-from modelkiln.diagnose.codes import Caution
-from modelkiln.diagnose.refusal import caution, gist, lacks_memory
-from modelkiln.extensions.running import SplitSession
-from modelkiln.precision.simulation import has_halves, simulated
+from modelkiln.graph import stripping
 from modelkiln.render import diagnostics
 from modelkiln.render.lines import printable
-from modelkiln.validation.engines import FREE, Binding, EngineRunner
-from modelkiln.validation.stage import Outcome
-from modelkiln.verify.runners import OnnxRuntimeRunner
+from modelkiln.runners.engines import FREE, Binding, EngineRunner
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.runners.simulation import has_halves, simulated
+from modelkiln.runners.split_session import SplitSession
+from modelkiln.validate.stage import Outcome
 
 _FOLDER = f"models/{MODEL}"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from modelkiln.validation.engines import FREE, Binding
+from modelkiln.runners.engines import FREE, Binding
 
 MODEL = "model"
 

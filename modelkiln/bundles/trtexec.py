@@ -9,13 +9,13 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.contracts.plugins import Plugin
 from modelkiln.contracts.profiles import profiles_of
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.targets.base import BuildOrder
-from modelkiln.validation.size_inputs import size_inputs
+from modelkiln.validate.size_inputs import size_inputs
 
 Release = tuple[int, int]
 

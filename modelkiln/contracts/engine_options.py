@@ -11,7 +11,7 @@ from modelkiln.contracts import notation
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.fields import Closed, Switch, field_error
 from modelkiln.contracts.inputs import Input
-from modelkiln.contracts.profile_fitting import Misfit, Profile, fitted
+from modelkiln.contracts.listed_profiles import Misfit, Profile, fitted
 
 _NOT_OF_A_PROFILE = ("dtype", "axes", "low", "high")
 

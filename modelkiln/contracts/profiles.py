@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.engine_options import EngineOptions
-from modelkiln.contracts.profile_fitting import Misfit
-from modelkiln.contracts.profile_fitting import Profile as Profile
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.listed_profiles import Misfit
+from modelkiln.contracts.listed_profiles import Profile as Profile
+from modelkiln.contracts.refusal import Refusal
 
 
 def profiles_of(shapes: ShapeRange, options: EngineOptions) -> list[Profile]:

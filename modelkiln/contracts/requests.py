@@ -15,11 +15,11 @@ from pydantic import (
     ValidationInfo,
 )
 
+from modelkiln.contracts.limits import Limits
 from modelkiln.contracts.plugins import Library
 from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Frozen, Report
 from modelkiln.contracts.spec import Spec, StoredSpec
-from modelkiln.sandbox.limits import Limits
 
 
 def _from_hex(value: Any, info: ValidationInfo) -> Path:

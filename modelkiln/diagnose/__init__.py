@@ -1,1 +1,1 @@
-"""Failure codes, and the places in the user's code that they point at."""
+"""Looks into a failed conversion, in a child of its own. docs/diagnosis.md describes how."""

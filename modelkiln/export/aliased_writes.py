@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from modelkiln.export.tagging import Tags
+from modelkiln.export.call_tags import Tags
 from modelkiln.sources.script_program import Node, ScriptProgram, Site, nodes_in, schema_of
 
 # Their schemas hide that they may return the tensor that they were given.

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 import torch
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.dimensions import Dimension
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.export import aliased_writes, deprecated_lowerings
+from modelkiln.export.call_tags import Tags
 from modelkiln.export.flat_module import flat_module
 from modelkiln.export.route import DEFAULT_OPSET, Goal
-from modelkiln.export.tagging import Tags
 from modelkiln.sources.torchscript import TorchScriptSource
 
 _NEWEST_OPSET = 20

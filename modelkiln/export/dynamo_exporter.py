@@ -13,13 +13,14 @@ import torch
 from torch.export.graph_signature import TensorArgument
 from torch.onnx._internal.exporter import _core
 
+from modelkiln.contracts import frames
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.report import Location
-from modelkiln.diagnose import locations, origins
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, gist
 from modelkiln.export.route import DEFAULT_OPSET, Goal
 from modelkiln.extensions import operators
 from modelkiln.extensions.operators import CustomOperator
+from modelkiln.graph import origins
 from modelkiln.sources.exported import ExportedSource, origin_of
 
 _TARGET = re.compile(r"target=torch\.ops\.(\w+)\.(\w+)")
@@ -107,7 +108,7 @@ def _note_origins(model: ir.Model) -> None:
             *paths, _ = ast.literal_eval(noted.get("pkg.torch.onnx.name_scopes", "['']"))
             target = _TARGET.search(noted.get("pkg.torch.onnx.fx_node", ""))
             operator = target and "::".join(target.groups())
-            noted.update(origins.notes(locations.frames(stack), "".join(paths[-1:]), operator))
+            noted.update(origins.notes(frames.frames(stack), "".join(paths[-1:]), operator))
 
 
 def _forget_derived_ranges(program: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from modelkiln.export.tagging import Tags
+from modelkiln.export.call_tags import Tags
 from modelkiln.sources.arguments import JitType, Slot, options
 from modelkiln.sources.script_program import Graph, ScriptProgram
 

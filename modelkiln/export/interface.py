@@ -9,11 +9,11 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import version_converter
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, gist
-from modelkiln.export import older_opset
+from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.export.route import Goal
+from modelkiln.graph import older_opset
 from modelkiln.sources.base import ResultPath, spec_mismatch
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Output
-from modelkiln.sources.base import Feed
+from modelkiln.graph.feeds import Feed
 
 # The first with scatter reductions and Col2Im; every TensorRT from 10 on parses it.
 DEFAULT_OPSET = 18

@@ -13,11 +13,11 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from modelkiln.contracts.codes import Caution, Code
+from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Finding
-from modelkiln.diagnose import origins
-from modelkiln.diagnose.codes import Caution, Code
-from modelkiln.diagnose.refusal import Refusal, caution
-from modelkiln.extensions import loading
+from modelkiln.extensions import libraries
+from modelkiln.graph import origins
 
 _TENSORS = ("Tensor", "Optional[Tensor]", "List[Tensor]")
 _INT32 = range(-(2**31), 2**31)
@@ -34,7 +34,7 @@ class CustomOperator:
     @classmethod
     def named(cls, name: str) -> CustomOperator | None:
         """Only one of the operator's libraries: a node must not reach any operator of torch."""
-        is_installed = any(name in library.operators for library in loading.installed())
+        is_installed = any(name in library.operators for library in libraries.installed())
         return cls(name) if is_installed else None
 
     @classmethod
@@ -51,7 +51,7 @@ class CustomOperator:
 
     @property
     def overload(self) -> Any:
-        loading.load_all()
+        libraries.load_all()
         packet = getattr(getattr(torch.ops, self.domain), self.op_type)
         if len(names := packet.overloads()) > 1:
             raise NoNode("it has several overloads, which one plugin's name cannot tell apart")

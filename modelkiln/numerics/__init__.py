@@ -13,6 +13,6 @@ from modelkiln.numerics import (  # noqa: F401  (importing registers their corre
     tails,
     zeros,
 )
-from modelkiln.numerics.applying import match_torch
+from modelkiln.numerics.corrector import match_torch
 
 __all__ = ["match_torch"]

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from modelkiln.repairs import inference
+from modelkiln.graph import inference
 from modelkiln.repairs.context import Decline
 from modelkiln.repairs.emitter import Emitter, Operand
 

@@ -6,12 +6,12 @@ area. So is a box with a NaN.
 
 from __future__ import annotations
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.rules.arithmetic import isnan
-from modelkiln.export.lifter.tensor import binary, where
 from modelkiln.numerics.extremes import sort_key
 from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
 from modelkiln.repairs.operators.lifted import Call, Results, attribute
+from modelkiln.tensors import arrays
+from modelkiln.tensors.operators.arithmetic import isnan
+from modelkiln.tensors.tensor import binary, where
 
 
 @corrects("NonMaxSuppression")

@@ -11,15 +11,15 @@ from functools import partial
 
 import torch
 
-from modelkiln.bounds import Interval
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.rules.arithmetic import isnan
-from modelkiln.export.lifter.rules.registry import RULES
-from modelkiln.export.lifter.rules.sorting import sort, unique_consecutive
-from modelkiln.export.lifter.tensor import Tensor, scalar, where
+from modelkiln.graph.bounds import Interval
 from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
 from modelkiln.repairs.operators.lifted import Call, Results, attribute, operand
 from modelkiln.repairs.operators.pool_positions import PoolPositions
+from modelkiln.tensors import arrays
+from modelkiln.tensors.operators.arithmetic import isnan
+from modelkiln.tensors.operators.registry import RULES
+from modelkiln.tensors.operators.sorting import sort, unique_consecutive
+from modelkiln.tensors.tensor import Tensor, scalar, where
 
 
 def _may_be_nan(subject: Subject) -> bool:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.diagnose.origins import OPERATOR
-from modelkiln.export.lifter.rules import RULES
+from modelkiln.graph.origins import OPERATOR
 from modelkiln.numerics.registry import Rewrite, Subject, corrects, is_constant
+from modelkiln.tensors.operators import RULES
 
 _PAIRS = {
     "log1p": ("Log", "Add"),

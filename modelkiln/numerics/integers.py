@@ -9,12 +9,12 @@ from functools import partial
 import onnx_ir as ir
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.rules.arithmetic import power
-from modelkiln.export.lifter.rules.linear_algebra import einsum
-from modelkiln.export.lifter.tensor import Tensor, binary, item, where
 from modelkiln.numerics.registry import Rewrite, Subject, corrects
 from modelkiln.repairs.operators.lifted import Call, attribute
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.operators.arithmetic import power
+from modelkiln.tensors.operators.linear_algebra import einsum
+from modelkiln.tensors.tensor import Tensor, binary, item, where
 
 _EXACT = {ir.DataType.INT64: 2**53, ir.DataType.INT32: 2**31 - 1}
 """The largest result that each type's kernels get right."""

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
-from modelkiln.bounds import Interval
-from modelkiln.graphs import subgraphs
+from modelkiln.graph.bounds import Interval
+from modelkiln.graph.graphs import subgraphs
 from modelkiln.numerics.registry import bounds_of, is_constant
 from modelkiln.repairs.context import Context
 

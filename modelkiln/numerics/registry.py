@@ -11,12 +11,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.tensor_adapters import to_torch_dtype
 
-from modelkiln.bounds import Bounds, Interval
 from modelkiln.contracts.domain import ValueRange
-from modelkiln.export.lifter.tensor import Tensor, emit_many, wrap
+from modelkiln.graph.bounds import Bounds, Interval
+from modelkiln.graph.sizes import Sizes
 from modelkiln.repairs.context import Context
 from modelkiln.repairs.operators.lifted import Call, Results, operand
-from modelkiln.repairs.sizes import Sizes
+from modelkiln.tensors.tensor import Tensor, emit_many, wrap
 
 _NO_LIMIT = 2**30
 """A model that was found to accept this was not found to reject anything."""

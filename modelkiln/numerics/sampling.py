@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from modelkiln.bounds import Interval
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.rules.arithmetic import clamp, isnan
-from modelkiln.export.lifter.rules.resizing import Axis, interpolated, sampled
-from modelkiln.export.lifter.tensor import Tensor, where
+from modelkiln.graph.bounds import Interval
 from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
 from modelkiln.repairs.operators.lifted import Call, attribute
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.operators.arithmetic import clamp, isnan
+from modelkiln.tensors.operators.resizing import Axis, interpolated, sampled
+from modelkiln.tensors.tensor import Tensor, where
 
 _PADDINGS = ("zeros", "border", "reflection")
 _FAR = 1e4

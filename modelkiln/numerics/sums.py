@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.tensor import Tensor, binary, where
 from modelkiln.numerics.registry import MOVES, Rewrite, Subject, again, corrects
 from modelkiln.repairs.operators.lifted import Call, Results, attribute
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.tensor import Tensor, binary, where
 
 LONG_SUM = 16_384
 """Up to this many equal terms, a loop is off by about 1e-4 of the sum at most."""

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.tensor import Tensor, where
 from modelkiln.numerics.magnification import magnified
 from modelkiln.numerics.registry import Rewrite, Subject, corrects
 from modelkiln.repairs.operators.lifted import Call
+from modelkiln.tensors import arrays
+from modelkiln.tensors.tensor import Tensor, where
 
 _SIGMOID_TAIL, _TANH_TAIL, _SOFTMAX_TAIL = 5, 2, 80
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln import graphs
+from modelkiln.graph import graphs
+from modelkiln.graph.feeds import Array, Feed
 from modelkiln.precision.layers import Step
-from modelkiln.precision.simulation import Simulation
-from modelkiln.sources.base import Array, Feed
+from modelkiln.runners.simulation import Simulation
 from modelkiln.verify.compare import largest_magnitude
 
 _VALUES_OF_A_LAYER = 1 << 14

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from modelkiln.bounds import Interval, hull
-from modelkiln.bounds.weights import of_array
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.domain import PIXELS, ValueRange
+from modelkiln.graph.bounds import Interval, hull
+from modelkiln.graph.bounds.weights import of_array
+from modelkiln.graph.feeds import Array, Feed
 from modelkiln.precision.layers import Reason
-from modelkiln.sources.base import Array, Feed
 
 _UNIT_NOISE = Interval(-6, 6)
 _SMALL_INTEGERS = Interval(-PIXELS, PIXELS)

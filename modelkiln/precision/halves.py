@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from modelkiln import graphs
+from modelkiln.graph import graphs
+from modelkiln.graph.typing_rules import TAKE_ANY_TYPE, Retyping, retyping
 from modelkiln.precision import hazards
 from modelkiln.precision.guesses import Guesses
 from modelkiln.precision.layers import Reason, Step, grouped
-from modelkiln.precision.typing_rules import TAKE_ANY_TYPE, Retyping, retyping
 from modelkiln.precision.worst_cases import WorstCases
 
 _FLOAT = ir.DataType.FLOAT

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import onnx_ir as ir
 
-from modelkiln import graphs
+from modelkiln.graph import graphs
+from modelkiln.graph.typing_rules import Retyping
 from modelkiln.precision import cancellation
 from modelkiln.precision.layers import Reason
-from modelkiln.precision.typing_rules import Retyping
 from modelkiln.precision.worst_cases import WorstCases
 
 # Real data will be larger than what was measured.

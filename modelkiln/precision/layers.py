@@ -9,7 +9,7 @@ from typing import Protocol
 import onnx_ir as ir
 
 from modelkiln.contracts.precision import KeptFor
-from modelkiln.diagnose import origins
+from modelkiln.graph import origins
 
 
 @dataclass(frozen=True, eq=False)

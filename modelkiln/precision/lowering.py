@@ -9,19 +9,19 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.precision import Layer, Lowering
 from modelkiln.contracts.recipe import KeptLayer
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import AppliedTolerance, Check
 from modelkiln.contracts.targets import Precision
-from modelkiln.diagnose import origins
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.graph import origins
 from modelkiln.precision.errors import Gauge
 from modelkiln.precision.guesses import Guesses
 from modelkiln.precision.layers import Method, Reason, Step, by_line_and_weight
 from modelkiln.precision.search import MOST_SINGLED_OUT, small_set, without_groups
-from modelkiln.precision.simulation import Simulation
-from modelkiln.verify.checking import Checker
+from modelkiln.runners.simulation import Simulation
+from modelkiln.verify.checker import Checker
 from modelkiln.verify.mismatches import Disagreement
 
 log = logging.getLogger(__name__)

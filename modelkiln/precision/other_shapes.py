@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.graph.feeds import Feed
 from modelkiln.precision.layers import Reason
 from modelkiln.precision.ranges import RangeMeter, Ranges, merged
-from modelkiln.sources.base import Feed
 from modelkiln.verify.kinds import resized
 
 _SAMPLES = 4

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln import graphs
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, gist, lacks_memory
-from modelkiln.metering import NEVER_MADE, Meter, constant, greatest
-from modelkiln.precision.simulation import simulated
-from modelkiln.samples import Sample
-from modelkiln.sources.base import Feed
-from modelkiln.verify.runners import OnnxRuntimeRunner
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal, gist, lacks_memory
+from modelkiln.graph import graphs
+from modelkiln.graph.feeds import Feed
+from modelkiln.graph.meters import NEVER_MADE, Meter, constant, greatest
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.runners.simulation import simulated
+from modelkiln.sources.samples import Sample
 
 _READINGS = 3
 

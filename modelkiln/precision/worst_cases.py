@@ -12,12 +12,12 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from modelkiln.bounds import Bounds, Interval, Known
-from modelkiln.bounds.rules import RULES
 from modelkiln.contracts.dimensions import ShapeRange
-from modelkiln.graphs import subgraphs
+from modelkiln.graph.bounds import Bounds, Interval, Known
+from modelkiln.graph.bounds.rules import RULES
+from modelkiln.graph.graphs import subgraphs
+from modelkiln.graph.inference import constant
 from modelkiln.precision.ranges import Ranges
-from modelkiln.repairs.inference import constant
 
 _WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
 _ELEMENTWISE = {"Div", "Pow", "Reciprocal"}

@@ -9,12 +9,12 @@ from typing import Any, Self, TypeVar
 
 import onnx_ir as ir
 
-from modelkiln.bounds import Bounds, Interval, Known
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Output
 from modelkiln.contracts.spec import Spec
-from modelkiln.repairs import nesting
-from modelkiln.repairs.sizes import Sizes
+from modelkiln.graph import nesting
+from modelkiln.graph.bounds import Bounds, Interval, Known
+from modelkiln.graph.sizes import Sizes
 
 T = TypeVar("T")
 _MEGABYTE = 1024**2

@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from modelkiln.diagnose.origins import REPLACES
-from modelkiln.repairs import inference, nesting
+from modelkiln.graph import inference, nesting
+from modelkiln.graph.origins import REPLACES
 from modelkiln.repairs.context import Change, Context, Decline
 
 Operand = Any

@@ -10,15 +10,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from modelkiln import stripping
+from modelkiln.contracts.refusal import Refusal, gist, lacks_memory
 from modelkiln.contracts.report import Check
-from modelkiln.diagnose.refusal import Refusal, gist, lacks_memory
-from modelkiln.export import older_opset
-from modelkiln.repairs.loop import Repairer
+from modelkiln.graph import older_opset, stripping
+from modelkiln.repairs.repairer import Repairer
 from modelkiln.repairs.rule import Context, Decline
-from modelkiln.verify.checking import Checker
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.verify.checker import Checker
 from modelkiln.verify.references import Reference
-from modelkiln.verify.runners import OnnxRuntimeRunner
 
 log = logging.getLogger(__name__)
 

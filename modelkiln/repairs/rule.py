@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from modelkiln.repairs import nesting
+from modelkiln.graph import nesting
 from modelkiln.repairs.context import Change, Context, Decline
 from modelkiln.repairs.emitter import Emitter
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.limits import file_too_large
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Artifact
 from modelkiln.contracts.targets import TARGET_FACTS
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
-from modelkiln.sandbox.limits import file_too_large
 
 ARTIFACT_NAMES = (
     *dict.fromkeys(["model.onnx", "model.onnx.data", *(t.artifact for t in TARGET_FACTS.values())]),

@@ -16,19 +16,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from modelkiln import inspection, pipeline
 from modelkiln.contracts.events import Finished, Message
+from modelkiln.contracts.limits import IN_FORCE
 from modelkiln.contracts.requests import Request
-from modelkiln.diagnose.examine.steps import examine
-from modelkiln.extensions import loading
-from modelkiln.sandbox import aliases
+from modelkiln.diagnose.examination import examine
+from modelkiln.extensions import libraries
+from modelkiln.pipeline import aliases, inspection, loop, revalidation
+from modelkiln.pipeline.machine import describe_machine
 from modelkiln.sandbox.confinement import confine
 from modelkiln.sandbox.lifetime import die_with
-from modelkiln.sandbox.limits import IN_FORCE
-from modelkiln.sandbox.probe import describe_machine
 from modelkiln.sandbox.reach import rights_for
 from modelkiln.sandbox.threads import SHARE
-from modelkiln.validation import downloaded
 
 _LIBC = ctypes.CDLL(None)
 _LINE_BUFFERED = 1
@@ -80,7 +78,7 @@ def _enter(request: Request) -> int | None:
     tempfile.tempdir = str(request.folder)
     os.environ.update(dict.fromkeys(_CACHES, tempfile.tempdir))
     IN_FORCE.set(request.limits)
-    loading.INSTALLED.set(request.libraries)
+    libraries.INSTALLED.set(request.libraries)
     most, (_, hard) = request.limits.file_bytes, resource.getrlimit(resource.RLIMIT_FSIZE)
     most = most if hard == resource.RLIM_INFINITY else min(most, hard)
     resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
@@ -122,14 +120,14 @@ def _serve(channel: socket.socket) -> None:
         SHARE.jobs = max([1, *replies.read(1)])
 
     if request.survey:
-        emit(Finished(library=loading.survey(request.survey)))
+        emit(Finished(library=libraries.survey(request.survey)))
     elif request.machine_only:
         emit(Finished(machine=describe_machine()))
     elif request.inspect_only:
         emit(Finished(inspection=inspection.describe(request, emit)))
     elif request.downloaded:
-        emit(Finished(result=downloaded.validate(request, emit)))
+        emit(Finished(result=revalidation.validate(request, emit)))
     elif request.examination:
         emit(Finished(result=examine(request, request.examination, emit)))
     else:
-        emit(Finished(result=pipeline.convert(request, emit)))
+        emit(Finished(result=loop.convert(request, emit)))

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.events import Finished
 from modelkiln.contracts.plugins import Library
-from modelkiln.diagnose.codes import Code
 from modelkiln.sandbox.launcher import WarmParentError
 from modelkiln.sandbox.supervision import CutShort
 

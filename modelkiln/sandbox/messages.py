@@ -6,10 +6,10 @@ import re
 
 from pydantic import TypeAdapter
 
+from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.events import Draft, Dumped, Finished, Logged, Message
 from modelkiln.contracts.report import STAGES, Failure, Report
 from modelkiln.contracts.requests import Request
-from modelkiln.diagnose.codes import Caution, Code
 from modelkiln.sandbox.artifacts import ARTIFACT_NAMES
 from modelkiln.sandbox.output import cut_dump
 

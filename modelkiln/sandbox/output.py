@@ -6,7 +6,7 @@ import codecs
 import re
 from collections import Counter
 
-from modelkiln.sandbox.limits import Limits
+from modelkiln.contracts.limits import Limits
 
 MAX_LOG_CHARACTERS = Limits.log_characters
 _LONGEST_LINE = 64 * 1024

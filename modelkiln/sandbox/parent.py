@@ -35,7 +35,7 @@ def main() -> None:
     for category in (DeprecationWarning, FutureWarning):  # about our calls, not the user's model
         warnings.simplefilter("ignore", category)
     warnings.filterwarnings("ignore", "no signature found for")
-    from modelkiln import identity
+    from modelkiln.contracts import identity
     from modelkiln.sandbox import child, reach
     from modelkiln.targets.tensorrt import flavour, gpu
 

@@ -14,8 +14,8 @@ from functools import cache
 from pathlib import Path
 
 from modelkiln.archive.sidecars import named_beside
+from modelkiln.contracts import origin_table
 from modelkiln.contracts.requests import Request
-from modelkiln.diagnose import origin_table
 from modelkiln.sandbox.artifacts import ARTIFACT_NAMES
 from modelkiln.sandbox.landlock import OWN, READ, USE
 

@@ -12,15 +12,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from threading import Event as Flag
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.events import Draft, Event, Finished, Logged, StageStarted
+from modelkiln.contracts.limits import file_too_large, too_large
+from modelkiln.contracts.refusal import Refusal, out_of_memory
 from modelkiln.contracts.report import Report, StageName
 from modelkiln.contracts.requests import Request
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, out_of_memory
 from modelkiln.sandbox import disk
 from modelkiln.sandbox.gate import Gate
 from modelkiln.sandbox.launcher import Child
-from modelkiln.sandbox.limits import file_too_large, too_large
 from modelkiln.sandbox.messages import Inbox
 from modelkiln.sandbox.output import OutputLines
 from modelkiln.sandbox.usage import Group

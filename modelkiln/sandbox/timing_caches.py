@@ -14,8 +14,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.report import Report
-from modelkiln.diagnose.codes import Code
 from modelkiln.sandbox.folders import work_folder
 
 log = logging.getLogger(__name__)

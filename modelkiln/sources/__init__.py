@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 from modelkiln.archive import checksums
-from modelkiln.archive.opening import ModelFile
+from modelkiln.archive.upload import ModelFile
 from modelkiln.archive.wrong.suspect import Suspect
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.spec import Spec
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, gist
-from modelkiln.extensions import loading, missing
+from modelkiln.extensions import libraries, missing_library
 from modelkiln.sources import file_access
 from modelkiln.sources.base import Source, spec_mismatch
 from modelkiln.sources.exported import ExportedSource
@@ -26,7 +26,7 @@ def open_source(model: ModelFile, scratch: Path, spec: Spec) -> Source:
             "Remove them from the spec, or upload the scripted module.",
         )
     checksums.check(Suspect(path, model.member))
-    loading.load_all()
+    libraries.load_all()
     try:
         if kind == "torchscript":
             return TorchScriptSource(path, scratch, spec.method)
@@ -38,7 +38,7 @@ def open_source(model: ModelFile, scratch: Path, spec: Spec) -> Source:
     except Exception as error:
         if file_access.was_denied(error):
             raise file_access.denied(error) from error
-        if refusal := missing.refusal_for(model, error):
+        if refusal := missing_library.refusal_for(model, error):
             raise refusal from error
         raise Refusal(
             Code.LOAD_FAILED,

@@ -8,15 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import NDArray
-
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Finding, Location, ModelInfo
 from modelkiln.contracts.spec import Input
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.graph.feeds import Array, Feed
 
-Array = NDArray[Any]
-Feed = Mapping[str, Array]
 ResultPath = tuple[str | int, ...]
 """The way to one array inside a result: keys and field names, and positions."""
 Results = dict[ResultPath, Array]

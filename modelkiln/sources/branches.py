@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from modelkiln.contracts import frames
+from modelkiln.contracts.codes import Caution
+from modelkiln.contracts.refusal import caution
 from modelkiln.contracts.report import Finding, Location
-from modelkiln.diagnose import locations
-from modelkiln.diagnose.codes import Caution
-from modelkiln.diagnose.refusal import caution
 from modelkiln.sources.script_program import Graph, Node, ScriptProgram, nodes_in
 
 # The spec fixes what these read, so a branch on them has no other side to test.
@@ -81,7 +81,7 @@ def untaken(
 def _place_to_watch(branch: Node) -> Location | None:
     if any(map(_only_raises, branch.blocks())):  # a call that returned took its other side
         return None
-    return locations.users_line(locations.frames(branch.sourceRange()))
+    return frames.users_line(frames.frames(branch.sourceRange()))
 
 
 def follow(graph: Graph, moving: set[int], through_sizes: Callable[[Node], bool]) -> None:

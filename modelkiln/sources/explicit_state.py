@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.spec import Input
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
-from modelkiln.sources.base import Array
+from modelkiln.graph.feeds import Array
 from modelkiln.sources.script_program import ScriptProgram, schema_of
 from modelkiln.sources.script_types import ScriptedObject
 

@@ -12,20 +12,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 from modelkiln.archive import devices
+from modelkiln.contracts import frames
 from modelkiln.contracts.report import Location, ModelInfo, Parameter
 from modelkiln.contracts.spec import Input
-from modelkiln.diagnose import locations, origins
-from modelkiln.sources import data_loops, file_access, settling, unchecked
+from modelkiln.graph import origins
+from modelkiln.graph.feeds import Feed
+from modelkiln.sources import data_loops, eval_mode, file_access, unchecked
 from modelkiln.sources.arguments import check_no_guess, leaves
-from modelkiln.sources.base import (
-    Feed,
-    FreeAxis,
-    KnownInput,
-    Results,
-    Source,
-    check_count,
-    spec_mismatch,
-)
+from modelkiln.sources.base import FreeAxis, KnownInput, Results, Source, check_count, spec_mismatch
 from modelkiln.sources.results import flatten
 from modelkiln.sources.state import fingerprint
 
@@ -38,7 +32,7 @@ class ExportedSource(Source):
         super().__init__()
         self._path = devices.moved_to_cpu(path, scratch / "on-cpu.pt2")
         if self._path != path:
-            self.findings.append(settling.MOVED_TO_CPU)
+            self.findings.append(eval_mode.MOVED_TO_CPU)
         self.findings += self._load()
         self.operators = set(self.describe().operators)
         self.names: list[str] = []
@@ -48,7 +42,7 @@ class ExportedSource(Source):
         with self._path.open("rb") as file, file_access.tensors_only():
             self.program: Any = torch.export.load(file)
         self._check_file_access()
-        changes = settling.settle_exported(self.program)
+        changes = eval_mode.settle_exported(self.program)
         self._module: Any = self.program.module()
         values = {node.name: node.meta.get("val") for node in self.program.graph.nodes}
         self._arguments = [
@@ -189,7 +183,7 @@ class ExportedSource(Source):
 def origin_of(meta: Mapping[str, Any], operator: str | None = None) -> dict[str, str]:
     """From what torch.export noted on one of its nodes."""
     paths = [path for path, _ in (meta.get("nn_module_stack") or {}).values()]
-    chain = locations.frames(meta.get("stack_trace") or "")
+    chain = frames.frames(meta.get("stack_trace") or "")
     return origins.notes(chain, paths[-1] if paths else "", operator)
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from modelkiln import graphs
 from modelkiln.archive.sidecars import is_allowed
 from modelkiln.archive.wrong import texts
 from modelkiln.archive.wrong.advice import damaged, quoted, shell_word, with_code
 from modelkiln.archive.wrong.suspect import Suspect
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
+from modelkiln.graph import graphs
 
 _NOWHERE = Path("/dev/null/upload/model.onnx")
 """Judges a name without a look at the files beside the model."""

@@ -21,10 +21,10 @@ from torch.export.pt2_archive import _package
 from torchvision import tv_tensors
 
 from modelkiln.archive.torchscript import STRING_LITERAL
+from modelkiln.contracts import frames
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.report import Location
-from modelkiln.diagnose import locations
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, gist
 from modelkiln.sources.script_program import ScriptProgram, nodes_in
 from modelkiln.sources.switches import is_switched_off
 
@@ -68,7 +68,7 @@ def denied(error: Exception) -> Refusal:
         Code.FILE_ACCESS,
         f"Loading the model tried to open a file outside the job: {gist(error)}",
         "Keep all that the model needs in its own weights and buffers.",
-        location=locations.locate(locations.frames(str(error))),
+        location=frames.locate(frames.frames(str(error))),
     )
 
 
@@ -92,7 +92,7 @@ def check_script(program: ScriptProgram) -> None:
     if _has_hidden_calls(program):
         for node in (node for graph in program.graphs() for node in nodes_in(graph)):
             if node.kind() in OPERATORS:
-                raise refusal(node.kind(), locations.locate(locations.frames(node.sourceRange())))
+                raise refusal(node.kind(), frames.locate(frames.frames(node.sourceRange())))
 
 
 def _has_hidden_calls(program: ScriptProgram) -> bool:

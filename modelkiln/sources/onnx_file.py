@@ -13,17 +13,18 @@ from typing import Any, get_args
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from modelkiln import fitting, graphs
 from modelkiln.archive.wrong.advice import damaged
 from modelkiln.archive.wrong.suspect import Suspect
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.report import Location, ModelInfo, Output, Parameter
 from modelkiln.contracts.spec import OLDEST_OPSET, DType, Input
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, gist
-from modelkiln.sources import external_data
+from modelkiln.graph import graphs
+from modelkiln.graph.feeds import Feed
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.sources import external_data, footprint
 from modelkiln.sources.arguments import check_no_guess
 from modelkiln.sources.base import (
-    Feed,
     FreeAxis,
     KnownInput,
     ResultPath,
@@ -32,7 +33,6 @@ from modelkiln.sources.base import (
     check_count,
     spec_mismatch,
 )
-from modelkiln.verify.runners import OnnxRuntimeRunner
 
 _RUNTIME_LACKS = re.compile(
     r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered for"
@@ -58,7 +58,7 @@ class OnnxSource(Source):
             )
         locations = external_data.check(self.model, path, sidecars=sidecars)
         outside = [t for t in graphs.tensors(self.model) if isinstance(t, ir.ExternalTensor)]
-        fitting.check(sum(tensor.nbytes for tensor in outside))
+        footprint.check(sum(tensor.nbytes for tensor in outside))
         self.path = external_data.without_links(path, locations, scratch / "unlinked")
         for tensor in outside:
             tensor.base_dir = self.path.parent

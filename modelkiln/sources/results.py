@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.sources.base import ResultPath, Results
 
 

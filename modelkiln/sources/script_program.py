@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from modelkiln.archive.torchscript import code_files
+from modelkiln.contracts import frames as locations
+from modelkiln.contracts.frames import Frame
 from modelkiln.contracts.report import Location
-from modelkiln.diagnose import locations
-from modelkiln.diagnose.locations import Frame
 from modelkiln.sources.script_types import register_types
 
 Node = Any

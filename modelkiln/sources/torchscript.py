@@ -13,23 +13,24 @@ import torch
 
 from modelkiln.archive import devices, mobile, support
 from modelkiln.archive.torchscript import TracedTensor, code_files, code_of, traced_arguments
+from modelkiln.contracts import frames
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Finding, Location, ModelInfo, Parameter
 from modelkiln.contracts.spec import Input
-from modelkiln.diagnose import locations
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.graph.feeds import Feed
 from modelkiln.sources import (
     arguments,
     branches,
     data_loops,
+    eval_mode,
     explicit_state,
     file_access,
-    settling,
     traps,
     unchecked,
 )
 from modelkiln.sources.arguments import Slot
-from modelkiln.sources.base import Feed, KnownInput, Results, Source
+from modelkiln.sources.base import KnownInput, Results, Source
 from modelkiln.sources.explicit_state import StatePart
 from modelkiln.sources.results import flatten
 from modelkiln.sources.script_program import ScriptProgram, Site, schema_of
@@ -45,7 +46,7 @@ class TorchScriptSource(Source):
         file_access.check_loading(code_files(path))
         loadable = mobile.mended(path, scratch / "mended.pt")
         if loadable != path:
-            self.findings.append(settling.MENDED)
+            self.findings.append(eval_mode.MENDED)
         self._path, self._method = devices.moved_to_cpu(loadable, scratch / "on-cpu.pt"), method
         self.exposed: list[StatePart] = []
         """The attributes that a feed sets and the results end with."""
@@ -59,11 +60,11 @@ class TorchScriptSource(Source):
                 f"Set `method` in the spec to one of: {methods}.",
             )
         operators = (s.node for s in program.sites if s.node.kind().startswith("aten::"))
-        self.is_trace = any(locations.is_traced(n.sourceRange()) for n in islice(operators, 1))
+        self.is_trace = any(frames.is_traced(n.sourceRange()) for n in islice(operators, 1))
         self._known: dict[str, KnownInput] = {}
         if self._path != loadable or devices.stores_tensors_off_cpu(path):
-            self.findings.append(settling.MOVED_TO_CPU)
-        self.findings += settling.settle_script(self.program)
+            self.findings.append(eval_mode.MOVED_TO_CPU)
+        self.findings += eval_mode.settle_script(self.program)
         file_access.check_script(self.program)
         self.parameters = self.program.entry.schema.arguments[1:]
         self.arguments: list[Any] = []
@@ -77,7 +78,7 @@ class TorchScriptSource(Source):
     def program(self) -> ScriptProgram:
         if self._program is None:
             self._program = ScriptProgram(self._path, self._method)
-            settling.settle_script(self._program)
+            eval_mode.settle_script(self._program)
         return self._program
 
     def reset(self) -> None:
@@ -250,7 +251,7 @@ class TorchScriptSource(Source):
     def place_of_error(self, error: Exception) -> tuple[str | None, Location | None]:
         if site := self.program.site_of(error):
             return site.node.kind(), site.location()
-        return None, locations.locate(locations.frames(str(error)))
+        return None, frames.locate(frames.frames(str(error)))
 
     def random_operator(self) -> tuple[str, Location | None] | None:
         drawing = [site for site in self.program.sites if _may_draw(site.node)]

@@ -10,10 +10,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from modelkiln.contracts import frames
+from modelkiln.contracts.codes import Caution
+from modelkiln.contracts.refusal import caution
 from modelkiln.contracts.report import Finding, Location
-from modelkiln.diagnose import locations
-from modelkiln.diagnose.codes import Caution
-from modelkiln.diagnose.refusal import caution
 from modelkiln.sources.script_program import Graph, Node, ScriptProgram
 
 SCRIPT_IT = "Script that part, with @torch.jit.script on a function of its own, and trace the rest."
@@ -45,7 +45,7 @@ def _name(node: Node) -> str:
 
 
 def _place(node: Node) -> Location | None:
-    return locations.locate(locations.frames(node.sourceRange()))
+    return frames.locate(frames.frames(node.sourceRange()))
 
 
 def _constant(value: Any) -> Any:

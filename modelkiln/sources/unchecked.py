@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from modelkiln.sources.watching import Watcher
+from modelkiln.sources.operator_watch import Watcher
 
 BAGS = {"aten::_embedding_bag", "aten::_embedding_bag_forward_only"}
 _REGIONS = {f"torchvision::{ps}roi_{how}" for ps in ("", "ps_") for how in ("align", "pool")}

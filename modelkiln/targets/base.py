@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol
 
+from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.engine_options import EngineOptions
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Blocker, Engine, Finding, Output
-from modelkiln.diagnose.complaint import Complaint
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.graph.feeds import Feed
 from modelkiln.repairs.rule import Rule
-from modelkiln.sources.base import Feed
-from modelkiln.verify.checking import Checker
-from modelkiln.verify.runners import Runner
+from modelkiln.runners.onnx_runtime import Runner
+from modelkiln.verify.checker import Checker
 
 KEEPS_ONNX = 'The job keeps model.onnx. Set "target": "onnx" if that is all that you need.'
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.repairs.inference import Array, constant
+from modelkiln.graph.inference import Array, constant
 from modelkiln.repairs.operators.lifted import attribute, operand
 
 _MOST_DEVIATIONS = 4

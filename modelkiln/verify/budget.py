@@ -9,7 +9,8 @@ import numpy as np
 from modelkiln.contracts.precision import OutputAccuracy
 from modelkiln.contracts.report import AppliedTolerance
 from modelkiln.contracts.spec import Accuracy
-from modelkiln.sources.base import Array, ResultPath
+from modelkiln.graph.feeds import Array
+from modelkiln.sources.base import ResultPath
 from modelkiln.verify import tally
 from modelkiln.verify.referee import Latitude
 from modelkiln.verify.tally import ERROR, is_near, same_fillers

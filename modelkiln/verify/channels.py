@@ -8,7 +8,7 @@ from functools import reduce
 
 import numpy as np
 
-from modelkiln.sources.base import Array
+from modelkiln.graph.feeds import Array
 
 _SMALLEST_MASK = 9000
 HEADROOM = 4

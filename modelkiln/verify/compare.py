@@ -9,7 +9,7 @@ import numpy as np
 from modelkiln.contracts.report import AppliedTolerance
 from modelkiln.contracts.spec import Tolerance
 from modelkiln.contracts.targets import Precision
-from modelkiln.sources.base import Array
+from modelkiln.graph.feeds import Array
 from modelkiln.verify.channels import Scales
 from modelkiln.verify.channels import largest_magnitude as largest_magnitude
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln import graphs
+from modelkiln.graph import graphs
 
 _COMPARE = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _LIMIT = {"Clip", "Max", "Min"}

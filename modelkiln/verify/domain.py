@@ -8,13 +8,14 @@ from functools import cached_property
 
 import numpy as np
 
+from modelkiln.contracts.codes import Caution
 from modelkiln.contracts.dimensions import ShapeRange, Sizes
 from modelkiln.contracts.domain import ValueRange
 from modelkiln.contracts.inputs import Input
+from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Finding
-from modelkiln.diagnose.codes import Caution
-from modelkiln.diagnose.refusal import Refusal, caution
-from modelkiln.sources.base import Feed, Source
+from modelkiln.graph.feeds import Feed
+from modelkiln.sources.base import Source
 from modelkiln.verify import axis_relations, ordered_inputs, trials
 from modelkiln.verify.integer_ranges import Prober
 from modelkiln.verify.patterns import NOISE, Pattern

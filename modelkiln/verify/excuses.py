@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from modelkiln.contracts.codes import Caution
+from modelkiln.contracts.refusal import caution
 from modelkiln.contracts.report import Check, Finding
-from modelkiln.diagnose.codes import Caution
-from modelkiln.diagnose.refusal import caution
 from modelkiln.verify.referee import Ruling
 
 MOST_OPEN = 0.1

@@ -18,13 +18,14 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from modelkiln import graphs
-from modelkiln.metering import constant
-from modelkiln.precision.simulation import has_halves, simulated
-from modelkiln.sources.base import Feed, ResultPath
+from modelkiln.graph import graphs
+from modelkiln.graph.feeds import Feed
+from modelkiln.graph.meters import constant
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.runners.simulation import has_halves, simulated
+from modelkiln.sources.base import ResultPath
 from modelkiln.verify.noise import LAST_BITS, Noise, Outcome
-from modelkiln.verify.runners import OnnxRuntimeRunner
-from modelkiln.verify.trimming import Padding
+from modelkiln.verify.padded_outputs import Padding
 
 _DECISIONS = {"ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _DECISIONS |= {"Round", "Floor", "Ceil", "Sign", "NonMaxSuppression", "QuantizeLinear"}

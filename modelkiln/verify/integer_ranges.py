@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln import graphs
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.domain import LARGEST_SIZE, PIXELS, ValueRange
 from modelkiln.contracts.inputs import INTEGER_LIMITS, Input
-from modelkiln.diagnose.refusal import Refusal
-from modelkiln.sources.base import Feed, Results, Source
+from modelkiln.contracts.refusal import Refusal
+from modelkiln.graph import graphs
+from modelkiln.graph.feeds import Feed
+from modelkiln.sources.base import Results, Source
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.verify.repeatable import identical
 from modelkiln.verify.work import Leash

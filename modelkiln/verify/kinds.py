@@ -7,7 +7,7 @@ import numpy as np
 from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
 from modelkiln.contracts.domain import ValueRange
 from modelkiln.contracts.inputs import Input
-from modelkiln.sources.base import Array
+from modelkiln.graph.feeds import Array
 from modelkiln.verify import patterns
 from modelkiln.verify.patterns import Pattern
 

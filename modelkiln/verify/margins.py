@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from modelkiln import graphs
-from modelkiln.metering import NEVER_MADE, Meter, constant, greatest
-from modelkiln.precision.simulation import has_halves, simulated
-from modelkiln.sources.base import Array, Feed
+from modelkiln.graph import graphs
+from modelkiln.graph.feeds import Array, Feed
+from modelkiln.graph.meters import NEVER_MADE, Meter, constant, greatest
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.runners.simulation import has_halves, simulated
 from modelkiln.verify import comparisons
-from modelkiln.verify.runners import OnnxRuntimeRunner
 
 GOALS = ("true somewhere", "false somewhere", "true everywhere", "false everywhere", "equal")
 _MOST_COMPARISONS = 128

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.dimensions import describe_shapes
+from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.report import Divergence
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, gist
-from modelkiln.sources.base import Array, Feed
+from modelkiln.graph.feeds import Array, Feed
 from modelkiln.verify.compare import largest_error
 from modelkiln.verify.referee import Ruling
 from modelkiln.verify.references import Reference

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
-from modelkiln.sources.base import Feed, Results
+from modelkiln.graph.feeds import Feed
+from modelkiln.sources.base import Results
 
 LAST_BITS = 8 * 2.0**-24
 """The relative noise that stands for the rounding of one float32 operator."""

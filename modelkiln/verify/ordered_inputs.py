@@ -10,8 +10,9 @@ import torch
 
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.inputs import Input
+from modelkiln.graph.feeds import Feed
 from modelkiln.sources import unchecked
-from modelkiln.sources.base import Feed, Source
+from modelkiln.sources.base import Source
 
 _SORTED_OPERAND = {"aten::searchsorted": 0, "aten::bucketize": 1}
 OPERATORS = {*_SORTED_OPERAND, "aten::embedding_bag", *unchecked.BAGS}

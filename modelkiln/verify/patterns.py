@@ -11,7 +11,7 @@ import numpy as np
 
 from modelkiln.contracts.domain import PIXELS, ValueRange
 from modelkiln.contracts.inputs import Input
-from modelkiln.sources.base import Array
+from modelkiln.graph.feeds import Array
 
 Scale = Literal[
     "unit", "0 to 1", "0 to 255", "offset", "negative offset", "far offset", "quiet", "loud",

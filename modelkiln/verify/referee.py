@@ -15,9 +15,10 @@ from typing import Literal
 
 import numpy as np
 
+from modelkiln.contracts.refusal import gist
 from modelkiln.contracts.report import AppliedTolerance
-from modelkiln.diagnose.refusal import gist
-from modelkiln.sources.base import Array, Feed, ResultPath, Results
+from modelkiln.graph.feeds import Array, Feed
+from modelkiln.sources.base import ResultPath, Results
 from modelkiln.verify import rows
 from modelkiln.verify.channels import Scales, largest_magnitude
 from modelkiln.verify.compare import applied, atol_by_channel, atol_for, compare

@@ -10,14 +10,15 @@ from itertools import islice
 
 import numpy as np
 
+from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
+from modelkiln.contracts.refusal import Refusal, caution, lacks_memory
 from modelkiln.contracts.report import Finding
-from modelkiln.diagnose.codes import Caution, Code
-from modelkiln.diagnose.refusal import Refusal, caution, lacks_memory
-from modelkiln.precision.calibration import Split
-from modelkiln.sources.base import Feed, ResultPath, Results, Source
+from modelkiln.graph.feeds import Feed
+from modelkiln.sources.base import ResultPath, Results, Source
 from modelkiln.sources.onnx_file import OnnxSource
-from modelkiln.verify import channels, emptying, rejections, sequences, trials
+from modelkiln.verify import channels, mask_inputs, rejections, sequences, trials
+from modelkiln.verify.calibration import Split
 from modelkiln.verify.channels import Scales
 from modelkiln.verify.graph_noise import GraphModel
 from modelkiln.verify.noise import Model
@@ -121,7 +122,9 @@ class Recorder:
         self.references.sort(key=lambda reference: reference.shapes != usual)
         ends = [trial.sizes for trial in plan if trial.required and trial.sizes]
         first = self.references[0].feed
-        for label, feed in emptying.feeds(self.leash.run_limited, shapes, first, operators, ends):
+        for label, feed in mask_inputs.feeds(
+            self.leash.run_limited, shapes, first, operators, ends
+        ):
             self._attempt(label, feed, is_guess=True, warns=True)
         if first_state:
             self._call_in_sequence(first_state)

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.dimensions import describe_shapes
+from modelkiln.contracts.refusal import Refusal, caution, gist
 from modelkiln.contracts.report import Finding
-from modelkiln.diagnose.codes import Caution, Code
-from modelkiln.diagnose.refusal import Refusal, caution, gist
-from modelkiln.sources.base import Array, Feed, Source
+from modelkiln.graph.feeds import Array, Feed
+from modelkiln.sources.base import Source
 from modelkiln.sources.traps import SCRIPT_IT
 from modelkiln.verify.trials import UNEQUAL
 

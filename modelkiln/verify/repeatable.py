@@ -8,9 +8,9 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 import torch
 
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import AppliedTolerance, Location
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
 from modelkiln.sources.base import Results, Source
 from modelkiln.verify.compare import compare
 from modelkiln.verify.references import Reference

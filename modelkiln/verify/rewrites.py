@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from modelkiln.contracts.report import ModelInfo
 from modelkiln.contracts.spec import Spec
-from modelkiln.precision.calibration import is_quantized
+from modelkiln.verify.calibration import is_quantized
 
 
 def uses_rewrites(model: ModelInfo | None, spec: Spec) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from modelkiln.sources.base import Array
+from modelkiln.graph.feeds import Array
 
 _LONGEST_RUN = 8
 _AGREEING_AFTER = 3

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
-from modelkiln.sources.base import Array, Feed, Results
+from modelkiln.graph.feeds import Array, Feed
+from modelkiln.sources.base import Results
 from modelkiln.sources.explicit_state import NEXT, PREFIX
 from modelkiln.verify.noise import Model, Noise, Outcome
 from modelkiln.verify.patterns import Pattern

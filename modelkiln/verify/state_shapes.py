@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.dimensions import ShapeRange, Sizes
 from modelkiln.contracts.inputs import Input
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
-from modelkiln.sources.base import Array, Feed, Results, Source
+from modelkiln.contracts.refusal import Refusal
+from modelkiln.graph.feeds import Array, Feed
+from modelkiln.sources.base import Results, Source
 from modelkiln.sources.explicit_state import StatePart
 from modelkiln.sources.torchscript import TorchScriptSource
 from modelkiln.verify import sequences, trials

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from modelkiln.sources.base import Feed, Source
-from modelkiln.sources.watching import Watcher, is_plain, tensors_in
+from modelkiln.graph.feeds import Feed
+from modelkiln.sources.base import Source
+from modelkiln.sources.operator_watch import Watcher, is_plain, tensors_in
 from modelkiln.verify.noise import LAST_BITS, Noise, Outcome
 
 # These are too slow or too large in float64, and round in some runtime whatever they are given.

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from modelkiln.sources.base import Feed, Results
-from modelkiln.sources.watching import Watcher, is_plain
+from modelkiln.graph.feeds import Feed
+from modelkiln.sources.base import Results
+from modelkiln.sources.operator_watch import Watcher, is_plain
 
 OPERATORS = {f"aten::{name}" for name in ("empty", "empty_like", "new_empty", "empty_strided")}
 _ODD_INTEGER = 113

@@ -8,7 +8,7 @@ import numpy as np
 
 from modelkiln.contracts.domain import ValueRange
 from modelkiln.contracts.inputs import INTEGER_LIMITS, Input
-from modelkiln.sources.base import Array, Feed
+from modelkiln.graph.feeds import Array, Feed
 from modelkiln.verify import kinds, patterns, trials
 from modelkiln.verify.references import Recorder
 from modelkiln.verify.trials import Trial

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from modelkiln.sources.base import Feed, Results, Source
-from modelkiln.sources.watching import Watcher, is_plain, tensors_in
+from modelkiln.graph.feeds import Feed
+from modelkiln.sources.base import Results, Source
+from modelkiln.sources.operator_watch import Watcher, is_plain, tensors_in
 from modelkiln.verify import unset_memory
 
 _COST_OF_A_CALL = 200

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.export.lifter.route import Lifter
 from tests import structured
 from tests.census.samples import Call, chosen

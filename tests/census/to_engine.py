@@ -6,8 +6,9 @@ import numpy as np
 import onnxruntime
 import torch
 
-from modelkiln import Spec, pipeline
+from modelkiln import Spec
 from modelkiln.contracts.requests import Request
+from modelkiln.pipeline import loop
 from tests.census.samples import Call, chosen
 
 SAMPLES = 3
@@ -103,7 +104,7 @@ def verdict(op, folder):
     spec = Spec(inputs=[*itertools.starmap(described, feed.items())], repairs="all")
     (out := folder / "out").mkdir()
     request = Request(model=file, folder=out, spec=spec, samples=folder / "samples.npz")
-    report = pipeline.convert(request, lambda message: None)
+    report = loop.convert(request, lambda message: None)
     found = {"samples": len(samples), "repairs": sorted({each.code for each in report.repairs})}
     if failure := report.failure:
         kind = "onnx" if failure.stage == "build" else "refused"

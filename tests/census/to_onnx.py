@@ -11,8 +11,8 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Output
-from modelkiln.diagnose.refusal import Refusal
 from modelkiln.export import interface
 from modelkiln.export.lifter.route import Lifter
 from modelkiln.export.route import Goal

@@ -12,9 +12,9 @@ import pytest
 from app.cli import main
 from app.cli.summary import summary
 from modelkiln import Report
+from modelkiln.contracts import catalogue
+from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.report import Finding
-from modelkiln.diagnose import catalogue
-from modelkiln.diagnose.codes import Caution, Code
 from tests.running import MODELKILN, environment
 
 

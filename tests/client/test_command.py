@@ -18,7 +18,7 @@ import torch
 from modelkiln_client.cli import main
 from modelkiln_client.progress import Progress
 
-from modelkiln.validation.folder import intact_job
+from modelkiln.results.downloaded import intact_job
 from tests.running import KEY, ROOT, environment, eventually
 
 COMMAND = Path(sys.executable).with_name("modelkiln-client")

@@ -45,7 +45,9 @@ def record(models, snapshot, settings, names):
                 graph = Path(folder, "model.onnx")
                 (snapshot / f"{name}.graph").write_text(described(graph) if graph.exists() else "")
             (snapshot / f"{name}.json").write_text(report.model_dump_json(indent=1))
-            (snapshot / f"{name}.log").write_text("".join(e.text for e in events if e.type == "log"))
+            (snapshot / f"{name}.log").write_text(
+                "".join(e.text for e in events if e.type == "log")
+            )
             print(name, report.status, flush=True)
 
 

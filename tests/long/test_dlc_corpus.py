@@ -14,9 +14,9 @@ from run import UPLOADS, names_in
 
 from modelkiln import Limits, Spec
 from modelkiln.targets.dlc.provider import Provider
-from modelkiln.targets.dlc.simulating import Simulation, in_pieces
-from tests.dlc.conftest import qnn  # noqa: F401
+from modelkiln.targets.dlc.simulator import Simulation, in_pieces
 from tests.running import ROOT
+from tests.targets.dlc.conftest import qnn  # noqa: F401
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("qnn")]
 

@@ -34,7 +34,7 @@ def test_each_family_of_operators_runs_in_the_runtime(convert, name, tmp_path):
 
 
 def test_a_runtime_that_aborts_or_refuses_is_an_error_and_not_our_end(convert, linear):
-    from modelkiln.targets.executorch.running import RuntimeFailure, pte_runner
+    from modelkiln.targets.executorch.runner import RuntimeFailure, pte_runner
 
     result = convert(linear, {"name": "x", "shape": [2, 4]}, target="executorch")
     with pte_runner(result.out / "model.pte", ["x"], ["y"]) as runner:

@@ -8,9 +8,9 @@ from modelkiln.targets.base import Refused
 from modelkiln.targets.dlc.target import DlcTarget
 from modelkiln.targets.executorch.target import ExecuTorchTarget
 from tests import lowered
-from tests.dlc.conftest import qnn  # noqa: F401
 from tests.lowered_cases import CASES, WIDE
-from tests.pte.conftest import executorch  # noqa: F401
+from tests.targets.dlc.conftest import qnn  # noqa: F401
+from tests.targets.executorch.conftest import executorch  # noqa: F401
 
 pytestmark = pytest.mark.long
 EVERY = [(name, odd) for name, case in CASES.items() for odd in case.kinds]

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Check
-from modelkiln.diagnose.refusal import Refusal
 from tests import checking, planted
 
 pytestmark = pytest.mark.long

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from modelkiln.precision.simulation import Simulation
+from modelkiln.runners.simulation import Simulation
 from tests import making
 from tests.pretrained import MODELS, photographs
 

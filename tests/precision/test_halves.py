@@ -10,7 +10,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 from torch import Tensor, nn
 
-from modelkiln.precision.simulation import Simulation
+from modelkiln.runners.simulation import Simulation
 from tests import making
 
 X = {"name": "x", "shape": [2, 16], "min_shape": [1, 16], "max_shape": [4, 16]}

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.spec import Accuracy, Input
-from modelkiln.diagnose.refusal import Refusal
 from modelkiln.precision.search import MOST_SINGLED_OUT, small_set, without_groups
-from modelkiln.precision.simulation import Simulation
-from modelkiln.samples import Samples
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.runners.simulation import Simulation
+from modelkiln.sources.samples import Samples
 from modelkiln.verify import budget
-from modelkiln.verify.runners import OnnxRuntimeRunner
 from tests import making
 
 

@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from modelkiln import Spec, pipeline
+from modelkiln import Spec
 from modelkiln.contracts.requests import Request
+from modelkiln.pipeline import loop as pipeline
 from modelkiln.render import markdown, terminal
-from modelkiln.repairs import loop, registry
+from modelkiln.repairs import registry, repairer
 from modelkiln.repairs.rule import NodeRule
 from modelkiln.repairs.structure import NarrowIntegers
 from modelkiln.targets.tensorrt.target import TensorRtTarget
@@ -151,7 +152,7 @@ def test_a_rewrite_that_fails_verification_is_dropped_and_the_others_stay(with_r
 
 
 def test_the_loop_ends_at_its_bound(with_rules, monkeypatch):
-    monkeypatch.setattr(loop, "MAX_STEPS", 3)
+    monkeypatch.setattr(repairer, "MAX_STEPS", 3)
     report = with_rules("g (float[3,3] x) => (float y) { y = Det(x) }", Endless())
     assert (report.failure.op, len(report.repairs)) == ("Det", 3)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from modelkiln.repairs.operators import RULES, combining
+from modelkiln.repairs.operators import RULES, combination
 from tests.repairing import assert_builds, assert_same, parse, repaired, run
 from tests.repairs.one_operator import Fixed, floats, graph_of, holds, one_of, seeds
 
@@ -16,7 +16,7 @@ INTEGERS = (np.int32, np.int64, np.uint8, np.int16, np.uint32, np.uint64)
 @pytest.fixture(params=["compared", "sorted"])
 def method(request, monkeypatch):
     if request.param == "sorted":
-        monkeypatch.setattr(combining, "MOST_PAIRS", 0)
+        monkeypatch.setattr(combination, "MOST_PAIRS", 0)
 
 
 def values(rng, shape, how, dtype):

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from app.dashboard import snippets
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Count, Output
-from modelkiln.diagnose.refusal import Refusal
-from modelkiln.verify.checking import Checker
+from modelkiln.verify.checker import Checker
 from modelkiln.verify.compare import applied
 from modelkiln.verify.excuses import tie_warnings
 from modelkiln.verify.references import Reference

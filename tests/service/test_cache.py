@@ -13,8 +13,8 @@ from app.jobs import attempts, cache
 from app.jobs import service as jobs
 from app.pools import service as pools
 from modelkiln import Report
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 from tests import making
 from tests.dashboard.staging import StandIn, join
 

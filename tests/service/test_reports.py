@@ -5,8 +5,8 @@ import json
 from jsonschema import validate
 
 from modelkiln import Report
-from modelkiln.diagnose import catalogue
-from modelkiln.diagnose.codes import Caution, Code
+from modelkiln.contracts import catalogue
+from modelkiln.contracts.codes import Caution, Code
 from modelkiln.render import markdown, terminal
 from tests.making import X
 from tests.running import ROOT

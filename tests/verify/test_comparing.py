@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.spec import Tolerance
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.verify import channels, rows
-from modelkiln.verify.checking import Checker
+from modelkiln.verify.checker import Checker
 from modelkiln.verify.compare import applied, compare
 from modelkiln.verify.references import Reference
-from modelkiln.verify.runners import OnnxRuntimeRunner
 from tests import making
 
 DEFAULT = applied(None)

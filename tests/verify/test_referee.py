@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Check
-from modelkiln.diagnose.refusal import Refusal
 from modelkiln.verify import budget, trials
-from modelkiln.verify.checking import Checker
+from modelkiln.verify.checker import Checker
 from modelkiln.verify.compare import applied
 from modelkiln.verify.excuses import tie_warnings
 from tests import making

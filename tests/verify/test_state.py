@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.refusal import Refusal
 from tests import making
 from tests.lifting import fixed
 

@@ -19,9 +19,9 @@ from app.dependencies import TheBackend
 from app.jobs import history, service
 from app.problems import ApiError
 from app.tables import Job
+from modelkiln.contracts import origin_table
+from modelkiln.contracts.frames import locate
 from modelkiln.contracts.places import Location
-from modelkiln.diagnose import origin_table
-from modelkiln.diagnose.locations import locate
 
 router = APIRouter()
 

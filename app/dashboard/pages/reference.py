@@ -9,7 +9,7 @@ from markupsafe import Markup
 from app.dashboard.highlighting import highlighted
 from app.dashboard.rendering import render
 from app.problems import ApiError
-from modelkiln.diagnose import catalogue
+from modelkiln.contracts import catalogue
 
 router = APIRouter()
 

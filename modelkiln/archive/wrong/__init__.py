@@ -5,7 +5,7 @@ from __future__ import annotations
 from modelkiln.archive.wrong import by_magic, checkpoints, protobufs, safetensors, texts, zips
 from modelkiln.archive.wrong.advice import unrecognised
 from modelkiln.archive.wrong.suspect import Suspect
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.refusal import Refusal
 
 # Formats with a sure mark come first: text and protobuf have none.
 _RECOGNISERS = (

@@ -11,8 +11,8 @@ from collections.abc import Collection
 from itertools import islice
 
 from modelkiln.archive.wrong.suspect import Suspect
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 BUILD = "model = YourModel()  # the class and arguments that you trained"
 SCRIPT = 'torch.jit.script(model.eval()).save("scripted.pt")'

@@ -15,8 +15,8 @@ from modelkiln.archive.wrong.advice import (
     with_code,
 )
 from modelkiln.archive.wrong.suspect import Suspect
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 _COMPILED = {
     # Ultralytics puts a length and JSON in front of an engine.

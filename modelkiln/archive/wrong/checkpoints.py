@@ -18,8 +18,8 @@ from modelkiln.archive.wrong.advice import (
     with_code,
 )
 from modelkiln.archive.wrong.suspect import Suspect
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 MOST_PICKLE_BYTES = 64 * 1024**2
 _PROTOCOLS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))

@@ -8,8 +8,8 @@ from typing import Any
 from modelkiln.archive.pickles import Instance, Name
 from modelkiln.archive.wrong.advice import OR_TRACE, SCRIPT, quoted, with_code
 from modelkiln.archive.wrong.suspect import Suspect
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 _WRAPPERS = {
     "DataParallel": "module",

@@ -10,8 +10,8 @@ from modelkiln.archive.protobuf import LENGTH_DELIMITED, VARINT, Field, fields
 from modelkiln.archive.wrong import tensorflow
 from modelkiln.archive.wrong.advice import FROM_THE_SOURCE, damaged
 from modelkiln.archive.wrong.suspect import Suspect
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 _MOST_IR_VERSION = 64
 _FIRST_CORE_ML_MODEL = 200

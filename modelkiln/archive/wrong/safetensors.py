@@ -7,7 +7,7 @@ import json
 from modelkiln.archive.wrong import weights
 from modelkiln.archive.wrong.advice import damaged, with_code
 from modelkiln.archive.wrong.suspect import Suspect
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.refusal import Refusal
 
 _MOST_HEADER_BYTES = 100_000_000
 """The format's own limit."""

@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 
 from modelkiln.archive.wrong.advice import shell_word, with_code
 from modelkiln.archive.wrong.suspect import Suspect
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 _CONVERT = "Convert it to ONNX, and upload model.onnx:"
 

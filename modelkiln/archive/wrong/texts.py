@@ -16,8 +16,8 @@ from modelkiln.archive.wrong.advice import (
     with_code,
 )
 from modelkiln.archive.wrong.suspect import Suspect
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 _BINARY = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _HTML = re.compile(r"<(?:!doctype html|html|head|body|title|meta|script)\b", re.IGNORECASE)

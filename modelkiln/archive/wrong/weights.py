@@ -6,8 +6,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from modelkiln.archive.wrong.advice import BUILD, OR_TRACE, SCRIPT, counted, listed, with_code
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 NO_CODE = "It has no code that says what the model computes."
 _WRAPPERS = {"module.": "DataParallel", "_orig_mod.": "torch.compile"}

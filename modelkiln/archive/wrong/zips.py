@@ -20,8 +20,8 @@ from modelkiln.archive.wrong.advice import (
 )
 from modelkiln.archive.wrong.by_magic import AS_SAMPLES
 from modelkiln.archive.wrong.suspect import Suspect
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
 
 _WEIGHT_NAMES = ("weight", "bias", "kernel")
 

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from modelkiln.export.lifter import arrays, custom, decomposing, operators, symbols
-from modelkiln.export.lifter.builder import builder
-from modelkiln.export.lifter.composites import Composite, DynamicList
-from modelkiln.export.lifter.errors import CannotLift, NoRule
+from modelkiln.export.lifter import custom, decompositions, operators
 from modelkiln.export.lifter.heap import Cell, List, Maybe, Ref, Unusable, View
 from modelkiln.export.lifter.operators import Operator, operator_for
 from modelkiln.export.lifter.sequences import HeldList
-from modelkiln.export.lifter.tensor import Tensor, as_tensor
 from modelkiln.extensions.operators import CustomOperator
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.builder import builder
+from modelkiln.tensors.composites import Composite, DynamicList
+from modelkiln.tensors.errors import CannotLift, NoRule
+from modelkiln.tensors.tensor import Tensor, as_tensor
 
 _SAME_ORDER = {"view", "view_as", "squeeze", "unsqueeze", "unflatten", "detach", "alias", "data"}
 _VIEW_IF_CONTIGUOUS = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
@@ -60,7 +61,7 @@ def call(operator: Operator, arguments: Sequence[Any]) -> Any:
         result = operators.apply(operator, values)
     except NoRule as missing:
         try:
-            return decomposing.run(operator, arguments, values, missing, call, held)
+            return decompositions.run(operator, arguments, values, missing, call, held)
         except NoRule:
             if (installed := CustomOperator.named(operator.name)) is None:
                 raise

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from modelkiln.export.lifter.errors import NoRule
 from modelkiln.export.lifter.operators import Operator, mapped
-from modelkiln.export.lifter.symbols import Sym, extremes, static
-from modelkiln.export.lifter.tensor import Size, Tensor, emit_many, wrap
 from modelkiln.extensions.operators import CustomOperator, NoNode
+from modelkiln.tensors.errors import NoRule
+from modelkiln.tensors.symbols import Sym, extremes, static
+from modelkiln.tensors.tensor import Size, Tensor, emit_many, wrap
 
 _LARGEST_TRIED = 256
 

@@ -15,10 +15,6 @@ from typing import Any
 
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.builder import Value
-from modelkiln.export.lifter.composites import Composite, DynamicList
-from modelkiln.export.lifter.emitting import DTYPES
 from modelkiln.export.lifter.heap import (
     Cell,
     Dict,
@@ -32,8 +28,12 @@ from modelkiln.export.lifter.heap import (
 )
 from modelkiln.export.lifter.records import UNLIKE_ITEMS, Layout, RecordList, dissect
 from modelkiln.export.lifter.sequences import HeldList
-from modelkiln.export.lifter.symbols import Sym, is_number
-from modelkiln.export.lifter.tensor import Size, Tensor, item, scalar, wrap
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.builder import Value
+from modelkiln.tensors.composites import Composite, DynamicList
+from modelkiln.tensors.number_nodes import DTYPES
+from modelkiln.tensors.symbols import Sym, is_number
+from modelkiln.tensors.tensor import Size, Tensor, item, scalar, wrap
 
 NewValue = Callable[[torch.dtype], Value]
 

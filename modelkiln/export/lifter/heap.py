@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from modelkiln.export.lifter.builder import Scope, builder
-from modelkiln.export.lifter.errors import CannotLift, NeedsCase
-from modelkiln.export.lifter.symbols import Sym
+from modelkiln.tensors.builder import Scope, builder
+from modelkiln.tensors.errors import CannotLift, NeedsCase
+from modelkiln.tensors.symbols import Sym
 
 _clock = itertools.count(1)
 _journals: list[dict[Cell, Any]] = []

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from modelkiln import graphs
+from modelkiln.graph import graphs
 
 _SIZED_BY_VALUES = {"NonZero", "Unique", "NonMaxSuppression", "Loop"}
 

@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
-from modelkiln.export.lifter import aliasing, branching, looping, symbols
-from modelkiln.export.lifter.builder import builder
-from modelkiln.export.lifter.errors import CannotLift, LiftError, NoRule, Raised
+from modelkiln.export.lifter import aliasing, branches, loops
 from modelkiln.export.lifter.heap import Dict, List, Maybe, Object, Ref, Uninitialized, Unusable
 from modelkiln.export.lifter.objects import Importer
 from modelkiln.export.lifter.operators import SCALAR_TYPES, Operator, operator_for
 from modelkiln.export.lifter.python import dicts, dispatch, lists, queries
-from modelkiln.export.lifter.rules import shapes
-from modelkiln.export.lifter.tensor import scalar
 from modelkiln.sources.script_program import Node, ScriptProgram, Site
+from modelkiln.tensors import symbols
+from modelkiln.tensors.builder import builder
+from modelkiln.tensors.errors import CannotLift, LiftError, NoRule, Raised
+from modelkiln.tensors.operators import shapes
+from modelkiln.tensors.tensor import scalar
 
 MAX_CALL_DEPTH = 100
 MAX_STEPS = 20_000_000
@@ -132,10 +133,10 @@ class Interpreter:
         space, _, name = step.kind.partition("::")
         if name == "If":
             then, otherwise = (self._block(code, frame) for code in step.blocks)
-            return branching.branch(_usable(given[0]), then, otherwise)
+            return branches.branch(_usable(given[0]), then, otherwise)
         if name == "Loop":
             trips, going, *carried = given
-            return looping.loop(_usable(trips), _usable(going), carried, self._body(step, frame))
+            return loops.loop(_usable(trips), _usable(going), carried, self._body(step, frame))
         if name in ("CallMethod", "CallFunction", "Enter", "Exit", "fork"):
             return [self._call(step, name, given, frame, site)]
         if space == "prim" and name in _UNPACKING:
@@ -156,10 +157,10 @@ class Interpreter:
                 result = self._detour(error, step.operator, given)
         return [result] if len(step.outputs) == 1 else result if step.outputs else []
 
-    def _block(self, code: Code, frame: Frame) -> branching.Block:
+    def _block(self, code: Code, frame: Frame) -> branches.Block:
         return lambda: self._run(code, [], frame)
 
-    def _body(self, step: Step, frame: Frame) -> looping.Body:
+    def _body(self, step: Step, frame: Frame) -> loops.Body:
         def body(turn: Any, carried: Sequence[Any]) -> Sequence[Any]:
             going, *results = self._run(step.blocks[0], [turn, *carried], frame)
             return [_usable(going), *results]

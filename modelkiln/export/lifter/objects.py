@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from modelkiln.export.lifter.builder import builder
-from modelkiln.export.lifter.composites import from_torch
 from modelkiln.export.lifter.heap import Cell, Dict, List, Object, Ref, Unusable
 from modelkiln.export.lifter.operators import SCALAR_TYPES
-from modelkiln.export.lifter.symbols import Sym
-from modelkiln.export.lifter.tensor import Tensor
 from modelkiln.sources.script_types import ScriptedObject
+from modelkiln.tensors.builder import builder
+from modelkiln.tensors.composites import from_torch
+from modelkiln.tensors.symbols import Sym
+from modelkiln.tensors.tensor import Tensor
 
 
 class Importer:

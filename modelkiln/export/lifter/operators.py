@@ -11,18 +11,12 @@ from typing import Any
 
 import torch
 
-from modelkiln.export.lifter.builder import builder
-from modelkiln.export.lifter.composites import (
-    Complex,
-    Composite,
-    DynamicList,
-    Quantized,
-    from_torch,
-)
-from modelkiln.export.lifter.errors import Draws, NoRule, Raised
-from modelkiln.export.lifter.rules import RULES, complex_numbers, quantized
-from modelkiln.export.lifter.symbols import Sym, static
-from modelkiln.export.lifter.tensor import Tensor
+from modelkiln.tensors.builder import builder
+from modelkiln.tensors.composites import Complex, Composite, DynamicList, Quantized, from_torch
+from modelkiln.tensors.errors import Draws, NoRule, Raised
+from modelkiln.tensors.operators import RULES, complex_numbers, quantized
+from modelkiln.tensors.symbols import Sym, static
+from modelkiln.tensors.tensor import Tensor
 
 SCALAR_TYPES = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16]
 SCALAR_TYPES += [torch.float32, torch.float64, torch.complex32, torch.complex64, torch.complex128]

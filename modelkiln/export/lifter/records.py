@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.errors import CannotLift
 from modelkiln.export.lifter.heap import Cell, Dict, Frozen, List
 from modelkiln.export.lifter.sequences import HeldList
-from modelkiln.export.lifter.symbols import Number
-from modelkiln.export.lifter.tensor import Tensor
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.errors import CannotLift
+from modelkiln.tensors.symbols import Number
+from modelkiln.tensors.tensor import Tensor
 
 UNLIKE_ITEMS = "a list of varying length holds containers of different lengths or keys"
 

@@ -13,28 +13,22 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
-from modelkiln.diagnose.refusal import Refusal
-from modelkiln.export.lifter import (
-    aliasing,
-    branching,
-    composites,
-    finishing,
-    hidden_state,
-    symbols,
-)
-from modelkiln.export.lifter.builder import Value, builder, building
-from modelkiln.export.lifter.errors import CannotLift, LiftError
-from modelkiln.export.lifter.explaining import refusal_for
+from modelkiln.contracts.refusal import Refusal
+from modelkiln.export.lifter import aliasing, branches, hidden_state
+from modelkiln.export.lifter.explanations import refusal_for
 from modelkiln.export.lifter.heap import Cell, Dict, List, Maybe, Object, Ref, Unusable
 from modelkiln.export.lifter.interpreter import Detour, Frame, Interpreter
 from modelkiln.export.lifter.objects import Importer
 from modelkiln.export.lifter.python import lists
-from modelkiln.export.lifter.tensor import Tensor, item, scalar, wrap
 from modelkiln.export.route import Goal
 from modelkiln.extensions import operators
 from modelkiln.sources import arguments, explicit_state
 from modelkiln.sources.explicit_state import StatePart
 from modelkiln.sources.torchscript import TorchScriptSource
+from modelkiln.tensors import composites, onnx_model, symbols
+from modelkiln.tensors.builder import Value, builder, building
+from modelkiln.tensors.errors import CannotLift, LiftError
+from modelkiln.tensors.tensor import Tensor, item, scalar, wrap
 from modelkiln.verify.repeatable import stateful
 
 _PYTHON_FRAMES = 20_000  # the interpreter recurses for each call, branch and case
@@ -84,11 +78,11 @@ class Lifter:
             graph.writes_qdq = self.writes_qdq
             try:
                 inputs = _inputs(shapes)
-                results = branching.in_cases(lambda: self._call(inputs, count, state, moved))
+                results = branches.in_cases(lambda: self._call(inputs, count, state, moved))
                 graph.root.outputs = [_output(result).value for result in results]
             except LiftError as error:
                 raise refusal_for(error) from error
-            return finishing.to_model(graph.root)
+            return onnx_model.to_model(graph.root)
 
     def _call(
         self, inputs: dict[str, Tensor], count: int, exposed: Sequence[StatePart], moved: set[str]

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.composites import DynamicList
 from modelkiln.export.lifter.heap import Cell, Ref
-from modelkiln.export.lifter.symbols import Number, is_number
-from modelkiln.export.lifter.tensor import Tensor
+from modelkiln.tensors import arrays
+from modelkiln.tensors.composites import DynamicList
+from modelkiln.tensors.symbols import Number, is_number
+from modelkiln.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,10 +9,10 @@ from modelkiln.repairs.operators.crowded_scatter import CrowdedScatter
 from modelkiln.repairs.operators.deconvolution import Deconvolution
 from modelkiln.repairs.operators.deform_conv import DeformConv
 from modelkiln.repairs.operators.determinant import Determinant
+from modelkiln.repairs.operators.dynamic_convolution import FreeConvolution
+from modelkiln.repairs.operators.dynamic_eye import FreeEye
 from modelkiln.repairs.operators.einsum_letters import EinsumLetters
 from modelkiln.repairs.operators.fourier import Fourier
-from modelkiln.repairs.operators.free_convolution import FreeConvolution
-from modelkiln.repairs.operators.free_eye import FreeEye
 from modelkiln.repairs.operators.integer_matmul import IntegerMatMul
 from modelkiln.repairs.operators.integer_product import IntegerProduct
 from modelkiln.repairs.operators.long_sort import LongSort

@@ -5,9 +5,9 @@ It declines only past the memory limit.
 
 from __future__ import annotations
 
-from modelkiln.export.lifter.rules.resizing import affine_grid
-from modelkiln.export.lifter.tensor import Tensor
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.tensors.operators.resizing import affine_grid
+from modelkiln.tensors.tensor import Tensor
 
 
 class AffineGrid(LiftedRule):

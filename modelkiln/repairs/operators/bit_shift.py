@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import torch
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.tensor import Tensor, binary, constant, where
 from modelkiln.repairs.operators.bitwise import signed
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.tensors import arrays
+from modelkiln.tensors.tensor import Tensor, binary, constant, where
 
 _LEAST = -(2**63)
 

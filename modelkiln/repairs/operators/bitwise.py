@@ -11,10 +11,10 @@ import re
 
 import torch
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.rules.arithmetic import floor_divide
-from modelkiln.export.lifter.tensor import Tensor, binary, constant, where
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.tensors import arrays
+from modelkiln.tensors.operators.arithmetic import floor_divide
+from modelkiln.tensors.tensor import Tensor, binary, constant, where
 
 _MOST_RUNS = 4
 

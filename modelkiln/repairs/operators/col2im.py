@@ -5,10 +5,10 @@ It declines only past the memory limit.
 
 from __future__ import annotations
 
-from modelkiln.export.lifter.rules.convolution import folded
-from modelkiln.export.lifter.tensor import Tensor
 from modelkiln.repairs.operators import windows
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.tensors.operators.convolution import folded
+from modelkiln.tensors.tensor import Tensor
 
 
 class Col2Im(LiftedRule):

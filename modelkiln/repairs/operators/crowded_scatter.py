@@ -10,11 +10,11 @@ from __future__ import annotations
 import onnx_ir as ir
 import torch
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.tensor import Tensor, where
-from modelkiln.repairs.operators import combining
+from modelkiln.repairs.operators import combination
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.rule import Context
+from modelkiln.tensors import arrays
+from modelkiln.tensors.tensor import Tensor, where
 
 
 class CrowdedScatter(LiftedRule):
@@ -32,19 +32,19 @@ class CrowdedScatter(LiftedRule):
 
     def compute(self, call: Call) -> Tensor:
         axis = (data := call[0]).axis(call.attribute("axis", 0))
-        index = combining.targets(call, axis, data.shape[axis])
-        few = combining.are_few(call, call.g.sizes.most(call.given(0), axis))
+        index = combination.targets(call, axis, data.shape[axis])
+        few = combination.are_few(call, call.g.sizes.most(call.given(0), axis))
         return overwritten(data, axis, index, call[2], few)
 
 
 def overwritten(data: Tensor, axis: int, index: Tensor, updates: Tensor, few: bool) -> Tensor:
     own = 0 if index.rank == 1 else axis
-    order = combining.spread(arrays.arange(index.shape[own], torch.int32), own, index.rank)
-    last = combining.totals(
+    order = combination.spread(arrays.arange(index.shape[own], torch.int32), own, index.rank)
+    last = combination.totals(
         "Max", index, arrays.expand(order, index.shape), own, data.shape[axis], few
     )
     inside = arrays.clamp(last, 0).to(torch.int64)
-    values = combining.pick(combining.one_more(updates.widened(), axis, 0), axis, inside)
-    last = arrays.expand(combining.spread(last, axis, data.rank), values.shape)
-    written = combining.grown(last, data, -1) >= 0
-    return where(written, combining.grown(values, data, 0), data, data.dtype)
+    values = combination.pick(combination.one_more(updates.widened(), axis, 0), axis, inside)
+    last = arrays.expand(combination.spread(last, axis, data.rank), values.shape)
+    written = combination.grown(last, data, -1) >= 0
+    return where(written, combination.grown(values, data, 0), data, data.dtype)

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.export.lifter import symbols
-from modelkiln.export.lifter.rules import sliding
-from modelkiln.export.lifter.tensor import Tensor
 from modelkiln.repairs.operators import windows
-from modelkiln.repairs.operators.free_convolution import has_free_weights
+from modelkiln.repairs.operators.dynamic_convolution import has_free_weights
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
 from modelkiln.repairs.rule import Context
+from modelkiln.tensors import symbols
+from modelkiln.tensors.operators import sliding_windows
+from modelkiln.tensors.tensor import Tensor
 
 
 class Deconvolution(LiftedRule):
@@ -43,5 +43,5 @@ class Deconvolution(LiftedRule):
                     call.node, slide, symbols.maximum(whole - size * slide.stride, 0)
                 )
             slides.append(slide._replace(after=slide.after - extra))
-        result = sliding.deconvolved(x, weight, slides, call.attribute("group", 1))
-        return sliding.biased(result, call.optional(2))
+        result = sliding_windows.deconvolved(x, weight, slides, call.attribute("group", 1))
+        return sliding_windows.biased(result, call.optional(2))

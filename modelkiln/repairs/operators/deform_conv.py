@@ -5,12 +5,12 @@ It declines anything but images, and past the memory limit, since it holds every
 
 from __future__ import annotations
 
-from modelkiln.export.lifter.rules import sliding
-from modelkiln.export.lifter.rules.vision import deformed
-from modelkiln.export.lifter.tensor import Tensor
 from modelkiln.repairs.operators import windows
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
 from modelkiln.repairs.rule import Decline
+from modelkiln.tensors.operators import sliding_windows
+from modelkiln.tensors.operators.vision import deformed
+from modelkiln.tensors.tensor import Tensor
 
 
 class DeformConv(LiftedRule):
@@ -26,4 +26,4 @@ class DeformConv(LiftedRule):
         slides = windows.slides(call.node, weight.shape[2:], x.shape[2:])
         groups = call.attribute("group", 1), call.attribute("offset_group", 1)
         result = deformed(x, weight, call[2], call.optional(4), slides, *groups)
-        return sliding.biased(result, call.optional(3))
+        return sliding_windows.biased(result, call.optional(3))

@@ -6,9 +6,9 @@ It declines only past the memory limit.
 
 from __future__ import annotations
 
-from modelkiln.export.lifter.rules.solving import determinant
-from modelkiln.export.lifter.tensor import Tensor
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.tensors.operators.solvers import determinant
+from modelkiln.tensors.tensor import Tensor
 
 
 class Determinant(LiftedRule):

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.export.lifter.rules.linear_algebra import einsum
-from modelkiln.export.lifter.tensor import Tensor
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.rule import Context
+from modelkiln.tensors.operators.linear_algebra import einsum
+from modelkiln.tensors.tensor import Tensor
 
 
 class EinsumLetters(LiftedRule):

@@ -6,14 +6,14 @@ free length, by Bluestein's. It declines a length that has no bound.
 
 from __future__ import annotations
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.composites import Complex, as_real
-from modelkiln.export.lifter.rules.fourier import Signal, each
-from modelkiln.export.lifter.rules.shapes import unfold
-from modelkiln.export.lifter.rules.spectral import along_axis
-from modelkiln.export.lifter.tensor import Size, Tensor, item
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, operand
 from modelkiln.repairs.rule import Decline
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.composites import Complex, as_real
+from modelkiln.tensors.operators.fourier import Signal, each
+from modelkiln.tensors.operators.shapes import unfold
+from modelkiln.tensors.operators.spectral import along_axis
+from modelkiln.tensors.tensor import Size, Tensor, item
 
 
 class Fourier(LiftedRule):

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.tensor import Tensor, binary
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
 from modelkiln.repairs.rule import Context
+from modelkiln.tensors import arrays
+from modelkiln.tensors.tensor import Tensor, binary
 
 _EXACT_IN_FLOAT64, _LOW_PART = 2**53, 2**32
 

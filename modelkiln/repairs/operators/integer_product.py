@@ -12,13 +12,13 @@ from functools import partial
 
 import torch
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.rules import sliding
-from modelkiln.export.lifter.tensor import Tensor, constant, emit, scalar
 from modelkiln.repairs.operators import windows
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
 from modelkiln.repairs.operators.quantization import quantized
 from modelkiln.repairs.rule import Decline
+from modelkiln.tensors import arrays
+from modelkiln.tensors.operators import sliding_windows
+from modelkiln.tensors.tensor import Tensor, constant, emit, scalar
 
 _EXACT = 2**24
 
@@ -40,7 +40,7 @@ class IntegerProduct(LiftedRule):
         sums = _exactly(partial(_convolved, call) if is_conv else arrays.matmul, a, b, terms)
         if not is_scaled:
             return sums
-        sums, zero = sliding.biased(sums, call.optional(8)).to(torch.float32), call[7]
+        sums, zero = sliding_windows.biased(sums, call.optional(8)).to(torch.float32), call[7]
         rows = _along(call[1], sums.rank - 2, sums)
         gain = rows * _along(call[4], 1 if is_conv else sums.rank - 1, sums) / call[6]
         return quantized(sums * gain, zero.to(torch.float32), zero.dtype)

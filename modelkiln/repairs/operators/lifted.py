@@ -12,14 +12,14 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.builder import Scope, Value, builder, building
-from modelkiln.export.lifter.emitting import onnx_type
-from modelkiln.export.lifter.errors import CannotLift, NeedsCase
-from modelkiln.export.lifter.finishing import needed
-from modelkiln.export.lifter.tensor import Size, Tensor, constant
-from modelkiln.repairs import inference
+from modelkiln.graph import inference
 from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.builder import Scope, Value, builder, building
+from modelkiln.tensors.errors import CannotLift, NeedsCase
+from modelkiln.tensors.number_nodes import onnx_type
+from modelkiln.tensors.onnx_model import needed
+from modelkiln.tensors.tensor import Size, Tensor, constant
 
 Results = Tensor | Sequence[Tensor | None]
 _SAMPLING_MODES_SINCE_20 = {"bilinear": "linear", "bicubic": "cubic"}

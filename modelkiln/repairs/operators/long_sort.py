@@ -14,12 +14,12 @@ import math
 import onnx_ir as ir
 import torch
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.repeating import repeat
-from modelkiln.export.lifter.rules.arithmetic import isnan
-from modelkiln.export.lifter.tensor import Tensor, binary, constant, where
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, Results, attribute
 from modelkiln.repairs.rule import Context
+from modelkiln.tensors import arrays
+from modelkiln.tensors.iteration import repeat
+from modelkiln.tensors.operators.arithmetic import isnan
+from modelkiln.tensors.tensor import Tensor, binary, constant, where
 
 MOST_SELECTED = 3840
 _NAN_OFFSET = 2**30

@@ -6,11 +6,11 @@ memory limit.
 
 from __future__ import annotations
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.tensor import Tensor
-from modelkiln.repairs.operators import combining, windows
+from modelkiln.repairs.operators import combination, windows
 from modelkiln.repairs.operators.crowded_scatter import overwritten
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, operand
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.tensor import Tensor
 
 
 class MaxUnpool(LiftedRule):
@@ -27,5 +27,5 @@ class MaxUnpool(LiftedRule):
         if all(slide.stride >= slide.kernel for slide in slides):
             return arrays.reshape(arrays.scatter(zeros, 0, places, arrays.flat(x)), shape)
         count = call.g.sizes.elements(call.node.outputs[0])
-        few = count is not None and count**2 <= combining.MOST_PAIRS
+        few = count is not None and count**2 <= combination.MOST_PAIRS
         return arrays.reshape(overwritten(zeros, 0, places, arrays.flat(x), few), shape)

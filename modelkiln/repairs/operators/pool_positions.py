@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.rules.pooling import Axis, max_with_places
-from modelkiln.export.lifter.tensor import binary
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, Results
 from modelkiln.repairs.operators.windows import of_pooling
 from modelkiln.repairs.rule import Context
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.operators.pooling import Axis, max_with_places
+from modelkiln.tensors.tensor import binary
 
 
 class PoolPositions(LiftedRule):

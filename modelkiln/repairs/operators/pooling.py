@@ -10,14 +10,14 @@ import math
 
 import onnx_ir as ir
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.rules.arithmetic import power
-from modelkiln.export.lifter.rules.shapes import windows as places_of
-from modelkiln.export.lifter.rules.sliding import Slide
-from modelkiln.export.lifter.tensor import Size, Tensor, emit
 from modelkiln.repairs.operators import windows
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.rule import Context
+from modelkiln.tensors import arrays
+from modelkiln.tensors.operators.arithmetic import power
+from modelkiln.tensors.operators.shapes import windows as places_of
+from modelkiln.tensors.operators.sliding_windows import Slide
+from modelkiln.tensors.tensor import Size, Tensor, emit
 
 TOO_LARGE = 100_000
 """The least volume of a window that TensorRT refuses."""

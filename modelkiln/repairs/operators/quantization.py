@@ -11,12 +11,12 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.rules.arithmetic import clamp
-from modelkiln.export.lifter.tensor import Tensor, binary, constant, scalar, where
-from modelkiln.repairs import inference
+from modelkiln.graph import inference
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, Results, operand
 from modelkiln.repairs.rule import Context, Decline
+from modelkiln.tensors import arrays
+from modelkiln.tensors.operators.arithmetic import clamp
+from modelkiln.tensors.tensor import Tensor, binary, constant, scalar, where
 
 _INTEGERS = ("INT8", "UINT8", "INT16", "UINT16", "INT32")
 

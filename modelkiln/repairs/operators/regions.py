@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.tensor import Tensor, where
+from modelkiln.tensors import arrays
+from modelkiln.tensors.tensor import Tensor, where
 
 
 class Features:

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.rules.resizing import cubic, triangle
-from modelkiln.export.lifter.tensor import Size, Tensor, binary, scalar, where
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.rule import Context, Decline
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.operators.resizing import cubic, triangle
+from modelkiln.tensors.tensor import Size, Tensor, binary, scalar, where
 
 _PLACING = "coordinate_transformation_mode"
 _POLICY = "keep_aspect_ratio_policy"

@@ -12,11 +12,11 @@ from functools import partial, reduce
 
 import torch
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.repeating import repeat
-from modelkiln.export.lifter.tensor import Tensor, binary, scalar, where
 from modelkiln.repairs.operators import regions
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.tensors import arrays
+from modelkiln.tensors.iteration import repeat
+from modelkiln.tensors.tensor import Tensor, binary, scalar, where
 
 
 class _Axis:

@@ -13,11 +13,11 @@ import math
 import onnx_ir as ir
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.tensor import Tensor, binary
-from modelkiln.repairs.operators import combining
+from modelkiln.repairs.operators import combination
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.rule import Context
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.tensor import Tensor, binary
 
 
 class ScatterReduction(LiftedRule):
@@ -37,20 +37,20 @@ class ScatterReduction(LiftedRule):
 
 def _by_elements(call: Call, op: str, data: Tensor, updates: Tensor) -> Tensor:
     axis = data.axis(call.attribute("axis", 0))
-    index = combining.targets(call, axis, size := data.shape[axis])
-    few = combining.are_few(call, call.g.sizes.most(call.given(0), axis))
-    totals = combining.totals(op, index, updates, axis, size, few)
-    return combining.grown(totals, data, combining.neutral(op, totals.dtype))
+    index = combination.targets(call, axis, size := data.shape[axis])
+    few = combination.are_few(call, call.g.sizes.most(call.given(0), axis))
+    totals = combination.totals(op, index, updates, axis, size, few)
+    return combination.grown(totals, data, combination.neutral(op, totals.dtype))
 
 
 def _by_slices(call: Call, op: str, data: Tensor, updates: Tensor) -> Tensor:
     tuples, depth = call[1].to(torch.int64), call.g.most(call.given(1), -1)
     count, width = symbols.product(tuples.shape[:-1]), symbols.product(data.shape[depth:])
     tuples = arrays.reshape(tuples, [count, depth])
-    index = combining.from_start(arrays.take(tuples, 1, 0), data.shape[0])
+    index = combination.from_start(arrays.take(tuples, 1, 0), data.shape[0])
     for axis, size in enumerate(data.shape[1:depth], 1):
-        index = index * size + combining.from_start(arrays.take(tuples, 1, axis), size)
+        index = index * size + combination.from_start(arrays.take(tuples, 1, axis), size)
     places = math.prod(call.g.sizes.most(call.given(0), axis) or 2**31 for axis in range(depth))
     rows, size = arrays.reshape(updates, [count, width]), symbols.product(data.shape[:depth])
-    totals = combining.totals(op, index, rows, 0, size, combining.are_few(call, places))
+    totals = combination.totals(op, index, rows, 0, size, combination.are_few(call, places))
     return arrays.reshape(totals, data.shape)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from modelkiln.export.lifter import symbols
-from modelkiln.export.lifter.rules.sliding import Slide
-from modelkiln.export.lifter.tensor import Size
 from modelkiln.repairs.operators.lifted import attribute
+from modelkiln.tensors import symbols
+from modelkiln.tensors.operators.sliding_windows import Slide
+from modelkiln.tensors.tensor import Size
 
 
 def exceeds_one(node: ir.Node, name: str) -> bool:

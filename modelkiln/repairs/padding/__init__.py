@@ -1,6 +1,7 @@
 """Sizes that depend on the data. docs/padding.md has the idea, and propagation.py the pass."""
 
-from modelkiln.repairs.padding.assumed_turn_limit import AssumedTurnLimit
+from modelkiln.repairs.padding.assumed_iteration_limit import AssumedTurnLimit
+from modelkiln.repairs.padding.iteration_limit import TurnLimit
 from modelkiln.repairs.padding.loop_in_branch import LoopInBranch
 from modelkiln.repairs.padding.rules import (
     HiddenCounts,
@@ -8,7 +9,6 @@ from modelkiln.repairs.padding.rules import (
     PaddedOutputs,
     PaddedOutputsUnasked,
 )
-from modelkiln.repairs.padding.turn_limit import TurnLimit
 from modelkiln.repairs.rule import Rule
 
 __all__ = [

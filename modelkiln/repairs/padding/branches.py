@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from modelkiln.export.lifter import symbols
-from modelkiln.export.lifter.builder import Node, Scope, Value, builder
-from modelkiln.export.lifter.symbols import Number, Sym
-from modelkiln.export.lifter.tensor import Size, Tensor, scalar, where, wrap
 from modelkiln.repairs.padding import counts, numbers
 from modelkiln.repairs.padding.call import Call
 from modelkiln.repairs.padding.counts import is_count, ledger, room
-from modelkiln.repairs.padding.finding import holds_a_while
+from modelkiln.repairs.padding.data_dependence import holds_a_while
 from modelkiln.repairs.padding.spans import hull
 from modelkiln.repairs.padding.values import Padded, fitted
+from modelkiln.tensors import symbols
+from modelkiln.tensors.builder import Node, Scope, Value, builder
+from modelkiln.tensors.symbols import Number, Sym
+from modelkiln.tensors.tensor import Size, Tensor, scalar, where, wrap
 
 if TYPE_CHECKING:
-    from modelkiln.repairs.padding.walking import Found, Walker
+    from modelkiln.repairs.padding.walker import Found, Walker
 
 
 def branch(walker: Walker, node: ir.Node, operands: Sequence[Found | None]) -> Sequence[Found]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from modelkiln.export.lifter import symbols
-from modelkiln.export.lifter.symbols import known
-from modelkiln.export.lifter.tensor import Size, Tensor, broadcast_shape, scalar, where
 from modelkiln.repairs.padding.counts import is_count, room
 from modelkiln.repairs.padding.values import Padded, fit, places, rows
+from modelkiln.tensors import symbols
+from modelkiln.tensors.symbols import known
+from modelkiln.tensors.tensor import Size, Tensor, broadcast_shape, scalar, where
 
 
 def broadcast(operands: Sequence[Padded]) -> tuple[list[Tensor], list[Size]]:

@@ -10,12 +10,12 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 
-from modelkiln.export.lifter.builder import Node, Value, builder
-from modelkiln.export.lifter.symbols import Number
-from modelkiln.export.lifter.tensor import Size, Tensor, wrap
 from modelkiln.repairs.context import Decline
 from modelkiln.repairs.padding.counts import bounded, ledger, room
 from modelkiln.repairs.padding.values import Padded, padded
+from modelkiln.tensors.builder import Node, Value, builder
+from modelkiln.tensors.symbols import Number
+from modelkiln.tensors.tensor import Size, Tensor, wrap
 
 
 @dataclass(frozen=True)

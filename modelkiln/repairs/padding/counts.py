@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from modelkiln.export.lifter import ranges, symbols
-from modelkiln.export.lifter.builder import Scope, Value, builder
-from modelkiln.export.lifter.ranges import Bounds
-from modelkiln.export.lifter.symbols import Number, Sym
-from modelkiln.export.lifter.tensor import Size, Tensor
 from modelkiln.repairs.context import Context, Decline
+from modelkiln.tensors import ranges, symbols
+from modelkiln.tensors.builder import Scope, Value, builder
+from modelkiln.tensors.ranges import Bounds
+from modelkiln.tensors.symbols import Number, Sym
+from modelkiln.tensors.tensor import Size, Tensor
 
 _MOST_SPLITS = 48
 _INDEX_BYTES = 8

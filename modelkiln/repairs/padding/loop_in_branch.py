@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from modelkiln import graphs
+from modelkiln.graph import graphs
 from modelkiln.repairs.padding.propagation import pad
 from modelkiln.repairs.rule import Context, Rule
 

@@ -15,21 +15,21 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.builder import Node, Scope, Value, builder
-from modelkiln.export.lifter.symbols import Number
-from modelkiln.export.lifter.tensor import Size, Tensor, scalar, wrap
 from modelkiln.repairs.context import Decline
 from modelkiln.repairs.padding import counts
 from modelkiln.repairs.padding.branches import number_in, value_of, with_numbers
 from modelkiln.repairs.padding.call import Call
 from modelkiln.repairs.padding.counts import is_count, ledger, room
+from modelkiln.repairs.padding.iteration_bound import Carried, assumed_turns, highest_if, most_turns
 from modelkiln.repairs.padding.spans import of_type
-from modelkiln.repairs.padding.turns import Carried, assumed_turns, highest_if, most_turns
 from modelkiln.repairs.padding.values import Padded, fitted, inside, padded
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.builder import Node, Scope, Value, builder
+from modelkiln.tensors.symbols import Number
+from modelkiln.tensors.tensor import Size, Tensor, scalar, wrap
 
 if TYPE_CHECKING:
-    from modelkiln.repairs.padding.walking import Found, Walker
+    from modelkiln.repairs.padding.walker import Found, Walker
 
 _MOST_WALKS = 16
 _MOST_TRIED = 4096

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.symbols import Number, Sym, known
 from modelkiln.repairs.padding import counts
 from modelkiln.repairs.padding.call import Call
 from modelkiln.repairs.padding.values import Padded
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.symbols import Number, Sym, known
 
 MOST = 16
 """Elements: two for each axis of a Pad."""

@@ -13,18 +13,18 @@ import torch
 
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.contracts.report import Count
-from modelkiln.export.lifter import symbols
-from modelkiln.export.lifter.builder import Builder, Value, builder, building
-from modelkiln.export.lifter.errors import LiftError
-from modelkiln.export.lifter.tensor import Size, scalar, wrap
 from modelkiln.repairs.context import Change, Context, Decline
 from modelkiln.repairs.padding import consumers, counts, sources
+from modelkiln.repairs.padding.assembly import Rebuilder
 from modelkiln.repairs.padding.branches import number_in, value_of, with_numbers
 from modelkiln.repairs.padding.call import Site, dtype_of
-from modelkiln.repairs.padding.rebuilding import Rebuilder
 from modelkiln.repairs.padding.spans import of_type
 from modelkiln.repairs.padding.values import Padded, filled
-from modelkiln.repairs.padding.walking import Found, Walker
+from modelkiln.repairs.padding.walker import Found, Walker
+from modelkiln.tensors import symbols
+from modelkiln.tensors.builder import Builder, Value, builder, building
+from modelkiln.tensors.errors import LiftError
+from modelkiln.tensors.tensor import Size, scalar, wrap
 
 __all__ = [
     "assumed_turn_limits",

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from modelkiln.repairs.padding.finding import makes_a_count, takes_a_size_from_a_loop
+from modelkiln.repairs.padding.data_dependence import makes_a_count, takes_a_size_from_a_loop
 from modelkiln.repairs.padding.propagation import pad
 from modelkiln.repairs.rule import Context, Rule
 

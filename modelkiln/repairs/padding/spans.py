@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from modelkiln.export.lifter import ranges, symbols
-from modelkiln.export.lifter.ranges import UNBOUNDED, Bounds
 from modelkiln.repairs.padding.call import Call
 from modelkiln.repairs.padding.values import Padded
+from modelkiln.tensors import ranges, symbols
+from modelkiln.tensors.ranges import UNBOUNDED, Bounds
 
 _ROUNDING = 1e-5
 _WIDEST_TRUSTED = 2**31 - 1

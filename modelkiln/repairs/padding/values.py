@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.ranges import UNBOUNDED, Bounds
-from modelkiln.export.lifter.symbols import Number, known
-from modelkiln.export.lifter.tensor import Operand, Size, Tensor, emit, ints, scalar, where
 from modelkiln.repairs.padding.counts import afford, bounded, is_count, most, room
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.ranges import UNBOUNDED, Bounds
+from modelkiln.tensors.symbols import Number, known
+from modelkiln.tensors.tensor import Operand, Size, Tensor, emit, ints, scalar, where
 
 _LONGEST_STORED_RANGE = 256
 

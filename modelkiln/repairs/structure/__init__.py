@@ -1,12 +1,12 @@
 """Rules about control flow, sequences, ranks and types."""
 
 from modelkiln.repairs.rule import Rule
+from modelkiln.repairs.structure.axisless_squeeze import FreeSqueeze
 from modelkiln.repairs.structure.branch_guard import BranchGuard
 from modelkiln.repairs.structure.branch_ranks import BranchRanks
 from modelkiln.repairs.structure.branch_shapes import BranchShapes, UnrolledBranch
 from modelkiln.repairs.structure.empty_gather import EmptyGather
 from modelkiln.repairs.structure.even_sequence import EvenSequence
-from modelkiln.repairs.structure.free_squeeze import FreeSqueeze
 from modelkiln.repairs.structure.high_rank import HighRank
 from modelkiln.repairs.structure.narrow_integers import NarrowIntegers
 from modelkiln.repairs.structure.ragged_sequence import RaggedSequence

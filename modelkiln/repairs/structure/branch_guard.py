@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from modelkiln.repairs.rule import Change, Context, Decline, Emitter, Rule
-from modelkiln.repairs.structure import choosing
-from modelkiln.repairs.structure.copying import condition_of, sides
+from modelkiln.repairs.structure import size_conditions
+from modelkiln.repairs.structure.copier import condition_of, sides
 
 _GUARDED = "modelkiln.guarded"
 
@@ -25,9 +25,9 @@ class BranchGuard(Rule):
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         return (
-            choosing.follows_sizes(node, context.sizes)
+            size_conditions.follows_sizes(node, context.sizes)
             and _GUARDED not in node.metadata_props
-            and any(choosing.unsteady(side, context.sizes) for side in sides(node))
+            and any(size_conditions.unsteady(side, context.sizes) for side in sides(node))
         )
 
     def apply(self, nodes: Sequence[ir.Node], context: Context) -> None:
@@ -37,8 +37,8 @@ class BranchGuard(Rule):
                 readers, g = list(side.all_nodes()), Emitter(context, side[0])
                 try:
                     with g.standing_for(node):
-                        taken = choosing.flags(g, condition_of(node))[index]
-                        others = choosing.guarded(g, node, index, taken)
+                        taken = size_conditions.flags(g, condition_of(node))[index]
+                        others = size_conditions.guarded(g, node, index, taken)
                 except Decline as decline:
                     g.discard()
                     context.declined.append(decline.at(node))

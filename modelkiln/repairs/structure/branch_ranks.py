@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from modelkiln.repairs import nesting
+from modelkiln.graph import nesting
+from modelkiln.graph.sizes import Sizes
 from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
-from modelkiln.repairs.sizes import Sizes
-from modelkiln.repairs.structure import choosing
-from modelkiln.repairs.structure.copying import Copier, condition_of, sides
+from modelkiln.repairs.structure import size_conditions
+from modelkiln.repairs.structure.copier import Copier, condition_of, sides
 
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _KEEP_THE_VALUE = ("Cast", "Identity", "Not", "Reshape", "Squeeze", "Unsqueeze")
@@ -29,7 +29,7 @@ class BranchRanks(NodeRule):
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         sizes = context.sizes
-        return choosing.follows_sizes(node, sizes) and (
+        return size_conditions.follows_sizes(node, sizes) and (
             any(_varies(value, sizes) for value in node.outputs)
             or _only_side(node, sizes) is not None
         )

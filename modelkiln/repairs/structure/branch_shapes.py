@@ -12,10 +12,10 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from modelkiln.repairs import nesting
+from modelkiln.graph import nesting
 from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
-from modelkiln.repairs.structure import choosing
-from modelkiln.repairs.structure.copying import Copier, condition_of, sides
+from modelkiln.repairs.structure import size_conditions
+from modelkiln.repairs.structure.copier import Copier, condition_of, sides
 
 
 class BranchShapes(NodeRule):
@@ -25,7 +25,7 @@ class BranchShapes(NodeRule):
     needs_complaint = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:
-        return choosing.follows_sizes(node, context.sizes) and all(
+        return size_conditions.follows_sizes(node, context.sizes) and all(
             isinstance(value.type, ir.TensorType | None) and context.sizes.rank(value) is not None
             for value in node.outputs
         )
@@ -33,11 +33,11 @@ class BranchShapes(NodeRule):
     def rewrite(self, node: ir.Node, g: Emitter) -> list[ir.Value]:
         if any(n.op_type == "Loop" and n.inputs[0] is None for n in nesting.inside(node)):
             raise Decline("One side has a loop with no bound on its turns.")
-        weights, results = choosing.flags(g, condition_of(node)), []
+        weights, results = size_conditions.flags(g, condition_of(node)), []
         for index, side in enumerate(sides(node)):
-            known = choosing.guarded(g, node, index, weights[index])
+            known = size_conditions.guarded(g, node, index, weights[index])
             results.append(Copier(g, {**known}).graph(side))
-        return [choosing.chosen(g, weights, pair) for pair in zip(*results, strict=True)]
+        return [size_conditions.chosen(g, weights, pair) for pair in zip(*results, strict=True)]
 
 
 class UnrolledBranch(BranchShapes):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.repairs import nesting
+from modelkiln.graph import nesting
 from modelkiln.repairs.rule import Context, Emitter, NodeRule
 
 

@@ -11,10 +11,10 @@ from functools import partial
 
 import onnx_ir as ir
 
+from modelkiln.graph.sizes import Sizes
 from modelkiln.repairs.rule import Context, Rule
-from modelkiln.repairs.sizes import Sizes
 from modelkiln.repairs.structure import loops, sequences
-from modelkiln.repairs.structure.stacking import Stacker, place_in_list
+from modelkiln.repairs.structure.stacked_list import Stacker, place_in_list
 
 
 class EvenSequence(Rule):

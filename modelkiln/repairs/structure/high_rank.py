@@ -15,7 +15,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from modelkiln.repairs.inference import constant
+from modelkiln.graph.inference import constant
 from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
 
 MAX_RANK = 8

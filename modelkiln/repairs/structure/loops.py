@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.graphs import subgraphs
-from modelkiln.repairs.inference import constant
-from modelkiln.repairs.sizes import Sizes
+from modelkiln.graph.graphs import subgraphs
+from modelkiln.graph.inference import constant
+from modelkiln.graph.sizes import Sizes
 
 
 def body_of(loop: ir.Node) -> ir.Graph:

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.graphs import subgraphs
+from modelkiln.graph.graphs import subgraphs
+from modelkiln.graph.inference import constant
 from modelkiln.repairs.emitter import fresh
-from modelkiln.repairs.inference import constant
 from modelkiln.repairs.rule import Change, Context, Decline, Emitter, Rule
 
 Type = ir.DataType

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.repairs import nesting
-from modelkiln.repairs.inference import constant
+from modelkiln.graph import nesting
+from modelkiln.graph.inference import constant
 from modelkiln.repairs.rule import Context, Decline, Emitter, Rule
-from modelkiln.repairs.structure import choosing, sequences
-from modelkiln.repairs.structure.choosing import INT64
-from modelkiln.repairs.structure.copying import Copier, sides
+from modelkiln.repairs.structure import sequences, size_conditions
+from modelkiln.repairs.structure.copier import Copier, sides
+from modelkiln.repairs.structure.size_conditions import INT64
 
 _NODES_FOR_A_PIECE = 12
 
@@ -133,7 +133,7 @@ class _Slotter(Copier):
         outputs = g.branch(condition, partial(finish, 0), partial(finish, 1)) if rows else []
         if outputs and any(isinstance(plan, tuple) for plan in plans):
             g.mark(outputs[0], nesting.WITHOUT_BRANCH)
-        flags = choosing.flags(g, condition)
+        flags = size_conditions.flags(g, condition)
 
         def slot_of(side: int, row: int, has_flag: bool) -> _Slot:
             return _Slot(outputs[row], outputs[row + 1] if has_flag else flags[side])
@@ -169,7 +169,7 @@ def _pieces(
             piece = g.Gather(x, g.scalar(g.Min(start, g.Sub(size, 1))), axis=axis)
         else:
             piece = g.Slice(x, start, g.Add(start, step), [axis])
-        present = None if number < least else choosing.flags(g, g.Less(start, size))[0]
+        present = None if number < least else size_conditions.flags(g, g.Less(start, size))[0]
         slots.append(_Slot(piece, present, follows_all=True))
     return tuple(slots)
 
@@ -198,7 +198,7 @@ def _item(g: Emitter, slots: Sequence[_Slot], index: ir.Value) -> ir.Value:
     for slot in slots:
         weights.append(g.Mul(slot.flag(g), g.cast(g.Equal(index, 0), INT64)))
         index = g.Sub(index, slot.flag(g))
-    return choosing.chosen(g, weights, [slot.item for slot in slots])
+    return size_conditions.chosen(g, weights, [slot.item for slot in slots])
 
 
 def _joined(g: Emitter, slots: Sequence[_Slot], axis: int, is_new: bool) -> ir.Value:
@@ -221,6 +221,6 @@ def _joined(g: Emitter, slots: Sequence[_Slot], axis: int, is_new: bool) -> ir.V
     for slot, item in pairs:
         if slot.present:
             shape = g.shape(*before, g.Mul(g.dim(item, axis), slot.present), *after)
-            item = g.Reshape(choosing.flat_if(g, slot.present, item), shape, allowzero=1)
+            item = g.Reshape(size_conditions.flat_if(g, slot.present, item), shape, allowzero=1)
         parts.append(item)
     return g.Concat(*parts, axis=axis)

@@ -7,10 +7,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from modelkiln.graphs import subgraphs
-from modelkiln.repairs import nesting
+from modelkiln.graph import nesting
+from modelkiln.graph.graphs import subgraphs
 from modelkiln.repairs.rule import Context, Emitter
-from modelkiln.repairs.structure.copying import Copier
+from modelkiln.repairs.structure.copier import Copier
 
 
 def is_sequence(value: ir.Value | None) -> bool:

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.graphs import subgraphs
+from modelkiln.graph.graphs import subgraphs
 from modelkiln.repairs.rule import Context, Emitter, NodeRule
-from modelkiln.repairs.structure.choosing import INT64, blend
-from modelkiln.repairs.structure.copying import sides
+from modelkiln.repairs.structure.copier import sides
+from modelkiln.repairs.structure.size_conditions import INT64, blend
 
 _FIRST_SIZE_OPERAND = {"ConstantOfShape": 0, "Range": 0} | dict.fromkeys(
     ("Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Split", "Tile", "TopK"), 1

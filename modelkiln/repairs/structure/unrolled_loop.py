@@ -13,11 +13,11 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from modelkiln.repairs import nesting
-from modelkiln.repairs.inference import constant
+from modelkiln.graph import nesting
+from modelkiln.graph.inference import constant
 from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
 from modelkiln.repairs.structure import loops
-from modelkiln.repairs.structure.copying import Copier
+from modelkiln.repairs.structure.copier import Copier
 from modelkiln.repairs.structure.sequences import is_sequence
 
 _NODES_AROUND_A_TURN = 30

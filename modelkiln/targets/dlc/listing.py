@@ -12,7 +12,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from modelkiln.contracts.dlc import DlcTensor
-from modelkiln.targets.dlc.probing import fixed_shape
+from modelkiln.targets.dlc.probe import fixed_shape
 
 INPUT, OUTPUT = 0, 1
 # A Qnn_DataType_t is a kind in its high byte, and the bits in decimal digits in its low one.

@@ -16,8 +16,8 @@ from typing import Any
 
 import onnxruntime
 
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, gist, lacks_memory
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal, gist, lacks_memory
 
 CHIP, _CHIP_NUMBER = "SM8550", "43"
 _WITHOUT_FLOAT16 = "30"

@@ -14,18 +14,19 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxruntime import InferenceSession
 
-from modelkiln import stripping
+from modelkiln.contracts.codes import Caution
+from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.dlc import Dlc, Simulated
+from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Finding
 from modelkiln.contracts.spec import Spec
-from modelkiln.diagnose.codes import Caution
-from modelkiln.diagnose.complaint import Complaint
-from modelkiln.diagnose.refusal import Refusal, caution
+from modelkiln.graph import stripping
 from modelkiln.repairs.rule import Context, Rule
+from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.targets.base import BuildOrder, Built
-from modelkiln.targets.dlc import explaining, repairs, width
+from modelkiln.targets.dlc import explanations, repairs, width
 from modelkiln.targets.dlc.listing import INPUT, OUTPUT, Listing
-from modelkiln.targets.dlc.probing import (
+from modelkiln.targets.dlc.probe import (
     MISCOMPUTED,
     Prober,
     fixed_shape,
@@ -33,9 +34,8 @@ from modelkiln.targets.dlc.probing import (
     rounds_to_float16,
 )
 from modelkiln.targets.dlc.provider import CHIP, Objection, Provider
-from modelkiln.targets.dlc.simulating import Simulation, in_pieces
+from modelkiln.targets.dlc.simulator import Simulation, in_pieces
 from modelkiln.verify.compare import applied
-from modelkiln.verify.runners import Runner
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class DlcTarget:
         model, file = _loaded(order.onnx), order.folder / "model.dlc"
         context = Context(model, Spec(), order.shapes, list(order.outputs))
         if wide := width.too_wide(context):
-            raise explaining.refused_width(wide, order.shapes)
+            raise explanations.refused_width(wide, order.shapes)
         miscomputed = [node for node in model.graph if _is_miscomputed(node, context)]
         try:
             if any(map(must_not_be_shown, model.graph)):
@@ -84,9 +84,9 @@ class DlcTarget:
         except Objection as objection:
             file.unlink(missing_ok=True)
             if not (complaints := self._complaints(model, miscomputed)):
-                raise explaining.refused_whole(str(objection)) from None
+                raise explanations.refused_whole(str(objection)) from None
             order.dump("refused.txt", "".join(f"{c.op} {c.node}: {c.reason}\n" for c in complaints))
-            raise explaining.refused(model, complaints) from None
+            raise explanations.refused(model, complaints) from None
         order.dump("qnn.txt", listing.as_text())
         dlc = Dlc(
             sdk=self._provider.sdk,
@@ -99,7 +99,7 @@ class DlcTarget:
         written = {tensor.onnx_name for tensor in dlc.outputs}
         if lost := [value for value in model.graph.outputs if value.name not in written]:
             file.unlink()
-            raise explaining.refused_output(lost[0])
+            raise explanations.refused_output(lost[0])
         self._simulation = self._simulated(model, pieces)
         findings = [_not_a_device(dlc, is_checked=bool(order.checker)), *_differences(model, dlc)]
         return Built(file, None, findings, {"dlc": dlc})

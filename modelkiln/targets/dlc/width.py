@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.bounds import Interval
-from modelkiln.bounds.rules import RULES
-from modelkiln.graphs import subgraphs
+from modelkiln.graph.bounds import Interval
+from modelkiln.graph.bounds.rules import RULES
+from modelkiln.graph.graphs import subgraphs
+from modelkiln.graph.inference import constant
 from modelkiln.repairs.context import Context
-from modelkiln.repairs.inference import constant
-from modelkiln.targets.dlc.probing import has_fixed_inputs, used
+from modelkiln.targets.dlc.probe import has_fixed_inputs, used
 
 LEAST, MOST = -(2**31), 2**31 - 1
 CLAMPS = ("Min", "Max", "Clip")

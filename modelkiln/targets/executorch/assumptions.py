@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from modelkiln.contracts.dimensions import Dimension
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.executorch.translation.ranges import exceptions
-from modelkiln.validation.onnx_side import standing_in
+from modelkiln.validate.onnx_side import standing_in
 from modelkiln.verify import trials
-from modelkiln.verify.checking import Checker
+from modelkiln.verify.checker import Checker
 from modelkiln.verify.references import Reference
-from modelkiln.verify.runners import OnnxRuntimeRunner
 
 _TRIES = 40
 """For each assumption. A model may take few of the sizes in its range."""

@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from modelkiln.contracts.pte import NotDelegated, Pte
-from modelkiln.diagnose.origins import place_of
-from modelkiln.targets.executorch.running import VERSION
-from modelkiln.targets.executorch.translation.walking import ORIGIN
+from modelkiln.graph.origins import place_of
+from modelkiln.targets.executorch.runner import VERSION
+from modelkiln.targets.executorch.translation.walker import ORIGIN
 
 _MOST_PLACES = 5
 _INSTRUCTION = re.compile(r"instruction \d+:(\d+)")

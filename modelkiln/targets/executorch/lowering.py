@@ -29,10 +29,10 @@ from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from modelkiln.targets.executorch.emitting import emit_branch, emit_loop
+from modelkiln.targets.executorch.emitter import emit_branch, emit_loop
 from modelkiln.targets.executorch.flatbuffer import compile_json
 from modelkiln.targets.executorch.hoisting import hoist_constants
-from modelkiln.targets.executorch.translation.withholding import WITHHELD
+from modelkiln.targets.executorch.translation.undelegated import WITHHELD
 
 __all__ = ["SHARES", "Runtime", "Share", "lowered"]
 

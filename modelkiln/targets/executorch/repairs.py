@@ -17,9 +17,9 @@ from modelkiln.repairs.operators.scatter_reduction import ScatterReduction
 from modelkiln.repairs.padding.rules import HiddenCounts, PaddedOutputs
 from modelkiln.repairs.rule import Rule
 from modelkiln.repairs.structure import UNROLLING
+from modelkiln.repairs.structure.axisless_squeeze import FreeSqueeze
 from modelkiln.repairs.structure.branch_ranks import BranchRanks
 from modelkiln.repairs.structure.even_sequence import EvenSequence
-from modelkiln.repairs.structure.free_squeeze import FreeSqueeze
 from modelkiln.repairs.structure.ragged_sequence import RaggedSequence
 from modelkiln.repairs.structure.unrolled_loop import UnrolledSequenceLoop
 

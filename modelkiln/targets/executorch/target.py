@@ -9,13 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import ClassVar
 
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.complaint import Complaint
-from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.complaint import Complaint
+from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.repairs.rule import Rule
+from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.targets.base import BuildOrder, Built, Refused
 from modelkiln.targets.executorch.repairs import RULES
-from modelkiln.verify.runners import Runner
 
 _INSTALL = "Install the extra modelkiln[executorch] on the worker, or choose another target."
 
@@ -31,25 +31,25 @@ class ExecuTorchTarget:
 
     def complaints(self, onnx: Path) -> list[Complaint]:
         _load()
-        from modelkiln.targets.executorch import building
+        from modelkiln.targets.executorch import builder
 
         try:
-            building.read(onnx)
+            builder.read(onnx)
         except Refused as refused:
             return list(refused.complaints)
         return []
 
     def build(self, order: BuildOrder) -> Built:
         _load()
-        from modelkiln.targets.executorch import building
+        from modelkiln.targets.executorch import builder
 
-        return building.build(order)
+        return builder.build(order)
 
     def why_not_runnable(self) -> str | None:
         return None
 
     def runner(self, built: Built) -> AbstractContextManager[Runner]:
-        from modelkiln.targets.executorch.building import BuiltPte
+        from modelkiln.targets.executorch.builder import BuiltPte
 
         assert isinstance(built, BuiltPte)
         return built.runner()

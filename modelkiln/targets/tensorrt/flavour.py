@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal, gist
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.targets.tensorrt import alias
 from modelkiln.targets.tensorrt.gpu import Gpu
 

@@ -10,8 +10,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.report import LimitOf
-from modelkiln.diagnose.codes import Code
 
 EVERY: LimitOf = "every-tensorrt"
 INSTALLED: LimitOf = "installed-tensorrt"

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.engine_options import EngineOptions
-from modelkiln.diagnose.codes import Code
-from modelkiln.diagnose.refusal import Refusal
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.targets.tensorrt.flavour import Flavour
 
 log = logging.getLogger(__name__)

@@ -11,15 +11,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from modelkiln import stripping
 from modelkiln.archive import protobuf
+from modelkiln.contracts.codes import Caution, Code
+from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.plugins import Plugin
+from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Finding, Location
-from modelkiln.diagnose import origins
-from modelkiln.diagnose.codes import Caution, Code
-from modelkiln.diagnose.complaint import Complaint
-from modelkiln.diagnose.refusal import Refusal, caution
-from modelkiln.extensions import loading
+from modelkiln.extensions import libraries
+from modelkiln.graph import origins, stripping
 from modelkiln.targets.tensorrt import creators, replacements
 from modelkiln.targets.tensorrt.flavour import Flavour
 
@@ -77,13 +76,13 @@ class Wanted:
 
 def available() -> list[Plugin]:
     """All that are registered, each with its library."""
-    loading.load_all()
+    libraries.load_all()
     own = {(p.name, p.version, p.namespace): p for p in _of_the_operator()}
     return [own.get((p.name, p.version, p.namespace), p) for p in creators.registered()]
 
 
 def _of_the_operator() -> list[Plugin]:
-    return [plugin for library in loading.installed() for plugin in library.plugins]
+    return [plugin for library in libraries.installed() for plugin in library.plugins]
 
 
 def in_layers(flavour: Flavour, layers: Sequence[Any]) -> list[Plugin]:
@@ -150,7 +149,7 @@ def _why(node: ir.Node, complaint: Complaint, flavour: Flavour, *, is_free: bool
     if (plugin := wanted.among(known)) is None:
         if not _NOT_FOUND.search(complaint.detail or ""):  # the parser has a layer of that name
             return None
-        return loading.unless_a_library_failed(_missing(wanted, known, flavour))
+        return libraries.unless_a_library_failed(_missing(wanted, known, flavour))
     instead = replacements.hints(node.op_type)
     if plugin.interface == "V2" and is_free:
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
@@ -188,7 +187,7 @@ def _missing(wanted: Wanted, known: Sequence[Plugin], flavour: Flavour) -> Refus
         Code.PLUGIN_MISSING,
         f"{flavour.title} looked for the plugin {wanted}, and this worker has none.{nearest}",
         *hints,
-        loading.HOW_TO_INSTALL,
+        libraries.HOW_TO_INSTALL,
     )
 
 

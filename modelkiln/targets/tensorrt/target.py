@@ -11,26 +11,26 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from modelkiln.contracts.codes import Caution
+from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.dimensions import describe_shapes
 from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.profiles import Profile, profiles_of
+from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Engine, Finding
 from modelkiln.contracts.requests import Request
-from modelkiln.diagnose.codes import Caution
-from modelkiln.diagnose.complaint import Complaint
-from modelkiln.diagnose.refusal import Refusal, caution
-from modelkiln.extensions import loading
+from modelkiln.extensions import libraries
 from modelkiln.repairs import registry
 from modelkiln.repairs.rule import Rule
+from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Refused
-from modelkiln.targets.tensorrt import flavour, plugins, timing
-from modelkiln.targets.tensorrt.building import Network, Objection, own_layers, ranges_of
-from modelkiln.targets.tensorrt.explaining import Explainer, at_an_end
+from modelkiln.targets.tensorrt import flavour, plugins, timing_cache
+from modelkiln.targets.tensorrt.explanations import Explainer, at_an_end
 from modelkiln.targets.tensorrt.gpu import find_gpu
 from modelkiln.targets.tensorrt.logger import logger_for
+from modelkiln.targets.tensorrt.network import Network, Objection, own_layers, ranges_of
 from modelkiln.targets.tensorrt.options import Settings, unavailable
-from modelkiln.targets.tensorrt.running import engine_runner
-from modelkiln.verify.runners import Runner
+from modelkiln.targets.tensorrt.runner import engine_runner
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def check_options(request: Request) -> None:
         found = flavour.choose(gpu := find_gpu())
     except Refusal:
         return
-    timing.folder_for(found, options.timing_cache, request.timing_cache)
+    timing_cache.folder_for(found, options.timing_cache, request.timing_cache)
     Settings(found, options, gpu is not None).config(found.api.Builder(logger_for(found)))
 
 
@@ -100,7 +100,7 @@ class TensorRtTarget:
 
     def adopt(self, file: Path, order: BuildOrder) -> Built:
         """Readies `runner` for an engine, which may have been built elsewhere."""
-        loading.load_all()
+        libraries.load_all()
         self._output_types = {output.name: np.dtype(output.dtype) for output in order.outputs}
         return Built(file, None, [])
 
@@ -108,7 +108,7 @@ class TensorRtTarget:
         self, network: Network, order: BuildOrder, settings: Settings, profiles: Sequence[Profile]
     ) -> memoryview:
         options = order.options
-        cache = timing.folder_for(self._flavour, options.timing_cache, order.timing_cache)
+        cache = timing_cache.folder_for(self._flavour, options.timing_cache, order.timing_cache)
         ranges = [ranges_of(order.shapes, p.usual, order.samples, p) for p in profiles]
         given = [name for name in options.given() if name not in ("profiles", "timing_cache")]
         if given or options.profiles:

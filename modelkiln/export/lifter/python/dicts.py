@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from modelkiln.export.lifter.errors import CannotLift, Raised
 from modelkiln.export.lifter.heap import Dict, List, Ref
 from modelkiln.export.lifter.python import lists
-from modelkiln.export.lifter.symbols import static
+from modelkiln.tensors.errors import CannotLift, Raised
+from modelkiln.tensors.symbols import static
 
 _MISSING = object()
 

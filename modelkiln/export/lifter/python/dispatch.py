@@ -8,16 +8,17 @@ from typing import Any, TypeGuard
 
 import torch
 
-from modelkiln.export.lifter import aliasing, operators, symbols
+from modelkiln.export.lifter import aliasing, operators
 from modelkiln.export.lifter.aliasing import held, plain
-from modelkiln.export.lifter.errors import NoRule
 from modelkiln.export.lifter.heap import Dict, List, Maybe, Ref, Unusable
 from modelkiln.export.lifter.operators import Operator
 from modelkiln.export.lifter.python import dicts, lists
 from modelkiln.export.lifter.python.numbers import NUMBERS
 from modelkiln.export.lifter.python.queries import QUERIES, SETTINGS
 from modelkiln.export.lifter.sequences import HeldList
-from modelkiln.export.lifter.symbols import Number, Sym
+from modelkiln.tensors import symbols
+from modelkiln.tensors.errors import NoRule
+from modelkiln.tensors.symbols import Number, Sym
 
 _MAKE_TEXT = ("format", "str", "percentFormat")
 _TAKE_SEQUENCES = ("cat", "concat", "concatenate", "stack")

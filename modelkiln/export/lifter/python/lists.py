@@ -6,13 +6,14 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from modelkiln.export.lifter import arrays, branching, looping, symbols
-from modelkiln.export.lifter.errors import NeedsCase, Raised
+from modelkiln.export.lifter import branches, loops
 from modelkiln.export.lifter.heap import List, Ref
 from modelkiln.export.lifter.python.numbers import NUMBERS
 from modelkiln.export.lifter.sequences import HeldList
-from modelkiln.export.lifter.symbols import Number, Sym, equal, static
-from modelkiln.export.lifter.tensor import item, scalar
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.errors import NeedsCase, Raised
+from modelkiln.tensors.symbols import Number, Sym, equal, static
+from modelkiln.tensors.tensor import item, scalar
 
 
 def length(target: List) -> Number:
@@ -54,7 +55,7 @@ def _search(options: tuple[Any, ...], index: Sym, start: int, end: int) -> Any:
         return options[start]
     middle = (start + end) // 2
     halves = [partial(_search, options, index, *half) for half in ((start, middle), (middle, end))]
-    return branching.branch(index < middle, lambda: [halves[0]()], lambda: [halves[1]()])[0]
+    return branches.branch(index < middle, lambda: [halves[0]()], lambda: [halves[1]()])[0]
 
 
 def _set(target: List, index: Number, value: Any) -> List:
@@ -73,7 +74,7 @@ def _set(target: List, index: Number, value: Any) -> List:
 
 
 def _either(condition: Number, a: Any, b: Any) -> Any:
-    return branching.branch(condition, lambda: [a], lambda: [b])[0]
+    return branches.branch(condition, lambda: [a], lambda: [b])[0]
 
 
 def _append(target: List, value: Any) -> List:
@@ -101,7 +102,7 @@ def _append_each(target: List, source: List, start: Number, count: Number, step:
         return [True]
 
     total = length(target) + count
-    looping.loop(count, True, [], turn)
+    loops.loop(count, True, [], turn)
     if isinstance(content := target.read(), HeldList):
         target.set(content.known_to_have(total))
     return target

@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
-from modelkiln.export.lifter import symbols, tensor
-from modelkiln.export.lifter.symbols import Number, function, kind_of, to_float, to_int
+from modelkiln.tensors import symbols, tensor
+from modelkiln.tensors.symbols import Number, function, kind_of, to_float, to_int
 
 
 def _floor(x: Number) -> Number:

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.composites import Complex, DynamicList, Nested, Quantized
-from modelkiln.export.lifter.emitting import DTYPES
-from modelkiln.export.lifter.errors import Raised
 from modelkiln.export.lifter.heap import List
 from modelkiln.export.lifter.operators import SCALAR_TYPES
 from modelkiln.export.lifter.sequences import HeldList
-from modelkiln.export.lifter.symbols import Number
-from modelkiln.export.lifter.tensor import Tensor, item
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.composites import Complex, DynamicList, Nested, Quantized
+from modelkiln.tensors.errors import Raised
+from modelkiln.tensors.number_nodes import DTYPES
+from modelkiln.tensors.symbols import Number
+from modelkiln.tensors.tensor import Tensor, item
 
 
 def _size(x: Any, dim: Number = None) -> Any:

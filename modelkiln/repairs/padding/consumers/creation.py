@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.tensor import broadcast_shape, ints, where
 from modelkiln.repairs.padding.broadcasting import stretched
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.counts import bounded, room
 from modelkiln.repairs.padding.values import Padded, padded, places
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.tensor import broadcast_shape, ints, where
 
 
 @handles("Expand")

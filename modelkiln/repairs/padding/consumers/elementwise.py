@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.tensor import scalar, where
 from modelkiln.repairs.padding.broadcasting import broadcast
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.counts import ledger, room
 from modelkiln.repairs.padding.values import Padded, filled
+from modelkiln.tensors import arrays
+from modelkiln.tensors.tensor import scalar, where
 
 
 @handles(

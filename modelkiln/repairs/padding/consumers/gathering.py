@@ -6,8 +6,6 @@ from collections.abc import Sequence
 
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.tensor import Size, Tensor, where
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.counts import is_count, ledger
 from modelkiln.repairs.padding.values import (
@@ -21,6 +19,8 @@ from modelkiln.repairs.padding.values import (
     readable,
     rows,
 )
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.tensor import Size, Tensor, where
 
 
 @handles("Gather")

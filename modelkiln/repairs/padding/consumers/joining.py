@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.tensor import Operand, Size, Tensor, binary, where
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.counts import bounded, room
 from modelkiln.repairs.padding.values import Padded, common, matched, padded, places, rows
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.tensor import Operand, Size, Tensor, binary, where
 
 
 @handles("Concat")

@@ -7,8 +7,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from modelkiln.export.lifter import symbols
-from modelkiln.export.lifter.tensor import Size, Tensor, wrap
 from modelkiln.repairs.padding.call import Call, copy, handles, values_of
 from modelkiln.repairs.padding.values import (
     Padded,
@@ -20,6 +18,8 @@ from modelkiln.repairs.padding.values import (
     padded,
     readable,
 )
+from modelkiln.tensors import symbols
+from modelkiln.tensors.tensor import Size, Tensor, wrap
 
 
 def with_fixed_weights(call: Call, axes: Sequence[int]) -> Padded:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.tensor import Tensor
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.consumers.layers import with_fixed_weights
 from modelkiln.repairs.padding.consumers.reductions import mean
 from modelkiln.repairs.padding.values import Padded, padded
+from modelkiln.tensors import arrays
+from modelkiln.tensors.tensor import Tensor
 
 
 @handles("BatchNormalization LRN GroupNormalization")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from modelkiln.export.lifter.tensor import Size, Tensor, broadcast_shape
 from modelkiln.repairs.padding.broadcasting import stretched
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.values import Padded, common, filled, matched
+from modelkiln.tensors.tensor import Size, Tensor, broadcast_shape
 
 
 def _summable(a: Padded, left: int, b: Padded, right: int) -> tuple[Padded, Padded]:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from modelkiln.export.lifter import arrays
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.values import Padded, common, filled, fit, matched
+from modelkiln.tensors import arrays
 
 
 @handles("RNN GRU LSTM")

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.tensor import Size, binary
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.values import Padded, extreme, filled, inside, padded
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.tensor import Size, binary
 
 
 def _reduced(x: Padded, axes: Sequence[int], keep: bool) -> list[Size]:

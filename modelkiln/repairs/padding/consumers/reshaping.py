@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.symbols import known, product
-from modelkiln.export.lifter.tensor import Size, Tensor, binary, ints, scalar
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.counts import bounded, is_count, room
 from modelkiln.repairs.padding.values import Padded, fit, padded, places, rows
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.symbols import known, product
+from modelkiln.tensors.tensor import Size, Tensor, binary, ints, scalar
 
 
 @handles("Shape Size")

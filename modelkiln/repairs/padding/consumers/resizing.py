@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.tensor import Size, Tensor, ints, scalar, where
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.consumers.layers import by_item
 from modelkiln.repairs.padding.counts import bounded, is_count, room
 from modelkiln.repairs.padding.values import Padded, filled, inside, padded, places, rows
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.tensor import Size, Tensor, ints, scalar, where
 
 
 @handles("Resize")

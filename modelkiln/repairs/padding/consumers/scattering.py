@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.tensor import Tensor, where, wrap
 from modelkiln.repairs.padding.call import Call, copy, handles
 from modelkiln.repairs.padding.consumers.gathering import columns
 from modelkiln.repairs.padding.counts import is_count
@@ -22,6 +20,8 @@ from modelkiln.repairs.padding.values import (
     readable,
     valid,
 )
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.tensor import Tensor, where, wrap
 
 
 @handles("ScatterElements")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.symbols import Number, known
-from modelkiln.export.lifter.tensor import Size
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.counts import bounded, highest, is_count, room, smaller
 from modelkiln.repairs.padding.values import Padded, padded, places, rows
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.symbols import Number, known
+from modelkiln.tensors.tensor import Size
 
 _FAR = 2**31 - 1
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from modelkiln.export.lifter import arrays
-from modelkiln.export.lifter.tensor import Size, Tensor, emit_many, ints, where, wrap
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.counts import bounded, is_count, most, smaller
 from modelkiln.repairs.padding.values import Padded, extreme, padded, pinned, within
+from modelkiln.tensors import arrays
+from modelkiln.tensors.tensor import Size, Tensor, emit_many, ints, where, wrap
 
 
 @handles("TopK")

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.tensor import Size, Tensor, where
 from modelkiln.repairs.padding import counts
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.consumers.reshaping import reshaped
 from modelkiln.repairs.padding.consumers.sorting import first_places, sort_key
 from modelkiln.repairs.padding.sources.selection import compacted
 from modelkiln.repairs.padding.values import Padded, inside, padded, pinned, places, rows, within
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.tensor import Size, Tensor, where
 
 _MOST_COLUMNS = 64
 

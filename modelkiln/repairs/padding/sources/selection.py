@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.tensor import Size, Tensor, binary, where
 from modelkiln.repairs.padding import counts
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.consumers.reshaping import reshaped
 from modelkiln.repairs.padding.values import Padded, filled, fit, padded, pinned, places, rows
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.tensor import Size, Tensor, binary, where
 
 
 def compacted(mask: Tensor, among: Size) -> tuple[Tensor, Size]:

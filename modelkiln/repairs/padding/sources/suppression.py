@@ -12,9 +12,14 @@ from dataclasses import dataclass
 
 import torch
 
-from modelkiln.export.lifter import arrays, symbols
-from modelkiln.export.lifter.builder import builder
-from modelkiln.export.lifter.tensor import (
+from modelkiln.repairs.padding import counts
+from modelkiln.repairs.padding.call import Call, handles
+from modelkiln.repairs.padding.consumers.sorting import sort_key
+from modelkiln.repairs.padding.sources.selection import compacted, coordinates
+from modelkiln.repairs.padding.values import Padded, fit, padded, pinned, places, within
+from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.builder import builder
+from modelkiln.tensors.tensor import (
     Operand,
     Size,
     Tensor,
@@ -25,11 +30,6 @@ from modelkiln.export.lifter.tensor import (
     where,
     wrap,
 )
-from modelkiln.repairs.padding import counts
-from modelkiln.repairs.padding.call import Call, handles
-from modelkiln.repairs.padding.consumers.sorting import sort_key
-from modelkiln.repairs.padding.sources.selection import compacted, coordinates
-from modelkiln.repairs.padding.values import Padded, fit, padded, pinned, places, within
 
 MOST_PAIRS = 2048**2
 

@@ -8,10 +8,10 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer
 
-from modelkiln.graphs import subgraphs
-from modelkiln.repairs.preparing import prepare
+from modelkiln.graph.graphs import subgraphs
+from modelkiln.graph.normal_form import prepare
 from modelkiln.repairs.rule import Change, Context, Rule
-from modelkiln.targets.dlc.probing import has_fixed_inputs
+from modelkiln.targets.dlc.probe import has_fixed_inputs
 
 _MOST_ELEMENTS = 2**26
 

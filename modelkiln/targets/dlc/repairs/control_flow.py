@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
-from modelkiln.repairs.structure.copying import Copier, condition_of, sides
+from modelkiln.repairs.structure.copier import Copier, condition_of, sides
 from modelkiln.repairs.structure.unrolled_loop import UnrolledLoop
-from modelkiln.targets.dlc.probing import fixed_shape
+from modelkiln.targets.dlc.probe import fixed_shape
 
 
 class EveryLoop(UnrolledLoop):

@@ -10,11 +10,11 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.bounds import Bounds
-from modelkiln.repairs.inference import Array, constant
+from modelkiln.graph.bounds import Bounds
+from modelkiln.graph.inference import Array, constant
 from modelkiln.repairs.operators.lifted import operand
 from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
-from modelkiln.targets.dlc.probing import fixed_shape, has_fixed_inputs
+from modelkiln.targets.dlc.probe import fixed_shape, has_fixed_inputs
 from modelkiln.targets.sums import EXACT_IN_FLOATS
 
 FLOAT, INT32, INT64, BOOL = (ir.DataType[name] for name in ("FLOAT", "INT32", "INT64", "BOOL"))

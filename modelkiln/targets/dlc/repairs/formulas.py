@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from modelkiln.bounds import Bounds
+from modelkiln.graph.bounds import Bounds
 from modelkiln.repairs.operators.lifted import attribute, operand
 from modelkiln.repairs.rule import Emitter
 from modelkiln.targets.dlc.repairs.fixed import FixedRule, ValueRule, given, is_float

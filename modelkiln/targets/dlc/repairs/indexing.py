@@ -12,8 +12,8 @@ import re
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.diagnose.origins import OPERATOR
-from modelkiln.repairs.inference import constant
+from modelkiln.graph.inference import constant
+from modelkiln.graph.origins import OPERATOR
 from modelkiln.repairs.operators.lifted import attribute
 from modelkiln.repairs.rule import Decline, Emitter
 from modelkiln.targets.dlc.repairs.fixed import (

@@ -8,8 +8,8 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.bounds import Bounds
-from modelkiln.repairs.inference import constant
+from modelkiln.graph.bounds import Bounds
+from modelkiln.graph.inference import constant
 from modelkiln.repairs.operators.lifted import attribute
 from modelkiln.repairs.rule import Context, Decline, Emitter
 from modelkiln.targets.dlc import width

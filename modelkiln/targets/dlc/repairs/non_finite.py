@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.bounds import Bounds
+from modelkiln.graph.bounds import Bounds
 from modelkiln.repairs.operators.deconvolution import Deconvolution
 from modelkiln.repairs.operators.lifted import attribute
 from modelkiln.repairs.operators.resize import Resize

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.bounds import Bounds
-from modelkiln.repairs.inference import constant
+from modelkiln.graph.bounds import Bounds
+from modelkiln.graph.inference import constant
 from modelkiln.repairs.operators.lifted import attribute
 from modelkiln.repairs.rule import Decline, Emitter
-from modelkiln.targets.dlc.probing import used
+from modelkiln.targets.dlc.probe import used
 from modelkiln.targets.dlc.repairs.fixed import (
     INT32,
     INT64,

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from modelkiln.repairs.operators.lifted import attribute, operand
 from modelkiln.repairs.rule import Context, Emitter
 from modelkiln.repairs.structure.high_rank import HighRank
-from modelkiln.targets.dlc.probing import crashes_it, fixed_shape
+from modelkiln.targets.dlc.probe import crashes_it, fixed_shape
 from modelkiln.targets.dlc.repairs.fixed import (
     BOOL,
     FixedRule,

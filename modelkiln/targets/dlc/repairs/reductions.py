@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from modelkiln.repairs.operators.lifted import attribute, operand
 from modelkiln.repairs.rule import Context, Decline, Emitter
-from modelkiln.targets.dlc.probing import used
+from modelkiln.targets.dlc.probe import used
 from modelkiln.targets.dlc.repairs.fixed import (
     FixedRule,
     given,

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.bounds import Bounds
-from modelkiln.repairs.inference import constant
+from modelkiln.graph.bounds import Bounds
+from modelkiln.graph.inference import constant
 from modelkiln.repairs.operators.lifted import attribute, operand
 from modelkiln.repairs.rule import Emitter
 from modelkiln.targets.dlc.repairs.fixed import (

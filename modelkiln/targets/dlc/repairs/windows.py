@@ -7,7 +7,7 @@ from functools import reduce
 
 import onnx_ir as ir
 
-from modelkiln.bounds import Bounds
+from modelkiln.graph.bounds import Bounds
 from modelkiln.repairs.context import IDLE_PADDING
 from modelkiln.repairs.operators import windows
 from modelkiln.repairs.operators.deconvolution import Deconvolution

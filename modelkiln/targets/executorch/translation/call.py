@@ -11,8 +11,8 @@ import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
-from modelkiln import bounds
-from modelkiln.sources.base import Array
+from modelkiln.graph import bounds
+from modelkiln.graph.feeds import Array
 from modelkiln.targets.executorch.translation.intervals import Interval
 from modelkiln.targets.executorch.translation.values import (
     Constant,

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, statically_known
 from torch.utils._sympy.printers import PythonPrinter
 
 from modelkiln.contracts.dimensions import Dimension
-from modelkiln.repairs.spread import sizes_of
+from modelkiln.graph.spread import sizes_of
 from modelkiln.targets.executorch.translation.values import Size, is_fixed, plain
 
 _MOST_POINTS = 100_000

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from modelkiln.sources.base import Array
+from modelkiln.graph.feeds import Array
 from modelkiln.targets.executorch.translation.call import Call
 from modelkiln.targets.executorch.translation.ranges import (
     bounds_of,

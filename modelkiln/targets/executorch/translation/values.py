@@ -16,7 +16,7 @@ from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from modelkiln.sources.base import Array
+from modelkiln.graph.feeds import Array
 
 Size: TypeAlias = Any
 """An int or a torch.SymInt. torch's own annotations take only the first in most places."""

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from modelkiln.graphs import subgraphs
-from modelkiln.targets.executorch.translation import flow, isolating
+from modelkiln.graph.graphs import subgraphs
+from modelkiln.targets.executorch.translation import flow, size_scopes
 from modelkiln.targets.executorch.translation.call import Call, rule
-from modelkiln.targets.executorch.translation.carrying import (
+from modelkiln.targets.executorch.translation.loop_state import (
     UNKNOWN_LENGTH,
     Carrier,
     end_of,
@@ -99,7 +99,7 @@ def if_(call: Call) -> tuple[Value, ...]:
         return tuple(call.scope.run(sides[not truth], closure.values))
 
     def run(graph: ir.Graph, *operands: Any) -> list[Tensor]:
-        with isolating.isolated(call.node, operands, closure.operands) as given:
+        with size_scopes.isolated(call.node, operands, closure.operands) as given:
             return _tensors(call.scope.run(graph, closure.inside(given)))
 
     then, otherwise = (partial(run, graph) for graph in sides)
@@ -156,7 +156,7 @@ class _Loop:
         if self._is_entered:
             return self._turn(self._closure.inside(operands), turn, state)
         outer = [*self._closure.operands, *_parts(self._state)]
-        with isolating.isolated(self._call.node, [*_parts(state), *operands], outer) as own:
+        with size_scopes.isolated(self._call.node, [*_parts(state), *operands], outer) as own:
             given = iter(own)
             state = [_rebuilt(value, given) for value in state]
             return self._turn(self._closure.inside(list(given)), turn, state)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from modelkiln.targets.executorch.translation.call import RULES, Call, rule
-from modelkiln.targets.executorch.translation.carrying import UNKNOWN_LENGTH, joined
+from modelkiln.targets.executorch.translation.loop_state import UNKNOWN_LENGTH, joined
 from modelkiln.targets.executorch.translation.rules.shapes import pieces
 from modelkiln.targets.executorch.translation.values import (
     Joined,

@@ -1,0 +1,55 @@
+"""Digests of all that decides a result besides the upload, so that one can be used again."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from contextlib import suppress
+from functools import cache, lru_cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from modelkiln.contracts.spec import Spec
+
+_LIBRARIES = (
+    *("executorch", "ml-dtypes", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-qnn"),
+    *("onnxscript", "polygraphy", "tensorrt", "tensorrt-rtx", "torch", "torchao", "torchvision"),
+)
+_NOT_OF_THE_RESULT = {"cache", "callback", "labels", "name", "pool"}
+
+
+def digest(*parts: object) -> str:
+    """Keys are not sorted: a model may go through a dict of `constants` in its order."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def of_spec(spec: Spec) -> str:
+    """A field that is left out counts as its default."""
+    return digest(spec.model_dump(exclude=_NOT_OF_THE_RESULT))
+
+
+@cache
+def of_installation() -> str:
+    """Our code counts by its text, since a checkout changes with no new version."""
+    versions = {}
+    for name in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    code = hashlib.sha256()
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        code.update(file.read_bytes())
+    return digest(versions, code.hexdigest())
+
+
+def of_file(path: Path) -> str | None:
+    try:
+        found = path.stat()
+        return _content(path, (found.st_ino, found.st_size, found.st_ctime_ns))
+    except OSError:
+        return None
+
+
+@lru_cache(256)
+def _content(path: Path, _stamp: object) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

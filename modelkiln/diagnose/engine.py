@@ -1,0 +1,261 @@
+"""Finds each node that TensorRT refuses: the first, then the next with that one cut out."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.complaint import Complaint
+from modelkiln.contracts.dimensions import Sizes
+from modelkiln.contracts.report import Failure, LimitOf
+from modelkiln.diagnose import intermediates, reduction, reproducer
+from modelkiln.diagnose.case import Case
+from modelkiln.diagnose.isolation import Aborted, Failed, Spent
+from modelkiln.diagnose.reduction import Bench
+from modelkiln.graph import cuts, origins, stripping
+from modelkiln.graph.cuts import STAND_IN, Seen
+from modelkiln.repairs.report_entries import UNVERIFIABLE
+from modelkiln.targets.base import KEEPS_ONNX
+from modelkiln.targets.tensorrt import flavour, plugins
+from modelkiln.targets.tensorrt.explanations import Explainer, at_an_end, limit_for
+from modelkiln.targets.tensorrt.flavour import Flavour
+from modelkiln.targets.tensorrt.gpu import gpu_turn
+from modelkiln.targets.tensorrt.network import Network, Objection, Range, ranges_of
+from modelkiln.verify import evidence
+
+_ANY = Complaint("build", "")
+# A cut graph can draw these without the model being at fault.
+_OF_THE_CUT = re.compile(
+    rf"{STAND_IN}|shape constraints|profile|[Dd]imension|volume|broadcast|at least one output"
+)
+
+
+@dataclass(frozen=True)
+class _Builder:
+    flavour: Flavour
+    given: Mapping[str, Range]
+    point: int
+    """Which of a stand-in's three shapes takes the place of the usual one."""
+    gpu_lock: Path | None
+
+    def ranges(self, inputs: Mapping[str, Seen]) -> dict[str, Range]:
+        return {name: self.given.get(name) or self._range(seen) for name, seen in inputs.items()}
+
+    def _range(self, seen: Seen) -> Range:
+        shapes, values = [seen.shapes[index] for index in (0, self.point, 2)], None
+        if seen.arrays and seen.dtype.kind != "f":
+            rows = np.stack([array.reshape(-1) for array in seen.arrays]).astype(np.int64)
+            values = [row.tolist() for row in (rows.min(0), rows[self.point], rows.max(0))]
+        return Range(shapes, values)
+
+    def complaints(
+        self, file: Path, inputs: Mapping[str, Seen], like: Complaint
+    ) -> list[Complaint]:
+        try:
+            network = Network(self.flavour, file)
+            if like.phase != "parse":
+                with gpu_turn(self.gpu_lock):
+                    network.build(self.ranges(inputs), tuned=False)
+        except Objection as objection:
+            return objection.complaints
+        return []
+
+
+@dataclass(frozen=True)
+class _Finding:
+    bench: Bench
+    node: ir.Node
+    complaint: Complaint
+
+
+def is_available(case: Case) -> bool:
+    if case.request.spec.target != "tensorrt":
+        return False
+    found = flavour.installed()
+    return bool(found) and isinstance(found[-1], Flavour)
+
+
+def limit_before_building(case: Case) -> LimitOf | None:
+    """Whether another TensorRT could help is no question for a job that is not meant for one."""
+    return "every-tensorrt" if case.request.spec.target in ("tensorrt", "onnx") else None
+
+
+def examine(case: Case) -> None:
+    """For a failure of `build`."""
+    model = stripping.load(evidence.before_lowering(case.request.folder))
+    free, is_at_an_end = case.shapes.free, case.failure.code == Code.RANGE_NOT_BUILDABLE
+    ends: dict[int, Sizes] = {0: {d: d.least for d in free}, 2: {d: d.most for d in free}}
+    for point, sizes in ends.items() if is_at_an_end else [(1, {})]:
+        search = Search(case, model, point, sizes)
+        case.record(versions=case.report.versions | search.version)
+        if not (complaints := search.bench.attempt(search.keep, _ANY)):
+            continue
+        if (node := reduction.culprit(search.bench, search.keep, complaints[0])) is None:
+            return
+        failure, limit_of = search.explained(first := _Finding(search.bench, node, complaints[0]))
+        unverifiable = [hint for hint in case.failure.hints if hint == UNVERIFIABLE]
+        hints, detail = [*failure.hints, *unverifiable, KEEPS_ONNX], case.failure.detail
+        case.restate(failure.model_copy(update={"hints": hints, "detail": detail}), limit_of)
+        search.groups[search.group_of(first)] = 0
+        with suppress(Spent):
+            case.record(blockers_complete=search.rest(complaints))
+        if not plugins.is_for_a_plugin(node):  # no reproducer could bring the worker's libraries
+            search.reproduce(first)
+        return
+
+
+class Search:
+    def __init__(
+        self, case: Case, model: ir.Model, point: int = 1, sizes: Sizes | None = None
+    ) -> None:
+        [*_, installed] = flavour.installed()
+        assert isinstance(installed, Flavour)
+        self._case, self._sizes = case, sizes or {}
+        self._explainer = Explainer(installed, case.shapes)
+        given = ranges_of(case.shapes, self._sizes, case.samples)
+        self._builder = _Builder(installed, given, point, case.request.gpu_lock)
+        self._inputs = {
+            name: Seen(array.dtype, [list(feed[name].shape) for feed in case.feeds])
+            for name, array in case.feeds[1].items()
+        }
+        self.bench = Bench(self._builder, model, self._inputs, case.folder, case.budget)
+        self.keep = cuts.names(model.graph)
+        self.version = {installed.runtime: installed.version}
+        self.groups: dict[object, int] = {}
+        self._whole, self._observed = True, False
+
+    def rest(self, complaints: list[Complaint] | None = None) -> bool:
+        """Adds every blocker, and tells whether the whole graph was tried."""
+        is_cut = complaints is None
+        while complaints := complaints or self.bench.attempt(self.keep, _ANY):
+            found = [(reduction.named(self.bench.model, c), c) for c in complaints]
+            if not any(node for node, _ in found):
+                found = [(reduction.culprit(self.bench, self.keep, complaints[0]), complaints[0])]
+            findings = [_Finding(self.bench, node, c) for node, c in found if node]
+            for finding in findings:
+                if is_cut and self._may_be_of_the_cut(finding):
+                    self._whole = False
+                else:
+                    key = self.group_of(finding)
+                    self.groups[key] = self._case.add(
+                        *self.explained(finding), self.groups.get(key)
+                    )
+            before = self.keep.copy()
+            for finding in findings:
+                self._cut_out(self._blamed(finding))
+            if self.keep == before:
+                return False
+            complaints, is_cut = None, True
+        left = cuts.names(cuts.surviving(self.bench.model, self.keep, self.bench.seen))
+        return self._whole and left >= self.keep
+
+    def _may_be_of_the_cut(self, finding: _Finding) -> bool:
+        complaint = finding.complaint
+        if complaint.phase == "abort":
+            makers = cuts.names(filter(None, (v.producer() for v in cuts.reads(finding.node))))
+            return not makers <= self.keep
+        if isinstance(complaint, plugins.Explained):
+            return False
+        known = limit_for(complaint, finding.node.op_type) and STAND_IN not in complaint.reason
+        return not known and bool(_OF_THE_CUT.search(complaint.reason))
+
+    def group_of(self, finding: _Finding) -> object:
+        if isinstance(finding.complaint, plugins.Explained):
+            return finding.complaint.cause
+        limit = limit_for(finding.complaint, self._blamed(finding).op_type)
+        if limit is None:
+            return finding.complaint.signature
+        return limit.cause.replace("{op}", finding.node.op_type)
+
+    def _blamed(self, finding: _Finding) -> ir.Node:
+        node, complaint = finding.node, finding.complaint
+        limit = limit_for(complaint, node.op_type)
+        wanted = limit.blames if limit else "If" if limit_for(complaint, "If") else None
+        around = [*cuts.containers(finding.bench.model, node), node]
+        return next((outer for outer in reversed(around) if outer.op_type == wanted), node)
+
+    def explained(self, finding: _Finding) -> tuple[Failure, LimitOf]:
+        node = self._blamed(finding)
+        operator = node.metadata_props.get(origins.OPERATOR)
+        complaint = plugins.aborted(node, finding.complaint)
+        refusal, limit_of = self._explainer.explain(complaint, node.op_type, operator)
+        if self._sizes:
+            refusal = at_an_end(refusal, self._case.shapes.shapes_at(self._sizes))
+        refusal.location = self._case.place_of(node)
+        return refusal.at("build"), limit_of
+
+    def _cut_out(self, node: ir.Node) -> None:
+        """One inside an If or a Loop is first brought to the top, with the rest of its body."""
+        if (own := cuts.find(self.bench.model, node.name)) is None:
+            return
+        self._observe(once=True)
+        self._whole &= not (
+            own.op_type in ("If", "Loop") or own.graph is not self.bench.model.graph
+        )
+        if own.graph is not self.bench.model.graph:
+            gone = cuts.names(self.bench.model.graph) - self.keep
+            model, own = cuts.exposed(self.bench.model, str(node.name))
+            self.bench = replace(self.bench, model=model)
+            self.keep = cuts.names(model.graph) - gone
+            self._observe()
+        self.keep.discard(str(own.name))
+
+    def _observe(self, *, once: bool = False) -> None:
+        if not (once and self._observed):
+            self.bench, self._observed = _observed(self.bench, self._case), True
+
+    def reproduce(self, finding: _Finding) -> None:
+        case, name, budget = self._case, str(finding.node.name), self._case.budget.renewed()
+        top = [*cuts.containers(finding.bench.model, finding.node), finding.node][0]
+        ways = [(finding.bench.model, top)]
+        if top is not finding.node and self._blamed(finding) is finding.node:
+            ways.insert(0, cuts.exposed(finding.bench.model, name))
+        for model, node in ways:
+            bench = Bench(self._builder, model, self.bench.seen, case.folder, budget)
+            if model is not finding.bench.model or not self._observed:
+                bench = _observed(bench, case)
+            if reduced := reproducer.reduced(bench, node, finding.complaint):
+                model, inputs, about = reduced
+                reproducer.stage_graph(
+                    model, inputs, staged := reproducer.emptied(case.folder / "zip")
+                )
+                settings = {
+                    "module": self._builder.flavour.api.__name__,
+                    "inputs": {n: asdict(r) for n, r in self._builder.ranges(inputs).items()},
+                }
+                (staged / "profile.json").write_text(json.dumps(settings))
+                case.publish(
+                    staged, "build", finding.complaint.detail or finding.complaint.reason, about
+                )
+                return
+
+
+def _observed(bench: Bench, case: Case) -> Bench:
+    """With the outlines of its values: as declared, and as they are where the graph runs."""
+    model, seen = bench.model, dict(bench.seen)
+    sizes = {
+        size: [feed[str(value.name)].shape[axis] for feed in case.feeds]
+        for value in model.graph.inputs
+        for axis, size in enumerate(value.shape or ())
+        if not isinstance(size, int)
+    }
+    for value in (value for node in model.graph for value in node.outputs):
+        if isinstance(value.type, ir.TensorType) and value.shape is not None:
+            columns = [[s] * 3 if isinstance(s, int) else sizes.get(s) for s in value.shape]
+            if all(columns):
+                shapes = [[column[index] for column in columns if column] for index in range(3)]
+                seen.setdefault(str(value.name), Seen(value.type.dtype.numpy(), shapes))
+    standard = cuts.names(node for node in model.graph if node.domain in ("", "ai.onnx.ml"))
+    with suppress(Failed, Aborted):
+        seen |= bench.budget.run(
+            lambda: intermediates.outlines(model, standard, case.feeds, case.folder)
+        )
+    return replace(bench, seen=seen)

@@ -1,0 +1,78 @@
+"""Chooses what to look into, from the failure's stage and code."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from modelkiln.contracts.codes import IN_THE_GRAPH, Code
+from modelkiln.contracts.events import Message
+from modelkiln.contracts.report import Report
+from modelkiln.contracts.requests import Examination, Request
+from modelkiln.diagnose import (
+    aborts,
+    divergence,
+    engine,
+    reproducer,
+    runtime,
+    survey,
+    wider_repairs,
+)
+from modelkiln.diagnose.case import Case
+from modelkiln.diagnose.isolation import Budget, Spent
+from modelkiln.graph import stripping
+from modelkiln.verify import evidence
+
+log = logging.getLogger(__name__)
+
+
+def examine(request: Request, given: Examination, emit: Callable[[Message], None]) -> Report:
+    folder = reproducer.emptied(request.folder / "examination")
+    case = Case(request, given.report, emit, Budget(given.seconds, given.memory), folder)
+    try:
+        _look_into(case)
+    except Spent:
+        log.info("Diagnosis stopped at its limit of time or memory.")
+    except Exception:
+        log.info("Diagnosis stopped on an error of its own:\n%s", traceback.format_exc().rstrip())
+    return case.report
+
+
+def _look_into(case: Case) -> None:
+    code, stage = case.failure.code, case.failure.stage
+    if stage == "build":
+        with suppress(Spent):
+            # With a location, a rule kept the graph from the builder.
+            if case.failure.location is None and engine.is_available(case):
+                engine.examine(case)
+        wider_repairs.examine(case)
+    elif code in IN_THE_GRAPH:
+        survey.examine(case)
+    elif stage == "verify":
+        _look_into_verifying(case)
+    elif stage == "inspect" and code == Code.CRASHED and case.report.inputs:
+        aborts.examine(case)
+
+
+def _look_into_verifying(case: Case) -> None:
+    folder = evidence.failed(case.request.folder)
+    model = stripping.load(folder / "model.onnx")
+    feed = evidence.feed_in(folder, [item.name for item in case.shapes.inputs])
+    is_sample = feed is not None and any(
+        all(np.array_equal(feed[name], array, equal_nan=True) for name, array in sample.items())
+        for sample in case.samples
+    )
+    with suppress(Spent):
+        if feed is not None and case.failure.code != Code.RUN_FAILED:
+            wanted = evidence.wanted_in(folder)
+            divergence.examine(case, model, feed, wanted, is_sample=is_sample)
+        elif case.failure.code not in (Code.SHAPE_MISMATCH, Code.VALUE_MISMATCH):
+            feeds = case.feeds if feed is None else [feed]
+            runtime.examine(case, model.clone(), feeds, is_sample=is_sample)
+    if engine.is_available(case):
+        case.budget = case.budget.renewed()
+        engine.Search(case, wider_repairs.as_repaired(case, folder / "model.onnx")).rest()

@@ -1,0 +1,144 @@
+"""Packs reproducer.zip: a small graph, its inputs, the versions and a script."""
+
+from __future__ import annotations
+
+import json
+import platform
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from modelkiln.contracts.complaint import Complaint
+from modelkiln.contracts.report import Report, Reproducer
+from modelkiln.diagnose import reduction
+from modelkiln.diagnose.isolation import Spent
+from modelkiln.diagnose.reduction import Bench
+from modelkiln.graph import cuts, graphs, stripping
+from modelkiln.graph.cuts import Seen
+from modelkiln.graph.feeds import Array
+
+NAME = "reproducer.zip"
+# Operands that say what an operator does, and are not learnt.
+_SETTINGS = {"Resize", "Upsample", "Clip", "Pad", "Range", "NonMaxSuppression", "OneHot"}
+_SETTINGS |= {
+    "Reshape",
+    "Expand",
+    "Slice",
+    "Squeeze",
+    "Unsqueeze",
+    "Split",
+    "Tile",
+    "TopK",
+    "CumSum",
+}
+
+
+def reduced(
+    bench: Bench, node: ir.Node, complaint: Complaint
+) -> tuple[ir.Model, dict[str, Seen], Reproducer] | None:
+    """The smallest graph found that draws the complaint, with as few real weights as it can."""
+    keep, exhaustive = reduction.smallest(bench, node, complaint)
+    if keep is None:
+        return None
+    inputs = cuts.cut(model := bench.model.clone(), keep, bench.seen)
+    real = weights(anonymous(model))
+    everything = cuts.names(model.graph)
+    # Hiding the weights has time of its own, so that a long search does not leave them in.
+    budget = bench.budget.renewed(0.5)
+    try:
+        for group in (list(real), *([name] for name in real if len(real) > 1)):
+            if (hidden := [name for name in group if name in real]) == []:
+                continue
+            copy = _with_random(model, hidden)
+            if replace(bench, model=copy, seen=inputs, budget=budget).fails(everything, complaint):
+                model, real = copy, [name for name in real if name not in hidden]
+    except Spent:
+        exhaustive = False
+    return model, inputs, summary(model, real_weights=bool(real), exhaustive=exhaustive)
+
+
+def summary(model: ir.Model, **fields: bool) -> Reproducer:
+    return Reproducer(nodes=sum(1 for _ in model.graph.all_nodes()), **fields)
+
+
+def anonymous(model: ir.Model) -> ir.Model:
+    """In place: with every constant as a weight, and without what an upload's author noted."""
+    passes.InlinePass()(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    model.metadata_props.clear()
+    model.doc_string = None
+    return model
+
+
+def weights(model: ir.Model) -> list[str]:
+    return [str(value.name) for value in _constants(model) if _is_weight(value)]
+
+
+def _constants(model: ir.Model) -> Iterator[ir.Value]:
+    return (value for graph in model.graphs() for value in graph.initializers.values())
+
+
+def _is_weight(value: ir.Value) -> bool:
+    tensor = value.const_value
+    if tensor is None or all(_is_setting(user.op_type, place) for user, place in value.uses()):
+        return False
+    is_size = tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+    return tensor.size > is_size
+
+
+def _is_setting(op: str, place: int) -> bool:
+    return op == "ConstantOfShape" or (place > 0 and (op in _SETTINGS or op.startswith("Reduce")))
+
+
+def _with_random(model: ir.Model, names: list[str]) -> ir.Model:
+    model, rng = model.clone(), np.random.default_rng(0)
+    for value in _constants(model):
+        if value.name in names and value.const_value is not None:
+            real = value.const_value.numpy()
+            value.const_value = ir.tensor(_random(real.dtype, real.shape, rng), name=value.name)
+    return model
+
+
+def _random(dtype: np.dtype[Any], shape: Any, rng: np.random.Generator) -> Array:
+    """Positive, as a variance must be; integers are 0 or 1, as an index may be."""
+    return np.asarray(rng.uniform(0.1, 1.9, shape)).astype(dtype)
+
+
+def stage_graph(model: ir.Model, inputs: Mapping[str, Seen], folder: Path) -> None:
+    """An input whose values were not kept gets random ones."""
+    rng = np.random.default_rng(0)
+    arrays: dict[str, Any] = {
+        name: seen.arrays[1] if seen.arrays else _random(seen.dtype, seen.shapes[1], rng)
+        for name, seen in inputs.items()
+    }
+    graphs.save(model, folder / "model.onnx", stripping.strip)
+    np.savez(folder / "inputs.npz", *(arrays[str(value.name)] for value in model.graph.inputs))
+
+
+def emptied(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    return folder
+
+
+def pack(staged: Path, script: str, report: Report, expected: str, destination: Path) -> Path:
+    """`expected` is what the script is to show. The job's folders are taken out of it."""
+    text = files("modelkiln.diagnose.scripts").joinpath(f"{script}.py").read_text()
+    versions = report.versions | {"python": platform.python_version()}
+    expected = re.sub(rf"{re.escape(str(destination))}/(?:[\w.-]+/)*", "", expected)
+    with zipfile.ZipFile(destination / NAME, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for file in sorted(staged.iterdir()):
+            archive.write(file, file.name)
+        archive.writestr("reproduce.py", text)
+        archive.writestr("versions.json", json.dumps(versions, indent=2) + "\n")
+        archive.writestr("failure.txt", f"`python reproduce.py` should show:\n\n{expected}\n")
+    return destination / NAME

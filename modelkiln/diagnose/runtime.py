@@ -1,0 +1,78 @@
+"""Finds the node that ONNX Runtime cannot load or run."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from modelkiln.contracts.complaint import Complaint
+from modelkiln.contracts.refusal import gist
+from modelkiln.diagnose import intermediates, reduction, reproducer
+from modelkiln.diagnose.case import Case
+from modelkiln.diagnose.reduction import Bench
+from modelkiln.graph import cuts, origins
+from modelkiln.graph.cuts import Seen
+from modelkiln.graph.feeds import Feed
+from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.verify.rewrites import uses_rewrites
+
+_NODE = re.compile(r"(?:Name:|with name )'([^']+)'|Node \(([^)]+)\)")
+
+
+@dataclass(frozen=True)
+class _Runtime:
+    rewrites: bool
+
+    def complaints(
+        self, file: Path, inputs: Mapping[str, Seen], like: Complaint
+    ) -> list[Complaint]:
+        runner = None
+        try:
+            runner = OnnxRuntimeRunner(file, rewrites=self.rewrites)
+            if like.phase != "load":
+                runner.run({name: seen.arrays[1] for name, seen in inputs.items() if seen.arrays})
+        except Exception as error:
+            # Inside an If or a Loop it names each container first.
+            names = ["".join(groups) for groups in _NODE.findall(str(error))]
+            reason = gist(str(error).rpartition("Status Message: ")[2] if runner else error)
+            reason = reason.replace(str(file), "model.onnx")
+            node = names[-1] if names else None
+            return [Complaint("run" if runner else "load", reason, node=node)]
+        return []
+
+
+def examine(case: Case, model: ir.Model, feeds: list[Feed], *, is_sample: bool) -> None:
+    everything, tool = (
+        cuts.names(model.graph),
+        _Runtime(uses_rewrites(case.report.model, case.request.spec)),
+    )
+    for feed in feeds:
+        bench = Bench(tool, model, intermediates.seen_of(feed), case.folder, case.budget)
+        if complaints := bench.attempt(everything, Complaint("run", "")):
+            break
+    else:
+        return
+    if (node := reduction.culprit(bench, everything, complaints[0])) is None:
+        return
+    operator = node.metadata_props.get(origins.OPERATOR) or node.op_type
+    changes: dict[str, object] = {"op": operator, "location": case.place_of(node)}
+    if divergence := case.failure.divergence:
+        found = {"node": node.name, "op": node.op_type, "difference": complaints[0].reason}
+        changes["divergence"] = divergence.model_copy(update=found)
+    case.restate(case.failure.model_copy(update=changes), None)
+
+    top, budget = [*cuts.containers(model, node), node][0], case.budget.renewed()
+    before = cuts.ancestors(cuts.reads(top))
+    arrays = budget.run(lambda: intermediates.values(model, before, feed, case.folder))
+    bench = replace(bench, seen=intermediates.seen_of(arrays), budget=budget)
+    if reduced := reproducer.reduced(bench, top, complaints[0]):
+        model, inputs, about = reduced
+        reproducer.stage_graph(model, inputs, staged := reproducer.emptied(case.folder / "zip"))
+        (staged / "settings.json").write_text(json.dumps({"rewrites": tool.rewrites}))
+        about = about.model_copy(update={"real_inputs": is_sample})
+        case.publish(staged, "run", complaints[0].reason, about)

@@ -1,0 +1,130 @@
+"""Loops: unrolled where the spec decides their course, and an ONNX Loop where it does not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from modelkiln.export.lifter import branches, heap
+from modelkiln.export.lifter.branches import Outcome, forms_of, packed, results_of
+from modelkiln.export.lifter.forms import Form, Joiner, NumberForm, freeze
+from modelkiln.export.lifter.heap import Cell
+from modelkiln.tensors import symbols
+from modelkiln.tensors.builder import builder
+from modelkiln.tensors.errors import CannotLift, NeedsCase, NoRule, Raised
+from modelkiln.tensors.symbols import Number, Sym
+from modelkiln.tensors.tensor import scalar
+
+Body = Callable[[Number, Sequence[Any]], Sequence[Any]]
+"""Takes the turn's number and the carried values; gives whether to go on, and the new values."""
+
+PREFER_LOOP_PAST_NODES = 10_000
+MAX_TURNS = 100_000
+MAX_GUARDED_TURNS = 64
+_ENDLESS = 2**62
+_MOST_PASSES = 8
+
+
+def loop(trips: Number, going: Number, carried: Sequence[Any], body: Body) -> Sequence[Any]:
+    trips, site = symbols.simplest(trips), builder().site
+    turn, first_node, tried_loop = 0, builder().count, False
+    while (more := symbols.decide(symbols.both(going, turn < trips))) is not False:
+        is_long = builder().count - first_node > PREFER_LOOP_PAST_NODES or turn >= MAX_TURNS
+        # A loop over a free size is one Loop, not its sure turns and then a Loop.
+        if more is None or ((is_long or isinstance(trips, Sym)) and not tried_loop):
+            builder().site, tried_loop = site, True
+            try:
+                with heap.undone_on_error():
+                    return _as_loop(turn, trips, going, carried, body)
+            except (CannotLift, NeedsCase) as error:
+                if isinstance(error, NoRule):
+                    raise
+                if more is None:
+                    return _without_loop(error, turn, trips, going, carried, body)
+        if turn >= MAX_TURNS:
+            raise CannotLift(f"the loop can only be unrolled, and has over {MAX_TURNS:,} turns")
+        going, *carried = body(turn, carried)
+        turn += 1
+    return carried
+
+
+def _without_loop(
+    error: Exception, turn: int, trips: Number, going: Number, carried: Sequence[Any], body: Body
+) -> Sequence[Any]:
+    """For a body that must know its turn, or whose values change their kind."""
+    more = symbols.both(going, turn < trips)
+    if more.dimensions is not None:
+        raise NeedsCase(more, "the number of turns of this loop must be known in advance")
+    if (most := symbols.extremes(trips)[1]) - turn > MAX_GUARDED_TURNS:
+        raise error
+    for number in range(turn, int(most)):
+        going, *carried = branches.branch(
+            symbols.both(going, number < trips),
+            lambda number=number, carried=carried: body(number, carried),  # type: ignore[misc]
+            lambda carried=carried: [False, *carried],  # type: ignore[misc]
+        )
+    return carried
+
+
+def _as_loop(
+    first: int, trips: Number, going: Number, carried: Sequence[Any], body: Body
+) -> Sequence[Any]:
+    """Runs the body on ever wider forms, until those that go in cover those that come out."""
+    site, since = builder().site, heap.now()
+    joiner, start = Joiner(since), [freeze(value, since) for value in carried]
+    before: dict[Cell, Any] = {}
+    outcomes: list[Outcome] = []
+    forms = forms_of(joiner, [start], [])
+
+    def row(outcome: Outcome) -> list[Any]:
+        return [*outcome.results[1:], *(outcome.written.get(c, old) for c, old in before.items())]
+
+    for _ in range(_MOST_PASSES):
+        try:
+            outcomes.append(_one_pass(forms, list(before), since, first, trips, body))
+        except Raised as raised:
+            raise CannotLift(f"the loop's body raises ({raised})") from raised
+        builder().site = site
+        before |= {c: freeze(c.content, since) for c in outcomes[-1].written if c not in before}
+        rows = [[*start, *before.values()], *map(row, outcomes)]
+        narrower, forms = forms, forms_of(joiner, rows, list(before))
+        if forms == narrower:
+            break
+    else:
+        raise CannotLift("the kinds of the values that the loop carries never settle")
+    if why := next((why for form in forms for why in form.mismatches()), None):
+        raise CannotLift(f"from one turn of the loop to the next, {why}")
+
+    last = outcomes[-1]
+    with builder().inside(last.scope):
+        last.scope.outputs = [*NumberForm(bool).pack(last.results[0]), *packed(forms, rows[-1])]
+    endless = not isinstance(trips, Sym) and trips > _ENDLESS
+    count = None if endless else scalar(symbols.maximum(trips - first, 0)).value
+    inputs = [count, scalar(going).value, *packed(forms, rows[0])]
+    results = results_of("Loop", inputs, forms, body=last.scope)
+    for cell, content in zip(before, results[len(start) :], strict=True):
+        cell.set(content)
+    return results[: len(start)]
+
+
+def _one_pass(
+    forms: Sequence[Form], cells: Sequence[Cell], since: int, first: int, trips: Number, body: Body
+) -> Outcome:
+    scope = builder().new_scope()
+    most = symbols.extremes(trips)[1]
+    bounds = (0, math.inf if most > _ENDLESS else most - first - 1)
+    with builder().inside(scope):
+        turn = symbols.make("item", int, builder().carried(torch.int64, 0), bounds=bounds) + first
+        builder().carried(torch.bool, 0)
+        values = [form.unpack(builder().carried) for form in forms]
+    count = len(values) - len(cells)
+
+    def block() -> Sequence[Any]:
+        for cell, content in zip(cells, values[count:], strict=True):
+            cell.set(content)
+        return body(turn, values[:count])
+
+    return branches.run_apart(scope, block, since)

@@ -1,0 +1,118 @@
+"""Loads the operator's libraries. Only ever in a child, since a library may abort."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import sys
+import traceback
+from collections.abc import Mapping
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from types import MappingProxyType
+
+import torch
+
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.plugins import Library
+from modelkiln.contracts.refusal import Refusal, gist
+
+INSTALLED: ContextVar[Mapping[Path, Library]] = ContextVar(
+    "installed", default=MappingProxyType({})
+)
+"""As the survey found them, in the order in which they load."""
+HOW_TO_INSTALL = (
+    "A job cannot bring native code. The operator of the worker lists the library in "
+    "MODELKILN_PLUGINS, as `modelkiln convert` and Converter(plugins=...) also take it."
+)
+_MEND = "The operator of the worker must mend it. `modelkiln doctor` tries each library."
+
+
+def installed() -> list[Library]:
+    return list(INSTALLED.get().values())
+
+
+def load_all() -> None:
+    """Those that passed the survey."""
+    for path, library in INSTALLED.get().items():
+        if library.error is None:
+            try:
+                _load(path)
+            except Exception as error:
+                cause = f"The library {library.name} does not load: {_reason(error, path)}"
+                raise Refusal(Code.LIBRARY_FAILED, cause, _MEND, detail=error) from error
+
+
+def survey(path: Path) -> Library:
+    """What one more library registers, after those that are installed already."""
+    from modelkiln.targets.tensorrt import creators  # the targets import this module
+
+    load_all()
+    operators, plugins = _operators(), creators.registered()
+    try:
+        loaded = _load(path)
+    except Exception as error:
+        traceback.print_exc()
+        return Library(name=path.name, error=_reason(error, path))
+    form = (
+        "python" if path.suffix == ".py" else "dynamic" if _exports_creators(loaded) else "static"
+    )
+    return Library(
+        name=path.name,
+        operators=sorted(_operators() - operators),
+        plugins=[
+            plugin.model_copy(update={"library": path.name, "loaded_as": form})
+            for plugin in creators.registered()
+            if plugin not in plugins
+        ],
+    )
+
+
+def unless_a_library_failed(missing: Refusal) -> Refusal:
+    """What a broken library holds is unknown, so it may be what the model lacks."""
+    if not (broken := [library for library in installed() if library.error]):
+        return missing
+    faults = "; ".join(f"{library.name} does not load: {library.error}" for library in broken)
+    return Refusal(
+        Code.LIBRARY_FAILED,
+        f"{missing.cause} It may be in a library that failed: {faults}.",
+        _MEND,
+        *missing.hints,
+        op=missing.op,
+        location=missing.location,
+        detail=missing.detail,
+    )
+
+
+@cache
+def _load(path: Path) -> object:
+    """Returns what must stay alive: TensorRT's registry does not own a creator of Python's."""
+    if path.suffix != ".py":
+        native = ctypes.CDLL(str(path))  # which is all that one that registers itself needs
+        if _exports_creators(native):
+            from modelkiln.targets.tensorrt import creators
+
+            creators.add_library(path)
+        return native
+    name = f"modelkiln_library_{_load.cache_info().currsize}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _exports_creators(native: object) -> bool:
+    return hasattr(native, "getCreators") or hasattr(native, "getPluginCreators")
+
+
+def _operators() -> set[str]:
+    return {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+
+
+def _reason(error: Exception, path: Path) -> str:
+    """Users read it, so it leaves out where the operator keeps the file."""
+    text = gist(error).replace(f"{path}: ", "").replace(f"{path.parent}/", "")
+    return text if isinstance(error, OSError) else f"{type(error).__name__}: {text}"

@@ -1,0 +1,136 @@
+"""Sums, extremes and pooling over axes or windows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from modelkiln.graph.bounds import algebra, dtypes
+from modelkiln.graph.bounds.interval import ANYTHING, EMPTY, FINITE, NAN, ZERO, Interval, hull
+from modelkiln.graph.bounds.rules.call import Call, rule
+from modelkiln.graph.bounds.rules.functions import applied
+
+
+def _terms(call: Call) -> Interval:
+    """Bounds how many elements go into one result."""
+    if call.node.op_type.startswith("Global"):
+        return call.count(0, slice(2, None))
+    if "kernel_shape" in call.node.attributes:
+        return Interval(1, math.prod(call.attribute("kernel_shape")))
+    axes = call.constant(1) if call.has(1) else call.attribute("axes", ())
+    if axes is None:
+        rank = call.rank(0) or 0
+        sizes = [call.count(0, [axis]) for axis in range(rank)] or [call.count(0)]
+        least = int(all(size.low for size in sizes))
+        return Interval(least, math.prod(max(size.high, 1) for size in sizes))
+    if np.size(axes):
+        return call.count(0, np.ravel(axes))
+    return Interval(1, 1) if call.attribute("noop_with_empty_axes") else call.count(0)
+
+
+@rule("ReduceSum")
+def _sum(call: Call) -> Interval:
+    return algebra.total(call[0], _terms(call), call.eps)
+
+
+@rule("CumSum")
+def _running_sum(call: Call) -> Interval:
+    axis = call.constant(1)
+    length = call.count(0, slice(None) if axis is None else axis.flat).high
+    count = Interval(0 if call.attribute("exclusive") else 1, max(length, 1))
+    return algebra.total(call[0], count, call.eps)
+
+
+@rule("ReduceL1", "ReduceSumSquare", "ReduceL2", "ReduceLogSum")
+def _sum_of_a_function(call: Call) -> Interval:
+    op, x = call.node.op_type, call[0]
+    x = (
+        x
+        if op == "ReduceLogSum"
+        else algebra.absolute(x)
+        if op == "ReduceL1"
+        else algebra.square(x)
+    )
+    if not call.is_whole and 0 < x.low < dtypes.float_format(call.dtype).smallest:
+        x = hull(x, ZERO)
+    total = algebra.total(x, _terms(call), call.eps)
+    if op in ("ReduceL1", "ReduceSumSquare"):
+        return total
+    if call.is_whole:
+        return ANYTHING
+    return applied("Sqrt" if op == "ReduceL2" else "Log", total, call)
+
+
+@rule("ReduceMean", "GlobalAveragePool", "AveragePool")
+def _mean(call: Call) -> Interval:
+    x, count = call[0], _terms(call)
+    if call.is_whole:
+        total = algebra.total(x, count, 0)
+        return hull(x, ZERO) if dtypes.stored(total, call.dtype) == total else ANYTHING
+    is_padded = call.attribute("count_include_pad") or call.attribute("ceil_mode")
+    found = hull(x, ZERO if is_padded or 0 in count else EMPTY)
+    has_nan = 0 in count or (x.neg_inf and x.pos_inf)
+    found = found.widened(algebra.rounding_of_a_sum(count.high, call.eps))
+    return hull(found, NAN if has_nan else EMPTY)
+
+
+@rule("ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool")
+def _extreme(call: Call) -> Interval:
+    if call.index:
+        return Interval(0, call.count(0).high)
+    x, is_least = call[0], call.node.op_type == "ReduceMin"
+    is_empty = 0 in _terms(call)
+    if call.is_whole:
+        every = dtypes.of_type(call.dtype)
+        return hull(x, Interval.point(every.high if is_least else every.low) if is_empty else EMPTY)
+    if not (is_empty or x.nan or (x.pos_inf if is_least else x.neg_inf)):
+        return x
+    start = Interval.point(math.inf)
+    if "Pool" in call.node.op_type:  # some runtimes start from the last finite number
+        start = hull(start, Interval.point(dtypes.float_format(call.dtype).largest))
+    return hull(x, start if is_least else -start)
+
+
+@rule("LpPool", "GlobalLpPool")
+def _power_pool(call: Call) -> Interval:
+    sizes = algebra.total(algebra.absolute(call[0]), Interval(0, _terms(call).high), call.eps)
+    return sizes.widened(call.slack)
+
+
+@rule("ReduceProd")
+def _product(call: Call) -> Interval:
+    x, count = call[0], _terms(call)
+    if not x.is_finite:
+        return ANYTHING
+    if x.magnitude > 1 and count.high * math.log2(x.magnitude) > 1000:
+        most = math.inf
+    else:
+        most = max(x.magnitude, 1) ** count.high
+    found = Interval(0 if x.low >= 0 else -most, most)
+    if call.is_whole:
+        return found.between(1, most) if x.low >= 1 else found
+    found = found.widened(algebra.rounding_of_a_sum(count.high, call.eps))
+    overflows = found.high > dtypes.float_format(call.dtype).largest  # as an exponential does
+    return replace(found, neg_inf=overflows and x.low < 0, pos_inf=overflows, nan=overflows)
+
+
+@rule("ReduceLogSumExp")
+def _log_sum_exp(call: Call) -> Interval:
+    x, count = call[0], _terms(call)
+    if not x.is_finite or 0 in count or call.is_whole:
+        return replace(ANYTHING, pos_inf=x.pos_inf or x.nan)
+    return algebra.add(x, Interval(0, math.log(count.high))).widened(call.slack, 64 * call.slack)
+
+
+@rule("Softmax", "LogSoftmax")
+def _softmax(call: Call) -> Interval:
+    x = call[0]
+    if call.node.op_type == "Softmax":
+        return Interval(0, 1, nan=not x.is_finite)
+    if x.pos_inf or x.nan:
+        return ANYTHING
+    spread = algebra.add(x.finite, -x.finite) if x.has_finite else FINITE
+    low = spread.low - math.log(max(call.count(0).high, 1))
+    return Interval(low, 0, neg_inf=x.neg_inf, nan=x.neg_inf).widened(call.slack)

@@ -1,0 +1,166 @@
+"""From the verified ONNX file to a .pte that has been seen to run."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from torch import fx
+from torch.export import ExportedProgram
+
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal, gist, lacks_memory
+from modelkiln.runners.onnx_runtime import Runner
+from modelkiln.targets.base import BuildOrder, Built, Refused
+from modelkiln.targets.executorch import lowering
+from modelkiln.targets.executorch.assumptions import with_exceptions
+from modelkiln.targets.executorch.contents import Contents
+from modelkiln.targets.executorch.explanations import ANOTHER_WAY, cannot_take, refused, slow_parts
+from modelkiln.targets.executorch.runner import RuntimeFailure, pte_runner
+from modelkiln.targets.executorch.translation import program as exporting
+from modelkiln.targets.executorch.translation.values import NoBound, Untranslatable
+from modelkiln.targets.executorch.translation.walker import ORIGIN
+from modelkiln.verify.mismatches import Disagreement
+
+log = logging.getLogger(__name__)
+
+
+def read(onnx: Path) -> ir.Model:
+    """Raises Refused, with every operator that has no rule."""
+    try:
+        model = exporting.load(onnx)
+    except Untranslatable as error:
+        raise refused([(cannot_take(None, str(error)), None)]) from error
+    if nodes := exporting.without_a_rule(model):
+        raise refused([(cannot_take(n, f"it has no kernel for {n.op_type}"), n) for n in nodes])
+    return model
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltPte(Built):
+    """The file has no names: its inputs and outputs go by position."""
+
+    inputs: list[str]
+    outputs: list[str]
+
+    def runner(self) -> AbstractContextManager[Runner]:
+        return pte_runner(self.file, self.inputs, self.outputs)
+
+
+def build(order: BuildOrder) -> BuiltPte:
+    model, lost = read(order.onnx), list[Refused]()
+    for share in lowering.SHARES:
+        log.info("Lowering, with XNNPACK offered %s.", share.name)
+        try:
+            return _Attempt(order, model).built(share, lost[0].cause if lost else None)
+        except _Lost as error:
+            log.info("%s", error.refused.cause)
+            lost.append(error.refused)
+    raise lost[-1]
+
+
+class _Lost(Exception):
+    """It may go better with less delegated."""
+
+    def __init__(self, refusal: Refusal, node: ir.Node | None) -> None:
+        self.refused = refused([(refusal, node)])
+
+
+class _Attempt:
+    def __init__(self, order: BuildOrder, model: ir.Model) -> None:
+        self._order, self._file = order, order.folder / "model.pte"
+        self._translation = exporting.Translation(model, order.shapes)
+        self._nodes = {node.name: node for node in model.graph.all_nodes()}
+
+    def built(self, share: lowering.Share, why_not_all: str | None) -> BuiltPte:
+        with exporting.tracing():
+            program = self._exported()
+            self._order.dump("exported.txt", str(program))
+            lowered = self._lowered(program, share)
+        contents = Contents(lowered, self._nodes)
+        self._order.dump("lowered.txt", contents.text())
+        with self._file.open("wb") as file:
+            lowered.write_to_file(file)
+        pte = contents.summary()
+        log.info("XNNPACK runs %d of %d operators.", pte.delegated, pte.operators)
+        held_back = why_not_all and (
+            f"XNNPACK was given {share.name}, which is slower. With all it takes: {why_not_all}"
+        )
+        built = BuiltPte(
+            self._file,
+            None,
+            slow_parts(pte, held_back),
+            {"pte": pte},
+            inputs=[item.name for item in self._order.shapes.inputs],
+            outputs=[str(value.name) for value in self._translation.model.graph.outputs],
+        )
+        self._rehearse(built, contents, is_last=share is lowering.SHARES[-1])
+        return built
+
+    def _exported(self) -> ExportedProgram:
+        try:
+            return self._translation.exported()
+        except Exception as error:
+            if lacks_memory(error):
+                raise
+            node = error.node if isinstance(error, Untranslatable) else None
+            unbounded, detail = isinstance(error, NoBound), error.__cause__ or error
+            refusal = cannot_take(node, gist(error), lacks_bound=unbounded, detail=detail)
+            raise refused([(refusal, node)]) from error
+
+    def _lowered(self, program: ExportedProgram, share: lowering.Share) -> Any:
+        try:
+            return lowering.lowered(program, share)
+        except Exception as error:
+            if lacks_memory(error):
+                raise
+            node = self._nodes.get(_origin_of(error))
+            why = f"lowering stops on {type(error).__name__}: {gist(error)}"
+            raise _Lost(cannot_take(node, why, detail=error), node) from error
+
+    def _rehearse(self, built: BuiltPte, contents: Contents, *, is_last: bool) -> None:
+        order = self._order
+        if order.checker is None:
+            self._load(built, contents)
+            return
+        checker = with_exceptions(order.checker, order, *self._translation.assumptions())
+        try:
+            with built.runner() as runner:
+                checker.check(runner, "build")
+        except Disagreement as found:
+            if found.code != Code.RUN_FAILED:
+                if is_last and any(found.feed is own.feed for own in order.checker.references):
+                    return  # `validate` meets it again, and finds the first layer that differs
+                raise _Lost(found, None) from found
+            refusal = Refusal(
+                Code.EXECUTORCH_UNSUPPORTED, found.cause, ANOTHER_WAY, detail=found.detail
+            )
+            raise _Lost(refusal, contents.blamed(found.detail or "")) from found
+
+    def _load(self, built: BuiltPte, contents: Contents) -> None:
+        """With no results to compare, the report still says that the file loads."""
+        try:
+            with pte_runner(built.file, built.inputs, built.outputs) as runner:
+                runner.load()
+        except RuntimeFailure as error:
+            node = contents.blamed(str(error))
+            why = f"the file does not load: {gist(error)}"
+            raise _Lost(cannot_take(node, why, detail=error), node) from error
+        log.info("The file loads, and is not run.")
+
+
+def _origin_of(error: BaseException | None) -> str:
+    """The innermost traced node that a frame of the traceback was working on."""
+    found = ""
+    while error is not None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            for node in (frame.f_locals.get("node"), frame.f_locals.get("n")):
+                if isinstance(node, fx.Node):
+                    found = node.meta.get("custom", {}).get(ORIGIN, found)
+        error = error.__cause__
+    return found

@@ -1,0 +1,178 @@
+"""Parses an ONNX file into a TensorRT network, and builds it for a profile."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modelkiln.contracts.complaint import Complaint
+from modelkiln.contracts.dimensions import ShapeRange, Sizes
+from modelkiln.contracts.domain import LARGEST_SIZE, ValueRange
+from modelkiln.contracts.engine_options import EngineOptions
+from modelkiln.contracts.listed_profiles import Profile, fitted
+from modelkiln.contracts.refusal import gist
+from modelkiln.contracts.spec import Input
+from modelkiln.extensions import libraries
+from modelkiln.graph.feeds import Feed
+from modelkiln.targets.tensorrt import plugins
+from modelkiln.targets.tensorrt import timing_cache as timing
+from modelkiln.targets.tensorrt.flavour import Flavour
+from modelkiln.targets.tensorrt.logger import logger_for as logger_for
+from modelkiln.targets.tensorrt.options import Settings
+
+_MOST_VALUES_OF_A_SIZE = 4096
+_NOISE = re.compile(
+    r"^\S* ?Error Code \d+: | In \w+ at \S+:\d+|^Invalid Node - .*\n|^Assertion failed: .*?: "
+)
+
+
+@dataclass(frozen=True)
+class Range:
+    """One input's least, usual and greatest shapes, and values in case those decide a size."""
+
+    shapes: Sequence[Sequence[int]]
+    values: Sequence[Sequence[int]] | None
+
+
+class Objection(Exception):
+    def __init__(self, complaints: list[Complaint]) -> None:
+        super().__init__(complaints[0].reason)
+        self.complaints = complaints
+
+
+def own_layers(flavour: Flavour) -> Callable[[str], bool]:
+    """Tells whether the parser has a layer of its own for an operator's name."""
+    builder = flavour.api.Builder(logger := logger_for(flavour))
+    network = builder.create_network(flavour.network_flags)
+    return flavour.api.OnnxParser(network, logger).supports_operator  # type: ignore[no-any-return]
+
+
+class Network:
+    def __init__(self, flavour: Flavour, onnx: Path, *, weakly_typed: bool = False) -> None:
+        self._flavour, self._logger = flavour, logger_for(flavour)
+        libraries.load_all()
+        self._builder = flavour.api.Builder(self._logger)
+        self._network = self._builder.create_network(0 if weakly_typed else flavour.network_flags)
+        # The parser owns the weights, so it must live as long as the network.
+        self._parser = flavour.api.OnnxParser(self._network, self._logger)
+        self._logger.errors.clear()
+        if not self._parser.parse_from_file(str(onnx)):
+            raise Objection(plugins.explained(self._parse_complaints(), onnx, flavour))
+
+    def layers(self) -> list[Any]:
+        return [self._network.get_layer(index) for index in range(self._network.num_layers)]
+
+    def inputs(self) -> list[Any]:
+        return [self._network.get_input(index) for index in range(self._network.num_inputs)]
+
+    def outputs(self) -> list[Any]:
+        return [self._network.get_output(index) for index in range(self._network.num_outputs)]
+
+    def layers_text(self) -> str:
+        lines = [f"input {_tensor_text(tensor)}" for tensor in self.inputs()]
+        for layer in self.layers():
+            reads = filter(None, map(layer.get_input, range(layer.num_inputs)))
+            writes = map(layer.get_output, range(layer.num_outputs))
+            lines += [
+                f"{layer.type.name} {layer.name}",
+                f"    ({', '.join(tensor.name for tensor in reads)})"
+                f" -> {', '.join(map(_tensor_text, writes))}",
+            ]
+        lines += [f"output {_tensor_text(tensor)}" for tensor in self.outputs()]
+        return "\n".join(lines) + "\n"
+
+    def build(
+        self,
+        *profiles: Mapping[str, Range],
+        tuned: bool = True,
+        settings: Settings | None = None,
+        timing_cache: Path | None = None,
+    ) -> memoryview:
+        settings = settings or Settings(self._flavour, EngineOptions())
+        config = settings.config(self._builder)
+        if settings.options.dla_core is not None:
+            settings.fit_to_layers(config, self.layers())
+        if settings.options.version_compatible and not self._flavour.is_rtx:
+            # A later TensorRT need not have the plugins that stand behind standard operators.
+            config.plugins_to_serialize = self._parser.get_used_vc_plugin_libraries()
+        if not tuned:
+            config.builder_optimization_level = 0
+        for ranges in profiles:
+            config.add_optimization_profile(self._profile(ranges))
+        with timing.attached(config, timing_cache):
+            self._logger.errors.clear()
+            engine = self._builder.build_serialized_network(self._network, config)
+        if engine is None:
+            errors = self._errors() or ["it gave no reason"]
+            raise Objection([Complaint("build", _plain(errors[0]), "\n".join(errors))])
+        return memoryview(engine)
+
+    def _profile(self, ranges: Mapping[str, Range]) -> Any:
+        profile = self._builder.create_optimization_profile()
+        for tensor in self.inputs():
+            if tensor.is_shape_tensor and (values := ranges[tensor.name].values):
+                profile.set_shape_input(tensor.name, *values)
+            else:
+                profile.set_shape(tensor.name, *ranges[tensor.name].shapes)
+        return profile
+
+    def _errors(self) -> list[str]:
+        """With no GPU, TensorRT-RTX logs errors of CUDA that stop nothing."""
+        return [text for text in self._logger.errors if "cudaError 35" not in text]
+
+    def _parse_complaints(self) -> list[Complaint]:
+        errors = [self._parser.get_error(index) for index in range(self._parser.num_errors)]
+        detail = "\n".join([*map(str, errors), *self._errors()])
+        return [
+            Complaint("parse", _plain(e.desc()), detail, e.node_operator() or None, e.node_name())
+            for e in errors
+        ] or [Complaint("parse", _plain("".join(self._errors()[:1])), detail)]
+
+
+def ranges_of(
+    shapes: ShapeRange, usual: Sizes, samples: Sequence[Feed], within: Profile | None = None
+) -> dict[str, Range]:
+    """For the whole of `shapes`, or the part that is `within` one profile."""
+    within = within or fitted(shapes, [[]])[0]
+    ends = [shapes.shapes_at(sizes) for sizes in (within.least, usual, within.most)]
+    return {
+        item.name: Range(
+            [end[item.name] for end in ends],
+            value_range(item, shapes.value_range(item.name), samples)
+            if _may_hold_sizes(item)
+            else None,
+        )
+        for item in shapes.inputs
+    }
+
+
+def _may_hold_sizes(item: Input) -> bool:
+    is_small = item.smallest == item.largest and math.prod(item.shape) <= _MOST_VALUES_OF_A_SIZE
+    return is_small and "float" not in item.element_type
+
+
+def value_range(item: Input, within: ValueRange, samples: Sequence[Feed]) -> list[list[int]]:
+    """The least, usual and greatest of each element: over the spec's bounds, and every sample."""
+    rows = [[int(value) for value in feed[item.name].flat] for feed in samples]
+    is_found = within.basis == "model" and within.high <= LARGEST_SIZE
+    bounds = (max(int(within.low), 0), int(within.high)) if is_found else item.integer_bounds
+    if item.high is not None or is_found or not rows:
+        rows += [[bound] * math.prod(item.shape) for bound in reversed(bounds)]
+    columns = list(zip(*rows, strict=True))
+    return [[*map(min, columns)], rows[0], [*map(max, columns)]]
+
+
+def _plain(message: str) -> str:
+    return gist(_NOISE.sub("", _NOISE.sub("", message)))
+
+
+def _tensor_text(tensor: Any) -> str:
+    try:
+        shape = str(list(tensor.shape))
+    except ValueError:  # the rank is unknown
+        shape = "[...]"
+    return f"{tensor.name}: {tensor.dtype.name.lower()}{shape}"

@@ -1,0 +1,1 @@
+"""Symbolic tensors and operators' algorithms, in which the lifter and the repairs emit ONNX."""

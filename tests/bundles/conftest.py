@@ -1,0 +1,1 @@
+from tests.validate.conftest import gpu, job, on_device  # noqa: F401

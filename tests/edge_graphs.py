@@ -261,6 +261,6 @@ def saved(name, folder):
 def feeds(shapes):
     """At both ends of the range, and at sizes between."""
     rng = np.random.default_rng(0)
-    ends = [{d: d.least for d in shapes.free}, {d: d.most for d in shapes.free}]
-    between = [{d: int(rng.integers(d.least, d.most)) for d in shapes.free} for _ in range(6)]
+    ends = [{d: d.least for d in shapes.dynamic}, {d: d.most for d in shapes.dynamic}]
+    between = [{d: int(rng.integers(d.least, d.most)) for d in shapes.dynamic} for _ in range(6)]
     return [trials.draw(shapes, trials.Trial("", sizes), rng) for sizes in (*ends, *between)]

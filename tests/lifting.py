@@ -70,7 +70,7 @@ class Lifted:
 
     def feeds(self, count=6):
         """At the smallest shapes, the largest, and random ones."""
-        rng, dimensions = np.random.default_rng(0), self.goal.shapes.free
+        rng, dimensions = np.random.default_rng(0), self.goal.shapes.dynamic
         sizes = [{d: d.least for d in dimensions}, {d: d.most for d in dimensions}]
         sizes += [
             {d: int(rng.integers(d.least, d.most + 1)) for d in dimensions} for _ in range(count)

@@ -14,7 +14,7 @@ from modelkiln.graph.graphs import subgraphs
 from modelkiln.repairs import registry
 from modelkiln.repairs.application import applied
 from modelkiln.targets import repair_trials
-from modelkiln.targets.base import BuildOrder, Refused
+from modelkiln.targets.base import BuildOrder, TargetRefusal
 from modelkiln.targets.dlc.simulator import excerpt
 from modelkiln.verify.padded_outputs import Padding
 from tests import repairing
@@ -262,7 +262,7 @@ def built_for(target, start, folder):
     def build(order):
         try:
             outcomes.append(target.build(order))
-        except Refused as refused:
+        except TargetRefusal as refused:
             outcomes.append(refused)
             raise
 

@@ -95,10 +95,10 @@ def refusal(context):
     shapes = context.shapes
     with tempfile.TemporaryDirectory() as folder:
         ir.save(context.model, file := Path(folder) / "model.onnx")
-        ends = [{d: getattr(d, end) for d in shapes.free} for end in ("least", "most")]
+        ends = [{d: getattr(d, end) for d in shapes.dynamic} for end in ("least", "most")]
         try:
             network = Network(flavour.installed()[-1], file)
-            for sizes in [{}, *ends] if shapes.free else [{}]:
+            for sizes in [{}, *ends] if shapes.dynamic else [{}]:
                 network.build(ranges_of(shapes, sizes, ()), tuned=False)
         except Objection as objection:
             return objection.complaints[0]

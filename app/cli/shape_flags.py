@@ -69,7 +69,7 @@ def _by_name(flag: str, pairs: list[tuple[str, list[int]]] | None) -> _Shapes:
     for name, shape in pairs or ():
         if shapes.setdefault(name, shape) != shape:
             raise WrongCall(f"--{flag} gives {name!r} two shapes")
-        if notation.FREE in shape:
+        if notation.DYNAMIC in shape:
             raise WrongCall(
                 f"--{flag} has -1 for {name!r}, which is not a size; an axis is free where "
                 "--minShapes and --maxShapes differ"
@@ -95,7 +95,7 @@ def _set(item: dict[str, Any], field: str, shape: list[int]) -> None:
         raise WrongCall(f"the {field} of {item['name']!r}: {error}") from None
     if isinstance(old, list) and (
         len(old) != len(shape)
-        or any(a not in (b, notation.FREE, None) for a, b in zip(old, shape, strict=True))
+        or any(a not in (b, notation.DYNAMIC, None) for a, b in zip(old, shape, strict=True))
     ):
         raise WrongCall(f"the {field} of {item['name']!r} is given as both {old} and {shape}")
     item[field] = shape

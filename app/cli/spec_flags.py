@@ -40,7 +40,7 @@ def spec_from(options: argparse.Namespace, limits: SpecLimits | None = None) -> 
         raise WrongCall(f"{options.spec} has inputs too; give them there or with --input")
     inputs = shape_flags.applied(options, options.input or fields.get("inputs"))
     for item in inputs if options.input else ():
-        if notation.FREE in item["shape"] and not {"min_shape", "max_shape"} <= item.keys():
+        if notation.DYNAMIC in item["shape"] and not {"min_shape", "max_shape"} <= item.keys():
             raise WrongCall(
                 f"-1 leaves an axis of {item['name']!r} free but gives no range, which an engine "
                 "needs; add --minShapes NAME:SHAPE and --maxShapes NAME:SHAPE, or give a fixed size"

@@ -15,7 +15,7 @@ from tests import making
 from tests.running import Service
 
 
-class Refused(Exception):
+class TargetRefusal(Exception):
     pass
 
 
@@ -58,7 +58,7 @@ class Bench:
         job = self.service.convert(model, **spec)
         seconds = time.perf_counter() - start
         if failure := job["report"]["failure"]:
-            raise Refused(f"{failure['code']}: {failure['cause']}")
+            raise TargetRefusal(f"{failure['code']}: {failure['cause']}")
         assert job["status"] == "succeeded"
         return Timed(seconds, job["report"])
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.report import AppliedTolerance
-from modelkiln.runners.engines import FREE, Binding
+from modelkiln.runners.engines import DYNAMIC, Binding
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner, Runner
 from modelkiln.runners.simulation import has_halves
 from modelkiln.validate.stage import Outcome
@@ -34,7 +34,7 @@ def largest_batch(outcome: Outcome, bindings: Sequence[Binding]) -> tuple[int, s
     least, most = max(ranges)
     if len(ranges) > 1 or least > 1 or most < 2:
         return 0, "not every profile takes each batch from 1 to the largest"
-    if any(binding.dims[:1] != (FREE,) or binding.holds_sizes for binding in bindings):
+    if any(binding.dims[:1] != (DYNAMIC,) or binding.holds_sizes for binding in bindings):
         return 0, "not every output has the batch as its first axis"
     # Lowering mixes no rows, but its rounding and its wide tolerance would blur the test.
     file, runner = evidence.before_lowering(outcome.request.folder), None

@@ -20,7 +20,7 @@ from modelkiln.contracts.report import Report
 from modelkiln.graph import stripping
 from modelkiln.render import diagnostics
 from modelkiln.render.lines import printable
-from modelkiln.runners.engines import FREE, Binding, EngineRunner
+from modelkiln.runners.engines import DYNAMIC, Binding, EngineRunner
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.runners.simulation import has_halves, simulated
 from modelkiln.runners.split_session import SplitSession
@@ -144,7 +144,7 @@ def _of_the_onnx_file(onnx: _Onnx) -> list[Binding]:
         assert value.dtype is not None
         name = str(value.name)
         sizes = inferred.get(name) or value.shape or ()
-        dims = tuple(size if isinstance(size, int) else FREE for size in sizes)
+        dims = tuple(size if isinstance(size, int) else DYNAMIC for size in sizes)
         bindings.append(Binding(name, value.dtype.numpy().name, dims, value in graph.inputs))
     return bindings
 

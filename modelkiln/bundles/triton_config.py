@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from modelkiln.runners.engines import FREE, Binding
+from modelkiln.runners.engines import DYNAMIC, Binding
 
 MODEL = "model"
 
@@ -33,7 +33,7 @@ class Config:
         yield f"max_batch_size: {self.max_batch_size}"
         for binding in self.bindings:
             # Triton has no tensor without axes, and no fixed size of 0.
-            dims = [size or FREE for size in binding.dims[bool(self.max_batch_size) :]]
+            dims = [size or DYNAMIC for size in binding.dims[bool(self.max_batch_size) :]]
             yield f"{'input' if binding.is_input else 'output'} {{"
             yield f"  name: {_quoted(binding.name)}"
             yield f"  data_type: TYPE_{binding.dtype.replace('float', 'fp').upper()}"

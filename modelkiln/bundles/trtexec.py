@@ -110,15 +110,17 @@ class Commands:
     def _profiles(self, release: Release) -> Iterator[str]:
         shapes = self.order.shapes
         profiles = profiles_of(shapes, self.order.options)
-        free = [n for n, axes in shapes.axes.items() if any(isinstance(a, Dimension) for a in axes)]
-        if unspeakable := [name for name in (*free, *self._values) if _SEPARATORS & set(name)]:
+        dynamic = [
+            n for n, axes in shapes.axes.items() if any(isinstance(a, Dimension) for a in axes)
+        ]
+        if unspeakable := [name for name in (*dynamic, *self._values) if _SEPARATORS & set(name)]:
             raise Refusal(
                 Code.SPEC_MISMATCH,
                 f"trtexec cannot be given the range of the input {unspeakable[0]!r}, since it "
                 "splits its arguments at commas and single quotes.",
                 "Give that input another name in the spec.",
             )
-        for index, profile in enumerate(profiles if free or self._values else ()):
+        for index, profile in enumerate(profiles if dynamic or self._values else ()):
             if len(profiles) > 1:
                 _need(release, (10, 0), "Building several profiles with trtexec")
                 yield f"--profile={index}"
@@ -126,7 +128,7 @@ class Commands:
             for end, (flag, sizes) in enumerate(ends.items()):
                 at = shapes.shapes_at(sizes)
                 # Of an input that holds sizes, trtexec takes the values in place of the shape.
-                given = {name: at[name] for name in free}
+                given = {name: at[name] for name in dynamic}
                 given |= {name: values[end] for name, values in self._values.items()}
                 items = (f"{name}:{'x'.join(map(str, row))}" for name, row in given.items())
                 yield f"--{flag}Shapes={','.join(items)}"

@@ -1,4 +1,4 @@
-"""Which axes are free, which of them are one dimension, and what values the inputs hold."""
+"""Which axes are dynamic, which of them are one dimension, and what values the inputs hold."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ Sizes = Mapping[Dimension, int]
 
 
 class ShapeRange:
-    """The shapes of all inputs, in terms of their free dimensions.
+    """The shapes of all inputs, in terms of their dynamic dimensions.
 
     Axes are one dimension only if `axes` gives them one name. `inspect` names those that the model
     needs equal.
@@ -66,7 +66,7 @@ class ShapeRange:
         self.axes: dict[str, list[int | Dimension]] = {
             name: [self.named[axis] for axis in axes] for name, axes in self.names.items()
         }
-        self.free = [d for d in self.named.values() if isinstance(d, Dimension) and not d.terms]
+        self.dynamic = [d for d in self.named.values() if isinstance(d, Dimension) and not d.terms]
         """The dimensions that can be chosen. Those that are sums follow from them."""
 
     def shapes_at(self, sizes: Sizes) -> dict[str, list[int]]:

@@ -68,7 +68,7 @@ class Input(Closed):
         if "multiple_of" in data:
             data = data | {"multiple_of": _shape("multiple_of", data["multiple_of"])}
         if data.keys() <= cls.model_fields.keys():  # else the range may only be misspelt
-            _close_free_axes(shapes)
+            _close_dynamic_axes(shapes)
         return data | shapes
 
     @property
@@ -168,13 +168,13 @@ def _shape(field: str, value: Any) -> Any:
         raise field_error(field, str(error)) from None
 
 
-def _close_free_axes(shapes: dict[str, Any]) -> None:
+def _close_dynamic_axes(shapes: dict[str, Any]) -> None:
     """An axis that `shape` leaves open is tuned for its greatest size."""
     least, most = shapes.get("min_shape"), shapes.get("max_shape")
     for field in reversed(_SHAPE_FIELDS):
         sizes = shapes.get(field)
         for axis, size in enumerate(sizes if isinstance(sizes, list) else ()):
-            if size not in (notation.FREE, None):
+            if size not in (notation.DYNAMIC, None):
                 continue
             place, shown = f"{field}[{axis}]", "null" if size is None else "-1"
             if field != "shape":

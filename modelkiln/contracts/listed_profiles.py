@@ -31,7 +31,7 @@ def fitted(shapes: ShapeRange, profiles: Sequence[Sequence[Input]]) -> list[Prof
 
 
 def _fit(shapes: ShapeRange, inputs: Sequence[Input], place: str) -> Profile:
-    ranges = {d: (d.least, d.usual, d.most) for d in shapes.free}
+    ranges = {d: (d.least, d.usual, d.most) for d in shapes.dynamic}
     set_by: dict[Dimension, str] = {}
     for index, item in enumerate(inputs):
         field = f"{place}[{index}]"
@@ -49,7 +49,7 @@ def _fit(shapes: ShapeRange, inputs: Sequence[Input], place: str) -> Profile:
                     "apart with `axes` in `inputs`",
                 )
             ranges[size], set_by[size] = ends, what
-    sizes = [{d: ranges[d][end] for d in shapes.free} for end in range(3)]
+    sizes = [{d: ranges[d][end] for d in shapes.dynamic} for end in range(3)]
     for size, what in set_by.items():
         if (possible := tuple(size.size_at(at) for at in sizes)) != ranges[size]:
             why = f"is '{size.name}'" if size.terms else f"is a multiple of {size.step}"

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-FREE = -1
+DYNAMIC = -1
 """An axis that a shape leaves open."""
 MAX_AXES = 32
 
@@ -75,7 +75,7 @@ def _size(value: Any) -> Any:
         return integer(value)
     text = value.strip().replace("\N{MINUS SIGN}", "-")
     if text in ("?", "None"):
-        return FREE
+        return DYNAMIC
     if _SIZE.fullmatch(text):
         return int(text)
     _refuse_leading_zero(text)

@@ -1,4 +1,4 @@
-"""An engine's optimization profiles, in terms of the spec's free dimensions."""
+"""An engine's optimization profiles, in terms of the spec's dynamic dimensions."""
 
 from __future__ import annotations
 

@@ -53,8 +53,8 @@ class Case:
     @cached_property
     def feeds(self) -> list[Feed]:
         """Random ones, at the smallest, the usual and the largest shape."""
-        free, rng = self.shapes.free, np.random.default_rng(0)
-        sizes: list[Sizes] = [{d: d.least for d in free}, {}, {d: d.most for d in free}]
+        dynamic, rng = self.shapes.dynamic, np.random.default_rng(0)
+        sizes: list[Sizes] = [{d: d.least for d in dynamic}, {}, {d: d.most for d in dynamic}]
         return [
             trials.draw(self.shapes, trials.Trial("", each), rng, self.samples) for each in sizes
         ]

@@ -91,8 +91,8 @@ def limit_before_building(case: Case) -> LimitOf | None:
 def examine(case: Case) -> None:
     """For a failure of `build`."""
     model = stripping.load(evidence.before_lowering(case.request.folder))
-    free, is_at_an_end = case.shapes.free, case.failure.code == Code.RANGE_NOT_BUILDABLE
-    ends: dict[int, Sizes] = {0: {d: d.least for d in free}, 2: {d: d.most for d in free}}
+    dynamic, is_at_an_end = case.shapes.dynamic, case.failure.code == Code.RANGE_NOT_BUILDABLE
+    ends: dict[int, Sizes] = {0: {d: d.least for d in dynamic}, 2: {d: d.most for d in dynamic}}
     for point, sizes in ends.items() if is_at_an_end else [(1, {})]:
         search = Search(case, model, point, sizes)
         case.record(versions=case.report.versions | search.version)

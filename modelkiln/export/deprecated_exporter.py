@@ -66,7 +66,7 @@ class DeprecatedExporter:
         example = source.call(goal.example)
         # The exporter refuses some names, such as numbers, so the spec's are set afterwards.
         stand_ins = {f"modelkiln_input_{index}": name for index, name in enumerate(names)}
-        free = {
+        dynamic = {
             stand_in: {
                 axis: size.name
                 for axis, size in enumerate(goal.shapes.axes[name])
@@ -88,7 +88,7 @@ class DeprecatedExporter:
                     verbose=True,  # or the nodes lose their lines
                     opset_version=opset,
                     input_names=list(stand_ins),
-                    dynamic_axes=free,
+                    dynamic_axes=dynamic,
                 )
         except Exception as error:
             source.reset()

@@ -54,7 +54,7 @@ def conform(
     passes.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
     if not trust_shapes:
-        # Exporters note the example's sizes on free axes, and runtimes then rely on them.
+        # Exporters note the example's sizes on dynamic axes, and runtimes then rely on them.
         for node in model.graph.all_nodes():
             for value in node.outputs:
                 value.shape = None

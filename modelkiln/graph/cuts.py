@@ -25,7 +25,7 @@ class Seen:
     arrays: list[Array] | None = None
 
     @property
-    def free_axes(self) -> list[bool]:
+    def dynamic_axes(self) -> list[bool]:
         return [len(set(sizes)) > 1 for sizes in zip(*self.shapes, strict=True)]
 
 
@@ -106,8 +106,8 @@ def cut(model: ir.Model, keep: Collection[str], seen: Mapping[str, Seen]) -> dic
 
 
 def _stand_in(name: str, seen: Seen) -> ir.Value:
-    sizes = zip(seen.shapes[1], seen.free_axes, strict=True)
-    shape = ir.Shape([None if is_free else size for size, is_free in sizes])
+    sizes = zip(seen.shapes[1], seen.dynamic_axes, strict=True)
+    shape = ir.Shape([None if is_dynamic else size for size, is_dynamic in sizes])
     return ir.Value(name=name, shape=shape, type=ir.TensorType(ir.DataType.from_numpy(seen.dtype)))
 
 
@@ -118,7 +118,7 @@ def can_open(node: ir.Node) -> bool:
 
 
 def open_up(node: ir.Node, body: ir.Graph) -> None:
-    """Replaces an If with one of its branches, or a Loop with its first turn, in place."""
+    """Replaces an If with one of its branches, or a Loop with its first iteration, in place."""
     graph, inner, results = node.graph, list(body), list(body.outputs)
     assert graph is not None
     given: dict[ir.Value, ir.Value | None] = {}

@@ -67,10 +67,12 @@ class Meter:
         if node.op_type == "If":
             return names, node.outputs[-1]
         before = constant(tape, [[NEVER_MADE] * self.count * len(names)])
-        turns = tape.op("Concat", [before, node.outputs[-1]], {"axis": 0})
+        iterations = tape.op("Concat", [before, node.outputs[-1]], {"axis": 0})
         if self.opset < _AXES_ARE_INPUTS:
-            return names, tape.op("ReduceMax", [turns], {"axes": [0], "keepdims": 0})
-        return names, tape.op("ReduceMax", [turns, constant(tape, [0], np.int64)], {"keepdims": 0})
+            return names, tape.op("ReduceMax", [iterations], {"axes": [0], "keepdims": 0})
+        return names, tape.op(
+            "ReduceMax", [iterations, constant(tape, [0], np.int64)], {"keepdims": 0}
+        )
 
 
 def greatest(tape: ir.tape.Tape, value: ir.Value, otherwise: float) -> ir.Value:

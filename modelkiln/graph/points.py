@@ -54,7 +54,7 @@ class Point:
         return [v for v in (*node.inputs, *inner, *conditions) if v is not None]
 
     def _first_value(self, value: ir.Value) -> ir.Value | None:
-        """What a loop's body is given in its first turn."""
+        """What a loop's body is given in its first iteration."""
         if value in self._aliases:
             return self._aliases[value]
         owner = owner_of(value.graph)
@@ -142,14 +142,18 @@ def _after_branch(value: ir.Value, one: Outline, other: Outline) -> Outline:
 def _after_loop(
     node: ir.Node, given: Sequence[Outline | None], results: Sequence[Outline]
 ) -> list[Outline]:
-    turns, found = given[0], []
+    iterations, found = given[0], []
     for value, first, last in zip(node.outputs, given[2:], results[1:], strict=False):
         shape = last.shape if isinstance(value.type, ir.SequenceType) else None
         if first and first.shape is not None and last.shape is not None:
             pairs = zip(first.shape, last.shape, strict=False)
             shape = tuple(a if a == b else None for a, b in pairs)
         found.append(Outline(last.dtype, shape, loose=last.loose))
-    count = None if turns is None or turns.content is None else max(int(turns.content.item()), 0)
+    count = (
+        None
+        if iterations is None or iterations.content is None
+        else max(int(iterations.content.item()), 0)
+    )
     for piece in results[1 + len(found) :]:
         shape = None if piece.shape is None else (count, *piece.shape)
         found.append(Outline(piece.dtype, shape, loose=frozenset(a + 1 for a in piece.loose)))

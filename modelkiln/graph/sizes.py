@@ -34,7 +34,7 @@ class Sizes:
             given = {d.name: np.full(i.shape, at[d], i.element_type) for d, i in counts.items()}
             return Point(shapes.shapes_at(at), given, self._aliases)
 
-        self.points = spread([*shapes.free, *counts], model, point_at)
+        self.points = spread([*shapes.dynamic, *counts], model, point_at)
 
     def alias(self, value: ir.Value, like: ir.Value) -> None:
         """Gives a value that nothing makes yet the sizes of another."""
@@ -113,7 +113,7 @@ class Sizes:
 
 
 def _counts(shapes: ShapeRange, model: ir.Model) -> dict[Dimension, Input]:
-    """The inputs that are one integer with a stated bound, and give a loop its turns."""
+    """The inputs that are one integer with a stated bound, and give a loop its iterations."""
     waiting = [
         node.inputs[0]
         for node in model.graph.all_nodes()

@@ -1,7 +1,7 @@
 """Chooses the sizes at which a graph's tensors are at their largest and smallest.
 
-A size that only grows or only shrinks with each free dimension has its extremes at the corners of
-the range. A remainder, such as the last piece of a split, and a size that rises and then falls,
+A size that only grows or only shrinks with each dynamic dimension has its extremes at the corners
+of the range. A remainder, such as the last piece of a split, and a size that rises and then falls,
 have them inside it, where they are searched for.
 """
 
@@ -22,7 +22,7 @@ from modelkiln.graph.points import Point
 
 At = dict[Dimension, int]
 _Sizes = tuple[int, ...]
-"""One for each free dimension."""
+"""One for each dynamic dimension."""
 
 _MOST_CORNERS = 8
 _POINTS_BETWEEN = 3
@@ -37,31 +37,31 @@ _TURNING: dict[str, Callable[[float, float], float]] = {
 
 
 def spread(
-    free: Sequence[Dimension], model: ir.Model, point_at: Callable[[At], Point]
+    dynamic: Sequence[Dimension], model: ir.Model, point_at: Callable[[At], Point]
 ) -> list[Point]:
     """The points of the range to run the graph at. The usual shapes come first."""
 
     @cache
     def point(sizes: _Sizes) -> Point:
-        return point_at(dict(zip(free, sizes, strict=True)))
+        return point_at(dict(zip(dynamic, sizes, strict=True)))
 
-    chosen = dict.fromkeys(_corners_and_between(free))
-    for node in model.graph.all_nodes() if free else ():
+    chosen = dict.fromkeys(_corners_and_between(dynamic))
+    for node in model.graph.all_nodes() if dynamic else ():
         if _leaves_a_remainder(node) or (node.op_type in _TURNING and _is_on_numbers(node)):
             for element in range(len(_operands(node, point(next(iter(chosen)))))):
-                search = _Search(node, element, free, point)
+                search = _Search(node, element, dynamic, point)
                 chosen |= dict.fromkeys(search.extremes([*chosen]))
     return [*map(point, chosen)]
 
 
-def _corners_and_between(free: Sequence[Dimension]) -> list[_Sizes]:
-    draw, ends = random.Random(0), [(d.least, d.most) for d in free]
-    points = [[d.usual for d in free], [d.most for d in free], [d.least for d in free]]
-    if 2 ** len(free) <= _MOST_CORNERS:
+def _corners_and_between(dynamic: Sequence[Dimension]) -> list[_Sizes]:
+    draw, ends = random.Random(0), [(d.least, d.most) for d in dynamic]
+    points = [[d.usual for d in dynamic], [d.most for d in dynamic], [d.least for d in dynamic]]
+    if 2 ** len(dynamic) <= _MOST_CORNERS:
         points += map(list, itertools.product(*ends))
     else:
         points += ([draw.choice(end) for end in ends] for _ in range(_MOST_CORNERS))
-    points += ([draw.choice(sizes_of(d)) for d in free] for _ in range(_POINTS_BETWEEN))
+    points += ([draw.choice(sizes_of(d)) for d in dynamic] for _ in range(_POINTS_BETWEEN))
     return [tuple(point) for point in points]
 
 
@@ -77,18 +77,18 @@ class _Search:
         self,
         node: ir.Node,
         element: int,
-        free: Sequence[Dimension],
+        dynamic: Sequence[Dimension],
         point: Callable[[_Sizes], Point],
     ) -> None:
         self._node, self._element, self._point = node, element, point
-        self._lines, self._top = [*map(sizes_of, free)], tuple(d.most for d in free)
+        self._lines, self._top = [*map(sizes_of, dynamic)], tuple(d.most for d in dynamic)
         self._sign = -1 if any(user.op_type == "Ceil" for user in node.successors()) else 1
         self._seen: dict[_Sizes, float] = {}
 
     def extremes(self, known: Sequence[_Sizes]) -> list[_Sizes]:
         """The sizes to add to `known`, or those of it that serve already."""
         if self._node.op_type in _TURNING:
-            self._visit_turns()
+            self._visit_iterations()
         else:
             for sizes in known:
                 self._visit(sizes)
@@ -112,7 +112,7 @@ class _Search:
                 break
             self._visit(sizes)
 
-    def _visit_turns(self) -> None:
+    def _visit_iterations(self) -> None:
         for axis, line in enumerate(self._lines):
             (a, b), (c, d) = (self._pair(self._along(axis, line[end])) for end in (0, -1))
             if not (c - a) * (d - b) < 0:

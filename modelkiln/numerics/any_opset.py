@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from modelkiln.graph import inference
-from modelkiln.repairs.context import Decline
+from modelkiln.repairs.context import RepairDeclined
 from modelkiln.repairs.emitter import Emitter, Operand
 
 _AXES_ARE_AN_INPUT_SINCE = {"ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13}
@@ -26,7 +26,7 @@ _ONNX_ERRORS = (
 
 class AnyOpsetEmitter(Emitter):
     def multi(self, op: str, outputs: int, *inputs: Operand, **attributes: Any) -> list[ir.Value]:
-        """Raises Decline for a node that the opset cannot hold."""
+        """Raises RepairDeclined for a node that the opset cannot hold."""
         opset = self.context.opset
         if opset < _AXES_ARE_AN_INPUT_SINCE.get(op, 0) and len(inputs) > 1:
             axes = inference.constant(inputs[1])
@@ -40,4 +40,4 @@ class AnyOpsetEmitter(Emitter):
         try:
             return super().multi(op, outputs, *inputs, **attributes)
         except _ONNX_ERRORS as error:
-            raise Decline(f"Opset {opset} lacks this form of {op}.") from error
+            raise RepairDeclined(f"Opset {opset} lacks this form of {op}.") from error

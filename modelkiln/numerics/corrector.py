@@ -15,7 +15,7 @@ from modelkiln.graph import nesting
 from modelkiln.graph.origins import REPLACES
 from modelkiln.numerics.any_opset import AnyOpsetEmitter
 from modelkiln.numerics.registry import CORRECTIONS, Rewrite, Subject
-from modelkiln.repairs.context import Context, Decline
+from modelkiln.repairs.context import Context, RepairDeclined
 from modelkiln.repairs.emitter import FRESH
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, Results
 
@@ -47,7 +47,7 @@ def match_torch(model: ir.Model, shapes: ShapeRange) -> None:
         g = AnyOpsetEmitter(context, node)
         try:
             g.replace(_Rewriting(rewrite).rewrite(node, g))
-        except Decline as decline:
+        except RepairDeclined as decline:
             g.discard()
             log.info("%s is left as it was exported. %s", node.name, decline.reason)
     _name_after_origins(context)

@@ -27,7 +27,7 @@ from modelkiln.repairs.proving import Proof, Prover
 from modelkiln.repairs.repairer import Repairer, is_dangerous
 from modelkiln.repairs.report_entries import UNVERIFIABLE
 from modelkiln.targets import TARGETS, repair_trials
-from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Refused, Target
+from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Target, TargetRefusal
 from modelkiln.targets.tensorrt.gpu import gpu_turn
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.excuses import tie_warnings
@@ -122,13 +122,13 @@ class EngineMaker:
             self._repair(())
         builds = 0
         while True:
-            refused: Refused | None = None
+            refused: TargetRefusal | None = None
             self.journal.record(failure=None)
             try:
                 with self.journal.stage("build"):
                     try:
                         return self._target, self._build(gpu, ahead)
-                    except Refused as error:
+                    except TargetRefusal as error:
                         refused = error
                         raise
             except StageFailed as lost:
@@ -177,7 +177,9 @@ class EngineMaker:
         )
 
     def _note_structure(self, graph: ir.Model) -> None:
-        is_asked = self._kind is not None and self.order.depends_on_sizes and self.order.shapes.free
+        is_asked = (
+            self._kind is not None and self.order.depends_on_sizes and self.order.shapes.dynamic
+        )
         self._structure = recipes.structure_of(graph) if is_asked else None
 
     @property
@@ -261,7 +263,7 @@ class EngineMaker:
         self._applied = self._repairer.applied
         self._note_structure(context.model)
 
-    def _explained(self, failure: Failure, refused: Refused | None) -> Failure:
+    def _explained(self, failure: Failure, refused: TargetRefusal | None) -> Failure:
         """With what the repairs declined, and every blocker that the target listed."""
         hints = [entry.as_hint() for entry in self.journal.report.declined_repairs]
         if refused and refused.complaints and self._rules and not self._prover:

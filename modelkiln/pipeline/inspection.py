@@ -191,8 +191,8 @@ def _check_state_fits(source: Source, settled: SettledInputs, found: Sequence[Re
 
 def _check_fixed(shapes: ShapeRange, spec: Spec) -> None:
     """The spec's own ranges were refused when it was read. These come from the file or samples."""
-    if shapes.free and (why := TARGET_FACTS[spec.target].why_fixed_shapes):
-        first = shapes.free[0]
+    if shapes.dynamic and (why := TARGET_FACTS[spec.target].why_fixed_shapes):
+        first = shapes.dynamic[0]
         raise Refusal(
             Code.FIXED_SHAPES_NEEDED,
             f"The size {first.name} ranges from {first.least} to {first.most}, but {why}.",

@@ -32,11 +32,11 @@ def survey(
 def _extremes(shapes: ShapeRange, feeds: Sequence[Feed]) -> Iterator[Feed]:
     """The largest test input, with its floats at the top of their range, the bottom, and both."""
     base = max(feeds, key=lambda feed: sum(array.size for array in feed.values()))
-    free = [i.name for i in shapes.inputs if "float" in i.element_type and i.values is None]
+    drawn = [i.name for i in shapes.inputs if "float" in i.element_type and i.values is None]
     rng = np.random.default_rng(0)
-    for share_at_the_top in (1, 0, 0.5) if free else ():
+    for share_at_the_top in (1, 0, 0.5) if drawn else ():
         feed = dict(base)
-        for name in free:
+        for name in drawn:
             within, is_top = shapes.value_range(name), rng.random(base[name].shape)
             ends = np.where(is_top < share_at_the_top, within.high, within.low)
             feed[name] = ends.astype(base[name].dtype)

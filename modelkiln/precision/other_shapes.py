@@ -20,8 +20,8 @@ def unsuited(
     """Gives reasons by the name of a layer's input. Samples are cut or repeated to each end."""
     found: dict[str, Reason] = {}
     few = samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES]
-    for label, end in (("smallest", "least"), ("largest", "most")) if shapes.free else ():
-        at = shapes.shapes_at({dimension: getattr(dimension, end) for dimension in shapes.free})
+    for label, end in (("smallest", "least"), ("largest", "most")) if shapes.dynamic else ():
+        at = shapes.shapes_at({dimension: getattr(dimension, end) for dimension in shapes.dynamic})
         if not (others := [sample for sample in few if not _has(sample, at)]):
             continue
         feeds = ({name: resized(sample[name], at[name]) for name in at} for sample in others)

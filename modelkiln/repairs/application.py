@@ -12,7 +12,7 @@ from onnx_ir.passes import common as passes
 
 from modelkiln.graph import nesting
 from modelkiln.repairs.emitter import FRESH
-from modelkiln.repairs.rule import Context, Decline, Rule
+from modelkiln.repairs.rule import Context, RepairDeclined, Rule
 
 _FRESH = re.compile(rf"({FRESH}.*_)([0-9a-f]{{12}})(.*)")
 
@@ -33,7 +33,7 @@ def applied(rule: Rule, given: Context) -> Context:
         return context
     try:
         rule.apply(nodes, context)
-    except Decline as decline:
+    except RepairDeclined as decline:
         return replace(given, changes=[], declined=[decline.at(nodes[0])])
     if context.changes:
         _tidy(context.model)

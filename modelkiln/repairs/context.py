@@ -22,7 +22,7 @@ IDLE_PADDING = "modelkiln.idle_padding"
 """Marks a Pad whose filling can reach no result, such as the lowest number before a maximum."""
 
 
-class Decline(Exception):
+class RepairDeclined(Exception):
     """Why a rule leaves a node alone: a sentence for the user, with the figure if there is one."""
 
     def __init__(self, reason: str, *, setting: str | None = None, node: ir.Node | None = None):
@@ -58,7 +58,7 @@ class Context:
     overflow: str | None = None
     """The name of an extra output that tells when rows were cut."""
     changes: list[Change] = field(default_factory=list)
-    declined: list[Decline] = field(default_factory=list)
+    declined: list[RepairDeclined] = field(default_factory=list)
     _found: dict[object, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -88,13 +88,13 @@ class Context:
     def afford(self, *, nodes: int = 0, bytes: int = 0) -> None:
         """Declines a repair that would add so many nodes, or a tensor so large."""
         if nodes > self.spec.max_repair_nodes:
-            raise Decline(
+            raise RepairDeclined(
                 f"It would add {nodes:,} nodes or more, and the limit is "
                 f"{self.spec.max_repair_nodes:,}.",
                 setting="max_repair_nodes",
             )
         if bytes > self.spec.max_repair_megabytes * _MEGABYTE:
-            raise Decline(
+            raise RepairDeclined(
                 f"It would need a tensor of {-(-bytes // _MEGABYTE):,} MB at the largest shapes, "
                 f"and the limit is {self.spec.max_repair_megabytes:,} MB.",
                 setting="max_repair_megabytes",

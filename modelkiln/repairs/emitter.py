@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from modelkiln.graph import inference, nesting
 from modelkiln.graph.origins import REPLACES
-from modelkiln.repairs.context import Change, Context, Decline
+from modelkiln.repairs.context import Change, Context, RepairDeclined
 
 Operand = Any
 """A value, None for an input that is left out, an array, a number or a list of numbers."""
@@ -66,18 +66,20 @@ class Emitter:
 
     def dtype(self, value: ir.Value) -> ir.DataType:
         if (dtype := value.dtype or self.sizes.dtype(value)) is None:
-            raise Decline("The type of one of its tensors is not known.")
+            raise RepairDeclined("The type of one of its tensors is not known.")
         return dtype
 
     def rank(self, value: ir.Value) -> int:
         if (rank := self.sizes.rank(value)) is None:
-            raise Decline("The number of axes of one of its tensors is not known.")
+            raise RepairDeclined("The number of axes of one of its tensors is not known.")
         return rank
 
     def most(self, value: ir.Value, axis: int) -> int:
         """The greatest size of the axis over the spec's range."""
         if (most := self.sizes.most(value, axis)) is None:
-            raise Decline("One of its sizes has no bound that follows from the inputs' shapes.")
+            raise RepairDeclined(
+                "One of its sizes has no bound that follows from the inputs' shapes."
+            )
         return most
 
     def dim(self, value: ir.Value, axis: int) -> ir.Value:
@@ -118,15 +120,15 @@ class Emitter:
 
     def loop(
         self,
-        turns: Operand,
+        iterations: Operand,
         condition: Operand,
         carried: Sequence[ir.Value],
         body: Callable[..., Sequence[ir.Value]],
     ) -> list[ir.Value]:
-        """`body(turn, *carried)` gives whether to go on, the carried values, then any to stack."""
+        """`body(iteration, *carried)` gives whether to go on, what is carried, what to stack."""
         inputs = [ir.val(fresh("turn"), INT64, []), ir.val(fresh("going"), BOOL, [])]
         inputs += [ir.Value(name=fresh("carried"), type=v.type, shape=v.shape) for v in carried]
-        operands = self._operands("Loop", [turns, condition, *carried])
+        operands = self._operands("Loop", [iterations, condition, *carried])
         for inner, outer in zip(inputs[2:], carried, strict=True):
             self.sizes.alias(inner, outer)
         graph = self._graph(inputs, lambda: body(inputs[0], *inputs[2:]))

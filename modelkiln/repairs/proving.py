@@ -14,7 +14,7 @@ from modelkiln.contracts.refusal import Refusal, gist, lacks_memory
 from modelkiln.contracts.report import Check
 from modelkiln.graph import older_opset, stripping
 from modelkiln.repairs.repairer import Repairer
-from modelkiln.repairs.rule import Context, Decline
+from modelkiln.repairs.rule import Context, RepairDeclined
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.references import Reference
@@ -48,26 +48,26 @@ class Prover:
 
         def fails(index: int) -> bool:
             outcomes[index] = self._attempt(steps[index].result)
-            return isinstance(outcomes[index], Decline)
+            return isinstance(outcomes[index], RepairDeclined)
 
         first = bisect.bisect(range(len(steps) - 1), False, lo=self.proven, key=fails)
         why = outcomes[first]
-        assert isinstance(why, Decline)
+        assert isinstance(why, RepairDeclined)
         repairer.drop(first, why.reason, why.setting)
         return None
 
     def prove_whole(self, repairer: Repairer) -> Proof | None:
         """With no search for the step at fault."""
-        if isinstance(outcome := self._attempt(repairer.current), Decline):
+        if isinstance(outcome := self._attempt(repairer.current), RepairDeclined):
             log.info("%s", outcome.reason)
             return None
         self.proven = len(repairer.steps)
         return outcome
 
-    def _attempt(self, context: Context) -> Proof | Decline:
+    def _attempt(self, context: Context) -> Proof | RepairDeclined:
         try:
             model = _at_the_opset_asked_for(context)
-        except Decline as why:
+        except RepairDeclined as why:
             return why
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
@@ -77,12 +77,14 @@ class Prover:
             runner = OnnxRuntimeRunner(files[0], rewrites=self.rewrites)
             return Proof(files, checker, checker.check(runner, "verify"))
         except Refusal as refusal:
-            return Decline(f"It failed verification. {refusal.cause}")
+            return RepairDeclined(f"It failed verification. {refusal.cause}")
         except Exception as error:
             if lacks_memory(error):
                 raise
             reason = gist(error).replace(str(files[0]), files[0].name)
-            return Decline(f"It could not be verified, as ONNX Runtime does not load it: {reason}")
+            return RepairDeclined(
+                f"It could not be verified, as ONNX Runtime does not load it: {reason}"
+            )
 
     def _checker_for(self, context: Context) -> Checker:
         """A widened input or output holds the same numbers in another type."""
@@ -108,5 +110,5 @@ def _at_the_opset_asked_for(context: Context) -> ir.Model:
         older_opset.convert(model := context.model.clone(), opset)
     except Exception as error:
         reason = f"What it writes cannot be converted to opset {opset}: {gist(error)}"
-        raise Decline(reason, setting="opset") from error
+        raise RepairDeclined(reason, setting="opset") from error
     return model

@@ -15,7 +15,7 @@ from modelkiln.contracts.report import DeclinedRepair, Repair
 from modelkiln.graph.normal_form import OPSET, prepare
 from modelkiln.repairs import report_entries
 from modelkiln.repairs.application import applied
-from modelkiln.repairs.rule import Context, Decline, Rule
+from modelkiln.repairs.rule import Context, RepairDeclined, Rule
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Repairer:
             why = f"Repairs need opset {OPSET}, and the graph cannot be raised to it: {gist(error)}"
             for rule in rules:
                 if node := _first_match(rule, start):
-                    self._ban(rule, [report_entries.declined(rule, Decline(why, node=node))])
+                    self._ban(rule, [report_entries.declined(rule, RepairDeclined(why, node=node))])
             self._rules.clear()
         for rule in self._rules:
             rule.survey(start)
@@ -121,7 +121,7 @@ class Repairer:
             if lacks_memory(error):
                 raise
             log.exception("The repair %s failed.", rule.code)
-            why = Decline(f"It stopped on {type(error).__name__}: {gist(error)}", node=node)
+            why = RepairDeclined(f"It stopped on {type(error).__name__}: {gist(error)}", node=node)
             self._ban(rule, [report_entries.declined(rule, why)])
             return False
         self._declined[rule] = [report_entries.declined(rule, why) for why in result.declined]

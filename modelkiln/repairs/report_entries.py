@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from modelkiln.contracts.report import DeclinedRepair, Location, Repair
 from modelkiln.graph import origins
-from modelkiln.repairs.rule import Change, Context, Decline, Rule
+from modelkiln.repairs.rule import Change, Context, RepairDeclined, Rule
 
 UNVERIFIABLE = "No repair is tried, since this graph cannot be run here to verify one."
 _MOST_CHANGES_SHOWN = 50
@@ -40,7 +40,7 @@ def _repair(rule: Rule, changes: Sequence[Change], result: Context, dump: str) -
     )
 
 
-def declined(rule: Rule, why: Decline) -> DeclinedRepair:
+def declined(rule: Rule, why: RepairDeclined) -> DeclinedRepair:
     place = origins.place_of(why.node) if why.node else Location()
     return DeclinedRepair(code=rule.code, reason=why.reason, setting=why.setting, location=place)
 

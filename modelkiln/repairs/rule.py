@@ -9,10 +9,10 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from modelkiln.graph import nesting
-from modelkiln.repairs.context import Change, Context, Decline
+from modelkiln.repairs.context import Change, Context, RepairDeclined
 from modelkiln.repairs.emitter import Emitter
 
-__all__ = ["Change", "Context", "Decline", "Emitter", "NodeRule", "Rule"]
+__all__ = ["Change", "Context", "Emitter", "NodeRule", "RepairDeclined", "Rule"]
 
 
 class Rule(ABC):
@@ -44,7 +44,7 @@ class Rule(ABC):
         """Rewrites `context.model` in place, and records each change in `context`.
 
         `nodes` are all that match, in the graph's order. The model is a copy, which is thrown
-        away if this raises Decline.
+        away if this raises RepairDeclined.
         """
 
 
@@ -53,7 +53,7 @@ class NodeRule(Rule):
 
     @abstractmethod
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value | None]:
-        """A value for each of the node's outputs that is used, or raises Decline."""
+        """A value for each of the node's outputs that is used, or raises RepairDeclined."""
 
     def apply(self, nodes: Sequence[ir.Node], context: Context) -> None:
         for node in nodes:
@@ -62,6 +62,6 @@ class NodeRule(Rule):
             g = Emitter(context, node)
             try:
                 g.replace(self.rewrite(node, g))
-            except Decline as decline:
+            except RepairDeclined as decline:
                 g.discard()
                 context.declined.append(decline.at(node))

@@ -9,7 +9,7 @@ from typing import Protocol, runtime_checkable
 from modelkiln.graph.feeds import Feed
 from modelkiln.runners.onnx_runtime import Runner
 
-FREE = -1
+DYNAMIC = -1
 
 
 @dataclass(frozen=True)

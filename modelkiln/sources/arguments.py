@@ -121,18 +121,20 @@ def _by_parameter(
             )
         else:
             named.setdefault(root, []).append(name)
-    free = [p for p in parameters if holds_tensors(p.type) and p.name not in (*named, *constants)]
-    optional = [p.name for p in free if p.has_default_value()]
-    check_no_guess(labels, [p.name for p in free], optional, hint)
+    unbound = [
+        p for p in parameters if holds_tensors(p.type) and p.name not in (*named, *constants)
+    ]
+    optional = [p.name for p in unbound if p.has_default_value()]
+    check_no_guess(labels, [p.name for p in unbound], optional, hint)
     return named, labels
 
 
 def check_no_guess(
-    labels: Iterable[str], free: Sequence[str], optional: Collection[str] = (), *hints: str
+    labels: Iterable[str], unbound: Sequence[str], optional: Collection[str] = (), *hints: str
 ) -> None:
-    """Labels go to the `free` arguments in order. One that is nearly another's name may mean it."""
-    given = dict(zip(free, dict.fromkeys(x.partition(".")[0] for x in labels), strict=False))
-    unsure = [name for name in free if not _is_like(given.get(name, ""), name)]
+    """Labels go to the `unbound` arguments in order. One that is nearly another's may mean it."""
+    given = dict(zip(unbound, dict.fromkeys(x.partition(".")[0] for x in labels), strict=False))
+    unsure = [name for name in unbound if not _is_like(given.get(name, ""), name)]
     for name, label in ((name, given[name]) for name in unsure if name in given):
         rivals = [other for other in unsure if other in given or {name, other} <= {*optional}]
         if meant := next((other for other in rivals if _is_like(label, other)), None):

@@ -20,7 +20,7 @@ Results = dict[ResultPath, Array]
 
 
 @dataclass(frozen=True)
-class FreeAxis:
+class DynamicAxis:
     """An axis that the file leaves open, with as much as it says of it."""
 
     name: str | None = None
@@ -36,7 +36,7 @@ class KnownInput:
 
     name: str
     dtype: str | None = None
-    shape: tuple[int | FreeAxis, ...] | None = None
+    shape: tuple[int | DynamicAxis, ...] | None = None
 
 
 class Source(ABC):

@@ -19,7 +19,14 @@ from modelkiln.graph import origins
 from modelkiln.graph.feeds import Feed
 from modelkiln.sources import data_loops, eval_mode, file_access, unchecked
 from modelkiln.sources.arguments import check_no_guess, leaves
-from modelkiln.sources.base import FreeAxis, KnownInput, Results, Source, check_count, spec_mismatch
+from modelkiln.sources.base import (
+    DynamicAxis,
+    KnownInput,
+    Results,
+    Source,
+    check_count,
+    spec_mismatch,
+)
 from modelkiln.sources.results import flatten
 from modelkiln.sources.state import fingerprint
 
@@ -121,7 +128,7 @@ class ExportedSource(Source):
             return [[None] * getattr(value, "ndim", 0) for value in self._arguments]
         return [getattr(example, "shape", ()) for example in examples]
 
-    def _axis(self, size: Any, example: int | None) -> int | FreeAxis:
+    def _axis(self, size: Any, example: int | None) -> int | DynamicAxis:
         if isinstance(size, int):
             return size
         formula = size.node.expr
@@ -129,9 +136,9 @@ class ExportedSource(Source):
         step = math.gcd(int(offset), int(term.as_coeff_Mul()[0]))
         bounds = self.program.range_constraints.get(formula)
         if bounds is None or not bounds.upper.is_Integer:
-            return FreeAxis(example=example, step=step)
+            return DynamicAxis(example=example, step=step)
         name = str(formula) if formula.is_Symbol else None
-        return FreeAxis(name, example, max(int(bounds.lower), step), int(bounds.upper), step)
+        return DynamicAxis(name, example, max(int(bounds.lower), step), int(bounds.upper), step)
 
     def bind(self, inputs: Sequence[Input], constants: Mapping[str, Any]) -> list[KnownInput]:
         exported = self._named_arguments()

@@ -25,7 +25,7 @@ from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.sources import external_data, footprint
 from modelkiln.sources.arguments import check_no_guess
 from modelkiln.sources.base import (
-    FreeAxis,
+    DynamicAxis,
     KnownInput,
     ResultPath,
     Results,
@@ -205,13 +205,13 @@ def _check_defined(graph: ir.Graph) -> None:
 
 def _check_fit(item: Input, own: KnownInput) -> None:
     """Not left to the runtime: where it cannot run the file, nothing else would notice."""
-    shape = own.shape if own.shape is not None else [FreeAxis()] * len(item.shape)
+    shape = own.shape if own.shape is not None else [DynamicAxis()] * len(item.shape)
     fits = len(shape) == len(item.shape) and all(
-        isinstance(size, FreeAxis) or size == least == most
+        isinstance(size, DynamicAxis) or size == least == most
         for size, (least, _, most) in zip(shape, item.ranges(), strict=True)
     )
     if not fits or item.dtype not in (None, own.dtype):
-        sizes = ", ".join("any" if isinstance(size, FreeAxis) else str(size) for size in shape)
+        sizes = ", ".join("any" if isinstance(size, DynamicAxis) else str(size) for size in shape)
         raise spec_mismatch(
             f"The graph's input '{own.name}' is {own.dtype}[{sizes}], which the spec's "
             f"{item.dtype or own.dtype}{item.smallest} to {item.largest} does not fit.",
@@ -219,10 +219,10 @@ def _check_fit(item: Input, own: KnownInput) -> None:
         )
 
 
-def _axis(size: int | ir.SymbolicDim) -> int | FreeAxis:
+def _axis(size: int | ir.SymbolicDim) -> int | DynamicAxis:
     if isinstance(size, int):
-        return size if size >= 0 else FreeAxis()  # some exporters write -1 for "any"
-    return FreeAxis(size.value)
+        return size if size >= 0 else DynamicAxis()  # some exporters write -1 for "any"
+    return DynamicAxis(size.value)
 
 
 def _dtype_text(value: ir.Value) -> str:

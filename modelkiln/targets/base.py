@@ -29,7 +29,7 @@ class BuildOrder:
     """All that the graph has, with the counts of padded ones."""
     samples: Sequence[Feed]
     depends_on_sizes: bool
-    """Whether the graph's ranks, branches or operands can change with a free size."""
+    """Whether the graph's ranks, branches or operands can change with a dynamic size."""
     folder: Path
     dump: Callable[[str, str], None]
     options: EngineOptions = field(default_factory=EngineOptions)
@@ -48,7 +48,7 @@ class Built:
     """The target's own part of the report, recorded when the file is published."""
 
 
-class Refused(Refusal):
+class TargetRefusal(Refusal):
     """A refusal that keeps the target's own words, for the repairs to answer."""
 
     def __init__(
@@ -81,7 +81,7 @@ class Target(Protocol):
         ...
 
     def build(self, order: BuildOrder) -> Built:
-        """Raises Refused, which says what the target does not take."""
+        """Raises TargetRefusal, which says what the target does not take."""
         ...
 
     def why_not_runnable(self) -> str | None:

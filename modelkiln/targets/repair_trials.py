@@ -17,7 +17,7 @@ from modelkiln.repairs import registry
 from modelkiln.repairs.repairer import Repairer
 from modelkiln.repairs.rule import Context, Rule
 from modelkiln.targets import TARGETS
-from modelkiln.targets.base import BuildOrder, Refused, Target
+from modelkiln.targets.base import BuildOrder, Target, TargetRefusal
 
 MAX_BUILDS = 8
 
@@ -58,7 +58,7 @@ def until_built(
         [file, *_] = graphs.save(repairer.current.model, order.folder / "tried.onnx")
         try:
             target.build(replace(order_for(repairer.current, order), onnx=file))
-        except Refused as refused:
+        except TargetRefusal as refused:
             if not repairer.advance(refused.complaints):
                 break
         else:

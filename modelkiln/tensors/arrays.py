@@ -35,10 +35,10 @@ def reshape(x: Tensor, sizes: Sequence[Size]) -> Tensor:
         return x
     if x.constant is not None and is_static(*sizes):
         return constant(x.constant.reshape(list(sizes)))
-    free = [size for size in sizes if isinstance(size, Sym)]
+    dynamic = [size for size in sizes if isinstance(size, Sym)]
     asked = list(sizes)
-    if len(free) == 1 and 0 not in sizes:
-        asked[asked.index(free[0])] = -1
+    if len(dynamic) == 1 and 0 not in sizes:
+        asked[asked.index(dynamic[0])] = -1
     may_be_zero = any(symbols.extremes(size)[0] <= 0 for size in asked if size != -1)
     result = emit("Reshape", [x, ints(asked)], x.dtype, sizes, allowzero=int(may_be_zero))
     return result if x.number is None else with_number(result, x.number)

@@ -67,7 +67,7 @@ class Builder:
         self.count = self.cases = 0
         self.symbols: dict[Hashable, Any] = {}
         self.dimensions: list[Any] = []
-        """The inputs' free dimensions, as symbols."""
+        """The inputs' dynamic dimensions, as symbols."""
         self.weight_names: dict[int, str] = {}
         self.writes_qdq = False
         """Whether quantization becomes Q/DQ nodes, and not arithmetic that equals torch's."""

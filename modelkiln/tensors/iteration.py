@@ -13,15 +13,15 @@ from modelkiln.tensors.tensor import Operand, Tensor, as_tensor, emit_many, scal
 def repeat(
     count: Operand, state: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
 ) -> Sequence[Tensor]:
-    """`step` takes the turn's number and the state, and keeps each tensor's shape and type."""
+    """`step` takes the iteration's number and the state, and keeps each tensor's shape and type."""
     if isinstance(count, int) and count <= 1:
         return step(scalar(0), *state) if count == 1 else state
     scope = builder().new_scope()
     with builder().inside(scope):
-        turn = wrap(builder().carried(torch.int64, 0), [])
+        iteration = wrap(builder().carried(torch.int64, 0), [])
         going = builder().carried(torch.bool, 0)
         inner = [wrap(builder().carried(x.dtype, x.rank), x.shape) for x in state]
-        scope.outputs = [going, *(x.value for x in step(turn, *inner))]
+        scope.outputs = [going, *(x.value for x in step(iteration, *inner))]
     inputs = [as_tensor(count, torch.int64), scalar(True), *state]
     results = emit_many("Loop", inputs, [x.dtype for x in state], body=scope)
     return [wrap(value, x.shape) for value, x in zip(results, state, strict=True)]

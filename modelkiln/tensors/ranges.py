@@ -92,7 +92,7 @@ def fits_grid(dimensions: frozenset[Sym] | None) -> bool:
 
 
 def on_grid(number: Any) -> Any:
-    """Its value at every shape: an array with one axis for each free dimension."""
+    """Its value at every shape: an array with one axis for each dynamic dimension."""
     return number if isinstance(number, int | float) else _on_grid(number)
 
 

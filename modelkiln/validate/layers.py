@@ -19,8 +19,8 @@ from onnx_ir.passes import common as passes
 from modelkiln.contracts.origin_table import Row
 from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.report import Output
-from modelkiln.graph import cuts as cutting
 from modelkiln.graph import graphs, origins, stripping
+from modelkiln.graph.cuts import reads
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.graph.typing_rules import HALVES
 from modelkiln.runners.engines import EngineRunner
@@ -114,11 +114,11 @@ class Search:
 
 def _cuts(graph: ir.Graph) -> list[list[ir.Value]]:
     """After each node, the results so far that come from the inputs and are still needed."""
-    last_read = {value: at for at, node in enumerate(graph) for value in cutting.reads(node)}
+    last_read = {value: at for at, node in enumerate(graph) for value in reads(node)}
     last_read |= dict.fromkeys(graph.outputs, len(graph))
     data, crossing, cuts = set(graph.inputs), list[ir.Value](), []
     for at, node in enumerate(graph):
-        if not data.isdisjoint(cutting.reads(node)):
+        if not data.isdisjoint(reads(node)):
             data.update(node.outputs)
             crossing = [v for v in (*crossing, *node.outputs) if last_read.get(v, at) > at]
             if crossing and all(map(_can_be_output, crossing)):

@@ -23,9 +23,9 @@ def size_inputs(order: BuildOrder) -> ValueRanges:
     if not (candidates := small_integers(order)):
         return {}
     passes.InlinePass()(model := ir.load(order.onnx))
-    names = graphs.inputs_for_sizes(model, _stacks_its_turns)
+    names = graphs.inputs_for_sizes(model, _stacks_its_iterations)
     return {name: values for name, values in candidates.items() if name in names}
 
 
-def _stacks_its_turns(loop: ir.Node) -> bool:
+def _stacks_its_iterations(loop: ir.Node) -> bool:
     return len(loop.outputs) > len(loop.inputs) - 2

@@ -35,7 +35,7 @@ class _Search:
 
     def takes(self, changed: Sizes, factors: Mapping[Group, _Sum] | None = None) -> bool:
         """With every other dimension at its least, and the sums following."""
-        sizes = {d: changed.get(d, d.least) for d in self.shapes.free}
+        sizes = {d: changed.get(d, d.least) for d in self.shapes.dynamic}
         for group, total in (self.sums if factors is None else factors).items():
             size = total.offset + sum(f * sizes[part[0]] for part, f in total.factors.items())
             sizes |= dict.fromkeys(group, size)
@@ -156,7 +156,7 @@ def related(
     """The inputs, with `axes` that say what was found. Names that the spec gave stay."""
     given = {name for item in shapes.inputs for name in item.axes or ()}
     by_range: dict[tuple[int, int, int], list[Dimension]] = defaultdict(list)
-    for dimension in shapes.free:
+    for dimension in shapes.dynamic:
         by_range[_ends(dimension)].append(dimension)
     groups = [tuple(group) for _, group in sorted(by_range.items(), key=lambda pair: pair[0][::-1])]
     search, names, leaders = _Search(shapes, accepts, seen), dict[str, str](), dict[str, str]()

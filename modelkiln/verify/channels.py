@@ -77,7 +77,7 @@ def _by_channel(array: Array, peak: float, axes: Sequence[int]) -> list[tuple[Ar
 
 
 def _by_stretch(arrays: Sequence[Array], peaks: Array, axis: int) -> Iterator[Array]:
-    """A free axis has no channels, but boxes and then scores may have been joined along it."""
+    """A dynamic axis has no channels, but boxes and then scores may have been joined along it."""
     starts = [np.arange(_STRETCHES) * array.shape[axis] // _STRETCHES for array in arrays]
     rows = (
         _by_channel(array, peak, [axis])[0][0] for array, peak in zip(arrays, peaks, strict=True)

@@ -99,9 +99,9 @@ class Survey:
 
     def _feeds_to_vary(self, shapes: ShapeRange) -> list[Feed]:
         """At two shapes if there are two, with sizes that tell the axes apart."""
-        usual = {d: d.usual if d.usual > 1 else d.most for d in shapes.free}
-        other = {d: d.most if usual[d] < d.most else d.least for d in shapes.free}
-        places = (usual, other) if shapes.free else (usual,)
+        usual = {d: d.usual if d.usual > 1 else d.most for d in shapes.dynamic}
+        other = {d: d.most if usual[d] < d.most else d.least for d in shapes.dynamic}
+        places = (usual, other) if shapes.dynamic else (usual,)
         found = [*filter(None, (self.taken(shapes, at) for at in places))]
         found = found or [*filter(None, [self.taken(shapes, {})])]
         return found or [{**self.also_fed, **sample} for sample in self.samples[:1]]

@@ -36,7 +36,7 @@ class Found:
     values: ValueRange
     decides_a_size: bool
     into: tuple[str, str] | None = None
-    """The kind of values, and the free axis whose size they may not pass."""
+    """The kind of values, and the dynamic axis whose size they may not pass."""
 
 
 class Prober:
@@ -58,7 +58,7 @@ class Prober:
         low, high = self._span(item, ..., limits)
         found = ValueRange(input=item.name, low=low, high=high, basis="model")
         if high < most and (into := self._axis_that_bounds(item, high)):
-            axis = next(d for d in self._shapes.free if d.name == into[1])
+            axis = next(d for d in self._shapes.dynamic if d.name == into[1])
             ends = {
                 "low": -axis.most if low < 0 else low,
                 "high": axis.most - (into[0] == "indices"),
@@ -137,7 +137,7 @@ class Prober:
             for feed in self._feeds[:2]
         )
         takes = partial(self._takes, item, which=1)
-        for axis in self._shapes.free:
+        for axis in self._shapes.dynamic:
             for kind, less in (("indices", 1), ("lengths", 0)):
                 end = other[axis] - less
                 is_likely = high == first[axis] - less and end != high

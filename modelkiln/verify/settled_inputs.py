@@ -19,7 +19,7 @@ from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Finding
 from modelkiln.contracts.spec import MAX_ELEMENTS, DType, Input, Spec
 from modelkiln.graph.feeds import Feed
-from modelkiln.sources.base import FreeAxis, KnownInput, Source, spec_mismatch
+from modelkiln.sources.base import DynamicAxis, KnownInput, Source, spec_mismatch
 from modelkiln.sources.explicit_state import PREFIX as STATE_PREFIX
 from modelkiln.sources.samples import Samples
 from modelkiln.sources.torchscript import TorchScriptSource
@@ -94,11 +94,11 @@ def bind(
 
 
 def _with_steps(item: Input, own: KnownInput) -> Input:
-    """With the multiples that the file gives its free axes."""
+    """With the multiples that the file gives its dynamic axes."""
     if item.multiple_of or own.shape is None or len(own.shape) != len(item.shape):
         return item
     steps = [
-        axis.step if isinstance(axis, FreeAxis) and not math.gcd(*sizes) % axis.step else 1
+        axis.step if isinstance(axis, DynamicAxis) and not math.gcd(*sizes) % axis.step else 1
         for axis, sizes in zip(own.shape, item.ranges(), strict=True)
     ]
     return item.model_copy(update={"multiple_of": steps}) if max(steps, default=1) > 1 else item
@@ -166,14 +166,14 @@ def _suggestion(known: KnownInput) -> dict[str, Any]:
     least, usual, most = ([sizes[end] for sizes in ranges] for end in range(3))
     fields["shape"] = usual
     if least != most:
-        names = [size.name if isinstance(size, FreeAxis) else None for size in known.shape]
+        names = [size.name if isinstance(size, DynamicAxis) else None for size in known.shape]
         fields |= {"min_shape": least, "max_shape": most, "axes": names}
-        steps = [size.step if isinstance(size, FreeAxis) else 1 for size in known.shape]
+        steps = [size.step if isinstance(size, DynamicAxis) else 1 for size in known.shape]
         fields |= {"multiple_of": steps} if max(steps) > 1 else {}
     return fields
 
 
-def _range(size: int | FreeAxis, axis: int) -> tuple[int | None, int | None, int | None]:
+def _range(size: int | DynamicAxis, axis: int) -> tuple[int | None, int | None, int | None]:
     if isinstance(size, int):
         return size, size, size
     if size.least is not None and size.most is not None and size.most <= MAX_ELEMENTS:
@@ -195,7 +195,7 @@ def _from_the_file(known: Sequence[KnownInput], findings: list[Finding]) -> list
     inputs = [_validated(fields) for fields in suggestions]
     for own, item in zip(known, inputs, strict=True):
         for axis, (size, sizes) in enumerate(zip(own.shape or (), item.ranges(), strict=True)):
-            if isinstance(size, FreeAxis) and sizes[0] == sizes[2]:
+            if isinstance(size, DynamicAxis) and sizes[0] == sizes[2]:
                 summary = (
                     f"The file leaves axis {axis} of '{item.name}' free but gives no range, so it "
                     f"was fixed at {sizes[1]}. Give min_shape and max_shape to keep it free."

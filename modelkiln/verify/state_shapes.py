@@ -51,9 +51,9 @@ class Calls:
     def __post_init__(self) -> None:
         self._saved = {part.input: part.initial for part in self.source.exposed}
         self._leash, self._rng = Leash(self.source), np.random.default_rng(0)
-        free = self.shapes.free
-        ends = [{d: d.least for d in free}, {d: d.most for d in free}]
-        self._places: list[Sizes] = [{}, *ends] if free else [{}]
+        dynamic = self.shapes.dynamic
+        ends = [{d: d.least for d in dynamic}, {d: d.most for d in dynamic}]
+        self._places: list[Sizes] = [{}, *ends] if dynamic else [{}]
 
     def state(self, affordable: int) -> State:
         runs = [self._in_a_row(sizes) for sizes in self._places]

@@ -89,23 +89,25 @@ def affordable(shapes: ShapeRange, weights: int) -> int:
 
 
 def plan(shapes: ShapeRange, weights: int, thresholds: Collection[int]) -> list[Trial]:
-    rng, free = np.random.default_rng(1), shapes.free
+    rng, dynamic = np.random.default_rng(1), shapes.dynamic
     trials = [Trial("usual", {}, required=True)]
-    if free:
+    if dynamic:
         trials += [
-            Trial("smallest", {d: d.least for d in free}, required=True),
-            Trial("largest", {d: d.most for d in free}, required=True),
-            *_around_thresholds(free, thresholds),
+            Trial("smallest", {d: d.least for d in dynamic}, required=True),
+            Trial("largest", {d: d.most for d in dynamic}, required=True),
+            *_around_thresholds(dynamic, thresholds),
         ]
-    places = [Trial("usual", {}), *_corners(free)]
-    places += _between(free, len(_FOR_ALL) - len(places), rng)
+    places = [Trial("usual", {}), *_corners(dynamic)]
+    places += _between(dynamic, len(_FOR_ALL) - len(places), rng)
     trials += [replace(at, pattern=each) for at, each in zip(places, _FOR_ALL, strict=True)]
     if any(is_mask(shapes, item.name) for item in shapes.inputs):
         trials += [
             Trial("usual, masks of ones", {}, masks=Pattern(texture="highest")),
             Trial("usual, masks of zeros", {}, masks=Pattern(texture="lowest")),
         ]
-    extras = zip(_between(free, affordable(shapes, weights), rng), _more_patterns(), strict=False)
+    extras = zip(
+        _between(dynamic, affordable(shapes, weights), rng), _more_patterns(), strict=False
+    )
     return trials + [replace(at, pattern=each, extra=True) for at, each in extras]
 
 
@@ -123,7 +125,7 @@ def is_mask(shapes: ShapeRange, name: str) -> bool:
 
 def at_profiles(shapes: ShapeRange, profiles: Sequence[Profile]) -> list[Trial]:
     """Each profile's three shapes, but for those that the plan has already."""
-    seen = [{d: getattr(d, end) for d in shapes.free} for end in ("least", "usual", "most")]
+    seen = [{d: getattr(d, end) for d in shapes.dynamic} for end in ("least", "usual", "most")]
     found = []
     for index, profile in enumerate(profiles):
         ends = {"smallest": profile.least, "usual": profile.usual, "largest": profile.most}
@@ -144,7 +146,7 @@ def unequal(shapes: ShapeRange, affordable: int) -> Iterator[Trial]:
         for own, other in ((least, size), (size if size > least else leader.most, least)):
             yield Trial(UNEQUAL, {leader: other} | dict.fromkeys(axes, own))
     rng, count = np.random.default_rng(2), affordable // 2 * bool(loose)
-    for trial in _between([*shapes.free, *loose], count, rng):
+    for trial in _between([*shapes.dynamic, *loose], count, rng):
         at, one = dict(trial.sizes), loose[rng.integers(len(loose))]
         at |= {
             d: max(at[d], at[d.leader]) if d.follows == AT_LEAST else at[d.leader] for d in loose
@@ -154,40 +156,40 @@ def unequal(shapes: ShapeRange, affordable: int) -> Iterator[Trial]:
         yield Trial(UNEQUAL, at)
 
 
-def _corners(free: list[Dimension]) -> Iterator[Trial]:
+def _corners(dynamic: list[Dimension]) -> Iterator[Trial]:
     """Portrait and landscape: the last two dimensions at opposite ends of their ranges."""
-    if len(free) > 1:
-        a, b = free[-2:]
+    if len(dynamic) > 1:
+        a, b = dynamic[-2:]
         yield Trial("corner", {a: a.most, b: b.least})
         yield Trial("corner", {a: a.least, b: b.most})
 
 
-def _around_thresholds(free: list[Dimension], thresholds: Collection[int]) -> list[Trial]:
+def _around_thresholds(dynamic: list[Dimension], thresholds: Collection[int]) -> list[Trial]:
     """Each side of a constant that the model compares a size with, the larger ones first."""
     sizes = {
         (size, index)
-        for index, dimension in enumerate(free)
+        for index, dimension in enumerate(dynamic)
         for threshold in thresholds
         for size in (threshold - 1, threshold, threshold + 1)
         if dimension.least < size < dimension.most and size != dimension.usual
     }
     chosen = sorted(sizes, reverse=True)[:_MOST_THRESHOLDS]
-    return [Trial("near a threshold", {free[index]: size}) for size, index in chosen]
+    return [Trial("near a threshold", {dynamic[index]: size}) for size, index in chosen]
 
 
-def _between(free: list[Dimension], count: int, rng: np.random.Generator) -> list[Trial]:
+def _between(dynamic: list[Dimension], count: int, rng: np.random.Generator) -> list[Trial]:
     """Sizes spread evenly over each range, so that enough trials meet every size of a small one."""
-    if not free:
+    if not dynamic:
         return [Trial("usual", {})] * count
     columns = {}
-    for dimension in free:
+    for dimension in dynamic:
         least, most = dimension.least // dimension.step, dimension.most // dimension.step
         places = (rng.permutation(count) + rng.random(count)) / max(count, 1)
         sizes = least + (places * (most - least + 1)).astype(np.int64)
         if most - least >= count:
             sizes[::2] = np.minimum(sizes[::2] | 1, most)
         columns[dimension] = (sizes * dimension.step).tolist()
-    return [Trial("between", {d: columns[d][index] for d in free}) for index in range(count)]
+    return [Trial("between", {d: columns[d][index] for d in dynamic}) for index in range(count)]
 
 
 def rounded(trial: Trial) -> Iterator[Trial]:

@@ -104,10 +104,10 @@ class Varier:
         return new
 
     def mutated(self, feed: Feed) -> Feed:
-        rng, free = self.rng, self.shapes.free
+        rng, dynamic = self.rng, self.shapes.dynamic
         sizes = self.shapes.sizes_in({name: feed[name].shape for name in feed})
         if not self.inputs or rng.random() < 0.15:
-            for axis in (axis for axis in free if rng.random() < 0.5):
+            for axis in (axis for axis in dynamic if rng.random() < 0.5):
                 sizes[axis] = int(rng.integers(axis.least, axis.most + 1))
             return trials.draw(self.shapes, Trial("", sizes, None), rng, self.recorder.samples)
         item = self.inputs[rng.integers(len(self.inputs))]

@@ -121,9 +121,9 @@ class Call:
         """The sample, and at other sizes its values again, so that they stay in the domain."""
         yield self.feed
         rng = np.random.default_rng(0)
-        choices = [{d: d.least for d in shapes.free}, {d: d.most for d in shapes.free}]
-        choices += [{d: int(rng.integers(1, d.most)) for d in shapes.free} for _ in range(3)]
-        for sizes in choices if shapes.free else ():
+        choices = [{d: d.least for d in shapes.dynamic}, {d: d.most for d in shapes.dynamic}]
+        choices += [{d: int(rng.integers(1, d.most)) for d in shapes.dynamic} for _ in range(3)]
+        for sizes in choices if shapes.dynamic else ():
             yield {n: refilled(self.feed[n], s, rng) for n, s in shapes.shapes_at(sizes).items()}
 
 

@@ -107,7 +107,7 @@ def ranged(name, **fields):
 
 def test_axes_set_dimensions_apart_and_name_them():
     shapes = ShapeRange([ranged("a", axes=["batch", None]), ranged("b", axes=["batch", None])])
-    assert [d.name for d in shapes.free] == ["batch", "a_dim1", "b_dim1"]
+    assert [d.name for d in shapes.dynamic] == ["batch", "a_dim1", "b_dim1"]
 
 
 def cached(**mask):
@@ -119,7 +119,7 @@ def cached(**mask):
 
 def test_an_axis_that_is_a_sum_follows_its_terms():
     shapes = ShapeRange(validate_spec(cached()).inputs)
-    past, new = shapes.free
+    past, new = shapes.dynamic
     assert shapes.shapes_at({past: 10, new: 3}) == {"past": [10], "ids": [3], "mask": [13]}
 
 
@@ -150,4 +150,4 @@ def test_a_relation_that_cannot_hold_names_its_fields(spec, says):
 @pytest.mark.parametrize("name", ["batch-size", "height*width", "past_sequence_length + 1"])
 def test_an_axis_may_have_the_name_that_an_exporter_gave_it(name):
     [item] = validate_spec({"inputs": [dict(ranged("a", axes=[name, None]))]}).inputs
-    assert ShapeRange([item]).free[0].name == name
+    assert ShapeRange([item]).dynamic[0].name == name

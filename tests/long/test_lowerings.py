@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from modelkiln.targets.base import Refused
+from modelkiln.targets.base import TargetRefusal
 from modelkiln.targets.dlc.target import DlcTarget
 from modelkiln.targets.executorch.target import ExecuTorchTarget
 from tests import lowered
@@ -47,7 +47,7 @@ def test_qnn_computes_the_meaning_or_the_job_is_refused(name, odd, tmp_path, req
     if name == "division by a negated zero":
         request.applymarker(pytest.mark.xfail(strict=True, reason="QNN cannot tell -0 from 0."))
     if name in NO_DLC:
-        with pytest.raises(Refused, match=NO_DLC[name]):
+        with pytest.raises(TargetRefusal, match=NO_DLC[name]):
             lowered.built_for(DlcTarget(), CASES[name].context(odd), tmp_path)
     else:
         lowered.assert_target_equal(DlcTarget(), CASES[name], odd, tmp_path, ROUNDS)

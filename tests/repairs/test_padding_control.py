@@ -6,10 +6,10 @@ import pytest
 from modelkiln.repairs import operators
 from modelkiln.repairs.padding import (
     RULES,
-    AssumedTurnLimit,
+    AssumedIterationLimit,
+    IterationLimit,
     LoopInBranch,
     PaddedOutputs,
-    TurnLimit,
 )
 from tests.padding import (
     ROWS,
@@ -171,7 +171,7 @@ def test_a_loop_that_fills_a_list_while_rows_are_left_gets_a_limit(pad_to):
     text = f"{SOME} e = SequenceEmpty() left, all = Loop(, some, a, e) <body={body}> "
     text += "y = SequenceLength(all)"
     context = assert_same(
-        TurnLimit(), after_a_mask(text), *selections(), ranges=ROWS, pad_to=pad_to
+        IterationLimit(), after_a_mask(text), *selections(), ranges=ROWS, pad_to=pad_to
     )
     [limit] = [n.inputs[0].const_value.numpy() for n in context.model.graph if n.op_type == "Loop"]
     assert 4 <= limit <= 7
@@ -187,14 +187,14 @@ def test_a_loop_whose_turns_the_data_gives_tells_when_it_passes_pad_to(operands)
     text += f"all = Loop({operands}, e) <body={body}> y = SequenceLength(all)"
     numbers = {"i0": np.int64(0), "i1": np.int64(1)}
     model = parse(f"g (int64[2] x) => (int64 y) {{{text}}}", **numbers)
-    assert repaired(AssumedTurnLimit(), model).declined[0].setting == "pad_to"
-    limited = repaired(AssumedTurnLimit(), model, pad_to=3).model
+    assert repaired(AssumedIterationLimit(), model).declined[0].setting == "pad_to"
+    limited = repaired(AssumedIterationLimit(), model, pad_to=3).model
     results = [tuple(run(limited, {"x": np.int64([-9, n])})) for n in (-1, 0, 1, 3, 4, 50)]
     assert results == [(0, False), (0, False), (1, False), (3, False), (3, True), (3, True)]
 
     text += " k = Greater(x, i0) z = Compress(x, k)"
     model = parse(f"g (int64[2] x) => (int64 y, int64[?] z) {{{text}}}", **numbers)
-    limited = repaired([PaddedOutputs(), AssumedTurnLimit()], model, pad_to=3).model
+    limited = repaired([PaddedOutputs(), AssumedIterationLimit()], model, pad_to=3).model
     count_and_flag = [tuple(run(limited, {"x": np.int64([-9, n])})[2:]) for n in (3, 4)]
     assert count_and_flag == [(1, False), (3, True)]
 

@@ -189,4 +189,4 @@ def test_a_stored_spec_whose_axis_only_looks_like_a_sum_still_opens(done):
     request = Request.model_validate(
         {"model": "m", "folder": "f", "spec": shown.spec.model_dump(mode="json")}
     )
-    assert len(ShapeRange(request.spec.inputs).free) == 2
+    assert len(ShapeRange(request.spec.inputs).dynamic) == 2

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, Json
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal
 
-_FREE = -1
+_DYNAMIC = -1
 _ONE = (1, 1, 1)
 
 
@@ -77,7 +77,7 @@ def _input(name: str, tensor: _TensorSpec, ranges: Mapping[str, list[int]]) -> d
         # MLflow frees only the first axis by itself, so a range may also widen a fixed one.
         if given := ranges.get(f"{name}:{axis}") or ranges.get(str(axis)):
             return tuple(given)
-        if size != _FREE:
+        if size != _DYNAMIC:
             return (size,) * 3
         if axis == 0:
             return _ONE

@@ -37,12 +37,12 @@ def as_node(custom: CustomOperator, operator: Operator, values: Sequence[Any]) -
 
 
 def _trial_sizes(inputs: Sequence[Tensor]) -> list[dict[Sym, int]]:
-    """Both ends of each free size, and a trial in which no two are alike if that can be."""
-    free = dict.fromkeys(size for x in inputs for size in x.shape if isinstance(size, Sym))
-    lows = {size: int(min(max(extremes(size)[0], 1), extremes(size)[1])) for size in free}
-    highs = {size: int(max(min(extremes(size)[1], _LARGEST_TRIED), lows[size])) for size in free}
-    apart = {size: max(highs[size] - 1 - n, lows[size]) for n, size in enumerate(free)}
-    return [lows, highs, apart] if free else [{}]
+    """Both ends of each dynamic size, and a trial in which no two are alike if that can be."""
+    dynamic = dict.fromkeys(size for x in inputs for size in x.shape if isinstance(size, Sym))
+    lows = {size: int(min(max(extremes(size)[0], 1), extremes(size)[1])) for size in dynamic}
+    highs = {size: int(max(min(extremes(size)[1], _LARGEST_TRIED), lows[size])) for size in dynamic}
+    apart = {size: max(highs[size] - 1 - n, lows[size]) for n, size in enumerate(dynamic)}
+    return [lows, highs, apart] if dynamic else [{}]
 
 
 def _try(
@@ -73,7 +73,7 @@ def _shape(runs: Sequence[tuple[Mapping[Sym, int], Sequence[int]]]) -> list[Size
         raise NoRule("its result's number of axes follows a free size")
     meanings = {tuple(sizes[size] for sizes in trials): size for size in trials[0]}
     if len(meanings) < len(trials[0]) or any(len(set(seen)) == 1 for seen in meanings):
-        return [None] * len(shapes[0])  # the trials did not tell the free sizes apart
+        return [None] * len(shapes[0])  # the trials did not tell the dynamic sizes apart
     return [
         seen[0] if len(set(seen)) == 1 else meanings.get(seen) for seen in zip(*shapes, strict=True)
     ]

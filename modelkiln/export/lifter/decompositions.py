@@ -1,7 +1,8 @@
 """Lowers an operator that has no rule through PyTorch's own decomposition of it.
 
-The decomposition is traced on fake tensors whose free sizes are torch's symbols, and the trace is
-replayed on lifted values. Whatever torch assumed about those sizes is then checked for the range.
+The decomposition is traced on fake tensors whose dynamic sizes are torch's symbols, and the trace
+is replayed on lifted values. Whatever torch assumed about those sizes is then checked for the
+range.
 """
 
 from __future__ import annotations
@@ -131,7 +132,7 @@ def _in_place(
 def _checked_trace(
     operator: Operator, values: Sequence[Any], tensors: Sequence[Any]
 ) -> tuple[Any, list[Sym]]:
-    """The trace, and the free sizes that it takes after the tensors."""
+    """The trace, and the dynamic sizes that it takes after the tensors."""
     numbers = [*leaves(list(values)), *(size for tensor in tensors for size in tensor.shape)]
     sizes = list(dict.fromkeys(number for number in numbers if isinstance(number, Sym)))
     if any(size.kind is not int or size < 0 for size in sizes):
@@ -159,7 +160,7 @@ def _checked_trace(
 
 
 def _small_sizes(sizes: Sequence[Sym]) -> Iterator[dict[Sym, int]]:
-    """torch takes every free size to be at least 2, and records no guard for that."""
+    """torch takes every dynamic size to be at least 2, and records no guard for that."""
     ranges = {size: extremes(size) for size in sizes}
     usual = {size: int(min(max(low, 2), high)) for size, (low, high) in ranges.items()}
     for small in (1, 0):
@@ -196,7 +197,7 @@ def _tensors_in(argument: Any) -> list[Any]:
 
 
 def _as_function(operator: Operator, values: Sequence[Any], sizes: Sequence[Sym]) -> Any:
-    """The call, as a function of its tensors and then of the free sizes."""
+    """The call, as a function of its tensors and then of the dynamic sizes."""
 
     def function(*given: Any) -> Any:
         waiting = iter(given)

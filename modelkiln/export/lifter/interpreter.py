@@ -161,8 +161,8 @@ class Interpreter:
         return lambda: self._run(code, [], frame)
 
     def _body(self, step: Step, frame: Frame) -> loops.Body:
-        def body(turn: Any, carried: Sequence[Any]) -> Sequence[Any]:
-            going, *results = self._run(step.blocks[0], [turn, *carried], frame)
+        def body(iteration: Any, carried: Sequence[Any]) -> Sequence[Any]:
+            going, *results = self._run(step.blocks[0], [iteration, *carried], frame)
             return [_usable(going), *results]
 
         return body

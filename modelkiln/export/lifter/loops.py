@@ -19,48 +19,57 @@ from modelkiln.tensors.symbols import Number, Sym
 from modelkiln.tensors.tensor import scalar
 
 Body = Callable[[Number, Sequence[Any]], Sequence[Any]]
-"""Takes the turn's number and the carried values; gives whether to go on, and the new values."""
+"""Takes the iteration and the carried values; gives whether to go on, and the new values."""
 
 PREFER_LOOP_PAST_NODES = 10_000
-MAX_TURNS = 100_000
-MAX_GUARDED_TURNS = 64
+MAX_ITERATIONS = 100_000
+MAX_GUARDED_ITERATIONS = 64
 _ENDLESS = 2**62
 _MOST_PASSES = 8
 
 
 def loop(trips: Number, going: Number, carried: Sequence[Any], body: Body) -> Sequence[Any]:
     trips, site = symbols.simplest(trips), builder().site
-    turn, first_node, tried_loop = 0, builder().count, False
-    while (more := symbols.decide(symbols.both(going, turn < trips))) is not False:
-        is_long = builder().count - first_node > PREFER_LOOP_PAST_NODES or turn >= MAX_TURNS
-        # A loop over a free size is one Loop, not its sure turns and then a Loop.
+    iteration, first_node, tried_loop = 0, builder().count, False
+    while (more := symbols.decide(symbols.both(going, iteration < trips))) is not False:
+        is_long = (
+            builder().count - first_node > PREFER_LOOP_PAST_NODES or iteration >= MAX_ITERATIONS
+        )
+        # A loop over a dynamic size is one Loop, not its sure iterations and then a Loop.
         if more is None or ((is_long or isinstance(trips, Sym)) and not tried_loop):
             builder().site, tried_loop = site, True
             try:
                 with heap.undone_on_error():
-                    return _as_loop(turn, trips, going, carried, body)
+                    return _as_loop(iteration, trips, going, carried, body)
             except (CannotLift, NeedsCase) as error:
                 if isinstance(error, NoRule):
                     raise
                 if more is None:
-                    return _without_loop(error, turn, trips, going, carried, body)
-        if turn >= MAX_TURNS:
-            raise CannotLift(f"the loop can only be unrolled, and has over {MAX_TURNS:,} turns")
-        going, *carried = body(turn, carried)
-        turn += 1
+                    return _without_loop(error, iteration, trips, going, carried, body)
+        if iteration >= MAX_ITERATIONS:
+            raise CannotLift(
+                f"the loop can only be unrolled, and has over {MAX_ITERATIONS:,} turns"
+            )
+        going, *carried = body(iteration, carried)
+        iteration += 1
     return carried
 
 
 def _without_loop(
-    error: Exception, turn: int, trips: Number, going: Number, carried: Sequence[Any], body: Body
+    error: Exception,
+    iteration: int,
+    trips: Number,
+    going: Number,
+    carried: Sequence[Any],
+    body: Body,
 ) -> Sequence[Any]:
-    """For a body that must know its turn, or whose values change their kind."""
-    more = symbols.both(going, turn < trips)
+    """For a body that must know its iteration, or whose values change their kind."""
+    more = symbols.both(going, iteration < trips)
     if more.dimensions is not None:
         raise NeedsCase(more, "the number of turns of this loop must be known in advance")
-    if (most := symbols.extremes(trips)[1]) - turn > MAX_GUARDED_TURNS:
+    if (most := symbols.extremes(trips)[1]) - iteration > MAX_GUARDED_ITERATIONS:
         raise error
-    for number in range(turn, int(most)):
+    for number in range(iteration, int(most)):
         going, *carried = branches.branch(
             symbols.both(going, number < trips),
             lambda number=number, carried=carried: body(number, carried),  # type: ignore[misc]
@@ -117,7 +126,9 @@ def _one_pass(
     most = symbols.extremes(trips)[1]
     bounds = (0, math.inf if most > _ENDLESS else most - first - 1)
     with builder().inside(scope):
-        turn = symbols.make("item", int, builder().carried(torch.int64, 0), bounds=bounds) + first
+        iteration = (
+            symbols.make("item", int, builder().carried(torch.int64, 0), bounds=bounds) + first
+        )
         builder().carried(torch.bool, 0)
         values = [form.unpack(builder().carried) for form in forms]
     count = len(values) - len(cells)
@@ -125,6 +136,6 @@ def _one_pass(
     def block() -> Sequence[Any]:
         for cell, content in zip(cells, values[count:], strict=True):
             cell.set(content)
-        return body(turn, values[:count])
+        return body(iteration, values[:count])
 
     return branches.run_apart(scope, block, since)

@@ -29,7 +29,7 @@ def result_of(operator: Operator, given: Sequence[Any]) -> tuple[Any, tuple[Any,
     found = list(leaves(values))
     tensors = [x for x in found if isinstance(x, Tensor | Complex)]
     examples = _examples([*found, *(size for tensor in tensors for size in tensor.shape)])
-    free = {number: symbol for symbol, number in examples.items() if symbol.kind is int}
+    dynamic = {number: symbol for symbol, number in examples.items() if symbol.kind is int}
 
     def concrete(x: Any) -> Any:
         if isinstance(x, Tensor | Complex):
@@ -47,7 +47,7 @@ def result_of(operator: Operator, given: Sequence[Any]) -> tuple[Any, tuple[Any,
     def lifted(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return x
-        shape = [free.get(size, size) for size in x.shape]
+        shape = [dynamic.get(size, size) for size in x.shape]
         part = arrays.expand(anchor.to(x.dtype.to_real()), shape)
         return Complex((part, part)) if x.is_complex() else part
 

@@ -9,8 +9,8 @@ from modelkiln.repairs.operators.crowded_scatter import CrowdedScatter
 from modelkiln.repairs.operators.deconvolution import Deconvolution
 from modelkiln.repairs.operators.deform_conv import DeformConv
 from modelkiln.repairs.operators.determinant import Determinant
-from modelkiln.repairs.operators.dynamic_convolution import FreeConvolution
-from modelkiln.repairs.operators.dynamic_eye import FreeEye
+from modelkiln.repairs.operators.dynamic_convolution import DynamicConvolution
+from modelkiln.repairs.operators.dynamic_eye import DynamicEye
 from modelkiln.repairs.operators.einsum_letters import EinsumLetters
 from modelkiln.repairs.operators.fourier import Fourier
 from modelkiln.repairs.operators.integer_matmul import IntegerMatMul
@@ -29,11 +29,33 @@ from modelkiln.repairs.operators.vector_operand import VectorOperand
 from modelkiln.repairs.rule import Rule
 
 __all__ = [
-    "RULES", "AffineGrid", "BitShift", "Bitwise", "Col2Im", "ComputedTopK", "CrowdedScatter",
-    "Deconvolution", "DeformConv", "Determinant", "EinsumLetters", "Fourier", "FreeConvolution",
-    "FreeEye", "IntegerMatMul", "IntegerProduct", "LongSort", "MaxUnpool", "PoolPositions",
-    "Pooling", "Quantization", "Resize", "RoiAlign", "RoiPool", "ScatterReduction",
-    "UnsignedDetour", "VectorOperand",
+    "RULES",
+    "AffineGrid",
+    "BitShift",
+    "Bitwise",
+    "Col2Im",
+    "ComputedTopK",
+    "CrowdedScatter",
+    "Deconvolution",
+    "DeformConv",
+    "Determinant",
+    "DynamicConvolution",
+    "DynamicEye",
+    "EinsumLetters",
+    "Fourier",
+    "IntegerMatMul",
+    "IntegerProduct",
+    "LongSort",
+    "MaxUnpool",
+    "PoolPositions",
+    "Pooling",
+    "Quantization",
+    "Resize",
+    "RoiAlign",
+    "RoiPool",
+    "ScatterReduction",
+    "UnsignedDetour",
+    "VectorOperand",
 ]  # fmt: skip
 
 RULES: tuple[Rule, ...] = (
@@ -54,7 +76,7 @@ RULES: tuple[Rule, ...] = (
     Pooling(),
     MaxUnpool(),
     Deconvolution(),
-    FreeConvolution(),
+    DynamicConvolution(),
     DeformConv(),
     RoiAlign(),
     RoiPool(),
@@ -62,5 +84,5 @@ RULES: tuple[Rule, ...] = (
     Quantization(),
     IntegerMatMul(),
     EinsumLetters(),
-    FreeEye(),
+    DynamicEye(),
 )

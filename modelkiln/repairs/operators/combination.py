@@ -86,8 +86,8 @@ def totals(op: str, index: Tensor, updates: Tensor, axis: int, size: Size, few: 
     count = keys.shape[own]
     places = arrays.arange(count)
 
-    def double(turn: Tensor, sums: Tensor) -> list[Tensor]:
-        earlier = places - arrays.take(_powers(), 0, turn)
+    def double(iteration: Tensor, sums: Tensor) -> list[Tensor]:
+        earlier = places - arrays.take(_powers(), 0, iteration)
         inside = arrays.clamp(earlier, 0)
         joins = arrays.take(keys, own, inside).equals(keys) & spread(earlier >= 0, own, keys.rank)
         joined = binary(op, arrays.take(sums, axis, inside), sums)

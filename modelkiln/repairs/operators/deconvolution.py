@@ -9,7 +9,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from modelkiln.repairs.operators import windows
-from modelkiln.repairs.operators.dynamic_convolution import has_free_weights
+from modelkiln.repairs.operators.dynamic_convolution import has_dynamic_weights
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
 from modelkiln.repairs.rule import Context
 from modelkiln.tensors import symbols
@@ -26,7 +26,7 @@ class Deconvolution(LiftedRule):
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
         both = windows.exceeds_one(node, "strides") and windows.exceeds_one(node, "dilations")
-        return both or has_free_weights(node, context)
+        return both or has_dynamic_weights(node, context)
 
     def compute(self, call: Call) -> Tensor:
         x, weight, slides = call[0], call[1], []

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from modelkiln.repairs.operators import windows
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
-from modelkiln.repairs.rule import Decline
+from modelkiln.repairs.rule import RepairDeclined
 from modelkiln.tensors.operators import sliding_windows
 from modelkiln.tensors.operators.vision import deformed
 from modelkiln.tensors.tensor import Tensor
@@ -22,7 +22,7 @@ class DeformConv(LiftedRule):
     def compute(self, call: Call) -> Tensor:
         x, weight = call[0], call[1]
         if x.rank != 4:
-            raise Decline(f"It slides along {x.rank - 2} axes, and only 2 are rewritten.")
+            raise RepairDeclined(f"It slides along {x.rank - 2} axes, and only 2 are rewritten.")
         slides = windows.slides(call.node, weight.shape[2:], x.shape[2:])
         groups = call.attribute("group", 1), call.attribute("offset_group", 1)
         result = deformed(x, weight, call[2], call.optional(4), slides, *groups)

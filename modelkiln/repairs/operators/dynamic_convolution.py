@@ -15,21 +15,21 @@ from modelkiln.tensors.operators import sliding_windows
 from modelkiln.tensors.tensor import Tensor
 
 
-def has_free_weights(node: ir.Node, context: Context) -> bool:
+def has_dynamic_weights(node: ir.Node, context: Context) -> bool:
     if (weight := node.inputs[1]) is None:
         return False
     axes = range(context.sizes.rank(weight) or 0)
     return any(context.sizes.fixed(weight, axis) is None for axis in axes)
 
 
-class FreeConvolution(LiftedRule):
+class DynamicConvolution(LiftedRule):
     code = "free-convolution"
     summary = "A convolution whose weights have a free shape became a matrix product."
     exact = False
     operators = ("Conv",)
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
-        return has_free_weights(node, context)
+        return has_dynamic_weights(node, context)
 
     def compute(self, call: Call) -> Tensor:
         x, weight = call[0], call[1]

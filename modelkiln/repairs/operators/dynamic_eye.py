@@ -8,7 +8,7 @@ from modelkiln.repairs.operators.lifted import attribute
 from modelkiln.repairs.rule import Context, Emitter, NodeRule
 
 
-class FreeEye(NodeRule):
+class DynamicEye(NodeRule):
     code = "free-eye"
     summary = "An identity matrix of a free size became a comparison of row and column numbers."
 

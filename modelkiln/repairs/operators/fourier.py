@@ -1,13 +1,13 @@
 """DFT(x) = x times a matrix of roots of unity, and STFT = the DFT of each windowed frame.
 
 Past a length of 2,048 the matrix is split in two by Cooley and Tukey's identity, or, for a prime or
-free length, by Bluestein's. It declines a length that has no bound.
+dynamic length, by Bluestein's. It declines a length that has no bound.
 """
 
 from __future__ import annotations
 
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, operand
-from modelkiln.repairs.rule import Decline
+from modelkiln.repairs.rule import RepairDeclined
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.composites import Complex, as_real
 from modelkiln.tensors.operators.fourier import Signal, each
@@ -42,7 +42,7 @@ class Fourier(LiftedRule):
 def _length(call: Call, index: int) -> Size:
     [length] = call.sizes(index, bounded=True)
     if arrays.most_of(length) is None:
-        raise Decline("Its length has no bound that follows from the inputs' shapes.")
+        raise RepairDeclined("Its length has no bound that follows from the inputs' shapes.")
     return length
 
 

@@ -15,7 +15,7 @@ import torch
 from modelkiln.repairs.operators import windows
 from modelkiln.repairs.operators.lifted import Call, LiftedRule
 from modelkiln.repairs.operators.quantization import quantized
-from modelkiln.repairs.rule import Decline
+from modelkiln.repairs.rule import RepairDeclined
 from modelkiln.tensors import arrays
 from modelkiln.tensors.operators import sliding_windows
 from modelkiln.tensors.tensor import Tensor, constant, emit, scalar
@@ -72,7 +72,9 @@ def _exactly(
     product: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, terms: int
 ) -> Tensor:
     if terms * 16 * 16 > _EXACT:
-        raise Decline(f"Its sums have {terms:,} terms, and floats hold at most 65,536 exactly.")
+        raise RepairDeclined(
+            f"Its sums have {terms:,} terms, and floats hold at most 65,536 exactly."
+        )
     parts = [
         product(x, y).apply("Round").to(torch.int32) * (m * n)
         for x, m in _digits(a, terms * 255 * 255 > _EXACT)

@@ -13,7 +13,7 @@ import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 
 from modelkiln.graph import inference
-from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.builder import Scope, Value, builder, building
 from modelkiln.tensors.errors import CannotLift, NeedsCase
@@ -36,7 +36,7 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
 class Call:
     """A node's inputs as lifted tensors.
 
-    The known bounds of sizes are sampled, so a free size is taken to be any size at all, and the
+    The known bounds of sizes are sampled, so a dynamic size is taken to be any size at all, and the
     result is right whatever it is. Bounds only choose between methods.
     """
 
@@ -63,7 +63,7 @@ class Call:
         try:
             dtype = to_torch_dtype(self.g.dtype(value))
         except TypeError:
-            raise Decline(f"It works on {self.g.dtype(value).name.lower()}.") from None
+            raise RepairDeclined(f"It works on {self.g.dtype(value).name.lower()}.") from None
         if dtype != torch.bfloat16 and (array := inference.constant(value)) is not None:
             return constant(torch.tensor(array))
         self.values[source := Value(builder().root, dtype)] = value
@@ -75,7 +75,7 @@ class Call:
     def _size(self, source: Value, value: ir.Value, axis: int, bounded: bool) -> Size:
         if value.shape is not None and isinstance(size := value.shape[axis], int):
             return size
-        is_sure = bounded or not self.g.context.shapes.free
+        is_sure = bounded or not self.g.context.shapes.dynamic
         if is_sure and (fixed := self.g.sizes.fixed(value, axis)) is not None:
             return fixed
         most = self.g.most(value, axis) if bounded else math.inf
@@ -88,7 +88,7 @@ class Call:
         if line.constant is not None:
             return list(line.constant.tolist())
         known = self.g.sizes.contents(value)
-        if known is not None and not self.g.context.shapes.free:
+        if known is not None and not self.g.context.shapes.dynamic:
             return list(known[0].reshape(-1).tolist())
         most = max(int(each.max()) for each in known) if known and bounded else math.inf
         parts = (arrays.take(line, 0, at) for at in range(self.g.sizes.elements(value) or 0))
@@ -120,9 +120,9 @@ class LiftedRule(NodeRule):
             try:
                 results = self.compute(call)
             except CannotLift as error:
-                raise Decline(f"It cannot be rewritten: {error}.") from error
+                raise RepairDeclined(f"It cannot be rewritten: {error}.") from error
             except NeedsCase as error:
-                raise Decline("A size that it needs in advance is free.") from error
+                raise RepairDeclined("A size that it needs in advance is free.") from error
             given = [results] if isinstance(results, Tensor) else results
             values = [
                 new.value if new is not None and (old.uses() or old.is_graph_output()) else None
@@ -168,10 +168,10 @@ class _Copier:
                     output.shape = ir.Shape([None] * value.rank)
                 self._values[value] = output
 
-    def _loop(self, body: Scope, turns: Any, going: Any, *carried: Any) -> list[ir.Value]:
-        def step(turn: ir.Value, *state: ir.Value) -> list[ir.Value]:
-            self._values.update(zip(body.inputs, (turn, going, *state), strict=True))
+    def _loop(self, body: Scope, iterations: Any, going: Any, *carried: Any) -> list[ir.Value]:
+        def step(iteration: ir.Value, *state: ir.Value) -> list[ir.Value]:
+            self._values.update(zip(body.inputs, (iteration, going, *state), strict=True))
             self.copy(body)
             return [*map(self.made, body.outputs)]
 
-        return self._g.loop(turns, going, carried, step)
+        return self._g.loop(iterations, going, carried, step)

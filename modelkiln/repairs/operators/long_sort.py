@@ -57,8 +57,8 @@ def _order(keys: Tensor, axis: int, descending: bool) -> Tensor:
         passes = passes[passes[:, 0] < size]
     runs, halves = (constant(column.int()) for column in passes.T)
 
-    def compare(turn: Tensor, keys: Tensor, ties: Tensor) -> list[Tensor]:
-        run, half = arrays.take(runs, 0, turn), arrays.take(halves, 0, turn)
+    def compare(iteration: Tensor, keys: Tensor, ties: Tensor) -> list[Tensor]:
+        run, half = arrays.take(runs, 0, iteration), arrays.take(halves, 0, iteration)
         offset = binary("Mod", places, half * 2)
         is_first = offset < half
         across = where(run.equals(half), (half - offset) * 2 - 1, where(is_first, half, -half))

@@ -13,7 +13,7 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 
 from modelkiln.graph import inference
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, Results, operand
-from modelkiln.repairs.rule import Context, Decline
+from modelkiln.repairs.rule import Context, RepairDeclined
 from modelkiln.tensors import arrays
 from modelkiln.tensors.operators.arithmetic import clamp
 from modelkiln.tensors.tensor import Tensor, binary, constant, scalar, where
@@ -47,7 +47,7 @@ class Quantization(LiftedRule):
         if call.op == "DynamicQuantizeLinear":
             return _by_own_range(call[0])
         if (kind := call.g.dtype(_whole(call.node))).name not in _INTEGERS:
-            raise Decline(f"Its quantized type is {kind.name.lower()}.")
+            raise RepairDeclined(f"Its quantized type is {kind.name.lower()}.")
         x, scale = call[0], call[1]
         zero = call.optional(2)
         zero = scalar(0, torch.float32) if zero is None else zero.to(torch.float32)

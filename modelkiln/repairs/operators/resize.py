@@ -15,7 +15,7 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
-from modelkiln.repairs.rule import Context, Decline
+from modelkiln.repairs.rule import Context, RepairDeclined
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.operators.resizing import cubic, triangle
 from modelkiln.tensors.tensor import Size, Tensor, binary, scalar, where
@@ -51,7 +51,9 @@ class Resize(LiftedRule):
     def compute(self, call: Call) -> Tensor:
         x, is_nearest = call[0], call.attribute("mode", "nearest") == "nearest"
         if not x.is_float and not is_nearest:
-            raise Decline("It interpolates integers, which runtimes round in their own ways.")
+            raise RepairDeclined(
+                "It interpolates integers, which runtimes round in their own ways."
+            )
         outside = []
         for axis in reversed(list(_axes(call, x))):
             source = _source(call, axis)

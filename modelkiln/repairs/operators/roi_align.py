@@ -1,8 +1,8 @@
 """RoiAlign = the mean of a grid of bilinear samples in each cell, each of four gathered pixels.
 
-A Loop takes one sample of every cell in a turn, so the memory is that of the result. With no fixed
-sampling ratio it has as many turns as the largest box has samples in a cell. The number of boxes
-may be free. It declines only past the memory limit.
+A Loop takes one sample of every cell in an iteration, so the memory is that of the result. With no
+fixed sampling ratio it has as many iterations as the largest box has samples in a cell. The number
+of boxes may be free. It declines only past the memory limit.
 """
 
 from __future__ import annotations
@@ -60,9 +60,9 @@ class RoiAlign(LiftedRule):
         counts, width = down.samples * across.samples, arrays.clamp(across.samples, 1)
         combine = partial(binary, "Max" if is_max else "Add")
 
-        def add_sample(turn: Tensor, so_far: Tensor) -> list[Tensor]:
-            on_rows, rows = down.sample(binary("Div", turn, width))
-            on_columns, columns = across.sample(binary("Mod", turn, width))
+        def add_sample(iteration: Tensor, so_far: Tensor) -> list[Tensor]:
+            on_rows, rows = down.sample(binary("Div", iteration, width))
+            on_columns, columns = across.sample(binary("Mod", iteration, width))
             taps = [
                 features.at(row, column) * arrays.unsqueeze(a * b, -1).to(x.dtype)
                 for row, a in rows
@@ -71,11 +71,15 @@ class RoiAlign(LiftedRule):
             sample = where(arrays.unsqueeze(on_rows & on_columns, -1), reduce(combine, taps), 0.0)
             if not counts.rank:
                 return [combine(so_far, sample)]
-            return [where(arrays.unsqueeze(turn < counts, -1), combine(so_far, sample), so_far)]
+            return [
+                where(arrays.unsqueeze(iteration < counts, -1), combine(so_far, sample), so_far)
+            ]
 
         shape = [boxes.shape[0], down.cells, across.cells, features.channels]
-        turns = regions.largest(counts) if counts.rank else call.attribute("sampling_ratio") ** 2
+        iterations = (
+            regions.largest(counts) if counts.rank else call.attribute("sampling_ratio") ** 2
+        )
         start = arrays.full(shape, -math.inf if is_max else 0.0, x.dtype)
-        [total], counts = repeat(turns, [start], add_sample), arrays.unsqueeze(counts, -1)
+        [total], counts = repeat(iterations, [start], add_sample), arrays.unsqueeze(counts, -1)
         result = where(counts > 0, total, 0.0) if is_max else total / arrays.clamp(counts, 1)
         return arrays.move(result, -1, 1)

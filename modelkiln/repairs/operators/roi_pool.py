@@ -1,7 +1,7 @@
 """MaxRoiPool = the maximum over the pixels of each cell, or 0 for a cell that has none.
 
-A Loop reads one pixel of every cell in a turn, for as many turns as the largest cell has pixels. It
-declines only past the memory limit.
+A Loop reads one pixel of every cell in an iteration, for as many iterations as the largest cell has
+pixels. It declines only past the memory limit.
 """
 
 from __future__ import annotations
@@ -29,14 +29,14 @@ class RoiPool(LiftedRule):
         areas, wide = height * width, arrays.clamp(width, 1)
         tall, widest = arrays.clamp(height, 1), arrays.clamp(regions.largest(width), 1)
 
-        def read_pixel(turn: Tensor, so_far: Tensor) -> list[Tensor]:
-            rows = top + binary("Mod", binary("Div", turn, widest), tall)
-            columns = left + binary("Mod", binary("Mod", turn, widest), wide)
+        def read_pixel(iteration: Tensor, so_far: Tensor) -> list[Tensor]:
+            rows = top + binary("Mod", binary("Div", iteration, widest), tall)
+            columns = left + binary("Mod", binary("Mod", iteration, widest), wide)
             return [binary("Max", so_far, features.at(rows, columns))]
 
         shape = [boxes.shape[0], *call.attribute("pooled_shape"), features.channels]
-        turns = regions.largest(height) * widest
-        [most] = repeat(turns, [arrays.full(shape, -math.inf, x.dtype)], read_pixel)
+        iterations = regions.largest(height) * widest
+        [most] = repeat(iterations, [arrays.full(shape, -math.inf, x.dtype)], read_pixel)
         return arrays.move(where(arrays.unsqueeze(areas > 0, -1), most, 0.0), -1, 1)
 
 

@@ -1,7 +1,7 @@
 """Sizes that depend on the data. docs/padding.md has the idea, and propagation.py the pass."""
 
-from modelkiln.repairs.padding.assumed_iteration_limit import AssumedTurnLimit
-from modelkiln.repairs.padding.iteration_limit import TurnLimit
+from modelkiln.repairs.padding.assumed_iteration_limit import AssumedIterationLimit
+from modelkiln.repairs.padding.iteration_limit import IterationLimit
 from modelkiln.repairs.padding.loop_in_branch import LoopInBranch
 from modelkiln.repairs.padding.rules import (
     HiddenCounts,
@@ -12,15 +12,21 @@ from modelkiln.repairs.padding.rules import (
 from modelkiln.repairs.rule import Rule
 
 __all__ = [
-    "RULES", "AssumedTurnLimit", "HiddenCounts", "HiddenCountsUnasked", "LoopInBranch",
-    "PaddedOutputs", "PaddedOutputsUnasked", "TurnLimit",
+    "RULES",
+    "AssumedIterationLimit",
+    "HiddenCounts",
+    "HiddenCountsUnasked",
+    "IterationLimit",
+    "LoopInBranch",
+    "PaddedOutputs",
+    "PaddedOutputsUnasked",
 ]  # fmt: skip
 
 RULES: tuple[Rule, ...] = (
     HiddenCounts(),
     PaddedOutputs(),
-    TurnLimit(),
-    AssumedTurnLimit(),
+    IterationLimit(),
+    AssumedIterationLimit(),
     LoopInBranch(),
     HiddenCountsUnasked(),
     PaddedOutputsUnasked(),

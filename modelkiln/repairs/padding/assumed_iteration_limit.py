@@ -1,8 +1,8 @@
-"""A loop gives the same with a limit of `n` turns, unless it would have gone on after the last.
+"""A loop gives the same with a limit of `n` iterations, unless it would have gone on.
 
-That lets a list which it fills become a tensor, where the data gives the turns. The limit follows
-from the inputs' `low` and `high`, or is `pad_to`, and an output tells when it was passed. It
-declines if the spec gives neither, and leaves a loop inside a branch or another loop.
+That lets a list which it fills become a tensor, where the data gives the iterations. The limit
+follows from the inputs' `low` and `high`, or is `pad_to`, and an output tells when it was passed.
+It declines if the spec gives neither, and leaves a loop inside a branch or another loop.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ import onnx_ir as ir
 
 from modelkiln.graph import nesting
 from modelkiln.repairs.emitter import BOOL, INT64, fresh
-from modelkiln.repairs.padding.propagation import assumed_turn_limits, unused
-from modelkiln.repairs.rule import Change, Context, Decline, Emitter, Rule
+from modelkiln.repairs.padding.propagation import assumed_iteration_limits, unused
+from modelkiln.repairs.rule import Change, Context, Emitter, RepairDeclined, Rule
 from modelkiln.repairs.structure import loops
 
 
-class AssumedTurnLimit(Rule):
+class AssumedIterationLimit(Rule):
     code = "assumed-turn-limit"
     summary = "A loop that fills a list was given the most turns that the spec allows."
     changes_interface = True
@@ -29,18 +29,18 @@ class AssumedTurnLimit(Rule):
             node.op_type == "Loop"
             and node.graph is context.model.graph
             and any(inner.op_type == "SequenceInsert" for inner in nesting.inside(node))
-            and loops.most_turns(node, context.sizes) is None
+            and loops.most_iterations(node, context.sizes) is None
         )
 
     def apply(self, nodes: Sequence[ir.Node], context: Context) -> None:
-        limits = assumed_turn_limits(context)
+        limits = assumed_iteration_limits(context)
         for node in (node for node in nodes if node in limits):
             if math.isinf(limit := min(limits[node], context.spec.pad_to or math.inf)):
                 reason = (
                     "The data gives this loop its turns, and nothing bounds them. Give `low` and "
                     "`high` for the inputs that they follow from, or `pad_to`."
                 )
-                raise Decline(reason, setting="pad_to", node=node)
+                raise RepairDeclined(reason, setting="pad_to", node=node)
             before, g = str(node), Emitter(context, node)
             limited, would_go_on = _limited(node, max(int(limit), 1), g)
             _flag(would_go_on, context, g)
@@ -53,18 +53,18 @@ class AssumedTurnLimit(Rule):
 
 
 def _limited(node: ir.Node, limit: int, g: Emitter) -> tuple[list[ir.Value], ir.Value]:
-    """The loop's results, and its last condition. Its own number of turns joins that."""
+    """The loop's results, and its last condition. Its own number of iterations joins that."""
     trips, going, *carried = node.inputs
     body = loops.body_of(node)
-    turn, go_on = body.inputs[0], body.outputs[0]
-    turn.dtype, has_condition = INT64, going is not None
+    iteration, go_on = body.inputs[0], body.outputs[0]
+    iteration.dtype, has_condition = INT64, going is not None
     going = g.scalar(going) if going else g.const(True)
     if trips:
         going = g.And(going, g.Greater(trips := g.scalar(trips), 0))
     with g.aside() as ending:
         go_on = g.scalar(go_on) if has_condition else g.const(True)
         if trips:
-            go_on = g.And(go_on, g.Less(g.Add(g.scalar(turn), 1), trips))
+            go_on = g.And(go_on, g.Less(g.Add(g.scalar(iteration), 1), trips))
         again = g.Identity(go_on)
     body.extend(ending)
     body.outputs[0] = go_on
@@ -78,7 +78,7 @@ def _limited(node: ir.Node, limit: int, g: Emitter) -> tuple[list[ir.Value], ir.
 
 
 def _flag(is_past: ir.Value, context: Context, g: Emitter) -> None:
-    """As after any overflow, each count becomes one more than its output has room for."""
+    """As after any overflow, each count becomes one more than its output has capacity for."""
     graph = context.model.graph
     outputs = {value.name: value for value in graph.outputs}
 

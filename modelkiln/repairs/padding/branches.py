@@ -1,4 +1,4 @@
-"""If. Both sides pad a result to the same room, and return its count beside it.
+"""If. Both sides pad a result to the same capacity, and return its count beside it.
 
 TensorRT often fails on an If that holds a loop with a condition. Both sides of such an If are run,
 with their indices kept in range and the unwanted side's loops stopped, and a select chooses.
@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from modelkiln.repairs.padding import counts, numbers
 from modelkiln.repairs.padding.call import Call
-from modelkiln.repairs.padding.counts import is_count, ledger, room
+from modelkiln.repairs.padding.counts import capacity, is_count, ledger
 from modelkiln.repairs.padding.data_dependence import holds_a_while
 from modelkiln.repairs.padding.spans import hull
 from modelkiln.repairs.padding.values import Padded, fitted
@@ -74,7 +74,7 @@ def _both_sides(
             raise Call(node, []).decline("its sides differ in their number of axes")
         pairs = zip(a.sizes, b.sizes, strict=True)
         sizes = [counts.bounded(symbols.select(condition, *pair)) for pair in pairs]
-        first, second = (fitted(x.tensor, [*map(room, sizes)]) for x in (a, b))
+        first, second = (fitted(x.tensor, [*map(capacity, sizes)]) for x in (a, b))
         chosen = where(scalar(condition), first, second)
         results.append(with_numbers(_either(chosen, sizes, condition, a, b)))
     return results
@@ -123,14 +123,14 @@ class _Join:
         for scope, x in zip(self._scopes, (a, b), strict=True):
             pairs = zip(x.tensor.shape, sizes, strict=True)
             with builder().inside(scope):
-                shape = [room(size) if is_count(size) else own for own, size in pairs]
+                shape = [capacity(size) if is_count(size) else own for own, size in pairs]
                 values.append(fitted(x.tensor, shape).value)
         value = self._output(values)
         for axis, size in enumerate(sizes):
             if size is None:
                 bounds = hull([symbols.extremes(x.sizes[axis]) for x in (a, b)])
                 sizes[axis] = symbols.make("size", int, value, axis, bounds=bounds)
-        return _either(wrap(value, [*map(room, sizes)]), sizes, self._condition, a, b)
+        return _either(wrap(value, [*map(capacity, sizes)]), sizes, self._condition, a, b)
 
     def _size(self, a: Size, b: Size) -> Size | None:
         """None is a size that follows from the inputs' shapes, to be read from the result."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from modelkiln.repairs.padding.counts import is_count, room
+from modelkiln.repairs.padding.counts import capacity, is_count
 from modelkiln.repairs.padding.values import Padded, fit, places, rows
 from modelkiln.tensors import symbols
 from modelkiln.tensors.symbols import known
@@ -24,7 +24,7 @@ def stretched(x: Padded, sizes: Sequence[Size]) -> Tensor:
             continue
         is_one = symbols.equal(own, 1)
         if known(symbols.negation(is_one)):
-            tensor = fit(tensor, axis, room(size))
+            tensor = fit(tensor, axis, capacity(size))
         else:
-            tensor = rows(tensor, axis, where(scalar(is_one), 0, places(room(size))))
+            tensor = rows(tensor, axis, where(scalar(is_one), 0, places(capacity(size))))
     return tensor

@@ -10,8 +10,8 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 
-from modelkiln.repairs.context import Decline
-from modelkiln.repairs.padding.counts import bounded, ledger, room
+from modelkiln.repairs.context import RepairDeclined
+from modelkiln.repairs.padding.counts import bounded, capacity, ledger
 from modelkiln.repairs.padding.values import Padded, padded
 from modelkiln.tensors.builder import Node, Value, builder
 from modelkiln.tensors.symbols import Number
@@ -73,8 +73,8 @@ class Call:
             raise self.decline("its axes or steps are computed at run time")
         return numbers
 
-    def decline(self, why: str) -> Decline:
-        return Decline(f"Padding cannot pass through {self.op} here: {why}.", node=self.node)
+    def decline(self, why: str) -> RepairDeclined:
+        return RepairDeclined(f"Padding cannot pass through {self.op} here: {why}.", node=self.node)
 
     def only_along(self, x: Padded | None, axes: Sequence[int]) -> None:
         if x is not None and (others := set(x.padded_axes) - set(axes)):
@@ -83,12 +83,12 @@ class Call:
     def again(self, tensors: Sequence[Tensor | None], *sizes: Sequence[Size]) -> list[Padded]:
         """The same operator on other tensors, given the sizes of each result.
 
-        Each result must come out with the room that its sizes have.
+        Each result must come out with the capacity that its sizes have.
         """
         shapes = [[*map(bounded, shape)] for shape in sizes]
         values = copy(self.node, values_of(tensors))
         pairs = zip(values, shapes, strict=False)
-        return [padded(wrap(value, [*map(room, shape)]), shape) for value, shape in pairs]
+        return [padded(wrap(value, [*map(capacity, shape)]), shape) for value, shape in pairs]
 
 
 def values_of(tensors: Sequence[Tensor | None]) -> list[Value | None]:
@@ -106,7 +106,9 @@ def copy(node: ir.Node, inputs: Sequence[Value | None], **graphs: Any) -> list[V
 def dtype_of(value: ir.Value) -> torch.dtype:
     if (dtype := value.dtype or ledger().context.sizes.dtype(value)) is None:
         if value.uses() or value.is_graph_output():
-            raise Decline("The type of one of the tensors is not known.", node=value.producer())
+            raise RepairDeclined(
+                "The type of one of the tensors is not known.", node=value.producer()
+            )
         return torch.float32
     try:
         return to_torch_dtype(dtype)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from modelkiln.repairs.context import Context, Decline
+from modelkiln.repairs.context import Context, RepairDeclined
 from modelkiln.tensors import ranges, symbols
 from modelkiln.tensors.builder import Scope, Value, builder
 from modelkiln.tensors.ranges import Bounds
@@ -116,7 +116,7 @@ def bounded(size: Size) -> Size:
     if math.isinf(high):
         high = min(assumed_bounds(size)[1], ledger().context.spec.pad_to or math.inf)
         if math.isinf(high):
-            raise Decline(
+            raise RepairDeclined(
                 "This size is computed from the data, and nothing bounds it. Give `low` and "
                 "`high` for the inputs that it follows from, or `pad_to`.",
                 setting="pad_to",
@@ -155,11 +155,13 @@ def wanted_only_if(condition: Number) -> Iterator[None]:
 
 def most(size: Size) -> int:
     if math.isinf(high := symbols.extremes(size)[1]):
-        raise Decline("One of the sizes here has no bound that follows from the inputs' shapes.")
+        raise RepairDeclined(
+            "One of the sizes here has no bound that follows from the inputs' shapes."
+        )
     return int(high)
 
 
-def room(size: Size) -> Size:
+def capacity(size: Size) -> Size:
     """The length of the axis that holds a size. It is never 0, so that row 0 can always be read."""
     if not is_count(size):
         return size
@@ -170,9 +172,9 @@ def room(size: Size) -> Size:
 def afford(elements: float, element_bytes: int) -> None:
     try:
         ledger().context.afford(bytes=int(elements) * element_bytes)
-    except Decline as decline:
+    except RepairDeclined as decline:
         reason = f"{decline.reason} A lower `pad_to` makes it smaller."
-        raise Decline(reason, setting=decline.setting) from None
+        raise RepairDeclined(reason, setting=decline.setting) from None
 
 
 def highest(number: Number, splits: int = _MOST_SPLITS) -> float:

@@ -1,4 +1,4 @@
-"""A bound on the turns of a while loop, from a number that each turn moves toward a limit.
+"""A bound on the iterations of a while loop, from a number that each moves toward a limit.
 
 That is a counter in `while i < 20`, and the rows that are left in `while order.numel() > 0`.
 """
@@ -17,28 +17,28 @@ from modelkiln.tensors.symbols import Number, Sym
 class Carried(NamedTuple):
     first: Number
     before: Number
-    """The symbol that the body starts a turn with."""
+    """The symbol that the body starts an iteration with."""
     after: Number
 
 
-def most_turns(go_on: Number, numbers: Iterable[Carried]) -> float:
+def most_iterations(go_on: Number, numbers: Iterable[Carried]) -> float:
     found = math.inf
     for first, before, after in numbers:
         for sign in (1, -1):
             if (step := -highest((before - after) * sign)) < 1:
                 continue
-            # Only the condition's limit counts: a count's own bound is the room that is on trial.
+            # Only the condition's limit counts: a count's own bound is the capacity on trial.
             if (limit := highest_if(go_on, after * sign)) < highest(after * sign):
                 distance = limit + highest(first * -sign)
                 found = min(found, max(distance, 0) // step + 1 if distance < math.inf else found)
     return found
 
 
-def assumed_turns(trips: Number | None, go_on: Number, numbers: Iterable[Carried]) -> float:
+def assumed_iterations(trips: Number | None, go_on: Number, numbers: Iterable[Carried]) -> float:
     """What the inputs' `low` and `high` allow."""
     ledger().trusts_the_spec = True
     try:
-        return min(most_turns(go_on, numbers), math.inf if trips is None else highest(trips))
+        return min(most_iterations(go_on, numbers), math.inf if trips is None else highest(trips))
     finally:
         ledger().trusts_the_spec = False
 

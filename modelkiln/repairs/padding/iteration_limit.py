@@ -1,6 +1,7 @@
-"""A while loop that cannot run more than `n` turns is the same with a limit of `n`.
+"""A while loop that cannot run more than `n` iterations is the same with a limit of `n`.
 
-That lets a list which it fills become a tensor. A loop for which turns.py finds no bound is left.
+That lets a list which it fills become a tensor. A loop for which iteration_bound.py finds no bound
+is left.
 """
 
 from __future__ import annotations
@@ -9,11 +10,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from modelkiln.repairs.padding.propagation import turn_limits
+from modelkiln.repairs.padding.propagation import iteration_limits
 from modelkiln.repairs.rule import Change, Context, Emitter, Rule
 
 
-class TurnLimit(Rule):
+class IterationLimit(Rule):
     code = "turn-limit"
     summary = "A while loop that fills a list was given the most turns that it can run."
 
@@ -23,7 +24,7 @@ class TurnLimit(Rule):
         return any(isinstance(value.type, ir.SequenceType) for value in node.outputs)
 
     def apply(self, nodes: Sequence[ir.Node], context: Context) -> None:
-        limits = turn_limits(context)
+        limits = iteration_limits(context)
         for node in (node for node in nodes if node in limits):
             g, before = Emitter(context, node), str(node)
             limit = g.const(limits[node])

@@ -1,7 +1,7 @@
-"""Loop. A tensor whose size changes from turn to turn is carried padded, with its count.
+"""Loop. A tensor whose size changes from iteration to iteration is carried padded, with its count.
 
-The body is walked again with more room, until what it returns fits what it was given. A size that
-grows by at most `g` a turn needs `g` for each turn.
+The body is walked again with more capacity, until what it returns fits what it was given. A size
+that grows by at most `g` per iteration needs `g` for each iteration.
 """
 
 from __future__ import annotations
@@ -15,12 +15,17 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 import torch
 
-from modelkiln.repairs.context import Decline
+from modelkiln.repairs.context import RepairDeclined
 from modelkiln.repairs.padding import counts
 from modelkiln.repairs.padding.branches import number_in, value_of, with_numbers
 from modelkiln.repairs.padding.call import Call
-from modelkiln.repairs.padding.counts import is_count, ledger, room
-from modelkiln.repairs.padding.iteration_bound import Carried, assumed_turns, highest_if, most_turns
+from modelkiln.repairs.padding.counts import capacity, is_count, ledger
+from modelkiln.repairs.padding.iteration_bound import (
+    Carried,
+    assumed_iterations,
+    highest_if,
+    most_iterations,
+)
 from modelkiln.repairs.padding.spans import of_type
 from modelkiln.repairs.padding.values import Padded, fitted, inside, padded
 from modelkiln.tensors import arrays, symbols
@@ -44,13 +49,13 @@ class _Varying:
     least: int = 0
     widenings: int = 0
     growth: float | None = None
-    """The growth a turn that `most` has room for. Infinite if `most` is the spec's `pad_to`."""
+    """The growth per iteration that fits in `most`. Infinite if that is the spec's `pad_to`."""
 
 
 @dataclass
 class _Walk:
     scope: Scope
-    turn: Number
+    iteration: Number
     counts: dict[Axis, Size]
     carried: list[Found]
     results: list[Found]
@@ -85,38 +90,38 @@ class _Loop:
     start: Sequence[Found]
     varying: dict[Axis, _Varying] = field(default_factory=dict)
 
-    found_turns: float = math.inf
-    """The bound on the turns that the last walk showed."""
+    found_iterations: float = math.inf
+    """The bound on the iterations that the last walk showed."""
 
     @property
-    def most_turns(self) -> float:
+    def most_iterations(self) -> float:
         given = math.inf if self.trips is None else max(symbols.extremes(self.trips)[1], 0)
-        return self.found_turns if math.isinf(given) else given
+        return self.found_iterations if math.isinf(given) else given
 
     def emit(self) -> Sequence[Found]:
         for _ in range(_MOST_WALKS):
-            walk, assumed = self._walk(), self.most_turns
-            self.found_turns = most_turns(walk.go_on, self._numbers(walk))
-            if math.isinf(self.most_turns):
-                turns = assumed_turns(self.trips, walk.go_on, self._numbers(walk))
-                self.walker.assumed_limits[self.node] = turns
+            walk, assumed = self._walk(), self.most_iterations
+            self.found_iterations = most_iterations(walk.go_on, self._numbers(walk))
+            if math.isinf(self.most_iterations):
+                iterations = assumed_iterations(self.trips, walk.go_on, self._numbers(walk))
+                self.walker.assumed_limits[self.node] = iterations
             else:
                 self.walker.assumed_limits.pop(self.node, None)
-            if self.most_turns > assumed:  # the room that it gave is void
+            if self.most_iterations > assumed:  # the capacity that it gave is void
                 self.varying = {a: replace(v, growth=None) for a, v in self.varying.items()}
-            if self._fits(walk) and self.most_turns <= assumed:
+            if self._fits(walk) and self.most_iterations <= assumed:
                 # Inside another loop, this may be a walk whose sizes are still too small.
                 is_final = not any(scope.inputs for scope in builder().scopes[1:])
                 is_sure = is_final and not ledger().may_cut
-                if is_sure and self.trips is None and self.found_turns < _ENDLESS:
-                    self.walker.limits[self.node] = int(self.found_turns)
+                if is_sure and self.trips is None and self.found_iterations < _ENDLESS:
+                    self.walker.limits[self.node] = int(self.found_iterations)
                 return self._finish(walk)
         raise Call(self.node, []).decline("the sizes that it carries have no bound")
 
     def _walk(self) -> _Walk:
         with builder().inside(builder().new_scope()) as scope:
             last = math.inf if self.trips is None else max(symbols.extremes(self.trips)[1] - 1, 1)
-            turn, going = (
+            iteration, going = (
                 with_numbers(Padded(wrap(builder().carried(dtype, 0), []), (), spans=(span, span)))
                 for dtype, span in ((torch.int64, (0, last)), (torch.bool, (1, 1)))
             )
@@ -132,15 +137,15 @@ class _Loop:
                 carried.append(self._carried(index, value, sizes))
             body = self.node.attributes["body"].as_graph()
             if self.trips is not None:
-                ledger().at_most[_number(self.node, turn, 0)] = self.trips - 1
-            go_on, *results = self.walker.walk(body, [turn, going, *carried])
+                ledger().at_most[_number(self.node, iteration, 0)] = self.trips - 1
+            go_on, *results = self.walker.walk(body, [iteration, going, *carried])
             condition = _number(self.node, go_on, True) if self.has_condition else True
             return _Walk(
-                scope, number_in(turn), sizes, carried, results, condition, counts.past_bound()
+                scope, number_in(iteration), sizes, carried, results, condition, counts.past_bound()
             )
 
     def _numbers(self, walk: _Walk) -> Iterator[Carried]:
-        yield Carried(0, walk.turn, walk.turn + 1)
+        yield Carried(0, walk.iteration, walk.iteration + 1)
         for index, trio in enumerate(zip(self.start, walk.carried, walk.results, strict=False)):
             if all(symbols.kind_of(number_in(x)) is int for x in trio):
                 yield Carried(*map(number_in, trio))
@@ -155,10 +160,10 @@ class _Loop:
             return value
         shape = tuple(sizes.get((index, axis), size) for axis, size in enumerate(x.sizes))
         spans = (of_type(x.dtype),) * 2
-        return with_numbers(Padded(wrap(value, [*map(room, shape)]), shape, spans=spans))
+        return with_numbers(Padded(wrap(value, [*map(capacity, shape)]), shape, spans=spans))
 
     def _fits(self, walk: _Walk) -> bool:
-        """If not, makes more room for the next walk."""
+        """If not, makes more capacity for the next walk."""
         fits = True
         for index, (first, x) in enumerate(zip(self.start, walk.results, strict=False)):
             if not (isinstance(first, Padded) and isinstance(x, Padded) and x.rank == first.rank):
@@ -173,7 +178,7 @@ class _Loop:
                     )
                     fits &= least == varying.least  # 1 if it stops as soon as no row is left
                     varying.least = least
-                    fits &= self._has_room(varying, counts.most(before), count, after)
+                    fits &= self._has_capacity(varying, counts.most(before), count, after)
                 elif before != after and not self._stays(index, axis, before, after):
                     self.varying[index, axis], fits = _Varying(counts.most(before)), False
         return fits
@@ -185,18 +190,18 @@ class _Loop:
         outlines = ledger().context.sizes.outlines(self.node.outputs[index])
         return all(outline.size(axis) is not None for outline in outlines)
 
-    def _has_room(self, varying: _Varying, first: int, count: Size, after: Size) -> bool:
+    def _has_capacity(self, varying: _Varying, first: int, count: Size, after: Size) -> bool:
         growth = counts.highest(after - count)
         if counts.most(after) <= varying.most or growth <= (varying.growth or 0):
             return True
         varying.widenings += 1
-        needed, pad_to = first + growth * self.most_turns, ledger().context.spec.pad_to
-        if varying.widenings == 1:  # enough, if each turn makes the tensor anew
+        needed, pad_to = first + growth * self.most_iterations, ledger().context.spec.pad_to
+        if varying.widenings == 1:  # enough, if each iteration makes the tensor anew
             varying.most = counts.most(after)
         elif varying.growth is None and needed <= (pad_to or _ENDLESS):
             varying.most, varying.growth = int(needed), growth
         elif varying.growth is None and varying.most < (pad_to or _MOST_TRIED):
-            varying.most *= 8  # the condition may be on this size, and show only with more room
+            varying.most *= 8  # the condition may be on this size, and show only with more capacity
         else:
             varying.most, varying.growth = max(self._pad_to(), first), math.inf
         return False
@@ -204,7 +209,7 @@ class _Loop:
     def _pad_to(self) -> int:
         if (pad_to := ledger().context.spec.pad_to) is None:
             reason = "A tensor grows in this loop, and nothing bounds it. Give `pad_to`."
-            raise Decline(reason, setting="pad_to")
+            raise RepairDeclined(reason, setting="pad_to")
         return pad_to
 
     def _finish(self, walk: _Walk) -> Sequence[Found]:
@@ -212,33 +217,35 @@ class _Loop:
         ends, pieces = walk.results[: len(self.start)], walk.results[len(self.start) :]
         is_counted = is_count(self.trips) or self.trips is None
         runs_out = go_on is True and self.going is True and self.trips is not None
-        turns = symbols.maximum(self.trips, 0) if runs_out else None
+        iterations = symbols.maximum(self.trips, 0) if runs_out else None
         collects = bool(pieces) and (is_counted or not runs_out)
         if self.varying or is_count(self.trips) or collects:
             is_padded = any(isinstance(x, Padded) and x.padded_axes for x in self.start)
             self.walker.note_rewritten(self.node, is_source=not is_padded)
         state = _State(walk.scope)
-        sizes = {axis: self._carry_count(state, walk, axis, ends, turns) for axis in self.varying}
+        sizes = {
+            axis: self._carry_count(state, walk, axis, ends, iterations) for axis in self.varying
+        }
         results = [self._carry(state, walk, i, x, sizes) for i, x in enumerate(ends)]
         if collects:
-            results += self._collected(state, walk, pieces, turns)
+            results += self._collected(state, walk, pieces, iterations)
         was_cut = state.flag(walk.was_cut, *self._cuts(walk, ends))
         if not collects:
             results += [
-                self._stacked(state, x, turns, old)
+                self._stacked(state, x, iterations, old)
                 for x, old in zip(pieces, self.node.outputs[len(ends) :], strict=True)
             ]
-        # TensorRT wants to know the number of turns from shapes, so a count becomes a condition.
+        # TensorRT takes the number of iterations from shapes, so a count becomes a condition.
         going: Number = self.going
         limit: Number = self.trips
-        if limit is None and self.found_turns < _ENDLESS:
-            limit = int(self.found_turns)
+        if limit is None and self.found_iterations < _ENDLESS:
+            limit = int(self.found_iterations)
         if is_count(self.trips):
             going, go_on = (
                 symbols.both(going, limit > 0),
-                symbols.both(go_on, walk.turn + 1 < limit),
+                symbols.both(go_on, walk.iteration + 1 < limit),
             )
-            limit = None if math.isinf(self.most_turns) else int(self.most_turns)
+            limit = None if math.isinf(self.most_iterations) else int(self.most_iterations)
         state.emit(
             limit, going if go_on is True else symbols.both(going, ledger().is_wanted), go_on
         )
@@ -254,7 +261,12 @@ class _Loop:
         ]
 
     def _carry_count(
-        self, state: _State, walk: _Walk, where: Axis, ends: Sequence[Found], turns: Size | None
+        self,
+        state: _State,
+        walk: _Walk,
+        where: Axis,
+        ends: Sequence[Found],
+        iterations: Size | None,
     ) -> Size:
         (index, axis), varying = where, self.varying[where]
         first, last = self.start[index], ends[index]
@@ -264,8 +276,8 @@ class _Loop:
             after = scalar(symbols.minimum(last.sizes[axis], varying.most))
         value = state.carry(scalar(first.sizes[axis]).value, after.value, 0)
         growth = last.sizes[axis] - walk.counts[where]
-        if turns is not None and symbols.visible(growth) and varying.growth != math.inf:
-            return first.sizes[axis] + growth * turns
+        if iterations is not None and symbols.visible(growth) and varying.growth != math.inf:
+            return first.sizes[axis] + growth * iterations
         return counts.read(value, (0, varying.most))
 
     def _carry(
@@ -276,10 +288,12 @@ class _Loop:
             value = state.carry(value_of(first), value_of(last), None)
             value.is_sequence = value_of(first).is_sequence
             return lambda: value
-        rooms = {axis: room(size) for (i, axis), size in walk.counts.items() if i == index}
-        shape = [rooms.get(axis, length) for axis, length in enumerate(first.tensor.shape)]
+        capacities = {axis: capacity(size) for (i, axis), size in walk.counts.items() if i == index}
+        shape = [capacities.get(axis, length) for axis, length in enumerate(first.tensor.shape)]
         with builder().inside(walk.scope):
-            after = fitted(last.tensor, [rooms.get(a, n) for a, n in enumerate(last.tensor.shape)])
+            after = fitted(
+                last.tensor, [capacities.get(a, n) for a, n in enumerate(last.tensor.shape)]
+            )
         value = state.carry(fitted(first.tensor, shape).value, after.value, first.rank)
         final = [sizes.get((index, axis), size) for axis, size in enumerate(first.sizes)]
         return lambda: padded(wrap(value, shape), final)
@@ -289,33 +303,37 @@ class _Loop:
             raise Call(self.node, []).decline("it stacks tensors whose sizes it computes")
         return x
 
-    def _stacked(self, state: _State, x: Found, turns: Size, old: ir.Value) -> _Later:
+    def _stacked(self, state: _State, x: Found, iterations: Size, old: ir.Value) -> _Later:
         value = state.stack(value_of(x))
         if isinstance(x, Padded) and (x.padded_axes or all(map(symbols.visible, x.sizes))):
             piece = self._piece(x)
-            return lambda: padded(wrap(value, [turns, *piece.tensor.shape]), [turns, *piece.sizes])
+            return lambda: padded(
+                wrap(value, [iterations, *piece.tensor.shape]), [iterations, *piece.sizes]
+            )
         return partial(self.walker.plain, value, old)
 
     def _collected(
-        self, state: _State, walk: _Walk, pieces: Sequence[Found], turns: Size | None
+        self, state: _State, walk: _Walk, pieces: Sequence[Found], iterations: Size | None
     ) -> list[_Later]:
         """What a loop of unknown length stacks is written into rows that are made before it."""
-        length = max(int(self.most_turns) if self.most_turns < _ENDLESS else self._pad_to(), 1)
-        if turns is None:
+        length = max(
+            int(self.most_iterations) if self.most_iterations < _ENDLESS else self._pad_to(), 1
+        )
+        if iterations is None:
             with builder().inside(walk.scope):
                 builder().carried(torch.int64, 0)
-                done = scalar(walk.turn + 1)
+                done = scalar(walk.iteration + 1)
             value = state.carry(scalar(0).value, done.value, 0)
-            turns = counts.read(value, (0, max(self.most_turns, 1)))
+            iterations = counts.read(value, (0, max(self.most_iterations, 1)))
         found: list[_Later] = []
         for x in map(self._piece, pieces):
             shape = [length, *x.tensor.shape]
             with builder().inside(walk.scope):
                 before = wrap(builder().carried(x.dtype), shape)
-                row = arrays.flat(inside(scalar(walk.turn), length))
+                row = arrays.flat(inside(scalar(walk.iteration), length))
                 after = arrays.put(before, 0, row, arrays.unsqueeze(x.tensor, 0))
             rows = wrap(state.carry(arrays.full(shape, 0, x.dtype).value, after.value, None), shape)
-            found.append(partial(_cut, rows, [turns, *x.sizes]))
+            found.append(partial(_cut, rows, [iterations, *x.sizes]))
         return found
 
 
@@ -345,7 +363,7 @@ class _State:
         return self.results[-1]
 
     def flag(self, *conditions: Number) -> Number:
-        """Whether any of them held in any turn."""
+        """Whether any of them held in any iteration."""
         if (condition := reduce(symbols.either, conditions)) is False:
             return False
         with builder().inside(self.scope):

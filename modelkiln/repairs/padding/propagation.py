@@ -13,7 +13,7 @@ import torch
 
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.contracts.report import Count
-from modelkiln.repairs.context import Change, Context, Decline
+from modelkiln.repairs.context import Change, Context, RepairDeclined
 from modelkiln.repairs.padding import consumers, counts, sources
 from modelkiln.repairs.padding.assembly import Rebuilder
 from modelkiln.repairs.padding.branches import number_in, value_of, with_numbers
@@ -27,11 +27,11 @@ from modelkiln.tensors.errors import LiftError
 from modelkiln.tensors.tensor import Size, scalar, wrap
 
 __all__ = [
-    "assumed_turn_limits",
+    "assumed_iteration_limits",
     "consumers",
+    "iteration_limits",
     "pad",
     "sources",
-    "turn_limits",
     "unused",
 ]  # importing the two packages registers their handlers
 _PYTHON_FRAMES = 20_000  # a symbol is emitted by recursion
@@ -52,21 +52,21 @@ def _emitting(context: Context) -> Iterator[Builder]:
             yield emitted
         except LiftError as error:
             reason = f"Padding cannot pass through this step: {error}."
-            raise Decline(reason, node=emitted.site and emitted.site.node) from error
+            raise RepairDeclined(reason, node=emitted.site and emitted.site.node) from error
 
 
-def turn_limits(context: Context) -> dict[ir.Node, int]:
-    """The most turns of the while loops. They hold for any input, whatever the spec bounds."""
+def iteration_limits(context: Context) -> dict[ir.Node, int]:
+    """The most iterations of the while loops. They hold for any input, whatever the spec bounds."""
     return _as_far_as_it_gets(context).limits
 
 
-def assumed_turn_limits(context: Context) -> dict[ir.Node, float]:
+def assumed_iteration_limits(context: Context) -> dict[ir.Node, float]:
     return _as_far_as_it_gets(context).assumed_limits
 
 
 def _as_far_as_it_gets(context: Context) -> Walker:
     walker, spec = Walker(), context.spec.model_copy(update={"pad_to": None})
-    with suppress(Decline), _emitting(replace(context, spec=spec)):
+    with suppress(RepairDeclined), _emitting(replace(context, spec=spec)):
         walker.walk(context.model.graph, _inputs(context, walker))
     return walker
 
@@ -84,7 +84,9 @@ def pad(context: Context, *, may_change_outputs: bool, opened: Collection[ir.Nod
         if notes and not may_change_outputs:
             if context.spec.repairs == "all":
                 return  # the next rule may
-            raise Decline(f"It would change the outputs. {' '.join(notes)}", setting="repairs")
+            raise RepairDeclined(
+                f"It would change the outputs. {' '.join(notes)}", setting="repairs"
+            )
         context.outputs, context.overflow = changed.outputs, changed.overflow
         emitted.root.outputs = [output.value for output in outputs]
         rebuilder = Rebuilder(walker.originals, context.opset)
@@ -166,7 +168,7 @@ def _outputs(context: Context, results: list[Found]) -> tuple[list[_Output], lis
 
 def _only_axis(output: ir.Value, x: Padded) -> int:
     if len(x.padded_axes) > 1:
-        raise Decline(
+        raise RepairDeclined(
             f"The sizes of {len(x.padded_axes)} axes of the output '{output.name}' depend on the "
             "data, and an output can have only one count.",
             node=output.producer(),

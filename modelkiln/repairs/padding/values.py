@@ -1,7 +1,7 @@
 """A tensor that may be padded, and the few operations that every handler is written in.
 
-Along an axis whose size is a count, the tensor has `room(count)` rows, and the first `count` are
-the original's. The rest may hold anything, NaN included: whatever reads across rows fills them
+Along an axis whose size is a count, the tensor has `capacity(count)` rows, and the first `count`
+are the original's. The rest may hold anything, NaN included: whatever reads across rows fills them
 first, with a select and never with a product.
 """
 
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from modelkiln.repairs.padding.counts import afford, bounded, is_count, most, room
+from modelkiln.repairs.padding.counts import afford, bounded, capacity, is_count, most
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.ranges import UNBOUNDED, Bounds
 from modelkiln.tensors.symbols import Number, known
@@ -56,11 +56,11 @@ class Padded:
 def padded(tensor: Tensor, sizes: Sequence[Size]) -> Padded:
     """`tensor` starts with the valid part along each axis, and may have any length."""
     sizes = tuple(map(bounded, sizes))
-    rooms = [*map(room, sizes)]
+    capacities = [*map(capacity, sizes)]
     if any(map(is_count, sizes)):
-        highs = [symbols.extremes(length)[1] for length in rooms]
+        highs = [symbols.extremes(length)[1] for length in capacities]
         afford(math.prod(high for high in highs if not math.isinf(high)), tensor.dtype.itemsize)
-    return Padded(fitted(tensor, rooms), sizes)
+    return Padded(fitted(tensor, capacities), sizes)
 
 
 def fitted(x: Tensor, shape: Sequence[Size]) -> Tensor:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.graph import graphs, inference
-from modelkiln.repairs.context import Decline
+from modelkiln.repairs.context import RepairDeclined
 from modelkiln.repairs.padding import branches, loops, numbers
 from modelkiln.repairs.padding.call import HANDLERS, Call, Handler, Site, copy, dtype_of
 from modelkiln.repairs.padding.counts import assumed_bounds, is_count, ledger
@@ -37,9 +37,9 @@ class Walker:
         self.opened = opened
         """The Ifs of which both sides are to run."""
         self.limits: dict[ir.Node, int] = {}
-        """The most turns of each Loop that has no limit of its own, where that was found."""
+        """The most iterations of each Loop that has no limit of its own, where that was found."""
         self.assumed_limits: dict[ir.Node, float] = {}
-        """For each Loop with no bound, the most turns while the inputs are as the spec says."""
+        """For each Loop with no bound, the most iterations for inputs within the spec."""
         self.found: dict[ir.Value, Found] = {}
         self.originals: dict[Value, ir.Value] = {}
         """The inputs and weights, which stay as they are."""
@@ -53,7 +53,7 @@ class Walker:
         for node in graph:
             try:
                 self._node(node)
-            except Decline as decline:
+            except RepairDeclined as decline:
                 raise decline.at(node) from None
         builder().site = site
         return [self.operand(value) for value in graph.outputs]
@@ -92,7 +92,9 @@ class Walker:
         results = self._rewritten(call, handler)
         if results is None:
             shapes: list[Sequence[Size] | None] = [None] * len(node.outputs)
-            with suppress(Decline, LiftError, LookupError):  # the handler only tells the sizes
+            with suppress(
+                RepairDeclined, LiftError, LookupError
+            ):  # the handler only tells the sizes
                 for index, result in enumerate(
                     _listed(handler(call)) if handler and not _is_sized(call) else ()
                 ):

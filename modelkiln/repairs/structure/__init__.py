@@ -1,7 +1,7 @@
 """Rules about control flow, sequences, ranks and types."""
 
 from modelkiln.repairs.rule import Rule
-from modelkiln.repairs.structure.axisless_squeeze import FreeSqueeze
+from modelkiln.repairs.structure.axisless_squeeze import AxislessSqueeze
 from modelkiln.repairs.structure.branch_guard import BranchGuard
 from modelkiln.repairs.structure.branch_ranks import BranchRanks
 from modelkiln.repairs.structure.branch_shapes import BranchShapes, UnrolledBranch
@@ -26,7 +26,7 @@ RULES: tuple[Rule, ...] = (
     UnrolledSequenceLoop(),
     RaggedSequence(),
     UnrolledBranch(),
-    FreeSqueeze(),
+    AxislessSqueeze(),
     BranchRanks(),
     BranchGuard(),
     EmptyGather(),

@@ -1,18 +1,18 @@
-"""A Squeeze that names no axes drops those of size 1: always, or by a branch on a free size.
+"""A Squeeze that names no axes drops those of size 1: always, or by a branch on a dynamic size.
 
-It declines if more than three free axes can be 1, since each doubles the cases.
+It declines if more than three dynamic axes can be 1, since each doubles the cases.
 """
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 
-_MOST_FREE_AXES = 3
+_MOST_DYNAMIC_AXES = 3
 
 
-class FreeSqueeze(NodeRule):
+class AxislessSqueeze(NodeRule):
     code = "free-squeeze"
     summary = "A squeeze of every axis of size 1 names its axes."
     complaint = "ISqueezeLayer|Cannot infer squeeze"
@@ -27,9 +27,11 @@ class FreeSqueeze(NodeRule):
         [x] = filter(None, node.inputs)
         axes = range(g.rank(x))
         always = [axis for axis in axes if g.sizes.fixed(x, axis) == 1]
-        free = [a for a in axes if g.sizes.fixed(x, a) is None and (g.sizes.least(x, a) or 0) <= 1]
-        if len(free) > _MOST_FREE_AXES or g.sizes.follows_data(x):
-            raise Decline(
+        dynamic = [
+            a for a in axes if g.sizes.fixed(x, a) is None and (g.sizes.least(x, a) or 0) <= 1
+        ]
+        if len(dynamic) > _MOST_DYNAMIC_AXES or g.sizes.follows_data(x):
+            raise RepairDeclined(
                 "Which of its axes have size 1 depends on the data, or on too many sizes."
             )
 
@@ -43,4 +45,4 @@ class FreeSqueeze(NodeRule):
                 lambda: without(dropped, rest),
             )
 
-        return without(always, free)[0]
+        return without(always, dynamic)[0]

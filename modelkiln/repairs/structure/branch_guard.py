@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from modelkiln.repairs.rule import Change, Context, Decline, Emitter, Rule
+from modelkiln.repairs.rule import Change, Context, Emitter, RepairDeclined, Rule
 from modelkiln.repairs.structure import size_conditions
 from modelkiln.repairs.structure.copier import condition_of, sides
 
@@ -39,7 +39,7 @@ class BranchGuard(Rule):
                     with g.standing_for(node):
                         taken = size_conditions.flags(g, condition_of(node))[index]
                         others = size_conditions.guarded(g, node, index, taken)
-                except Decline as decline:
+                except RepairDeclined as decline:
                     g.discard()
                     context.declined.append(decline.at(node))
                     continue

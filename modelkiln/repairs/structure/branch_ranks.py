@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from modelkiln.graph import nesting
 from modelkiln.graph.sizes import Sizes
-from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.repairs.structure import size_conditions
 from modelkiln.repairs.structure.copier import Copier, condition_of, sides
 
@@ -53,7 +53,7 @@ class BranchRanks(NodeRule):
             if value.is_graph_output() or not moved.issuperset(value.consumers())
         ]
         if any(_varies(value, g.sizes) for value in exits):
-            raise Decline("The number of axes differs all the way to an output.")
+            raise RepairDeclined("The number of axes differs all the way to an output.")
 
         def with_tail(side: ir.Graph) -> list[ir.Value]:
             copier = Copier(g)

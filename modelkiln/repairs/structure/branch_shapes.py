@@ -13,7 +13,7 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from modelkiln.graph import nesting
-from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.repairs.structure import size_conditions
 from modelkiln.repairs.structure.copier import Copier, condition_of, sides
 
@@ -32,7 +32,7 @@ class BranchShapes(NodeRule):
 
     def rewrite(self, node: ir.Node, g: Emitter) -> list[ir.Value]:
         if any(n.op_type == "Loop" and n.inputs[0] is None for n in nesting.inside(node)):
-            raise Decline("One side has a loop with no bound on its turns.")
+            raise RepairDeclined("One side has a loop with no bound on its turns.")
         weights, results = size_conditions.flags(g, condition_of(node)), []
         for index, side in enumerate(sides(node)):
             known = size_conditions.guarded(g, node, index, weights[index])

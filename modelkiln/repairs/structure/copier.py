@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from modelkiln.graph.graphs import subgraphs
-from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.repairs.rule import Emitter, RepairDeclined
 
 
 class Copier:
@@ -35,7 +35,7 @@ class Copier:
         if node.op_type == "Loop":
             return self.loop(node)
         if subgraphs(node):
-            raise Decline(f"It does not look inside a {node.op_type}.", node=node)
+            raise RepairDeclined(f"It does not look inside a {node.op_type}.", node=node)
         return self.g.like(node, self.get(node.inputs))
 
     def branch(self, node: ir.Node) -> Sequence[Any]:
@@ -44,14 +44,14 @@ class Copier:
         return self.g.branch(condition, lambda: self.graph(then), lambda: self.graph(otherwise))
 
     def loop(self, node: ir.Node) -> Sequence[Any]:
-        turns, condition, *carried = self.get(node.inputs)
+        iterations, condition, *carried = self.get(node.inputs)
         [body] = subgraphs(node)
 
-        def turn(number: ir.Value, *values: ir.Value) -> list[Any]:
+        def iteration(number: ir.Value, *values: ir.Value) -> list[Any]:
             loosen(values, body.inputs[2:])
             return self.graph(body, [number, self.g.const(True), *values])
 
-        results = self.g.loop(turns, condition, carried, turn)
+        results = self.g.loop(iterations, condition, carried, iteration)
         loosen(results, node.outputs)
         return results
 

@@ -1,7 +1,8 @@
 """A list of tensors of one shape is one tensor with a first axis more, and a length.
 
-A loop that adds one item in each turn stacks them itself. Any other loop or branch is given the
-tensor with room for all that it can add, so it declines if the turns of such a loop have no bound.
+A loop that adds one item in each iteration stacks them itself. Any other loop or branch is given
+the tensor with capacity for all that it can add, so it declines if the iterations of such a loop
+have no bound.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from modelkiln.graph.inference import constant
-from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 
 MAX_RANK = 8
 Size = int | ir.Value
@@ -76,7 +76,7 @@ class _Flattener:
             with g.standing_for(maker):
                 flat = self.made_by(maker)
         else:
-            raise Decline(f"An input has {rank} axes.")
+            raise RepairDeclined(f"An input has {rank} axes.")
         return self._known.setdefault(value, flat)
 
     def made_by(self, node: ir.Node) -> _Flat:
@@ -118,12 +118,12 @@ class _Flattener:
             return x if g.rank(inputs[1]) else _without(x, [axis % rank])
         if op == "Slice" and len(inputs) == len(node.inputs) >= 4:
             return self._sliced(x, inputs)
-        raise Decline(f"It has no form for {op} on more than {self._most} axes.", node=node)
+        raise RepairDeclined(f"It has no form for {op} on more than {self._most} axes.", node=node)
 
     def _product(self, sizes: Sequence[Size]) -> Size:
         fixed = math.prod(size for size in sizes if isinstance(size, int))
-        free = [size for size in sizes if not isinstance(size, int)]
-        return reduce(self.g.Mul, free, self.g.const([fixed])) if free else fixed
+        dynamic = [size for size in sizes if not isinstance(size, int)]
+        return reduce(self.g.Mul, dynamic, self.g.const([fixed])) if dynamic else fixed
 
     def _rows(self, x: _Flat, axis: int) -> ir.Value:
         three = self._product(x.sizes[:axis]), x.sizes[axis], self._product(x.sizes[axis + 1 :])
@@ -139,7 +139,7 @@ class _Flattener:
         if not any(node.inputs[1:]):
             return []
         if (axes := constant(node.inputs[1])) is None:
-            raise Decline("Its axes are computed.", node=node)
+            raise RepairDeclined("Its axes are computed.", node=node)
         return sorted(int(axis) % rank for axis in axes)
 
     def _numbers(self, vector: ir.Value) -> list[Size]:
@@ -213,7 +213,7 @@ class _Flattener:
         g = self.g
         for n, axis in enumerate(self._numbers(inputs[3])):
             if not isinstance(axis, int):
-                raise Decline("The axes of its slice are computed.")
+                raise RepairDeclined("The axes of its slice are computed.")
             start, end, _, *step = (g.Slice(vector, [n], [n + 1]) for vector in inputs[1:])
             rows = g.Slice(self._rows(x, axis := axis % len(x.sizes)), start, end, [1], *step)
             x = _Flat(rows, [*x.sizes[:axis], g.dim(rows, 1), *x.sizes[axis + 1 :]])

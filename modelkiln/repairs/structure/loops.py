@@ -13,8 +13,8 @@ def body_of(loop: ir.Node) -> ir.Graph:
     return subgraphs(loop)[0]
 
 
-def takes_every_turn(loop: ir.Node) -> bool:
-    """Whether it has a number of turns, and nothing ends it sooner."""
+def takes_every_iteration(loop: ir.Node) -> bool:
+    """Whether it has a number of iterations, and nothing ends it sooner."""
     body = body_of(loop)
 
     def holds(value: ir.Value | None) -> bool:
@@ -26,14 +26,14 @@ def takes_every_turn(loop: ir.Node) -> bool:
     return loop.inputs[0] is not None and holds(loop.inputs[1]) and holds(body.outputs[0])
 
 
-def most_turns(loop: ir.Node, sizes: Sizes) -> int | None:
+def most_iterations(loop: ir.Node, sizes: Sizes) -> int | None:
     counts = loop.inputs[0] and sizes.contents(loop.inputs[0])
     most = max(int(count.item()) for count in counts) if counts else None
     return None if most is None or most >= _ENDLESS else max(most, 0)
 
 
 def changes_shape(loop: ir.Node, sizes: Sizes) -> bool:
-    """Whether a carried tensor leaves the first turn in another shape, or in one not known."""
+    """Whether a carried tensor leaves the first iteration in another shape, or in one not known."""
     body = body_of(loop)
     return any(
         isinstance(first.type, ir.TensorType | None)

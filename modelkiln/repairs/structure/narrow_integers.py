@@ -15,7 +15,7 @@ import onnx_ir as ir
 from modelkiln.graph.graphs import subgraphs
 from modelkiln.graph.inference import constant
 from modelkiln.repairs.emitter import fresh
-from modelkiln.repairs.rule import Change, Context, Decline, Emitter, Rule
+from modelkiln.repairs.rule import Change, Context, Emitter, RepairDeclined, Rule
 
 Type = ir.DataType
 WIDER = dict.fromkeys((Type.UINT8, Type.INT8, Type.UINT16, Type.INT16), Type.INT32)
@@ -145,5 +145,5 @@ def _wrapped(g: Emitter, x: ir.Value, narrow: Type) -> ir.Value:
     return g.Add(g.Sub(rest, g.Mul(g.Div(rest, span), span)), least)
 
 
-def _past_int64(node: ir.Node) -> Decline:
-    return Decline("A uint64 here can pass 2**63, and no wider type exists.", node=node)
+def _past_int64(node: ir.Node) -> RepairDeclined:
+    return RepairDeclined("A uint64 here can pass 2**63, and no wider type exists.", node=node)

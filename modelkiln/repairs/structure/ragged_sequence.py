@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from modelkiln.graph import nesting
 from modelkiln.graph.inference import constant
-from modelkiln.repairs.rule import Context, Decline, Emitter, Rule
+from modelkiln.repairs.rule import Context, Emitter, RepairDeclined, Rule
 from modelkiln.repairs.structure import sequences, size_conditions
 from modelkiln.repairs.structure.copier import Copier, sides
 from modelkiln.repairs.structure.size_conditions import INT64
@@ -97,7 +97,7 @@ class _Slotter(Copier):
                 return [_joined(g, slots, axis, bool(node.attributes.get_int("new_axis")))]
             case "Identity", slots:
                 return [slots]
-        raise Decline(f"It has no form for this {op}.", node=node)
+        raise RepairDeclined(f"It has no form for this {op}.", node=node)
 
     def branch(self, node: ir.Node) -> Sequence[Any]:
         """Slots that a side adds come out of the If. The other side gives a stand-in for each."""
@@ -154,12 +154,12 @@ def _pieces(
 ) -> tuple[_Slot, ...]:
     if split is not None and g.rank(split):
         if (count := g.sizes.fixed(split, 0)) is None:
-            raise Decline("The number of pieces is not fixed.")
+            raise RepairDeclined("The number of pieces is not fixed.")
         return tuple(map(_Slot, g.multi("Split", count, x, g.cast(split, INT64), axis=axis)))
     step = g.const([1]) if split is None else g.Reshape(g.cast(split, INT64), [1])
     counts = g.sizes.contents(g.Div(g.Add(g.dim(x, axis), g.Sub(step, 1)), step))
     if counts is None:
-        raise Decline("The shapes in the spec put no bound on the number of pieces.")
+        raise RepairDeclined("The shapes in the spec put no bound on the number of pieces.")
     least, most = (extreme(int(count.item()) for count in counts) for extreme in (min, max))
     g.context.afford(nodes=most * _NODES_FOR_A_PIECE)
     slots = []

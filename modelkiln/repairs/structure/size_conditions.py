@@ -11,7 +11,7 @@ from modelkiln.graph import nesting
 from modelkiln.graph.outlines import Outline
 from modelkiln.graph.points import Point
 from modelkiln.graph.sizes import Sizes
-from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.repairs.rule import Emitter, RepairDeclined
 from modelkiln.repairs.structure.copier import condition_of, sides
 
 INT64, BOOL = ir.DataType.INT64, ir.DataType.BOOL
@@ -43,7 +43,7 @@ def flat_if(g: Emitter, weight: ir.Value, value: ir.Value) -> ir.Value:
 def chosen(g: Emitter, weights: Sequence[ir.Value], values: Sequence[ir.Value]) -> ir.Value:
     """The one of some tensors of the same rank whose weight is 1."""
     if len(ranks := {g.rank(value) for value in values}) > 1:
-        raise Decline("The results differ in their number of axes.")
+        raise RepairDeclined("The results differ in their number of axes.")
     shape: list[int | ir.Value] = []
     for axis in range(ranks.pop()):
         fixed = {g.sizes.fixed(value, axis) for value in values}
@@ -88,14 +88,16 @@ def guarded(g: Emitter, node: ir.Node, side: int, taken: ir.Value) -> dict[ir.Va
 
 def _as_at(g: Emitter, weights: list[ir.Value], value: ir.Value, there: Outline) -> ir.Value:
     rank = g.rank(value)
-    free = [a for a in range(rank) if g.sizes.fixed(value, a) is None and not there.follows_data(a)]
-    if not free:
+    dynamic = [
+        a for a in range(rank) if g.sizes.fixed(value, a) is None and not there.follows_data(a)
+    ]
+    if not dynamic:
         if there.content is None or not there.is_certain:
             return value
         other = g.const(there.content)
         is_float = g.dtype(value).is_floating_point()
         return (chosen if is_float else blend)(g, weights, [value, other])
-    wanted = {a: blend(g, weights, [g.dim(value, a), g.const([there.size(a)])]) for a in free}
-    cut = g.Slice(value, [0] * len(free), g.shape(*wanted.values()), free)
+    wanted = {a: blend(g, weights, [g.dim(value, a), g.const([there.size(a)])]) for a in dynamic}
+    cut = g.Slice(value, [0] * len(dynamic), g.shape(*wanted.values()), dynamic)
     extra = [g.Sub(wanted[a], g.dim(cut, a)) if a in wanted else 0 for a in range(rank)]
     return g.Pad(cut, g.shape(*[0] * rank, *extra))

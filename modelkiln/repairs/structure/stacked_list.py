@@ -13,7 +13,7 @@ import onnx_ir as ir
 from modelkiln.graph import nesting
 from modelkiln.graph.inference import constant
 from modelkiln.graph.sizes import Sizes
-from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.repairs.rule import Emitter, RepairDeclined
 from modelkiln.repairs.structure import loops
 from modelkiln.repairs.structure.copier import Copier, loosen, sides
 from modelkiln.repairs.structure.size_conditions import INT64
@@ -37,8 +37,8 @@ class _Stack:
     more: int = 0
     """The length is `base + more`."""
     is_full: bool = True
-    has_room: bool = False
-    """Whether a loop or a branch around has made room for all that is added."""
+    has_capacity: bool = False
+    """Whether a loop or a branch around has made capacity for all that is added."""
 
     def length(self, g: Emitter) -> ir.Value:
         if self.base is None:
@@ -47,7 +47,7 @@ class _Stack:
 
     def valid(self, g: Emitter) -> ir.Value:
         if self.rows is None:
-            raise Decline("The list is read while it is empty.")
+            raise RepairDeclined("The list is read while it is empty.")
         if self.is_full:
             return self.rows
         return g.Slice(self.rows, [0], g.Reshape(self.length(g), [1]), [0])
@@ -100,11 +100,11 @@ class Stacker(Copier):
                 return [_joined(g, stack.valid(g), axis, node.attributes.get_int("new_axis", 0))]
             case "Identity", stack:
                 return [stack]
-        raise Decline(f"It has no form for {op} on a list.", node=node)
+        raise RepairDeclined(f"It has no form for {op} on a list.", node=node)
 
     def _pushed(self, stack: _Stack, row: ir.Value) -> _Stack:
         g, rows = self.g, stack.rows
-        if not stack.has_room:
+        if not stack.has_capacity:
             rows = row if rows is None else g.Concat(rows, row, axis=0)
         if not stack.is_full:
             rows = g.ScatterND(rows, g.Reshape(stack.length(g), [1, 1]), row)
@@ -112,7 +112,7 @@ class Stacker(Copier):
 
     def _put_first(self, stack: _Stack, row: ir.Value) -> _Stack:
         rows = row if stack.rows is None else self.g.Concat(row, stack.rows, axis=0)
-        if stack.has_room:
+        if stack.has_capacity:
             rows = self.g.Slice(rows, [0], [-1], [0])
         return replace(stack, rows=rows, more=stack.more + 1)
 
@@ -121,8 +121,8 @@ class Stacker(Copier):
         passed = [value in self._items for value in node.outputs]
         families = {self._items[value] for value in node.outputs if value in self._items}
         entering = [v for v in nesting.reads(node) if self._items.get(v) in families]
-        had_room = {self._items[v] for v in entering if self.known[v].has_room}
-        self.known.update({v: self._with_room(self.known[v], v, node) for v in entering})
+        had_capacity = {self._items[v] for v in entering if self.known[v].has_capacity}
+        self.known.update({v: self._with_capacity(self.known[v], v, node) for v in entering})
         then, otherwise = (
             partial(lambda side: _packed(g, self.graph(side)), side) for side in sides(node)
         )
@@ -130,19 +130,21 @@ class Stacker(Copier):
         results = _unpacked(g.branch(condition, then, otherwise), passed)
         self.known.update({value: outer[value] for value in entering})
         return [
-            replace(result, has_room=self._items[value] in had_room) if is_list else result
+            replace(result, has_capacity=self._items[value] in had_capacity) if is_list else result
             for result, value, is_list in zip(results, node.outputs, passed, strict=True)
         ]
 
     def loop(self, node: ir.Node) -> Sequence[Any]:
         g, body = self.g, loops.body_of(node)
-        turns, condition, *start = self.get(node.inputs)
-        grown = {n: item for n in range(len(start)) if (item := self._each_turn(node, n, start[n]))}
+        iterations, condition, *start = self.get(node.inputs)
+        grown = {
+            n: item for n in range(len(start)) if (item := self._each_iteration(node, n, start[n]))
+        }
         kept = [n for n in range(len(start)) if n not in grown]
         passed = [isinstance(start[n], _Stack) for n in kept]
         steps: dict[int, int] = {}
 
-        def turn(number: ir.Value, *values: ir.Value) -> list[Any]:
+        def iteration(number: ir.Value, *values: ir.Value) -> list[Any]:
             given = dict(zip(kept, _unpacked(values, passed), strict=True))
             for n, value in given.items():
                 self.known[body.inputs[2 + n]] = value
@@ -157,16 +159,16 @@ class Stacker(Copier):
             items = self.get(insert.inputs[1] for insert in grown.values())
             return [going, *_packed(g, [last[n] for n in kept]), *items, *last[len(start) :]]
 
-        entering = [self._with_room(start[n], body.inputs[2 + n], node) for n in kept]
+        entering = [self._with_capacity(start[n], body.inputs[2 + n], node) for n in kept]
         packed = _packed(g, entering)
-        outputs = g.loop(turns, condition, packed, turn)
+        outputs = g.loop(iterations, condition, packed, iteration)
         results = dict(zip(kept, _unpacked(outputs[: len(packed)], passed), strict=True))
-        count = g.Max(g.scalar(turns), 0) if loops.takes_every_turn(node) else None
+        count = g.Max(g.scalar(iterations), 0) if loops.takes_every_iteration(node) else None
         for n, result in results.items():
             if not isinstance(result, _Stack):
                 loosen([result], [node.outputs[n]])
                 continue
-            results[n] = replace(result, has_room=start[n].has_room)
+            results[n] = replace(result, has_capacity=start[n].has_capacity)
             if count and n in steps:  # a size must not come out of a loop
                 length = g.Add(start[n].length(g), g.Mul(count, steps[n]))
                 results[n] = replace(results[n], base=length)
@@ -174,28 +176,34 @@ class Stacker(Copier):
             is_reversed = place_in_list(grown[n]) == 0
             if is_reversed:
                 rows = g.Slice(rows, [-1], [-_END], [0], [-1])
-            if start[n].rows is not None:  # after no turn at all, the items' shape is not known
+            if (
+                start[n].rows is not None
+            ):  # after no iteration at all, the items' shape is not known
                 shape = g.shape(g.Reshape(count, [1]), g.Shape(start[n].rows, start=1))
                 parts = [start[n].valid(g), g.Reshape(rows, shape, allowzero=1)]
                 rows = g.Concat(*parts[:: -1 if is_reversed else 1], axis=0)
             results[n] = _Stack(rows, g.Add(start[n].length(g), count))
         return [*(results[n] for n in range(len(start))), *outputs[len(packed) + len(grown) :]]
 
-    def _each_turn(self, loop: ir.Node, index: int, start: Any) -> ir.Node | None:
+    def _each_iteration(self, loop: ir.Node, index: int, start: Any) -> ir.Node | None:
         """The node that adds one item to a list that the loop does not read."""
         body = loops.body_of(loop)
-        if not isinstance(start, _Stack) or start.has_room or not loops.takes_every_turn(loop):
+        if (
+            not isinstance(start, _Stack)
+            or start.has_capacity
+            or not loops.takes_every_iteration(loop)
+        ):
             return None
         last, readers = body.outputs[1 + index], body.inputs[2 + index].consumers()
         insert = last.producer()
         is_only = insert and insert.op_type == "SequenceInsert" and [*readers] == [insert]
         return insert if is_only and not last.uses() else None
 
-    def _with_room(self, stack: Any, value: ir.Value, node: ir.Node) -> Any:
-        if not isinstance(stack, _Stack) or stack.has_room:
+    def _with_capacity(self, stack: Any, value: ir.Value, node: ir.Node) -> Any:
+        if not isinstance(stack, _Stack) or stack.has_capacity:
             return stack
         g, item = self.g, self._items[value]
-        room = sum(
+        capacity = sum(
             _times_run(inner, node, g.sizes)
             for inner in nesting.inside(node)
             if inner.op_type == "SequenceInsert" and self._items.get(inner.outputs[0]) is item
@@ -204,9 +212,9 @@ class Stacker(Copier):
             sizes = [self._size(item, axis, node) for axis in range(g.rank(item))]
         else:
             sizes = [g.dim(stack.rows, axis + 1) for axis in range(g.rank(item))]
-        rows = g.Expand(g.const(0, g.dtype(item)), g.shape(max(room, 1), *sizes))
+        rows = g.Expand(g.const(0, g.dtype(item)), g.shape(max(capacity, 1), *sizes))
         rows = rows if stack.rows is None else g.Concat(stack.rows, rows, axis=0)
-        return replace(stack, rows=rows, is_full=False, has_room=True)
+        return replace(stack, rows=rows, is_full=False, has_capacity=True)
 
     def _size(self, item: ir.Value, axis: int, node: ir.Node) -> int | ir.Value:
         """An axis of an item that is yet to be made, from a tensor that already has that size."""
@@ -219,30 +227,34 @@ class Stacker(Copier):
             for other in range(0 if value in self._items else g.sizes.rank(value) or 0):
                 if wanted == [point.outline(value).size(other) for point in points]:
                     return g.dim(self.known.get(value, value), other)
-        raise Decline("The shape of the list's items is not known before the first.", node=node)
+        raise RepairDeclined(
+            "The shape of the list's items is not known before the first.", node=node
+        )
 
 
 def _times_run(inner: ir.Node, outer: ir.Node, sizes: Sizes) -> int:
     around = []
     while inner is not outer and (owner := nesting.owner_of(inner.graph)):
         around.append(inner := owner)
-    turns = [loops.most_turns(node, sizes) for node in around if node.op_type == "Loop"]
-    if None in turns:
-        raise Decline("The shapes in the spec put no bound on this list's length.", node=outer)
-    return math.prod(count or 0 for count in turns)
+    iterations = [loops.most_iterations(node, sizes) for node in around if node.op_type == "Loop"]
+    if None in iterations:
+        raise RepairDeclined(
+            "The shapes in the spec put no bound on this list's length.", node=outer
+        )
+    return math.prod(count or 0 for count in iterations)
 
 
 def _packed(g: Emitter, values: Sequence[Any]) -> list[ir.Value]:
     parts = [(v.rows, v.length(g)) if isinstance(v, _Stack) else (v,) for v in values]
     if not all(part[0] for part in parts):
-        raise Decline("One side of a branch gives a list that is always empty.")
+        raise RepairDeclined("One side of a branch gives a list that is always empty.")
     return [value for part in parts for value in part if value]
 
 
 def _unpacked(values: Sequence[ir.Value], are_lists: Sequence[bool]) -> list[Any]:
     rest = iter(values)
     return [
-        _Stack(next(rest), next(rest), is_full=False, has_room=True) if is_list else next(rest)
+        _Stack(next(rest), next(rest), is_full=False, has_capacity=True) if is_list else next(rest)
         for is_list in are_lists
     ]
 

@@ -1,7 +1,7 @@
-"""A loop is its body, once for each turn, each under the condition that the turn is reached.
+"""A loop is its body, once for each iteration, each under the condition that it is reached.
 
 That serves a loop whose tensors change shape. It declines if the range of the inputs' shapes puts
-no bound on the turns, and if the copies would be more than `max_repair_nodes`.
+no bound on the iterations, and if the copies would be more than `max_repair_nodes`.
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ import onnx_ir as ir
 
 from modelkiln.graph import nesting
 from modelkiln.graph.inference import constant
-from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.repairs.structure import loops
 from modelkiln.repairs.structure.copier import Copier
 from modelkiln.repairs.structure.sequences import is_sequence
 
-_NODES_AROUND_A_TURN = 30
+_NODES_AROUND_AN_ITERATION = 30
 
 
 class UnrolledLoop(NodeRule):
@@ -40,28 +40,30 @@ class UnrolledLoop(NodeRule):
         )
 
     def rewrite(self, node: ir.Node, g: Emitter) -> Sequence[ir.Value]:
-        turns, going, *given = node.inputs
+        iterations, going, *given = node.inputs
         body, carried = loops.body_of(node), list(filter(None, given))
-        most, is_plain = loops.most_turns(node, g.sizes), loops.takes_every_turn(node)
+        most, is_plain = loops.most_iterations(node, g.sizes), loops.takes_every_iteration(node)
         if most is None and (is_plain or not _is_monotone(body.outputs[0])):
             raise _unbounded()
-        g.context.afford(nodes=(most or 0) * (len(nesting.inside(node)) + _NODES_AROUND_A_TURN))
+        g.context.afford(
+            nodes=(most or 0) * (len(nesting.inside(node)) + _NODES_AROUND_AN_ITERATION)
+        )
         count = len(carried)
         carried += (g.SequenceEmpty(dtype=int(g.dtype(v))) for v in body.outputs[1 + count :])
 
-        def turn(number: int, values: list[ir.Value]) -> list[ir.Value]:
+        def iteration(number: int, values: list[ir.Value]) -> list[ir.Value]:
             results = Copier(g).graph(body, [g.const(number), g.const(True), *values[:count]])
             pairs = zip(values[count:], results[1 + count :], strict=True)
             stacks = [g.SequenceInsert(*pair) for pair in pairs]
             return [g.scalar(results[0]), *results[1 : 1 + count], *stacks]
 
-        if most is not None and turns is not None and constant(turns) is None:
-            turns = _at_most(g, turns, most)
+        if most is not None and iterations is not None and constant(iterations) is None:
+            iterations = _at_most(g, iterations, most)
         going = g.const(True) if going is None else g.scalar(going)
         for number in itertools.count() if most is None else range(most):
             reached = going
-            if turns is not None:
-                reached = g.Less(number, g.scalar(turns))
+            if iterations is not None:
+                reached = g.Less(number, g.scalar(iterations))
                 reached = reached if is_plain else g.And(going, reached)
             outcomes = g.sizes.contents(reached)
             if most is None and outcomes is None:
@@ -69,10 +71,10 @@ class UnrolledLoop(NodeRule):
             if outcomes and (is_plain or most is None) and len({*map(bool, outcomes)}) == 1:
                 if not outcomes[0]:
                     break
-                going, *carried = turn(number, carried)
+                going, *carried = iteration(number, carried)
             else:
                 skipped = [g.const(False), *carried].copy
-                going, *carried = g.branch(reached, partial(turn, number, carried), skipped)
+                going, *carried = g.branch(reached, partial(iteration, number, carried), skipped)
                 g.mark(going, nesting.WITHOUT_BRANCH)
         stacked = (g.ConcatFromSequence(items, axis=0, new_axis=1) for items in carried[count:])
         return [*carried[:count], *stacked]
@@ -88,18 +90,18 @@ class UnrolledSequenceLoop(UnrolledLoop):
         return node.op_type == "Loop" and any(map(is_sequence, nesting.reads(node)))
 
 
-def _at_most(g: Emitter, turns: ir.Value, most: int) -> ir.Value:
-    """The same number. Past `most`, a reshape fails, rather than the last turns being left out."""
-    excess = g.Max(g.Sub(g.Reshape(turns, [1]), most), 0)
-    return g.Add(turns, g.Sub(g.Size(g.Reshape(g.const([0.0]), g.Add(excess, 1))), 1))
+def _at_most(g: Emitter, iterations: ir.Value, most: int) -> ir.Value:
+    """The same number. Past `most`, a reshape fails, so that no iteration is left out."""
+    excess = g.Max(g.Sub(g.Reshape(iterations, [1]), most), 0)
+    return g.Add(iterations, g.Sub(g.Size(g.Reshape(g.const([0.0]), g.Add(excess, 1))), 1))
 
 
-def _unbounded() -> Decline:
-    return Decline("The shapes in the spec put no bound on the turns of this loop.")
+def _unbounded() -> RepairDeclined:
+    return RepairDeclined("The shapes in the spec put no bound on the turns of this loop.")
 
 
 def _is_monotone(condition: ir.Value) -> bool:
-    """A loop that goes on while a size is even, say, has its most turns inside the range."""
+    """A loop that goes on while a size is even, say, has its most iterations inside the range."""
     waiting, seen = [condition], set()
     while waiting:
         node = waiting.pop().producer()

@@ -12,7 +12,7 @@ from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Blocker, Location
 from modelkiln.graph import origins
-from modelkiln.targets.base import KEEPS_ONNX, Refused
+from modelkiln.targets.base import KEEPS_ONNX, TargetRefusal
 from modelkiln.targets.dlc import probe
 
 _ANOTHER_WAY = (
@@ -40,7 +40,7 @@ _HINTS = {
 }
 
 
-def refused(model: ir.Model, complaints: Sequence[Complaint]) -> Refused:
+def refused(model: ir.Model, complaints: Sequence[Complaint]) -> TargetRefusal:
     nodes = {node.name: node for node in model.graph}
     groups: dict[tuple[str, str], list[ir.Node]] = {}
     for complaint in complaints:
@@ -59,20 +59,20 @@ def refused(model: ir.Model, complaints: Sequence[Complaint]) -> Refused:
         location=first.locations[0],
         detail=complaints[0].detail,
     )
-    return Refused(refusal, complaints, blockers)
+    return TargetRefusal(refusal, complaints, blockers)
 
 
-def refused_whole(reason: str) -> Refused:
+def refused_whole(reason: str) -> TargetRefusal:
     refusal = Refusal(
         Code.DLC_UNSUPPORTED,
         f"QNN takes each operator of the graph, but not the graph as a whole: {reason}",
         "Convert parts of the model by themselves, to find the steps that it fails on.",
         KEEPS_ONNX,
     )
-    return Refused(refusal, [Complaint("build", reason)])
+    return TargetRefusal(refusal, [Complaint("build", reason)])
 
 
-def refused_width(wide: Mapping[ir.Node, str], shapes: ShapeRange) -> Refused:
+def refused_width(wide: Mapping[ir.Node, str], shapes: ShapeRange) -> TargetRefusal:
     """`wide` has each step whose integers may pass 32 bits, and a clause for how far."""
     ranges = (shapes.value_range(item.name) for item in shapes.inputs if item.dtype != "bool")
     unbounded = ", ".join(f"'{each.input}'" for each in ranges if each.basis != "spec")
@@ -102,10 +102,10 @@ def refused_width(wide: Mapping[ir.Node, str], shapes: ShapeRange) -> Refused:
         op=first.op,
         location=first.locations[0],
     )
-    return Refused(refusal, (), found)
+    return TargetRefusal(refusal, (), found)
 
 
-def refused_output(value: ir.Value) -> Refused:
+def refused_output(value: ir.Value) -> TargetRefusal:
     maker, reason = value.producer(), f"QNN leaves the output '{value.name}' out of the file"
     refusal = Refusal(
         Code.DLC_UNSUPPORTED,
@@ -115,7 +115,7 @@ def refused_output(value: ir.Value) -> Refused:
         KEEPS_ONNX,
         location=origins.place_of(maker) if maker else None,
     )
-    return Refused(refusal, [Complaint("build", reason)])
+    return TargetRefusal(refusal, [Complaint("build", reason)])
 
 
 def _blocker(reason: str, nodes: Sequence[ir.Node]) -> Blocker:

@@ -27,22 +27,22 @@ _TRIES = 40
 
 
 def with_exceptions(
-    checker: Checker, order: BuildOrder, guards: list[Any], free: Mapping[Any, Dimension]
+    checker: Checker, order: BuildOrder, guards: list[Any], dynamic: Mapping[Any, Dimension]
 ) -> Checker:
     """The verified ONNX file gives the results that are wanted there."""
-    found = list(_references(checker, order, guards, free)) if guards else []
+    found = list(_references(checker, order, guards, dynamic)) if guards else []
     return standing_in(replace(checker, references=[*checker.references, *found]), order.onnx)
 
 
 def _references(
-    checker: Checker, order: BuildOrder, guards: list[Any], free: Mapping[Any, Dimension]
+    checker: Checker, order: BuildOrder, guards: list[Any], dynamic: Mapping[Any, Dimension]
 ) -> Iterator[Reference]:
     runner, rng = OnnxRuntimeRunner(order.onnx), np.random.default_rng(0)
     runs = {str(reference.shapes): True for reference in checker.references}
     for guard in dict.fromkeys(guards):
-        if not guard.free_symbols <= free.keys():
+        if not guard.free_symbols <= dynamic.keys():
             continue
-        for sizes in itertools.islice(exceptions(guard, free), _TRIES):
+        for sizes in itertools.islice(exceptions(guard, dynamic), _TRIES):
             if (key := str(order.shapes.shapes_at(sizes))) not in runs:
                 feed = trials.draw(order.shapes, trials.Trial("", sizes), rng, order.samples)
                 try:

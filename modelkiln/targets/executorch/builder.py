@@ -16,13 +16,18 @@ from torch.export import ExportedProgram
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal, gist, lacks_memory
 from modelkiln.runners.onnx_runtime import Runner
-from modelkiln.targets.base import BuildOrder, Built, Refused
+from modelkiln.targets.base import BuildOrder, Built, TargetRefusal
 from modelkiln.targets.executorch import lowering
 from modelkiln.targets.executorch.assumptions import with_exceptions
 from modelkiln.targets.executorch.contents import Contents
 from modelkiln.targets.executorch.explanations import ANOTHER_WAY, cannot_take, refused, slow_parts
 from modelkiln.targets.executorch.runner import RuntimeFailure, pte_runner
-from modelkiln.targets.executorch.translation import program as exporting
+from modelkiln.targets.executorch.translation.program import (
+    Translation,
+    load,
+    tracing,
+    without_a_rule,
+)
 from modelkiln.targets.executorch.translation.values import NoBound, Untranslatable
 from modelkiln.targets.executorch.translation.walker import ORIGIN
 from modelkiln.verify.mismatches import Disagreement
@@ -31,12 +36,12 @@ log = logging.getLogger(__name__)
 
 
 def read(onnx: Path) -> ir.Model:
-    """Raises Refused, with every operator that has no rule."""
+    """Raises TargetRefusal, with every operator that has no rule."""
     try:
-        model = exporting.load(onnx)
+        model = load(onnx)
     except Untranslatable as error:
         raise refused([(cannot_take(None, str(error)), None)]) from error
-    if nodes := exporting.without_a_rule(model):
+    if nodes := without_a_rule(model):
         raise refused([(cannot_take(n, f"it has no kernel for {n.op_type}"), n) for n in nodes])
     return model
 
@@ -53,7 +58,7 @@ class BuiltPte(Built):
 
 
 def build(order: BuildOrder) -> BuiltPte:
-    model, lost = read(order.onnx), list[Refused]()
+    model, lost = read(order.onnx), list[TargetRefusal]()
     for share in lowering.SHARES:
         log.info("Lowering, with XNNPACK offered %s.", share.name)
         try:
@@ -74,11 +79,11 @@ class _Lost(Exception):
 class _Attempt:
     def __init__(self, order: BuildOrder, model: ir.Model) -> None:
         self._order, self._file = order, order.folder / "model.pte"
-        self._translation = exporting.Translation(model, order.shapes)
+        self._translation = Translation(model, order.shapes)
         self._nodes = {node.name: node for node in model.graph.all_nodes()}
 
     def built(self, share: lowering.Share, why_not_all: str | None) -> BuiltPte:
-        with exporting.tracing():
+        with tracing():
             program = self._exported()
             self._order.dump("exported.txt", str(program))
             lowered = self._lowered(program, share)

@@ -1,7 +1,7 @@
 """Writes branches and loops as the runtime's instructions. translation/flow.py traces them.
 
-The runtime has a conditional jump, but ExecuTorch's emitter uses it only for loops whose turns are
-counted in advance and whose state has fixed shapes. And it leaves a branch's results in the
+The runtime has a conditional jump, but ExecuTorch's emitter uses it only for loops whose iterations
+are counted in advance and whose state has fixed shapes. And it leaves a branch's results in the
 branch's own memory, which the next branch may be given too.
 """
 

@@ -12,7 +12,7 @@ from modelkiln.contracts.pte import Pte
 from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Blocker, Finding
 from modelkiln.graph import origins
-from modelkiln.targets.base import KEEPS_ONNX, Refused
+from modelkiln.targets.base import KEEPS_ONNX, TargetRefusal
 
 ANOTHER_WAY = "Write the step with other operators or types, or move it out of the model."
 GIVE_A_BOUND = (
@@ -38,7 +38,7 @@ def cannot_take(
     )
 
 
-def refused(faults: Sequence[tuple[Refusal, ir.Node | None]]) -> Refused:
+def refused(faults: Sequence[tuple[Refusal, ir.Node | None]]) -> TargetRefusal:
     """Each is a complaint for the repairs. The first is the failure, if they have no answer."""
     complaints = []
     blockers: dict[str, Blocker] = {}
@@ -52,7 +52,9 @@ def refused(faults: Sequence[tuple[Refusal, ir.Node | None]]) -> Refused:
         new = refusal.at("build").as_blocker(None)
         places = [*blockers[new.cause].locations] if new.cause in blockers else []
         blockers[new.cause] = new.model_copy(update={"locations": [*places, *new.locations]})
-    return Refused(faults[0][0], complaints, list(blockers.values()) if len(faults) > 1 else ())
+    return TargetRefusal(
+        faults[0][0], complaints, list(blockers.values()) if len(faults) > 1 else ()
+    )
 
 
 def slow_parts(pte: Pte, held_back: str | None) -> list[Finding]:

@@ -93,7 +93,7 @@ def _fits(node: fx.Node) -> bool:
         return False
     sizes = getattr(node.meta.get("val"), "shape", ())
     if "unsqueeze" in str(node.target) and sum(not isinstance(size, int) for size in sizes) > 1:
-        return False  # it becomes a reshape, which can have only one free size
+        return False  # it becomes a reshape, which can have only one dynamic size
     values = (each.meta.get("val") for each in (node, *node.all_input_nodes))
     return all(getattr(value, "ndim", 0) <= _MOST_AXES for value in values)
 
@@ -106,7 +106,7 @@ _FAKE_SCAN = scan_op.python_key_table[FakeTensorMode]
 
 
 def _fake_loop(mode: Any, *arguments: Any, **options: Any) -> Any:
-    """A size that is read from the data within a turn does not outlive it, which torch expects."""
+    """A size read from the data within an iteration does not outlive it, as torch expects."""
     with mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else nullcontext():
         return _FAKE_SCAN(mode, *arguments, **options)
 

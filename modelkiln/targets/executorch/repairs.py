@@ -17,7 +17,7 @@ from modelkiln.repairs.operators.scatter_reduction import ScatterReduction
 from modelkiln.repairs.padding.rules import HiddenCounts, PaddedOutputs
 from modelkiln.repairs.rule import Rule
 from modelkiln.repairs.structure import UNROLLING
-from modelkiln.repairs.structure.axisless_squeeze import FreeSqueeze
+from modelkiln.repairs.structure.axisless_squeeze import AxislessSqueeze
 from modelkiln.repairs.structure.branch_ranks import BranchRanks
 from modelkiln.repairs.structure.even_sequence import EvenSequence
 from modelkiln.repairs.structure.ragged_sequence import RaggedSequence
@@ -27,7 +27,7 @@ RULES: tuple[Rule, ...] = (
     EvenSequence(),
     UnrolledSequenceLoop(),
     RaggedSequence(),
-    FreeSqueeze(),
+    AxislessSqueeze(),
     BranchRanks(),
     ScatterReduction(),
     Fourier(),

@@ -14,7 +14,7 @@ from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.repairs.rule import Rule
 from modelkiln.runners.onnx_runtime import Runner
-from modelkiln.targets.base import BuildOrder, Built, Refused
+from modelkiln.targets.base import BuildOrder, Built, TargetRefusal
 from modelkiln.targets.executorch.repairs import RULES
 
 _INSTALL = "Install the extra modelkiln[executorch] on the worker, or choose another target."
@@ -35,7 +35,7 @@ class ExecuTorchTarget:
 
         try:
             builder.read(onnx)
-        except Refused as refused:
+        except TargetRefusal as refused:
             return list(refused.complaints)
         return []
 

@@ -67,15 +67,15 @@ class Explainer:
             _WITHOUT_A_BRANCH if op == "If" else _ANOTHER_WAY,
             "unknown",
             by_operator=SCATTER_HINTS,
-            follows_free_axes=complaint.phase != "parse",
+            follows_dynamic_axes=complaint.phase != "parse",
         )
         match = re.search(limit.reason, complaint.reason)
         named = match.groupdict() if match else {}
         name = (operator or "").partition("::")[2].removesuffix("_")
         hints = [limit.by_operator.get(name, limit.hint)]
-        if limit.follows_free_axes and (free := self._free_axes()):
+        if limit.follows_dynamic_axes and (dynamic := self._dynamic_axes()):
             hints.append(
-                f"If it follows a free size, fix that size and convert once for each: {free}."
+                f"If it follows a free size, fix that size and convert once for each: {dynamic}."
             )
         is_rtx = self.flavour.is_rtx
         if limit.of == INSTALLED and is_rtx:
@@ -91,7 +91,7 @@ class Explainer:
         )
         return refusal, "unknown" if limit.of == INSTALLED and not is_rtx else limit.of
 
-    def _free_axes(self) -> str:
+    def _dynamic_axes(self) -> str:
         return "; ".join(
             f"axis {axis} of '{name}' is {size.least} to {size.most}"
             for name, sizes in self.shapes.axes.items()

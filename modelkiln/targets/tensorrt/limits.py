@@ -31,7 +31,7 @@ class Limit:
     """Better hints, by the torch operator that the node came from."""
     blames: str | None = None
     """The If or the Loop around the node that TensorRT names."""
-    follows_free_axes: bool = False
+    follows_dynamic_axes: bool = False
 
     def fits(self, op: str | None, reason: str) -> bool:
         return bool(re.fullmatch(self.op, op or "") and re.search(self.reason, reason))
@@ -89,7 +89,7 @@ LIMITS = (
         "In place of split or chunk, pad to a multiple of the piece's size and reshape.",
         EVERY,
         op="Sequence.*|.*Sequence(?<!ReverseSequence)",
-        follows_free_axes=True,
+        follows_dynamic_axes=True,
     ),
     Limit(
         "How many elements are selected here depends on the data ({op}), and {tensorrt} must know "
@@ -190,7 +190,7 @@ LIMITS = (
         EVERY,
         reason="IRecurrenceLayer",
         blames="Loop",
-        follows_free_axes=True,
+        follows_dynamic_axes=True,
     ),
     Limit(
         "The result of this step has one number of axes for some inputs and another for others, "
@@ -200,14 +200,14 @@ LIMITS = (
         reason="IConditionalOutputLayer.*equal ranks",
         by_operator={"squeeze": "squeeze drops the axis only when its size is 1. Leave it in."},
         blames="If",
-        follows_free_axes=True,
+        follows_dynamic_axes=True,
     ),
     Limit(
         "squeeze() drops every axis of size 1, so its result's number of axes follows a free size.",
         "Name the axes to drop, or use flatten(1).",
         EVERY,
         reason="ISqueezeLayer",
-        follows_free_axes=True,
+        follows_dynamic_axes=True,
     ),
     Limit(
         "This step takes one path for some sizes and another for the rest. {tensorrt} checks both "
@@ -220,7 +220,7 @@ LIMITS = (
             "squeeze": "squeeze() also drops a free axis when its size is 1. Name the axes to "
             "drop, or use flatten(1)."
         },
-        follows_free_axes=True,
+        follows_dynamic_axes=True,
     ),
     Limit(
         "The number of channels or groups of this convolution follows a free size, and TensorRT "
@@ -229,7 +229,7 @@ LIMITS = (
         EVERY,
         op="Conv.*",
         reason="channel dimension|nbOutputChannels",
-        follows_free_axes=True,
+        follows_dynamic_axes=True,
     ),
     Limit(
         "This transposed convolution has both a stride and a dilation, which {tensorrt} lacks.",

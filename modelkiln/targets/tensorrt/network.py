@@ -19,10 +19,10 @@ from modelkiln.contracts.spec import Input
 from modelkiln.extensions import libraries
 from modelkiln.graph.feeds import Feed
 from modelkiln.targets.tensorrt import plugins
-from modelkiln.targets.tensorrt import timing_cache as timing
 from modelkiln.targets.tensorrt.flavour import Flavour
 from modelkiln.targets.tensorrt.logger import logger_for as logger_for
 from modelkiln.targets.tensorrt.options import Settings
+from modelkiln.targets.tensorrt.timing_cache import attached
 
 _MOST_VALUES_OF_A_SIZE = 4096
 _NOISE = re.compile(
@@ -103,7 +103,7 @@ class Network:
             config.builder_optimization_level = 0
         for ranges in profiles:
             config.add_optimization_profile(self._profile(ranges))
-        with timing.attached(config, timing_cache):
+        with attached(config, timing_cache):
             self._logger.errors.clear()
             engine = self._builder.build_serialized_network(self._network, config)
         if engine is None:

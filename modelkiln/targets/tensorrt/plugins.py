@@ -125,13 +125,13 @@ def explained(complaints: list[Complaint], onnx: Path, flavour: Flavour) -> list
         return complaints
     model = ir.load(onnx)
     custom = [node for node in _nodes(model) if is_for_a_plugin(node)]
-    has_free_sizes = not all(map(_is_fixed, model.graph.inputs))
+    has_dynamic_sizes = not all(map(_is_fixed, model.graph.inputs))
 
     def explain(complaint: Complaint) -> Complaint:
         alike = [node for node in custom if node.op_type == complaint.op]
         for node in [node for node in alike if node.name == complaint.node] or alike:
-            is_free = has_free_sizes and not all(map(_is_fixed, filter(None, node.inputs)))
-            if why := _why(node, complaint, flavour, is_free=is_free):
+            is_dynamic = has_dynamic_sizes and not all(map(_is_fixed, filter(None, node.inputs)))
+            if why := _why(node, complaint, flavour, is_dynamic=is_dynamic):
                 return Explained(
                     **asdict(complaint), code=why.code, cause=why.cause, hints=why.hints
                 )
@@ -144,14 +144,16 @@ def _is_fixed(value: ir.Value) -> bool:
     return value.is_initializer() or (value.shape is not None and value.shape.is_static())
 
 
-def _why(node: ir.Node, complaint: Complaint, flavour: Flavour, *, is_free: bool) -> Refusal | None:
+def _why(
+    node: ir.Node, complaint: Complaint, flavour: Flavour, *, is_dynamic: bool
+) -> Refusal | None:
     wanted, known = Wanted.by(node), available()
     if (plugin := wanted.among(known)) is None:
         if not _NOT_FOUND.search(complaint.detail or ""):  # the parser has a layer of that name
             return None
         return libraries.unless_a_library_failed(_missing(wanted, known, flavour))
     instead = replacements.hints(node.op_type)
-    if plugin.interface == "V2" and is_free:
+    if plugin.interface == "V2" and is_dynamic:
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         says_so = _NEEDS_DYNAMIC.search(complaint.reason)
         if says_so or creators.has_static_shapes(plugin, attributes):

@@ -23,7 +23,7 @@ from modelkiln.extensions import libraries
 from modelkiln.repairs import registry
 from modelkiln.repairs.rule import Rule
 from modelkiln.runners.onnx_runtime import Runner
-from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Refused
+from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, TargetRefusal
 from modelkiln.targets.tensorrt import flavour, plugins, timing_cache
 from modelkiln.targets.tensorrt.explanations import Explainer, at_an_end
 from modelkiln.targets.tensorrt.gpu import find_gpu
@@ -77,14 +77,14 @@ class TensorRtTarget:
         settings = Settings(self._flavour, order.options, self.uses_gpu)
         shadowed = plugins.shadowed(order.onnx, own_layers(self._flavour))
         if custom := next((node for node in shadowed if node.is_custom), None):
-            raise Refused(custom.refusal(self._flavour), [])
+            raise TargetRefusal(custom.refusal(self._flavour), [])
         file = order.folder / "model.engine"
         try:
             network = Network(self._flavour, order.onnx, weakly_typed=settings.is_weakly_typed)
             order.dump("layers.txt", network.layers_text())
             file.write_bytes(self._build(network, order, settings, profiles))
         except Objection as objection:
-            raise Refused(self._refusal(objection, order), objection.complaints) from None
+            raise TargetRefusal(self._refusal(objection, order), objection.complaints) from None
         for profile in profiles if order.depends_on_sizes else ():
             self._check_ends(network, order, profile)
         engine = Engine(
@@ -146,7 +146,7 @@ class TensorRtTarget:
                 network.build(ranges_of(shapes, end, order.samples, profile), tuned=False)
             except Objection as objection:
                 refusal = at_an_end(self._refusal(objection, order), at)
-                raise Refused(refusal, objection.complaints) from None
+                raise TargetRefusal(refusal, objection.complaints) from None
 
     def _refusal(self, objection: Objection, order: BuildOrder) -> Refusal:
         first = objection.complaints[0]

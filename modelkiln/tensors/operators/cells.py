@@ -75,7 +75,7 @@ class Cell:
         """Over [time, batch, features]: the output at each time, and the last state."""
         seen, count = self.of_input(x), x.shape[0]
 
-        def turn(number: Tensor, state: State) -> State:
+        def iteration(number: Tensor, state: State) -> State:
             time = count - 1 - number if backward else number
             now = arrays.take(seen, 0, time)
             if lengths is None:
@@ -85,7 +85,7 @@ class Cell:
             new = self.step(now, [where(real, part, 0.0) for part in state])
             return [where(real, a, b) for a, b in zip(new, state, strict=True)]
 
-        outputs, end = _loop(count, start, turn)
+        outputs, end = _loop(count, start, iteration)
         if backward:
             outputs = arrays.take(outputs, 0, count - 1 - arrays.arange(count))
         if lengths is not None:
@@ -95,12 +95,14 @@ class Cell:
 
 
 def _loop(
-    count: Size, start: State, turn: Callable[[Tensor, State], State]
+    count: Size, start: State, iteration: Callable[[Tensor, State], State]
 ) -> tuple[Tensor, State]:
-    """The first part of the state after each turn, stacked, and the whole of it after the last."""
+    """The first part of the state after each iteration, stacked, and all of it after the last."""
     with builder().inside(builder().new_scope()) as body:
         number, going = builder().carried(torch.int64, 0), builder().carried(torch.bool, 0)
-        new = turn(wrap(number, []), [wrap(builder().carried(x.dtype), x.shape) for x in start])
+        new = iteration(
+            wrap(number, []), [wrap(builder().carried(x.dtype), x.shape) for x in start]
+        )
         body.outputs = [going, *(part.value for part in new), new[0].value]
     dtypes = [part.dtype for part in (*start, start[0])]
     *ends, stacked = emit_many("Loop", [scalar(count), scalar(True), *start], dtypes, body=body)

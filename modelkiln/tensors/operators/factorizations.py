@@ -143,8 +143,8 @@ def times_q(
         return arrays.transpose(times_q(table, gains, arrays.transpose(x), True, not transpose))
     rows, count = row_numbers(table), gains.shape[-1]
 
-    def reflect(turn: Tensor, x: Tensor) -> list[Tensor]:
-        step = turn if transpose else count - 1 - turn
+    def reflect(iteration: Tensor, x: Tensor) -> list[Tensor]:
+        step = iteration if transpose else count - 1 - iteration
         mirror = where(rows > step, arrays.take(table, -1, step), rows.equals(step), table.dtype)
         return [_reflected(x, mirror, arrays.unsqueeze(arrays.take(gains, -1, step), -1))]
 
@@ -175,6 +175,6 @@ def matrix_exp(a: Tensor) -> Tensor:
     for term in range(_TAYLOR_TERMS - 1, 0, -1):
         result = one + arrays.matmul(a, result) / term
     most = arrays.reduce("ReduceMax", arrays.pad(arrays.flat(halvings), [(0, 1)]), None)
-    return repeat(most, [result], lambda turn, x: [where(turn < halvings, arrays.matmul(x, x), x)])[
-        0
-    ]
+    return repeat(
+        most, [result], lambda iteration, x: [where(iteration < halvings, arrays.matmul(x, x), x)]
+    )[0]

@@ -20,14 +20,14 @@ def _polynomial(first: tuple[int, int], step: Step, x: Operand, degree: Operand)
     dtype = float_type(x, degree)
     x, degree = arrays.broadcast(as_tensor(x, dtype), RULES["trunc"](as_tensor(degree, dtype)))
 
-    def raise_degree(turn: Tensor, value: Tensor, before: Tensor) -> list[Tensor]:
-        reached = turn.to(dtype) + 1
+    def raise_degree(iteration: Tensor, value: Tensor, before: Tensor) -> list[Tensor]:
+        reached = iteration.to(dtype) + 1
         return [where(reached < degree, step(x, reached, value, before), value), value]
 
     needed = arrays.flat(where(abs(degree) < math.inf, degree, 0.0))
-    turns = arrays.reduce("ReduceMax", arrays.pad(needed, [(0, 1)], 1.0), None) - 1
+    iterations = arrays.reduce("ReduceMax", arrays.pad(needed, [(0, 1)], 1.0), None) - 1
     start = [x * first[0] + first[1], arrays.full(x.shape, 1, dtype)]
-    value, _ = repeat(turns, start, raise_degree)
+    value, _ = repeat(iterations, start, raise_degree)
     return where(degree > 0, value, degree.equals(0), dtype)
 
 

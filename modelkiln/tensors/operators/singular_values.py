@@ -32,8 +32,8 @@ def _rotated(a: Tensor, with_basis: bool) -> tuple[Tensor, Tensor, Tensor]:
     basis = arrays.expand(eye(width, dtype=a.dtype), [*batch, width, width])
     places, seats = arrays.arange(width), width // 2 * 2 + 1
 
-    def rotate(turn: Tensor, table: Tensor) -> list[Tensor]:
-        partner = binary("Mod", turn + seats - places, seats)  # a round robin
+    def rotate(iteration: Tensor, table: Tensor) -> list[Tensor]:
+        partner = binary("Mod", iteration + seats - places, seats)  # a round robin
         partner = where(partner < width, partner, places)
         other = arrays.take(table, -1, partner)
         mine, theirs = (arrays.narrow(x, -2, 0, height) for x in (table, other))

@@ -23,7 +23,7 @@ def each_row(
 ) -> Sequence[Tensor]:
     """`step` takes the row's number, as a vector of one index, and the state."""
     if not arrays.is_static(count) or count > MOST_UNROLLED:
-        return repeat(count, state, lambda turn, *rest: step(arrays.flat(turn), *rest))
+        return repeat(count, state, lambda iteration, *rest: step(arrays.flat(iteration), *rest))
     for row in range(count):
         state = step(ints([row]), *state)
     return state
@@ -108,8 +108,8 @@ def substitute(a: Tensor, b: Tensor, upper: bool, unit_diagonal: bool = False) -
     """The solution of ax = b, reading one triangle of `a` only."""
     order, rows = a.shape[-1], row_numbers(a)
 
-    def solve_row(turn: Tensor, b: Tensor) -> list[Tensor]:
-        step = order - 1 - turn if upper else turn
+    def solve_row(iteration: Tensor, b: Tensor) -> list[Tensor]:
+        step = order - 1 - iteration if upper else iteration
         column, solved = arrays.take(a, -1, step), arrays.take(b, -2, step)
         solved = solved if unit_diagonal else solved / arrays.take(column, -2, step)
         b = where(rows < step if upper else rows > step, b - column * solved, b)

@@ -7,7 +7,7 @@ import torch
 from modelkiln import Spec
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
-from modelkiln.targets.executorch.translation import program as exporting
+from modelkiln.targets.executorch.translation.program import Translation, load, tracing
 from modelkiln.targets.executorch.translation.ranges import bounds_of, exceptions
 from modelkiln.targets.executorch.translation.values import NoBound, Untranslatable
 from tests import edge_graphs, making
@@ -19,8 +19,8 @@ COUNTED = """g (int64[1] n) => (float[?] y) { y = ConstantOfShape(n) }"""
 
 
 def translated(file, inputs):
-    translation = exporting.Translation(exporting.load(file), ShapeRange(inputs))
-    with exporting.tracing():
+    translation = Translation(load(file), ShapeRange(inputs))
+    with tracing():
         return translation, translation.exported()
 
 

@@ -16,7 +16,7 @@ from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Output
 from modelkiln.sandbox import timing_caches
 from modelkiln.sandbox.timing_caches import LEFT, Loan
-from modelkiln.targets.base import BuildOrder, Refused
+from modelkiln.targets.base import BuildOrder, TargetRefusal
 from modelkiln.targets.tensorrt import flavour
 from modelkiln.targets.tensorrt.flavour import Flavour
 from modelkiln.targets.tensorrt.logger import logger_for
@@ -192,13 +192,13 @@ def test_the_option_that_breaks_a_build_is_named(rtx, build):
         Refusal, match=r"option engine\.workspace_megabytes cannot.*limit"
     ) as raised:
         build(workspace_megabytes=1, tf32=True)
-    assert not isinstance(raised.value, Refused)
+    assert not isinstance(raised.value, TargetRefusal)
 
 
 def test_each_end_of_each_profile_must_build(rtx, build):
     pairs = """g (float[N,4] x) => (float[M,8] y) <int64[2] to = {-1, 8}> { y = Reshape(x, to) }"""
     build(pairs, profiles=[[rows(2, 4, 8)]])
-    with pytest.raises(Refused, match=r"x \[5, 4\]") as raised:
+    with pytest.raises(TargetRefusal, match=r"x \[5, 4\]") as raised:
         build(pairs, profiles=[["x:2x4"], [rows(4, 4, 5)]])
     assert raised.value.code == Code.RANGE_NOT_BUILDABLE
 

@@ -97,12 +97,12 @@ def _varies(target: List) -> bool:
 
 
 def _append_each(target: List, source: List, start: Number, count: Number, step: int) -> List:
-    def turn(number: Number, _: Any) -> list[Any]:
+    def iteration(number: Number, _: Any) -> list[Any]:
         _append(target, get(source, start + number * step))
         return [True]
 
     total = length(target) + count
-    loops.loop(count, True, [], turn)
+    loops.loop(count, True, [], iteration)
     if isinstance(content := target.read(), HeldList):
         target.set(content.known_to_have(total))
     return target

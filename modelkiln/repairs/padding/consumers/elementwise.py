@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from modelkiln.repairs.padding.broadcasting import broadcast
 from modelkiln.repairs.padding.call import Call, handles
-from modelkiln.repairs.padding.counts import ledger, room
+from modelkiln.repairs.padding.counts import capacity, ledger
 from modelkiln.repairs.padding.values import Padded, filled
 from modelkiln.tensors import arrays
 from modelkiln.tensors.tensor import scalar, where
@@ -40,7 +40,7 @@ def several_operands(call: Call) -> Sequence[Padded]:
     divisor = tensors[-1]
     if call.op in ("Div", "Mod") and not divisor.is_float and divisor.constant is None:
         # Dividing integers by the 0 in a padded row would stop ONNX Runtime.
-        whole = arrays.expand(divisor, [*map(room, sizes)])
+        whole = arrays.expand(divisor, [*map(capacity, sizes)])
         whole = filled(Padded(whole, tuple(sizes)), 1)
         is_wanted = ledger().is_wanted
         tensors[1] = whole if is_wanted is True else where(scalar(is_wanted), whole, 1, whole.dtype)

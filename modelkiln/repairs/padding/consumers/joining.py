@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from modelkiln.repairs.padding.call import Call, handles
-from modelkiln.repairs.padding.counts import bounded, room
+from modelkiln.repairs.padding.counts import bounded, capacity
 from modelkiln.repairs.padding.values import Padded, common, matched, padded, places, rows
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.tensor import Operand, Size, Tensor, binary, where
@@ -18,7 +18,7 @@ def concat(call: Call) -> Padded:
     sizes[axis] = sum(x.sizes[axis] for x in parts)
     whole = arrays.cat([x.tensor for x in parts], axis)
     if any(axis in x.padded_axes for x in parts[:-1]):
-        index = wanted = places(room(sizes[axis]))
+        index = wanted = places(capacity(sizes[axis]))
         end: Operand = 0
         for x in parts[:-1]:
             end = end + x.sizes[axis]
@@ -34,7 +34,7 @@ def tile(call: Call) -> Padded:
     for axis, times in enumerate(call.numbers(1) or []):
         if times != 1:
             size = bounded(x.sizes[axis] * times)
-            index = _wrapped(places(room(size)), x.sizes[axis])
+            index = _wrapped(places(capacity(size)), x.sizes[axis])
             x = padded(rows(x.tensor, axis, index), x.resized(axis, size))
     return x
 
@@ -55,7 +55,7 @@ def pad(call: Call) -> Padded:
         if mode != "constant" and not symbols.known(symbols.both(before >= 0, after >= 0)):
             raise call.decline("it may crop as well as pad")
         size = bounded(own + before + after)
-        index = places(room(size)) - before
+        index = places(capacity(size)) - before
         if mode == "reflect":
             index = (own - 1) - abs((own - 1) - abs(index))
         elif mode != "constant":

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from modelkiln.repairs.padding.call import Call, handles
-from modelkiln.repairs.padding.counts import bounded, is_count, room
+from modelkiln.repairs.padding.counts import bounded, capacity, is_count
 from modelkiln.repairs.padding.values import Padded, fit, padded, places, rows
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.symbols import known, product
@@ -74,14 +74,14 @@ def reshaped(x: Padded, sizes: Sequence[Size]) -> Padded:
     first = _shared(old, new)
     last = _shared(old[first:][::-1], new[first:][::-1])
     merged, parts = old[first : len(old) - last], new[first : len(new) - last]
-    shape, rooms = list(x.tensor.shape), [*map(room, new)]
+    shape, capacities = list(x.tensor.shape), [*map(capacity, new)]
     if _is_dense(merged) and _is_dense(parts) and _holds_as_much(x, new):
-        return padded(arrays.reshape(x.tensor, rooms), new)
+        return padded(arrays.reshape(x.tensor, capacities), new)
     middle = shape[first : len(old) - last]
     line = arrays.reshape(x.tensor, [*shape[:first], product(middle), *shape[len(old) - last :]])
-    lengths = [*map(room, parts)]
+    lengths = [*map(capacity, parts)]
     if _is_dense(merged) and _is_dense(parts):
-        return padded(arrays.reshape(fit(line, first, product(lengths)), rooms), new)
+        return padded(arrays.reshape(fit(line, first, product(lengths)), capacities), new)
     index = _stored_at(_counted_from(parts), merged, middle)
     return padded(rows(line, first, arrays.expand(index, lengths)), new)
 
@@ -89,7 +89,7 @@ def reshaped(x: Padded, sizes: Sequence[Size]) -> Padded:
 def _holds_as_much(x: Padded, sizes: Sequence[Size]) -> bool:
     if not x.padded_axes and not any(map(is_count, sizes)):
         return True
-    return bool(x.tensor.numel == product(map(room, sizes)))
+    return bool(x.tensor.numel == product(map(capacity, sizes)))
 
 
 def _shared(a: Sequence[Size], b: Sequence[Size]) -> int:
@@ -106,7 +106,7 @@ def _counted_from(sizes: Sequence[Size]) -> Tensor:
     """Each element's place in the order of the valid ones."""
     index = scalar(0)
     for size in sizes:
-        index = arrays.unsqueeze(index * size, -1) + places(room(size))
+        index = arrays.unsqueeze(index * size, -1) + places(capacity(size))
     return index
 
 

@@ -8,7 +8,7 @@ import torch
 
 from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.consumers.layers import by_item
-from modelkiln.repairs.padding.counts import bounded, is_count, room
+from modelkiln.repairs.padding.counts import bounded, capacity, is_count
 from modelkiln.repairs.padding.values import Padded, filled, inside, padded, places, rows
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.tensor import Size, Tensor, ints, scalar, where
@@ -34,8 +34,8 @@ def resize(call: Call) -> Padded | Sequence[Padded]:
         raise call.decline("it scales the batch by a fraction")
     changed = [axis for axis in axes if sizes[axis] != x.sizes[axis]]
     if not any(is_count(sizes[axis]) or is_count(x.sizes[axis]) for axis in changed):
-        rooms = [ints([room(sizes[axis]) for axis in axes])] if given else []
-        return call.again([filled(x, 0), *call.tensors[1:3], *rooms], sizes)
+        capacities = [ints([capacity(sizes[axis]) for axis in axes])] if given else []
+        return call.again([filled(x, 0), *call.tensors[1:3], *capacities], sizes)
     for axis in changed:
         x = padded(_along(call, x, axis, sizes[axis]), x.resized(axis, sizes[axis]))
     return x
@@ -64,7 +64,7 @@ def _along(call: Call, x: Padded, axis: int, size: Size) -> Tensor:
 
 def _sources(call: Call, length: Size, size: Size) -> Tensor:
     """Where in the old rows each new one lies."""
-    at, how = places(room(size)).floating(), call.attribute("coordinate_transformation_mode")
+    at, how = places(capacity(size)).floating(), call.attribute("coordinate_transformation_mode")
     old, new = (scalar(symbols.maximum(n, 1), torch.float32) for n in (length, size))
     if how == "align_corners":
         return at * (old - 1) / arrays.clamp(new - 1, 1.0)

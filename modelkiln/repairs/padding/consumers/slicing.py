@@ -1,4 +1,4 @@
-"""Slice and Split. Their bounds are taken against the count, not against the room."""
+"""Slice and Split. Their bounds are taken against the count, not against the capacity."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from modelkiln.repairs.padding.call import Call, handles
-from modelkiln.repairs.padding.counts import bounded, highest, is_count, room, smaller
+from modelkiln.repairs.padding.counts import bounded, capacity, highest, is_count, smaller
 from modelkiln.repairs.padding.values import Padded, padded, places, rows
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.symbols import Number, known
@@ -50,7 +50,7 @@ def _part(x: Padded, axis: int, start: Size, length: Size, step: int = 1) -> Pad
     elif step == 1 and (start == 0 or known(start <= 0)):
         tensor = x.tensor
     else:
-        tensor = rows(x.tensor, axis, places(room(length)) * step + start)
+        tensor = rows(x.tensor, axis, places(capacity(length)) * step + start)
     return padded(tensor, x.resized(axis, length))
 
 

@@ -22,7 +22,7 @@ def compacted(mask: Tensor, among: Size) -> tuple[Tensor, Size]:
     total = arrays.take(before, 0, mask.shape[0] - 1)
     slots = where(mask, before - 1, total + every - before)
     count = counts.kept(total, among)
-    return fit(arrays.scatter(every, 0, slots, every), 0, counts.room(count)), count
+    return fit(arrays.scatter(every, 0, slots, every), 0, counts.capacity(count)), count
 
 
 def coordinates(index: Tensor, shape: tuple[Size, ...]) -> list[Tensor]:

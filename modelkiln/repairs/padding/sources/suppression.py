@@ -1,7 +1,8 @@
 """NonMaxSuppression: a box is kept unless a kept box with a better score overlaps it.
 
 For few boxes that sentence is applied to all at once, through the matrix of overlaps, until nothing
-changes. For many, one box is kept a turn, which needs no matrix. Of equal scores the first wins.
+changes. For many, one box is kept an iteration, which needs no matrix. Of equal scores the first
+wins.
 """
 
 from __future__ import annotations
@@ -124,13 +125,13 @@ def _one_by_one(boxes: _Boxes, key: Tensor, threshold: Operand, most: int) -> tu
     front, every, slots = key.shape[:2], places(key.shape[2]), places(most)
     spread = boxes.each(lambda x: arrays.expand(x, key.shape))
 
-    def step(turn: Tensor, left: Tensor, order: Tensor) -> Sequence[Tensor]:
+    def step(iteration: Tensor, left: Tensor, order: Tensor) -> Sequence[Tensor]:
         best = emit("ArgMax", [left], torch.int64, [*front, 1], axis=2, keepdims=1)
         is_found = arrays.gather(left, 2, best) > -math.inf
         chosen = spread.each(lambda x: arrays.gather(x, 2, best))
         left = where(chosen.overlaps(boxes, threshold) | every.equals(best), -math.inf, left)
         go_on = arrays.reduce("ReduceMax", left, None) > -math.inf
-        return go_on, left, where(slots.equals(turn) & is_found, best, order)
+        return go_on, left, where(slots.equals(iteration) & is_found, best, order)
 
     _, order = _repeat_while(most, [key, arrays.full([*front, most], -1, torch.int64)], step)
     return arrays.clamp(order, 0), order >= 0
@@ -139,10 +140,10 @@ def _one_by_one(boxes: _Boxes, key: Tensor, threshold: Operand, most: int) -> tu
 def _repeat_while(
     most: Size, state: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
 ) -> list[Tensor]:
-    """`step` takes the turn and the state, and gives whether to go on, then the new state."""
+    """`step` takes the iteration and the state, and gives whether to go on, then the new state."""
     with builder().inside(builder().new_scope()) as body:
-        turn, _ = (wrap(builder().carried(dtype), []) for dtype in (torch.int64, torch.bool))
-        results = step(turn, *(wrap(builder().carried(x.dtype), x.shape) for x in state))
+        iteration, _ = (wrap(builder().carried(dtype), []) for dtype in (torch.int64, torch.bool))
+        results = step(iteration, *(wrap(builder().carried(x.dtype), x.shape) for x in state))
         body.outputs = [x.value for x in results]
     ends = emit_many(
         "Loop", [scalar(most), scalar(True), *state], [x.dtype for x in state], body=body

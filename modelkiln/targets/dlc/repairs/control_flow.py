@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.repairs.structure.copier import Copier, condition_of, sides
 from modelkiln.repairs.structure.unrolled_loop import UnrolledLoop
 from modelkiln.targets.dlc.probe import fixed_shape
@@ -32,6 +32,6 @@ class BothSides(NodeRule):
     def rewrite(self, node: ir.Node, g: Emitter) -> Sequence[ir.Value]:
         pairs = list(zip(*(Copier(g).graph(side) for side in sides(node)), strict=True))
         if any(fixed_shape(a) is None or fixed_shape(a) != fixed_shape(b) for a, b in pairs):
-            raise Decline("The two sides do not give results of one fixed shape.")
+            raise RepairDeclined("The two sides do not give results of one fixed shape.")
         condition = g.scalar(condition_of(node))
         return [g.Where(condition, a, b) for a, b in pairs]

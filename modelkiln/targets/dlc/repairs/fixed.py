@@ -13,7 +13,7 @@ import onnx_ir as ir
 from modelkiln.graph.bounds import Bounds
 from modelkiln.graph.inference import Array, constant
 from modelkiln.repairs.operators.lifted import operand
-from modelkiln.repairs.rule import Context, Decline, Emitter, NodeRule
+from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.targets.dlc.probe import fixed_shape, has_fixed_inputs
 from modelkiln.targets.sums import EXACT_IN_FLOATS
 
@@ -72,7 +72,7 @@ def given(node: ir.Node, index: int = 0) -> ir.Value:
 
 def shape(value: ir.Value) -> list[int]:
     if (sizes := fixed_shape(value)) is None:
-        raise Decline("The shape of one of its tensors is not fixed.")
+        raise RepairDeclined("The shape of one of its tensors is not fixed.")
     return sizes
 
 
@@ -85,7 +85,7 @@ def setting(node: ir.Node, index: int) -> Array | None:
     if (value := operand(node, index)) is None:
         return None
     if (content := constant(value)) is None:
-        raise Decline(f"Input {index} of its {node.op_type} is computed.")
+        raise RepairDeclined(f"Input {index} of its {node.op_type} is computed.")
     return content
 
 

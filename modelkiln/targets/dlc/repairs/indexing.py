@@ -15,7 +15,7 @@ import onnx_ir as ir
 from modelkiln.graph.inference import constant
 from modelkiln.graph.origins import OPERATOR
 from modelkiln.repairs.operators.lifted import attribute
-from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.repairs.rule import Emitter, RepairDeclined
 from modelkiln.targets.dlc.repairs.fixed import (
     INT32,
     FixedRule,
@@ -170,7 +170,7 @@ class EdgePadding(FixedRule):
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         x, pads, axes = given(node), setting(node, 1), setting(node, 3)
         if pads is None or pads.min() < 0:
-            raise Decline("It also crops.")
+            raise RepairDeclined("It also crops.")
         named = range(len(shape(x))) if axes is None else axes.tolist()
         for axis, ends in zip(named, pads.reshape(2, -1).T, strict=True):
             if ends.any():

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from modelkiln.graph.bounds import Bounds
 from modelkiln.graph.inference import constant
 from modelkiln.repairs.operators.lifted import attribute
-from modelkiln.repairs.rule import Context, Decline, Emitter
+from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
 from modelkiln.targets.dlc import width
 from modelkiln.targets.dlc.repairs.fixed import (
     BOOL,
@@ -239,7 +239,7 @@ class Arithmetic(FixedRule):
             return g.Pow(x, g.cast(given(node, 1), dtype))
         power = constant(given(node, 1))
         if power is None or power.size != 1 or power.item() not in range(1, _HIGHEST_POWER + 1):
-            raise Decline(
+            raise RepairDeclined(
                 f"The power of these integers is not one number from 1 to {_HIGHEST_POWER}."
             )
         result = x

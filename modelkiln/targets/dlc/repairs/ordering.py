@@ -10,7 +10,7 @@ import onnx_ir as ir
 from modelkiln.graph.bounds import Bounds
 from modelkiln.graph.inference import constant
 from modelkiln.repairs.operators.lifted import attribute
-from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.repairs.rule import Emitter, RepairDeclined
 from modelkiln.targets.dlc.probe import used
 from modelkiln.targets.dlc.repairs.fixed import (
     INT32,
@@ -56,7 +56,7 @@ class StableSort(ValueRule):
         first = three = in_three(g, x if is_float(x) else g.cast(x, INT32), axis)
         count, digits = shape(three)[1], []
         if 2 * count > EXACT_IN_FLOATS:
-            raise Decline(f"It sorts {count:,} elements, and floats tell 8,388,608 apart.")
+            raise RepairDeclined(f"It sorts {count:,} elements, and floats tell 8,388,608 apart.")
         base = EXACT_IN_FLOATS // count
         if is_split:
             first = g.Div(g.Max(three, -MOST), _DROPPED)  # the least int32 has no magnitude

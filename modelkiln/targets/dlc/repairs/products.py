@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.repairs.operators.lifted import attribute, operand
-from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.repairs.rule import Emitter, RepairDeclined
 from modelkiln.targets.dlc.repairs.fixed import FixedRule, given, permuted, reshaped, shape
 
 _OF_THE_ELLIPSIS = 0x3B1  # Greek letters, which no equation has
@@ -101,7 +101,7 @@ def _read(g: Emitter, node: ir.Node) -> tuple[list[_Term], str]:
         most = max(most, count := len(sizes) - len(text.replace("...", "")))
         long = [(c, n) for c, n in zip(spelt(text, count), sizes, strict=True) if n != 1]
         if len(dict(long)) < len(long):
-            raise Decline("It takes a diagonal.")
+            raise RepairDeclined("It takes a diagonal.")
         terms.append(_Term(reshaped(g, given(node, index), [n for _, n in long]), [*dict(long)]))
     if not arrow:
         right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))

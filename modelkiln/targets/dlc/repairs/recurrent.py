@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.repairs.operators.lifted import attribute, operand
-from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.repairs.rule import Emitter, RepairDeclined
 from modelkiln.targets.dlc.repairs.fixed import FixedRule, given, part, reshaped, setting, shape
 
 _USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
@@ -29,10 +29,10 @@ class Recurrent(FixedRule):
         usual, lengths = _USUAL[node.op_type] * ways, setting(node, 4)
         activations = list(attribute(node, "activations", usual))
         if lengths is not None and (lengths != steps).any():
-            raise Decline("Its sequences have different lengths.")
+            raise RepairDeclined("Its sequences have different lengths.")
         is_unusual = any(attribute(node, name) for name in ("layout", "clip", "input_forget"))
         if is_unusual or operand(node, 7) or activations not in (usual, ["Relu"] * ways):
-            raise Decline("Its layout, its gates or its activations are not the usual ones.")
+            raise RepairDeclined("Its layout, its gates or its activations are not the usual ones.")
         g.context.afford(nodes=steps * ways * _NODES_OF_A_STEP)
         passes = [_one_way(g, node, way, activations[0]) for way in range(ways)]
         return [

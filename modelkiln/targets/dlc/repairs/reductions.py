@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from modelkiln.repairs.operators.lifted import attribute, operand
-from modelkiln.repairs.rule import Context, Decline, Emitter
+from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
 from modelkiln.targets.dlc.probe import used
 from modelkiln.targets.dlc.repairs.fixed import (
     FixedRule,
@@ -45,7 +45,7 @@ class Reduction(FixedRule):
             ZeroDivision.exempt(g)
             return g.Div(x, g.Add(norm, g.cast(g.Equal(norm, 0), g.dtype(x))))
         if not (axes := reduced_axes(node)):
-            raise Decline("Its axes are computed, or it reduces none.")
+            raise RepairDeclined("Its axes are computed, or it reduces none.")
         if op == "ReduceProd":
             for axis in axes:
                 x = by_halves(g, g.Mul, x, axis)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.repairs.operators.lifted import attribute
-from modelkiln.repairs.rule import Decline, Emitter
+from modelkiln.repairs.rule import Emitter, RepairDeclined
 from modelkiln.targets.dlc.repairs.fixed import (
     INT32,
     FixedRule,
@@ -32,7 +32,7 @@ class GridSampling(FixedRule):
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         if "cubic" in attribute(node, "mode", "linear"):
-            raise Decline("It is bicubic.")
+            raise RepairDeclined("It is bicubic.")
         x, grid = given(node), given(node, 1)
         batch, channels, *sizes = shape(x)
         pixels, points = size(x) // batch // channels, size(grid) // batch // len(sizes)

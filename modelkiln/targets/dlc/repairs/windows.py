@@ -14,7 +14,7 @@ from modelkiln.repairs.operators.deconvolution import Deconvolution
 from modelkiln.repairs.operators.lifted import attribute, operand
 from modelkiln.repairs.operators.pooling import Pooling
 from modelkiln.repairs.operators.resize import Resize
-from modelkiln.repairs.rule import Context, Decline, Emitter
+from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
 from modelkiln.targets.dlc.repairs.fixed import (
     FixedRule,
     ValueRule,
@@ -39,7 +39,7 @@ class Volumes(FixedRule):
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         if attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
-            raise Decline("Its padding is automatic.")
+            raise RepairDeclined("Its padding is automatic.")
         pads = list(attribute(node, "pads", [0] * 6))
         strides, dilations = (list(attribute(node, n, [1] * 3)) for n in ("strides", "dilations"))
         plane = {"pads": pads[1:3] + pads[4:], "strides": strides[1:], "dilations": dilations[1:]}
@@ -88,7 +88,7 @@ class UnevenPooling(FixedRule):
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         if attribute(node, "ceil_mode") or "SAME" in attribute(node, "auto_pad", ""):
-            raise Decline("Its padding follows from its strides.")
+            raise RepairDeclined("Its padding follows from its strides.")
         window = {name: attribute(node, name) for name in ("kernel_shape", "pads", "dilations")}
         x = g.MaxPool(given(node), **window)
         for axis, stride in enumerate(attribute(node, "strides"), 2):

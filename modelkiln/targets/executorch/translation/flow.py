@@ -25,13 +25,13 @@ def _fresh(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 def branch(condition: Tensor, then: Step, otherwise: Step, operands: Sequence[Any]) -> list[Tensor]:
     kinds: list[list[tuple[torch.dtype, int]]] = []
-    rooms: list[list[float]] = []
+    capacities: list[list[float]] = []
 
     def traced(side: Step) -> Step:
         def run(*given: Any) -> Sequence[Tensor]:
             results = _fresh(side(*given))
             kinds.append([(x.dtype, x.ndim) for x in results])
-            rooms.append([bounds_of(size)[1] for x in results for size in shape_of(x)])
+            capacities.append([bounds_of(size)[1] for x in results for size in shape_of(x)])
             if kinds[0] != kinds[-1]:
                 raise Untranslatable("its two sides give tensors of different ranks")
             return results
@@ -42,9 +42,11 @@ def branch(condition: Tensor, then: Step, otherwise: Step, operands: Sequence[An
     sides = (traced(lambda *given, side=side: side(*spread(given))) for side in (then, otherwise))
     results = list(torch.ops.higher_order.cond(condition.reshape(()), *sides, operands))
     # Where the sides differ in a size, torch bounds it only if each has a plain symbol.
-    for size, *room in zip((size for x in results for size in x.shape), *rooms, strict=True):
-        if has_free_unbacked_symbols(size) and math.isfinite(max(room)):
-            torch._check(size <= int(max(room)))
+    for size, *capacity in zip(
+        (size for x in results for size in x.shape), *capacities, strict=True
+    ):
+        if has_free_unbacked_symbols(size) and math.isfinite(max(capacity)):
+            torch._check(size <= int(max(capacity)))
     return results
 
 
@@ -52,17 +54,17 @@ def repeat(step: Step, state: Sequence[Tensor], operands: Sequence[Any]) -> list
     """Runs `step` on the state and the operands, once and then until it says to stop.
 
     It gives whether to stop, then the new state. ExecuTorch plans memory for no `while_loop`, so
-    this is traced as a `scan` of one turn, which emitting.py writes as the loop that it means.
+    this is traced as a `scan` of one iteration, which emitting.py writes as the loop that it means.
     """
     operands, spread = _distinct(operands)
 
-    def turn(_: Tensor, *given: Any) -> Sequence[Tensor]:
+    def iteration(_: Tensor, *given: Any) -> Sequence[Tensor]:
         old = given[: len(state)]
         stop, *new = step(*old, *spread(given[len(state) + 1 :]))
         return _fresh([stop.reshape(()), *(_like(a, b) for a, b in zip(new, old, strict=True))])
 
     start = _fresh([torch.zeros((), dtype=torch.bool), *state])
-    return list(scan_op(turn, list(start), [torch.zeros(1)], operands)[1:])
+    return list(scan_op(iteration, list(start), [torch.zeros(1)], operands)[1:])
 
 
 def _like(new: Tensor, old: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""How a loop's state goes from turn to turn, which torch takes only in tensors of fixed shapes.
+"""A loop's state, which torch carries between iterations only in tensors of fixed shapes.
 
-What changes its shape is carried as room for the largest, and its sizes. A list that
+What changes its shape is carried as capacity for the largest, and its sizes. A list that
 is only added to and then joined is carried as the tensor that it will become.
 """
 
@@ -72,50 +72,52 @@ def end_of(value: Value, join: Join | None) -> Tensor:
 @dataclass(frozen=True)
 class Carrier:
     start: Tensor
-    rooms: dict[int, int]
+    capacities: dict[int, int]
     """For each axis that changes."""
     growth: int | None
-    """Of a list whose items have a fixed length: what the first turn added."""
+    """Of a list whose items have a fixed length: what the first iteration added."""
     join: Join | None
 
     @staticmethod
-    def between(before: Value, new: Tensor, turns: float, join: Join | None) -> Carrier:
-        """From the state before and after a turn. A later turn that grows more fails the run."""
+    def between(before: Value, new: Tensor, iterations: float, join: Join | None) -> Carrier:
+        """From the state around an iteration. A later one that grows more fails the run."""
         if join and isinstance(before, list) and not before:
             sizes = shape_of(new)
             sizes[join[0]] = 0
             before = [Joined(torch.zeros(sizes, dtype=new.dtype), join)]
-        start, rooms, growth = end_of(before, join), {}, None
+        start, capacities, growth = end_of(before, join), {}, None
         if start.ndim != new.ndim:
             raise NoBound("a tensor changes its rank from turn to turn")
         with disable_proxy_modes_tracing():
             for axis, (a, b) in enumerate(zip(shape_of(start), shape_of(new), strict=True)):
                 if not holds(a == b):
                     growth = plain(b - a)
-                    room = bounds_of(a)[1] + (0 if holds(b <= a) else turns * bounds_of(growth)[1])
-                    if not math.isfinite(room):
+                    capacity = bounds_of(a)[1] + (
+                        0 if holds(b <= a) else iterations * bounds_of(growth)[1]
+                    )
+                    if not math.isfinite(capacity):
                         raise NoBound("a tensor grows from turn to turn, and nothing bounds it")
-                    rooms[axis] = int(room)
-        return Carrier(start, rooms, growth if join and is_fixed(growth) else None, join)
+                    capacities[axis] = int(capacity)
+        return Carrier(start, capacities, growth if join and is_fixed(growth) else None, join)
 
     def packed(self, value: Value) -> list[Tensor]:
         x, amounts = end_of(value, self.join), list[Size]()
-        if not self.rooms:
+        if not self.capacities:
             return [x]
         for axis, size in enumerate(shape_of(x)):
-            torch._check((spare := self.rooms.get(axis, size) - size) >= 0)
+            torch._check((spare := self.capacities.get(axis, size) - size) >= 0)
             amounts = [0, plain(spare), *amounts]
-        sizes: list[Size] = [x.shape[axis] for axis in self.rooms]
+        sizes: list[Size] = [x.shape[axis] for axis in self.capacities]
         lengths = [torch.scalar_tensor(size, dtype=torch.int64) for size in sizes]
         return [torch.constant_pad_nd(x, amounts), *lengths]
 
-    def unpacked(self, given: Iterator[Tensor], turns: Size | None = None) -> Value:
-        """`turns` is given if each of so many has added the same."""
+    def unpacked(self, given: Iterator[Tensor], iterations: Size | None = None) -> Value:
+        """`iterations` is given if each of so many has added the same."""
         x = next(given)
-        for axis, room in self.rooms.items():
+        for axis, capacity in self.capacities.items():
             count = next(given)
-            if turns is None or self.growth is None:
-                x = narrowed(x, axis, 0, read_size(count, 0, room))
+            if iterations is None or self.growth is None:
+                x = narrowed(x, axis, 0, read_size(count, 0, capacity))
             else:
-                x = narrowed(x, axis, 0, self.start.shape[axis] + turns * self.growth)
+                x = narrowed(x, axis, 0, self.start.shape[axis] + iterations * self.growth)
         return [Joined(x, self.join)] if self.join else x

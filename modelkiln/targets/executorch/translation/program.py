@@ -25,7 +25,7 @@ from modelkiln.graph.bounds import Bounds
 from modelkiln.graph.normal_form import OPSET, prepare
 from modelkiln.targets.executorch.translation.fusions import fuse
 from modelkiln.targets.executorch.translation.intervals import Interval
-from modelkiln.targets.executorch.translation.ranges import FREE
+from modelkiln.targets.executorch.translation.ranges import DYNAMIC
 from modelkiln.targets.executorch.translation.rules import RULES
 from modelkiln.targets.executorch.translation.undelegated import Withholding
 from modelkiln.targets.executorch.translation.values import (
@@ -39,12 +39,12 @@ from modelkiln.targets.executorch.translation.walker import Walker
 
 @contextmanager
 def tracing() -> Iterator[None]:
-    """For all that traces the program. By default torch takes a free size to be 2 or more."""
+    """For all that traces the program. By default torch takes a dynamic size to be 2 or more."""
     oblivious = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     with (
         oblivious,
         torch.no_grad(),
-        patch.object(ShapeEnv, "_maybe_guard_rel", _narrow_unless_free),
+        patch.object(ShapeEnv, "_maybe_guard_rel", _narrow_unless_dynamic),
         patch.object(torch, "sym_sum", _added),  # ExecuTorch has only additions
         # Each pass would copy every node's whole history, which nothing changes.
         patch.object(traceback.NodeSource, "__deepcopy__", lambda same, _: same, create=True),
@@ -55,9 +55,9 @@ def tracing() -> Iterator[None]:
 _NARROW = ShapeEnv._maybe_guard_rel
 
 
-def _narrow_unless_free(sizes: ShapeEnv, assumption: Any) -> None:
+def _narrow_unless_dynamic(sizes: ShapeEnv, assumption: Any) -> None:
     """Having asked whether a batch of 1 to 2 is 1, torch would take it to be 2 from then on."""
-    if not assumption.free_symbols <= FREE.get().keys():
+    if not assumption.free_symbols <= DYNAMIC.get().keys():
         _NARROW(sizes, assumption)
 
 
@@ -85,19 +85,19 @@ def without_a_rule(model: ir.Model) -> list[ir.Node]:
 class Translation:
     model: ir.Model
     shapes: ShapeRange
-    _free: list[tuple[Any, Dimension]] = field(default_factory=list)
-    """Each free size of an input, as torch has it."""
+    _dynamic: list[tuple[Any, Dimension]] = field(default_factory=list)
+    """Each dynamic size of an input, as torch has it."""
 
     def assumptions(self) -> tuple[list[Any], dict[Any, Dimension]]:
         """What tracing has taken to be true so far, and the dimension of each symbol in that."""
-        guards = self._free[0][0].node.shape_env.guards if self._free else []
-        return [guard.expr for guard in guards], {size.node._expr: d for size, d in self._free}
+        guards = self._dynamic[0][0].node.shape_env.guards if self._dynamic else []
+        return [guard.expr for guard in guards], {size.node._expr: d for size, d in self._dynamic}
 
     def exported(self) -> ExportedProgram:
         """Call it while `tracing`.
 
         The example is the largest shape, so that nothing which torch assumes from the example can
-        leave a tensor too little room.
+        leave a tensor too little capacity.
         """
         examples = [
             torch.empty(item.largest, dtype=getattr(torch, item.element_type))
@@ -112,30 +112,30 @@ class Translation:
             for item in self.shapes.inputs
         ]
         while True:
-            self._free.clear()
+            self._dynamic.clear()
             with traceback.preserve_node_meta(), suppress(TraceAgain):
                 return torch.export.export(
                     _Forward(self._forward),
                     tuple(examples),
-                    dynamic_shapes={"inputs": tuple(ranges)} if self.shapes.free else None,
+                    dynamic_shapes={"inputs": tuple(ranges)} if self.shapes.dynamic else None,
                 )
 
     def _forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        FREE.set({})
+        DYNAMIC.set({})
         graph, named = self.model.graph, {}
         first: dict[Dimension, Any] = {}
         for item, x in zip(self.shapes.inputs, inputs, strict=True):
             named[item.name] = x
             for size, dimension in zip(x.shape, self.shapes.axes[item.name], strict=True):
                 if isinstance(dimension, Dimension):
-                    self._free.append((size, dimension))
+                    self._dynamic.append((size, dimension))
                     torch._check(size >= dimension.least)
                     torch._check(size <= dimension.most)
                     torch._check(size == first.setdefault(dimension, size))
         for dimension, size in first.items():
             if terms := [factor * first[term] for factor, term in dimension.terms]:
                 torch._check(size == sum(terms, dimension.offset))
-        FREE.set(self.assumptions()[1])
+        DYNAMIC.set(self.assumptions()[1])
         given = {value: named[value.name] for value in graph.inputs if value.name in named}
         constants = {
             value: Constant(value.const_value.numpy())

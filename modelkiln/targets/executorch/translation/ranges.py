@@ -22,7 +22,7 @@ from modelkiln.targets.executorch.translation.values import Size, is_fixed, plai
 _MOST_POINTS = 100_000
 _EDGE = 8
 
-FREE: ContextVar[Mapping[Any, Dimension]] = ContextVar("FREE", default=MappingProxyType({}))
+DYNAMIC: ContextVar[Mapping[Any, Dimension]] = ContextVar("DYNAMIC", default=MappingProxyType({}))
 """The dimension that each of torch's symbols stands for, in the program being traced."""
 
 
@@ -30,9 +30,9 @@ def holds(condition: Any) -> bool:
     """True only if it is so at every size."""
     if not isinstance(condition, torch.SymBool):
         return bool(condition)
-    formula, free = condition.node.expr, FREE.get()
-    if formula.free_symbols <= free.keys():
-        among = tuple((symbol, free[symbol]) for symbol in sorted(formula.free_symbols, key=str))
+    formula, dynamic = condition.node.expr, DYNAMIC.get()
+    if formula.free_symbols <= dynamic.keys():
+        among = tuple((symbol, dynamic[symbol]) for symbol in sorted(formula.free_symbols, key=str))
         is_whole = _count(_chosen(dimension for _, dimension in among)) <= _MOST_POINTS
         if not (never_fails := _never_fails(formula, among)) or is_whole:
             return never_fails
@@ -44,13 +44,13 @@ def _never_fails(formula: Any, among: tuple[tuple[Any, Dimension], ...]) -> bool
     return next(exceptions(formula, dict(among)), None) is None
 
 
-def exceptions(formula: Any, free: Mapping[Any, Dimension]) -> Iterator[dict[Dimension, int]]:
+def exceptions(formula: Any, dynamic: Mapping[Any, Dimension]) -> Iterator[dict[Dimension, int]]:
     """Sizes at which it is false: all of them, or in a very large range those of a sample."""
     symbols = sorted(formula.free_symbols, key=str)
-    dimensions = _chosen(free[symbol] for symbol in symbols)
+    dimensions = _chosen(dynamic[symbol] for symbol in symbols)
     # The text is torch's own arithmetic on its own symbols, with nothing of the model's in it.
     code = compile(PythonPrinter().doprint(formula), "<size>", "eval")
-    names = [(str(s), free[s]) for s in symbols]
+    names = [(str(s), dynamic[s]) for s in symbols]
     places, functions = {d.name: at for at, d in enumerate(dimensions)}, dict(SYMPY_INTERP)
 
     def size(dimension: Dimension, point: tuple[int, ...]) -> int:

@@ -46,7 +46,7 @@ def _sizes_from_data(operands: Sequence[Any]) -> list[Size]:
 
 
 def _known_of(sizes: Sequence[Size]) -> list[tuple[str, float]]:
-    """Each one's formula and its room."""
+    """Each one's formula and its capacity."""
     return [(str(size.node.expr), bounds_of(size)[1]) for size in sizes]
 
 

@@ -30,7 +30,7 @@ class Untranslatable(Exception):
 
 
 class NoBound(Untranslatable):
-    """A size depends on the data, and nothing says how much room it needs."""
+    """A size depends on the data, and nothing says how much capacity it needs."""
 
 
 class TraceAgain(Untranslatable):

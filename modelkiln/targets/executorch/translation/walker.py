@@ -100,7 +100,7 @@ class Walker:
         results = results if isinstance(results, tuple) else (results,)
         for index, output in enumerate(node.outputs):
             if index < len(results) and results[index] is not None:
-                self.values[output] = _with_room(results[index])
+                self.values[output] = _with_capacity(results[index])
             elif call.wants(index):
                 raise Untranslatable(f"it does not give the operator's output {index}")
 
@@ -177,14 +177,14 @@ def _as_constants(results: Any) -> Any:
     return constant_of(results) if isinstance(results, Tensor) else results
 
 
-def _with_room(value: Value) -> Value:
-    """The runtime allocates nothing, so each tensor has the room of its largest size."""
+def _with_capacity(value: Value) -> Value:
+    """The runtime allocates nothing, so each tensor has the capacity of its largest size."""
     if isinstance(value, Tensor) and not is_fixed(*(shape := shape_of(value))):
-        room = math.prod(bounds_of(size)[1] for size in shape) * value.element_size()
-        if room == math.inf:
+        capacity = math.prod(bounds_of(size)[1] for size in shape) * value.element_size()
+        if capacity == math.inf:
             raise NoBound("the size of its result has no bound")
-        if room >= _MOST_BYTES:
-            raise NoBound(f"its result would need room for {room / 2**30:,.0f} GB")
+        if capacity >= _MOST_BYTES:
+            raise NoBound(f"its result would need room for {capacity / 2**30:,.0f} GB")
     return value
 
 

@@ -117,16 +117,18 @@ class _Loop:
         self._body: ir.Graph = call.get("body")
         self._going = call.value(1) if call.has(1) else symbolic(1, torch.bool)
         self._state = [call.value(index) for index in range(2, len(call.node.inputs))]
-        self._turns: Size = most(call.sizes(0, [_ENDLESS])[0], 0)
-        self._most_turns = bounds_of(self._turns)[1]
-        if self._most_turns >= _MANY:
-            self._most_turns = math.inf
-        self._is_entered = bool(_truth(self._going)) and holds(self._turns > 0)
+        self._iterations: Size = most(call.sizes(0, [_ENDLESS])[0], 0)
+        self._most_iterations = bounds_of(self._iterations)[1]
+        if self._most_iterations >= _MANY:
+            self._most_iterations = math.inf
+        self._is_entered = bool(_truth(self._going)) and holds(self._iterations > 0)
         self._is_counted = bool(_truth(self._going)) and self._never_breaks()
 
     def results(self) -> list[Value]:
-        may_write_out = self._is_counted and is_fixed(self._turns) and 0 < self._turns < _MANY
-        if may_write_out and self._turns * self._body.num_nodes() <= _MOST_WRITTEN_OUT:
+        may_write_out = (
+            self._is_counted and is_fixed(self._iterations) and 0 < self._iterations < _MANY
+        )
+        if may_write_out and self._iterations * self._body.num_nodes() <= _MOST_WRITTEN_OUT:
             return self._written_out()
         try:
             carriers, stacks = self._planned()
@@ -144,59 +146,65 @@ class _Loop:
         is_true = known is not None and _truth(known)
         return bool(is_true or going is self._body.inputs[1] or not self._call.has(1))
 
-    def _turn(
-        self, around: dict[ir.Value, Value], turn: Value, state: Sequence[Value]
+    def _iteration(
+        self, around: dict[ir.Value, Value], iteration: Value, state: Sequence[Value]
     ) -> list[Value]:
-        given = zip(self._body.inputs, (turn, symbolic(1, torch.bool), *state), strict=True)
-        bounds = {self._body.inputs[0]: (0, max(self._most_turns - 1, 0))}
+        given = zip(self._body.inputs, (iteration, symbolic(1, torch.bool), *state), strict=True)
+        bounds = {self._body.inputs[0]: (0, max(self._most_iterations - 1, 0))}
         return self._call.scope.run(self._body, around | dict(given), bounds)
 
-    def _turn_on(self, operands: Sequence[Any], turn: Value, state: list[Value]) -> list[Value]:
-        """Runs a turn that is traced once. If the loop may not be entered, it is as a branch."""
+    def _turn_on(
+        self, operands: Sequence[Any], iteration: Value, state: list[Value]
+    ) -> list[Value]:
+        """Runs an iteration that is traced once. A loop that may not be entered is a branch."""
         if self._is_entered:
-            return self._turn(self._closure.inside(operands), turn, state)
+            return self._iteration(self._closure.inside(operands), iteration, state)
         outer = [*self._closure.operands, *_parts(self._state)]
         with size_scopes.isolated(self._call.node, [*_parts(state), *operands], outer) as own:
             given = iter(own)
             state = [_rebuilt(value, given) for value in state]
-            return self._turn(self._closure.inside(list(given)), turn, state)
+            return self._iteration(self._closure.inside(list(given)), iteration, state)
 
     def _written_out(self) -> list[Value]:
         state, rows = self._state, []
-        for turn in range(self._turns):
-            _, *results = self._turn(self._closure.values, symbolic(turn), state)
+        for iteration in range(self._iterations):
+            _, *results = self._iteration(self._closure.values, symbolic(iteration), state)
             state, row = results[: len(state)], results[len(state) :]
             rows.append(_tensors(row))
         return [*state, *(stacked(column) for column in zip(*rows, strict=True))]
 
     def _planned(self) -> tuple[list[Carrier], list[Tensor]]:
-        """From a turn that is not recorded: how each state is carried, and room for the stacks."""
+        """From an unrecorded iteration: how each state is carried, and the stacks' capacity."""
         state: list[Value] = [x if isinstance(x, list) else tensor_of(x) for x in self._state]
         mode: Any = detect_fake_mode()
         with disable_proxy_modes_tracing(), mode.shape_env.ignore_fresh_unbacked_symbols():
-            turn = torch.empty((), dtype=torch.int64)
-            _, *after = self._turn_on(self._closure.operands, turn, state)
+            iteration = torch.empty((), dtype=torch.int64)
+            _, *after = self._turn_on(self._closure.operands, iteration, state)
             joins = [join_of(output) for output in self._call.node.outputs]
             ends = [end_of(*pair) for pair in zip(after, joins, strict=True)]
         columns = zip(state, ends, joins, strict=False)
-        carriers = [Carrier.between(a, b, self._most_turns, join) for a, b, join in columns]
+        carriers = [Carrier.between(a, b, self._most_iterations, join) for a, b, join in columns]
         rows = ends[len(state) :]
-        if rows and self._most_turns == math.inf:
+        if rows and self._most_iterations == math.inf:
             raise NoBound("it keeps a result of each turn, and its turns have no bound")
-        return carriers, [torch.zeros([self._turns, *shape_of(x)], dtype=x.dtype) for x in rows]
+        return carriers, [
+            torch.zeros([self._iterations, *shape_of(x)], dtype=x.dtype) for x in rows
+        ]
 
     def _repeated(self, carriers: list[Carrier], stacks: list[Tensor]) -> list[Value]:
         start = [torch.zeros((), dtype=torch.int64), *stacks]
         start += [part for carrier in carriers for part in carrier.packed(carrier.start)]
 
-        def step(turn: Tensor, *operands: Any) -> list[Tensor]:
+        def step(iteration: Tensor, *operands: Any) -> list[Tensor]:
             given = iter(operands)
             old = [next(given) for _ in stacks]
             state, last = [carrier.unpacked(given) for carrier in carriers], next(given)
-            going, *new = self._turn_on(list(given), turn, state)
+            going, *new = self._turn_on(list(given), iteration, state)
             rows = zip(old, _tensors(new[len(carriers) :]), strict=True)
-            filled = [torch.index_put(s, (turn.reshape(1),), row.unsqueeze(0)) for s, row in rows]
-            stop = (following := turn + 1) >= last
+            filled = [
+                torch.index_put(s, (iteration.reshape(1),), row.unsqueeze(0)) for s, row in rows
+            ]
+            stop = (following := iteration + 1) >= last
             if not self._never_breaks():
                 stop = torch.logical_or(stop, torch.logical_not(tensor_of(going).reshape(())))
             parts = (part for c, x in zip(carriers, new, strict=False) for part in c.packed(x))
@@ -205,7 +213,7 @@ class _Loop:
         def run(*given: Any) -> list[Tensor]:
             return flow.repeat(step, given[: len(start)], given[len(start) :])
 
-        limit = torch.scalar_tensor(self._turns, dtype=torch.int64)
+        limit = torch.scalar_tensor(self._iterations, dtype=torch.int64)
         operands = [*start, limit, *self._closure.operands]
         if self._is_entered:
             count, *results = run(*operands)
@@ -214,8 +222,11 @@ class _Loop:
             count, *results = flow.branch(enters, run, lambda *given: given[: len(start)], operands)
         filled, rest = results[: len(stacks)], iter(results[len(stacks) :])
         if stacks and not self._is_counted:
-            taken = read_size(count, 0, self._most_turns)
+            taken = read_size(count, 0, self._most_iterations)
             filled = [narrowed(stack, 0, 0, taken) for stack in filled]
-        # Where the length of a list follows from the turns, XNNPACK can take what comes after.
-        is_even = self._is_counted and all(c.join or not c.rooms for c in carriers)
-        return [*(c.unpacked(rest, self._turns if is_even else None) for c in carriers), *filled]
+        # Where the length of a list follows from the iterations, XNNPACK can take what comes after.
+        is_even = self._is_counted and all(c.join or not c.capacities for c in carriers)
+        return [
+            *(c.unpacked(rest, self._iterations if is_even else None) for c in carriers),
+            *filled,
+        ]

@@ -52,13 +52,13 @@ def non_max_suppression(call: Call) -> Tensor:
 
 
 def _kept(call: Call, corners: Tensor, scores: Tensor) -> Tensor:
-    """Each turn keeps the best box that is left, and drops those that overlap it."""
+    """Each iteration keeps the best box that is left, and drops those that overlap it."""
     count = plain(scores.shape[0])
     order = order_of(scores, count, largest=True)
     left = torch.ones_like(order, dtype=torch.bool)
     if call.has(4):
         left = picked(scores, 0, order) > call[4].reshape(())
-    # One more box, which is never kept, gives the first turn something to look at.
+    # One more box, which is never kept, gives the first iteration something to look at.
     left = torch.cat([left, left.new_zeros(1)])
     corners = torch.cat([picked(corners, 0, order), corners.new_zeros(1, 4)]).permute(1, 0)
     areas = (corners[2] - corners[0]) * (corners[3] - corners[1])

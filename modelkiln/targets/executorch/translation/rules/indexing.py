@@ -101,8 +101,8 @@ def scatter_elements(call: Call) -> Tensor:
 
 def nonzero(x: Tensor) -> Tensor:
     found = torch.nonzero(x)
-    if math.isfinite(room := math.prod(bounds_of(size)[1] for size in shape_of(x))):
-        torch._check(found.shape[0] <= int(room))
+    if math.isfinite(capacity := math.prod(bounds_of(size)[1] for size in shape_of(x))):
+        torch._check(found.shape[0] <= int(capacity))
     return found
 
 

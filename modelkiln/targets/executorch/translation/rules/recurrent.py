@@ -51,15 +51,15 @@ def _one_way(call: Call, way: int, backwards: bool) -> list[Tensor]:
     lengths = cast(call[4], torch.int64) if call.has(4) else torch.full([batch], steps)
     cell = _Cell(call, [_ACTIVATIONS[name] for name in names])
 
-    def step(turn: Tensor, outputs: Tensor, *rest: Any) -> list[Tensor]:
+    def step(iteration: Tensor, outputs: Tensor, *rest: Any) -> list[Tensor]:
         *old, gates, weight, bias, ends = rest
-        at = -turn + (gates.shape[0] - 1) if backwards else turn
+        at = -iteration + (gates.shape[0] - 1) if backwards else iteration
         new = cell.advanced(picked(gates, 0, at), weight, bias, old)
         is_live = (at < ends).unsqueeze(1)
         row = new[0].masked_fill(torch.logical_not(is_live), 0)
         outputs = torch.index_put(outputs, (at.reshape(1),), row.unsqueeze(0))
         kept = (torch.where(is_live, a, b) for a, b in zip(new, old, strict=True))
-        return [turn + 1 >= gates.shape[0], turn + 1, outputs, *kept]
+        return [iteration + 1 >= gates.shape[0], iteration + 1, outputs, *kept]
 
     start = [torch.zeros((), dtype=torch.int64), x.new_zeros(steps, batch, width), *state]
     operands = F.linear(x, inward, own_bias), onward, onward_bias, lengths

@@ -51,7 +51,7 @@ class _Slide:
         return is_fixed(self.before, self.after) and self.before == self.after
 
     def rounded_up(self) -> _Slide:
-        """With room for a last window that hangs over, if it starts within the tensor."""
+        """With capacity for a last window that hangs over, if it starts within the tensor."""
         last = ceil_divided(self.total + self.before + self.after - self.reach, self.stride)
         last -= 1 - is_below(last * self.stride, self.total + self.before)
         needed = last * self.stride + self.reach - self.total - self.before
@@ -72,9 +72,9 @@ def _slides(call: Call, kernel: list[int]) -> list[_Slide]:
     slides = [_Slide(*row) for row in zip(shape_of(call[0])[2:], *columns, strict=False)]
     for index, slide in enumerate(slides if automatic.startswith("SAME") else ()):
         steps = ceil_divided(slide.total, slide.stride) - 1
-        room = most(plain(steps * slide.stride + slide.reach - slide.total), 0)
-        before = plain((room + (automatic == "SAME_LOWER")) // 2)
-        slides[index] = replace(slide, before=before, after=plain(room - before))
+        capacity = most(plain(steps * slide.stride + slide.reach - slide.total), 0)
+        before = plain((capacity + (automatic == "SAME_LOWER")) // 2)
+        slides[index] = replace(slide, before=before, after=plain(capacity - before))
     return slides
 
 

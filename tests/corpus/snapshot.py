@@ -12,8 +12,10 @@ import argparse
 import difflib
 import hashlib
 import json
+import re
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -22,10 +24,10 @@ from modelkiln import Converter, Spec
 
 SUFFIXES = (".pt", ".ptl", ".pt2", ".onnx")
 # These differ from one run to the next. An engine holds timings, so only graphs are compared.
-UNSTEADY = {"seconds", "peak_memory_bytes", "sha256", "bytes", "usage"}
+UNSTEADY = {"seconds", "sha256", "bytes"}
 
 
-def record(models, snapshot, settings, names):
+def record(models, snapshot, settings, names, again):
     snapshot.mkdir(parents=True, exist_ok=True)
     names = names or sorted(p.name.removesuffix(".spec.json") for p in models.glob("*.spec.json"))
     with Converter() as converter:
@@ -33,22 +35,27 @@ def record(models, snapshot, settings, names):
             spec = {"repairs": "all"} | json.loads((models / f"{name}.spec.json").read_text())
             model = next(p for suffix in SUFFIXES if (p := models / f"{name}{suffix}").exists())
             samples = models / f"{name}.samples.npz"
-            events = []
-            with tempfile.TemporaryDirectory() as folder:
-                report = converter.convert(
-                    model,
-                    Path(folder),
-                    Spec.model_validate(spec | settings),
-                    samples=samples if samples.exists() else None,
-                    on_event=events.append,
-                )
-                graph = Path(folder, "model.onnx")
-                (snapshot / f"{name}.graph").write_text(described(graph) if graph.exists() else "")
-            (snapshot / f"{name}.json").write_text(report.model_dump_json(indent=1))
-            (snapshot / f"{name}.log").write_text(
-                "".join(e.text for e in events if e.type == "log")
+            job = partial(
+                converter.convert,
+                model,
+                spec=Spec.model_validate(spec | settings),
+                samples=samples if samples.exists() else None,
             )
+            report = keep(job, snapshot / name)
+            if again and report.recipe:
+                keep(partial(job, recipes=[report.recipe]), snapshot / f"{name}-again")
             print(name, report.status, flush=True)
+
+
+def keep(job, stem):
+    events = []
+    with tempfile.TemporaryDirectory() as folder:
+        report = job(out=folder, on_event=events.append)
+        graph = Path(folder, "model.onnx")
+        stem.with_suffix(".graph").write_text(described(graph) if graph.exists() else "")
+    stem.with_suffix(".json").write_text(report.model_dump_json(indent=1))
+    stem.with_suffix(".log").write_text("".join(e.text for e in events if e.type == "log"))
+    return report
 
 
 def described(path):
@@ -63,8 +70,11 @@ def steady(value):
 
 
 def lines(path):
-    report = json.dumps(steady(json.loads(path.read_text())), indent=1).splitlines()
-    return report + path.with_suffix(".graph").read_text().splitlines()[:1]
+    report = steady(json.loads(path.read_text()))
+    if report["recipe"]:
+        del report["recipe"]["model"]  # a digest of the converter's own code, among other things
+    text = re.sub(r"/tmp/\S+", "TEMPORARY", json.dumps(report, indent=1))
+    return text.splitlines() + path.with_suffix(".graph").read_text().splitlines()[:1]
 
 
 def compare(before, after):
@@ -87,7 +97,9 @@ if __name__ == "__main__":
     parser.add_argument("second", type=Path)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--set", action="append", default=[], metavar="FIELD=VALUE")
+    parser.add_argument("--again", action="store_true", help="also convert by the recipe")
     given = parser.parse_intermixed_args()
     if given.command == "compare":
         sys.exit(bool(compare(given.first, given.second)))
-    record(given.first, given.second, dict(s.split("=") for s in given.set), given.names)
+    settings = dict(setting.split("=") for setting in given.set)
+    record(given.first, given.second, settings, given.names, given.again)

@@ -15,9 +15,23 @@ from modelkiln.repairs.structure.unrolled_loop import UnrolledLoop, UnrolledSequ
 from modelkiln.repairs.structure.wider_interface import WiderInterface
 
 __all__ = [
-    "LAST_RESORT", "RULES", "UNROLLING", "BranchGuard", "BranchRanks", "BranchShapes",
-    "EmptyGather", "EvenSequence", "FreeSqueeze", "HighRank", "NarrowIntegers", "RaggedSequence",
-    "SizeSelect", "UnrolledBranch", "UnrolledLoop", "UnrolledSequenceLoop", "WiderInterface",
+    "LAST_RESORT",
+    "RULES",
+    "UNROLLING",
+    "AxislessSqueeze",
+    "BranchGuard",
+    "BranchRanks",
+    "BranchShapes",
+    "EmptyGather",
+    "EvenSequence",
+    "HighRank",
+    "NarrowIntegers",
+    "RaggedSequence",
+    "SizeSelect",
+    "UnrolledBranch",
+    "UnrolledLoop",
+    "UnrolledSequenceLoop",
+    "WiderInterface",
 ]  # fmt: skip
 
 RULES: tuple[Rule, ...] = (

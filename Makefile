@@ -3,7 +3,7 @@ BIN := .venv/bin
 # ONNX Runtime would otherwise report each session of the tests to its maker.
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run install test test-long lint format
+.PHONY: run install test test-long lint format docs
 
 run: install
 	$(BIN)/modelkiln serve
@@ -32,3 +32,7 @@ test-long: install
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+docs: install
+	$(BIN)/python -m scripts.tables
+	$(BIN)/python -m modelkiln.render.schema > docs/report.schema.json

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from modelkiln.graph.graphs import subgraphs
 from modelkiln.repairs import registry
 from modelkiln.repairs.application import applied
-from modelkiln.targets import repair_trials
+from modelkiln.targets import TARGETS, repair_trials
 from modelkiln.targets.base import BuildOrder, TargetRefusal
 from modelkiln.targets.dlc.simulator import excerpt
 from modelkiln.verify.padded_outputs import Padding
@@ -267,8 +267,12 @@ def built_for(target, start, folder):
             raise
 
     order = BuildOrder(folder, start.shapes, [], (), True, folder, lambda *_: None)
+    name = next(name for name, kind in TARGETS.items() if isinstance(target, kind))
+    rules = repair_trials.rules_for(
+        start.spec.model_copy(update={"target": name, "repairs": "all"})
+    )
     recording = SimpleNamespace(complaints=target.complaints, build=build)
-    repairer, is_built = repair_trials.until_built(start, target.rules, recording, order)
+    repairer, is_built = repair_trials.until_built(start, rules, recording, order)
     if not is_built:
         raise outcomes[-1]
     return repairer, outcomes[-1]

@@ -19,6 +19,7 @@ from modelkiln.contracts import precision, report
 from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.parsing import parse_spec
 from modelkiln.converter import ARTIFACT_NAMES
+from scripts import tables
 from tests.running import ROOT, environment, eventually
 
 # An archive's fields have a page of their own, and a check's trials are left to the schema.
@@ -115,3 +116,8 @@ def test_the_api_page_lists_every_route(service):
 
 def test_the_example_spec_is_valid():
     assert parse_spec(blocks("docs/spec.md", "json")[0]).inputs
+
+
+def test_the_generated_tables_are_current():
+    stale = [page.name for page, text in tables.pages().items() if page.read_text() != text]
+    assert not stale, "run `make docs`"

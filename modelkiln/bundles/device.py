@@ -22,10 +22,10 @@ from modelkiln.sources.base import ResultPath
 from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.tensorrt import plugins
 from modelkiln.targets.tensorrt.plugins import Wanted
-from modelkiln.validate import onnx_side, stored
+from modelkiln.validate import stored
 from modelkiln.validate.rounds import Round
 from modelkiln.validate.stage import Outcome
-from modelkiln.verify import tally
+from modelkiln.verify import onnx_reference, tally
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.compare import atol_by_channel
 from modelkiln.verify.referee import CAUSES, TIMES_OWN_ERROR, Cause, Spread, allowance, distance
@@ -111,7 +111,7 @@ def _leeways(rounds: Sequence[Round], order: BuildOrder) -> stored.Leeways:
         for each in rounds
         for own, reference in zip(
             each.checker.references,
-            onnx_side.standing_in(each.checker, order.onnx).references,
+            onnx_reference.standing_in(each.checker, order.onnx).references,
             strict=True,
         )
     }

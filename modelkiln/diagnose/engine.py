@@ -23,11 +23,11 @@ from modelkiln.diagnose.reduction import Bench
 from modelkiln.graph import cuts, origins, stripping
 from modelkiln.graph.cuts import STAND_IN, Seen
 from modelkiln.repairs.report_entries import UNVERIFIABLE
+from modelkiln.runners.gpu import gpu_turn
 from modelkiln.targets.base import KEEPS_ONNX
 from modelkiln.targets.tensorrt import flavour, plugins
 from modelkiln.targets.tensorrt.explanations import Explainer, at_an_end, limit_for
 from modelkiln.targets.tensorrt.flavour import Flavour
-from modelkiln.targets.tensorrt.gpu import gpu_turn
 from modelkiln.targets.tensorrt.network import Network, Objection, Range, ranges_of
 from modelkiln.verify import evidence
 

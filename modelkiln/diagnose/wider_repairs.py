@@ -22,9 +22,9 @@ from modelkiln.render import diagnostics
 from modelkiln.repairs.context import Context
 from modelkiln.repairs.emitter import FRESH
 from modelkiln.repairs.repairer import Repairer
+from modelkiln.runners.gpu import gpu_turn
 from modelkiln.targets import TARGETS, repair_trials
 from modelkiln.targets.base import BuildOrder
-from modelkiln.targets.tensorrt.gpu import gpu_turn
 from modelkiln.verify import evidence
 
 Level = Literal["safe", "all"]

@@ -23,11 +23,11 @@ import torch
 
 from modelkiln.contracts.requests import Request
 from modelkiln.graph import stripping
+from modelkiln.runners.gpu import gpu_turn
 from modelkiln.sandbox.lifetime import die_with
 from modelkiln.sandbox.threads import SHARE
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Built, Target
-from modelkiln.targets.tensorrt.gpu import gpu_turn
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Ahead:
         spec, parent = self._request.spec, os.getpid()
         kind = TARGETS.get(spec.target)
         has_room = weights < min(_MOST_BYTES, self._request.limits.memory / _ROOM)
-        if not (kind and issubclass(kind, Adopting) and spec.precision == "fp32"):
+        if not (kind and spec.target == "tensorrt" and spec.precision == "fp32"):
             return
         if has_room and SHARE.threads > 1 and not self._pid:
             self._folder.mkdir()

@@ -26,9 +26,9 @@ from modelkiln.repairs.context import Context
 from modelkiln.repairs.proving import Proof, Prover
 from modelkiln.repairs.repairer import Repairer, is_dangerous
 from modelkiln.repairs.report_entries import UNVERIFIABLE
+from modelkiln.runners.gpu import gpu_turn
 from modelkiln.targets import TARGETS, repair_trials
 from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Target, TargetRefusal
-from modelkiln.targets.tensorrt.gpu import gpu_turn
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.excuses import tie_warnings
 

@@ -31,7 +31,7 @@ from modelkiln.sources import footprint, open_source
 from modelkiln.sources.base import Source
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.sources.samples import Samples
-from modelkiln.targets.tensorrt.target import check_options
+from modelkiln.targets import TARGETS
 from modelkiln.verify import (
     aimed_inputs,
     calibration,
@@ -130,7 +130,8 @@ def inspect_model(
     journal.record(inputs=list(shapes.inputs), domain=list(shapes.values))
     _check_fixed(shapes, spec)
     profiles = profiles_of(shapes, spec.engine)
-    check_options(request)
+    if kind := TARGETS.get(spec.target):
+        kind.check_options(spec.engine, request.timing_cache)
     journal.warn([*source.findings, *settled.findings])
     journal.save()
     log.info("Inputs: %s.", describe_shapes(shapes.shapes_at({})))

@@ -8,9 +8,9 @@ from contextlib import suppress
 from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.extensions import libraries
+from modelkiln.runners.gpu import driver_version, find_gpu
 from modelkiln.targets import TARGETS
 from modelkiln.targets.tensorrt import flavour, plugins
-from modelkiln.targets.tensorrt.gpu import driver_version, find_gpu
 
 
 def describe_machine() -> Machine:

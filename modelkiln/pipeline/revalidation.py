@@ -23,9 +23,9 @@ from modelkiln.contracts.requests import Request
 from modelkiln.graph import graphs
 from modelkiln.pipeline.journal import Journal, StageFailed
 from modelkiln.results.downloaded import report_in
+from modelkiln.runners.gpu import gpu_turn
 from modelkiln.targets.base import BuildOrder, Built
 from modelkiln.targets.repair_trials import outputs_of
-from modelkiln.targets.tensorrt.gpu import gpu_turn
 from modelkiln.targets.tensorrt.target import TensorRtTarget
 from modelkiln.validate import stored
 from modelkiln.validate.drawn_references import drawn_from_onnx

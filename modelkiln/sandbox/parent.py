@@ -36,8 +36,9 @@ def main() -> None:
         warnings.simplefilter("ignore", category)
     warnings.filterwarnings("ignore", "no signature found for")
     from modelkiln.contracts import identity
+    from modelkiln.runners import gpu
     from modelkiln.sandbox import child, reach
-    from modelkiln.targets.tensorrt import flavour, gpu
+    from modelkiln.targets.tensorrt import flavour
 
     for module in _LAZY_IMPORTS:
         importlib.import_module(module)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
 
 from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.dimensions import ShapeRange
@@ -14,7 +14,6 @@ from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Blocker, Engine, Finding, Output
 from modelkiln.graph.feeds import Feed
-from modelkiln.repairs.rule import Rule
 from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.verify.checker import Checker
 
@@ -66,26 +65,40 @@ class TargetRefusal(Refusal):
         self.complaints, self.blockers = complaints, blockers
 
 
-class Target(Protocol):
-    rules: ClassVar[Sequence[Rule]]
-    """The repairs that serve it, in the order in which they are tried."""
+class Target(ABC):
+    """Making one raises a Refusal if what it needs is not installed."""
+
+    @classmethod  # noqa: B027
+    def warm(cls) -> None:
+        """Imports, in the warm parent, what every job would otherwise import again."""
+
+    @classmethod  # noqa: B027
+    def check_options(cls, options: EngineOptions, cache: Path | None) -> None:
+        """Refuses, before the slow stages, an option that cannot be honoured here."""
 
     @property
+    @abstractmethod
     def title(self) -> str: ...
 
     @property
+    @abstractmethod
     def uses_gpu(self) -> bool: ...
 
+    @abstractmethod
     def complaints(self, onnx: Path) -> list[Complaint]:
         """What it refuses on reading a graph, which is much quicker than building it."""
-        ...
 
+    @abstractmethod
     def build(self, order: BuildOrder) -> Built:
         """Raises TargetRefusal, which says what the target does not take."""
-        ...
 
+    def adopt(self, file: Path, order: BuildOrder) -> Built:
+        """Readies `runner` for a file that another process or machine built."""
+        raise NotImplementedError
+
+    @abstractmethod
     def why_not_runnable(self) -> str | None:
         """Why this machine cannot run what was built, if so."""
-        ...
 
+    @abstractmethod
     def runner(self, built: Built) -> AbstractContextManager[Runner]: ...

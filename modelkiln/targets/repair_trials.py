@@ -16,16 +16,17 @@ from modelkiln.graph import graphs
 from modelkiln.repairs import registry
 from modelkiln.repairs.repairer import Repairer
 from modelkiln.repairs.rule import Context, Rule
-from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Target, TargetRefusal
+from modelkiln.targets.dlc.repairs import RULES as DLC_RULES
+from modelkiln.targets.executorch.repairs import RULES as EXECUTORCH_RULES
 
 MAX_BUILDS = 8
 
 
 def rules_for(spec: Spec) -> list[Rule]:
     """Those of its target that it allows."""
-    target = TARGETS.get(spec.target)
-    return registry.allowed(spec.repairs, target.rules if target else ())
+    rules = {"tensorrt": registry.RULES, "dlc": DLC_RULES, "executorch": EXECUTORCH_RULES}
+    return registry.allowed(spec.repairs, rules.get(spec.target, ()))
 
 
 def repairer_for(start: Context, rules: Sequence[Rule], target: Target, folder: Path) -> Repairer:

@@ -13,9 +13,8 @@ from modelkiln.contracts.report import Check, Report
 from modelkiln.graph.feeds import Feed
 from modelkiln.sources.base import Results
 from modelkiln.targets.base import BuildOrder
-from modelkiln.validate import onnx_side
 from modelkiln.validate.rounds import by_path
-from modelkiln.verify import mask_inputs, trials
+from modelkiln.verify import mask_inputs, onnx_reference, trials
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.patterns import NOISE
 from modelkiln.verify.references import Reference, with_scales
@@ -32,7 +31,7 @@ def drawn_from_onnx(model: ir.Model, order: BuildOrder, job: Report, verified: C
     references: list[Reference] = []
     checker = Checker(references, names, verified.tolerance)
     checker = checker.expecting(job.outputs, job.overflow)
-    runner, rng = onnx_side.runner_of(model, order.folder), np.random.default_rng(0)
+    runner, rng = onnx_reference.runner_of(model, order.folder), np.random.default_rng(0)
 
     def run(feed: Feed) -> Results:
         return by_path(checker.padding.trimmed(runner.run(feed, _SECONDS_FOR_A_RUN)), names)

@@ -25,7 +25,7 @@ from modelkiln.graph.feeds import Array, Feed
 from modelkiln.graph.typing_rules import HALVES
 from modelkiln.runners.engines import EngineRunner
 from modelkiln.targets.base import BuildOrder, Target
-from modelkiln.validate import onnx_side
+from modelkiln.verify import onnx_reference
 from modelkiln.verify.budget import is_near, same_fillers
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.compare import compare, largest_error
@@ -78,7 +78,7 @@ class Search:
         shutil.rmtree(folder := self.order.folder / "layers", ignore_errors=True)
         folder.mkdir()
         part = _ending_at(self._model, crossing)
-        wanted = onnx_side.runner_of(part, folder).run(self.feed)
+        wanted = onnx_reference.runner_of(part, folder).run(self.feed)
         order = replace(
             self.order,
             onnx=graphs.save(part, folder / "model.onnx")[0],

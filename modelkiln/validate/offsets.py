@@ -12,7 +12,7 @@ import onnx_ir as ir
 from modelkiln.contracts.report import AppliedTolerance
 from modelkiln.graph.feeds import Array
 from modelkiln.targets.base import BuildOrder
-from modelkiln.validate import onnx_side
+from modelkiln.verify import onnx_reference
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.compare import RTOL, applied, compare, largest_magnitude
 from modelkiln.verify.padded_outputs import PastBound
@@ -51,7 +51,7 @@ def checkers(checker: Checker, order: BuildOrder) -> Iterator[Checker]:
 
 def _graph_keeps_to_half(checker: Checker, order: BuildOrder) -> bool:
     """An engine is not asked for more than its graph gives, and gets room for its own rounding."""
-    runner, [name] = onnx_side.runner_of(ir.load(order.onnx), order.folder), checker.outputs
+    runner, [name] = onnx_reference.runner_of(ir.load(order.onnx), order.folder), checker.outputs
     half = checker.tolerance.model_copy(update={"atol": checker.tolerance.atol / 2})
     for reference in checker.references:
         try:

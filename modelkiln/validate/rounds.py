@@ -17,9 +17,9 @@ from modelkiln.contracts.report import AppliedTolerance, Finding
 from modelkiln.graph.feeds import Array
 from modelkiln.sources.base import Results
 from modelkiln.targets.base import BuildOrder
-from modelkiln.validate import offsets, onnx_side
+from modelkiln.validate import offsets
 from modelkiln.validate.size_inputs import ValueRanges, size_inputs
-from modelkiln.verify import budget
+from modelkiln.verify import budget, onnx_reference
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.compare import largest_magnitude
 from modelkiln.verify.padded_outputs import PastBound
@@ -118,7 +118,7 @@ def _against_onnx(checker: Checker, order: BuildOrder) -> Checker:
     """
     pairs = zip(checker.outputs, checker.references[0].results.values(), strict=True)
     names = [name for name, array in pairs if array.dtype.kind == "f"] or checker.outputs
-    runner, found = onnx_side.runner_of(ir.load(order.onnx), order.folder), []
+    runner, found = onnx_reference.runner_of(ir.load(order.onnx), order.folder), []
     for reference in checker.references:
         if not reference.held_out:
             try:

@@ -19,8 +19,9 @@ from modelkiln.pipeline.journal import Journal
 from modelkiln.runners.engines import EngineRunner
 from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.targets.base import BuildOrder, Built, Target
-from modelkiln.validate import layers, onnx_side, timings
+from modelkiln.validate import layers, timings
 from modelkiln.validate.rounds import Round, untested_ends
+from modelkiln.verify import onnx_reference
 from modelkiln.verify.excuses import tie_warnings
 from modelkiln.verify.mismatches import Disagreement
 
@@ -86,7 +87,7 @@ class Validation:
             runner.select(profile)
         name += f", profile {profile}" if several else ""
         name += AGAINST_ONNX if self._round.against_onnx else ""
-        check = onnx_side.standing_in(checker, self.order.onnx).check(
+        check = onnx_reference.standing_in(checker, self.order.onnx).check(
             _Named(name, runner), "validate"
         )
         self.journal.append("checks", check)

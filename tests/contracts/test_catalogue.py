@@ -22,8 +22,8 @@ from modelkiln.contracts import catalogue
 from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.requests import Request
 from modelkiln.pipeline import loop
+from modelkiln.runners.gpu import find_gpu
 from modelkiln.targets.tensorrt import flavour
-from modelkiln.targets.tensorrt.gpu import find_gpu
 from tests import extending
 
 CODES = [code.value for code in (*Code, *Caution)]

@@ -10,9 +10,9 @@ from app.job_limits import JobLimits
 from app.operations.doctor import machine as doctor
 from app.settings import Settings
 from modelkiln.contracts.plugins import Plugin
+from modelkiln.runners.gpu import find_gpu
 from modelkiln.sandbox.libraries import Libraries
 from modelkiln.targets.tensorrt import flavour, replacements
-from modelkiln.targets.tensorrt.gpu import find_gpu
 from modelkiln.targets.tensorrt.plugins import Wanted
 from tests import extending, making
 from tests.extending import SOFT_CLIP

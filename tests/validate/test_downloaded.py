@@ -11,8 +11,8 @@ from modelkiln import Converter, Report
 from modelkiln.contracts.events import Finished
 from modelkiln.pipeline import revalidation
 from modelkiln.render.assurances import of_results
+from modelkiln.runners.gpu import find_gpu
 from modelkiln.targets.tensorrt import flavour, timing_cache
-from modelkiln.targets.tensorrt.gpu import find_gpu
 from modelkiln.verify.rejections import EMPTY
 from tests.making import FREE_X
 from tests.validate.graphs import (  # fmt: skip

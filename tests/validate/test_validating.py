@@ -6,9 +6,9 @@ import pytest
 from torch import nn
 
 from modelkiln.contracts.limits import Limits
+from modelkiln.runners.gpu import find_gpu
 from modelkiln.targets.tensorrt import flavour, target
 from modelkiln.targets.tensorrt import runner as running
-from modelkiln.targets.tensorrt.gpu import find_gpu
 from modelkiln.validate import timings as measuring
 from modelkiln.validate import validation as validating
 from modelkiln.verify.references import Reference

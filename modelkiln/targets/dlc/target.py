@@ -23,7 +23,7 @@ from modelkiln.contracts.spec import Spec
 from modelkiln.graph import stripping
 from modelkiln.repairs.rule import Context, Rule
 from modelkiln.runners.onnx_runtime import Runner
-from modelkiln.targets.base import BuildOrder, Built
+from modelkiln.targets.base import BuildOrder, Built, Target
 from modelkiln.targets.dlc import explanations, repairs, width
 from modelkiln.targets.dlc.listing import INPUT, OUTPUT, Listing
 from modelkiln.targets.dlc.probe import (
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 _IN_FLOAT32 = " A Snapdragon's neural processor computes in float16, so check the accuracy there."
 
 
-class DlcTarget:
+class DlcTarget(Target):
     rules: ClassVar[Sequence[Rule]] = repairs.RULES
     uses_gpu = False
 

@@ -17,9 +17,9 @@ from modelkiln.contracts.dimensions import Dimension
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.executorch.translation.ranges import exceptions
-from modelkiln.validate.onnx_side import standing_in
 from modelkiln.verify import trials
 from modelkiln.verify.checker import Checker
+from modelkiln.verify.onnx_reference import standing_in
 from modelkiln.verify.references import Reference
 
 _TRIES = 40

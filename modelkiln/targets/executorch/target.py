@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import ClassVar
 
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.refusal import Refusal, gist
-from modelkiln.repairs.rule import Rule
 from modelkiln.runners.onnx_runtime import Runner
-from modelkiln.targets.base import BuildOrder, Built, TargetRefusal
-from modelkiln.targets.executorch.repairs import RULES
+from modelkiln.targets.base import BuildOrder, Built, Target, TargetRefusal
 
 _INSTALL = "Install the extra modelkiln[executorch] on the worker, or choose another target."
 
 
-class ExecuTorchTarget:
+class ExecuTorchTarget(Target):
     title = "ExecuTorch"
     uses_gpu = False
-    rules: ClassVar[Sequence[Rule]] = RULES
 
     def __init__(self) -> None:
         if find_spec("executorch") is None:

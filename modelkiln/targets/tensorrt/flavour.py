@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal, gist
+from modelkiln.runners.gpu import Gpu
 from modelkiln.targets.tensorrt import alias
-from modelkiln.targets.tensorrt.gpu import Gpu
 
 _INSTALL = (
     'From modelkiln\'s checkout, run: pip install ".[tensorrt]" (modelkiln[tensorrt]; needs an '

@@ -14,8 +14,8 @@ import numpy as np
 
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.runners.engines import Binding
+from modelkiln.runners.gpu import find_gpu
 from modelkiln.targets.tensorrt.flavour import Flavour
-from modelkiln.targets.tensorrt.gpu import find_gpu
 from modelkiln.targets.tensorrt.logger import logger_for
 
 

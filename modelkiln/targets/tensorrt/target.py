@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -18,15 +18,12 @@ from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.profiles import Profile, profiles_of
 from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Engine, Finding
-from modelkiln.contracts.requests import Request
 from modelkiln.extensions import libraries
-from modelkiln.repairs import registry
-from modelkiln.repairs.rule import Rule
+from modelkiln.runners.gpu import find_gpu
 from modelkiln.runners.onnx_runtime import Runner
-from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, TargetRefusal
+from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Target, TargetRefusal
 from modelkiln.targets.tensorrt import flavour, plugins, timing_cache
 from modelkiln.targets.tensorrt.explanations import Explainer, at_an_end
-from modelkiln.targets.tensorrt.gpu import find_gpu
 from modelkiln.targets.tensorrt.logger import logger_for
 from modelkiln.targets.tensorrt.network import Network, Objection, own_layers, ranges_of
 from modelkiln.targets.tensorrt.options import Settings, unavailable
@@ -35,26 +32,27 @@ from modelkiln.targets.tensorrt.runner import engine_runner
 log = logging.getLogger(__name__)
 
 
-def check_options(request: Request) -> None:
-    """Before the slow stages. With no TensorRT at all, the job still gets its ONNX file."""
-    options = request.spec.engine
-    if not options.given() or request.spec.target != "tensorrt":
-        return
-    try:
-        found = flavour.choose(gpu := find_gpu())
-    except Refusal:
-        return
-    timing_cache.folder_for(found, options.timing_cache, request.timing_cache)
-    Settings(found, options, gpu is not None).config(found.api.Builder(logger_for(found)))
-
-
-class TensorRtTarget:
-    rules: ClassVar[Sequence[Rule]] = registry.RULES
-
+class TensorRtTarget(Target):
     def __init__(self) -> None:
         self._gpu = find_gpu()
         self._flavour = flavour.choose(self._gpu)
         self._output_types: dict[str, np.dtype[Any]] = {}
+
+    @classmethod
+    def warm(cls) -> None:
+        flavour.installed()
+
+    @classmethod
+    def check_options(cls, options: EngineOptions, cache: Path | None) -> None:
+        """With no TensorRT at all, the job still gets its ONNX file."""
+        if not options.given():
+            return
+        try:
+            found = flavour.choose(gpu := find_gpu())
+        except Refusal:
+            return
+        timing_cache.folder_for(found, options.timing_cache, cache)
+        Settings(found, options, gpu is not None).config(found.api.Builder(logger_for(found)))
 
     @property
     def title(self) -> str:

@@ -11,8 +11,8 @@ from modelkiln import Spec
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.requests import Request
 from modelkiln.pipeline import loop
+from modelkiln.runners.gpu import Gpu, find_gpu
 from modelkiln.targets.tensorrt import flavour, target
-from modelkiln.targets.tensorrt.gpu import Gpu, find_gpu
 from modelkiln.targets.tensorrt.runner import PolygraphyRunner
 from tests import making
 from tests.making import FREE_X

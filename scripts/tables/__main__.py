@@ -1,0 +1,4 @@
+from scripts.tables import pages
+
+for page, text in pages().items():
+    page.write_text(text)

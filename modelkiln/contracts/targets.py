@@ -1,24 +1,27 @@
-"""What is known of each target without importing it."""
+"""The list of targets, with what is known of each without importing its package."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from modelkiln.contracts.fields import field_error
 from modelkiln.contracts.inputs import Input
 
-TargetName = Literal["tensorrt", "onnx", "executorch", "dlc"]
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 
 
 @dataclass(frozen=True)
 class TargetFacts:
-    name: TargetName
+    name: str
+    """As a spec gives it. It is also the name of its package in modelkiln.targets."""
+    title: str
     artifact: str
+    summary: str
+    """What a job gets, as a phrase that follows "You get"."""
     extra: str | None = None
-    """What to install for it."""
+    """The extra of modelkiln that installs what it needs."""
     precisions: tuple[Precision, ...] = ("fp32",)
     takes_bundles: bool = False
     why_fixed_shapes: str | None = None
@@ -47,19 +50,46 @@ class TargetFacts:
                 )
 
 
-TARGET_FACTS: dict[TargetName, TargetFacts] = {
+TARGET_FACTS = {
     facts.name: facts
     for facts in (
         TargetFacts(
-            "tensorrt", "model.engine", "tensorrt", get_args(Precision), takes_bundles=True
+            "tensorrt",
+            "TensorRT",
+            "model.engine",
+            "a TensorRT engine for an NVIDIA GPU",
+            extra="tensorrt",
+            precisions=get_args(Precision),
+            takes_bundles=True,
         ),
-        TargetFacts("onnx", "model.onnx", None, get_args(Precision), takes_bundles=True),
+        TargetFacts(
+            "onnx",
+            "ONNX",
+            "model.onnx",
+            "the verified ONNX file alone",
+            precisions=get_args(Precision),
+            takes_bundles=True,
+        ),
         TargetFacts(
             "executorch",
+            "ExecuTorch",
             "model.pte",
-            "executorch",
+            "an ExecuTorch program for the CPU of a phone or an embedded device",
+            extra="executorch",
             slow_imports=("modelkiln.targets.executorch.lowering",),
         ),
-        TargetFacts("dlc", "model.dlc", "dlc", why_fixed_shapes="a DLC file has fixed shapes"),
+        TargetFacts(
+            "dlc",
+            "Qualcomm DLC",
+            "model.dlc",
+            "a Qualcomm DLC file for Snapdragon",
+            extra="dlc",
+            why_fixed_shapes="a DLC file has fixed shapes",
+        ),
     )
 }
+
+if TYPE_CHECKING:
+    TargetName = str  # mypy cannot read a Literal that is computed
+else:
+    TargetName = Literal[tuple(TARGET_FACTS)]

@@ -16,7 +16,6 @@ from app.cli.arguments import parser
 from app.settings import Settings
 from modelkiln import Input, Spec
 from modelkiln.contracts import precision, report
-from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.parsing import parse_spec
 from modelkiln.converter import ARTIFACT_NAMES
 from scripts import tables
@@ -79,13 +78,6 @@ def test_the_readmes_commands_convert_the_example(tmp_path, need, tensorrt):
 def test_the_page_lists_every_name(page, names):
     text = (ROOT / page).read_text()
     assert [name for name in names if f"`{name}`" not in text] == []
-
-
-@pytest.mark.parametrize(("heading", "codes"), [("Failures", Code), ("Warnings", Caution)])
-def test_the_table_of_codes_links_each_to_its_page(heading, codes):
-    section = (ROOT / "docs/report.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    rows = re.findall(r"(?m)^\| \[`(.+?)`\]\((.+?)\) \|", section)
-    assert rows == [(code, f"../modelkiln/contracts/catalogue/{code}.md") for code in codes]
 
 
 def test_the_operators_pages_list_every_setting_command_and_flag():

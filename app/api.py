@@ -9,23 +9,25 @@ from importlib.metadata import version
 
 from fastapi import Depends, FastAPI, Request
 
-from app import health, problems, retention, sweeper
-from app.backend import Backend
-from app.bodies import SmallBodies
 from app.callbacks import endpoints as callbacks
 from app.dashboard import site
 from app.hooks import endpoints as hooks
-from app.hooks.receiving import Intake
+from app.hooks.intake import Intake
 from app.jobs import endpoints as jobs
 from app.jobs import outputs
-from app.jobs.watching import Watcher
+from app.jobs.watcher import Watcher
 from app.keys import endpoints as keys
 from app.keys.gate import Needs, TheCaller
 from app.keys.keyring import Keyring
-from app.openapi import add_problem_schema
+from app.metrics import endpoints as metrics
 from app.pools import endpoints as pools
 from app.reports import endpoints as reports
+from app.storage.backend import Backend
+from app.upkeep import retention, sweeper
 from app.uploads import endpoints as uploads
+from app.web import health, problems
+from app.web.bodies import SmallBodies
+from app.web.openapi import add_problem_schema
 
 _ROUTERS = (
     *((feature.router, Needs("read", "submit")) for feature in (jobs, outputs, uploads, reports)),
@@ -65,6 +67,7 @@ def create_app(backend: Backend, admin_key: str) -> FastAPI:
     app.state.intake = Intake(backend)
     app.state.watcher, app.state.prober = Watcher(backend.database), health.Prober(backend)
     app.include_router(health.router)
+    app.include_router(metrics.router)
     for router, needs in _ROUTERS:
         app.include_router(
             router,

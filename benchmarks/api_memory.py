@@ -6,10 +6,10 @@ import re
 import tempfile
 from pathlib import Path
 
-from app.backend import Backend
-from app.blobs import Staged
 from app.jobs import attempts
 from app.settings import Settings
+from app.storage.backend import Backend
+from app.storage.blobs import Staged
 from modelkiln import Report
 from tests.running import Service
 

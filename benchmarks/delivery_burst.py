@@ -8,9 +8,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.app.hook import Hook
 from tests.running import Service, eventually
 from tests.serving import Server, reply
-from tests.webhooks.hooking import Hook
 
 DELIVERIES = 500
 SENDERS = 50

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 
+from tests.app.hook import Hook
 from tests.running import Service, eventually
 from tests.serving import Server, reply
-from tests.webhooks.hooking import Hook
 
 SIZE = 2 * 1024**3
 BLOCK = os.urandom(1024**2)

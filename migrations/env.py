@@ -1,10 +1,10 @@
-"""Runs the revisions on the connection that app.database hands over."""
+"""Runs the revisions on the connection that app.storage.database hands over."""
 
 from typing import Any
 
 from alembic import context
 
-from app.tables import Table
+from app.storage.tables import Table
 
 connection = context.config.attributes["connection"]
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from app.backend import Backend
 from app.settings import Settings
+from app.storage.backend import Backend
 
 ROOT = Path(__file__).parent.parent
 MODELKILN = Path(sys.executable).with_name("modelkiln")

@@ -12,16 +12,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from app import logs, settings, sweeper
-from app.backend import Backend
-from app.broker import CONVERT_TASK, INSPECT_QUEUE, INSPECT_TASK, job_queue
-from app.callbacks import sending
-from app.hooks import downloading, planning
+from app import logs, settings
+from app.callbacks import courier
+from app.hooks import deliveries, downloads
 from app.jobs.attempts import HAS_ITS_MODEL
-from app.outages import OUTAGES, outlast, reason
 from app.pools.targets import OPERATOR_ONLY
 from app.settings import Settings, SettingsError
-from app.tables import DEFAULT_POOL, Callback, Delivery, Download, Job, Upload
+from app.storage.backend import Backend
+from app.storage.broker import CONVERT_TASK, INSPECT_QUEUE, INSPECT_TASK, job_queue
+from app.storage.outages import OUTAGES, outlast, reason
+from app.storage.tables import DEFAULT_POOL, Callback, Delivery, Download, Job, Upload
+from app.upkeep import sweeper
 from modelkiln import Converter, DiskFull
 from modelkiln.contracts.machine import Machine
 from modelkiln.sandbox.launcher import WarmParentError
@@ -119,12 +120,12 @@ def _work(tasks: Tasks) -> None:
     ]
     inspecting = Consumer(place, INSPECT_QUEUE, INSPECT_TASK, tasks.inspect)
     dispatchers: list[Dispatcher[Any]] = [
-        Dispatcher(backend, Callback, sending.send, slots=16, slots_a_lane=4),
-        Dispatcher(backend, Delivery, planning.plan, slots=4, slots_a_lane=2),
+        Dispatcher(backend, Callback, courier.send, slots=16, slots_a_lane=4),
+        Dispatcher(backend, Delivery, deliveries.plan, slots=4, slots_a_lane=2),
         Dispatcher(
             backend,
             Download,
-            partial(downloading.download, outlast=health.outlast),
+            partial(downloads.download, outlast=health.outlast),
             slots=4,
             slots_a_lane=2,
             is_paused=lambda: bool(health.trouble()),

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from celery.worker import WorkController
 
-from app.broker import Doorbell, celery_app
-from app.outages import OUTAGES, reason
+from app.storage.broker import Doorbell, celery_app
+from app.storage.outages import OUTAGES, reason
 
 log = logging.getLogger(__name__)
 # It tells of each lost connection as a fatal error, which here it is not.

@@ -13,12 +13,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic
 
-from app import errands
-from app.backend import Backend
-from app.errands import Kind, Try
-from app.leases import Lease, LeaseLost, requeue
-from app.outages import OUTAGES
-from app.tables import now
+from app.storage import background_tasks
+from app.storage.backend import Backend
+from app.storage.background_tasks import Kind, Try
+from app.storage.clock import now
+from app.storage.leases import Lease, LeaseLost, requeue
+from app.storage.outages import OUTAGES
 from workers.heartbeat import heartbeat
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class Dispatcher(Generic[Kind]):
         full = [lane for lane, count in lanes.items() if count >= self._slots_a_lane]
         if lanes.total() >= self._slots or self._is_paused():
             return False
-        if (lease := errands.claim(self._backend, self._table, full)) is None:
+        if (lease := background_tasks.claim(self._backend, self._table, full)) is None:
             return False
         self._held[lease] = lease.peek().lane
         threading.Thread(target=self._run, args=(lease,), daemon=True).start()
@@ -100,5 +100,7 @@ class Dispatcher(Generic[Kind]):
             frames = "".join(traceback.format_tb(error.__traceback__))
             log.error("%s stopped on %s:\n%s", lease.id, type(error).__name__, frames)
             with lease.fenced() as (_, row):
-                errands.note(row, Try.since(start, error="The service failed. See its log."))
-                errands.put_off(row, self._backend.settings.retry_seconds)
+                background_tasks.note(
+                    row, Try.since(start, error="The service failed. See its log.")
+                )
+                background_tasks.put_off(row, self._backend.settings.retry_seconds)

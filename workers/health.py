@@ -10,10 +10,11 @@ from contextlib import suppress
 
 from sqlalchemy import exists, select
 
-from app.backend import Backend
-from app.outages import OF_THE_DATABASE, StoreRefuses, StoreUnavailable, T, outlast, reason
 from app.settings import SettingsError
-from app.tables import Worker, now
+from app.storage.backend import Backend
+from app.storage.clock import now
+from app.storage.outages import OF_THE_DATABASE, StoreRefuses, StoreUnavailable, T, outlast, reason
+from app.storage.tables import Worker
 from modelkiln import Converter
 from modelkiln.sandbox.launcher import WarmParentError
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from app.leases import Lease, LeaseLost, Row
-from app.outages import OUTAGES
+from app.storage.leases import Lease, LeaseLost, Row
+from app.storage.outages import OUTAGES
 
 log = logging.getLogger(__name__)
 

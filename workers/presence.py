@@ -10,11 +10,12 @@ from importlib.metadata import version
 
 from sqlalchemy import ColumnElement
 
-from app.backend import Backend
-from app.database import upsert
 from app.jobs.attempts import servable
-from app.outages import OUTAGES
-from app.tables import Job, Upload, Worker, new_id, now
+from app.storage.backend import Backend
+from app.storage.clock import now
+from app.storage.database import upsert
+from app.storage.outages import OUTAGES
+from app.storage.tables import Job, Upload, Worker, new_id
 from modelkiln.contracts.machine import Machine
 
 ALIVE_FILE = "worker.alive"

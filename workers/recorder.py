@@ -10,9 +10,9 @@ from queue import SimpleQueue
 
 from app import logs
 from app.jobs import history
-from app.leases import Lease
-from app.outages import outlast
-from app.tables import Job
+from app.storage.leases import Lease
+from app.storage.outages import outlast
+from app.storage.tables import Job
 from modelkiln.contracts.events import Event, StageEnded
 
 _MOST_AT_ONCE = 50

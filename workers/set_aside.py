@@ -6,8 +6,8 @@ import threading
 import time
 from dataclasses import dataclass
 
-from app.backend import Backend
-from app.reserve import LEAST_FREE
+from app.storage.backend import Backend
+from app.storage.reserve import LEAST_FREE
 from modelkiln.sandbox.disk import free_bytes
 
 _LONGEST_PAUSE = 3600

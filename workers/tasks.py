@@ -12,14 +12,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from app import logs, sweeper
-from app.backend import Backend
-from app.blobs import Staged
+from app import logs
 from app.jobs import attempts, cache
-from app.leases import Lease, LeaseLost, Row, requeue
-from app.outages import OF_THE_DATABASE, OUTAGES, StoreUnavailable, outlast, reason
-from app.stores import Missing
-from app.tables import Job
+from app.storage.backend import Backend
+from app.storage.blobs import Staged
+from app.storage.leases import Lease, LeaseLost, Row, requeue
+from app.storage.outages import OF_THE_DATABASE, OUTAGES, StoreUnavailable, outlast, reason
+from app.storage.stores import Missing
+from app.storage.tables import Job
+from app.upkeep import sweeper
 from app.uploads import inspections
 from modelkiln import Converter, Report
 from modelkiln.contracts import identity

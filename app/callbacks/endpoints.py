@@ -15,10 +15,10 @@ from app.callbacks.schemas import (
     Subscription,
     SubscriptionList,
 )
-from app.dependencies import TheBackend
 from app.keys.gate import TheCaller
-from app.problems import documented
-from app.signing import Rotation
+from app.web.dependencies import TheBackend
+from app.web.problems import documented
+from app.web.signatures import Rotation
 
 router = APIRouter(tags=["callbacks"])
 

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
-from app.errands import Try
-from app.jobs.schemas import Status
-from app.jobs.specs import Receiver
-from app.outgoing import urls
-from app.paging import Paged
+from app.outgoing.urls import ShownUrl
+from app.storage.background_tasks import Try
+from app.storage.tables import Status
+from app.web.paging import Paged
+from app.web.specs import Receiver
 from modelkiln.contracts.spec import Text
 
 Ending = Literal["succeeded", "failed", "cancelled"]
-ShownUrl = Annotated[str, AfterValidator(urls.shown), Field(description="Without its query.")]
 
 
 class NewSubscription(Receiver):

@@ -5,13 +5,14 @@ from __future__ import annotations
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app import errands, paging, signing
-from app.backend import Backend
 from app.callbacks.schemas import CallbackFilter, NewSubscription
 from app.keys import audit
 from app.keys.callers import Caller, owned, within_reach
-from app.problems import ApiError, invalid
-from app.tables import Callback, Job, Subscription
+from app.storage import background_tasks
+from app.storage.backend import Backend
+from app.storage.tables import Callback, Job, Subscription
+from app.web import paging, signatures
+from app.web.problems import ApiError, invalid
 
 
 def subscribe(backend: Backend, caller: Caller, wanted: NewSubscription) -> Subscription:
@@ -36,10 +37,10 @@ def subscription(backend: Backend, caller: Caller, subscription_id: str) -> Subs
 
 
 def rotate(
-    backend: Backend, caller: Caller, subscription_id: str, rotation: signing.Rotation
+    backend: Backend, caller: Caller, subscription_id: str, rotation: signatures.Rotation
 ) -> Subscription:
     try:
-        signing.key_of(rotation.secret.get_secret_value())
+        signatures.key_of(rotation.secret.get_secret_value())
     except ValueError as error:
         raise invalid("secret", str(error)) from None
     with backend.database.writing() as session:
@@ -79,7 +80,7 @@ def send_again(backend: Backend, caller: Caller, callback_id: str) -> Callback:
         callback = owned(session, Callback, callback_id, caller)
         if callback.status == "running":
             raise ApiError(409, "The callback is being sent right now.")
-        errands.start_over(callback)
+        background_tasks.start_over(callback)
         audit.note(session, caller, "retry", callback)
         if callback.subscription_id:
             session.get_one(Subscription, callback.subscription_id).active = True

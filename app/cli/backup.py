@@ -10,12 +10,12 @@ from pydantic import ByteSize
 from sqlalchemy.exc import DBAPIError
 
 from app import settings
-from app.backend import Backend
-from app.blobs import key_of
-from app.operations.backing_up import back_up
+from app.operations.backup import back_up
 from app.operations.backup_folder import BackupError, Outcome
-from app.outages import OUTAGES, reason
 from app.settings import Settings
+from app.storage.backend import Backend
+from app.storage.outages import OUTAGES, reason
+from app.storage.stores import key_of
 
 
 def run(options: Namespace) -> int:

@@ -8,14 +8,15 @@ from datetime import datetime, timedelta
 
 from pydantic import BaseModel, ValidationError
 
-from app.backend import Backend
 from app.cli.errors import WrongCall
-from app.cli.opening import existing_service
+from app.cli.existing_service import existing_service
 from app.keys import service
 from app.keys.callers import Caller
 from app.keys.schemas import AuditFilter, KeyList, NewKey
-from app.problems import ApiError
-from app.tables import DEFAULT_PROJECT, now
+from app.storage.backend import Backend
+from app.storage.clock import now
+from app.storage.tables import DEFAULT_PROJECT
+from app.web.problems import ApiError
 from modelkiln.contracts.parsing import field_errors
 
 _CALLER = Caller(DEFAULT_PROJECT, "", "admin", "command line", is_operator=True)

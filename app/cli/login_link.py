@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from app.cli.errors import WrongCall
-from app.cli.opening import existing_service
+from app.cli.existing_service import existing_service
 from app.keys import sessions
 from app.keys.admin import admin_key, key_file
 from app.keys.callers import operator

@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import Namespace
 
 from app import settings
-from app.backend import blaming, store_of, upgrade
 from app.operations import schema
 from app.settings import Settings
+from app.storage.backend import blaming, store_of, upgrade
 
 
 def run(options: Namespace) -> int:

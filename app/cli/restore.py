@@ -7,9 +7,9 @@ from argparse import Namespace
 from app import settings
 from app.cli.arguments import check_readable
 from app.cli.backup import reporting
-from app.encryption import SecretKey
-from app.operations.restoring import restore
+from app.operations.restore import restore
 from app.settings import Settings
+from app.storage.encryption import SecretKey
 
 
 def run(options: Namespace) -> int:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from app import secret_keys
-from app.backend import Backend
 from app.cli.errors import WrongCall
-from app.cli.opening import existing_service
+from app.cli.existing_service import existing_service
 from app.operations import stored_secrets
 from app.pools import service as pools
+from app.storage import secret_keys
+from app.storage.backend import Backend
 
 
 def run(options: Namespace) -> int:

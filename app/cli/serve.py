@@ -18,14 +18,14 @@ from fastapi import FastAPI
 
 from app import logs, settings
 from app.api import create_app
-from app.backend import Backend
 from app.cli import worker
 from app.cli.errors import WrongCall
 from app.keys import sessions
 from app.keys.admin import admin_key, key_file
 from app.keys.callers import operator
 from app.settings import Settings
-from app.tables import DEFAULT_POOL
+from app.storage.backend import Backend
+from app.storage.tables import DEFAULT_POOL
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ from urllib.parse import parse_qsl
 
 from fastapi import Depends, Request, Response
 
-from app.dependencies import TheBackend
 from app.jobs import service
 from app.keys import sessions
 from app.keys.callers import Caller
 from app.keys.gate import Needs, TheKeyring, address_of
-from app.problems import ApiError
-from app.tables import Job
+from app.storage.tables import Job
+from app.web.dependencies import TheBackend
+from app.web.problems import ApiError
 
 _STALE_FORM = "The form is out of date, or came from another site. Load its page and try again."
 

@@ -9,11 +9,11 @@ from fastapi import Depends, Request
 from starlette.datastructures import FormData
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from app import bodies
 from app.dashboard import access
 from app.dashboard.access import TheViewer
-from app.dependencies import TheBackend
-from app.problems import ApiError
+from app.web import bodies
+from app.web.dependencies import TheBackend
+from app.web.problems import ApiError
 
 _MOST_FIELDS = 10_000
 

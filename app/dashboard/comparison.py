@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from app.dashboard import formats
-from app.tables import Job, Upload
+from app.storage.tables import Job, Upload
 from modelkiln.contracts.report import Finding, Report
 from modelkiln.contracts.spec import StoredSpec
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sqlalchemy.orm import Session
 
 from app.jobs import history
-from app.tables import Job
+from app.storage.tables import Job
 from modelkiln.contracts.report import STAGES, StageName
 
 

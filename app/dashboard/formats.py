@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from app.tables import Job, now
+from app.storage.clock import now
+from app.storage.tables import Job
 
 
 def count(amount: int, noun: str = "", plural: str = "") -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
-from app.dashboard.highlighting import Language, highlighted_lines
+from app.dashboard.highlighter import Language, highlighted_lines
 from app.dashboard.prose import marked
 
 PAGE_LINES = 1000

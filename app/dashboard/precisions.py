@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app.tables import Job, Upload
+from app.storage.tables import Job, Upload
 from modelkiln.contracts.precision import Layer, Lowering
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.targets import TARGET_FACTS

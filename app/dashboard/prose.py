@@ -8,7 +8,7 @@ from itertools import groupby
 
 from markupsafe import Markup, escape
 
-from app.dashboard.highlighting import highlighted
+from app.dashboard.highlighter import highlighted
 
 _QUOTED = re.compile(r"`([^`\n]+)`")
 

@@ -25,9 +25,9 @@ from app.dashboard.pages import (
     texts,
     workers,
 )
-from app.dashboard.rendering import go_to, render
+from app.dashboard.replies import go_to, render
 from app.keys.gate import Needs
-from app.problems import ApiError
+from app.web.problems import ApiError
 
 PUBLIC = (sign_in, reference)
 PRIVATE = {

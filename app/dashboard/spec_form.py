@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, get_args
 
 from app.dashboard import formats
-from app.tables import DEFAULT_POOL
+from app.storage.tables import DEFAULT_POOL
 from modelkiln.contracts.parsing import FieldError, SpecError, validate_spec
 from modelkiln.contracts.report import Parameter
 from modelkiln.contracts.spec import Accuracy, BundleName, Spec, Tolerance

@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session
 
 from app.dashboard import listing
 from app.jobs import history
-from app.tables import Job
+from app.storage.tables import Job
 from modelkiln.contracts.report import STAGES, Report, StageName
 
 TAIL_LINES = 200

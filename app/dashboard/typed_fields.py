@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from app.dashboard import access
 from app.dashboard.access import TheViewer
-from app.problems import ApiError, invalid
-from app.signing import Rotation
+from app.web.problems import ApiError, invalid
+from app.web.signatures import Rotation
 from modelkiln.contracts.parsing import SpecError, field_errors, read_fields
 
 OVERLAPS = {"86400": "for a day", "3600": "for an hour", "604800": "for a week", "0": "no longer"}

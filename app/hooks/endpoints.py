@@ -7,9 +7,8 @@ from typing import Annotated
 from anyio import to_thread
 from fastapi import APIRouter, Query, Request
 
-from app.dependencies import BaseUrl, TheBackend
-from app.hooks import receiving, service
-from app.hooks.configuration import HookSettings
+from app.hooks import service
+from app.hooks.intake import Intake, prove
 from app.hooks.schemas import (
     Delivery,
     DeliveryFilter,
@@ -20,8 +19,10 @@ from app.hooks.schemas import (
     Receipt,
 )
 from app.keys.gate import TheCaller, TheKeyring
-from app.problems import documented
-from app.signing import Rotation
+from app.senders.configuration import HookSettings
+from app.web.dependencies import BaseUrl, TheBackend
+from app.web.problems import documented
+from app.web.signatures import Rotation
 
 router = APIRouter(tags=["hooks"])
 signed = APIRouter(tags=["hooks"])
@@ -38,9 +39,9 @@ _ANY_OBJECT = {"requestBody": {"content": {"application/json": {"schema": {"type
 )
 async def deliver(id: str, request: Request, backend: TheBackend, keyring: TheKeyring) -> Receipt:
     """The hook's own URL. It takes no key: a delivery is signed in its sender's way."""
-    intake: receiving.Intake = request.app.state.intake
+    intake: Intake = request.app.state.intake
     body = await request.body()
-    key = await to_thread.run_sync(receiving.prove, backend, id, request.headers, body)
+    key = await to_thread.run_sync(prove, backend, id, request.headers, body)
     keyring.requests.take(f"hook {id}")
 
     def take() -> Receipt:

@@ -7,14 +7,14 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from app import tables
-from app.callbacks.schemas import ShownUrl
-from app.errands import Try
-from app.hooks.configuration import HookSettings, KindName
-from app.jobs.schemas import Status
-from app.jobs.specs import ShownSpec
-from app.paging import Paged
-from app.signing import Secret
+from app.outgoing.urls import ShownUrl
+from app.senders.configuration import HookSettings, KindName
+from app.storage import tables
+from app.storage.background_tasks import Try
+from app.storage.tables import Status
+from app.web.paging import Paged
+from app.web.signatures import Secret
+from app.web.specs import ShownSpec
 from modelkiln.contracts.spec import Text
 
 DeliveryStatus = Literal["queued", "running", "accepted", "ignored", "rejected", "failed"]

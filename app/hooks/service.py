@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from sqlalchemy import select
 
-from app import errands, paging
-from app.backend import Backend
 from app.hooks import schemas
-from app.hooks.configuration import HookSettings
-from app.hooks.senders import KINDS
 from app.keys import audit
 from app.keys.callers import Caller, owned, within_reach
 from app.pools import service as pools
-from app.problems import ApiError, invalid
-from app.signing import Rotation
-from app.tables import Delivery, Download, Hook, Job
+from app.senders import KINDS
+from app.senders.configuration import HookSettings
+from app.storage import background_tasks
+from app.storage.backend import Backend
+from app.storage.tables import Delivery, Download, Hook, Job
+from app.web import paging
+from app.web.problems import ApiError, invalid
+from app.web.signatures import Rotation
 
 
 def create(backend: Backend, caller: Caller, wanted: schemas.NewHook) -> Hook:
@@ -114,6 +115,6 @@ def replay(backend: Backend, caller: Caller, delivery_id: str) -> None:
         row = owned(session, Delivery, delivery_id, caller)
         if row.status == "running":
             raise ApiError(409, "A worker has the delivery right now.")
-        errands.start_over(row)
+        background_tasks.start_over(row)
         row.reason = None
         audit.note(session, caller, "retry", row)

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from fastapi import Depends
 
-from app.dependencies import TheBackend
 from app.jobs import service
 from app.keys.gate import TheCaller
-from app.tables import Job
+from app.storage.tables import Job
+from app.web.dependencies import TheBackend
 
 
 def _job(job_id: str, backend: TheBackend, caller: TheCaller) -> Job:

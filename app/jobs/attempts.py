@@ -10,13 +10,15 @@ from typing import cast
 from sqlalchemy import ColumnElement, Select, exists, func, select
 from sqlalchemy.orm import Session
 
-from app import quotas, tallies
-from app.backend import Backend
-from app.blobs import Staged
-from app.callbacks import recording
+from app.callbacks import outbox
 from app.jobs import cache, history
-from app.leases import Lease, requeue
-from app.tables import ArtifactFile, Job, Upload, now
+from app.keys import quotas
+from app.metrics import tallies
+from app.storage.backend import Backend
+from app.storage.blobs import Staged
+from app.storage.clock import now
+from app.storage.leases import Lease, requeue
+from app.storage.tables import ArtifactFile, Job, Upload
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Report, StageName
 
@@ -148,5 +150,5 @@ def _end(session: Session, job: Job, report: Report) -> None:
     job.failure_code = report.failure.code if report.failure else None
     job.ended_at, job.lease_ends_at = now(), None
     history.add_status(session, job)
-    recording.record(session, job, report)
+    outbox.record(session, job, report)
     tallies.count(session, job, report)

@@ -11,9 +11,9 @@ from contextlib import suppress
 from sqlalchemy import ColumnElement, exists, select
 from sqlalchemy.orm import Session, aliased
 
-from app.backend import Backend
-from app.stores import Missing
-from app.tables import Job
+from app.storage.backend import Backend
+from app.storage.stores import Missing
+from app.storage.tables import Job
 from modelkiln.contracts import identity
 from modelkiln.contracts.codes import IN_THE_GRAPH, Code
 from modelkiln.contracts.recipe import Recipe

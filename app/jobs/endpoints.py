@@ -8,19 +8,20 @@ from typing import Annotated, TypeVar
 from anyio import to_thread
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from app import tables, waiting
-from app.backend import Backend
-from app.dependencies import TheBackend
-from app.forms import read_form
-from app.jobs import service, specs
+from app.jobs import service
 from app.jobs.access import TheJob
 from app.jobs.schemas import UNFINISHED, Job, JobFilter, JobPage, JobSummary
-from app.jobs.watching import TheWatcher
+from app.jobs.watcher import TheWatcher
 from app.keys.gate import TheCaller, TheKeyring, check_again
-from app.openapi import FILE, multipart_body
-from app.outages import OUTAGES
 from app.pools import service as pools
-from app.problems import documented, invalid, unavailable
+from app.storage import tables
+from app.storage.backend import Backend
+from app.storage.outages import OUTAGES
+from app.web import long_polls, specs
+from app.web.dependencies import TheBackend
+from app.web.forms import read_form
+from app.web.openapi import FILE, multipart_body
+from app.web.problems import documented, invalid, unavailable
 from modelkiln.contracts.parsing import SpecLimits, read_fields
 from modelkiln.contracts.spec import Spec
 
@@ -91,7 +92,7 @@ async def get_job(
     caller: TheCaller,
     keyring: TheKeyring,
     watcher: TheWatcher,
-    wait: waiting.Wait = 0,
+    wait: long_polls.Wait = 0,
 ) -> Job:
     """The job, with its report once it has ended. `wait` holds the reply until then."""
 

@@ -9,9 +9,9 @@ from urllib.parse import quote
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from app.backend import Backend
-from app.problems import ApiError
-from app.stores import Missing
+from app.storage.backend import Backend
+from app.storage.stores import Missing
+from app.web.problems import ApiError
 
 log = logging.getLogger(__name__)
 

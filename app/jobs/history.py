@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import insert, literal, select
 from sqlalchemy.orm import Session
 
-from app.tables import Dump, Job, JobEvent
+from app.storage.tables import Dump, Job, JobEvent
 from modelkiln.contracts.events import Dumped, Event, Logged, StageEnded, StageStarted
 from modelkiln.contracts.report import Report
 

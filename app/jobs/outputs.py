@@ -7,15 +7,15 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from app.dependencies import TheBackend
 from app.jobs import files, history, service, streams
 from app.jobs.access import TheJob
 from app.jobs.schemas import DumpEntry
-from app.jobs.watching import TheWatcher
+from app.jobs.watcher import TheWatcher
 from app.keys.gate import TheCaller, TheKeyring
-from app.openapi import FILE, reply_of
-from app.problems import ApiError, documented
-from app.tables import Job
+from app.storage.tables import Job
+from app.web.dependencies import TheBackend
+from app.web.openapi import FILE, reply_of
+from app.web.problems import ApiError, documented
 from modelkiln.contracts.report import StageName
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["jobs"], responses=documented(404))

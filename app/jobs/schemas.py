@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
-from typing import Annotated, Literal
+from datetime import datetime
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
-from app.jobs.specs import ShownSpec
+from app.storage.clock import Time
+from app.storage.tables import Status
+from app.web.specs import ShownSpec
 from modelkiln.contracts.report import Report, StageName
 from modelkiln.contracts.spec import Text
 
-Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED = ("queued", "running")
-Time = Annotated[
-    AwareDatetime, Field(gt=datetime(1970, 1, 1, tzinfo=UTC), lt=datetime(9999, 1, 1, tzinfo=UTC))
-]
 
 
 class JobSummary(BaseModel):

@@ -10,18 +10,20 @@ from datetime import UTC
 from sqlalchemy import Select, exists, select
 from sqlalchemy.orm import Session, aliased, defer
 
-from app import logs, quotas
-from app.backend import Backend
-from app.blobs import Staged
-from app.forms import Received
-from app.jobs import attempts, history, specs
+from app import logs
+from app.jobs import attempts, history
 from app.jobs.schemas import UNFINISHED, JobFilter
-from app.keys import audit
+from app.keys import audit, quotas
 from app.keys.callers import Caller, owned, within_reach
 from app.pools import service as pools
-from app.problems import ApiError, invalid
-from app.tables import DEFAULT_POOL, ArtifactFile, Blob, Job, Label, Upload, now
+from app.storage.backend import Backend
+from app.storage.blobs import Staged
+from app.storage.clock import now
+from app.storage.tables import DEFAULT_POOL, ArtifactFile, Blob, Job, Label, Upload
 from app.uploads import service as uploads
+from app.web import specs
+from app.web.forms import Received
+from app.web.problems import ApiError, invalid
 from modelkiln.contracts.spec import Spec
 
 

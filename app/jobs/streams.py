@@ -8,12 +8,12 @@ import anyio
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
-from app.backend import Backend
 from app.jobs import history
 from app.jobs.schemas import UNFINISHED
-from app.jobs.watching import Watcher
-from app.outages import OUTAGES
-from app.tables import Job, JobEvent
+from app.jobs.watcher import Watcher
+from app.storage.backend import Backend
+from app.storage.outages import OUTAGES
+from app.storage.tables import Job, JobEvent
 
 EVENTS = "text/event-stream"
 _KEEP_ALIVE_SECONDS = 15

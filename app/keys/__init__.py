@@ -1,1 +1,1 @@
-"""Who may call the API."""
+"""Who may call the API, and how much each key and project may ask of it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from sqlalchemy.orm import Session
 
 from app.keys.callers import Caller
-from app.tables import AuditEntry, Key, Signer, Work
+from app.storage.tables import AuditEntry, Key, Signer, Work
 
 
 def note(session: Session, caller: Caller | None, verb: str, row: Key | Signer | Work) -> None:

@@ -9,8 +9,8 @@ from typing import Literal, TypeVar, get_args
 from sqlalchemy import ColumnElement, select, true
 from sqlalchemy.orm import Session
 
-from app.problems import ApiError
-from app.tables import DEFAULT_PROJECT, InProject
+from app.storage.tables import DEFAULT_PROJECT, InProject
+from app.web.problems import ApiError
 
 Role = Literal["read", "submit", "admin"]
 ROLES: tuple[Role, ...] = get_args(Role)

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from app.dependencies import TheBackend
 from app.keys import service
 from app.keys.gate import TheCaller
 from app.keys.schemas import AuditFilter, AuditPage, IssuedKey, KeyList, NewKey, ProjectName
-from app.problems import documented
+from app.web.dependencies import TheBackend
+from app.web.problems import documented
 
 router = APIRouter(tags=["keys"])
 

@@ -11,7 +11,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from app.keys.callers import Caller, Role
 from app.keys.keyring import Keyring
-from app.problems import ApiError
+from app.web.problems import ApiError
 
 _bearer = HTTPBearer(auto_error=False, scheme_name="key")
 

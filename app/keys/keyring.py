@@ -11,12 +11,13 @@ from typing import cast
 
 from sqlalchemy import select, update
 
-from app.backend import Backend
 from app.keys.callers import Caller, Role, digest_of, operator
+from app.keys.rates import Rate
 from app.keys.service import is_valid
-from app.outages import OUTAGES
-from app.rates import Rate
-from app.tables import Key, now
+from app.storage.backend import Backend
+from app.storage.clock import now
+from app.storage.outages import OUTAGES
+from app.storage.tables import Key
 
 log = logging.getLogger(__name__)
 

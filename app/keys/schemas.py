@@ -7,9 +7,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from app.jobs.schemas import Time
 from app.keys.callers import Role
-from app.paging import Paged
+from app.storage.clock import Time
+from app.web.paging import Paged
 from modelkiln.contracts.fields import Closed
 from modelkiln.contracts.spec import Name
 

@@ -7,13 +7,14 @@ from datetime import UTC
 
 from sqlalchemy import delete, select
 
-from app import paging
-from app.backend import Backend
-from app.database import upsert
 from app.keys import audit, schemas
 from app.keys.callers import Caller, digest_of, owned, within_reach
-from app.problems import ApiError, invalid
-from app.tables import AuditEntry, Key, Project, SignIn, now
+from app.storage.backend import Backend
+from app.storage.clock import now
+from app.storage.database import upsert
+from app.storage.tables import AuditEntry, Key, Project, SignIn
+from app.web import paging
+from app.web.problems import ApiError, invalid
 
 
 def new_secret() -> str:

@@ -8,11 +8,12 @@ from typing import Literal
 
 from sqlalchemy import ColumnElement, delete, select
 
-from app.database import Database
 from app.keys import audit
 from app.keys.callers import Caller, digest_of
 from app.keys.keyring import Keyring
-from app.tables import SignIn, now
+from app.storage.clock import now
+from app.storage.database import Database
+from app.storage.tables import SignIn
 
 Kind = Literal["link", "session"]
 

@@ -17,10 +17,10 @@ from typing import IO, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from app.blobs import Staged, Staging, key_of
 from app.operations.rows import batches
-from app.stores import Missing, Store
-from app.stores.folder import FolderStore
+from app.storage.blobs import Staged, Staging
+from app.storage.stores import Missing, Store, key_of
+from app.storage.stores.folder import FolderStore
 from modelkiln.sandbox.folders import work_folder
 
 _MANIFEST, _LOCK = "backup.json", "modelkiln-backup.lock"

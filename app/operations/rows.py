@@ -9,10 +9,10 @@ from pathlib import Path
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from app import secret_keys
-from app.database import Database
-from app.encryption import SecretKey, use_key
-from app.tables import Blob, BlobHold, CompressedText, Table
+from app.storage import secret_keys
+from app.storage.database import Database
+from app.storage.encryption import SecretKey, use_key
+from app.storage.tables import Blob, BlobHold, CompressedText, Table
 
 NO_LIMIT = 0
 """On a copy's pauses: PostgreSQL would end one that waits for a slow disk for a lease's time."""

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from alembic.runtime.migration import MigrationContext
 
-from app.backend import blaming, database_of
-from app.database import Database
 from app.settings import Settings, SettingsError
+from app.storage.backend import blaming, database_of
+from app.storage.database import Database
 
 
 @contextmanager

@@ -5,9 +5,9 @@ from __future__ import annotations
 from sqlalchemy import delete, exists, or_, select, update
 from sqlalchemy.orm import Session
 
-from app import secret_keys
 from app.jobs import attempts
-from app.tables import Callback, Download, Fact, Hook, Job, Subscription
+from app.storage import secret_keys
+from app.storage.tables import Callback, Download, Fact, Hook, Job, Subscription
 
 _TABLES = (Callback, Download, Subscription, Hook)  # a hook's deliveries go with it
 

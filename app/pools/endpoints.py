@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from fastapi import APIRouter
 
-from app.dependencies import TheBackend
 from app.pools import service
 from app.pools.schemas import Fleet
+from app.web.dependencies import TheBackend
 
 router = APIRouter(tags=["workers"])
 

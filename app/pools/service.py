@@ -11,8 +11,9 @@ from sqlalchemy.orm import Session, aliased
 
 from app.keys.callers import Caller
 from app.pools import schemas, targets
-from app.problems import ApiError, invalid
-from app.tables import DEFAULT_POOL, Job, Upload, Worker, now
+from app.storage.clock import now
+from app.storage.tables import DEFAULT_POOL, Job, Upload, Worker
+from app.web.problems import ApiError, invalid
 from modelkiln.contracts.parsing import FieldError
 from modelkiln.contracts.spec import Spec
 

@@ -10,7 +10,8 @@ from typing import Self
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app.tables import Worker, now
+from app.storage.clock import now
+from app.storage.tables import Worker
 from modelkiln.contracts.targets import TARGET_FACTS
 
 LISTED_FOR = timedelta(hours=1)

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Response
 
 from app.jobs.access import TheJob
-from app.problems import ApiError, documented
 from app.reports.schemas import CodePage, CodeSummary
+from app.web.problems import ApiError, documented
 from modelkiln.contracts import catalogue
 from modelkiln.contracts.report import Report
 from modelkiln.render import markdown, terminal

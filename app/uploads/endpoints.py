@@ -5,15 +5,14 @@ from __future__ import annotations
 from anyio import to_thread
 from fastapi import APIRouter, Request, Response
 
-from app import waiting
-from app.dependencies import TheBackend
-from app.forms import read_form
-from app.jobs import service as jobs
 from app.keys.gate import TheCaller, TheKeyring, check_again
-from app.openapi import FILE, multipart_body
-from app.problems import documented, invalid
 from app.uploads import service
 from app.uploads.schemas import Upload
+from app.web import long_polls
+from app.web.dependencies import TheBackend
+from app.web.forms import read_form
+from app.web.openapi import FILE, multipart_body
+from app.web.problems import documented, invalid
 
 router = APIRouter(prefix="/uploads", tags=["uploads"])
 
@@ -28,7 +27,7 @@ async def create_upload(
     request: Request, response: Response, backend: TheBackend, caller: TheCaller
 ) -> Upload:
     """Store a model without converting it. A worker then finds out what it is."""
-    await to_thread.run_sync(jobs.check_room, backend, caller)
+    await to_thread.run_sync(service.admit, backend, caller)
     async with read_form(request, backend, ["model"]) as form:
         if "model" not in form.files:
             raise invalid("model", "is required")
@@ -44,10 +43,10 @@ async def get_upload(
     backend: TheBackend,
     caller: TheCaller,
     keyring: TheKeyring,
-    wait: waiting.Wait = 0,
+    wait: long_polls.Wait = 0,
 ) -> Upload:
     """The model's kind, its signature and a suggested spec, once a worker has looked."""
-    row = await waiting.until(
+    row = await long_polls.until(
         lambda: service.inspected(backend, upload_id, caller),
         lambda row: bool(row.inspection),
         wait,

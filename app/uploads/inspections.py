@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from sqlalchemy import ColumnElement, select
 
-from app.backend import Backend
-from app.leases import Lease, requeue
-from app.tables import Upload
+from app.storage.backend import Backend
+from app.storage.leases import Lease, requeue
+from app.storage.tables import Upload
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Inspection
 

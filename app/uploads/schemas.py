@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Literal
 
-from app import tables
+from app.storage import tables
 from modelkiln.contracts.report import Inspection, ModelKind, Parameter
 
 

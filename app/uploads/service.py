@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
-from app import errands, quotas
-from app.backend import Backend
-from app.blobs import Staged
-from app.forms import Received
-from app.keys import audit
+from app.keys import audit, quotas
 from app.keys.callers import Caller, owned
 from app.pools import service as pools
-from app.problems import ApiError, disk_full, invalid
-from app.tables import Download, Job, Upload, now
+from app.storage import background_tasks
+from app.storage.backend import Backend
+from app.storage.blobs import Staged
+from app.storage.clock import now
+from app.storage.tables import Download, Job, Upload
+from app.web.forms import Received
+from app.web.problems import ApiError, disk_full, invalid
 
 _NOT_INSPECTED = "stored"
 
@@ -53,8 +54,14 @@ def fetch_again(session: Session, upload: Upload) -> None:
     if download is None:
         raise invalid("upload", "has no file; send the hook's delivery again instead")
     if download.due_at is None:
-        errands.start_over(download)
+        background_tasks.start_over(download)
         upload.status, upload.inspection = _NOT_INSPECTED, None
+
+
+def admit(backend: Backend, caller: Caller) -> None:
+    """Refuses, before its file arrives, an upload that could not be kept or inspected."""
+    with backend.database.reading() as session:
+        check_room(backend, session, caller, caller.project, ())
 
 
 def check_room(

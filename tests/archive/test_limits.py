@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.job_limits import JobLimits
+from app.settings import JobLimits
 from modelkiln import Limits
 from modelkiln.archive import sizes
 from modelkiln.archive.upload import open_upload

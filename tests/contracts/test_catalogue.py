@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from app import sweeper
-from app.backend import Backend
-from app.blobs import Staged
-from app.forms import Received
 from app.jobs import attempts, service
 from app.settings import Settings
-from app.tables import now
+from app.storage.backend import Backend
+from app.storage.blobs import Staged
+from app.storage.clock import now
+from app.upkeep import sweeper
+from app.web.forms import Received
 from modelkiln import Converter, Report, Spec
 from modelkiln.contracts import catalogue
 from modelkiln.contracts.codes import Caution, Code

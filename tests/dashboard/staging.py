@@ -5,13 +5,14 @@ from contextlib import contextmanager
 
 from sqlalchemy import insert
 
-from app.blobs import Staging
-from app.forms import Received
 from app.jobs import attempts, history
 from app.jobs import service as jobs
-from app.tables import Job, Label, Project, new_id, now
+from app.storage.blobs import Staging
+from app.storage.clock import now
+from app.storage.tables import Job, Label, Project, new_id
 from app.uploads import inspections
 from app.uploads import service as uploads
+from app.web.forms import Received
 from modelkiln import Report, Spec
 from modelkiln.contracts.events import Dumped, Logged, StageEnded, StageStarted
 from modelkiln.contracts.machine import Machine

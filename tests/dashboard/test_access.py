@@ -10,8 +10,9 @@ from app.dashboard import site
 from app.keys import sessions
 from app.keys.callers import digest_of, operator
 from app.keys.keyring import Keyring
-from app.signing import new_secret
-from app.tables import SignIn, now
+from app.storage.clock import now
+from app.storage.tables import SignIn
+from app.web.signatures import new_secret
 from tests.dashboard.browsing import csrf_in, signed_in, stranger
 from tests.running import KEY
 from tests.serving import signed

@@ -11,9 +11,10 @@ import pytest
 import torch
 from sqlalchemy import update
 
-from app import retention
 from app.dashboard import example
-from app.tables import Upload, now
+from app.storage.clock import now
+from app.storage.tables import Upload
+from app.upkeep import retention
 from tests.dashboard.browsing import csrf_in
 from tests.dashboard.staging import full_failure
 from tests.running import ROOT, environment
@@ -220,9 +221,9 @@ def test_a_wheel_serves_the_pages_without_torch(tmp_path):
     script = """
 import os, re, sys
 from fastapi.testclient import TestClient
-import app.api, app.backend, app.settings
+import app.api, app.storage.backend, app.settings
 assert app.__file__.startswith(os.getcwd())
-client = TestClient(app.api.create_app(app.backend.Backend(app.settings.Settings()), "k"))
+client = TestClient(app.api.create_app(app.storage.backend.Backend(app.settings.Settings()), "k"))
 token = lambda path: re.search(r'name="csrf" value="(\\w+)"', client.get(path).text)[1]
 client.post("/login", data={"key": "k", "csrf": token("/login")})
 upload = client.post("/example", data={"csrf": token("/")}, follow_redirects=False)

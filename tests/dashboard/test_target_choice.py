@@ -3,7 +3,7 @@
 from playwright.sync_api import expect
 from sqlalchemy import delete
 
-from app.tables import Worker
+from app.storage.tables import Worker
 from tests.dashboard.staging import join
 
 

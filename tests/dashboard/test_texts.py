@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.dashboard import diffing, formats, listing, plot, prose
-from app.dashboard.highlighting import highlighted_lines
+from app.dashboard import diffs, formats, listing, plot, prose
+from app.dashboard.highlighter import highlighted_lines
 from modelkiln.contracts.report import Check
 
 LINES = st.lists(st.text(st.sampled_from("ab <>&\"'#%:\\\r\t\x0c1é"), max_size=12), max_size=8)
@@ -50,7 +50,7 @@ def test_search_goes_through_the_whole_text_and_past_the_cut():
 
 @given(*[st.lists(st.sampled_from(["a", "a", "a", "b", "<c>"]), max_size=30)] * 2)
 def test_a_diff_accounts_for_every_line_of_both_texts(left, right):
-    rows = diffing.diff("\n".join(left), "\n".join(right), 1).rows
+    rows = diffs.diff("\n".join(left), "\n".join(right), 1).rows
     sides = [], []
     for row in rows:
         start = len(sides[0])
@@ -70,14 +70,14 @@ def test_a_diff_shows_a_new_node_and_not_the_renumbering():
         "\n".join(f"{index:5} |  # {name}" for index, name in enumerate(graph))
         for graph in (names, [*names[:10], "new", *names[10:-1], "node_last"])
     )
-    found = diffing.diff(before, after, 1)
+    found = diffs.diff(before, after, 1)
     assert (found.removed, found.added) == (1, 2)
     assert [row.right.number for row in found.rows if row.kind == "changed"] == [11, nodes + 1]
 
 
 def test_a_diff_of_long_texts_shows_a_moved_line():
     lines = [f"line {n}" for n in range(30_000)]
-    found = diffing.diff("\n".join(lines), "\n".join([*lines[1:], lines[0]]), 1)
+    found = diffs.diff("\n".join(lines), "\n".join([*lines[1:], lines[0]]), 1)
     assert (found.removed, found.added) == (1, 1)
 
 

@@ -5,14 +5,14 @@ from functools import partial
 import pytest
 from playwright.sync_api import expect
 
-from app import errands
-from app.backend import Backend
-from app.callbacks import sending
-from app.hooks import downloading
-from app.outages import outlast
+from app.callbacks import courier
+from app.hooks import downloads
 from app.settings import Settings
-from app.signing import new_secret
-from app.tables import Callback, Download
+from app.storage import background_tasks
+from app.storage.backend import Backend
+from app.storage.outages import outlast
+from app.storage.tables import Callback, Download
+from app.web.signatures import new_secret
 from tests.dashboard.auditing import MARKUP, faults_of
 from tests.dashboard.browsing import csrf_in, signed_in
 from tests.running import Service
@@ -30,7 +30,7 @@ def kiln(tmp_path_factory):
 
 def run_one(kiln, table, work):
     with Backend(Settings(data_dir=kiln.data, allowed_hosts="127.0.0.1")) as backend:
-        work(errands.claim(backend, table))
+        work(background_tasks.claim(backend, table))
 
 
 def test_from_the_forms_to_a_callback_that_is_sent_again(open_tab, kiln):
@@ -62,9 +62,9 @@ def test_from_the_forms_to_a_callback_that_is_sent_again(open_tab, kiln):
         page.goto(f"/jobs/{receipt['jobs'][0]}")
         expect(page.get_by_role("heading", name="Waiting for the model")).to_be_visible()
         page.get_by_role("link", name="from a hook").click()
-        run_one(kiln, Download, partial(downloading.download, outlast=outlast))
+        run_one(kiln, Download, partial(downloads.download, outlast=outlast))
         examine("answered 404")
-        run_one(kiln, Callback, sending.send)
+        run_one(kiln, Callback, courier.send)
         for address in ("/hooks", "/deliveries", "/callbacks"):
             page.goto(address)
             examine(MARKUP)
@@ -72,7 +72,7 @@ def test_from_the_forms_to_a_callback_that_is_sent_again(open_tab, kiln):
         expect(page.locator(".findings pre")).to_have_text(MARKUP)
         with page.expect_navigation():
             page.get_by_role("button", name="Send again").click()
-        run_one(kiln, Callback, sending.send)
+        run_one(kiln, Callback, courier.send)
         examine("thanks")
     assert faults == []
 

@@ -6,9 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from app.job_limits import JobLimits
 from app.operations.doctor import machine as doctor
-from app.settings import Settings
+from app.settings import JobLimits, Settings
 from modelkiln.contracts.plugins import Plugin
 from modelkiln.runners.gpu import find_gpu
 from modelkiln.sandbox.libraries import Libraries

@@ -16,8 +16,8 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.app.hook import Hook
 from tests.running import Service, eventually
-from tests.webhooks.hooking import Hook
 
 pytestmark = pytest.mark.long
 

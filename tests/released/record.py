@@ -19,11 +19,11 @@ from pathlib import Path
 
 import torch
 
-from app.signing import new_secret
+from app.web.signatures import new_secret
+from tests.app.hook import Hook
 from tests.running import Service, eventually
 from tests.servers import Postgres, program
 from tests.serving import Server, reply, signed
-from tests.webhooks.hooking import Hook
 
 HERE = Path(__file__).parent
 RECEIVER = ("127.71.54.5", 9471)

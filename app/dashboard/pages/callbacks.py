@@ -7,15 +7,15 @@ from typing import Annotated, get_args
 
 from fastapi import APIRouter, Query, Request, Response
 
-from app import tables
 from app.callbacks import service
-from app.callbacks.recording import with_links
+from app.callbacks.outbox import with_links
 from app.callbacks.schemas import Callback, CallbackFilter, Ending, NewSubscription, Subscription
 from app.dashboard import access
 from app.dashboard.access import TheViewer
-from app.dashboard.rendering import go_to, link, render
+from app.dashboard.replies import go_to, link, render
 from app.dashboard.typed_fields import OVERLAPS, Posted, Typed
-from app.dependencies import TheBackend
+from app.storage import tables
+from app.web.dependencies import TheBackend
 
 router = APIRouter()
 

@@ -8,11 +8,11 @@ from fastapi import APIRouter, Query, Request, Response
 
 from app.dashboard import comparison, dumps
 from app.dashboard.access import TheViewer
-from app.dashboard.rendering import render
-from app.dependencies import TheBackend
+from app.dashboard.replies import render
 from app.jobs import service
 from app.jobs.schemas import JobFilter
 from app.uploads import service as uploads
+from app.web.dependencies import TheBackend
 from modelkiln.contracts.report import Report
 
 router = APIRouter()

@@ -11,14 +11,14 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
 from jinja2.utils import htmlsafe_json_dumps
 
-from app.backend import Backend
 from app.dashboard.access import TheJob
 from app.dashboard.headers import POLICY, policy_header
-from app.dashboard.rendering import render
-from app.dependencies import TheBackend
+from app.dashboard.replies import render
 from app.jobs import history, service
-from app.problems import ApiError
-from app.tables import Job
+from app.storage.backend import Backend
+from app.storage.tables import Job
+from app.web.dependencies import TheBackend
+from app.web.problems import ApiError
 from modelkiln.contracts import origin_table
 from modelkiln.contracts.frames import locate
 from modelkiln.contracts.places import Location

@@ -7,18 +7,18 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from app import tables
 from app.callbacks import service as callbacks
 from app.callbacks.schemas import Subscription
 from app.dashboard import access
 from app.dashboard.access import TheViewer
-from app.dashboard.rendering import go_to, link, render
+from app.dashboard.replies import go_to, link, render
 from app.dashboard.typed_fields import OVERLAPS, Posted, Typed
-from app.dependencies import BaseUrl, TheBackend
 from app.hooks import service
 from app.hooks.schemas import DeliveryFilter, Hook, NewHook
-from app.hooks.senders import KINDS
 from app.jobs import service as jobs
+from app.senders import KINDS
+from app.storage import tables
+from app.web.dependencies import BaseUrl, TheBackend
 
 router = APIRouter()
 

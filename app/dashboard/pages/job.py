@@ -12,18 +12,18 @@ from fastapi.responses import PlainTextResponse
 from app.callbacks import service as callbacks
 from app.dashboard import access, dumps, precisions, snippets, timeline
 from app.dashboard.access import TheJob, TheViewer
-from app.dashboard.highlighting import highlighted
+from app.dashboard.highlighter import highlighted
 from app.dashboard.listing import LONGEST_LINE
-from app.dashboard.rendering import go_to, render
-from app.dependencies import TheBackend
+from app.dashboard.replies import go_to, render
 from app.jobs import outputs, service, streams
-from app.jobs.watching import TheWatcher
+from app.jobs.watcher import TheWatcher
 from app.keys import sessions
 from app.keys.gate import TheKeyring
 from app.pools import service as pools
-from app.problems import ApiError
-from app.tables import Job
+from app.storage.tables import Job
 from app.uploads import service as uploads
+from app.web.dependencies import TheBackend
+from app.web.problems import ApiError
 from modelkiln.contracts.report import Report
 from modelkiln.render import markdown
 

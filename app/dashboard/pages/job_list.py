@@ -8,11 +8,11 @@ from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
 
 from app.dashboard.access import TheViewer
-from app.dashboard.rendering import link, render
-from app.dependencies import TheBackend
+from app.dashboard.replies import link, render
 from app.jobs import service
-from app.jobs.schemas import JobFilter, Status
-from app.tables import Job
+from app.jobs.schemas import JobFilter
+from app.storage.tables import Job, Status
+from app.web.dependencies import TheBackend
 from modelkiln.contracts.parsing import field_errors
 from modelkiln.contracts.spec import TargetName
 

@@ -7,16 +7,16 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from app.backend import Backend
 from app.dashboard import access
 from app.dashboard.access import TheViewer, Viewer
-from app.dashboard.rendering import go_to, link, render
+from app.dashboard.replies import go_to, link, render
 from app.dashboard.typed_fields import Posted, Typed
-from app.dependencies import TheBackend
 from app.keys import service
 from app.keys.schemas import AuditFilter, IssuedKey, NewKey
-from app.problems import invalid
-from app.tables import now
+from app.storage.backend import Backend
+from app.storage.clock import now
+from app.web.dependencies import TheBackend
+from app.web.problems import invalid
 
 router = APIRouter()
 

@@ -13,22 +13,22 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.datastructures import FormData, UploadFile
 
-from app import waiting
-from app.backend import Backend
-from app.blobs import Staging
 from app.dashboard import access, example, snippets
 from app.dashboard.access import TheJob, TheViewer
 from app.dashboard.big_form import Posted
-from app.dashboard.rendering import go_to, render
+from app.dashboard.replies import go_to, render
 from app.dashboard.spec_form import SpecForm
-from app.dependencies import TheBackend
-from app.forms import Received, read_form
-from app.jobs import service, specs
+from app.jobs import service
 from app.pools import service as pools
 from app.pools.targets import Offer
-from app.problems import ApiError
-from app.tables import Job, Upload
+from app.storage.backend import Backend
+from app.storage.blobs import Staging
+from app.storage.tables import Job, Upload
 from app.uploads import service as uploads
+from app.web import long_polls, specs
+from app.web.dependencies import TheBackend
+from app.web.forms import Received, read_form
+from app.web.problems import ApiError
 from modelkiln.contracts.report import Inspection, Report
 from modelkiln.contracts.spec import BundleName, DType, Spec
 from modelkiln.contracts.targets import TARGET_FACTS, Precision
@@ -65,7 +65,7 @@ async def take_file(
     caller = viewer.caller
     by_script = request.headers.get("accept") == "application/json"
     try:
-        await to_thread.run_sync(service.check_room, backend, caller)
+        await to_thread.run_sync(uploads.admit, backend, caller)
         async with read_form(request, backend, ["model"]) as form:
             if "model" not in form.files:
                 raise ApiError(422, "Choose a file.")
@@ -93,7 +93,7 @@ def take_example(backend: TheBackend, viewer: TheViewer) -> Response:
 async def describe_upload(
     request: Request, upload_id: str, backend: TheBackend, viewer: TheViewer
 ) -> Response:
-    upload = await waiting.until(
+    upload = await long_polls.until(
         lambda: uploads.inspected(backend, upload_id, viewer.caller),
         lambda upload: bool(upload.inspection),
         0 if "anyway" in request.query_params else _INSPECTION_SECONDS,

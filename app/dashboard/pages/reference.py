@@ -6,9 +6,9 @@ from fastapi import APIRouter, Request, Response
 from markdown_it import MarkdownIt
 from markupsafe import Markup
 
-from app.dashboard.highlighting import highlighted
-from app.dashboard.rendering import render
-from app.problems import ApiError
+from app.dashboard.highlighter import highlighted
+from app.dashboard.replies import render
+from app.web.problems import ApiError
 from modelkiln.contracts import catalogue
 
 router = APIRouter()

@@ -9,14 +9,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from app.backend import Backend
 from app.dashboard import access
 from app.dashboard.access import AnyViewer, TheViewer
-from app.dashboard.rendering import go_to, render
-from app.dependencies import TheBackend
+from app.dashboard.replies import go_to, render
 from app.keys import sessions
 from app.keys.callers import Caller
 from app.keys.gate import TheKeyring, address_of
+from app.storage.backend import Backend
+from app.web.dependencies import TheBackend
 
 router = APIRouter()
 

@@ -8,13 +8,13 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, Field
 
-from app.dashboard import diffing, dumps, listing
+from app.dashboard import diffs, dumps, listing
 from app.dashboard.access import TheJob, TheViewer
-from app.dashboard.highlighting import Language, language_of
-from app.dashboard.rendering import render
-from app.dependencies import TheBackend
+from app.dashboard.highlighter import Language, language_of
+from app.dashboard.replies import render
 from app.jobs import outputs, service
-from app.problems import ApiError
+from app.web.dependencies import TheBackend
+from app.web.problems import ApiError
 from modelkiln.contracts.report import StageName
 
 router = APIRouter()
@@ -102,6 +102,6 @@ def show_diff(
         choices=choices,
         left=pair[0],
         right=pair[1],
-        diff=diffing.diff(before, after, page),
-        most_lines=diffing.MOST_LINES,
+        diff=diffs.diff(before, after, page),
+        most_lines=diffs.MOST_LINES,
     )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from fastapi import APIRouter, Request, Response
 
-from app.dashboard.rendering import render
-from app.dependencies import TheBackend
+from app.dashboard.replies import render
 from app.pools.endpoints import list_workers
+from app.web.dependencies import TheBackend
 
 router = APIRouter()
 

@@ -9,16 +9,16 @@ from datetime import UTC, datetime
 
 from sqlalchemy import func, select, text
 
-from app import addresses, ownership, secret_keys
-from app.backend import blaming, database_of, doorbell_of, store_of
-from app.blobs import key_of
-from app.database import Database
+from app import addresses
 from app.operations import rows, schema
 from app.operations.doctor import fleet
 from app.operations.doctor.findings import Finding
 from app.settings import Settings, SettingsError
-from app.stores import Store
-from app.tables import Blob
+from app.storage import ownership, secret_keys
+from app.storage.backend import blaming, database_of, doorbell_of, store_of
+from app.storage.database import Database
+from app.storage.stores import Store, key_of
+from app.storage.tables import Blob
 
 _MOST_FILES_ASKED = 10_000
 _SKEW_NOTICED, _SKEW_REFUSED = 5, 300

@@ -1,0 +1,96 @@
+"""Work that waits on another server: it is taken when due, and tried again after a pause."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Collection
+from datetime import datetime, timedelta
+from typing import TypeVar
+
+from pydantic import BaseModel, Field
+from sqlalchemy import select
+
+from app.storage.backend import Backend
+from app.storage.clock import now
+from app.storage.leases import Lease, requeue
+from app.storage.tables import Errand
+
+Kind = TypeVar("Kind", bound=Errand)
+
+_GROWTH = 3
+_JITTER = 0.2
+_LONGEST_PAUSE = 2 * 3600
+_TRIES_KEPT = 50
+
+
+class Try(BaseModel):
+    """One attempt to reach another server."""
+
+    at: datetime
+    seconds: float
+    status: int | None = Field(None, description="The reply's HTTP status.")
+    reply: str | None = Field(None, description="The start of the reply's body.")
+    error: str | None = None
+
+    @classmethod
+    def since(
+        cls,
+        start: datetime,
+        status: int | None = None,
+        reply: str | None = None,
+        error: str | None = None,
+    ) -> Try:
+        seconds = round((now() - start).total_seconds(), 3)
+        return cls(at=start, seconds=seconds, status=status, reply=reply, error=error)
+
+
+def claim(backend: Backend, table: type[Kind], full: Collection[str] = ()) -> Lease[Kind] | None:
+    """The errand that has been due for longest, outside the lanes that are `full`."""
+    due = select(table).where(table.status == "queued", table.due_at <= now())
+    due = due.where(table.lane.not_in(full)).order_by(table.due_at, table.id).limit(1)
+    with backend.database.reading() as session:  # most looks find nothing, and take no lock
+        if session.scalar(due.with_only_columns(table.id)) is None:
+            return None
+    with backend.database.writing() as session:
+        row = session.scalar(due.with_for_update(skip_locked=True))
+        return None if row is None else Lease.take(backend, row)
+
+
+def recover(backend: Backend, table: type[Kind]) -> None:
+    """Queues the errands whose worker died."""
+    lost = select(table).where(table.status == "running", table.lease_ends_at < now())
+    with backend.database.reading() as session:
+        if session.scalar(lost.limit(1)) is None:
+            return
+    with backend.database.writing() as session:
+        for row in session.scalars(lost.with_for_update(skip_locked=True)):
+            row.losses += 1
+            note(row, Try.since(now(), error="The worker died before it recorded a reply."))
+            requeue(row)
+
+
+def note(row: Errand, attempt: Try) -> None:
+    row.tries = [*row.tries, attempt.model_dump(mode="json")][-_TRIES_KEPT:]
+
+
+def put_off(row: Errand, first_pause: float, at_least: float = 0) -> None:
+    pause = min(first_pause * _GROWTH ** min(row.failures, 20), _LONGEST_PAUSE)
+    pause = max(pause * random.uniform(1 - _JITTER, 1 + _JITTER), min(at_least, _LONGEST_PAUSE))
+    requeue(row)
+    row.failures += 1
+    row.due_at = now() + timedelta(seconds=pause)
+
+
+def wait(row: Errand, seconds: float) -> None:
+    """For a cause on our side, which uses up none of its tries."""
+    requeue(row)
+    row.due_at = now() + timedelta(seconds=seconds)
+
+
+def end(row: Errand, status: str) -> None:
+    row.status, row.lease_ends_at, row.due_at = status, None, None
+
+
+def start_over(row: Errand) -> None:
+    requeue(row)
+    row.failures, row.losses, row.due_at, row.begun_at = 0, 0, now(), now()

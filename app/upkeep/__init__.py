@@ -1,0 +1,1 @@
+"""The loops that recover lost work and remove what is old."""

@@ -1,0 +1,72 @@
+"""What a load balancer and Prometheus ask. None of it needs a key, and none names a project."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field
+
+from app.storage.backend import Backend
+from app.storage.outages import OUTAGES
+from app.web import problems
+
+router = APIRouter(tags=["health"])
+
+_FRESH_SECONDS = 1
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class Readiness(Health):
+    checks: dict[str, Literal["ok", "down"]] = Field(description="By dependency.")
+
+
+class Prober:
+    """Each look writes to the servers, so requests that come together share one."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._turn = backend, threading.Lock()
+        self._found: dict[str, bool] = {}
+        self._stale_at = 0.0
+
+    def look(self) -> dict[str, bool]:
+        backend = self._backend
+        with self._turn:
+            if time.monotonic() > self._stale_at:
+                self._found = {
+                    "database": _works(backend.database.check),
+                    "store": _works(backend.blobs.store.check),
+                    "disk": backend.has_room(),
+                    "broker": backend.doorbell.fault() is None,
+                }
+                self._stale_at = time.monotonic() + _FRESH_SECONDS
+            return self._found
+
+
+def _works(check: Callable[[], None]) -> bool:
+    try:
+        check()
+    except OUTAGES:
+        return False
+    return True
+
+
+@router.get("/healthz")
+async def get_health() -> Health:
+    """200 while the process is up."""
+    return Health()
+
+
+@router.get("/readyz", responses=problems.documented(503))
+def get_readiness(request: Request) -> Readiness:
+    """200 when a job would be accepted. That needs neither a worker nor the broker."""
+    found = request.app.state.prober.look()
+    if down := [name for name, works in found.items() if not works and name != "broker"]:
+        raise problems.unavailable(f"Down or full: {', '.join(down)}.")
+    return Readiness(checks={name: "ok" if works else "down" for name, works in found.items()})

@@ -1,0 +1,80 @@
+"""A spec as the service takes it: the converter's, and a callback that the converter never sees."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from app.outgoing.urls import Url
+from app.storage.tables import Job
+from app.web.signatures import StandardSecret
+from modelkiln.contracts.parsing import SpecError, field_errors
+from modelkiln.contracts.spec import Spec, StoredSpec
+
+
+class Receiver(BaseModel):
+    """Where to send word of a job's end."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    url: Url = Field(repr=False)
+    secret: StandardSecret = Field(description="`whsec_` and base64. It signs each callback.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_fields(cls, data: Any) -> Any:
+        """Without naming them: in YAML, a missing space makes the secret part of a name."""
+        if isinstance(data, dict) and data.keys() - cls.model_fields.keys():
+            raise ValueError(f"has an unknown field; the fields are {', '.join(cls.model_fields)}")
+        return data
+
+    def revealed(self) -> dict[str, Any]:
+        return {"url": self.url, "secret": self.secret.get_secret_value()}
+
+
+class JobSpec(Spec):
+    """How to convert a model. Every field is optional where the upload tells enough."""
+
+    # Excluded from every dump, so no reply, page or stored spec can hold it.
+    callback: Receiver | None = Field(  # type: ignore[assignment]
+        None, exclude=True, description="Called when the job ends. No reply shows it."
+    )
+
+    @field_validator("callback", mode="before")
+    @classmethod
+    def _refuse_callbacks(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            raise ValueError('must be an object: {"url": "https://…", "secret": "whsec_…"}')
+        return value
+
+
+class StoredJobSpec(JobSpec, StoredSpec):
+    pass
+
+
+ShownSpec = Annotated[JobSpec, BeforeValidator(StoredJobSpec.read)]
+
+
+def validate(fields: Mapping[str, Any]) -> JobSpec:
+    try:
+        return JobSpec.model_validate(fields)
+    except ValidationError as error:
+        raise SpecError(field_errors(error.errors())) from None
+
+
+def callback_in(spec: Spec) -> dict[str, Any] | None:
+    return spec.callback.revealed() if isinstance(spec, JobSpec) and spec.callback else None
+
+
+def with_callback_of(job: Job, fields: Mapping[str, Any]) -> JobSpec:
+    return validate({**fields, "callback": job.callback})

@@ -16,7 +16,7 @@ from modelkiln.contracts.events import Draft, Message
 from modelkiln.contracts.report import Artifact, Failure, LimitOf, Location, Report, Reproducer
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose import reproducer
-from modelkiln.diagnose.isolation import Budget
+from modelkiln.diagnose.experiments import Budget
 from modelkiln.graph import origins
 from modelkiln.graph.feeds import Feed
 from modelkiln.sources import open_source

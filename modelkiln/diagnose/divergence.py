@@ -17,7 +17,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contracts.report import AppliedTolerance, Location, Reproducer
-from modelkiln.diagnose import intermediates, reproducer, stepwise_run
+from modelkiln.diagnose import graph_values, model_steps, reproducer
 from modelkiln.diagnose.case import Case
 from modelkiln.graph import cuts, origins
 from modelkiln.graph.feeds import Array, Feed
@@ -70,7 +70,7 @@ def _search(
     """A text is a hint, for a difference that no step makes."""
     source, tolerance = case.source(), applied(case.request.spec.tolerance)
     with torch_noise.in_onnx_order():  # or a tie, which is no fault, would be the first to differ
-        steps = stepwise_run.steps(source, feed, case.folder)
+        steps = model_steps.steps(source, feed, case.folder)
     values = _values_on_the_path(case, model, feed)
     by_channel = _agrees(values[output], wanted, tolerance)
     agrees = partial(_agrees, tolerance=tolerance, by_channel=by_channel)
@@ -147,14 +147,14 @@ def _search(
 def _values_on_the_path(case: Case, model: ir.Model, feed: Feed) -> dict[str, Array]:
     """Replaces each If with the branch that the feed takes, so that its values can be seen."""
     for _ in range(_MOST_NESTED_BRANCHES):
-        values = intermediates.values(model, cuts.names(model.graph), feed, case.folder)
+        values = graph_values.values(model, cuts.names(model.graph), feed, case.folder)
         conditions = {n: n.inputs[0] for n in model.graph if n.op_type == "If"}
         taken = {n: values.get(str(value and value.name)) for n, value in conditions.items()}
         if not (taken := {node: holds for node, holds in taken.items() if holds is not None}):
             return values
         for node, holds in taken.items():
             cuts.open_up(node, node.attributes[f"{'then' if holds else 'else'}_branch"].as_graph())
-    return intermediates.values(model, cuts.names(model.graph), feed, case.folder)
+    return graph_values.values(model, cuts.names(model.graph), feed, case.folder)
 
 
 def _agrees(
@@ -186,7 +186,7 @@ def _stage(
 ) -> Reproducer | None:
     """The weights stay real, since the expected result was computed with them."""
     model.graph.outputs[:] = [result]
-    inputs, staged = cuts.cut(model, keep, intermediates.seen_of(values)), case.folder / "zip"
+    inputs, staged = cuts.cut(model, keep, graph_values.seen_of(values)), case.folder / "zip"
     model.graph.outputs[:] = [result]
     reproducer.stage_graph(reproducer.anonymous(model), inputs, staged)
     rewrites = uses_rewrites(case.report.model, case.request.spec)

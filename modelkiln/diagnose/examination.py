@@ -14,16 +14,16 @@ from modelkiln.contracts.events import Message
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.requests import Examination, Request
 from modelkiln.diagnose import (
-    aborts,
+    build_blockers,
     divergence,
-    engine,
+    export_blockers,
+    model_aborts,
     reproducer,
-    runtime,
-    survey,
+    runtime_errors,
     wider_repairs,
 )
 from modelkiln.diagnose.case import Case
-from modelkiln.diagnose.isolation import Budget, Spent
+from modelkiln.diagnose.experiments import Budget, Spent
 from modelkiln.graph import stripping
 from modelkiln.verify import evidence
 
@@ -47,15 +47,15 @@ def _look_into(case: Case) -> None:
     if stage == "build":
         with suppress(Spent):
             # With a location, a rule kept the graph from the builder.
-            if case.failure.location is None and engine.is_available(case):
-                engine.examine(case)
+            if case.failure.location is None and build_blockers.is_available(case):
+                build_blockers.examine(case)
         wider_repairs.examine(case)
     elif code in IN_THE_GRAPH:
-        survey.examine(case)
+        export_blockers.examine(case)
     elif stage == "verify":
         _look_into_verifying(case)
     elif stage == "inspect" and code == Code.CRASHED and case.report.inputs:
-        aborts.examine(case)
+        model_aborts.examine(case)
 
 
 def _look_into_verifying(case: Case) -> None:
@@ -72,7 +72,7 @@ def _look_into_verifying(case: Case) -> None:
             divergence.examine(case, model, feed, wanted, is_sample=is_sample)
         elif case.failure.code not in (Code.SHAPE_MISMATCH, Code.VALUE_MISMATCH):
             feeds = case.feeds if feed is None else [feed]
-            runtime.examine(case, model.clone(), feeds, is_sample=is_sample)
-    if engine.is_available(case):
+            runtime_errors.examine(case, model.clone(), feeds, is_sample=is_sample)
+    if build_blockers.is_available(case):
         case.budget = case.budget.renewed()
-        engine.Search(case, wider_repairs.as_repaired(case, folder / "model.onnx")).rest()
+        build_blockers.Search(case, wider_repairs.as_repaired(case, folder / "model.onnx")).rest()

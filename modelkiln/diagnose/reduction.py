@@ -13,7 +13,7 @@ from typing import Protocol
 import onnx_ir as ir
 
 from modelkiln.contracts.complaint import Complaint
-from modelkiln.diagnose.isolation import Aborted, Budget, Failed, Spent
+from modelkiln.diagnose.experiments import Aborted, Budget, Failed, Spent
 from modelkiln.graph import cuts, graphs, stripping
 from modelkiln.graph.cuts import Seen
 

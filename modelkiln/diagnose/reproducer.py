@@ -20,7 +20,7 @@ from onnx_ir.passes import common as passes
 from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.report import Report, Reproducer
 from modelkiln.diagnose import reduction
-from modelkiln.diagnose.isolation import Spent
+from modelkiln.diagnose.experiments import Spent
 from modelkiln.diagnose.reduction import Bench
 from modelkiln.graph import cuts, graphs, stripping
 from modelkiln.graph.cuts import Seen

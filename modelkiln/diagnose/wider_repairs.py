@@ -16,7 +16,7 @@ from modelkiln.contracts.report import Blocker, DeclinedRepair, Location, Repair
 from modelkiln.contracts.spec import RepairLevel
 from modelkiln.diagnose import reproducer
 from modelkiln.diagnose.case import Case
-from modelkiln.diagnose.isolation import Aborted, Failed, Spent
+from modelkiln.diagnose.experiments import Aborted, Failed, Spent
 from modelkiln.graph import graphs, origins, stripping
 from modelkiln.render import diagnostics
 from modelkiln.repairs.context import Context

@@ -16,9 +16,9 @@ from modelkiln.contracts.codes import Code
 from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.dimensions import Sizes
 from modelkiln.contracts.report import Failure, LimitOf
-from modelkiln.diagnose import intermediates, reduction, reproducer
+from modelkiln.diagnose import graph_values, reduction, reproducer
 from modelkiln.diagnose.case import Case
-from modelkiln.diagnose.isolation import Aborted, Failed, Spent
+from modelkiln.diagnose.experiments import Aborted, Failed, Spent
 from modelkiln.diagnose.reduction import Bench
 from modelkiln.graph import cuts, origins, stripping
 from modelkiln.graph.cuts import STAND_IN, Seen
@@ -256,6 +256,6 @@ def _observed(bench: Bench, case: Case) -> Bench:
     standard = cuts.names(node for node in model.graph if node.domain in ("", "ai.onnx.ml"))
     with suppress(Failed, Aborted):
         seen |= bench.budget.run(
-            lambda: intermediates.outlines(model, standard, case.feeds, case.folder)
+            lambda: graph_values.outlines(model, standard, case.feeds, case.folder)
         )
     return replace(bench, seen=seen)

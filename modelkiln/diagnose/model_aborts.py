@@ -8,9 +8,9 @@ from contextlib import suppress
 import torch
 
 from modelkiln.contracts.report import Location
-from modelkiln.diagnose import stepwise_run
+from modelkiln.diagnose import model_steps
 from modelkiln.diagnose.case import Case
-from modelkiln.diagnose.isolation import Aborted
+from modelkiln.diagnose.experiments import Aborted
 from modelkiln.sources.torchscript import TorchScriptSource
 
 
@@ -22,7 +22,7 @@ def examine(case: Case) -> None:
         if isinstance(source := case.source(), TorchScriptSource):
             for feed in (*case.samples, *case.feeds):
                 with suppress(RuntimeError, torch.jit.Error):
-                    stepwise_run.run_marking(
+                    model_steps.run_marking(
                         source, feed, torch.frombuffer(shared, dtype=torch.int64)
                     )
 

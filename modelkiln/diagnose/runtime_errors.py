@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.refusal import gist
-from modelkiln.diagnose import intermediates, reduction, reproducer
+from modelkiln.diagnose import graph_values, reduction, reproducer
 from modelkiln.diagnose.case import Case
 from modelkiln.diagnose.reduction import Bench
 from modelkiln.graph import cuts, origins
@@ -52,7 +52,7 @@ def examine(case: Case, model: ir.Model, feeds: list[Feed], *, is_sample: bool) 
         _Runtime(uses_rewrites(case.report.model, case.request.spec)),
     )
     for feed in feeds:
-        bench = Bench(tool, model, intermediates.seen_of(feed), case.folder, case.budget)
+        bench = Bench(tool, model, graph_values.seen_of(feed), case.folder, case.budget)
         if complaints := bench.attempt(everything, Complaint("run", "")):
             break
     else:
@@ -68,8 +68,8 @@ def examine(case: Case, model: ir.Model, feeds: list[Feed], *, is_sample: bool) 
 
     top, budget = [*cuts.containers(model, node), node][0], case.budget.renewed()
     before = cuts.ancestors(cuts.reads(top))
-    arrays = budget.run(lambda: intermediates.values(model, before, feed, case.folder))
-    bench = replace(bench, seen=intermediates.seen_of(arrays), budget=budget)
+    arrays = budget.run(lambda: graph_values.values(model, before, feed, case.folder))
+    bench = replace(bench, seen=graph_values.seen_of(arrays), budget=budget)
     if reduced := reproducer.reduced(bench, top, complaints[0]):
         model, inputs, about = reduced
         reproducer.stage_graph(model, inputs, staged := reproducer.emptied(case.folder / "zip"))

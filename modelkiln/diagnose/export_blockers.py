@@ -20,9 +20,9 @@ from modelkiln.archive.edited_copy import copy_with
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.report import Failure, Output, Reproducer
-from modelkiln.diagnose import engine, reproducer, wider_repairs
+from modelkiln.diagnose import build_blockers, reproducer, wider_repairs
 from modelkiln.diagnose.case import Case
-from modelkiln.diagnose.isolation import Spent
+from modelkiln.diagnose.experiments import Spent
 from modelkiln.diagnose.scripts import export as script
 from modelkiln.export import interface
 from modelkiln.export.dynamo_exporter import no_onnx_form
@@ -53,7 +53,7 @@ class _Survey:
 
 
 def examine(case: Case) -> None:
-    limit_of = engine.limit_before_building(case)
+    limit_of = build_blockers.limit_before_building(case)
     case.restate(case.failure, limit_of)
     if not case.report.inputs:
         return
@@ -67,10 +67,10 @@ def examine(case: Case) -> None:
             case.add(failure, limit_of)
     if case.request.spec.target == "onnx":
         case.record(blockers_complete=found.whole)
-    elif found.graph and engine.is_available(case):
+    elif found.graph and build_blockers.is_available(case):
         with suppress(Spent):
             graph = wider_repairs.as_repaired(case, found.graph)
-            case.record(blockers_complete=engine.Search(case, graph).rest())
+            case.record(blockers_complete=build_blockers.Search(case, graph).rest())
     if CustomOperator.named(str(first.op)):
         return  # a reproducer would need the worker's library
     if first.code == Code.UNSUPPORTED_OPERATOR and (call := found.calls.get(str(first.op))):

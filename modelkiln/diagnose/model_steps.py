@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from modelkiln.diagnose import intermediates
+from modelkiln.diagnose import graph_values
 from modelkiln.export.call_tags import Tags
 from modelkiln.graph import cuts, origins
 from modelkiln.graph.feeds import Array, Feed
@@ -32,7 +32,7 @@ def steps(source: Source, feed: Feed, folder: Path) -> list[Step]:
         own, graph = {name: feed[given] for name, given in source.names.items()}, source.model.graph
         for index, node in enumerate(graph):
             node.name = node.name or f"node_{index}"
-        found = intermediates.values(source.model, cuts.names(graph), own, folder)
+        found = graph_values.values(source.model, cuts.names(graph), own, folder)
         made = (value for node in graph for value in node.outputs)
         return [Step(str(value.name), found[value.name]) for value in made if value.name in found]
     if isinstance(source, ExportedSource):

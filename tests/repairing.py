@@ -17,8 +17,9 @@ from modelkiln.repairs.application import applied
 from modelkiln.repairs.context import Context
 from modelkiln.targets import repair_trials
 from modelkiln.targets.base import BuildOrder
+from modelkiln.targets.input_ranges import ranges_of
 from modelkiln.targets.tensorrt import flavour
-from modelkiln.targets.tensorrt.network import Network, Objection, ranges_of
+from modelkiln.targets.tensorrt.network import Network, Objection
 from modelkiln.targets.tensorrt.target import TensorRtTarget
 
 

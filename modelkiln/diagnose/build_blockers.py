@@ -20,15 +20,17 @@ from modelkiln.diagnose import graph_values, reduction, reproducer
 from modelkiln.diagnose.case import Case
 from modelkiln.diagnose.experiments import Aborted, Failed, Spent
 from modelkiln.diagnose.reduction import Bench
+from modelkiln.extensions.plugin_nodes import is_for_a_plugin
 from modelkiln.graph import cuts, origins, stripping
 from modelkiln.graph.cuts import STAND_IN, Seen
 from modelkiln.repairs.report_entries import UNVERIFIABLE
 from modelkiln.runners.gpu import gpu_turn
 from modelkiln.targets.base import KEEPS_ONNX
+from modelkiln.targets.input_ranges import Range, ranges_of
 from modelkiln.targets.tensorrt import flavour, plugins
 from modelkiln.targets.tensorrt.explanations import Explainer, at_an_end, limit_for
 from modelkiln.targets.tensorrt.flavour import Flavour
-from modelkiln.targets.tensorrt.network import Network, Objection, Range, ranges_of
+from modelkiln.targets.tensorrt.network import Network, Objection
 from modelkiln.verify import evidence
 
 _ANY = Complaint("build", "")
@@ -107,7 +109,7 @@ def examine(case: Case) -> None:
         search.groups[search.group_of(first)] = 0
         with suppress(Spent):
             case.record(blockers_complete=search.rest(complaints))
-        if not plugins.is_for_a_plugin(node):  # no reproducer could bring the worker's libraries
+        if not is_for_a_plugin(node):  # no reproducer could bring the worker's libraries
             search.reproduce(first)
         return
 

@@ -7,7 +7,7 @@ from onnx_ir.passes import common as passes
 
 from modelkiln.graph import graphs
 from modelkiln.targets.base import BuildOrder
-from modelkiln.targets.tensorrt.network import ranges_of
+from modelkiln.targets.input_ranges import ranges_of
 
 ValueRanges = dict[str, list[list[int]]]
 """By input: the least, usual and greatest value of each element."""

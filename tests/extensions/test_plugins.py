@@ -9,10 +9,10 @@ from torch import nn
 from app.operations.doctor import machine as doctor
 from app.settings import JobLimits, Settings
 from modelkiln.contracts.plugins import Plugin
+from modelkiln.extensions.plugin_nodes import Wanted
 from modelkiln.runners.gpu import find_gpu
 from modelkiln.sandbox.libraries import Libraries
 from modelkiln.targets.tensorrt import flavour, replacements
-from modelkiln.targets.tensorrt.plugins import Wanted
 from tests import extending, making
 from tests.extending import SOFT_CLIP
 

@@ -9,7 +9,7 @@ from torch.export import Dim
 
 from modelkiln import Input
 from modelkiln.contracts.domain import ValueRange
-from modelkiln.targets.tensorrt.network import value_range
+from modelkiln.targets.input_ranges import value_range
 from modelkiln.verify.compare import applied, compare
 from tests import making
 from tests.making import FREE_X, X

@@ -2,40 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from modelkiln.contracts.complaint import Complaint
-from modelkiln.contracts.dimensions import ShapeRange, Sizes
-from modelkiln.contracts.domain import LARGEST_SIZE, ValueRange
 from modelkiln.contracts.engine_options import EngineOptions
-from modelkiln.contracts.listed_profiles import Profile, fitted
 from modelkiln.contracts.refusal import gist
-from modelkiln.contracts.spec import Input
 from modelkiln.extensions import libraries
-from modelkiln.graph.feeds import Feed
+from modelkiln.targets.input_ranges import Range
 from modelkiln.targets.tensorrt import plugins
 from modelkiln.targets.tensorrt.flavour import Flavour
-from modelkiln.targets.tensorrt.logger import logger_for as logger_for
+from modelkiln.targets.tensorrt.logger import logger_for
 from modelkiln.targets.tensorrt.options import Settings
 from modelkiln.targets.tensorrt.timing_cache import attached
 
-_MOST_VALUES_OF_A_SIZE = 4096
 _NOISE = re.compile(
     r"^\S* ?Error Code \d+: | In \w+ at \S+:\d+|^Invalid Node - .*\n|^Assertion failed: .*?: "
 )
-
-
-@dataclass(frozen=True)
-class Range:
-    """One input's least, usual and greatest shapes, and values in case those decide a size."""
-
-    shapes: Sequence[Sequence[int]]
-    values: Sequence[Sequence[int]] | None
 
 
 class Objection(Exception):
@@ -131,39 +116,6 @@ class Network:
             Complaint("parse", _plain(e.desc()), detail, e.node_operator() or None, e.node_name())
             for e in errors
         ] or [Complaint("parse", _plain("".join(self._errors()[:1])), detail)]
-
-
-def ranges_of(
-    shapes: ShapeRange, usual: Sizes, samples: Sequence[Feed], within: Profile | None = None
-) -> dict[str, Range]:
-    """For the whole of `shapes`, or the part that is `within` one profile."""
-    within = within or fitted(shapes, [[]])[0]
-    ends = [shapes.shapes_at(sizes) for sizes in (within.least, usual, within.most)]
-    return {
-        item.name: Range(
-            [end[item.name] for end in ends],
-            value_range(item, shapes.value_range(item.name), samples)
-            if _may_hold_sizes(item)
-            else None,
-        )
-        for item in shapes.inputs
-    }
-
-
-def _may_hold_sizes(item: Input) -> bool:
-    is_small = item.smallest == item.largest and math.prod(item.shape) <= _MOST_VALUES_OF_A_SIZE
-    return is_small and "float" not in item.element_type
-
-
-def value_range(item: Input, within: ValueRange, samples: Sequence[Feed]) -> list[list[int]]:
-    """The least, usual and greatest of each element: over the spec's bounds, and every sample."""
-    rows = [[int(value) for value in feed[item.name].flat] for feed in samples]
-    is_found = within.basis == "model" and within.high <= LARGEST_SIZE
-    bounds = (max(int(within.low), 0), int(within.high)) if is_found else item.integer_bounds
-    if item.high is not None or is_found or not rows:
-        rows += [[bound] * math.prod(item.shape) for bound in reversed(bounds)]
-    columns = list(zip(*rows, strict=True))
-    return [[*map(min, columns)], rows[0], [*map(max, columns)]]
 
 
 def _plain(message: str) -> str:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -18,12 +17,17 @@ from modelkiln.contracts.plugins import Plugin
 from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Finding, Location
 from modelkiln.extensions import libraries
+from modelkiln.extensions.plugin_nodes import (
+    STANDARD_DOMAINS,
+    Wanted,
+    is_for_a_plugin,
+    is_standard,
+    leaf_nodes,
+)
 from modelkiln.graph import origins, stripping
 from modelkiln.targets.tensorrt import creators, replacements
 from modelkiln.targets.tensorrt.flavour import Flavour
 
-# The parser knows these domains' operators, or they are ONNX Runtime's and no plugin's.
-_STANDARD = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft", "trt")
 _NEEDS_DYNAMIC = re.compile(r"must be V2DynamicExt")
 _NOT_FOUND = re.compile(r"Plugin not found")
 _ONLY_V3 = re.compile(r"imports IPluginV3 plugins")
@@ -41,37 +45,6 @@ class Explained(Complaint):
 
     def refusal(self, operator: str | None) -> Refusal:
         return Refusal(self.code, self.cause, *self.hints, op=operator, detail=self.detail)
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """What the parser looks for: by the node's attribute for the namespace, then its domain."""
-
-    name: str
-    version: str
-    namespaces: tuple[str, ...]
-
-    @classmethod
-    def by(cls, node: ir.Node) -> Wanted:
-        def text(name: str, default: str) -> str:
-            return str(node.attributes[name].value) if name in node.attributes else default
-
-        namespaces = dict.fromkeys([text("plugin_namespace", ""), node.domain])
-        return cls(node.op_type, text("plugin_version", "1"), tuple(namespaces))
-
-    def among(self, plugins: Sequence[Plugin]) -> Plugin | None:
-        alike = [p for p in plugins if (p.name, p.version) == (self.name, self.version)]
-        return next((p for space in self.namespaces for p in alike if p.namespace == space), None)
-
-    def near(self, plugins: Sequence[Plugin]) -> list[Plugin]:
-        names = {plugin.name.lower() for plugin in plugins}
-        inside = sorted(name for name in names if self.name.lower() in name and len(self.name) > 2)
-        close = dict.fromkeys([*difflib.get_close_matches(self.name.lower(), names), *inside])
-        return [plugin for name in close for plugin in plugins if plugin.name.lower() == name][:5]
-
-    def __str__(self) -> str:
-        spaces = " or ".join(f"'{space}'" for space in self.namespaces)
-        return f"'{self.name}', version '{self.version}', namespace {spaces}"
 
 
 def available() -> list[Plugin]:
@@ -108,23 +81,12 @@ def in_layers(flavour: Flavour, layers: Sequence[Any]) -> list[Plugin]:
     ]
 
 
-def _nodes(model: ir.Model) -> Iterator[ir.Node]:
-    for body in (model.graph, *(function.graph for function in model.functions.values())):
-        yield from (n for n in body.all_nodes() if n.op_identifier() not in model.functions)
-
-
-def is_for_a_plugin(node: ir.Node) -> bool:
-    if node.domain in ("", "ai.onnx"):  # where older exporters leave a plugin's node
-        return not replacements.is_standard(node.op_type)
-    return node.domain not in _STANDARD
-
-
 def explained(complaints: list[Complaint], onnx: Path, flavour: Flavour) -> list[Complaint]:
     """The parser's complaints, with the cause added to each that is about a plugin."""
-    if all(replacements.is_standard(complaint.op) for complaint in complaints if complaint.op):
+    if all(is_standard(complaint.op) for complaint in complaints if complaint.op):
         return complaints
     model = ir.load(onnx)
-    custom = [node for node in _nodes(model) if is_for_a_plugin(node)]
+    custom = [node for node in leaf_nodes(model) if is_for_a_plugin(node)]
     has_dynamic_sizes = not all(map(_is_fixed, model.graph.inputs))
 
     def explain(complaint: Complaint) -> Complaint:
@@ -243,10 +205,10 @@ def shadowed(onnx: Path, is_built_in: Callable[[str], bool]) -> list[Shadowed]:
     """The first node of each such operator."""
     installed = {plugin.name for plugin in _of_the_operator()}
     found: dict[object, Shadowed] = {}
-    if not installed and protobuf.domains_of(onnx) <= set(_STANDARD):
+    if not installed and protobuf.domains_of(onnx) <= set(STANDARD_DOMAINS):
         return []
-    for node in _nodes(stripping.load(onnx)):
-        name, is_custom = node.op_type, node.domain not in _STANDARD
+    for node in leaf_nodes(stripping.load(onnx)):
+        name, is_custom = node.op_type, node.domain not in STANDARD_DOMAINS
         if (is_custom or name in installed) and is_built_in(name):
             own = Shadowed(name, node.domain, is_custom, origins.place_of(node))
             found.setdefault((node.domain, name), own)

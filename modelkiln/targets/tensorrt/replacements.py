@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import re
-from functools import cache
-
-import onnx
 
 # By a part of the plugin's name: the call in torch, and ONNX's operator.
 _KNOWN = {
@@ -25,11 +22,6 @@ _KNOWN = {
     "dcnv2|deformconv": ("torchvision.ops.deform_conv2d", "DeformConv"),
     "nms(?!rotated)|nonmaxsuppression": ("torchvision.ops.nms", "NonMaxSuppression"),
 }
-
-
-@cache
-def is_standard(op_type: str) -> bool:
-    return bool(onnx.defs.has(op_type))
 
 
 def hints(plugin: str) -> list[str]:

@@ -22,10 +22,11 @@ from modelkiln.extensions import libraries
 from modelkiln.runners.gpu import find_gpu
 from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Target, TargetRefusal
+from modelkiln.targets.input_ranges import ranges_of
 from modelkiln.targets.tensorrt import flavour, plugins, timing_cache
 from modelkiln.targets.tensorrt.explanations import Explainer, at_an_end
 from modelkiln.targets.tensorrt.logger import logger_for
-from modelkiln.targets.tensorrt.network import Network, Objection, own_layers, ranges_of
+from modelkiln.targets.tensorrt.network import Network, Objection, own_layers
 from modelkiln.targets.tensorrt.options import Settings, unavailable
 from modelkiln.targets.tensorrt.runner import engine_runner
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 import onnxruntime
 from onnx_ir.passes import common as passes
 
+from modelkiln.contracts.complaint import GraphRejected
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Output
 from modelkiln.contracts.spec import Input, Spec
@@ -19,7 +20,7 @@ from modelkiln.targets import repair_trials
 from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.input_ranges import ranges_of
 from modelkiln.targets.tensorrt import flavour
-from modelkiln.targets.tensorrt.network import Network, Objection
+from modelkiln.targets.tensorrt.network import Network
 from modelkiln.targets.tensorrt.target import TensorRtTarget
 
 
@@ -101,8 +102,8 @@ def refusal(context):
             network = Network(flavour.installed()[-1], file)
             for sizes in [{}, *ends] if shapes.dynamic else [{}]:
                 network.build(ranges_of(shapes, sizes, ()), tuned=False)
-        except Objection as objection:
-            return objection.complaints[0]
+        except GraphRejected as rejected:
+            return rejected.complaints[0]
     return None
 
 

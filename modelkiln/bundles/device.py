@@ -16,12 +16,12 @@ from modelkiln.bundles import scripts
 from modelkiln.bundles.bundle import Contents, published
 from modelkiln.bundles.trtexec import RELEASES, Commands, Lacking, name_of
 from modelkiln.contracts.plugins import Plugin
+from modelkiln.extensions import libraries
 from modelkiln.extensions.plugin_nodes import Wanted, is_for_a_plugin
 from modelkiln.graph.feeds import Array
 from modelkiln.render.lines import printable
 from modelkiln.sources.base import ResultPath
 from modelkiln.targets.base import BuildOrder
-from modelkiln.targets.tensorrt import plugins
 from modelkiln.validate import stored
 from modelkiln.validate.rounds import Round
 from modelkiln.validate.stage import Outcome
@@ -75,7 +75,7 @@ def _plugins_wanted(model: ir.Model) -> dict[Wanted, Plugin | None]:
     """With no engine to ask: each one that a node names, and the worker's if it has it."""
     nodes = (n for n in model.graph.all_nodes() if n.op_identifier() not in model.functions)
     wanted = [Wanted.by(node) for node in nodes if is_for_a_plugin(node)]
-    available = plugins.available() if wanted else []
+    available = libraries.available_plugins() if wanted else []
     return {plugin: plugin.among(available) for plugin in wanted}
 
 

@@ -1,4 +1,4 @@
-"""One objection of a builder or a runtime to a graph."""
+"""What a builder or a runtime says against a graph, in its own words."""
 
 from __future__ import annotations
 
@@ -24,3 +24,11 @@ class Complaint:
         reason = re.sub(r"(?i)(input|tensor):? \S+", r"\1", self.reason)
         words = re.findall(r"[A-Za-z]{2,}", _INCIDENTAL.sub("", reason))
         return f"{self.phase} {self.op} {' '.join(words[:16])}"
+
+
+class GraphRejected(Exception):
+    """Carries a builder's complaints to its target, which explains them in a TargetRefusal."""
+
+    def __init__(self, *complaints: Complaint) -> None:
+        super().__init__(complaints[0].reason)
+        self.complaints = list(complaints)

@@ -1,48 +1,41 @@
-"""Finds each node that TensorRT refuses: the first, then the next with that one cut out."""
+"""Finds each node that a builder refuses: the first, then the next with that one cut out."""
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contracts.codes import Code
-from modelkiln.contracts.complaint import Complaint
+from modelkiln.contracts.complaint import Complaint, GraphRejected
 from modelkiln.contracts.dimensions import Sizes
 from modelkiln.contracts.report import Failure, LimitOf
 from modelkiln.diagnose import graph_values, reduction, reproducer
 from modelkiln.diagnose.case import Case
-from modelkiln.diagnose.experiments import Aborted, Failed, Spent
+from modelkiln.diagnose.experiments import BudgetSpent, ExperimentAborted, ExperimentFailed
 from modelkiln.diagnose.reduction import Bench
 from modelkiln.extensions.plugin_nodes import is_for_a_plugin
 from modelkiln.graph import cuts, origins, stripping
-from modelkiln.graph.cuts import STAND_IN, Seen
+from modelkiln.graph.cuts import Seen
 from modelkiln.repairs.report_entries import UNVERIFIABLE
 from modelkiln.runners.gpu import gpu_turn
 from modelkiln.targets.base import KEEPS_ONNX
+from modelkiln.targets.examiner import Examiner
 from modelkiln.targets.input_ranges import Range, ranges_of
-from modelkiln.targets.tensorrt import flavour, plugins
-from modelkiln.targets.tensorrt.explanations import Explainer, at_an_end, limit_for
-from modelkiln.targets.tensorrt.flavour import Flavour
-from modelkiln.targets.tensorrt.network import Network, Objection
 from modelkiln.verify import evidence
 
 _ANY = Complaint("build", "")
-# A cut graph can draw these without the model being at fault.
-_OF_THE_CUT = re.compile(
-    rf"{STAND_IN}|shape constraints|profile|[Dd]imension|volume|broadcast|at least one output"
-)
 
 
 @dataclass(frozen=True)
 class _Builder:
-    flavour: Flavour
+    """The builder as a tool of a bench, with a range for each input that a cut makes."""
+
+    examiner: Examiner
     given: Mapping[str, Range]
     point: int
     """Which of a stand-in's three shapes takes the place of the usual one."""
@@ -62,12 +55,12 @@ class _Builder:
         self, file: Path, inputs: Mapping[str, Seen], like: Complaint
     ) -> list[Complaint]:
         try:
-            network = Network(self.flavour, file)
+            build = self.examiner.parse(file)
             if like.phase != "parse":
                 with gpu_turn(self.gpu_lock):
-                    network.build(self.ranges(inputs), tuned=False)
-        except Objection as objection:
-            return objection.complaints
+                    build(self.ranges(inputs))
+        except GraphRejected as rejected:
+            return rejected.complaints
         return []
 
 
@@ -78,26 +71,14 @@ class _Finding:
     complaint: Complaint
 
 
-def is_available(case: Case) -> bool:
-    if case.request.spec.target != "tensorrt":
-        return False
-    found = flavour.installed()
-    return bool(found) and isinstance(found[-1], Flavour)
-
-
-def limit_before_building(case: Case) -> LimitOf | None:
-    """Whether another TensorRT could help is no question for a job that is not meant for one."""
-    return "every-tensorrt" if case.request.spec.target in ("tensorrt", "onnx") else None
-
-
-def examine(case: Case) -> None:
-    """For a failure of `build`."""
+def examine(case: Case, examiner: Examiner) -> None:
+    """Locates a failure of `build`, adds the other blockers, and makes a reproducer."""
     model = stripping.load(evidence.before_lowering(case.request.folder))
     dynamic, is_at_an_end = case.shapes.dynamic, case.failure.code == Code.RANGE_NOT_BUILDABLE
     ends: dict[int, Sizes] = {0: {d: d.least for d in dynamic}, 2: {d: d.most for d in dynamic}}
     for point, sizes in ends.items() if is_at_an_end else [(1, {})]:
-        search = Search(case, model, point, sizes)
-        case.record(versions=case.report.versions | search.version)
+        search = Search(case, examiner, model, point, sizes)
+        case.record(versions=case.report.versions | examiner.versions)
         if not (complaints := search.bench.attempt(search.keep, _ANY)):
             continue
         if (node := reduction.culprit(search.bench, search.keep, complaints[0])) is None:
@@ -106,8 +87,8 @@ def examine(case: Case) -> None:
         unverifiable = [hint for hint in case.failure.hints if hint == UNVERIFIABLE]
         hints, detail = [*failure.hints, *unverifiable, KEEPS_ONNX], case.failure.detail
         case.restate(failure.model_copy(update={"hints": hints, "detail": detail}), limit_of)
-        search.groups[search.group_of(first)] = 0
-        with suppress(Spent):
+        search.groups[search.kind_of(first)] = 0
+        with suppress(BudgetSpent):
             case.record(blockers_complete=search.rest(complaints))
         if not is_for_a_plugin(node):  # no reproducer could bring the worker's libraries
             search.reproduce(first)
@@ -115,23 +96,27 @@ def examine(case: Case) -> None:
 
 
 class Search:
+    """Cuts a graph down, blocker by blocker. `keep` has the nodes that are still in it."""
+
     def __init__(
-        self, case: Case, model: ir.Model, point: int = 1, sizes: Sizes | None = None
+        self,
+        case: Case,
+        examiner: Examiner,
+        model: ir.Model,
+        point: int = 1,
+        sizes: Sizes | None = None,
     ) -> None:
-        [*_, installed] = flavour.installed()
-        assert isinstance(installed, Flavour)
-        self._case, self._sizes = case, sizes or {}
-        self._explainer = Explainer(installed, case.shapes)
+        self._case, self._examiner, self._sizes = case, examiner, sizes or {}
         given = ranges_of(case.shapes, self._sizes, case.samples)
-        self._builder = _Builder(installed, given, point, case.request.gpu_lock)
+        self._builder = _Builder(examiner, given, point, case.request.gpu_lock)
         self._inputs = {
             name: Seen(array.dtype, [list(feed[name].shape) for feed in case.feeds])
             for name, array in case.feeds[1].items()
         }
         self.bench = Bench(self._builder, model, self._inputs, case.folder, case.budget)
         self.keep = cuts.names(model.graph)
-        self.version = {installed.runtime: installed.version}
-        self.groups: dict[object, int] = {}
+        self.groups: dict[Hashable, int] = {}
+        """For each kind of complaint, the index of its blocker in the report."""
         self._whole, self._observed = True, False
 
     def rest(self, complaints: list[Complaint] | None = None) -> bool:
@@ -146,7 +131,7 @@ class Search:
                 if is_cut and self._may_be_of_the_cut(finding):
                     self._whole = False
                 else:
-                    key = self.group_of(finding)
+                    key = self.kind_of(finding)
                     self.groups[key] = self._case.add(
                         *self.explained(finding), self.groups.get(key)
                     )
@@ -164,38 +149,23 @@ class Search:
         if complaint.phase == "abort":
             makers = cuts.names(filter(None, (v.producer() for v in cuts.reads(finding.node))))
             return not makers <= self.keep
-        if isinstance(complaint, plugins.Explained):
-            return False
-        known = limit_for(complaint, finding.node.op_type) and STAND_IN not in complaint.reason
-        return not known and bool(_OF_THE_CUT.search(complaint.reason))
+        return self._examiner.may_be_of_the_cut(complaint, finding.node)
 
-    def group_of(self, finding: _Finding) -> object:
-        if isinstance(finding.complaint, plugins.Explained):
-            return finding.complaint.cause
-        limit = limit_for(finding.complaint, self._blamed(finding).op_type)
-        if limit is None:
-            return finding.complaint.signature
-        return limit.cause.replace("{op}", finding.node.op_type)
+    def kind_of(self, finding: _Finding) -> Hashable:
+        return self._examiner.kind_of(finding.complaint, finding.node, self._blamed(finding))
 
     def _blamed(self, finding: _Finding) -> ir.Node:
-        node, complaint = finding.node, finding.complaint
-        limit = limit_for(complaint, node.op_type)
-        wanted = limit.blames if limit else "If" if limit_for(complaint, "If") else None
-        around = [*cuts.containers(finding.bench.model, node), node]
-        return next((outer for outer in reversed(around) if outer.op_type == wanted), node)
+        around = cuts.containers(finding.bench.model, finding.node)
+        return self._examiner.blamed(finding.complaint, finding.node, around)
 
     def explained(self, finding: _Finding) -> tuple[Failure, LimitOf]:
         node = self._blamed(finding)
-        operator = node.metadata_props.get(origins.OPERATOR)
-        complaint = plugins.aborted(node, finding.complaint)
-        refusal, limit_of = self._explainer.explain(complaint, node.op_type, operator)
-        if self._sizes:
-            refusal = at_an_end(refusal, self._case.shapes.shapes_at(self._sizes))
-        refusal.location = self._case.place_of(node)
+        refusal, limit_of = self._examiner.explain(finding.complaint, node, self._sizes)
+        refusal.location = origins.place_of(node)
         return refusal.at("build"), limit_of
 
     def _cut_out(self, node: ir.Node) -> None:
-        """One inside an If or a Loop is first brought to the top, with the rest of its body."""
+        """Removes a node. One inside an If or a Loop is first brought to the top, with its body."""
         if (own := cuts.find(self.bench.model, node.name)) is None:
             return
         self._observe(once=True)
@@ -226,22 +196,15 @@ class Search:
                 bench = _observed(bench, case)
             if reduced := reproducer.reduced(bench, node, finding.complaint):
                 model, inputs, about = reduced
-                reproducer.stage_graph(
-                    model, inputs, staged := reproducer.emptied(case.folder / "zip")
-                )
-                settings = {
-                    "module": self._builder.flavour.api.__name__,
-                    "inputs": {n: asdict(r) for n, r in self._builder.ranges(inputs).items()},
-                }
-                (staged / "profile.json").write_text(json.dumps(settings))
-                case.publish(
-                    staged, "build", finding.complaint.detail or finding.complaint.reason, about
-                )
+                reproducer.stage_graph(model, inputs, staged := case.empty_folder("zip"))
+                script = self._examiner.stage_reproducer(staged, self._builder.ranges(inputs))
+                said = finding.complaint.detail or finding.complaint.reason
+                case.publish(staged, script, said, about)
                 return
 
 
 def _observed(bench: Bench, case: Case) -> Bench:
-    """With the outlines of its values: as declared, and as they are where the graph runs."""
+    """Adds the types and shapes of the values: as declared, or as seen where the graph runs."""
     model, seen = bench.model, dict(bench.seen)
     sizes = {
         size: [feed[str(value.name)].shape[axis] for feed in case.feeds]
@@ -256,7 +219,7 @@ def _observed(bench: Bench, case: Case) -> Bench:
                 shapes = [[column[index] for column in columns if column] for index in range(3)]
                 seen.setdefault(str(value.name), Seen(value.type.dtype.numpy(), shapes))
     standard = cuts.names(node for node in model.graph if node.domain in ("", "ai.onnx.ml"))
-    with suppress(Failed, Aborted):
+    with suppress(ExperimentFailed, ExperimentAborted):
         seen |= bench.budget.run(
             lambda: graph_values.outlines(model, standard, case.feeds, case.folder)
         )

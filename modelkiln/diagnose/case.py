@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from modelkiln.archive.upload import open_upload
 from modelkiln.contracts.dimensions import ShapeRange, Sizes
@@ -17,11 +17,12 @@ from modelkiln.contracts.report import Artifact, Failure, LimitOf, Location, Rep
 from modelkiln.contracts.requests import Request
 from modelkiln.diagnose import reproducer
 from modelkiln.diagnose.experiments import Budget
-from modelkiln.graph import origins
 from modelkiln.graph.feeds import Feed
 from modelkiln.sources import open_source
 from modelkiln.sources.base import Source
 from modelkiln.sources.samples import Samples
+from modelkiln.targets import TARGETS
+from modelkiln.targets.examiner import Examiner
 from modelkiln.verify import settled_inputs, trials
 
 _MOST_PLACES = 200
@@ -52,24 +53,31 @@ class Case:
 
     @cached_property
     def feeds(self) -> list[Feed]:
-        """Random ones, at the smallest, the usual and the largest shape."""
+        """Random inputs at the smallest, the usual and the largest shape."""
         dynamic, rng = self.shapes.dynamic, np.random.default_rng(0)
         sizes: list[Sizes] = [{d: d.least for d in dynamic}, {}, {d: d.most for d in dynamic}]
         return [
             trials.draw(self.shapes, trials.Trial("", each), rng, self.samples) for each in sizes
         ]
 
+    @cached_property
+    def examiner(self) -> Examiner | None:
+        target = TARGETS.get(self.request.spec.target)
+        return target.examiner(self.shapes) if target else None
+
     def source(self) -> Source:
-        """The model, loaded again and bound. Only for use in an experiment."""
-        request, folder = self.request, reproducer.emptied(self.folder / "source")
+        """Loads the model again, and binds its inputs. Call it only in an experiment."""
+        request, folder = self.request, self.empty_folder("source")
         model = open_upload(request.model, folder, sidecars=request.sidecars)
         source = open_source(model, folder, request.spec)
         prepare = settled_inputs.settle if request.spec.state == "explicit" else settled_inputs.bind
         prepare(source, request.spec, Samples(request.samples) if request.samples else None)
         return source
 
-    def place_of(self, node: ir.Node) -> Location:
-        return origins.place_of(node)
+    def empty_folder(self, name: str) -> Path:
+        shutil.rmtree(folder := self.folder / name, ignore_errors=True)
+        folder.mkdir()
+        return folder
 
     def record(self, **fields: object) -> None:
         self.report = self.report.model_copy(update=fields)
@@ -97,7 +105,7 @@ class Case:
         self.record(blockers=blockers)
         return index
 
-    def publish(self, staged: Path, script: str, expected: str, about: Reproducer) -> None:
+    def publish(self, staged: Path, script: Path, expected: str, about: Reproducer) -> None:
         file = reproducer.pack(staged, script, self.report, expected, self.request.folder)
         self.record(
             failure=self.failure.model_copy(update={"reproducer": file.name}),

@@ -12,6 +12,7 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -19,6 +20,7 @@ import onnx_ir as ir
 from modelkiln.contracts.report import AppliedTolerance, Location, Reproducer
 from modelkiln.diagnose import graph_values, model_steps, reproducer
 from modelkiln.diagnose.case import Case
+from modelkiln.diagnose.scripts import run
 from modelkiln.graph import cuts, origins
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
@@ -49,7 +51,7 @@ class _Found:
 def examine(case: Case, model: ir.Model, feed: Feed, wanted: Array, *, is_sample: bool) -> None:
     divergence = case.failure.divergence
     assert divergence is not None
-    staged = reproducer.emptied(case.folder / "zip")
+    staged = case.empty_folder("zip")
     found = case.budget.run(partial(_search, case, model, feed, str(divergence.output), wanted))
     if isinstance(found, str):
         case.restate(case.failure.model_copy(update={"hints": [found]}), None)
@@ -61,13 +63,13 @@ def examine(case: Case, model: ir.Model, feed: Feed, wanted: Array, *, is_sample
     case.restate(case.failure.model_copy(update=changes), None)
     if found.reproducer:
         summary = found.reproducer.model_copy(update={"real_inputs": is_sample})
-        case.publish(staged, "run", found.difference, summary)
+        case.publish(staged, Path(run.__file__), found.difference, summary)
 
 
 def _search(
     case: Case, model: ir.Model, feed: Feed, output: str, wanted: Array
 ) -> _Found | str | None:
-    """A text is a hint, for a difference that no step makes."""
+    """Returns the first step that differs, or a hint if no single step does."""
     source, tolerance = case.source(), applied(case.request.spec.tolerance)
     with torch_noise.in_onnx_order():  # or a tie, which is no fault, would be the first to differ
         steps = model_steps.steps(source, feed, case.folder)
@@ -138,7 +140,7 @@ def _search(
         str(node.name),
         node.op_type,
         node.metadata_props.get(origins.OPERATOR) or node.op_type,
-        case.place_of(node),
+        origins.place_of(node),
         _difference(values[str(value.name)], wanted),
         _stage(case, model, keep, values, value, wanted, tolerance),
     )
@@ -184,7 +186,7 @@ def _stage(
     wanted: Array,
     tolerance: AppliedTolerance,
 ) -> Reproducer | None:
-    """The weights stay real, since the expected result was computed with them."""
+    """Saves the step as a reproducer, with the real weights that gave the expected result."""
     model.graph.outputs[:] = [result]
     inputs, staged = cuts.cut(model, keep, graph_values.seen_of(values)), case.folder / "zip"
     model.graph.outputs[:] = [result]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shutil
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,12 +19,11 @@ from modelkiln.diagnose import (
     divergence,
     export_blockers,
     model_aborts,
-    reproducer,
     runtime_errors,
     wider_repairs,
 )
 from modelkiln.diagnose.case import Case
-from modelkiln.diagnose.experiments import Budget, Spent
+from modelkiln.diagnose.experiments import Budget, BudgetSpent
 from modelkiln.graph import stripping
 from modelkiln.verify import evidence
 
@@ -31,11 +31,13 @@ log = logging.getLogger(__name__)
 
 
 def examine(request: Request, given: Examination, emit: Callable[[Message], None]) -> Report:
-    folder = reproducer.emptied(request.folder / "examination")
+    folder = request.folder / "examination"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
     case = Case(request, given.report, emit, Budget(given.seconds, given.memory), folder)
     try:
         _look_into(case)
-    except Spent:
+    except BudgetSpent:
         log.info("Diagnosis stopped at its limit of time or memory.")
     except Exception:
         log.info("Diagnosis stopped on an error of its own:\n%s", traceback.format_exc().rstrip())
@@ -45,10 +47,10 @@ def examine(request: Request, given: Examination, emit: Callable[[Message], None
 def _look_into(case: Case) -> None:
     code, stage = case.failure.code, case.failure.stage
     if stage == "build":
-        with suppress(Spent):
+        with suppress(BudgetSpent):
             # With a location, a rule kept the graph from the builder.
-            if case.failure.location is None and build_blockers.is_available(case):
-                build_blockers.examine(case)
+            if case.failure.location is None and case.examiner:
+                build_blockers.examine(case, case.examiner)
         wider_repairs.examine(case)
     elif code in IN_THE_GRAPH:
         export_blockers.examine(case)
@@ -66,13 +68,14 @@ def _look_into_verifying(case: Case) -> None:
         all(np.array_equal(feed[name], array, equal_nan=True) for name, array in sample.items())
         for sample in case.samples
     )
-    with suppress(Spent):
+    with suppress(BudgetSpent):
         if feed is not None and case.failure.code != Code.RUN_FAILED:
             wanted = evidence.wanted_in(folder)
             divergence.examine(case, model, feed, wanted, is_sample=is_sample)
         elif case.failure.code not in (Code.SHAPE_MISMATCH, Code.VALUE_MISMATCH):
             feeds = case.feeds if feed is None else [feed]
             runtime_errors.examine(case, model.clone(), feeds, is_sample=is_sample)
-    if build_blockers.is_available(case):
+    if case.examiner:
         case.budget = case.budget.renewed()
-        build_blockers.Search(case, wider_repairs.as_repaired(case, folder / "model.onnx")).rest()
+        model = wider_repairs.as_repaired(case, folder / "model.onnx")
+        build_blockers.Search(case, case.examiner, model).rest()

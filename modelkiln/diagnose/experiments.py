@@ -24,15 +24,17 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.05
 
 
-class Spent(Exception):
+class BudgetSpent(Exception):
     """The time or the memory for diagnosis is used up."""
 
 
-class Failed(Exception):
+class ExperimentFailed(Exception):
     """The experiment raised. The message is its traceback."""
 
 
-class Aborted(Exception):
+class ExperimentAborted(Exception):
+    """The experiment's process died. The message names the signal or the exit status."""
+
     def __init__(self, status: int) -> None:
         super().__init__(signal.strsignal(-status) if status < 0 else f"exit status {status}")
 
@@ -47,7 +49,7 @@ class Budget:
         return Budget(self.seconds * share, self.memory)
 
     def run(self, experiment: Callable[[], T]) -> T:
-        """Whatever it changes is lost with its process, so it may cut a model up in place."""
+        """Calls it in a fork. Its changes are lost, so it may cut a model up in place."""
         self._check(None)
         parent, (reading, writing) = os.getpid(), os.pipe()
         if (pid := os.fork()) == 0:
@@ -62,9 +64,9 @@ class Budget:
             os.close(reading)
             status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         if status:
-            raise Aborted(status)
-        result: T | Failed = pickle.loads(reply)
-        if isinstance(result, Failed):
+            raise ExperimentAborted(status)
+        result: T | ExperimentFailed = pickle.loads(reply)
+        if isinstance(result, ExperimentFailed):
             raise result
         return result
 
@@ -81,11 +83,11 @@ class Budget:
 
     def _check(self, pid: int | None) -> None:
         if time.monotonic() - self.started > self.seconds:
-            raise Spent
+            raise BudgetSpent
         with suppress(psutil.Error):
             memory = psutil.Process(pid).memory_info()
             if memory.rss - memory.shared > self.memory:
-                raise Spent
+                raise BudgetSpent
 
 
 def _perform(experiment: Callable[[], object], parent: int, pipe: int) -> NoReturn:
@@ -98,7 +100,7 @@ def _perform(experiment: Callable[[], object], parent: int, pipe: int) -> NoRetu
         try:
             result = experiment()
         except Exception:
-            result = Failed(traceback.format_exc())
+            result = ExperimentFailed(traceback.format_exc())
         with os.fdopen(pipe, "wb") as file:
             pickle.dump(result, file)
         status = 0

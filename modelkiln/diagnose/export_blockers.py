@@ -19,11 +19,11 @@ from torch.utils import _pytree as pytree
 from modelkiln.archive.edited_copy import copy_with
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal, gist
-from modelkiln.contracts.report import Failure, Output, Reproducer
-from modelkiln.diagnose import build_blockers, reproducer, wider_repairs
+from modelkiln.contracts.report import Failure, LimitOf, Output, Reproducer
+from modelkiln.diagnose import build_blockers, wider_repairs
 from modelkiln.diagnose.case import Case
-from modelkiln.diagnose.experiments import Spent
-from modelkiln.diagnose.scripts import export as script
+from modelkiln.diagnose.experiments import BudgetSpent
+from modelkiln.diagnose.scripts import export
 from modelkiln.export import interface
 from modelkiln.export.dynamo_exporter import no_onnx_form
 from modelkiln.export.lifter import stand_ins
@@ -53,7 +53,9 @@ class _Survey:
 
 
 def examine(case: Case) -> None:
-    limit_of = build_blockers.limit_before_building(case)
+    # Whether another TensorRT could help is no question for a job that is not meant for one.
+    is_for_tensorrt = case.request.spec.target in ("tensorrt", "onnx")
+    limit_of: LimitOf | None = "every-tensorrt" if is_for_tensorrt else None
     case.restate(case.failure, limit_of)
     if not case.report.inputs:
         return
@@ -67,18 +69,18 @@ def examine(case: Case) -> None:
             case.add(failure, limit_of)
     if case.request.spec.target == "onnx":
         case.record(blockers_complete=found.whole)
-    elif found.graph and build_blockers.is_available(case):
-        with suppress(Spent):
+    elif found.graph and case.examiner:
+        with suppress(BudgetSpent):
             graph = wider_repairs.as_repaired(case, found.graph)
-            case.record(blockers_complete=build_blockers.Search(case, graph).rest())
+            case.record(blockers_complete=build_blockers.Search(case, case.examiner, graph).rest())
     if CustomOperator.named(str(first.op)):
         return  # a reproducer would need the worker's library
     if first.code == Code.UNSUPPORTED_OPERATOR and (call := found.calls.get(str(first.op))):
-        staged = reproducer.emptied(case.folder / "zip")
+        staged = case.empty_folder("zip")
         is_program = case.report.model is not None and case.report.model.kind == "pt2"
         if shown := case.budget.renewed().run(partial(_stage_call, *call, staged, is_program)):
             about = Reproducer(nodes=1, real_weights=False, exhaustive=True)
-            case.publish(staged, "export", shown, about)
+            case.publish(staged, Path(export.__file__), shown, about)
 
 
 def _survey(case: Case) -> _Survey:
@@ -156,7 +158,7 @@ def _stage_call(
         _save_trace(torch.jit.trace(OneOperator(), tensors, check_trace=False), staged / "model.pt")
         torch.save(tensors, staged / "inputs.pt")
     try:
-        script.main(staged)
+        export.main(staged)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:

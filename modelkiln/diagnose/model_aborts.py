@@ -10,7 +10,7 @@ import torch
 from modelkiln.contracts.report import Location
 from modelkiln.diagnose import model_steps
 from modelkiln.diagnose.case import Case
-from modelkiln.diagnose.experiments import Aborted
+from modelkiln.diagnose.experiments import ExperimentAborted
 from modelkiln.sources.torchscript import TorchScriptSource
 
 
@@ -34,7 +34,7 @@ def examine(case: Case) -> None:
 
     try:
         case.budget.run(run)
-    except Aborted as aborted:
+    except ExperimentAborted as aborted:
         if shared[0] >= 0:
             operator, location = case.budget.renewed().run(place)
             changes = {

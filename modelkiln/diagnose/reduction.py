@@ -13,7 +13,7 @@ from typing import Protocol
 import onnx_ir as ir
 
 from modelkiln.contracts.complaint import Complaint
-from modelkiln.diagnose.experiments import Aborted, Budget, Failed, Spent
+from modelkiln.diagnose.experiments import Budget, BudgetSpent, ExperimentAborted, ExperimentFailed
 from modelkiln.graph import cuts, graphs, stripping
 from modelkiln.graph.cuts import Seen
 
@@ -50,14 +50,14 @@ class Bench:
 
         try:
             return self.budget.run(experiment)
-        except Aborted as aborted:
+        except ExperimentAborted as aborted:
             return [Complaint("abort", str(aborted))]
 
     def fails(self, keep: Collection[str], like: Complaint) -> bool:
         key = frozenset([*keep, like.signature])
         if key not in self._tried:
             self._tried[key] = False
-            with suppress(Failed):  # not every cut is a graph that the tool can be given
+            with suppress(ExperimentFailed):  # not every cut is a graph that the tool can be given
                 self._tried[key] = like.signature in {c.signature for c in self.attempt(keep, like)}
         return self._tried[key]
 
@@ -80,7 +80,7 @@ def named(model: ir.Model, complaint: Complaint) -> ir.Node | None:
 
 
 def culprit(bench: Bench, keep: Collection[str], complaint: Complaint) -> ir.Node | None:
-    """By its name if the complaint has one; else the node whose addition brings the complaint."""
+    """Finds the node that the complaint names, or else the one whose addition brings it."""
     if node := named(bench.model, complaint):
         return node
     order = [str(node.name) for node in cuts.surviving(bench.model, keep, bench.seen)]
@@ -120,6 +120,6 @@ def smallest(bench: Bench, node: ir.Node, complaint: Complaint) -> tuple[set[str
                 if fewer != best and bench.fails(fewer, complaint):
                     best = cuts.names(cuts.surviving(bench.model, fewer, bench.seen)) & fewer
             size //= 2
-    except Spent:
+    except BudgetSpent:
         return best, False
     return best, True

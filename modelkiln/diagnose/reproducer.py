@@ -5,11 +5,9 @@ from __future__ import annotations
 import json
 import platform
 import re
-import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,7 @@ from onnx_ir.passes import common as passes
 from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.report import Report, Reproducer
 from modelkiln.diagnose import reduction
-from modelkiln.diagnose.experiments import Spent
+from modelkiln.diagnose.experiments import BudgetSpent
 from modelkiln.diagnose.reduction import Bench
 from modelkiln.graph import cuts, graphs, stripping
 from modelkiln.graph.cuts import Seen
@@ -28,18 +26,8 @@ from modelkiln.graph.feeds import Array
 
 NAME = "reproducer.zip"
 # Operands that say what an operator does, and are not learnt.
-_SETTINGS = {"Resize", "Upsample", "Clip", "Pad", "Range", "NonMaxSuppression", "OneHot"}
-_SETTINGS |= {
-    "Reshape",
-    "Expand",
-    "Slice",
-    "Squeeze",
-    "Unsqueeze",
-    "Split",
-    "Tile",
-    "TopK",
-    "CumSum",
-}
+_SETTINGS = {"Resize", "Upsample", "Clip", "Pad", "Range", "NonMaxSuppression", "OneHot", "TopK"}
+_SETTINGS |= {"Reshape", "Expand", "Slice", "Squeeze", "Unsqueeze", "Split", "Tile", "CumSum"}
 
 
 def reduced(
@@ -61,7 +49,7 @@ def reduced(
             copy = _with_random(model, hidden)
             if replace(bench, model=copy, seen=inputs, budget=budget).fails(everything, complaint):
                 model, real = copy, [name for name in real if name not in hidden]
-    except Spent:
+    except BudgetSpent:
         exhaustive = False
     return model, inputs, summary(model, real_weights=bool(real), exhaustive=exhaustive)
 
@@ -71,7 +59,7 @@ def summary(model: ir.Model, **fields: bool) -> Reproducer:
 
 
 def anonymous(model: ir.Model) -> ir.Model:
-    """In place: with every constant as a weight, and without what an upload's author noted."""
+    """Makes every constant a weight and removes the author's notes, in place."""
     passes.InlinePass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     model.metadata_props.clear()
@@ -114,7 +102,7 @@ def _random(dtype: np.dtype[Any], shape: Any, rng: np.random.Generator) -> Array
 
 
 def stage_graph(model: ir.Model, inputs: Mapping[str, Seen], folder: Path) -> None:
-    """An input whose values were not kept gets random ones."""
+    """Saves the graph and its inputs. An input whose values were not kept gets random ones."""
     rng = np.random.default_rng(0)
     arrays: dict[str, Any] = {
         name: seen.arrays[1] if seen.arrays else _random(seen.dtype, seen.shapes[1], rng)
@@ -124,21 +112,14 @@ def stage_graph(model: ir.Model, inputs: Mapping[str, Seen], folder: Path) -> No
     np.savez(folder / "inputs.npz", *(arrays[str(value.name)] for value in model.graph.inputs))
 
 
-def emptied(folder: Path) -> Path:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    return folder
-
-
-def pack(staged: Path, script: str, report: Report, expected: str, destination: Path) -> Path:
-    """`expected` is what the script is to show. The job's folders are taken out of it."""
-    text = files("modelkiln.diagnose.scripts").joinpath(f"{script}.py").read_text()
+def pack(staged: Path, script: Path, report: Report, expected: str, destination: Path) -> Path:
+    """Writes the archive. `expected` is what the script is to show, less the job's folders."""
     versions = report.versions | {"python": platform.python_version()}
     expected = re.sub(rf"{re.escape(str(destination))}/(?:[\w.-]+/)*", "", expected)
     with zipfile.ZipFile(destination / NAME, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for file in sorted(staged.iterdir()):
             archive.write(file, file.name)
-        archive.writestr("reproduce.py", text)
+        archive.writestr("reproduce.py", script.read_text())
         archive.writestr("versions.json", json.dumps(versions, indent=2) + "\n")
         archive.writestr("failure.txt", f"`python reproduce.py` should show:\n\n{expected}\n")
     return destination / NAME

@@ -15,6 +15,7 @@ from modelkiln.contracts.refusal import gist
 from modelkiln.diagnose import graph_values, reduction, reproducer
 from modelkiln.diagnose.case import Case
 from modelkiln.diagnose.reduction import Bench
+from modelkiln.diagnose.scripts import run
 from modelkiln.graph import cuts, origins
 from modelkiln.graph.cuts import Seen
 from modelkiln.graph.feeds import Feed
@@ -60,7 +61,7 @@ def examine(case: Case, model: ir.Model, feeds: list[Feed], *, is_sample: bool) 
     if (node := reduction.culprit(bench, everything, complaints[0])) is None:
         return
     operator = node.metadata_props.get(origins.OPERATOR) or node.op_type
-    changes: dict[str, object] = {"op": operator, "location": case.place_of(node)}
+    changes: dict[str, object] = {"op": operator, "location": origins.place_of(node)}
     if divergence := case.failure.divergence:
         found = {"node": node.name, "op": node.op_type, "difference": complaints[0].reason}
         changes["divergence"] = divergence.model_copy(update=found)
@@ -72,7 +73,7 @@ def examine(case: Case, model: ir.Model, feeds: list[Feed], *, is_sample: bool) 
     bench = replace(bench, seen=graph_values.seen_of(arrays), budget=budget)
     if reduced := reproducer.reduced(bench, top, complaints[0]):
         model, inputs, about = reduced
-        reproducer.stage_graph(model, inputs, staged := reproducer.emptied(case.folder / "zip"))
+        reproducer.stage_graph(model, inputs, staged := case.empty_folder("zip"))
         (staged / "settings.json").write_text(json.dumps({"rewrites": tool.rewrites}))
         about = about.model_copy(update={"real_inputs": is_sample})
-        case.publish(staged, "run", complaints[0].reason, about)
+        case.publish(staged, Path(run.__file__), complaints[0].reason, about)

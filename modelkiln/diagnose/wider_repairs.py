@@ -14,9 +14,8 @@ from modelkiln.contracts.codes import Caution
 from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.report import Blocker, DeclinedRepair, Location, Repair
 from modelkiln.contracts.spec import RepairLevel
-from modelkiln.diagnose import reproducer
 from modelkiln.diagnose.case import Case
-from modelkiln.diagnose.experiments import Aborted, Failed, Spent
+from modelkiln.diagnose.experiments import BudgetSpent, ExperimentAborted, ExperimentFailed
 from modelkiln.graph import graphs, origins, stripping
 from modelkiln.render import diagnostics
 from modelkiln.repairs.context import Context
@@ -62,9 +61,9 @@ def examine(case: Case) -> None:
     trials: list[_Trial] = []
     is_complete = False
     is_verifiable = all(found.code != Caution.NOT_VERIFIED for found in case.report.warnings)
-    with suppress(Spent):
+    with suppress(BudgetSpent):
         for level in _WIDER[case.request.spec.repairs] if is_verifiable else ():
-            with suppress(Aborted):
+            with suppress(ExperimentAborted):
                 trials.append(case.budget.renewed().run(partial(_try, case, level)))
             if trials and trials[-1].built:
                 break
@@ -82,7 +81,7 @@ def examine(case: Case) -> None:
 def _answered(
     blocker: Blocker, trials: list[_Trial], declined: list[DeclinedRepair], is_complete: bool
 ) -> Blocker:
-    """A setting under which the whole model builds is the one to name, if there is one."""
+    """Adds the setting that gets past the blocker, preferring one that builds the whole model."""
     told = {entry.as_hint() for entry in declined}
     hints = [hint for hint in blocker.hints if hint not in told]
     for trial in sorted(trials, key=lambda trial: not trial.built):
@@ -97,7 +96,7 @@ def _answered(
 
 
 def _about(blocker: Blocker, declined: list[DeclinedRepair]) -> list[DeclinedRepair]:
-    """Those at its lines, or all if it has none."""
+    """Selects the declined repairs at the blocker's lines, or all if it has no line."""
     places = {str(place) for place in blocker.locations if place != Location()}
     return [
         entry
@@ -107,20 +106,20 @@ def _about(blocker: Blocker, declined: list[DeclinedRepair]) -> list[DeclinedRep
 
 
 def as_repaired(case: Case, file: Path) -> ir.Model:
-    """For a job that failed before `build`: a step that it would have repaired is no blocker."""
+    """Loads a graph with the job's own repairs made, since what they rewrite is no blocker."""
 
     def save() -> Path:
         repairer, _ = _repair(case, file, case.request.spec.repairs)
         return graphs.save(repairer.current.model, case.folder / "repaired.onnx")[0]
 
     if case.request.spec.repairs != "none":
-        with suppress(Aborted, Failed):
+        with suppress(ExperimentAborted, ExperimentFailed):
             file = case.budget.run(save)
     return stripping.load(file)
 
 
 def _repair(case: Case, file: Path, level: RepairLevel) -> tuple[Repairer, bool]:
-    folder = reproducer.emptied(case.folder / "wider")
+    folder = case.empty_folder("wider")
     ir.external_data.load_to_model(model := stripping.load(file))
     spec = case.request.spec.model_copy(update={"repairs": level})
     dropped = {entry.code for entry in case.report.declined_repairs if entry.dropped}

@@ -6,8 +6,9 @@ import ctypes
 import importlib.util
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import MappingProxyType
@@ -15,9 +16,21 @@ from types import MappingProxyType
 import torch
 
 from modelkiln.contracts.codes import Code
-from modelkiln.contracts.plugins import Library
+from modelkiln.contracts.plugins import Library, Plugin
 from modelkiln.contracts.refusal import Refusal, gist
 
+
+@dataclass(frozen=True)
+class PluginRegistry:
+    """Where a target keeps the plugins that it can use."""
+
+    plugins: Callable[[], list[Plugin]]
+    add_library: Callable[[Path], None]
+    """Takes a library that exports its plugins' creators. Raises OSError."""
+
+
+REGISTRIES: list[PluginRegistry] = []
+"""A target that takes plugins adds its registry here, as its package is imported."""
 INSTALLED: ContextVar[Mapping[Path, Library]] = ContextVar(
     "installed", default=MappingProxyType({})
 )
@@ -33,8 +46,19 @@ def installed() -> list[Library]:
     return list(INSTALLED.get().values())
 
 
+def installed_plugins() -> list[Plugin]:
+    return [plugin for library in installed() for plugin in library.plugins]
+
+
+def available_plugins() -> list[Plugin]:
+    """Lists the targets' own plugins and the installed ones, each with its library."""
+    load_all()
+    own = {(p.name, p.version, p.namespace): p for p in installed_plugins()}
+    return [own.get((p.name, p.version, p.namespace), p) for p in _registered()]
+
+
 def load_all() -> None:
-    """Those that passed the survey."""
+    """Loads the libraries that passed the survey."""
     for path, library in INSTALLED.get().items():
         if library.error is None:
             try:
@@ -45,11 +69,9 @@ def load_all() -> None:
 
 
 def survey(path: Path) -> Library:
-    """What one more library registers, after those that are installed already."""
-    from modelkiln.targets.tensorrt import creators  # the targets import this module
-
+    """Loads one more library after the installed ones, and lists what it registers."""
     load_all()
-    operators, plugins = _operators(), creators.registered()
+    operators, plugins = _operators(), _registered()
     try:
         loaded = _load(path)
     except Exception as error:
@@ -63,7 +85,7 @@ def survey(path: Path) -> Library:
         operators=sorted(_operators() - operators),
         plugins=[
             plugin.model_copy(update={"library": path.name, "loaded_as": form})
-            for plugin in creators.registered()
+            for plugin in _registered()
             if plugin not in plugins
         ],
     )
@@ -91,9 +113,8 @@ def _load(path: Path) -> object:
     if path.suffix != ".py":
         native = ctypes.CDLL(str(path))  # which is all that one that registers itself needs
         if _exports_creators(native):
-            from modelkiln.targets.tensorrt import creators
-
-            creators.add_library(path)
+            for registry in REGISTRIES:
+                registry.add_library(path)
         return native
     name = f"modelkiln_library_{_load.cache_info().currsize}"
     spec = importlib.util.spec_from_file_location(name, path)
@@ -106,6 +127,10 @@ def _load(path: Path) -> object:
 
 def _exports_creators(native: object) -> bool:
     return hasattr(native, "getCreators") or hasattr(native, "getPluginCreators")
+
+
+def _registered() -> list[Plugin]:
+    return [plugin for registry in REGISTRIES for plugin in registry.plugins()]
 
 
 def _operators() -> set[str]:

@@ -15,9 +15,8 @@ import torch
 from modelkiln.archive.debug_records import original_frames
 from modelkiln.archive.kind import members
 from modelkiln.archive.upload import ModelFile
-from modelkiln.contracts import frames as locations
 from modelkiln.contracts.codes import Code
-from modelkiln.contracts.frames import Frame
+from modelkiln.contracts.frames import Frame, frames, locate
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.extensions import libraries
 
@@ -32,11 +31,11 @@ _OF_TORCH |= {"metal", "metal_prepack", "vulkan", "vulkan_prepack", "mkldnn", "m
 def refusal_for(model: ModelFile, error: Exception) -> Refusal | None:
     text, kind = str(error), "operator"
     if model.kind == "pt2":
-        match, frames = _unresolved(model.path)
+        match, chain = _unresolved(model.path)
     elif match := _OPERATOR.search(text):
-        frames = original_frames(model.path, f"ops.{match[1]}.{match[2]}(")
+        chain = original_frames(model.path, f"ops.{match[1]}.{match[2]}(")
     else:
-        match, frames, kind = _CLASS.search(text), [], "class"
+        match, chain, kind = _CLASS.search(text), [], "class"
     if match is None or match[1] in _OF_TORCH:
         return None
     name = f"{match[1]}::{match[2]}"
@@ -49,7 +48,7 @@ def refusal_for(model: ModelFile, error: Exception) -> Refusal | None:
         libraries.HOW_TO_INSTALL,
         "Or write the step with torch's own operators, or move it out of the model.",
         op=name,
-        location=locations.locate(frames or locations.frames(text)),
+        location=locate(chain or frames(text)),
         detail=error,
     )
     return libraries.unless_a_library_failed(refusal)
@@ -62,7 +61,7 @@ def _unresolved(path: Path) -> tuple[re.Match[str] | None, list[Frame]]:
     def look(node: dict[str, Any]) -> dict[str, Any]:
         match = _TARGET.match(str(node.get("target")))
         if match and not hasattr(getattr(torch.ops, match[1]), match[2]):
-            found.append((match, locations.frames(node["metadata"].get("stack_trace", ""))))
+            found.append((match, frames(node["metadata"].get("stack_trace", ""))))
         return node
 
     with suppress(Exception), zipfile.ZipFile(path) as archive:  # it may be damaged in any way

@@ -15,6 +15,7 @@ from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Blocker, Engine, Finding, Output
 from modelkiln.graph.feeds import Feed
 from modelkiln.runners.onnx_runtime import Runner
+from modelkiln.targets.examiner import Examiner
 from modelkiln.verify.checker import Checker
 
 KEEPS_ONNX = 'The job keeps model.onnx. Set "target": "onnx" if that is all that you need.'
@@ -22,6 +23,8 @@ KEEPS_ONNX = 'The job keeps model.onnx. Set "target": "onnx" if that is all that
 
 @dataclass(frozen=True)
 class BuildOrder:
+    """A verified graph, and all that a target needs to build it."""
+
     onnx: Path
     shapes: ShapeRange
     outputs: Sequence[Output]
@@ -66,39 +69,51 @@ class TargetRefusal(Refusal):
 
 
 class Target(ABC):
-    """Making one raises a Refusal if what it needs is not installed."""
+    """Builds one kind of file and runs it. Making one raises a Refusal if it is not installed."""
 
     @classmethod  # noqa: B027
     def warm(cls) -> None:
         """Imports, in the warm parent, what every job would otherwise import again."""
 
+    @classmethod
+    def installation(cls) -> Mapping[str, str]:
+        """Gives its own fields of the `Machine`, whether or not it can build here."""
+        return {}
+
     @classmethod  # noqa: B027
     def check_options(cls, options: EngineOptions, cache: Path | None) -> None:
         """Refuses, before the slow stages, an option that cannot be honoured here."""
 
-    @property
-    @abstractmethod
-    def title(self) -> str: ...
+    @classmethod
+    def examiner(cls, shapes: ShapeRange) -> Examiner | None:
+        """Lets diagnosis search for further blockers, if `build` cannot list them all itself."""
+        return None
 
     @property
     @abstractmethod
-    def uses_gpu(self) -> bool: ...
+    def title(self) -> str:
+        """The builder's name in messages, with its version if that matters."""
 
-    @abstractmethod
+    @property
+    def uses_gpu(self) -> bool:
+        return False
+
     def complaints(self, onnx: Path) -> list[Complaint]:
-        """What it refuses on reading a graph, which is much quicker than building it."""
+        """Tells the repairs what it refuses on reading a graph, which is quicker than a build."""
+        return []
 
     @abstractmethod
     def build(self, order: BuildOrder) -> Built:
-        """Raises TargetRefusal, which says what the target does not take."""
+        """Writes the file into the order's folder, or raises TargetRefusal."""
 
     def adopt(self, file: Path, order: BuildOrder) -> Built:
         """Readies `runner` for a file that another process or machine built."""
         raise NotImplementedError
 
-    @abstractmethod
     def why_not_runnable(self) -> str | None:
-        """Why this machine cannot run what was built, if so."""
+        """Says why this machine cannot run what was built, if so."""
+        return None
 
     @abstractmethod
-    def runner(self, built: Built) -> AbstractContextManager[Runner]: ...
+    def runner(self, built: Built) -> AbstractContextManager[Runner]:
+        """Loads what was built, for `validate` to compare with the model."""

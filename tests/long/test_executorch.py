@@ -34,13 +34,13 @@ def test_each_family_of_operators_runs_in_the_runtime(convert, name, tmp_path):
 
 
 def test_a_runtime_that_aborts_or_refuses_is_an_error_and_not_our_end(convert, linear):
-    from modelkiln.targets.executorch.runner import RuntimeFailure, pte_runner
+    from modelkiln.targets.executorch.runner import PteRuntimeError, pte_runner
 
     result = convert(linear, {"name": "x", "shape": [2, 4]}, target="executorch")
     with pte_runner(result.out / "model.pte", ["x"], ["y"]) as runner:
-        with pytest.raises(RuntimeFailure, match="resize"):
+        with pytest.raises(PteRuntimeError, match="resize"):
             runner.run({"x": np.zeros((3, 4), np.float32)})
         assert runner.run({"x": np.zeros((2, 4), np.float32)})["y"].shape == (2, 3)
         os.kill(runner._pid, signal.SIGABRT)
-        with pytest.raises(RuntimeFailure, match=r"crashed \(Aborted"):
+        with pytest.raises(PteRuntimeError, match=r"crashed \(Aborted"):
             runner.run({"x": np.zeros((2, 4), np.float32)})

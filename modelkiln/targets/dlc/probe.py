@@ -9,10 +9,10 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from modelkiln.contracts.complaint import Complaint
+from modelkiln.contracts.complaint import Complaint, GraphRejected
 from modelkiln.graph import inference
 from modelkiln.graph.graphs import subgraphs
-from modelkiln.targets.dlc.provider import Objection, Provider
+from modelkiln.targets.dlc.provider import Provider
 from modelkiln.targets.dlc.simulator import excerpt
 
 NOT_TAKEN = "it is not taken"
@@ -79,8 +79,9 @@ class Prober:
             self._known[key] = None
             try:
                 self._provider.simulate(excerpt([node], model))
-            except Objection as objection:
-                self._known[key] = NOT_TAKEN if objection.is_split else NOT_PREPARED, str(objection)
+            except GraphRejected as rejected:
+                [said] = rejected.complaints
+                self._known[key] = NOT_TAKEN if said.phase == "parse" else NOT_PREPARED, said.reason
         return self._known[key]
 
 

@@ -17,21 +17,13 @@ from typing import Any
 import onnxruntime
 
 from modelkiln.contracts.codes import Code
+from modelkiln.contracts.complaint import Complaint, GraphRejected
 from modelkiln.contracts.refusal import Refusal, gist, lacks_memory
 
 CHIP, _CHIP_NUMBER = "SM8550", "43"
 _WITHOUT_FLOAT16 = "30"
 """The SM8350, for which the simulator computes in float32."""
 _SPLIT = re.compile("fallback to CPU EP has been explicitly disabled")
-
-
-class Objection(Exception):
-    """QNN does not take a graph whole."""
-
-    def __init__(self, error: Exception) -> None:
-        super().__init__(gist(error))
-        self.is_split = bool(_SPLIT.search(str(error)))
-        """Else it took every node, and then could not prepare the graph."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +91,9 @@ class Provider:
         except Exception as error:
             if lacks_memory(error):
                 raise
-            raise Objection(error) from error
+            # At `build`, it has taken every node, and then could not prepare the graph.
+            is_split = _SPLIT.search(str(error))
+            raise GraphRejected(Complaint("parse" if is_split else "build", gist(error))) from error
 
 
 @cache

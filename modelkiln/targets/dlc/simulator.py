@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnxruntime import InferenceSession
 
+from modelkiln.contracts.complaint import GraphRejected
 from modelkiln.graph.feeds import Array
-from modelkiln.targets.dlc.provider import Objection, Provider
+from modelkiln.targets.dlc.provider import Provider
 
 _FIRST_LENGTH = 16
 
@@ -37,7 +38,7 @@ def in_pieces(provider: Provider, model: ir.Model) -> Iterator[InferenceSession]
     while nodes:
         try:
             yield provider.simulate(excerpt(nodes[:length], model))
-        except Objection:
+        except GraphRejected:
             if length == 1:
                 raise
             length = max(min(length, len(nodes)) // 2, 1)

@@ -15,7 +15,7 @@ from onnx_ir.passes import common as passes
 from onnxruntime import InferenceSession
 
 from modelkiln.contracts.codes import Caution
-from modelkiln.contracts.complaint import Complaint
+from modelkiln.contracts.complaint import Complaint, GraphRejected
 from modelkiln.contracts.dlc import Dlc, Simulated
 from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Finding
@@ -33,7 +33,7 @@ from modelkiln.targets.dlc.probe import (
     must_not_be_shown,
     rounds_to_float16,
 )
-from modelkiln.targets.dlc.provider import CHIP, Objection, Provider
+from modelkiln.targets.dlc.provider import CHIP, Provider
 from modelkiln.targets.dlc.simulator import Simulation, in_pieces
 from modelkiln.verify.compare import applied
 
@@ -44,7 +44,6 @@ _IN_FLOAT32 = " A Snapdragon's neural processor computes in float16, so check th
 
 class DlcTarget(Target):
     rules: ClassVar[Sequence[Rule]] = repairs.RULES
-    uses_gpu = False
 
     def __init__(self) -> None:
         self._provider = Provider.installed()
@@ -76,15 +75,17 @@ class DlcTarget(Target):
         miscomputed = [node for node in model.graph if _is_miscomputed(node, context)]
         try:
             if any(map(must_not_be_shown, model.graph)):
-                raise Objection(ValueError("it has a step on five axes that crashes QNN."))
+                raise GraphRejected(
+                    Complaint("build", "it has a step on five axes that crashes QNN.")
+                )
             if miscomputed:
-                raise Objection(ValueError(MISCOMPUTED))
+                raise GraphRejected(Complaint("build", MISCOMPUTED))
             listing = self._write(order.onnx, file)
             pieces, precision = self._prepare(model, order)
-        except Objection as objection:
+        except GraphRejected as rejected:
             file.unlink(missing_ok=True)
             if not (complaints := self._complaints(model, miscomputed)):
-                raise explanations.refused_whole(str(objection)) from None
+                raise explanations.refused_whole(str(rejected)) from None
             order.dump("refused.txt", "".join(f"{c.op} {c.node}: {c.reason}\n" for c in complaints))
             raise explanations.refused(model, complaints) from None
         order.dump("qnn.txt", listing.as_text())
@@ -109,7 +110,7 @@ class DlcTarget(Target):
         with tempfile.TemporaryDirectory(dir=file.parent) as folder:
             self._provider.write(onnx, Path(folder))
             if len(parts := list(Path(folder).glob("*.dlc"))) != 1:
-                raise Objection(ValueError(f"it made {len(parts)} files of it."))
+                raise GraphRejected(Complaint("build", f"it made {len(parts)} files of it."))
             listing = Listing(parts[0].with_suffix(".json"))
             shutil.move(parts[0], file)
         return listing
@@ -119,7 +120,7 @@ class DlcTarget(Target):
     ) -> tuple[list[InferenceSession], Simulated]:
         """In float32 if the back end can, and else in float16 if the spec's tolerance allows."""
         if not any(map(rounds_to_float16, model.graph)):
-            with suppress(Objection):
+            with suppress(GraphRejected):
                 return [self._provider.simulate(order.onnx)], "float32"
         if not self._prober.complaints(model):
             self._provider.simulate_chip(order.onnx)  # a device must take the graph whole
@@ -132,14 +133,11 @@ class DlcTarget(Target):
                 log.info("In float16 the graph misses the tolerance. %s", miss.cause)
             else:
                 return chip, "float16"
-        raise Objection(ValueError("it cannot be checked."))
+        raise GraphRejected(Complaint("build", "it cannot be checked."))
 
     def _simulated(self, model: ir.Model, pieces: Sequence[InferenceSession]) -> Simulation:
         name = f"the x86 back end of {self.title} (not a device)"
         return Simulation(name, pieces, [str(value.name) for value in model.graph.outputs])
-
-    def why_not_runnable(self) -> str | None:
-        return None
 
     def runner(self, built: Built) -> AbstractContextManager[Runner]:
         assert self._simulation is not None

@@ -21,7 +21,7 @@ from modelkiln.targets.executorch import lowering
 from modelkiln.targets.executorch.assumptions import with_exceptions
 from modelkiln.targets.executorch.contents import Contents
 from modelkiln.targets.executorch.explanations import ANOTHER_WAY, cannot_take, refused, slow_parts
-from modelkiln.targets.executorch.runner import RuntimeFailure, pte_runner
+from modelkiln.targets.executorch.runner import PteRuntimeError, pte_runner
 from modelkiln.targets.executorch.translation.program import (
     Translation,
     load,
@@ -58,22 +58,16 @@ class BuiltPte(Built):
 
 
 def build(order: BuildOrder) -> BuiltPte:
-    model, lost = read(order.onnx), list[TargetRefusal]()
+    """Offers XNNPACK less and less of the graph, until the file lowers and runs."""
+    model, refusals = read(order.onnx), list[TargetRefusal]()
     for share in lowering.SHARES:
         log.info("Lowering, with XNNPACK offered %s.", share.name)
-        try:
-            return _Attempt(order, model).built(share, lost[0].cause if lost else None)
-        except _Lost as error:
-            log.info("%s", error.refused.cause)
-            lost.append(error.refused)
-    raise lost[-1]
-
-
-class _Lost(Exception):
-    """It may go better with less delegated."""
-
-    def __init__(self, refusal: Refusal, node: ir.Node | None) -> None:
-        self.refused = refused([(refusal, node)])
+        outcome = _Attempt(order, model).run(share, refusals[0].cause if refusals else None)
+        if isinstance(outcome, BuiltPte):
+            return outcome
+        log.info("%s", outcome.cause)
+        refusals.append(outcome)
+    raise refusals[-1]
 
 
 class _Attempt:
@@ -82,11 +76,14 @@ class _Attempt:
         self._translation = Translation(model, order.shapes)
         self._nodes = {node.name: node for node in model.graph.all_nodes()}
 
-    def built(self, share: lowering.Share, why_not_all: str | None) -> BuiltPte:
+    def run(self, share: lowering.Share, why_not_all: str | None) -> BuiltPte | TargetRefusal:
+        """Returns a refusal that a smaller share may avoid, and raises any other."""
         with tracing():
             program = self._exported()
             self._order.dump("exported.txt", str(program))
             lowered = self._lowered(program, share)
+        if isinstance(lowered, TargetRefusal):
+            return lowered
         contents = Contents(lowered, self._nodes)
         self._order.dump("lowered.txt", contents.text())
         with self._file.open("wb") as file:
@@ -104,8 +101,7 @@ class _Attempt:
             inputs=[item.name for item in self._order.shapes.inputs],
             outputs=[str(value.name) for value in self._translation.model.graph.outputs],
         )
-        self._rehearse(built, contents, is_last=share is lowering.SHARES[-1])
-        return built
+        return self._rehearse(built, contents, is_last=share is lowering.SHARES[-1]) or built
 
     def _exported(self) -> ExportedProgram:
         try:
@@ -126,13 +122,15 @@ class _Attempt:
                 raise
             node = self._nodes.get(_origin_of(error))
             why = f"lowering stops on {type(error).__name__}: {gist(error)}"
-            raise _Lost(cannot_take(node, why, detail=error), node) from error
+            return refused([(cannot_take(node, why, detail=error), node)])
 
-    def _rehearse(self, built: BuiltPte, contents: Contents, *, is_last: bool) -> None:
+    def _rehearse(
+        self, built: BuiltPte, contents: Contents, *, is_last: bool
+    ) -> TargetRefusal | None:
+        """Runs the file on the references, and returns how it fails, if it does."""
         order = self._order
         if order.checker is None:
-            self._load(built, contents)
-            return
+            return self._load(built, contents)
         checker = with_exceptions(order.checker, order, *self._translation.assumptions())
         try:
             with built.runner() as runner:
@@ -140,23 +138,25 @@ class _Attempt:
         except Disagreement as found:
             if found.code != Code.RUN_FAILED:
                 if is_last and any(found.feed is own.feed for own in order.checker.references):
-                    return  # `validate` meets it again, and finds the first layer that differs
-                raise _Lost(found, None) from found
+                    return None  # `validate` meets it again, and finds the first layer that differs
+                return refused([(found, None)])
             refusal = Refusal(
                 Code.EXECUTORCH_UNSUPPORTED, found.cause, ANOTHER_WAY, detail=found.detail
             )
-            raise _Lost(refusal, contents.blamed(found.detail or "")) from found
+            return refused([(refusal, contents.blamed(found.detail or ""))])
+        return None
 
-    def _load(self, built: BuiltPte, contents: Contents) -> None:
+    def _load(self, built: BuiltPte, contents: Contents) -> TargetRefusal | None:
         """With no results to compare, the report still says that the file loads."""
         try:
             with pte_runner(built.file, built.inputs, built.outputs) as runner:
                 runner.load()
-        except RuntimeFailure as error:
+        except PteRuntimeError as error:
             node = contents.blamed(str(error))
             why = f"the file does not load: {gist(error)}"
-            raise _Lost(cannot_take(node, why, detail=error), node) from error
+            return refused([(cannot_take(node, why, detail=error), node)])
         log.info("The file loads, and is not run.")
+        return None
 
 
 def _origin_of(error: BaseException | None) -> str:

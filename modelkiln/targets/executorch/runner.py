@@ -28,8 +28,8 @@ _LOGGED = re.compile(r"^\[(\w+)\.\w+:\d+\] (.*)", re.MULTILINE)
 _CHATTER = re.compile(r"cpuinfo|threadpool|InternalConsistency verification")
 
 
-class RuntimeFailure(Exception):
-    """Its first line is the runtime's first complaint, and the rest is its log."""
+class PteRuntimeError(Exception):
+    """The file did not load or run. The first line says why, and the rest is the runtime's log."""
 
 
 class PteRunner:
@@ -66,7 +66,7 @@ class PteRunner:
             return list(reply)
         text = os.pread(self._log.fileno(), 2**16, logged).decode(errors="replace")
         said = [m[2] for m in _LOGGED.finditer(text) if not _CHATTER.search(m[0])]
-        raise RuntimeFailure(f"{said[0] if said else reply}\n{reply}\n{text}")
+        raise PteRuntimeError(f"{said[0] if said else reply}\n{reply}\n{text}")
 
     def stop(self) -> int:
         if self._status is None:

@@ -18,7 +18,6 @@ _INSTALL = "Install the extra modelkiln[executorch] on the worker, or choose ano
 
 class ExecuTorchTarget(Target):
     title = "ExecuTorch"
-    uses_gpu = False
 
     def __init__(self) -> None:
         if find_spec("executorch") is None:
@@ -39,9 +38,6 @@ class ExecuTorchTarget(Target):
         from modelkiln.targets.executorch import builder
 
         return builder.build(order)
-
-    def why_not_runnable(self) -> str | None:
-        return None
 
     def runner(self, built: Built) -> AbstractContextManager[Runner]:
         from modelkiln.targets.executorch.builder import BuiltPte

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from modelkiln.contracts.plugins import Plugin
+from modelkiln.extensions.libraries import REGISTRIES, PluginRegistry
 from modelkiln.targets.tensorrt import flavour
 from modelkiln.targets.tensorrt.logger import logger_for
 
@@ -16,17 +17,13 @@ _FIRST_DYNAMIC = 3  # PluginVersion::kV2_DYNAMICEXT
 _WITHOUT_PYTHON_BIT = 0x3F
 
 
-def _flavour() -> flavour.Flavour | None:
-    return next((f for f in flavour.installed() if isinstance(f, flavour.Flavour)), None)
-
-
 def _registry(found: flavour.Flavour) -> Any:
     logger_for(found)  # which registers TensorRT's own plugins
     return found.api.get_plugin_registry()
 
 
-def registered() -> list[Plugin]:
-    if (found := _flavour()) is None:
+def _registered() -> list[Plugin]:
+    if (found := flavour.imported()) is None:
         return []
     return [
         Plugin(
@@ -39,9 +36,8 @@ def registered() -> list[Plugin]:
     ]
 
 
-def add_library(path: Path) -> None:
-    """For one that exports its creators. Raises OSError."""
-    if (found := _flavour()) is None:
+def _add_library(path: Path) -> None:
+    if (found := flavour.imported()) is None:
         raise OSError("it holds plugins, and no TensorRT is installed")
     registry, errors = _registry(found), logger_for(found).errors
     errors.clear()
@@ -49,9 +45,12 @@ def add_library(path: Path) -> None:
         raise OSError(f"{found.title} refuses it: {' '.join(errors) or 'it gave no reason'}")
 
 
+REGISTRIES.append(PluginRegistry(_registered, _add_library))
+
+
 def has_static_shapes(plugin: Plugin, attributes: Mapping[str, Any]) -> bool:
     """Only an instance of a V2 plugin tells which kind it is. False if none can be made."""
-    found = _flavour()
+    found = flavour.imported()
     assert found is not None
     api = found.api
     creator = _registry(found).get_creator(plugin.name, plugin.version, plugin.namespace)

@@ -70,6 +70,10 @@ def installed() -> list[Flavour | Exception]:
     return found
 
 
+def imported() -> Flavour | None:
+    return next((found for found in installed() if isinstance(found, Flavour)), None)
+
+
 def choose(gpu: Gpu | None) -> Flavour:
     flavour = next(reversed(installed()), None)
     if flavour is None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from modelkiln.contracts.complaint import Complaint
+from modelkiln.contracts.complaint import Complaint, GraphRejected
 from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.refusal import gist
 from modelkiln.extensions import libraries
@@ -21,12 +21,6 @@ from modelkiln.targets.tensorrt.timing_cache import attached
 _NOISE = re.compile(
     r"^\S* ?Error Code \d+: | In \w+ at \S+:\d+|^Invalid Node - .*\n|^Assertion failed: .*?: "
 )
-
-
-class Objection(Exception):
-    def __init__(self, complaints: list[Complaint]) -> None:
-        super().__init__(complaints[0].reason)
-        self.complaints = complaints
 
 
 def own_layers(flavour: Flavour) -> Callable[[str], bool]:
@@ -46,7 +40,7 @@ class Network:
         self._parser = flavour.api.OnnxParser(self._network, self._logger)
         self._logger.errors.clear()
         if not self._parser.parse_from_file(str(onnx)):
-            raise Objection(plugins.explained(self._parse_complaints(), onnx, flavour))
+            raise GraphRejected(*plugins.explained(self._parse_complaints(), onnx, flavour))
 
     def layers(self) -> list[Any]:
         return [self._network.get_layer(index) for index in range(self._network.num_layers)]
@@ -93,7 +87,7 @@ class Network:
             engine = self._builder.build_serialized_network(self._network, config)
         if engine is None:
             errors = self._errors() or ["it gave no reason"]
-            raise Objection([Complaint("build", _plain(errors[0]), "\n".join(errors))])
+            raise GraphRejected(Complaint("build", _plain(errors[0]), "\n".join(errors)))
         return memoryview(engine)
 
     def _profile(self, ranges: Mapping[str, Range]) -> Any:

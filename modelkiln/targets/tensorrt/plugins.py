@@ -47,17 +47,6 @@ class Explained(Complaint):
         return Refusal(self.code, self.cause, *self.hints, op=operator, detail=self.detail)
 
 
-def available() -> list[Plugin]:
-    """All that are registered, each with its library."""
-    libraries.load_all()
-    own = {(p.name, p.version, p.namespace): p for p in _of_the_operator()}
-    return [own.get((p.name, p.version, p.namespace), p) for p in creators.registered()]
-
-
-def _of_the_operator() -> list[Plugin]:
-    return [plugin for library in libraries.installed() for plugin in library.plugins]
-
-
 def in_layers(flavour: Flavour, layers: Sequence[Any]) -> list[Plugin]:
     """Those that a network uses, which include any that stand behind a standard operator."""
     api, used = flavour.api, []
@@ -71,7 +60,7 @@ def in_layers(flavour: Flavour, layers: Sequence[Any]) -> list[Plugin]:
             layer.__class__ = api.IPluginV2Layer
             made = layer.plugin
             used.append((made.plugin_type, made.plugin_version, made.plugin_namespace or "", "V2"))
-    known = available() if used else []
+    known = libraries.available_plugins() if used else []
     return [
         Wanted(name, version, (space, *(p.namespace for p in known))).among(known)
         or Plugin.model_validate(
@@ -109,7 +98,7 @@ def _is_fixed(value: ir.Value) -> bool:
 def _why(
     node: ir.Node, complaint: Complaint, flavour: Flavour, *, is_dynamic: bool
 ) -> Refusal | None:
-    wanted, known = Wanted.by(node), available()
+    wanted, known = Wanted.by(node), libraries.available_plugins()
     if (plugin := wanted.among(known)) is None:
         if not _NOT_FOUND.search(complaint.detail or ""):  # the parser has a layer of that name
             return None
@@ -203,7 +192,7 @@ class Shadowed:
 
 def shadowed(onnx: Path, is_built_in: Callable[[str], bool]) -> list[Shadowed]:
     """The first node of each such operator."""
-    installed = {plugin.name for plugin in _of_the_operator()}
+    installed = {plugin.name for plugin in libraries.installed_plugins()}
     found: dict[object, Shadowed] = {}
     if not installed and protobuf.domains_of(onnx) <= set(STANDARD_DOMAINS):
         return []
@@ -217,7 +206,9 @@ def shadowed(onnx: Path, is_built_in: Callable[[str], bool]) -> list[Shadowed]:
 
 def aborted(node: ir.Node, complaint: Complaint) -> Complaint:
     """Lays a crash on this node at the operator's plugin for it, if there is one."""
-    if complaint.phase != "abort" or not (plugin := Wanted.by(node).among(_of_the_operator())):
+    if complaint.phase != "abort" or not (
+        plugin := Wanted.by(node).among(libraries.installed_plugins())
+    ):
         return complaint
     return Explained(
         **asdict(complaint),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from modelkiln.contracts.codes import Caution
-from modelkiln.contracts.complaint import Complaint
-from modelkiln.contracts.dimensions import describe_shapes
+from modelkiln.contracts.complaint import Complaint, GraphRejected
+from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
 from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.profiles import Profile, profiles_of
 from modelkiln.contracts.refusal import Refusal, caution
@@ -24,9 +24,10 @@ from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Target, TargetRefusal
 from modelkiln.targets.input_ranges import ranges_of
 from modelkiln.targets.tensorrt import flavour, plugins, timing_cache
+from modelkiln.targets.tensorrt.examiner import TensorRtExaminer
 from modelkiln.targets.tensorrt.explanations import Explainer, at_an_end
 from modelkiln.targets.tensorrt.logger import logger_for
-from modelkiln.targets.tensorrt.network import Network, Objection, own_layers
+from modelkiln.targets.tensorrt.network import Network, own_layers
 from modelkiln.targets.tensorrt.options import Settings, unavailable
 from modelkiln.targets.tensorrt.runner import engine_runner
 
@@ -42,6 +43,15 @@ class TensorRtTarget(Target):
     @classmethod
     def warm(cls) -> None:
         flavour.installed()
+
+    @classmethod
+    def installation(cls) -> Mapping[str, str]:
+        found = flavour.imported()
+        return {"runtime": found.runtime, "tensorrt": found.version} if found else {}
+
+    @classmethod
+    def examiner(cls, shapes: ShapeRange) -> TensorRtExaminer | None:
+        return TensorRtExaminer(found, shapes) if (found := flavour.imported()) else None
 
     @classmethod
     def check_options(cls, options: EngineOptions, cache: Path | None) -> None:
@@ -66,8 +76,8 @@ class TensorRtTarget(Target):
     def complaints(self, onnx: Path) -> list[Complaint]:
         try:
             Network(self._flavour, onnx)
-        except Objection as objection:
-            return objection.complaints
+        except GraphRejected as rejected:
+            return rejected.complaints
         return []
 
     def build(self, order: BuildOrder) -> Built:
@@ -82,8 +92,8 @@ class TensorRtTarget(Target):
             network = Network(self._flavour, order.onnx, weakly_typed=settings.is_weakly_typed)
             order.dump("layers.txt", network.layers_text())
             file.write_bytes(self._build(network, order, settings, profiles))
-        except Objection as objection:
-            raise TargetRefusal(self._refusal(objection, order), objection.complaints) from None
+        except GraphRejected as rejected:
+            raise TargetRefusal(self._refusal(rejected, order), rejected.complaints) from None
         for profile in profiles if order.depends_on_sizes else ():
             self._check_ends(network, order, profile)
         engine = Engine(
@@ -115,15 +125,15 @@ class TensorRtTarget(Target):
             log.info("Options: profiles=%d%s.", len(profiles), chosen)
         try:
             return network.build(*ranges, settings=settings, timing_cache=cache)
-        except Objection as objection:
+        except GraphRejected as rejected:
             if not given:
                 raise
-            refused = objection.complaints[0]
+            refused = rejected.complaints[0]
         # No repair answers a fault of the options. If this raises, the fault is the graph's.
         network.build(*ranges, tuned=False)
         for name in given:
             others = options.model_copy(update={name: getattr(EngineOptions(), name)})
-            with suppress(Objection):
+            with suppress(GraphRejected):
                 tuned = others.optimization_level is not None
                 network.build(*ranges, tuned=tuned, settings=replace(settings, options=others))
                 given = [name]
@@ -143,12 +153,12 @@ class TensorRtTarget(Target):
             log.info("Checking that the graph also builds for %s.", describe_shapes(at))
             try:
                 network.build(ranges_of(shapes, end, order.samples, profile), tuned=False)
-            except Objection as objection:
-                refusal = at_an_end(self._refusal(objection, order), at)
-                raise TargetRefusal(refusal, objection.complaints) from None
+            except GraphRejected as rejected:
+                refusal = at_an_end(self._refusal(rejected, order), at)
+                raise TargetRefusal(refusal, rejected.complaints) from None
 
-    def _refusal(self, objection: Objection, order: BuildOrder) -> Refusal:
-        first = objection.complaints[0]
+    def _refusal(self, rejected: GraphRejected, order: BuildOrder) -> Refusal:
+        first = rejected.complaints[0]
         refusal, _ = Explainer(self._flavour, order.shapes).explain(first, first.op)
         refusal.hints += (KEEPS_ONNX,)
         return refusal

@@ -106,12 +106,12 @@ def test_large_integers_divide_exactly_and_a_size_past_its_bounds_is_an_error(co
     n = {"name": "n", "shape": [1], "dtype": "int64", "low": 2, "high": 3}
     result = convert(making.onnx_file(text, tmp_path / "m.onnx"), x, n, target="executorch")
     assert result.report.failure is None
-    from modelkiln.targets.executorch.runner import RuntimeFailure, pte_runner
+    from modelkiln.targets.executorch.runner import PteRuntimeError, pte_runner
 
     with pte_runner(result.out / "model.pte", ["x", "n"], ["y"]) as runner:
         feed = {"x": np.int64([7, 14, 21, 28]), "n": np.int64([3])}
         assert runner.run(feed)["y"].tolist() == [1, 2, 3]
-        with pytest.raises(RuntimeFailure):
+        with pytest.raises(PteRuntimeError):
             runner.run(feed | {"n": np.int64([4])})
 
 

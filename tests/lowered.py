@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 
 from modelkiln.graph.graphs import subgraphs
-from modelkiln.repairs import registry
 from modelkiln.repairs.application import applied
 from modelkiln.targets import TARGETS, repair_trials
 from modelkiln.targets.base import BuildOrder, TargetRefusal
@@ -242,7 +241,7 @@ def _difference(got, wanted, case):
 def assert_repairs_equal(case, odd, rounds=1):
     """Applies each of TensorRT's rules that matches, refused or not. Tells whether any did."""
     context, is_changed = case.context(odd), False
-    for rule in [rule for rule in registry.RULES if not rule.needs_complaint] * 2:
+    for rule in [rule for rule in repair_trials.RULES["tensorrt"] if not rule.needs_complaint] * 2:
         context = applied(rule, context)
         is_changed |= bool(context.changes)
     names = [value.name for value in context.model.graph.outputs]

@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.repairs.padding import HiddenCounts, PaddedOutputs
 from modelkiln.repairs.padding.data_dependence import makes_a_count
+from modelkiln.repairs.padding.rules import HiddenCounts, PaddedOutputs
+from modelkiln.repairs.registry import rules_in
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.verify.padded_outputs import Padding
 from tests.repairing import parse, repaired
 
+RULES = rules_in("modelkiln.repairs.padding")
 ROWS = {"n": (0, 5, 7)}
 WEIGHTS = {
     **{f"i{n}": np.int64(n) for n in range(6)},

@@ -13,7 +13,6 @@ from modelkiln.contracts.complaint import GraphRejected
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import Output
 from modelkiln.contracts.spec import Input, Spec
-from modelkiln.repairs import registry
 from modelkiln.repairs.application import applied
 from modelkiln.repairs.context import Context
 from modelkiln.targets import repair_trials
@@ -118,7 +117,7 @@ def through_the_loop(model, *feeds, ranges=None, folder, **spec):
     """
     start = context_of(model.clone(), ranges, **spec)
     order = BuildOrder(folder, start.shapes, [], (), True, folder, lambda *_: None)
-    rules = registry.allowed(start.spec.repairs)
+    rules = repair_trials.rules_for(start.spec.model_copy(update={"target": "tensorrt"}))
     repairer, built = repair_trials.until_built(start, rules, TensorRtTarget(), order)
     assert built, (refusal(repairer.current), repairer.declined)
     assert_agree(repairer.current.model, model, feeds, 1e-5, 1e-6)

@@ -1,1 +1,1 @@
-"""Rewrites of what a target refuses. Start with rule.py and loop.py."""
+"""Rewrites of what a target refuses. rule.py has their interface, and registry.py finds them."""

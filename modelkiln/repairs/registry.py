@@ -1,25 +1,44 @@
-"""The rules that serve TensorRT, in the order in which they are tried. Other targets choose."""
+"""Finds the rules where they are defined, and puts a target's in the order of trying."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Iterable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 
-from modelkiln.contracts.spec import RepairLevel
-from modelkiln.repairs import operators, padding, structure
 from modelkiln.repairs.rule import Rule
 
-RULES: tuple[Rule, ...] = (
-    *sorted(
-        (*structure.RULES, *padding.RULES, structure.UNROLLING),
-        key=lambda rule: rule.changes_interface,
-    ),
-    # Later, since padding passes more easily through an operator than through what it becomes.
-    *operators.RULES,
-    structure.LAST_RESORT,
-)
+SHARED = "modelkiln.repairs"
 
 
-def allowed(level: RepairLevel, rules: Sequence[Rule] = RULES) -> list[Rule]:
-    if level == "none":
-        return []
-    return [rule for rule in rules if level == "all" or not rule.changes_interface]
+def rules_in(package: str) -> list[Rule]:
+    """Those that a module or a package defines, if it exists. A class with no `code` is a base."""
+    return _in_order(
+        kind()
+        for module in _modules(package)
+        for kind in vars(module).values()
+        if isinstance(kind, type) and issubclass(kind, Rule)
+        if kind.__module__ == module.__name__ and hasattr(kind, "code")
+    )
+
+
+def rules_of(target: str, package: str) -> list[Rule]:
+    """The shared rules that serve a target, and its own, which are in `package`.
+
+    One of its own takes the place of a shared rule whose class has the same name.
+    """
+    shared = [rule for rule in rules_in(SHARED) if rule.targets is None or target in rule.targets]
+    return _in_order({type(rule).__name__: rule for rule in shared + rules_in(package)}.values())
+
+
+def _in_order(rules: Iterable[Rule]) -> list[Rule]:
+    return sorted(rules, key=lambda rule: (rule.order, type(rule).__name__))
+
+
+def _modules(name: str) -> Iterator[ModuleType]:
+    if find_spec(name):
+        yield (module := import_module(name))
+        for inner in pkgutil.iter_modules(getattr(module, "__path__", ())):
+            yield from _modules(f"{name}.{inner.name}")

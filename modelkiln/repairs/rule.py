@@ -21,6 +21,10 @@ class Rule(ABC):
     code: ClassVar[str]
     summary: ClassVar[str]
     """A sentence for the report: what became what."""
+    order: ClassVar[int] = 1500
+    """Lower numbers are tried first. docs/repairs.md says what each range is for."""
+    targets: ClassVar[tuple[str, ...] | None] = None
+    """Those that a shared rule serves. None is for any target that refuses what it matches."""
     exact: ClassVar[bool] = True
     """False if floats may be rounded in another way, as when a sum changes its order."""
     changes_interface: ClassVar[bool] = False
@@ -31,6 +35,8 @@ class Rule(ABC):
     """Whether most of what it matches is fine, so that only its `complaint` calls for it."""
     preempts: ClassVar[bool] = False
     """Whether it is applied unasked, as the builder would crash, stall, or miss the fault."""
+    fault: ClassVar[str | None] = None
+    """What the target gets wrong on values that the test inputs may lack, as a sentence."""
 
     def survey(self, context: Context) -> None:  # noqa: B027
         """Leaves notes on the graph before any repair, of what the repairs would obscure."""

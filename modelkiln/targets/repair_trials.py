@@ -16,17 +16,20 @@ from modelkiln.graph import graphs
 from modelkiln.repairs import registry
 from modelkiln.repairs.repairer import Repairer
 from modelkiln.repairs.rule import Context, Rule
+from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Target, TargetRefusal
-from modelkiln.targets.dlc.repairs import RULES as DLC_RULES
-from modelkiln.targets.executorch.repairs import RULES as EXECUTORCH_RULES
 
 MAX_BUILDS = 8
+# Found on import, so that the warm parent has loaded them before a job starts.
+RULES: dict[str, list[Rule]] = {
+    name: registry.rules_of(name, f"modelkiln.targets.{name}.repairs") for name in TARGETS
+}
 
 
 def rules_for(spec: Spec) -> list[Rule]:
-    """Those of its target that it allows."""
-    rules = {"tensorrt": registry.RULES, "dlc": DLC_RULES, "executorch": EXECUTORCH_RULES}
-    return registry.allowed(spec.repairs, rules.get(spec.target, ()))
+    """The rules of the spec's target that its `repairs` allows, in the order of trying."""
+    rules = [] if spec.repairs == "none" else RULES.get(spec.target, [])
+    return [rule for rule in rules if spec.repairs == "all" or not rule.changes_interface]
 
 
 def repairer_for(start: Context, rules: Sequence[Rule], target: Target, folder: Path) -> Repairer:

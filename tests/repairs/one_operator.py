@@ -5,8 +5,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from modelkiln.repairs.operators import RULES
+from modelkiln.repairs.registry import rules_in
 from tests.repairing import assert_builds, assert_same, context_of, refusal
+
+RULES = rules_in("modelkiln.repairs.operators")
 
 
 class Fixed:

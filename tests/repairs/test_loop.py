@@ -12,13 +12,12 @@ from modelkiln import Spec
 from modelkiln.contracts.requests import Request
 from modelkiln.pipeline import loop as pipeline
 from modelkiln.render import markdown, terminal
-from modelkiln.repairs import registry, repairer
+from modelkiln.repairs import repairer
 from modelkiln.repairs.rule import NodeRule
-from modelkiln.repairs.structure import NarrowIntegers
-from modelkiln.targets.tensorrt.target import TensorRtTarget
+from modelkiln.repairs.structure.narrow_integers import NarrowIntegers
+from modelkiln.targets import repair_trials
 from tests import making
 from tests.diagnosing import line_of
-from tests.running import ROOT
 
 pytestmark = pytest.mark.usefixtures("tensorrt")
 FRAME = {"name": "frame", "shape": [4, 3], "dtype": "uint8", "high": 255}
@@ -105,7 +104,7 @@ def with_rules(tmp_path, monkeypatch):
     """Converts an ONNX upload in this process, where the rules can be replaced."""
 
     def run(text, *rules, written=18, domains="", **spec):
-        monkeypatch.setattr(TensorRtTarget, "rules", rules)
+        monkeypatch.setitem(repair_trials.RULES, "tensorrt", rules)
         path = making.onnx_file(text, tmp_path / "m.onnx", written, domains=domains)
         request = Request(model=path, folder=tmp_path, spec=Spec(**spec))
         return pipeline.convert(request, lambda message: None)
@@ -169,9 +168,3 @@ def test_a_graph_that_cannot_be_verified_is_not_repaired(with_rules):
     report = with_rules(text, NarrowIntegers(), domains=', "acme": 1')
     assert report.repairs == []
     assert "No repair is tried" in report.failure.hints[0]
-
-
-def test_the_docs_list_every_rule():
-    text = (ROOT / "docs/repairs.md").read_text()
-    codes = [rule.code for rule in registry.RULES]
-    assert [code for code in codes if f"| `{code}` |" not in text] == []

@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from onnx.reference import ReferenceEvaluator
 
-from modelkiln.repairs.operators import RULES
 from tests.repairing import assert_builds, repaired, run
-from tests.repairs.one_operator import Fixed, floats, graph_of, holds, normal, one_of, seeds
+from tests.repairs.one_operator import RULES, Fixed, floats, graph_of, holds, normal, one_of, seeds
 
 pytestmark = pytest.mark.usefixtures("tensorrt")
 PLACINGS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")

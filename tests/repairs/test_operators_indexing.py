@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from modelkiln.repairs.operators import RULES, combination
+from modelkiln.repairs.operators import combination
 from tests.repairing import assert_builds, assert_same, parse, repaired, run
-from tests.repairs.one_operator import Fixed, floats, graph_of, holds, one_of, seeds
+from tests.repairs.one_operator import RULES, Fixed, floats, graph_of, holds, one_of, seeds
 
 pytestmark = pytest.mark.usefixtures("tensorrt")
 REDUCTIONS = ("add", "mul", "max", "min")

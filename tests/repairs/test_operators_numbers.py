@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from modelkiln.repairs.operators import RULES
 from tests.repairing import assert_builds, repaired, run
-from tests.repairs.one_operator import Fixed, floats, graph_of, holds, normal, one_of, seeds
+from tests.repairs.one_operator import RULES, Fixed, floats, graph_of, holds, normal, one_of, seeds
 
 pytestmark = pytest.mark.usefixtures("tensorrt")
 

@@ -3,10 +3,18 @@
 import numpy as np
 import pytest
 
-from modelkiln.repairs import operators, structure
-from modelkiln.repairs.padding import RULES
-from tests.padding import ROWS, after_a_mask, assert_same_when_trimmed, outputs_of, pad, selections
+from modelkiln.repairs.registry import rules_in
+from tests.padding import (
+    ROWS,
+    RULES,
+    after_a_mask,
+    assert_same_when_trimmed,
+    outputs_of,
+    pad,
+    selections,
+)
 from tests.repairing import assert_builds, repaired
+from tests.repairs.one_operator import RULES as OPERATOR_RULES
 
 rng = np.random.default_rng(0)
 WEIGHTS = {
@@ -149,7 +157,7 @@ def test_the_valid_rows_are_the_originals(name):
     "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.long) for n in CASES]
 )
 def test_tensorrt_builds_it(name):
-    rules = [*RULES, *structure.RULES, *operators.RULES]
+    rules = [*RULES, *rules_in("modelkiln.repairs.structure"), *OPERATOR_RULES]
     model = after_a_mask(CASES[name][0], **WEIGHTS)
     assert_builds(repaired(rules, model, {"n": (1, 5, 7)}, repairs="all"))
 

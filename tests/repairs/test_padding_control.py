@@ -3,16 +3,13 @@
 import numpy as np
 import pytest
 
-from modelkiln.repairs import operators
-from modelkiln.repairs.padding import (
-    RULES,
-    AssumedIterationLimit,
-    IterationLimit,
-    LoopInBranch,
-    PaddedOutputs,
-)
+from modelkiln.repairs.padding.assumed_iteration_limit import AssumedIterationLimit
+from modelkiln.repairs.padding.iteration_limit import IterationLimit
+from modelkiln.repairs.padding.loop_in_branch import LoopInBranch
+from modelkiln.repairs.padding.rules import PaddedOutputs
 from tests.padding import (
     ROWS,
+    RULES,
     after_a_mask,
     assert_same_when_trimmed,
     graph,
@@ -21,6 +18,7 @@ from tests.padding import (
     selections,
 )
 from tests.repairing import assert_builds, assert_same, context_of, parse, refusal, repaired, run
+from tests.repairs.one_operator import RULES as OPERATOR_RULES
 
 WEIGHTS = {"table": np.float32([[1, 2, 3, 4], [5, 6, 7, 8]]), "none": np.zeros((0, 4), np.float32)}
 
@@ -102,7 +100,7 @@ def test_the_valid_rows_are_the_originals(name):
 @pytest.mark.parametrize("name", CASES)
 def test_tensorrt_builds_it(name):
     model = after_a_mask(CASES[name], **WEIGHTS)
-    assert_builds(repaired([*RULES, *operators.RULES], model, {"n": (7, 7, 7)}, repairs="all"))
+    assert_builds(repaired([*RULES, *OPERATOR_RULES], model, {"n": (7, 7, 7)}, repairs="all"))
 
 
 def test_a_tensor_that_grows_alike_in_each_turn_keeps_the_interface():

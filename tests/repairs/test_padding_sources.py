@@ -5,11 +5,11 @@ import pytest
 import torch
 import torchvision
 
-from modelkiln.repairs import operators
-from modelkiln.repairs.padding import RULES
+from modelkiln.repairs.padding.rules import HiddenCounts, PaddedOutputs
 from modelkiln.repairs.padding.sources import suppression
 from tests.padding import (
     ROWS,
+    RULES,
     after_a_mask,
     assert_same_when_trimmed,
     graph,
@@ -18,6 +18,7 @@ from tests.padding import (
     selections,
 )
 from tests.repairing import assert_builds, context_of, refusal, repaired
+from tests.repairs.one_operator import RULES as OPERATOR_RULES
 
 SOME_ROWS = {"n": (1, 5, 7)}
 SUPPRESS = "y = NonMaxSuppression<center_point_box={}>(boxes, scores, {})"
@@ -139,7 +140,7 @@ def test_tensorrt_builds_suppression():
 def test_tensorrt_builds_the_other_sources(body):
     model = graph("float[n,2] x", body)
     assert refusal(context_of(model, SOME_ROWS))
-    assert_builds(repaired([*RULES, *operators.RULES], model, SOME_ROWS, repairs="all"))
+    assert_builds(repaired([*RULES, *OPERATOR_RULES], model, SOME_ROWS, repairs="all"))
 
 
 @pytest.mark.parametrize(
@@ -162,7 +163,7 @@ def test_a_size_that_is_computed_from_values_is_bounded_by_how(size, room):
 
 def test_a_size_with_no_bound_asks_for_one():
     model = graph("int64[1] x", "y = ConstantOfShape(x)")
-    [decline] = repaired(RULES[1], model, repairs="all").declined
+    [decline] = repaired(PaddedOutputs(), model, repairs="all").declined
     assert (decline.setting, "`low` and `high`" in decline.reason) == ("pad_to", True)
     context = assert_same_when_trimmed(model, [{"x": [n]} for n in (0, 1, 9)], pad_to=9)
     assert outputs_of(context, {"x": [10]})["overflow"]
@@ -188,7 +189,7 @@ def test_a_pad_to_that_cannot_be_passed_adds_no_flag():
 )
 def test_quadratic_memory_is_declined_with_the_figure_and_the_settings(body):
     ranges = {"n": (1, 5, 65_536)}
-    [decline] = repaired(RULES[1], after_a_mask(body), ranges, repairs="all").declined
+    [decline] = repaired(PaddedOutputs(), after_a_mask(body), ranges, repairs="all").declined
     assert decline.setting == "max_repair_megabytes"
     assert "16,384 MB" in decline.reason
     assert "`pad_to`" in decline.reason
@@ -200,6 +201,6 @@ def test_safe_keeps_the_interface_or_says_what_it_would_become():
         after_a_mask("y = ReduceSum(a)"), selections(), repairs="safe"
     )
     assert [value.name for value in hidden.model.graph.outputs] == ["y"]
-    [decline] = repaired(RULES[0], after_a_mask("y = Exp(a)"), ROWS).declined
+    [decline] = repaired(HiddenCounts(), after_a_mask("y = Exp(a)"), ROWS).declined
     assert decline.setting == "repairs"
     assert "'y' is padded with zeros to 7 along axis 0, and 'y_count'" in decline.reason

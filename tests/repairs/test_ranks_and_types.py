@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelkiln.repairs.structure import HighRank, NarrowIntegers, WiderInterface
+from modelkiln.repairs.structure.high_rank import HighRank
+from modelkiln.repairs.structure.narrow_integers import NarrowIntegers
+from modelkiln.repairs.structure.wider_interface import WiderInterface
 from tests.repairing import (
     assert_builds,
     assert_same,

@@ -3,14 +3,11 @@
 import numpy as np
 import pytest
 
-from modelkiln.repairs.structure import (
-    BranchRanks,
-    BranchShapes,
-    EvenSequence,
-    SizeSelect,
-    UnrolledLoop,
-    UnrolledSequenceLoop,
-)
+from modelkiln.repairs.structure.branch_ranks import BranchRanks
+from modelkiln.repairs.structure.branch_shapes import BranchShapes
+from modelkiln.repairs.structure.even_sequence import EvenSequence
+from modelkiln.repairs.structure.size_select import SizeSelect
+from modelkiln.repairs.structure.unrolled_loop import UnrolledLoop, UnrolledSequenceLoop
 from tests.repairing import assert_builds, assert_same, parse, repaired, run, through_the_loop
 
 NUMBERS = {f"i{n}": np.int64(n) for n in range(5)} | {f"v{n}": [n] for n in range(5)}

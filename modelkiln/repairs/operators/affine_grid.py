@@ -13,6 +13,7 @@ from modelkiln.tensors.tensor import Tensor
 class AffineGrid(LiftedRule):
     code = "affine-grid"
     summary = "An affine grid became a matrix product."
+    order = 1120
     exact = False
     operators = ("AffineGrid",)
 

@@ -19,6 +19,8 @@ _LEAST = -(2**63)
 class BitShift(LiftedRule):
     code = "bit-shift"
     summary = "A shift of bits became a product or a quotient with a power of two."
+    order = 1070
+    targets = ("tensorrt", "dlc")
     operators = ("BitShift",)
 
     def compute(self, call: Call) -> Tensor:

@@ -22,6 +22,8 @@ _MOST_RUNS = 4
 class Bitwise(LiftedRule):
     code = "bitwise"
     summary = "A bitwise operator became integer arithmetic."
+    order = 1060
+    targets = ("tensorrt", "dlc")
     operators = ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
 
     def compute(self, call: Call) -> Tensor:

@@ -14,6 +14,7 @@ from modelkiln.tensors.tensor import Tensor
 class Col2Im(LiftedRule):
     code = "col2im"
     summary = "A fold of patches into an image became gathers and sums."
+    order = 1100
     exact = False
     operators = ("Col2Im",)
 

@@ -15,6 +15,8 @@ from modelkiln.repairs.rule import Context, Emitter, NodeRule
 class ComputedTopK(NodeRule):
     code = "computed-top-k"
     summary = "A top-k whose k is computed from the data became a sort and a slice."
+    order = 1000
+    targets = ("tensorrt", "dlc")
     complaint = "isInFlight"
 
     def matches(self, node: ir.Node, context: Context) -> bool:

@@ -20,6 +20,8 @@ from modelkiln.tensors.tensor import Tensor, where
 class CrowdedScatter(LiftedRule):
     code = "crowded-scatter"
     summary = "A scatter of more values than it has places became a gather of the last for each."
+    order = 1030
+    targets = ("tensorrt",)
     preempts = True
     operators = ("ScatterElements",)
 

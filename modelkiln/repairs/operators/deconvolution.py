@@ -20,6 +20,8 @@ from modelkiln.tensors.tensor import Tensor
 class Deconvolution(LiftedRule):
     code = "deconvolution"
     summary = "A transposed convolution became a matrix product and a sum of patches."
+    order = 1170
+    targets = ("tensorrt",)
     exact = False
     complaint = "Strided & Dilated Deconv"
     operators = ("ConvTranspose",)

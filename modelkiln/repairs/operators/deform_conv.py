@@ -16,6 +16,7 @@ from modelkiln.tensors.tensor import Tensor
 class DeformConv(LiftedRule):
     code = "deform-conv"
     summary = "A deformable convolution became grid sampling and a matrix product."
+    order = 1190
     exact = False
     operators = ("DeformConv",)
 

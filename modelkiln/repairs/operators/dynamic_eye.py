@@ -11,6 +11,8 @@ from modelkiln.repairs.rule import Context, Emitter, NodeRule
 class DynamicEye(NodeRule):
     code = "free-eye"
     summary = "An identity matrix of a free size became a comparison of row and column numbers."
+    order = 1260
+    targets = ("tensorrt", "dlc")
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         return node.op_type == "EyeLike"

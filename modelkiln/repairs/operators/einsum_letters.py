@@ -16,6 +16,8 @@ from modelkiln.tensors.tensor import Tensor
 class EinsumLetters(LiftedRule):
     code = "einsum-letters"
     summary = "An einsum with capital letters was spelt in lower case."
+    order = 1250
+    targets = ("tensorrt",)
     operators = ("Einsum",)
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

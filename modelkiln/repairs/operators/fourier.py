@@ -19,6 +19,7 @@ from modelkiln.tensors.tensor import Size, Tensor, item
 class Fourier(LiftedRule):
     code = "fourier"
     summary = "A Fourier transform became matrix products."
+    order = 1090
     exact = False
     operators = ("DFT", "STFT")
 

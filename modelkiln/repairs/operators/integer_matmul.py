@@ -19,6 +19,7 @@ _EXACT_IN_FLOAT64, _LOW_PART = 2**53, 2**32
 class IntegerMatMul(LiftedRule):
     code = "integer-matmul"
     summary = "A matrix product of integers became products and a sum."
+    order = 1240
     operators = ("MatMul",)
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

@@ -26,6 +26,7 @@ _EXACT = 2**24
 class IntegerProduct(LiftedRule):
     code = "integer-product"
     summary = "A quantized convolution or matrix product became the same product in floats."
+    order = 1220
     exact = False
     operators = ("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")
 

@@ -28,6 +28,8 @@ _NAN_OFFSET = 2**30
 class LongSort(LiftedRule):
     code = "long-sort"
     summary = f"A sort or top-k of more than {MOST_SELECTED:,} elements became a sorting network."
+    order = 1010
+    targets = ("tensorrt",)
     preempts = True
     operators = ("TopK",)
 

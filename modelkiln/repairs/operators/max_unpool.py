@@ -16,6 +16,7 @@ from modelkiln.tensors.tensor import Tensor
 class MaxUnpool(LiftedRule):
     code = "max-unpool"
     summary = "An unpooling became a scatter."
+    order = 1160
     operators = ("MaxUnpool",)
 
     def compute(self, call: Call) -> Tensor:

@@ -18,6 +18,7 @@ from modelkiln.tensors.tensor import binary
 class PoolPositions(LiftedRule):
     code = "pool-positions"
     summary = "A max pooling that returns indices became an argmax over each window."
+    order = 1140
     operators = ("MaxPool",)
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

@@ -7,6 +7,7 @@ only past the memory limit.
 from __future__ import annotations
 
 import math
+from typing import ClassVar
 
 import onnx_ir as ir
 
@@ -26,8 +27,10 @@ TOO_LARGE = 100_000
 class Pooling(LiftedRule):
     code = "pooling"
     summary = "A dilated or very large pooling became one pooling for each axis."
+    order = 1150
+    targets = ("tensorrt", "dlc")
     exact = False
-    operators = ("MaxPool", "AveragePool", "LpPool")
+    operators: ClassVar[tuple[str, ...]] = ("MaxPool", "AveragePool", "LpPool")
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
         is_large = math.prod(attribute(node, "kernel_shape")) >= TOO_LARGE

@@ -24,6 +24,7 @@ _INTEGERS = ("INT8", "UINT8", "INT16", "UINT16", "INT32")
 class Quantization(LiftedRule):
     code = "asymmetric-quantization"
     summary = "Quantization with a zero point became the same arithmetic in floats."
+    order = 1230
     operators = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

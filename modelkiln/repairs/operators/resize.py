@@ -37,6 +37,7 @@ class _Axis(NamedTuple):
 class Resize(LiftedRule):
     code = "resize"
     summary = "An antialiased or specially placed resize became weighted sums along each axis."
+    order = 1130
     exact = False
     operators = ("Resize",)
 

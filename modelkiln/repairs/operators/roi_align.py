@@ -50,6 +50,7 @@ class _Axis:
 class RoiAlign(LiftedRule):
     code = "roi-align"
     summary = "RoI align became gathers of the pixels around each sample."
+    order = 1200
     exact = False
     operators = ("RoiAlign",)
 

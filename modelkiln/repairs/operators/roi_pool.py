@@ -20,6 +20,7 @@ from modelkiln.tensors.tensor import Tensor, binary, where
 class RoiPool(LiftedRule):
     code = "roi-pool"
     summary = "RoI pooling became gathers of the pixels of each cell."
+    order = 1210
     operators = ("MaxRoiPool",)
 
     def compute(self, call: Call) -> Tensor:

@@ -23,6 +23,7 @@ from modelkiln.tensors.tensor import Tensor, binary
 class ScatterReduction(LiftedRule):
     code = "scatter-reduction"
     summary = "A scatter that combines values became a reduction of the values for each place."
+    order = 1020
     exact = False
     operators = ("ScatterElements", "ScatterND")
 

@@ -14,6 +14,8 @@ from modelkiln.repairs.rule import Context, Emitter, NodeRule
 class UnsignedDetour(NodeRule):
     code = "unsigned-detour"
     summary = "A cast to uint64 and back was left out."
+    order = 1080
+    targets = ("tensorrt", "dlc")
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         return _start(node) is not None

@@ -16,6 +16,8 @@ _KEEP_THE_SHAPE = ("Softmax", "LogSoftmax", "Hardmax")
 class VectorOperand(NodeRule):
     code = "vector-operand"
     summary = "An argmax or a softmax of a vector became that of a matrix with one column."
+    order = 1040
+    targets = ("tensorrt",)
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         if node.op_type not in ("ArgMax", "ArgMin", *_KEEP_THE_SHAPE):

@@ -22,6 +22,8 @@ from modelkiln.repairs.structure import loops
 class AssumedIterationLimit(Rule):
     code = "assumed-turn-limit"
     summary = "A loop that fills a list was given the most turns that the spec allows."
+    order = 520
+    targets = ("tensorrt", "dlc")
     changes_interface = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:

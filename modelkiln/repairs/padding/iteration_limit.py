@@ -17,6 +17,8 @@ from modelkiln.repairs.rule import Change, Context, Emitter, Rule
 class IterationLimit(Rule):
     code = "turn-limit"
     summary = "A while loop that fills a list was given the most turns that it can run."
+    order = 220
+    targets = ("tensorrt", "dlc")
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         if node.op_type != "Loop" or node.inputs[0] is not None:

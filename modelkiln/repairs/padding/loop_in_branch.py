@@ -18,6 +18,8 @@ from modelkiln.repairs.rule import Context, Rule
 class LoopInBranch(Rule):
     code = "loop-in-branch"
     summary = "A branch that holds a loop became both of its sides and a select."
+    order = 230
+    targets = ("tensorrt",)
     complaint = "mScopedOp2Scopes"
     needs_complaint = True
 

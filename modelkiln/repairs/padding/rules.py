@@ -18,6 +18,7 @@ from modelkiln.repairs.rule import Context, Rule
 class HiddenCounts(Rule):
     code = "hidden-count"
     summary = "A size that depends on the data became a fixed size and a count inside the graph."
+    order = 210
     exact = False
     complaint = "shape tensor|isInFlight|IRecurrenceLayer"
 
@@ -31,10 +32,13 @@ class HiddenCounts(Rule):
 class PaddedOutputs(HiddenCounts):
     code = "padded-output"
     summary = "A size that depends on the data became a fixed size and a count, in the outputs too."
+    order = 510
     changes_interface = True
 
 
 class HiddenCountsUnasked(HiddenCounts):
+    order = 240
+    targets = ("tensorrt",)
     preempts = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:
@@ -42,4 +46,4 @@ class HiddenCountsUnasked(HiddenCounts):
 
 
 class PaddedOutputsUnasked(HiddenCountsUnasked, PaddedOutputs):
-    pass
+    order = 530

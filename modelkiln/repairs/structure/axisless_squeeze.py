@@ -15,6 +15,8 @@ _MOST_DYNAMIC_AXES = 3
 class AxislessSqueeze(NodeRule):
     code = "free-squeeze"
     summary = "A squeeze of every axis of size 1 names its axes."
+    order = 150
+    targets = ("tensorrt", "executorch")
     complaint = "ISqueezeLayer|Cannot infer squeeze"
     needs_complaint = True
 

@@ -20,6 +20,8 @@ _GUARDED = "modelkiln.guarded"
 class BranchGuard(Rule):
     code = "branch-guard"
     summary = "The side of a branch that is not taken is given sizes that it fits."
+    order = 170
+    targets = ("tensorrt",)
     complaint = "violate shape constraints|[Vv]olume|broadcast|out of bounds"
     needs_complaint = True
 

@@ -24,6 +24,8 @@ _KEEP_THE_VALUE = ("Cast", "Identity", "Not", "Reshape", "Squeeze", "Unsqueeze")
 class BranchRanks(NodeRule):
     code = "branch-ranks"
     summary = "The steps after a branch move into both of its sides, until their ranks agree."
+    order = 160
+    targets = ("tensorrt", "executorch")
     complaint = "equal ranks|same number of dimensions"
     needs_complaint = True
 

@@ -21,6 +21,8 @@ from modelkiln.repairs.structure.copier import Copier, condition_of, sides
 class BranchShapes(NodeRule):
     code = "branch-shapes"
     summary = "Both sides of a branch on sizes are computed, and the result of one is kept."
+    order = 9000  # the builder's errors about branches say little, so this is the last resort
+    targets = ("tensorrt",)
     complaint: ClassVar[str | None] = "Conditional|If_OutputLayer|Myelin|Internal Error"
     needs_complaint = True
 
@@ -45,6 +47,7 @@ class UnrolledBranch(BranchShapes):
 
     code = "optional-turn"
     summary = "A turn of a loop that only some sizes reach is always computed, and kept for those."
+    order = 140
     complaint = None
     preempts = True
 

@@ -14,6 +14,8 @@ from modelkiln.repairs.rule import Context, Emitter, NodeRule
 class EmptyGather(NodeRule):
     code = "empty-gather"
     summary = "An axis that is gathered from is given one unread element when it is empty."
+    order = 180
+    targets = ("tensorrt",)
     complaint = "gather from an empty"
     needs_complaint = True
 

@@ -21,6 +21,7 @@ from modelkiln.repairs.structure.stacked_list import Stacker, place_in_list
 class EvenSequence(Rule):
     code = "list-as-tensor"
     summary = "A list of tensors of one shape is kept as one tensor."
+    order = 110
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         if not sequences.is_about_sequences(node):

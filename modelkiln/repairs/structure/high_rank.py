@@ -32,6 +32,8 @@ _ELEMENTWISE = {
 class HighRank(NodeRule):
     code = "high-rank"
     summary = "Steps on a tensor of more than 8 axes are made on fewer, by merging axes."
+    order = 190
+    targets = ("tensorrt",)
     complaint = "MAX_DIMS|nbDims"
     needs_complaint = True
     most: ClassVar[int] = MAX_RANK

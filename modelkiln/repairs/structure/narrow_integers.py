@@ -31,6 +31,8 @@ _ONLY_IN_FLOATS = ("MaxPool", "Resize")
 class NarrowIntegers(Rule):
     code = "narrow-integers"
     summary = "Steps on a narrow or unsigned integer type are made in a wider one."
+    order = 200
+    targets = ("tensorrt", "dlc")
     complaint = r"(?i)u?int(8|16)|uint(32|64)|Unsupported data type|convertDtype|import initializer"
     complaint += "|Quantized constant"
 

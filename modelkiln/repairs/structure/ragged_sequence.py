@@ -27,6 +27,7 @@ _NODES_FOR_A_PIECE = 12
 class RaggedSequence(Rule):
     code = "list-as-slots"
     summary = "A list of tensors of different shapes is kept as separate tensors."
+    order = 130
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         if not sequences.is_about_sequences(node):

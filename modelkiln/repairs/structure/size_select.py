@@ -20,6 +20,8 @@ _FIRST_SIZE_OPERAND = {"ConstantOfShape": 0, "Range": 0} | dict.fromkeys(
 class SizeSelect(NodeRule):
     code = "size-select"
     summary = "A choice between two sizes, which shapes a branch's result, is made by arithmetic."
+    order = 100
+    targets = ("tensorrt",)
     preempts = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:

@@ -26,6 +26,8 @@ _NODES_AROUND_AN_ITERATION = 30
 class UnrolledLoop(NodeRule):
     code = "unrolled-loop"
     summary = "A loop whose tensors change shape is unrolled, for the most turns in the range."
+    order = 250  # it makes a large graph, so padding that keeps the outputs comes first
+    targets: ClassVar[tuple[str, ...] | None] = ("tensorrt", "executorch")
     complaint: ClassVar[str | None] = "IRecurrenceLayer|shape tensor|isInFlight|[Ll]oop"
     needs_complaint = True
 
@@ -83,6 +85,8 @@ class UnrolledLoop(NodeRule):
 class UnrolledSequenceLoop(UnrolledLoop):
     code = "unrolled-list"
     summary = "A loop over a list of tensors of different shapes is unrolled."
+    order = 120
+    targets = None
     complaint = None
     needs_complaint = False
 

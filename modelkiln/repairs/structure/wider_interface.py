@@ -20,6 +20,8 @@ _LACKING = {
 class WiderInterface(Rule):
     code = "wider-interface"
     summary = "An input or an output has a wider integer type than in the model."
+    order = 500
+    targets = ("tensorrt", "dlc")
     changes_interface = True
     complaint = "convertDtype"
 

@@ -8,11 +8,10 @@ from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.dlc.repairs import RULES
 from modelkiln.targets.dlc.target import DlcTarget
 from tests import repairing
-from tests.running import ROOT
 from tests.targets.dlc.test_dlc_values import MENDED_BY
 
 RNG = np.random.default_rng(0)
-OWN = {rule.code: rule for rule in RULES if ".dlc." in type(rule).__module__}
+OWN = {rule.code: rule for rule in RULES}
 X, IMAGE, VOLUME = "float[2,3,4] x", "float[1,2,5,6] x", "float[2,4,5,4,3] x"
 PAIR = "int64[40] i, int64[40] j"
 NOT_ZERO = "e=Mul(j,two) b=Add(e,one) a=Mul(i,five)"
@@ -212,7 +211,7 @@ def test_qnn_computes_the_repaired_graph(qnn, tmp_path, code, inputs, body, cons
     model, target = graph(inputs, body, constants), DlcTarget()
     start = repairing.context_of(model.clone())
     order = BuildOrder(tmp_path, start.shapes, [], (), True, tmp_path, lambda *_: None)
-    repairer, built = repair_trials.until_built(start, RULES, target, order)
+    repairer, built = repair_trials.until_built(start, repair_trials.RULES["dlc"], target, order)
     assert built, repairer.declined
     with target.runner(built) as runner:
         got = runner.run(feed := feed_for(model))["y"]
@@ -224,7 +223,5 @@ def test_a_window_that_would_start_in_the_padding_is_left_out():
     test_a_rule_keeps_the_results(*pooled_negatives(window).values)
 
 
-def test_every_rule_is_tested_and_in_the_docs():
+def test_every_rule_is_tested():
     assert {each.values[0] for each in CASES + WRONG_IN_QNN} | set(MENDED_BY) == set(OWN)
-    text = (ROOT / "docs/dlc.md").read_text()
-    assert [rule.code for rule in RULES if f"`{rule.code}`" not in text] == []

@@ -19,6 +19,7 @@ _MOST_ELEMENTS = 2**26
 class Constants(Rule):
     code = "constants"
     summary = "Steps on constants and on fixed shapes were computed in advance."
+    order = 10
     exact = False
     complaint = "."  # most other rules wait for the shapes that this settles
 

@@ -14,6 +14,7 @@ from modelkiln.targets.dlc.probe import fixed_shape
 
 class EveryLoop(UnrolledLoop):
     summary = "A loop is unrolled, for the most turns that it can take."
+    order = 600
     needs_complaint = False
 
     def matches(self, node: ir.Node, context: Context) -> bool:
@@ -25,6 +26,7 @@ class BothSides(NodeRule):
 
     code = "both-sides"
     summary = "Both sides of a branch are computed, and the results of one are chosen."
+    order = 610
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         return node.op_type == "If" and node.graph is context.model.graph

@@ -161,6 +161,7 @@ _TAKE_NAN = ("IsInf", "ThresholdedRelu")
 class Formula(FixedRule):
     code = "formula"
     summary = "A function such as GELU or atan was written out in simpler ones."
+    order = 2140
     exact = False
     operators = tuple(_FORMULAS)
 
@@ -179,10 +180,10 @@ class Formula(FixedRule):
 
 
 class SoftplusTail(ValueRule):
-    """QNN takes log(1 + exp(x)), which is 0 from -17 down."""
-
     code = "softplus-tail"
     summary = "A softplus was written out, so that it keeps its smallest values."
+    order = 2230
+    fault = "QNN loses the digits of a softplus below -8, which only a Mish can do without."
     exact = False
     operators = ("Softplus",)
 
@@ -199,6 +200,7 @@ class SoftplusTail(ValueRule):
 class ComputedClip(FixedRule):
     code = "computed-clip"
     summary = "A clamp whose bounds are computed became a maximum and a minimum."
+    order = 2150
     operators = ("Clip",)
 
     def is_refused(self, node: ir.Node) -> bool:

@@ -11,6 +11,7 @@ from modelkiln.targets.dlc.repairs.fixed import FixedRule, given
 class Unfused(FixedRule):
     code = "unfused"
     summary = "The division of a written-out layer norm became a product with the reciprocal."
+    order = 2110
     exact = False
     operators = ("Div",)
     preempts = True

@@ -57,10 +57,10 @@ def _along(g: Emitter, node: ir.Node) -> ir.Value:
 
 
 class NegativeIndices(FixedRule):
-    """QNN gathers a zero, or writes nothing, at an index that counts from the end."""
-
     code = "negative-indices"
     summary = "Indices that may be negative are counted from the start of their axis."
+    order = 2330
+    fault = "QNN gathers a zero, or writes nothing, at an index that counts from the end."
     operators = ("Gather", "GatherElements", "ScatterElements", "ScatterND", "OneHot")
     preempts = True
 
@@ -88,6 +88,7 @@ class NegativeIndices(FixedRule):
 class FloatGather(FixedRule):
     code = "float-gather"
     summary = "A gather of floats became a slice or a gather of whole rows."
+    order = 2920  # late, since most other rules write such steps
     operators = ("Gather", "GatherElements")
 
     def is_refused(self, node: ir.Node) -> bool:
@@ -119,6 +120,7 @@ class FloatGather(FixedRule):
 class FloatScatter(FixedRule):
     code = "float-scatter"
     summary = "A scatter of floats became a scatter of their positions, and a gather."
+    order = 2900  # late, since most other rules write such steps
     operators = ("ScatterElements", "ScatterND")
 
     def is_refused(self, node: ir.Node) -> bool:
@@ -146,6 +148,7 @@ class FloatScatter(FixedRule):
 class FloatWhere(FixedRule):
     code = "float-where"
     summary = "A choice between floats became a choice between their positions, and a gather."
+    order = 2910  # late, since most other rules write such steps
     operators = ("Where",)
 
     def is_refused(self, node: ir.Node) -> bool:
@@ -162,6 +165,7 @@ class FloatWhere(FixedRule):
 class EdgePadding(FixedRule):
     code = "edge-padding"
     summary = "A padding that repeats the edge or wraps around became a gather along each axis."
+    order = 2360
     operators = ("Pad",)
 
     def is_refused(self, node: ir.Node) -> bool:
@@ -182,6 +186,7 @@ class EdgePadding(FixedRule):
 class Triangle(FixedRule):
     code = "triangle"
     summary = "The upper or lower triangle of a matrix is chosen by a constant mask."
+    order = 2370
     operators = ("Trilu",)
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:

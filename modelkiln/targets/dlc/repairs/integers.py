@@ -58,6 +58,7 @@ def _cast_within_range(g: Emitter, x: ir.Value, dtype: ir.DataType) -> ir.Value:
 class InInt32(FixedRule):
     code = "in-int32"
     summary = "A step on int64 or on booleans is made in int32, as QNN holds such tensors."
+    order = 2930  # late, since most other rules write such steps
     operators: ClassVar[tuple[str, ...]] = (*_DATA, "Cast")
 
     def is_refused(self, node: ir.Node) -> bool:
@@ -77,18 +78,21 @@ class InInt32(FixedRule):
 class BitsInInt32(InInt32):
     """Before they become arithmetic, which for int64 has factors past 32 bits."""
 
+    order = 1050
     operators = _BITWISE
 
 
 class NearestInt32(ValueRule):
-    """Of a constant past 32 bits, QNN keeps the low ones, so that the greatest int64 is -1.
+    """Serves the open end of a clamp, and what a repair fills its padding with.
 
-    Such a constant is the open end of a clamp, or what a repair fills its padding with. Any other
-    makes `width` refuse the graph. The extremes' neighbours stay their neighbours.
+    Any other constant past 32 bits makes `width` refuse the graph. The extremes' neighbours stay
+    their neighbours.
     """
 
     code = "nearest-int32"
     summary = "A limit that is past 32 bits became the nearest integer that QNN holds."
+    order = 2280
+    fault = "QNN keeps the low 32 bits of a constant, so that the greatest int64 is -1."
     operators = (*width.CLAMPS, "Where", "Equal", "Pad", "Concat", "Expand")
 
     def survey(self, context: Context) -> None:
@@ -109,10 +113,10 @@ class NearestInt32(ValueRule):
 
 
 class LargeConstant(ValueRule):
-    """QNN keeps as float32 the limits of a clamp, and a joined constant that it makes a padding."""
-
     code = "large-constant"
     summary = "A clamp or a join with an integer past 2**24 became steps that do not round it."
+    order = 2290
+    fault = "QNN keeps as float32 the limits of a clamp, and a constant that is joined on."
     operators = ("Clip", "Concat")
 
     def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
@@ -131,12 +135,12 @@ class LargeConstant(ValueRule):
 
 
 class IntegerDivision(FixedRule):
-    """QNN's quotient is not cut towards zero, and its remainder goes through float32."""
-
     code = "integer-division"
     summary = (
         "A quotient or a remainder of integers is found from the quotient of their magnitudes."
     )
+    order = 2300
+    fault = "QNN does not cut a quotient towards zero, and rounds a remainder to float32."
     operators = ("Div", "Mod")
     preempts = True
 
@@ -170,10 +174,10 @@ def _rest(g: Emitter, a: ir.Value, b: ir.Value, *, follows_divisor: bool) -> ir.
 
 
 class NarrowingCast(FixedRule):
-    """QNN clamps an integer to the new type's range, so that -1 is false."""
-
     code = "narrowing-cast"
     summary = "An integer is compared with zero, or wrapped round, before its type is narrowed."
+    order = 2320
+    fault = "QNN clamps an integer to the range of `bool` or of 8 or 16 bits, so -1 is false."
     operators = ("Cast",)
     preempts = True
 
@@ -198,10 +202,10 @@ class NarrowingCast(FixedRule):
 
 
 class Truncation(FixedRule):
-    """QNN may round a float to the nearest integer."""
-
     code = "truncation"
     summary = "Floats are cut towards zero before they become integers."
+    order = 2310
+    fault = "QNN may round a float to the nearest integer."
     operators = ("Cast",)
     preempts = True
 
@@ -223,6 +227,7 @@ class Truncation(FixedRule):
 class Arithmetic(FixedRule):
     code = "arithmetic"
     summary = "A negation, sign or power of integers was written out."
+    order = 2170
     exact = False
     operators = ("Neg", "Pow", "Sign")
 
@@ -251,6 +256,7 @@ class Arithmetic(FixedRule):
 class IntegerPadding(FixedRule):
     code = "integer-padding"
     summary = "A padding of integers became a gather."
+    order = 2350
     operators = ("Pad",)
 
     def is_refused(self, node: ir.Node) -> bool:

@@ -23,11 +23,13 @@ def nan_where(g: Emitter, condition: ir.Value, x: ir.Value) -> ir.Value:
 class ZeroDivision(ValueRule):
     """a / b = a / (b + z) * b ** -z, where z is 1 at a zero of b, and 0 elsewhere.
 
-    QNN's quotient is 255 there, and its power is +inf. No step of its tells -0 from 0.
+    QNN's power is +inf there. None of its steps tells -0 from 0.
     """
 
     code = "zero-division"
     summary = "A division by what may be zero is made to give an infinity or a NaN there."
+    order = 2180
+    fault = "QNN gives 255 for a division by zero."
     operators = ("Div", "Reciprocal")
 
     def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
@@ -43,6 +45,11 @@ class ZeroDivision(ValueRule):
 class KeptNan(ValueRule):
     code = "kept-nan"
     summary = "A NaN is put back where QNN gives a number in its place."
+    order = 2190
+    fault = (
+        "QNN loses a NaN in a ReLU, a clamp, a maximum, a minimum, a sign and a cast to `bool`, "
+        "and gives none for the logarithm of a negative number."
+    )
     operators = ("Relu", "Clip", "Max", "Min", "Sign", "Log", "Cast")
 
     def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
@@ -66,13 +73,12 @@ class KeptNan(ValueRule):
 
 
 class InfinitePooling(ValueRule):
-    """QNN starts a window's maximum at the lowest finite number.
-
-    The logarithm of whether any element is above -inf is -inf or 0, and is added to it.
-    """
+    """Adds the logarithm of whether any element is above -inf, which is -inf or 0."""
 
     code = "infinite-pooling"
     summary = "A max pooling is made to give -inf for a window that holds nothing else."
+    order = 2200
+    fault = "QNN starts a window's maximum at the lowest finite number, and not at -inf."
     operators = ("MaxPool", "GlobalMaxPool")
 
     def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
@@ -85,10 +91,10 @@ class InfinitePooling(ValueRule):
 
 
 class InfiniteResize(Resize):
-    """QNN interpolates as a + (b - a) * t, which makes a NaN of an infinity."""
-
     code = "infinite-resize"
     summary = "A resize of what may be infinite became weighted sums along each axis."
+    order = 2210
+    fault = "QNN interpolates as a + (b - a) * t, which makes a NaN of an infinity."
     preempts = True
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
@@ -97,10 +103,10 @@ class InfiniteResize(Resize):
 
 
 class InfiniteDeconvolution(Deconvolution):
-    """QNN fills the kernel out with zeros, through which a NaN reaches the pixels around."""
-
     code = "infinite-deconvolution"
     summary = "A transposed convolution of what may not be finite became a sum of patches."
+    order = 2220
+    fault = "QNN fills the kernel out with zeros, through which a NaN reaches the pixels around."
     preempts = True
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

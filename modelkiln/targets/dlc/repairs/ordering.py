@@ -41,6 +41,8 @@ class StableSort(ValueRule):
 
     code = "stable-sort"
     summary = "A sort is repeated on its ties, so that they keep their order."
+    order = 2260
+    fault = "QNN leaves the ties of a sort in any order, and sorts integers as float32."
     operators = ("TopK",)
 
     def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
@@ -99,6 +101,8 @@ class IntegerPosition(ValueRule):
 
     code = "integer-position"
     summary = "An argmax or an argmin of large integers became that of a comparison."
+    order = 2270
+    fault = "QNN compares integers as float32 in an argmax or an argmin."
     operators = ("ArgMax", "ArgMin")
 
     def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:

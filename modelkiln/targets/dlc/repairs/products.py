@@ -24,6 +24,7 @@ class _Term(NamedTuple):
 class ScaledGemm(FixedRule):
     code = "scaled-gemm"
     summary = "A matrix product with factors, or with a matrix added, became separate steps."
+    order = 2090
     exact = False
     operators = ("Gemm",)
 
@@ -48,6 +49,7 @@ class OneBatchAxis(FixedRule):
 
     code = "one-batch-axis"
     summary = "The batch axes of a matrix product were merged."
+    order = 2100
     operators = ("MatMul",)
     preempts = True
 
@@ -73,6 +75,7 @@ class OneBatchAxis(FixedRule):
 class Einsum(FixedRule):
     code = "einsum"
     summary = "An einsum became transposes, sums and matrix products."
+    order = 2080
     exact = False
     operators = ("Einsum",)
 

@@ -32,6 +32,7 @@ class FiveAxes(HighRank):
     summary = (
         "Steps on a tensor of more than 5 axes, or 4 for int64, are made on fewer, by merging axes."
     )
+    order = 2410
     needs_complaint = False
     most = 5
 
@@ -42,6 +43,7 @@ class FiveAxes(HighRank):
 class FlatSlice(FixedRule):
     code = "flat-slice"
     summary = "A slice or a split of a tensor of five axes or more is made on three."
+    order = 2390
     operators: ClassVar[tuple[str, ...]] = ("Slice", "Split")
     preempts = True
     least = 5
@@ -67,6 +69,7 @@ class FourAxesSlice(FlatSlice):
 
     code = "four-axes-slice"
     summary = "A slice of a tensor of four axes is made on three."
+    order = 2430
     operators = ("Slice",)
     preempts = False
     least = 4
@@ -77,6 +80,7 @@ class FlatTranspose(FixedRule):
 
     code = "flat-transpose"
     summary = "A permutation of five axes became several of three."
+    order = 2420
     operators = ("Transpose",)
 
     def is_refused(self, node: ir.Node) -> bool:
@@ -100,6 +104,7 @@ class FlatElementwise(FixedRule):
 
     code = "flat-elementwise"
     summary = "An elementwise step on a tensor of five axes is made on two."
+    order = 2380
     operators = (
         *("And", "Ceil", "Cos", "Floor", "HardSwish", "Log", "Max", "Min", "Neg", "Not", "Or"),
         *("Relu", "Sign", "Sin", "Softplus", "Sqrt", "Tanh", "Xor", "Cast"),
@@ -127,6 +132,7 @@ class FlatElementwise(FixedRule):
 class FlatReduction(FixedRule):
     code = "flat-reduction"
     summary = "A reduction or a padding of a tensor of five axes or more is made on three."
+    order = 2400
     exact = False
     operators = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "Pad")
     preempts = True

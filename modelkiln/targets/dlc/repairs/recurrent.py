@@ -21,6 +21,7 @@ _NODES_OF_A_STEP = 20
 class Recurrent(FixedRule):
     code = "recurrent"
     summary = "An LSTM, a GRU or an RNN was unrolled."
+    order = 2060
     exact = False
     operators = tuple(_USUAL)
 

@@ -25,6 +25,7 @@ _HAS_NO_OFFSET = "modelkiln.has_no_offset"
 class Reduction(FixedRule):
     code = "reduction"
     summary = "A norm, a log-sum-exp, a product or a running sum became simpler steps."
+    order = 2130
     exact = False
     operators = (
         *("ReduceL1", "ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp", "ReduceProd"),
@@ -66,6 +67,7 @@ class Normalisation(FixedRule):
 
     code = "normalisation"
     summary = "A normalisation became means and products, or a batch norm on four axes."
+    order = 2120
     exact = False
     operators = (
         *("LayerNormalization", "RMSNormalization"),

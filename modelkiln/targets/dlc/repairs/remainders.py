@@ -22,6 +22,7 @@ _LARGEST_SPLIT = 1e38
 class FloatRemainder(FixedRule):
     code = "float-remainder"
     summary = "A remainder of floats became a quotient and exact products."
+    order = 2160
     exact = False
     operators = ("Mod",)
 

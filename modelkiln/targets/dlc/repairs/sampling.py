@@ -27,6 +27,7 @@ from modelkiln.targets.dlc.repairs.fixed import (
 class GridSampling(FixedRule):
     code = "grid-sampling"
     summary = "Grid sampling became gathers of the pixels around each point."
+    order = 2070
     exact = False
     operators = ("GridSample",)
 

@@ -49,6 +49,8 @@ def _terms(node: ir.Node) -> int:
 class LongSum(ValueRule):
     code = "long-sum"
     summary = "A sum or a mean of very many floats is taken in blocks."
+    order = 2240
+    fault = "QNN adds one term after another, so a sum of more than 16,384 floats drifts."
     exact = False
     operators = ("ReduceSum", "ReduceMean", "ReduceL2", "GlobalAveragePool")
 
@@ -80,6 +82,8 @@ def _in_blocks(g: Emitter, op: str, x: ir.Value) -> ir.Value:
 class IntegerSum(ValueRule):
     code = "integer-sum"
     summary = "A sum of integers that may pass 2**24 became additions, which QNN does not round."
+    order = 2250
+    fault = "QNN rounds a sum of integers to float32."
     operators = ("ReduceSum", "CumSum")
 
     def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:

@@ -31,6 +31,7 @@ class Volumes(FixedRule):
 
     code = "volumes"
     summary = "A 3-D convolution or max pooling became 2-D ones."
+    order = 2040
     exact = False
     operators = ("Conv", "MaxPool")
 
@@ -80,6 +81,7 @@ class Volumes(FixedRule):
 class UnevenPooling(FixedRule):
     code = "uneven-pooling"
     summary = "A max pooling whose strides differ became one of stride 1, and slices."
+    order = 2050
     operators = ("MaxPool",)
 
     def is_refused(self, node: ir.Node) -> bool:
@@ -97,10 +99,10 @@ class UnevenPooling(FixedRule):
 
 
 class PaddedPooling(ValueRule):
-    """QNN pads with zeros, which win in a window whose values are all negative."""
-
     code = "padded-pooling"
     summary = "A max pooling is given its padding beforehand, as the lowest number."
+    order = 2340
+    fault = "QNN pads with zeros, which win in a window whose values are all negative."
     operators = ("MaxPool",)
 
     def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
@@ -129,6 +131,7 @@ class AverageOfPadded(FixedRule):
 
     code = "average-of-padded"
     summary = "An average pooling of a padded tensor is told to count the padding."
+    order = 2020
     operators = ("AveragePool",)
     preempts = True
 
@@ -144,6 +147,10 @@ class AverageOfPadded(FixedRule):
 
 
 class DilatedDeconvolution(Deconvolution):
+    """QNN lacks those with a dilation, and those over three axes."""
+
+    order = 2000
+
     def is_refused(self, node: ir.Node, context: Context) -> bool:
         return windows.exceeds_one(node, "dilations") or context.sizes.rank(given(node)) == 5
 
@@ -151,10 +158,12 @@ class DilatedDeconvolution(Deconvolution):
 class RoundedUpPooling(Pooling):
     code = "rounded-up-pooling"
     summary = "An average pooling whose last window may overhang became one for each axis."
+    order = 2010
     preempts = True
+    operators = ("AveragePool",)
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
-        return node.op_type == "AveragePool" and bool(attribute(node, "ceil_mode"))
+        return bool(attribute(node, "ceil_mode"))
 
 
 class NearestResize(Resize):
@@ -162,6 +171,7 @@ class NearestResize(Resize):
 
     code = "nearest-resize"
     summary = "A resize to the nearest pixel became a gather along each axis."
+    order = 2030
     exact = True
     preempts = True
 

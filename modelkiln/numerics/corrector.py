@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -17,7 +16,7 @@ from modelkiln.numerics.any_opset import AnyOpsetEmitter
 from modelkiln.numerics.registry import CORRECTIONS, Rewrite, Subject
 from modelkiln.repairs.context import Context, RepairDeclined
 from modelkiln.repairs.emitter import FRESH
-from modelkiln.repairs.operators.lifted import Call, LiftedRule, Results
+from modelkiln.repairs.operators.lifted import emitted
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +28,6 @@ class _Unlimited(Context):
         return
 
 
-@dataclass
-class _Rewriting(LiftedRule):
-    function: Rewrite
-
-    def compute(self, call: Call) -> Results:
-        return self.function(call)
-
-
 def match_torch(model: ir.Model, shapes: ShapeRange) -> None:
     """Rewrites the model in place, and keeps its opset."""
     context = _Unlimited(model, Spec(), shapes, [])
@@ -46,7 +37,7 @@ def match_torch(model: ir.Model, shapes: ShapeRange) -> None:
     for node, rewrite in reversed(planned.items()):  # a rewrite may read past its node's operands
         g = AnyOpsetEmitter(context, node)
         try:
-            g.replace(_Rewriting(rewrite).rewrite(node, g))
+            g.replace(emitted(rewrite, g))
         except RepairDeclined as decline:
             g.discard()
             log.info("%s is left as it was exported. %s", node.name, decline.reason)

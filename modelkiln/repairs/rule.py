@@ -57,15 +57,27 @@ class Rule(ABC):
 class NodeRule(Rule):
     """Replaces one node at a time, in whichever graph it is."""
 
+    operators: ClassVar[tuple[str, ...]]
+
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        """Whether a node of one of `operators` has the form that the rule is for."""
+        return True
+
+    def matches(self, node: ir.Node, context: Context) -> bool:
+        return node.op_type in self.operators and not node.domain and self.is_refused(node, context)
+
     @abstractmethod
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value | None]:
         """A value for each of the node's outputs that is used, or raises RepairDeclined."""
+
+    def emitter(self, node: ir.Node, context: Context) -> Emitter:
+        return Emitter(context, node)
 
     def apply(self, nodes: Sequence[ir.Node], context: Context) -> None:
         for node in nodes:
             if not nesting.is_within(node, context.model):  # its If or Loop has been replaced
                 continue
-            g = Emitter(context, node)
+            g = self.emitter(node, context)
             try:
                 g.replace(self.rewrite(node, g))
             except RepairDeclined as decline:

@@ -18,9 +18,10 @@ class ComputedTopK(NodeRule):
     order = 1000
     targets = ("tensorrt", "dlc")
     complaint = "isInFlight"
+    operators = ("TopK",)
 
-    def matches(self, node: ir.Node, context: Context) -> bool:
-        if node.op_type != "TopK" or (x := node.inputs[0]) is None:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        if (x := node.inputs[0]) is None:
             return False
         return context.sizes.follows_data(node.outputs[0]) and not context.sizes.follows_data(x)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from modelkiln.repairs.operators.lifted import attribute
-from modelkiln.repairs.rule import Context, Emitter, NodeRule
+from modelkiln.repairs.rule import Emitter, NodeRule
 
 
 class DynamicEye(NodeRule):
@@ -13,9 +13,7 @@ class DynamicEye(NodeRule):
     summary = "An identity matrix of a free size became a comparison of row and column numbers."
     order = 1260
     targets = ("tensorrt", "dlc")
-
-    def matches(self, node: ir.Node, context: Context) -> bool:
-        return node.op_type == "EyeLike"
+    operators = ("EyeLike",)
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         [x] = node.inputs

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -96,42 +96,42 @@ class Call:
 
 
 class LiftedRule(NodeRule):
-    """Waits until no size of the node's inputs depends on the data, since it may emit a Loop."""
+    """Computes a node on symbolic tensors.
 
-    operators: ClassVar[tuple[str, ...]]
-
-    def is_refused(self, node: ir.Node, context: Context) -> bool:
-        return True
+    It waits until no size of the node's inputs depends on the data, since it may emit a Loop.
+    """
 
     @abstractmethod
     def compute(self, call: Call) -> Results: ...
 
     def matches(self, node: ir.Node, context: Context) -> bool:
-        return (
-            node.op_type in self.operators
-            and not node.domain
-            and self.is_refused(node, context)
-            and not any(context.sizes.follows_data(value) for value in node.inputs if value)
+        return super().matches(node, context) and not any(
+            context.sizes.follows_data(value) for value in node.inputs if value
         )
 
     def rewrite(self, node: ir.Node, g: Emitter) -> Sequence[ir.Value | None]:
-        with building() as records:
-            call = Call(node, g)
-            try:
-                results = self.compute(call)
-            except CannotLift as error:
-                raise RepairDeclined(f"It cannot be rewritten: {error}.") from error
-            except NeedsCase as error:
-                raise RepairDeclined("A size that it needs in advance is free.") from error
-            given = [results] if isinstance(results, Tensor) else results
-            values = [
-                new.value if new is not None and (old.uses() or old.is_graph_output()) else None
-                for old, new in zip(node.outputs, given, strict=False)
-            ]
-            records.root.outputs = [value for value in values if value]
-            copier = _Copier(g, call.values, needed(records.root, set()))
-            copier.copy(records.root)
-            return [copier.made(value) if value else None for value in values]
+        return emitted(self.compute, g)
+
+
+def emitted(compute: Callable[[Call], Results], g: Emitter) -> list[ir.Value | None]:
+    """Emits what `compute` makes of the emitter's node, and gives a value for each used output."""
+    with building() as records:
+        call = Call(g.origin, g)
+        try:
+            results = compute(call)
+        except CannotLift as error:
+            raise RepairDeclined(f"It cannot be rewritten: {error}.") from error
+        except NeedsCase as error:
+            raise RepairDeclined("A size that it needs in advance is free.") from error
+        given = [results] if isinstance(results, Tensor) else results
+        values = [
+            new.value if new is not None and (old.uses() or old.is_graph_output()) else None
+            for old, new in zip(g.origin.outputs, given, strict=False)
+        ]
+        records.root.outputs = [value for value in values if value]
+        copier = _Copier(g, call.values, needed(records.root, set()))
+        copier.copy(records.root)
+        return [copier.made(value) if value else None for value in values]
 
 
 class _Copier:

@@ -16,8 +16,9 @@ class UnsignedDetour(NodeRule):
     summary = "A cast to uint64 and back was left out."
     order = 1080
     targets = ("tensorrt", "dlc")
+    operators = ("Cast",)
 
-    def matches(self, node: ir.Node, context: Context) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return _start(node) is not None
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
@@ -25,7 +26,7 @@ class UnsignedDetour(NodeRule):
 
 
 def _start(node: ir.Node) -> ir.Value | None:
-    if node.op_type != "Cast" or not (between := node.inputs[0]):
+    if not (between := node.inputs[0]):
         return None
     first = between.producer()
     if between.dtype != ir.DataType.UINT64 or first is None or first.op_type != "Cast":

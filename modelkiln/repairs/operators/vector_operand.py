@@ -18,10 +18,9 @@ class VectorOperand(NodeRule):
     summary = "An argmax or a softmax of a vector became that of a matrix with one column."
     order = 1040
     targets = ("tensorrt",)
+    operators = ("ArgMax", "ArgMin", *_KEEP_THE_SHAPE)
 
-    def matches(self, node: ir.Node, context: Context) -> bool:
-        if node.op_type not in ("ArgMax", "ArgMin", *_KEEP_THE_SHAPE):
-            return False
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return (x := node.inputs[0]) is not None and context.sizes.rank(x) == 1
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:

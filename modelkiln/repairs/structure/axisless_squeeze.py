@@ -19,9 +19,10 @@ class AxislessSqueeze(NodeRule):
     targets = ("tensorrt", "executorch")
     complaint = "ISqueezeLayer|Cannot infer squeeze"
     needs_complaint = True
+    operators = ("Squeeze",)
 
-    def matches(self, node: ir.Node, context: Context) -> bool:
-        if node.op_type != "Squeeze" or any(node.inputs[1:]) or (x := node.inputs[0]) is None:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        if any(node.inputs[1:]) or (x := node.inputs[0]) is None:
             return False
         return any(context.sizes.fixed(x, a) is None for a in range(context.sizes.rank(x) or 0))
 

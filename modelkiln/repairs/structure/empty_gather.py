@@ -18,9 +18,10 @@ class EmptyGather(NodeRule):
     targets = ("tensorrt",)
     complaint = "gather from an empty"
     needs_complaint = True
+    operators = ("Gather", "GatherElements")
 
-    def matches(self, node: ir.Node, context: Context) -> bool:
-        if node.op_type not in ("Gather", "GatherElements") or not nesting.owner_of(node.graph):
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        if not nesting.owner_of(node.graph):
             return False
         data, axis = node.inputs[0], node.attributes.get_int("axis", 0)
         maker = data and data.producer()

@@ -23,9 +23,10 @@ class SizeSelect(NodeRule):
     order = 100
     targets = ("tensorrt",)
     preempts = True
+    operators = ("Where",)
 
-    def matches(self, node: ir.Node, context: Context) -> bool:
-        return node.op_type == "Where" and node in context.once(_selects_of_sizes)
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return node in context.once(_selects_of_sizes)
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         condition, a, b = filter(None, node.inputs)

@@ -30,15 +30,13 @@ class UnrolledLoop(NodeRule):
     targets: ClassVar[tuple[str, ...] | None] = ("tensorrt", "executorch")
     complaint: ClassVar[str | None] = "IRecurrenceLayer|shape tensor|isInFlight|[Ll]oop"
     needs_complaint = True
+    operators = ("Loop",)
 
-    def matches(self, node: ir.Node, context: Context) -> bool:
-        return node.op_type == "Loop" and (
-            loops.changes_shape(node, context.sizes)
-            or any(
-                context.sizes.follows_data(inner.outputs[0])
-                for inner in loops.body_of(node)
-                if inner.op_type in ("Slice", "Range", "Expand", "ConstantOfShape")
-            )
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return loops.changes_shape(node, context.sizes) or any(
+            context.sizes.follows_data(inner.outputs[0])
+            for inner in loops.body_of(node)
+            if inner.op_type in ("Slice", "Range", "Expand", "ConstantOfShape")
         )
 
     def rewrite(self, node: ir.Node, g: Emitter) -> Sequence[ir.Value]:
@@ -90,8 +88,8 @@ class UnrolledSequenceLoop(UnrolledLoop):
     complaint = None
     needs_complaint = False
 
-    def matches(self, node: ir.Node, context: Context) -> bool:
-        return node.op_type == "Loop" and any(map(is_sequence, nesting.reads(node)))
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return any(map(is_sequence, nesting.reads(node)))
 
 
 def _at_most(g: Emitter, iterations: ir.Value, most: int) -> ir.Value:

@@ -17,8 +17,8 @@ class EveryLoop(UnrolledLoop):
     order = 600
     needs_complaint = False
 
-    def matches(self, node: ir.Node, context: Context) -> bool:
-        return node.op_type == "Loop" and node.graph is context.model.graph
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return node.graph is context.model.graph
 
 
 class BothSides(NodeRule):
@@ -27,9 +27,10 @@ class BothSides(NodeRule):
     code = "both-sides"
     summary = "Both sides of a branch are computed, and the results of one are chosen."
     order = 610
+    operators = ("If",)
 
-    def matches(self, node: ir.Node, context: Context) -> bool:
-        return node.op_type == "If" and node.graph is context.model.graph
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return node.graph is context.model.graph
 
     def rewrite(self, node: ir.Node, g: Emitter) -> Sequence[ir.Value]:
         pairs = list(zip(*(Copier(g).graph(side) for side in sides(node)), strict=True))

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
@@ -21,31 +19,20 @@ FLOAT, INT32, INT64, BOOL = (ir.DataType[name] for name in ("FLOAT", "INT32", "I
 
 
 class FixedRule(NodeRule):
-    operators: ClassVar[tuple[str, ...]]
-
-    def is_refused(self, node: ir.Node) -> bool:
-        return True
+    """Waits until the shapes of the node's inputs are fixed."""
 
     def matches(self, node: ir.Node, context: Context) -> bool:
-        return (
-            node.op_type in self.operators
-            and not node.domain
-            and has_fixed_inputs(node)
-            and self.is_refused(node)
-        )
+        is_ready = node.op_type in self.operators and has_fixed_inputs(node)
+        return is_ready and super().matches(node, context)
 
 
 class ValueRule(FixedRule):
-    """Mends a step that QNN takes and gets wrong on some values, if those can reach it."""
+    """Mends a step that QNN takes and gets wrong on some values, if those can reach it.
+
+    It may emit the node's own operator again, since it leaves alone what it has written.
+    """
 
     preempts = True
-
-    @abstractmethod
-    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool: ...
-
-    @abstractmethod
-    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value]:
-        """May emit the node's own operator again: this rule leaves alone what it has written."""
 
     @classmethod
     def exempt(cls, g: Emitter) -> None:
@@ -53,15 +40,12 @@ class ValueRule(FixedRule):
         g.mark_all(f"modelkiln.{cls.code}")
 
     def matches(self, node: ir.Node, context: Context) -> bool:
-        return (
-            super().matches(node, context)
-            and f"modelkiln.{self.code}" not in node.metadata_props
-            and self.is_wrong(node, context.bounds)
-        )
+        is_own = f"modelkiln.{self.code}" in node.metadata_props
+        return not is_own and super().matches(node, context)
 
-    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value]:
-        self.exempt(g)
-        return self.corrected(node, g)
+    def emitter(self, node: ir.Node, context: Context) -> Emitter:
+        self.exempt(g := super().emitter(node, context))
+        return g
 
 
 def given(node: ir.Node, index: int = 0) -> ir.Value:

@@ -9,9 +9,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from modelkiln.graph.bounds import Bounds
 from modelkiln.repairs.operators.lifted import attribute, operand
-from modelkiln.repairs.rule import Emitter
+from modelkiln.repairs.rule import Context, Emitter
 from modelkiln.targets.dlc.repairs.fixed import FixedRule, ValueRule, given, is_float
 from modelkiln.targets.dlc.repairs.non_finite import KeptNan, nan_where
 
@@ -165,7 +164,7 @@ class Formula(FixedRule):
     exact = False
     operators = tuple(_FORMULAS)
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return is_float(given(node))
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
@@ -187,12 +186,14 @@ class SoftplusTail(ValueRule):
     exact = False
     operators = ("Softplus",)
 
-    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         result = node.outputs[0]
         is_mish = {user.op_type for user in result.consumers()} == {"Tanh"}
-        return (result.is_graph_output() or not is_mish) and bounds.of(given(node)).least < -8
+        return (result.is_graph_output() or not is_mish) and context.bounds.of(
+            given(node)
+        ).least < -8
 
-    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         KeptNan.exempt(g)  # the exponential passes a NaN on
         return _softplus(g, given(node))
 
@@ -203,7 +204,7 @@ class ComputedClip(FixedRule):
     order = 2150
     operators = ("Clip",)
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return any(bound and not bound.is_initializer() for bound in node.inputs[1:])
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:

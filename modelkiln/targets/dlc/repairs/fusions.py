@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.repairs.rule import Emitter
+from modelkiln.repairs.rule import Context, Emitter
 from modelkiln.targets.dlc.repairs.fixed import FixedRule, given
 
 
@@ -16,7 +16,7 @@ class Unfused(FixedRule):
     operators = ("Div",)
     preempts = True
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         makers = (given(node, index).producer() for index in (0, 1))
         return [maker and maker.op_type for maker in makers] == ["Sub", "Sqrt"]
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from modelkiln.graph.inference import constant
 from modelkiln.graph.origins import OPERATOR
 from modelkiln.repairs.operators.lifted import attribute
-from modelkiln.repairs.rule import Emitter, RepairDeclined
+from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
 from modelkiln.targets.dlc.repairs.fixed import (
     INT32,
     FixedRule,
@@ -64,7 +64,7 @@ class NegativeIndices(FixedRule):
     operators = ("Gather", "GatherElements", "ScatterElements", "ScatterND", "OneHot")
     preempts = True
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         notes = node.metadata_props
         if _NONE_NEGATIVE in notes or _TAKE_NO_NEGATIVE.match(notes.get(OPERATOR, "")):
             return False
@@ -91,7 +91,7 @@ class FloatGather(FixedRule):
     order = 2920  # late, since most other rules write such steps
     operators = ("Gather", "GatherElements")
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return is_float(given(node)) or (
             node.op_type == "GatherElements" and len(shape(given(node))) > 4
         )
@@ -123,7 +123,7 @@ class FloatScatter(FixedRule):
     order = 2900  # late, since most other rules write such steps
     operators = ("ScatterElements", "ScatterND")
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return is_float(given(node)) and attribute(node, "reduction", "none") == "none"
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
@@ -151,7 +151,7 @@ class FloatWhere(FixedRule):
     order = 2910  # late, since most other rules write such steps
     operators = ("Where",)
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return is_float(given(node, 1))
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
@@ -168,7 +168,7 @@ class EdgePadding(FixedRule):
     order = 2360
     operators = ("Pad",)
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return attribute(node, "mode") in ("edge", "wrap")
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:

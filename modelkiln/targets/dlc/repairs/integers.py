@@ -8,7 +8,6 @@ from typing import ClassVar
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.graph.bounds import Bounds
 from modelkiln.graph.inference import constant
 from modelkiln.repairs.operators.lifted import attribute
 from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
@@ -61,7 +60,7 @@ class InInt32(FixedRule):
     order = 2930  # late, since most other rules write such steps
     operators: ClassVar[tuple[str, ...]] = (*_DATA, "Cast")
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         if node.op_type == "Cast":
             return node.outputs[0].dtype == INT64 and given(node).dtype not in (INT32, INT64)
         dtype = given(node, _DATA[node.op_type][0]).dtype
@@ -98,11 +97,13 @@ class NearestInt32(ValueRule):
     def survey(self, context: Context) -> None:
         width.note(context)
 
-    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         fixed = (v for v in node.inputs if v and v.dtype == INT64 and constant(v) is not None)
-        return not all(bounds.of(value).is_within(width.LEAST, width.MOST) for value in fixed)
+        return not all(
+            context.bounds.of(value).is_within(width.LEAST, width.MOST) for value in fixed
+        )
 
-    def corrected(self, node: ir.Node, g: Emitter) -> Sequence[ir.Value]:
+    def rewrite(self, node: ir.Node, g: Emitter) -> Sequence[ir.Value]:
         def nearest(value: ir.Value | None) -> ir.Value | None:
             if value is None or value.dtype != INT64 or (array := constant(value)) is None:
                 return value
@@ -119,11 +120,11 @@ class LargeConstant(ValueRule):
     fault = "QNN keeps as float32 the limits of a clamp, and a constant that is joined on."
     operators = ("Clip", "Concat")
 
-    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         fixed = [value for value in node.inputs if value and constant(value) is not None]
-        return len(fixed) < len(node.inputs) and any(is_rounded(v, bounds) for v in fixed)
+        return len(fixed) < len(node.inputs) and any(is_rounded(v, context.bounds) for v in fixed)
 
-    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         if node.op_type == "Clip":
             return clamped(g, node)
         axis, computed, known = attribute(node, "axis"), [], []
@@ -144,7 +145,7 @@ class IntegerDivision(FixedRule):
     operators = ("Div", "Mod")
     preempts = True
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return not is_float(given(node)) and _OF_MAGNITUDES not in node.metadata_props
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
@@ -181,7 +182,7 @@ class NarrowingCast(FixedRule):
     operators = ("Cast",)
     preempts = True
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         old, new = given(node).dtype, node.outputs[0].dtype
         if old is None or new is None or not old.is_integer() or _IN_RANGE in node.metadata_props:
             return False
@@ -209,7 +210,7 @@ class Truncation(FixedRule):
     operators = ("Cast",)
     preempts = True
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         kind, maker = node.outputs[0].dtype, given(node).producer()
         is_whole = _OF_WHOLE_NUMBERS in node.metadata_props or (
             maker is not None and maker.op_type in ("Floor", "Ceil", "Round")
@@ -231,7 +232,7 @@ class Arithmetic(FixedRule):
     exact = False
     operators = ("Neg", "Pow", "Sign")
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return not all(is_float(v) for v in node.inputs if v)
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value | Sequence[ir.Value]:
@@ -259,7 +260,7 @@ class IntegerPadding(FixedRule):
     order = 2350
     operators = ("Pad",)
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return (
             given(node).dtype in (INT32, INT64)
             and attribute(node, "mode", "constant") == "constant"

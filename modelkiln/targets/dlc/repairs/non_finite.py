@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.graph.bounds import Bounds
 from modelkiln.repairs.operators.deconvolution import Deconvolution
 from modelkiln.repairs.operators.lifted import attribute
 from modelkiln.repairs.operators.resize import Resize
@@ -32,10 +31,10 @@ class ZeroDivision(ValueRule):
     fault = "QNN gives 255 for a division by zero."
     operators = ("Div", "Reciprocal")
 
-    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
-        return is_float(given(node)) and 0 in bounds.of(node.inputs[-1])
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return is_float(given(node)) and 0 in context.bounds.of(node.inputs[-1])
 
-    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         *top, bottom = node.inputs
         is_zero = g.cast(g.Equal(bottom, 0), g.dtype(given(node)))
         [quotient] = g.like(node, [*top, g.Add(bottom, is_zero)])
@@ -52,15 +51,15 @@ class KeptNan(ValueRule):
     )
     operators = ("Relu", "Clip", "Max", "Min", "Sign", "Log", "Cast")
 
-    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         is_kept = node.op_type == "Cast" and node.outputs[0].dtype != ir.DataType.BOOL
         if is_kept or not is_float(given(node)):
             return False
         if node.op_type == "Log":
-            return bounds.of(given(node)).least < 0
-        return any(bounds.of(value).nan for value in node.inputs if value)
+            return context.bounds.of(given(node)).least < 0
+        return any(context.bounds.of(value).nan for value in node.inputs if value)
 
-    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         if node.op_type == "Cast":
             return g.Not(g.Equal(given(node), 0))
         [result] = g.like(node, node.inputs)
@@ -81,10 +80,10 @@ class InfinitePooling(ValueRule):
     fault = "QNN starts a window's maximum at the lowest finite number, and not at -inf."
     operators = ("MaxPool", "GlobalMaxPool")
 
-    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
-        return len(node.outputs) == 1 and bounds.of(given(node)).neg_inf
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return len(node.outputs) == 1 and context.bounds.of(given(node)).neg_inf
 
-    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         x = given(node)
         is_above = g.cast(g.Not(g.Equal(x, float("-inf"))), g.dtype(x))
         return g.Add(g.like(node, [x])[0], g.Log(g.like(node, [is_above])[0]))

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.graph.bounds import Bounds
 from modelkiln.graph.inference import constant
 from modelkiln.repairs.operators.lifted import attribute
-from modelkiln.repairs.rule import Emitter, RepairDeclined
+from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
 from modelkiln.targets.dlc.probe import used
 from modelkiln.targets.dlc.repairs.fixed import (
     INT32,
@@ -45,14 +44,14 @@ class StableSort(ValueRule):
     fault = "QNN leaves the ties of a sort in any order, and sorts integers as float32."
     operators = ("TopK",)
 
-    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         x, count = given(node), constant(given(node, 1))
         if count is None:
             return False
         is_whole = count.item() == shape(x)[attribute(node, "axis", -1)] > 1
-        return is_rounded(x, bounds) or (is_whole and node.outputs[1] in used(node))
+        return is_rounded(x, context.bounds) or (is_whole and node.outputs[1] in used(node))
 
-    def corrected(self, node: ir.Node, g: Emitter) -> list[ir.Value]:
+    def rewrite(self, node: ir.Node, g: Emitter) -> list[ir.Value]:
         x, sizes, largest = given(node), shape(node.outputs[0]), attribute(node, "largest", 1)
         axis, is_split = attribute(node, "axis", -1) % len(sizes), is_rounded(x, g.context.bounds)
         first = three = in_three(g, x if is_float(x) else g.cast(x, INT32), axis)
@@ -105,10 +104,10 @@ class IntegerPosition(ValueRule):
     fault = "QNN compares integers as float32 in an argmax or an argmin."
     operators = ("ArgMax", "ArgMin")
 
-    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
-        return is_rounded(given(node), bounds)
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        return is_rounded(given(node), context.bounds)
 
-    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         x, axis = g.cast(given(node), INT32), attribute(node, "axis", 0)
         is_extreme = g.Equal(x, g.op(f"Reduce{node.op_type[3:]}", x, [axis]))
         options = {name: attribute(node, name) for name in ("keepdims", "select_last_index")}

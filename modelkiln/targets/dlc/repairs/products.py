@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.repairs.operators.lifted import attribute, operand
-from modelkiln.repairs.rule import Emitter, RepairDeclined
+from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
 from modelkiln.targets.dlc.repairs.fixed import FixedRule, given, permuted, reshaped, shape
 
 _OF_THE_ELLIPSIS = 0x3B1  # Greek letters, which no equation has
@@ -28,7 +28,7 @@ class ScaledGemm(FixedRule):
     exact = False
     operators = ("Gemm",)
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         is_scaled = (attribute(node, "alpha", 1), attribute(node, "beta", 1)) != (1, 1)
         row = shape(node.outputs[0])[1:]
         return is_scaled or (
@@ -53,7 +53,7 @@ class OneBatchAxis(FixedRule):
     operators = ("MatMul",)
     preempts = True
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         a, b = (shape(given(node, index))[:-2] for index in (0, 1))
         return max(len(a), len(b)) > (1 if a and b and a != b else 2)
 

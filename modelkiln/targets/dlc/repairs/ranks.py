@@ -48,7 +48,7 @@ class FlatSlice(FixedRule):
     preempts = True
     least = 5
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         is_known = all(value.is_initializer() for value in node.inputs[1:] if value)
         return is_known and len(shape(given(node))) >= self.least
 
@@ -83,7 +83,7 @@ class FlatTranspose(FixedRule):
     order = 2420
     operators = ("Transpose",)
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return len(shape(given(node))) == 5
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
@@ -111,7 +111,7 @@ class FlatElementwise(FixedRule):
     )
     preempts = True
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         if node.op_type == "Cast" and not (given(node).dtype == BOOL and is_float(node.outputs[0])):
             return False
         sizes = fixed_shape(node.outputs[0])
@@ -137,7 +137,7 @@ class FlatReduction(FixedRule):
     operators = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "Pad")
     preempts = True
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         is_known = all(value.is_initializer() for value in node.inputs[1:] if value)
         is_idle = attribute(node, "noop_with_empty_axes")
         return is_known and not is_idle and len(shape(given(node))) >= 5

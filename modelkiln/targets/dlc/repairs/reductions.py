@@ -32,7 +32,7 @@ class Reduction(FixedRule):
         *("LpNormalization", "CumSum"),
     )
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return node.op_type != "CumSum" or is_float(given(node))
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
@@ -79,7 +79,7 @@ class Normalisation(FixedRule):
             if node.op_type == "LayerNormalization" and not may_share_an_offset(node):
                 node.metadata_props[_HAS_NO_OFFSET] = "1"
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         if node.op_type == "BatchNormalization" and len(shape(given(node))) < 5:
             return False
         return used(node) == [node.outputs[0]]

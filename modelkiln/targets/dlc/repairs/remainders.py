@@ -10,7 +10,7 @@ import math
 
 import onnx_ir as ir
 
-from modelkiln.repairs.rule import Emitter
+from modelkiln.repairs.rule import Context, Emitter
 from modelkiln.targets.dlc.repairs.fixed import FixedRule, given, is_float
 
 _HALF = 2.0**12
@@ -26,7 +26,7 @@ class FloatRemainder(FixedRule):
     exact = False
     operators = ("Mod",)
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return is_float(given(node))
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:

@@ -8,10 +8,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.graph.bounds import Bounds
 from modelkiln.graph.inference import constant
 from modelkiln.repairs.operators.lifted import attribute, operand
-from modelkiln.repairs.rule import Emitter
+from modelkiln.repairs.rule import Context, Emitter
 from modelkiln.targets.dlc.repairs.fixed import (
     INT32,
     ValueRule,
@@ -54,10 +53,10 @@ class LongSum(ValueRule):
     exact = False
     operators = ("ReduceSum", "ReduceMean", "ReduceL2", "GlobalAveragePool")
 
-    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return is_float(given(node)) and _terms(node) > MOST_TERMS
 
-    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         x, sizes, is_norm = given(node), shape(given(node)), node.op_type == "ReduceL2"
         op = "ReduceSum" if is_norm or node.op_type == "ReduceSum" else "ReduceMean"
         x = g.Mul(x, x) if is_norm else x
@@ -86,12 +85,12 @@ class IntegerSum(ValueRule):
     fault = "QNN rounds a sum of integers to float32."
     operators = ("ReduceSum", "CumSum")
 
-    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         if is_float(x := given(node)) or not reduced_axes(node):
             return False
-        return bounds.of(x).magnitude * _terms(node) > EXACT_IN_FLOATS
+        return context.bounds.of(x).magnitude * _terms(node) > EXACT_IN_FLOATS
 
-    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         x = g.cast(given(node), INT32)
         if node.op_type == "CumSum":
             x = running_sum(g, node, x)

@@ -7,7 +7,6 @@ from functools import reduce
 
 import onnx_ir as ir
 
-from modelkiln.graph.bounds import Bounds
 from modelkiln.repairs.context import IDLE_PADDING
 from modelkiln.repairs.operators import windows
 from modelkiln.repairs.operators.deconvolution import Deconvolution
@@ -35,7 +34,7 @@ class Volumes(FixedRule):
     exact = False
     operators = ("Conv", "MaxPool")
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         return len(shape(given(node))) == 5 and len(node.outputs) == 1
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
@@ -84,7 +83,7 @@ class UnevenPooling(FixedRule):
     order = 2050
     operators = ("MaxPool",)
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         is_plane = len(shape(given(node))) == 4 and len(node.outputs) == 1
         return is_plane and len(set(attribute(node, "strides", ()))) > 1
 
@@ -105,12 +104,12 @@ class PaddedPooling(ValueRule):
     fault = "QNN pads with zeros, which win in a window whose values are all negative."
     operators = ("MaxPool",)
 
-    def is_wrong(self, node: ir.Node, bounds: Bounds) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         if len(node.outputs) > 1 or len(shape(given(node))) > 4:
             return False
-        return any(map(any, _padding(node))) and bounds.of(given(node)).least < 0
+        return any(map(any, _padding(node))) and context.bounds.of(given(node)).least < 0
 
-    def corrected(self, node: ir.Node, g: Emitter) -> ir.Value:
+    def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         before, after = zip(*_padding(node), strict=True)
         dtype = g.dtype(x := given(node))
         x = g.Pad(x, [0, 0, *before, 0, 0, *after], g.const(dtype.min, dtype))
@@ -135,7 +134,7 @@ class AverageOfPadded(FixedRule):
     operators = ("AveragePool",)
     preempts = True
 
-    def is_refused(self, node: ir.Node) -> bool:
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
         maker = given(node).producer()
         if maker is None or maker.op_type != "Pad" or attribute(node, "count_include_pad"):
             return False

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-_COMMENTS = re.compile(r"(?://|#)[^\r\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _BUILT = {"tensorrt": "model.engine", "executorch": "model.pte", "dlc": "model.dlc"}
 
 
@@ -48,8 +46,7 @@ def results_of(spec: Mapping[str, Any] | str | os.PathLike[str] | None) -> list[
 
 def _content(file: Path) -> bytes:
     content = file.read_bytes()
-    said = content.decode(json.detect_encoding(content), errors="replace")
-    if not _COMMENTS.sub("", said).strip():
+    if not content.strip():
         raise ValueError(f"The spec {file} is empty. For the defaults, give none, or write {{}}.")
     return content
 

@@ -1,4 +1,8 @@
-"""Reads a spec's JSON, with the comments and last commas that editors allow in it."""
+"""Reads a spec's JSON, with the comments and last commas that editors allow in it.
+
+These are blanked out, and `json` reads the rest. The libraries for JSON5 and JSONC take no `#`
+comment, and each either passes over a repeated key or takes seconds on a large spec.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +13,10 @@ from typing import Any, NoReturn
 # An unclosed string or comment matches too, so that no text is scanned twice.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = r"(?://|#)[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
-_COMMENTS = re.compile(rf"({_STRING})|{_COMMENT}|[^\S \t\n]")
+_COMMENTS = re.compile(rf"({_STRING})|{_COMMENT}")
 _LAST_COMMAS = re.compile(rf"({_STRING}|[\[{{,]\s*+,)|,(?=\s*+[\]}}])")
-_START = re.compile(rf'(?:\s|(?>{_COMMENT}))*+\{{(?:\s|(?>{_COMMENT}))*+(?:["}}“”„]|\Z)')
 _BLANK = re.compile(rf"(?:\s|(?>{_COMMENT}))*+")
+_START = re.compile(rf'{_BLANK.pattern}\{{{_BLANK.pattern}(?:["}}“”„]|\Z)')
 
 
 def is_blank(text: str) -> bool:
@@ -21,12 +25,12 @@ def is_blank(text: str) -> bool:
 
 
 def is_meant(text: str) -> bool:
-    """Broken JSON is often valid YAML with another meaning, so it must never be read as that."""
+    """Whether it starts as JSON does. Broken JSON is often valid YAML with another meaning."""
     return bool(_START.match(text))
 
 
 def read(text: str) -> Any:
-    """Raises ValueError, with the line."""
+    """The value in `text`. Raises ValueError, with the line."""
     plain = _LAST_COMMAS.sub(_blanked, _COMMENTS.sub(_blanked, text))
     try:
         return json.loads(plain, object_pairs_hook=_unique_keys, parse_constant=_refuse)
@@ -41,8 +45,10 @@ def _blanked(match: re.Match[str]) -> str:
 
 def _cause(error: json.JSONDecodeError) -> str:
     rest = error.doc[error.pos :]
-    if not rest.strip():
+    if not rest.strip(" \t\n"):
         return "it ends before its last bracket is closed"
+    if not (rest[0].isprintable() or rest[0] in "\t\n"):
+        return f"remove the invisible character U+{ord(rest[0]):04X}"
     if rest[0] in "'“”„\N{LEFT SINGLE QUOTATION MARK}":
         return f'text needs straight double quotes ("), not {rest[0]}'
     if rest.startswith(("True", "False", "None")):

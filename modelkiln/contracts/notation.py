@@ -14,7 +14,7 @@ DYNAMIC = -1
 MAX_AXES = 32
 
 _WRAPPED = re.compile(r"(?:torch\.Size\()?[\[(](?P<sizes>[^\[\]()]*)[\])]\)?")
-_TIMES = re.compile(r"[xX*\N{MULTIPLICATION SIGN}]")
+_TIMES = re.compile(r"[xX]")
 _SIZE = re.compile(r"-?(?:0|[1-9][0-9]{0,18})")
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99})")
 _FLOAT = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
@@ -42,8 +42,6 @@ _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 def shape(value: Any) -> Any:
-    if isinstance(value, list | tuple) and len(value) == 1 and isinstance(value[0], str):
-        value = value[0]  # YAML's reading of [1x3x224x224]
     if isinstance(value, str):
         value = _sizes(value)
     elif type(value) is int:
@@ -73,8 +71,8 @@ def _sizes(text: str) -> list[str]:
 def _size(value: Any) -> Any:
     if not isinstance(value, str):
         return integer(value)
-    text = value.strip().replace("\N{MINUS SIGN}", "-")
-    if text in ("?", "None"):
+    text = value.strip()
+    if text == "?":
         return DYNAMIC
     if _SIZE.fullmatch(text):
         return int(text)
@@ -107,7 +105,7 @@ def plain_number(text: str) -> int | float | None:
 def number(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    text = value.strip().replace("\N{MINUS SIGN}", "-")
+    text = value.strip()
     _refuse_leading_zero(text)
     if re.fullmatch(r"[-+]?[0-9]+,[0-9]+", text):
         raise ValueError(f"{_shown(text)} has a comma; write 0.5 for a half, 1000 for a thousand")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,12 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from modelkiln.contracts import json_text, yaml_text
-from modelkiln.contracts.decoding import UNDECODED, decoded
 from modelkiln.contracts.spec import Spec
 
 MAX_SPEC_BYTES = 1024 * 1024
 MAX_ERRORS = 20
 _FIELD_CHARACTERS, _MESSAGE_CHARACTERS = 200, 1000
+_FENCED = re.compile(r"(\s*+)```\w*+[ ]*+(\n.*)```\s*+", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -57,26 +58,35 @@ def read_fields(data: str | bytes, limits: SpecLimits = _USUAL) -> dict[str, Any
     """The JSON or YAML object in `data`, before its fields are checked."""
     if len(data) > limits.bytes:
         raise _whole_spec(f"is past the limit of {limits.bytes:,} bytes (MODELKILN_MAX_SPEC)")
-    text = decoded(data)
+    text = _text_of(data)
     if json_text.is_blank(text):
         raise _whole_spec(_not_an_object(None))
     is_json = json_text.is_meant(text)
     try:
         fields = json_text.read(text) if is_json else yaml_text.read(text, limits.depth)
         # Finds 1e999 and lone surrogates, which Python's parser takes and no database does.
-        stored = json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
+        json.dumps(fields, allow_nan=False, ensure_ascii=False).encode()
     except RecursionError:
         raise _too_deep(limits) from None
     except ValueError as error:
         form = "JSON" if is_json else "YAML or JSON"
         raise _whole_spec(f"cannot be read as {form}: {error}") from None
-    if UNDECODED in text and UNDECODED.encode() in stored:
-        line = text.count("\n", 0, text.index(UNDECODED)) + 1
-        raise _whole_spec(f"line {line} is in neither UTF-8 nor UTF-16; save the file as UTF-8")
     if not isinstance(fields, dict):
         raise _whole_spec(_not_an_object(fields))
     check_depth(fields, limits)
     return fields
+
+
+def _text_of(data: str | bytes) -> str:
+    """The spec's text, with one kind of line end and no code fence. Lines keep their numbers."""
+    try:
+        text = data if isinstance(data, str) else data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        message = f"line {line} is in neither UTF-8 nor UTF-16; save the file as UTF-8"
+        raise _whole_spec(message) from None
+    text = re.sub(r"\r\r?\n|\r", "\n", text.removeprefix("\ufeff"))
+    return fenced[1] + fenced[2] if (fenced := _FENCED.fullmatch(text)) else text
 
 
 def read_file(name: str, data: bytes, limits: SpecLimits = _USUAL) -> dict[str, Any]:

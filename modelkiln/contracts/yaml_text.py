@@ -6,7 +6,6 @@ PyYAML only parses. Its own values are those of YAML 1.1, where `1e-3` is text, 
 
 from __future__ import annotations
 
-import math
 import re
 from functools import partial
 from typing import Any, Literal
@@ -25,7 +24,7 @@ _READINGS: dict[str, _Reading] = {
     "constants": "constant",
 }
 _STANDARD = "tag:yaml.org,2002:"
-_COLLECTIONS = {_STANDARD + name for name in ("map", "seq", "python/tuple")}
+_COLLECTIONS = {_STANDARD + "map", _STANDARD + "seq"}
 _TYPED: dict[str, tuple[type, ...]] = {
     "int": (int,),
     "float": (float, int),
@@ -40,10 +39,12 @@ _AMBIGUOUS = re.compile(
     r"|\([-+0-9].*|.*[0-9]\)",
     re.IGNORECASE,
 )
+# In an indent or beside a colon, YAML would take one for part of the key or the value.
+_NO_BREAK_SPACE = re.compile(r"^[- ]*+(?:\w++ *+(?:: *+|(?=[ \xa0]*+:)))?\xa0", re.MULTILINE)
 
 
 class _Parser(yaml.BaseLoader):
-    def __init__(self, text: str, depth: float) -> None:
+    def __init__(self, text: str, depth: int) -> None:
         super().__init__(text)
         self._depth = depth
 
@@ -59,17 +60,19 @@ class _Parser(yaml.BaseLoader):
         return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
 
-def read(text: str, depth: float = math.inf) -> Any:
-    """None if there are only comments.
+def read(text: str, depth: int) -> Any:
+    """The value in `text`, or None if there are only comments.
 
     Raises ValueError, with the line, and RecursionError past `depth` open brackets.
     """
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"it is past the limit of {MOST_CHARACTERS:,} characters; use JSON")
+    if space := _NO_BREAK_SPACE.search(text):
+        line = text.count("\n", 0, space.start()) + 1
+        raise ValueError(f"line {line} has a no-break space (U+00A0); use a plain space")
     try:
         parser: Any = partial(_Parser, depth=depth)
-        nodes = yaml.compose_all(text, parser)
-        documents = [node for node in nodes if not _is_blank(node)]
+        documents = list(yaml.compose_all(text, parser))
     except yaml.MarkedYAMLError as error:
         raise ValueError(_explained(error, text)) from None
     except yaml.reader.ReaderError as error:
@@ -113,7 +116,7 @@ class _Values:
             merges = key.tag == _BARE and key.value == "<<"
             if key.value in own or (merges and merged is not None):
                 raise _fault(key, f"the key {key.value[:60]!r} appears twice")
-            if node.flow_style and _is_blank(value):
+            if node.flow_style and value.tag == _BARE and not value.value:
                 raise _fault(
                     key,
                     "a key has no value. Inside { }, a colon needs a space after it and a comma "
@@ -150,8 +153,10 @@ def _scalar(node: yaml.ScalarNode, reading: _Reading) -> Any:
 
 def _bare(node: yaml.ScalarNode, reading: _Reading) -> Any:
     text = node.value
-    if text in _NULLS or (text == "None" and reading == "field"):
+    if text in _NULLS:
         return None
+    if text == "None" and reading == "field":  # or it would pass for the name of an axis
+        raise _fault(node, "write null, not Python's None")
     if reading == "text":
         return text
     if text.lower() in ("true", "false"):
@@ -166,10 +171,6 @@ def _bare(node: yaml.ScalarNode, reading: _Reading) -> Any:
             "is text; else write true, false, null, a decimal number or a [list]",
         )
     return text
-
-
-def _is_blank(node: yaml.Node) -> bool:
-    return node.tag == _BARE and not node.value
 
 
 def _explained(error: yaml.MarkedYAMLError, text: str) -> str:

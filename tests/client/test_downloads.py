@@ -5,7 +5,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from modelkiln_client import BadDownload, DiskFull, InTheWay, Unavailable
+from modelkiln_client import ApiError, BadDownload, DiskFull, InTheWay, Unavailable
 from modelkiln_client.cli import main
 
 from modelkiln import Report
@@ -201,11 +201,14 @@ def test_names_need_not_be_utf_8(service, linear, tmp_path, monkeypatch, capsys)
 
 
 @pytest.mark.parametrize("text", [b"", b" \n", b"\xef\xbb\xbf", b"\xff\xfe", b"# a\n// b\n/* c */"])
-def test_an_empty_spec_file_is_named_by_the_client_and_the_api(
+def test_an_empty_spec_file_is_named_by_the_client_or_the_api(
     service, client, linear, tmp_path, text
 ):
     (spec := tmp_path / "blank.yaml").write_bytes(text)
-    with pytest.raises(ValueError, match=r"blank\.yaml is empty"):
+    error, says = (
+        (ApiError, "is empty.*blank") if text.strip() else (ValueError, "blank.* is empty")
+    )
+    with pytest.raises(error, match=says):
         client.submit(linear, spec=spec)
     files = {"spec": (spec.name, text), "model": ("model.pt", linear.read_bytes())}
     reply = service.api.post("/v1/jobs", files=files)

@@ -47,7 +47,9 @@ def one_input(lines):
 
 @pytest.mark.parametrize("text", [JSON, YAML], ids=["json", "yaml"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "codec", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
+)
 def test_any_editors_file_reads_the_same(text, newline, codec):
     assert parse_spec(text.replace("\n", newline).encode(codec)) == WANTED
 
@@ -57,28 +59,27 @@ def test_any_editors_file_reads_the_same(text, newline, codec):
     [
         f"// mine\n{JSON[:-2]}, /* last */\n}} # end",
         "\ufeff" + JSON.replace("  ", "\t"),
-        JSON.replace("  ", "\xa0"),
         repr(FIELDS),
-        f"---\n{YAML}...\n---\n",
+        f"---\n{YAML}...\n",
         f"```json\n{JSON}\n```\n",
         f"\n```yaml\n{YAML}```",
-        YAML.replace("  ", "\xa0\xa0").replace(": ", ":\xa0"),
+        YAML.replace("für Bilder", "Bilder\xa0: 2"),
     ],
-    ids=["comments", "tabs", "no-break spaces", "python", "markers", "fence", "fence", "pasted"],
+    ids=["comments", "tabs", "python", "markers", "fence", "fence", "french"],
 )
 def test_looser_text_reads_the_same(text):
     assert parse_spec(text) == WANTED
 
 
-def test_another_code_page_matters_only_in_a_value():
-    assert parse_spec("# für\ntarget: onnx".encode("cp1252")).target == "onnx"
+def test_another_code_page_is_refused_at_its_line():
+    assert "line 1 is in neither UTF-8" in error_of("# für\ntarget: onnx".encode("cp1252"))
     assert "line 2 is in neither UTF-8" in error_of("cache: no\nname: für".encode("cp1252"))
 
 
 @pytest.mark.parametrize(
     "shape",
     ["1x3x224", "1,3,224", "1, 3, 224", "[1, 3, 224]", "(1, 3, 224)", "1 X 3 X 224", "1 3 224",
-     "1\xd73\xd7224", "torch.Size([1, 3, 224])", "[1x3x224]", "['1', '3', 224.0]"],
+     "torch.Size([1, 3, 224])", "['1', '3', 224.0]"],
 )  # fmt: skip
 def test_a_shape_in_any_form(shape):
     (item,) = parse_spec(one_input(f"shape: {shape}; max_shape: {shape}")).inputs
@@ -112,7 +113,7 @@ def test_an_open_axis_with_a_range_is_tuned_for_its_greatest_size():
 
 def test_yaml_words_mean_what_their_field_takes():
     spec = parse_spec("""
-        inputs: [{name: no, shape: 2x2, axes: [n, None]}, "1:5:long"]
+        inputs: [{name: no, shape: 2x2, axes: [n, null]}, "1:5:long"]
         name: 1.10
         labels: {build: 010, at: 1:30, on: yes, day: 2026-01-02, 7: true}
         output_names: [y, 0]
@@ -160,6 +161,15 @@ def test_anchors_merges_and_empty_sections():
         (one_input("shape: [010]"), "leading zero"),
         (one_input("shape: 1x3x"), "lacks a size"),
         (one_input("shape: 1,3x4"), "'3x4' is not a size"),
+        *((one_input(f"shape: {shape}"), "is not a size; write the shape as 1x3x224x224")
+          for shape in ("1*3", "1\xd73", "[1x3]", "\u22121x3")),
+        (one_input("shape: 2x2; axes: [n, None]"), "line 4: write null, not Python's None"),
+        (one_input("shape: !!python/tuple [1]"), "tag '!!python/tuple'"),
+        *((f"constants:\n{line}", "line 2 has a no-break space")
+          for line in ("  \xa0a: b", "  a\xa0: b", "  a: \xa0b", "  a:\xa0b", "  - \xa0b")),
+        ('{\n\xa0"cache": true}', "line 2 column 1: remove the invisible character U+00A0"),
+        ('{"cache": true}\x1a', "invisible character U+001A"),
+        ("cache: no\n---\n", "a second document"),
         (one_input("shape: [1.5]"), "integer"),
         (one_input("shape: 1; dtype: int"), "int32 in torch and int64 in NumPy"),
         (one_input("shape: 1; low: 0; high: 0,5"), "has a comma"),

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from modelkiln.archive.torchscript import code_files
-from modelkiln.contracts import frames as locations
+from modelkiln.contracts import frames
 from modelkiln.contracts.frames import Frame
 from modelkiln.contracts.report import Location
 from modelkiln.sources.script_types import register_types
@@ -45,16 +45,16 @@ class Site:
         if own and own[0].source is None:
             # A traced node has its whole stack, but no text other than the archive's own code.
             in_archive = str(self.node.sourceRange()).rpartition("\nSerialized")[2]
-            return [*locations.archived_frames(in_archive)[:1], *own]
+            return [*frames.archived_frames(in_archive)[:1], *own]
         return own if self.caller is None else own + self.caller.chain()
 
     def location(self) -> Location | None:
-        return locations.locate(self.chain(), self.module)
+        return frames.locate(self.chain(), self.module)
 
 
 def frames_of(node: Node) -> list[Frame]:
-    own, is_call = locations.frames(node.sourceRange()), node.kind() == "prim::CallFunction"
-    if _is_in_a_file(own) or not (is_call or (own and own[0].file == locations.NO_FILE)):
+    own, is_call = frames.frames(node.sourceRange()), node.kind() == "prim::CallFunction"
+    if _is_in_a_file(own) or not (is_call or (own and own[0].file == frames.NO_FILE)):
         return own
     # Loading loses the line of a call whose function has a short name, and `2 * x` has the line of
     # one of torch's built-in functions. What is computed for it, or from it, in the same expression
@@ -62,15 +62,15 @@ def frames_of(node: Node) -> list[Frame]:
     uses = [use.user for output in node.outputs() for use in output.uses()]
     code = _serialized_line(node)
     for other in (*(value.node() for value in node.inputs()), *uses):
-        found = locations.frames(other.sourceRange()) if _serialized_line(other) == code else []
+        found = frames.frames(other.sourceRange()) if _serialized_line(other) == code else []
         if _is_in_a_file(found):
             first = _spanning_call(found[0], node) if is_call else found[0]._replace(span=None)
             return [first, *found[1:]]
     return own
 
 
-def _is_in_a_file(frames: list[Frame]) -> bool:
-    return bool(frames) and not frames[0].archived and frames[0].file != locations.NO_FILE
+def _is_in_a_file(chain: list[Frame]) -> bool:
+    return bool(chain) and not chain[0].archived and chain[0].file != frames.NO_FILE
 
 
 def _spanning_call(frame: Frame, call: Node) -> Frame:
@@ -118,14 +118,14 @@ class ScriptProgram:
     def site_of(self, error: Exception) -> Site | None:
         """The node at which the interpreter raised this."""
         text = str(error).partition("Traceback of TorchScript, original")[0]
-        if not (wanted := locations.archived_frames(text)):
+        if not (wanted := frames.archived_frames(text)):
             return None
 
-        def fits(site: Site | None, frames: list[Frame]) -> bool:
-            if site is None or not frames:
+        def fits(site: Site | None, chain: list[Frame]) -> bool:
+            if site is None or not chain:
                 return True
-            own = locations.archived_frames(site.node.sourceRange())
-            return own[:1] in ([], frames[:1]) and fits(site.caller, frames[1:])
+            own = frames.archived_frames(site.node.sourceRange())
+            return own[:1] in ([], chain[:1]) and fits(site.caller, chain[1:])
 
         same_line = (s for s in self.sites if f"line {wanted[0].line}\n" in s.node.sourceRange())
         return next((site for site in same_line if fits(site, wanted)), None)

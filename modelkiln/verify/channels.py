@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
 from modelkiln.graph.feeds import Array
+from modelkiln.verify.tally import FEWEST_VALUES, largest_magnitude
 
-_SMALLEST_MASK = 9000
 HEADROOM = 4
 """Channels that are within this factor of the output's largest value share its scale."""
 _TYPICAL = 0.75
-_FEWEST_VALUES = 4
 _MANY_CHANNELS = 32
 _STRETCHES = 16
 
@@ -42,26 +41,27 @@ def measure(arrays: Sequence[Array]) -> list[Scales]:
     peaks = np.array([largest_magnitude(array) for array in arrays])
     used = [index for index, array in enumerate(arrays) if peaks[index] and array.ndim]
     by_axis: list[list[Array]] = [[] for _ in arrays]
-    if used and len({arrays[index].ndim for index in used}) == 1:
-        shapes = np.array([arrays[index].shape for index in used])
-        values = int(shapes.prod(1).sum())
-        axes = [
-            axis
-            for axis, sizes in enumerate(shapes.T)
-            if 1 < sizes.min() == sizes.max() <= values // _FEWEST_VALUES
-        ]
-        found = [_by_channel(arrays[index], peaks[index], axes) for index in used]
-        for place, axis in enumerate(axes):
-            largest, filled = (np.stack([each[place][part] for each in found]) for part in (0, 1))
-            for index, own in zip(used, _scales(largest, filled, peaks[used]), strict=True):
-                if own.min() < peaks[index]:
-                    by_axis[index].append(own.reshape(-1, *[1] * (shapes.shape[1] - 1 - axis)))
-        for axis in (axis for axis, sizes in enumerate(shapes.T) if sizes.min() < sizes.max()):
-            own_arrays = [arrays[index] for index in used]
-            for index, own in zip(used, _by_stretch(own_arrays, peaks[used], axis), strict=True):
-                if own.min() < peaks[index]:
-                    by_axis[index].append(own.reshape(-1, *[1] * (shapes.shape[1] - 1 - axis)))
+    for axis, scales in _by_axis([arrays[index] for index in used], peaks[used]):
+        for index, own in zip(used, scales, strict=True):
+            if own.min() < peaks[index]:
+                by_axis[index].append(own.reshape(-1, *[1] * (arrays[index].ndim - 1 - axis)))
     return [Scales(float(peaks.max(initial=0)), tuple(own)) for own in by_axis]
+
+
+def _by_axis(arrays: Sequence[Array], peaks: Array) -> Iterator[tuple[int, Iterable[Array]]]:
+    """Each axis that has channels or is dynamic, with every array's scales along it."""
+    if len({array.ndim for array in arrays}) != 1:
+        return
+    shapes = np.array([array.shape for array in arrays])
+    least, most, values = shapes.min(0), shapes.max(0), int(shapes.prod(1).sum())
+    has_channels = (least == most) & (most > 1) & (most <= values // FEWEST_VALUES)
+    fixed = np.flatnonzero(has_channels).tolist()
+    found = [_by_channel(array, peak, fixed) for array, peak in zip(arrays, peaks, strict=True)]
+    for place, axis in enumerate(fixed):
+        largest, filled = (np.stack([each[place][part] for each in found]) for part in (0, 1))
+        yield axis, _scales(largest, filled, peaks)
+    for axis in np.flatnonzero(least < most).tolist():
+        yield axis, _by_stretch(arrays, peaks, axis)
 
 
 def _by_channel(array: Array, peak: float, axes: Sequence[int]) -> list[tuple[Array, Array]]:
@@ -98,14 +98,3 @@ def _scales(largest: Array, filled: Array, peaks: Array) -> Array:
     is_sparse = filled.mean(0) < filled.mean(0).max() * 0.75
     peers = np.maximum(np.quantile(scales, _TYPICAL, axis=1), (scales * is_sparse).max(1))
     return np.asarray(HEADROOM * np.where(is_sparse, peers[:, None], scales), np.float32)
-
-
-def largest_magnitude(wanted: Array) -> float:
-    """The output's largest magnitude, but for a mask's -1e9, which would let anything pass."""
-    finite, sizes = np.isfinite(wanted), np.abs(wanted)
-    largest = float(np.max(sizes, where=finite, initial=0))
-    if largest >= _SMALLEST_MASK:
-        masks = (sizes > 0.99 * largest) & ((wanted < 0) | (largest >= 1000 * _SMALLEST_MASK))
-        if 0 < (rest := float(np.max(sizes, where=finite & ~masks, initial=0))) < largest / 50:
-            return rest
-    return largest

@@ -23,7 +23,6 @@ from modelkiln.verify.excuses import MOST_DECISIONS, Excuses
 from modelkiln.verify.mismatches import UNDECIDED, Disagreement, Mismatch, past_bound
 from modelkiln.verify.padded_outputs import Padding, PastBound
 from modelkiln.verify.references import Reference
-from modelkiln.verify.trials import UNEQUAL
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +151,7 @@ class _Run:
             return
         except Disagreement as fault:
             is_loud = fault.code == Code.RUN_FAILED and self._stage in ("build", "validate")
-            if not (is_loud and reference.label == UNEQUAL):
+            if not (is_loud and reference.is_unequal):
                 raise
             self._unequal += 1
             return

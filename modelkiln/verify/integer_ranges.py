@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from modelkiln.contracts.domain import LARGEST_SIZE, PIXELS, ValueRange
 from modelkiln.contracts.inputs import INTEGER_LIMITS, Input
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.graph import graphs
-from modelkiln.graph.feeds import Feed
+from modelkiln.graph.feeds import Array, Feed
 from modelkiln.sources.base import Results, Source
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.verify.repeatable import identical
@@ -44,7 +44,7 @@ class Prober:
         """The model takes each of `feeds`. The first is the cheapest, and has other shapes."""
         self._source, self._shapes, self._feeds = source, shapes, feeds
         self._leash = Leash(source)
-        self._has_no_nan = [_has_no_nan(self._leash.run(feed)) for feed in feeds[:1]]
+        self._has_no_nan = _has_no_nan(self._leash.run(feeds[0]))
 
     def range_of(self, item: Input) -> Found:
         least, most = INTEGER_LIMITS[item.element_type]
@@ -149,11 +149,9 @@ class Prober:
         return self._results(item, value, where, which) is not None
 
     def _results(self, item: Input, value: int, where: Any, which: int = 0) -> Results | None:
-        """A model may divide by the spread of its values, so one is also tried among others."""
+        """The model's results with `value` in those places, or None if it does not take it."""
         feed = self._feeds[which]
-        known = feed[item.name][where]
-        distances = np.abs(known.astype(np.int64) - value)
-        for fill in (value, np.where(distances == distances.min(initial=2**62), value, known)):
+        for fill in _fills(feed[item.name][where], value):
             (array := feed[item.name].copy())[where] = fill
             try:
                 results = self._leash.run_limited({**feed, item.name: array})
@@ -163,9 +161,16 @@ class Prober:
                 if "ZeroDivision" in str(error):
                     continue
                 return None
-            if _has_no_nan(results) or not all(self._has_no_nan):
+            if _has_no_nan(results) or not self._has_no_nan:
                 return results
         return None
+
+
+def _fills(known: Array, value: int) -> Iterator[Array | int]:
+    """The value everywhere, and then among others, since a model may divide by their spread."""
+    yield value
+    distances = np.abs(known.astype(np.int64) - value)
+    yield np.where(distances == distances.min(initial=2**62), value, known)
 
 
 def _has_no_nan(results: Results) -> bool:

@@ -14,7 +14,6 @@ from modelkiln.graph.feeds import Array, Feed
 from modelkiln.verify.compare import largest_error
 from modelkiln.verify.referee import Ruling
 from modelkiln.verify.references import Reference
-from modelkiln.verify.trials import UNEQUAL
 
 _FROZEN_SIZE = (
     "The usual shape passed, so the step goes wrong at other sizes only. Narrow the range, or "
@@ -118,7 +117,7 @@ class Mismatch:
 
     def _hints(self) -> list[str]:
         sizes = [_FROZEN_SIZE] * (self.reference.shapes != self.usual.shapes)
-        if self.reference.label == UNEQUAL:
+        if self.reference.is_unequal:
             return [_UNEQUAL, _REWRITE]
         if self.reference.is_guess and not self.usual.is_guess:
             return [_GUESSED, _REWRITE]

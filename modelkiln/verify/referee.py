@@ -20,9 +20,10 @@ from modelkiln.contracts.report import AppliedTolerance
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.sources.base import ResultPath, Results
 from modelkiln.verify import rows
-from modelkiln.verify.channels import Scales, largest_magnitude
+from modelkiln.verify.channels import Scales
 from modelkiln.verify.compare import applied, atol_by_channel, atol_for, compare
 from modelkiln.verify.noise import Model, Noise, Outcome
+from modelkiln.verify.tally import largest_magnitude
 
 log = logging.getLogger(__name__)
 

@@ -60,6 +60,11 @@ class Reference:
     def is_sample(self) -> bool:
         return self.label.startswith("sample")
 
+    @property
+    def is_unequal(self) -> bool:
+        """Whether it is one of `trials.unequal`, where an axis may differ from its leader."""
+        return self.label == trials.UNEQUAL
+
     def typed_like(self, other: Reference) -> Reference:
         """With the other's outputs alone, and its types, which a repair may have widened."""
         feed = {name: a.astype(other.feed[name].dtype) for name, a in self.feed.items()}
@@ -212,7 +217,10 @@ class Recorder:
         """A guess that the model rejects is no part of the domain, and needs no warning."""
         made = self._run(label, feed, is_guess=is_guess)
         if isinstance(made, Rejection):
-            (self._rejections if warns or not is_guess else self._bad_guesses).append(made)
+            if warns or not is_guess:
+                self._rejections.append(made)
+            elif label != trials.UNEQUAL:  # those guess at sizes, and not at what people send
+                self._bad_guesses.append(made)
             return False
         self.references.append(replace(made, held_out=held_out))
         if self._at_first:

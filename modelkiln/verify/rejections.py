@@ -15,7 +15,6 @@ from modelkiln.contracts.report import Finding
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.sources.base import Source
 from modelkiln.sources.traps import SCRIPT_IT
-from modelkiln.verify.trials import UNEQUAL
 
 PAST_A_TABLE = "index out of range in self"
 EMPTY = "nothing selected"
@@ -111,9 +110,8 @@ def warnings(source: Source, rejections: Sequence[Rejection], taken: int) -> lis
     return found
 
 
-def of_guesses(rejections: Sequence[Rejection], taken: int) -> list[Finding]:
+def of_guesses(rejected: Sequence[Rejection], taken: int) -> list[Finding]:
     """If the model takes few of them, the domain that the report states has hardly been tested."""
-    rejected = [each for each in rejections if each.label != UNEQUAL]
     if len(rejected) <= _MOST_GUESSES_REJECTED * (taken + len(rejected)):
         return []
     summary = (

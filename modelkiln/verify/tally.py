@@ -239,12 +239,17 @@ def same_fillers(got: Any, wanted: Any) -> bool:
     return alike and bool(np.isfinite(got[~fillers]).all())
 
 
-def _fillers(wanted: Any) -> Any:
-    finite = np.isfinite(wanted)
-    sizes = np.where(finite, np.abs(wanted), 0)
+def largest_magnitude(wanted: Any) -> float:
+    """The largest finite magnitude, but for a mask's -1e9, beside which any error looks small."""
+    sizes = np.where(np.isfinite(wanted), np.abs(wanted), 0)
     largest = float(sizes.max()) if sizes.size else 0.0
     if largest >= _SMALLEST_MASK:
         masks = (sizes > 0.99 * largest) & ((wanted < 0) | (largest >= 1000 * _SMALLEST_MASK))
-        if 0 < np.where(masks, 0, sizes).max() < largest / 50:
-            return np.asarray(masks | ~finite)
-    return np.asarray(~finite)
+        rest = float(np.where(masks, 0, sizes).max())
+        if 0 < rest < largest / 50:
+            return rest
+    return largest
+
+
+def _fillers(wanted: Any) -> Any:
+    return np.where(np.isfinite(wanted), np.abs(wanted), np.inf) > largest_magnitude(wanted)

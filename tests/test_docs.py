@@ -16,10 +16,10 @@ from app.cli.arguments import parser
 from app.settings import Settings
 from modelkiln import Input, Spec
 from modelkiln.contracts import precision, report
-from modelkiln.contracts.parsing import parse_spec
 from modelkiln.converter import ARTIFACT_NAMES
 from scripts import tables
 from tests.running import ROOT, environment, eventually
+from tests.spec_text import parse_spec
 
 # An archive's fields have a page of their own, and a check's trials are left to the schema.
 REPORT_PARTS = [

@@ -16,14 +16,14 @@ from pydantic import (
 
 from modelkiln.contracts import notation, relations
 from modelkiln.contracts.engine_options import EngineOptions, check_against
-from modelkiln.contracts.fields import Closed, Name, Number, Shape, Switch, Text, field_error
+from modelkiln.contracts.fields import Closed, Name, Number, Switch, Text, field_error
 from modelkiln.contracts.inputs import MAX_ELEMENTS, DType, Input
 from modelkiln.contracts.targets import TARGET_FACTS, Precision, TargetName
 
 __all__ = [
     "MAX_ELEMENTS", "MAX_NESTING", "NEWEST_OPSET", "OLDEST_OPSET", "POOL_NAME", "Accuracy",
-    "BundleName", "DType", "Input", "Name", "Number", "RepairLevel", "Shape", "Spec", "Switch",
-    "TargetName", "Text", "Tolerance", "field_error",
+    "BundleName", "DType", "Input", "Name", "RepairLevel", "Spec", "TargetName", "Text",
+    "Tolerance", "field_error",
 ]  # fmt: skip
 
 BundleName = Literal["device", "triton"]

@@ -187,11 +187,11 @@ class ExportedSource(Source):
         return None
 
 
-def origin_of(meta: Mapping[str, Any], operator: str | None = None) -> dict[str, str]:
+def origin_of(meta: Mapping[str, Any]) -> dict[str, str]:
     """From what torch.export noted on one of its nodes."""
     paths = [path for path, _ in (meta.get("nn_module_stack") or {}).values()]
     chain = frames.frames(meta.get("stack_trace") or "")
-    return origins.notes(chain, paths[-1] if paths else "", operator)
+    return origins.notes(chain, paths[-1] if paths else "", None)
 
 
 def _places(names: Sequence[str], own: Sequence[str]) -> list[str]:

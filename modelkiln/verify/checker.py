@@ -17,12 +17,13 @@ from modelkiln.graph.feeds import Array, Feed
 from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.sources.base import Results
 from modelkiln.verify import referee, sequences
-from modelkiln.verify.budget import ERROR, Tally, is_near, same_fillers, shortfall
+from modelkiln.verify.budget import Tally, shortfall
 from modelkiln.verify.compare import Comparison, compare, largest_error
 from modelkiln.verify.excuses import MOST_DECISIONS, Excuses
 from modelkiln.verify.mismatches import UNDECIDED, Disagreement, Mismatch, past_bound
 from modelkiln.verify.padded_outputs import Padding, PastBound
 from modelkiln.verify.references import Reference
+from modelkiln.verify.tally import ERROR, is_near, same_fillers
 
 log = logging.getLogger(__name__)
 

@@ -20,11 +20,12 @@ from modelkiln.archive import sizes
 from modelkiln.archive.upload import open_upload
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.limits import IN_FORCE
-from modelkiln.contracts.parsing import SpecError, SpecLimits, parse_spec, read_fields
+from modelkiln.contracts.parsing import SpecError, SpecLimits, read_fields
 from modelkiln.contracts.refusal import Refusal
 from tests import making
 from tests.archive.test_containers import split_onnx, tarred, zipped
 from tests.making import FREE_X
+from tests.spec_text import parse_spec
 
 CAPS = {"seconds": 30, "memory": 15 * 10**8}
 MANY = {str(number): b"" for number in range(101)}

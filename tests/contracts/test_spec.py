@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from modelkiln import Input, Spec
 from modelkiln.contracts.dimensions import ShapeRange
-from modelkiln.contracts.parsing import SpecError, parse_spec, validate_spec
+from modelkiln.contracts.parsing import SpecError, validate_spec
+from tests.spec_text import parse_spec
 
 
 def one_input(**fields):

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from modelkiln.contracts.parsing import SpecError, parse_spec
+from modelkiln.contracts.parsing import SpecError
 from modelkiln.contracts.spec import StoredSpec
+from tests.spec_text import parse_spec
 
 MANY = 5000
 X = {"name": "x", "shape": [1]}

@@ -13,8 +13,9 @@ from app.cli import main
 from app.cli.arguments import parser
 from app.cli.spec_flags import spec_from
 from modelkiln import Input, Spec
-from modelkiln.contracts.parsing import SpecError, parse_spec
+from modelkiln.contracts.parsing import SpecError
 from tests.running import ROOT
+from tests.spec_text import parse_spec
 
 FIELDS = {
     "inputs": [{"name": "y", "shape": [1, 3], "dtype": "float16", "low": 0, "high": 0.001}],

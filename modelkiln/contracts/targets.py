@@ -22,6 +22,8 @@ class TargetFacts:
     """What a job gets, as a phrase that follows "You get"."""
     extra: str | None = None
     """The extra of modelkiln that installs what it needs."""
+    packages: tuple[str, ...] = ()
+    """The distributions that it builds with. A cached result holds only for their versions."""
     precisions: tuple[Precision, ...] = ("fp32",)
     takes_bundles: bool = False
     why_fixed_shapes: str | None = None
@@ -59,6 +61,7 @@ TARGET_FACTS = {
             "model.engine",
             "a TensorRT engine for an NVIDIA GPU",
             extra="tensorrt",
+            packages=("polygraphy", "tensorrt", "tensorrt-rtx"),
             precisions=get_args(Precision),
             takes_bundles=True,
         ),
@@ -76,6 +79,7 @@ TARGET_FACTS = {
             "model.pte",
             "an ExecuTorch program for the CPU of a phone or an embedded device",
             extra="executorch",
+            packages=("executorch", "torchao"),
             slow_imports=("modelkiln.targets.executorch.lowering",),
         ),
         TargetFacts(
@@ -84,6 +88,7 @@ TARGET_FACTS = {
             "model.dlc",
             "a Qualcomm DLC file for Snapdragon",
             extra="dlc",
+            packages=("onnxruntime-qnn",),
             why_fixed_shapes="a DLC file has fixed shapes",
         ),
     )

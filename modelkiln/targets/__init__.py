@@ -1,16 +1,19 @@
-"""What is built from the verified ONNX file, behind one interface."""
+"""What is built from the verified ONNX file, behind one interface.
+
+A target is an entry in `contracts.targets.TARGET_FACTS` and a package here of the same name. That
+package's module `target` gives its subclass of `Target` the name `TARGET`. No other module imports
+the package.
+"""
 
 from __future__ import annotations
 
-from modelkiln.contracts.spec import TargetName
-from modelkiln.targets.base import Target
-from modelkiln.targets.dlc.target import DlcTarget
-from modelkiln.targets.executorch.target import ExecuTorchTarget
-from modelkiln.targets.tensorrt.target import TensorRtTarget
+from importlib import import_module
 
-# `onnx` has no entry: the verified file is its whole result.
+from modelkiln.contracts.targets import TARGET_FACTS, TargetName
+from modelkiln.targets.base import Target
+
 TARGETS: dict[TargetName, type[Target]] = {
-    "tensorrt": TensorRtTarget,
-    "executorch": ExecuTorchTarget,
-    "dlc": DlcTarget,
+    name: import_module(f"{__name__}.{name}.target").TARGET
+    for name in TARGET_FACTS
+    if name != "onnx"  # the verified file is its whole result
 }

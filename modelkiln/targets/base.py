@@ -47,7 +47,7 @@ class Built:
     engine: Engine | None
     findings: list[Finding]
     fields: Mapping[str, object] = field(default_factory=dict)
-    """The target's own part of the report, recorded when the file is published."""
+    """Its fields of the report, such as `target_file`, recorded when the file is published."""
 
 
 class TargetRefusal(Refusal):

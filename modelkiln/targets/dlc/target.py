@@ -184,3 +184,6 @@ def _differences(model: ir.Model, dlc: Dlc) -> Iterator[Finding]:
         if said:
             summary = f"In model.dlc, '{value.name}' {' and '.join(said)}."
             yield caution(Caution.ENGINE_TYPE_DIFFERS, summary)
+
+
+TARGET = DlcTarget

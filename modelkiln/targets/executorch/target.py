@@ -52,3 +52,6 @@ def _load() -> None:
     except (ImportError, OSError) as error:
         cause = f"ExecuTorch is installed, but does not load: {gist(error)}"
         raise Refusal(Code.TARGET_MISSING, cause, _INSTALL, detail=error) from error
+
+
+TARGET = ExecuTorchTarget

@@ -181,3 +181,6 @@ class TensorRtTarget(Target):
 
     def runner(self, built: Built) -> AbstractContextManager[Runner]:
         return engine_runner(self._flavour, built.file, self._output_types)
+
+
+TARGET = TensorRtTarget

@@ -18,7 +18,7 @@ from modelkiln.contracts.report import (
     Reproducer,
 )
 from modelkiln.render.assurances import of_results
-from modelkiln.render.lines import counted as counted
+from modelkiln.render.lines import counted
 
 Severity = Literal["error", "warning", "repair"]
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len
 
 from modelkiln.contracts.report import Call, Location
-from modelkiln.render.diagnostics import Diagnostic, counted
-from modelkiln.render.lines import Line, printable
+from modelkiln.render.diagnostics import Diagnostic
+from modelkiln.render.lines import Line, counted, printable
 
 GUTTER = "bold blue"
 _MOST_DRAWN = 3

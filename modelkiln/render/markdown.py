@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from modelkiln.contracts.report import ModelInfo, Report, Stage
 from modelkiln.contracts.spec import Input
 from modelkiln.render import diagnostics, domain
-from modelkiln.render.diagnostics import Diagnostic, counted
+from modelkiln.render.diagnostics import Diagnostic
 from modelkiln.render.excerpts import excerpts
-from modelkiln.render.lines import joined
+from modelkiln.render.lines import counted, joined
 from modelkiln.render.quoting import block, code, prose
 
 

@@ -1,4 +1,4 @@
-"""One interface for everything that runs a converted model."""
+"""The interface of all that runs a converted model, and its runner for ONNX Runtime."""
 
 from __future__ import annotations
 

@@ -18,6 +18,7 @@ from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.targets.examiner import Examiner
 from modelkiln.verify.checker import Checker
 
+ANOTHER_WAY = "Write the step with other operators or types, or move it out of the model."
 KEEPS_ONNX = 'The job keeps model.onnx. Set "target": "onnx" if that is all that you need.'
 
 

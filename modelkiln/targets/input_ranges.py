@@ -26,7 +26,7 @@ class Range:
 def ranges_of(
     shapes: ShapeRange, usual: Sizes, samples: Sequence[Feed], within: Profile | None = None
 ) -> dict[str, Range]:
-    """For the whole of `shapes`, or the part that is `within` one profile."""
+    """Gives each input's range over all of `shapes`, or `within` one profile."""
     within = within or fitted(shapes, [[]])[0]
     ends = [shapes.shapes_at(sizes) for sizes in (within.least, usual, within.most)]
     return {

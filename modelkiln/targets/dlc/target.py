@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import ClassVar
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -21,7 +20,7 @@ from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Finding
 from modelkiln.contracts.spec import Spec
 from modelkiln.graph import stripping
-from modelkiln.repairs.rule import Context, Rule
+from modelkiln.repairs.rule import Context
 from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.targets.base import BuildOrder, Built, Target
 from modelkiln.targets.dlc import explanations, repairs, width
@@ -43,8 +42,6 @@ _IN_FLOAT32 = " A Snapdragon's neural processor computes in float16, so check th
 
 
 class DlcTarget(Target):
-    rules: ClassVar[Sequence[Rule]] = repairs.RULES
-
     def __init__(self) -> None:
         self._provider = Provider.installed()
         self._prober = Prober(self._provider)
@@ -169,7 +166,7 @@ def _not_a_device(dlc: Dlc, *, is_checked: bool) -> Finding:
 
 
 def _differences(model: ir.Model, dlc: Dlc) -> Iterator[Finding]:
-    """Between the file's inputs and outputs and the model's."""
+    """Warns of each input or output that is not the same in the file as in the model."""
     tensors = {tensor.onnx_name: tensor for tensor in (*dlc.inputs, *dlc.outputs)}
     for value in (*model.graph.inputs, *model.graph.outputs):
         if value.is_initializer():

@@ -16,11 +16,11 @@ from torch.export import ExportedProgram
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal, gist, lacks_memory
 from modelkiln.runners.onnx_runtime import Runner
-from modelkiln.targets.base import BuildOrder, Built, TargetRefusal
+from modelkiln.targets.base import ANOTHER_WAY, BuildOrder, Built, TargetRefusal
 from modelkiln.targets.executorch import lowering
 from modelkiln.targets.executorch.assumptions import with_exceptions
 from modelkiln.targets.executorch.contents import Contents
-from modelkiln.targets.executorch.explanations import ANOTHER_WAY, cannot_take, refused, slow_parts
+from modelkiln.targets.executorch.explanations import cannot_take, refused, slow_parts
 from modelkiln.targets.executorch.runner import PteRuntimeError, pte_runner
 from modelkiln.targets.executorch.translation.program import (
     Translation,

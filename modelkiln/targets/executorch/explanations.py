@@ -12,9 +12,8 @@ from modelkiln.contracts.pte import Pte
 from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Blocker, Finding
 from modelkiln.graph import origins
-from modelkiln.targets.base import KEEPS_ONNX, TargetRefusal
+from modelkiln.targets.base import ANOTHER_WAY, KEEPS_ONNX, TargetRefusal
 
-ANOTHER_WAY = "Write the step with other operators or types, or move it out of the model."
 GIVE_A_BOUND = (
     "ExecuTorch sets memory aside for the largest size of each tensor. Clamp the number that "
     "decides this one, or set `low` and `high` on the input that it comes from."

@@ -11,6 +11,7 @@ from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import LimitOf
+from modelkiln.targets.base import ANOTHER_WAY
 from modelkiln.targets.tensorrt.flavour import Flavour
 from modelkiln.targets.tensorrt.limits import INSTALLED, LIMITS, SCATTER_HINTS, Limit
 from modelkiln.targets.tensorrt.plugins import Explained
@@ -19,7 +20,6 @@ _TRY_CLASSIC = (
     "NVIDIA lists this operator as supported in classic TensorRT 10. Convert on a worker that has "
     "an NVIDIA GPU and the extra modelkiln[tensorrt]."
 )
-_ANOTHER_WAY = "Write the step with other operators or types, or move it out of the model."
 _WITHOUT_A_BRANCH = (
     "Do without the branch: take one side always, or compute both and choose with torch.where. If "
     "the branch is in a library, call what it calls, such as F.interpolate in place of resize."
@@ -64,7 +64,7 @@ class Explainer:
         what = "this step ({op})" if op else "the graph"
         limit = limit_for(complaint, op) or Limit(
             _UNKNOWN[complaint.phase] % what,
-            _WITHOUT_A_BRANCH if op == "If" else _ANOTHER_WAY,
+            _WITHOUT_A_BRANCH if op == "If" else ANOTHER_WAY,
             "unknown",
             by_operator=SCATTER_HINTS,
             follows_dynamic_axes=complaint.phase != "parse",

@@ -55,7 +55,7 @@ class TensorRtTarget(Target):
 
     @classmethod
     def check_options(cls, options: EngineOptions, cache: Path | None) -> None:
-        """With no TensorRT at all, the job still gets its ONNX file."""
+        """Refuses nothing if there is no TensorRT, so that the job still gets its ONNX file."""
         if not options.given():
             return
         try:
@@ -144,7 +144,7 @@ class TensorRtTarget(Target):
         )
 
     def _check_ends(self, network: Network, order: BuildOrder, profile: Profile) -> None:
-        """The builder checks only the usual shape, so each end takes its turn as that."""
+        """Builds again with each end as the usual shape, the only one that the builder checks."""
         shapes = order.shapes
         for end in (profile.least, profile.most):
             if end == profile.usual:

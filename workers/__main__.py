@@ -16,7 +16,7 @@ from app import logs, settings
 from app.callbacks import courier
 from app.hooks import deliveries, downloads
 from app.jobs.attempts import HAS_ITS_MODEL
-from app.pools.targets import OPERATOR_ONLY
+from app.pools.offer import OPERATOR_ONLY
 from app.settings import Settings, SettingsError
 from app.storage.backend import Backend
 from app.storage.broker import CONVERT_TASK, INSPECT_QUEUE, INSPECT_TASK, job_queue

@@ -1,6 +1,6 @@
-"""Runs the errands of one table in threads of their own, so no conversion waits on a server.
+"""Runs one table's background tasks in threads of their own, so no conversion waits on a server.
 
-They are found by looking, not through the broker, since most of them fall due at a set time.
+They are found by polling, not through the broker, since most of them fall due at a set time.
 """
 
 from __future__ import annotations

@@ -41,7 +41,7 @@ class Health:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def trouble(self) -> str | None:
-        if not self._backend.has_room():
+        if not self._backend.has_space():
             return _DISK_FULL
         return self._of_the_store or self._of_the_converter
 

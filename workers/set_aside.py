@@ -11,7 +11,7 @@ from app.storage.reserve import LEAST_FREE
 from modelkiln.sandbox.disk import free_bytes
 
 _LONGEST_PAUSE = 3600
-_MORE_ROOM = 1.1
+_MORE_SPACE = 1.1
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class _Failure:
 
 
 class SetAside:
-    """It is tried again once there is more room, and after growing pauses, as under a quota."""
+    """It is tried again once there is more space, and after growing pauses, as under a quota."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._lock = backend, threading.Lock()
@@ -47,7 +47,7 @@ class SetAside:
             return [
                 work_id
                 for work_id, failure in self._failures.items()
-                if at < failure.due_at and free < failure.free * _MORE_ROOM + LEAST_FREE
+                if at < failure.due_at and free < failure.free * _MORE_SPACE + LEAST_FREE
             ]
 
     def _free(self) -> int:

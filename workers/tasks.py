@@ -44,7 +44,7 @@ _BLOB_LOST = Refusal(
     "The service's store has lost the uploaded file, or changed it.",
     "Upload the file again. The operator can look for more such files with `modelkiln doctor`.",
 )
-_NO_ROOM = "The disk of its last worker was full, so it is tried again when there is more room."
+_NO_SPACE = "The disk of its last worker was full, so it is tried again when there is more room."
 
 
 class Tasks:
@@ -90,7 +90,7 @@ class Tasks:
                 yield
         except DiskFull:
             self._set_aside.add(lease.id)
-            self._hand_back(lease, _NO_ROOM)
+            self._hand_back(lease, _NO_SPACE)
         except StoreUnavailable as error:
             self.health.note(error)
             self._set_aside.add(lease.id)  # the store may refuse only this one's file

@@ -42,7 +42,7 @@ def plan(lease: Lease[Delivery]) -> None:
             event = event_of(session, lease.peek().id)
         event.check_wanted()
         with lease.fenced() as (session, delivery):  # before the sender's server is asked
-            if not _has_room(backend, session, delivery, 1):
+            if not _has_capacity(backend, session, delivery, 1):
                 return
         found = _look_up(lease, event)
     except (Ignored, SpecError) as error:
@@ -79,11 +79,11 @@ def _look_up(lease: Lease[Delivery], event: Event) -> list[Model] | RequestFaile
 
 
 def accept(backend: Backend, session: Session, delivery: Delivery, models: Sequence[Model]) -> None:
-    """Makes all of the delivery's jobs, or leaves it queued until its project has room for them."""
+    """Makes all of the delivery's jobs, or leaves it queued until its project has the capacity."""
     for model in models:
         if fault := pools.fault_in(session, model.spec, "spec."):
             raise SpecError([fault])
-    if not _has_room(backend, session, delivery, len(models)):
+    if not _has_capacity(backend, session, delivery, len(models)):
         return
     close(delivery, "accepted", None)
     for model in models:
@@ -100,7 +100,7 @@ def accept(backend: Backend, session: Session, delivery: Delivery, models: Seque
 
 
 def joins_the_waiting(session: Session, delivery: Delivery) -> bool:
-    """A new delivery does not take the room that earlier ones of its project wait for."""
+    """Puts a new delivery behind its project's earlier ones that wait for capacity, if any do."""
     earlier = select(Delivery).filter_by(project=delivery.project)
     earlier = earlier.where(
         Delivery.status.in_(("queued", "running")), Delivery.reason.is_not(None)
@@ -110,9 +110,9 @@ def joins_the_waiting(session: Session, delivery: Delivery) -> bool:
     return last is not None
 
 
-def _has_room(backend: Backend, session: Session, delivery: Delivery, jobs: int) -> bool:
-    """If not, it waits, and the project's other deliveries with it, to keep their order."""
-    quotas.take_turn(session, delivery.project)
+def _has_capacity(backend: Backend, session: Session, delivery: Delivery, jobs: int) -> bool:
+    """Whether the jobs fit. If not, all the project's deliveries wait, to keep their order."""
+    quotas.lock_project(session, delivery.project)
     try:
         quotas.check(session, backend.settings, delivery.project, jobs=jobs)
     except ApiError as error:

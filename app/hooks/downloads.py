@@ -22,7 +22,7 @@ from app.storage.background_tasks import Try
 from app.storage.blobs import Staged, Staging
 from app.storage.clock import now
 from app.storage.leases import Lease, requeue
-from app.storage.tables import Download, Errand, Job, Upload
+from app.storage.tables import BackgroundTask, Download, Job, Upload
 from app.uploads import inspections
 from app.web.problems import ApiError
 from modelkiln.contracts.codes import Code
@@ -63,7 +63,7 @@ def download(
             _fail(lease, failure, Try.since(start, error=failure.cause))
         except OSError as error:
             cause = f"The service could not store the file: {error.strerror}."
-            cleanup.close()  # its room may be needed to say so
+            cleanup.close()  # its space may be needed to say so
             _wait(lease, Try.since(start, error=cause))
 
 
@@ -121,7 +121,7 @@ def _waiting(session: Session, row: Download) -> Sequence[Job]:
 
 def _keep(lease: Lease[Download], staged: Staged, attempt: Try) -> None:
     with lease.backend.blobs.keeping(staged), lease.fenced() as (session, row):
-        quotas.take_turn(session, row.project)
+        quotas.lock_project(session, row.project)
         try:
             quotas.check_storage(session, lease.backend.settings, row.project, [staged])
         except ApiError as error:
@@ -168,7 +168,9 @@ def _fail(lease: Lease[Download], failure: RequestFailed | Refusal, attempt: Try
         logs.job(job.id, f"the download {'failed' if final else 'waits'}: {failure}")
 
 
-def put_off_or_refuse(backend: Backend, row: Errand, failure: RequestFailed) -> Refusal | None:
+def put_off_or_refuse(
+    backend: Backend, row: BackgroundTask, failure: RequestFailed
+) -> Refusal | None:
     """None if there will be another try."""
     tries = row.failures + 1
     if failure.transient and tries < MAX_TRIES:

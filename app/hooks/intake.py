@@ -56,7 +56,7 @@ class Intake:
     """
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._turn = backend, threading.Lock()
+        self._backend, self._lock = backend, threading.Lock()
         self._waiting: deque[_Arrival] = deque()
         self.threads = CapacityLimiter(_MOST_AT_ONCE)
         """Apart from the API's own, which a burst must not use up."""
@@ -64,7 +64,7 @@ class Intake:
     def store(self, hook_id: str, key: str, body: bytes) -> tuple[Delivery, bool]:
         """Once it is committed, gives the delivery, and whether it had come before."""
         self._waiting.append(arrival := _Arrival(hook_id, key, body))
-        with self._turn:
+        with self._lock:
             while arrival.outcome is None:
                 self._store_all([self._waiting.popleft() for _ in range(len(self._waiting))])
         if isinstance(arrival.outcome, Exception):

@@ -52,17 +52,19 @@ def claim_next(
     fitting: ColumnElement[bool] | None = None,
     identity: str | None = None,
 ) -> Claim | None:
-    """The oldest job of the project whose turn it is, whichever job rang the bell.
+    """Takes the oldest job of the first project in the fair order, whichever job rang the bell.
 
     With the worker's `identity`, a job is passed over for as long as one just like it runs.
     """
     fitting = Job.pool == pool if fitting is None else fitting
     with backend.database.reading() as session:
-        projects = _in_turn(session, pool, fitting)
+        projects = _in_fair_order(session, pool, fitting)
     for project in projects:
         with backend.database.writing() as session:
             if identity:
-                quotas.take_turn(session, project)  # or two workers could each take one of a pair
+                quotas.lock_project(
+                    session, project
+                )  # or two workers could each take one of a pair
             ready = _unlocked(fitting, Job.project == project, ~cache.WAITS_FOR_ITS_TWIN)
             while job := session.scalar(ready):
                 if identity:
@@ -76,7 +78,7 @@ def _model_of(session: Session, job: Job) -> str:
     return str(session.get_one(Upload, job.upload_id).sha256)
 
 
-def _in_turn(session: Session, pool: str, fitting: ColumnElement[bool]) -> list[str]:
+def _in_fair_order(session: Session, pool: str, fitting: ColumnElement[bool]) -> list[str]:
     """First the projects with the fewest running jobs, then those that were served longest ago."""
     here = select(Job.project).where(Job.pool == pool)
     waiting = select(Job.project, func.min(Job.id)).where(fitting, Job.status == "queued")

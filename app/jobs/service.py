@@ -73,7 +73,7 @@ def submit(backend: Backend, submission: Submission) -> Job:
         pools.require_trust(session, caller, submission.spec.pool or DEFAULT_POOL)
         uploads.check_room(backend, session, caller, project, submission.files)
     with backend.blobs.keeping(*submission.files), backend.database.writing() as session:
-        quotas.take_turn(session, project)
+        quotas.lock_project(session, project)
         if earlier := _earlier(session, submission):
             return earlier
         uploads.check_room(backend, session, caller, project, submission.files)

@@ -14,19 +14,19 @@ from app.storage.clock import now
 from app.storage.tables import ArtifactFile, Blob, Job, Project, Upload
 from app.web.problems import ApiError
 
-# Counting reads all of a project's rows, so a project with room to spare is counted seldom.
+# Counting reads all of a project's rows, so a project far from its limit is counted seldom.
 _COUNT_EVERY = timedelta(minutes=1)
 
 
-def take_turn(session: Session, project: str) -> Project:
-    """A project's submissions take turns. This kind of lock lets its other rows be written."""
+def lock_project(session: Session, project: str) -> Project:
+    """Serialises a project's submissions. This kind of lock lets its other rows be written."""
     return session.get_one(Project, project, with_for_update={"key_share": True})
 
 
 def check(
     session: Session, settings: Settings, project: str, files: Sequence[Staged] = (), jobs: int = 1
 ) -> None:
-    """Raises unless there is room for the jobs and their files. An empty queue takes any number."""
+    """Raises unless the jobs and their files fit. An empty queue takes any number of jobs."""
     queued = sum(
         session.execute(
             select(func.count()).select_from(table).filter_by(project=project, status="queued")
@@ -43,7 +43,7 @@ def check(
 def check_storage(
     session: Session, settings: Settings, project: str, files: Sequence[Staged]
 ) -> None:
-    """With files, a session that writes must have taken its turn, and is charged for them."""
+    """Raises unless the files fit. A session that writes must hold the project, and is charged."""
     row, limit = session.get_one(Project, project), int(settings.max_storage)
     counted_at = row.counted_at
     total = (row.stored_bytes or 0) + sum(file.size for file in files)

@@ -20,7 +20,7 @@ class Rate:
         self._lock = threading.Lock()
 
     def check(self, name: str) -> None:
-        """Raises a 429 if there is no room for one more."""
+        """Raises a 429 if one more would pass the limit."""
         owed = self._rested_at.get(name, 0) - time.monotonic()
         if (wait := owed + self._step - self._seconds) > 0:
             raise ApiError(429, self._refusal, headers={"Retry-After": str(math.ceil(wait))})

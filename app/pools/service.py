@@ -10,7 +10,7 @@ from sqlalchemy import delete, exists, func, select
 from sqlalchemy.orm import Session, aliased
 
 from app.keys.callers import Caller
-from app.pools import schemas, targets
+from app.pools import offer as targets, schemas
 from app.storage.clock import now
 from app.storage.tables import DEFAULT_POOL, Job, Upload, Worker
 from app.web.problems import ApiError, invalid

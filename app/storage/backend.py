@@ -131,12 +131,12 @@ class Backend:
     def _load_secret_key(self) -> SecretKey:
         return secret_keys.load(self._ask(secret_keys.FACT), self.settings, self.blobs.store)
 
-    def has_room(self) -> bool:
-        return self.scratch.has_room() and self.reserve.has_room()
+    def has_space(self) -> bool:
+        return self.scratch.has_space() and self.reserve.has_space()
 
     def mind_the_disk(self) -> None:
         self.reserve.keep()
-        if not self.reserve.has_room():
+        if not self.reserve.has_space():
             self.database.shrink()
 
     def shares_the_store(self) -> bool | None:

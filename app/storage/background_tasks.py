@@ -1,4 +1,4 @@
-"""Work that waits on another server: it is taken when due, and tried again after a pause."""
+"""Claims the tasks that wait on another server when they are due, and schedules their retries."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from sqlalchemy import select
 from app.storage.backend import Backend
 from app.storage.clock import now
 from app.storage.leases import Lease, requeue
-from app.storage.tables import Errand
+from app.storage.tables import BackgroundTask
 
-Kind = TypeVar("Kind", bound=Errand)
+Kind = TypeVar("Kind", bound=BackgroundTask)
 
 _GROWTH = 3
 _JITTER = 0.2
@@ -45,7 +45,7 @@ class Try(BaseModel):
 
 
 def claim(backend: Backend, table: type[Kind], full: Collection[str] = ()) -> Lease[Kind] | None:
-    """The errand that has been due for longest, outside the lanes that are `full`."""
+    """Leases the task that has been due for longest, outside the lanes that are `full`."""
     due = select(table).where(table.status == "queued", table.due_at <= now())
     due = due.where(table.lane.not_in(full)).order_by(table.due_at, table.id).limit(1)
     with backend.database.reading() as session:  # most looks find nothing, and take no lock
@@ -57,7 +57,7 @@ def claim(backend: Backend, table: type[Kind], full: Collection[str] = ()) -> Le
 
 
 def recover(backend: Backend, table: type[Kind]) -> None:
-    """Queues the errands whose worker died."""
+    """Queues the background tasks whose worker died."""
     lost = select(table).where(table.status == "running", table.lease_ends_at < now())
     with backend.database.reading() as session:
         if session.scalar(lost.limit(1)) is None:
@@ -69,11 +69,11 @@ def recover(backend: Backend, table: type[Kind]) -> None:
             requeue(row)
 
 
-def note(row: Errand, attempt: Try) -> None:
+def note(row: BackgroundTask, attempt: Try) -> None:
     row.tries = [*row.tries, attempt.model_dump(mode="json")][-_TRIES_KEPT:]
 
 
-def put_off(row: Errand, first_pause: float, at_least: float = 0) -> None:
+def put_off(row: BackgroundTask, first_pause: float, at_least: float = 0) -> None:
     pause = min(first_pause * _GROWTH ** min(row.failures, 20), _LONGEST_PAUSE)
     pause = max(pause * random.uniform(1 - _JITTER, 1 + _JITTER), min(at_least, _LONGEST_PAUSE))
     requeue(row)
@@ -81,16 +81,16 @@ def put_off(row: Errand, first_pause: float, at_least: float = 0) -> None:
     row.due_at = now() + timedelta(seconds=pause)
 
 
-def wait(row: Errand, seconds: float) -> None:
-    """For a cause on our side, which uses up none of its tries."""
+def wait(row: BackgroundTask, seconds: float) -> None:
+    """Queues the task again without using up a try, since the cause is on our side."""
     requeue(row)
     row.due_at = now() + timedelta(seconds=seconds)
 
 
-def end(row: Errand, status: str) -> None:
+def end(row: BackgroundTask, status: str) -> None:
     row.status, row.lease_ends_at, row.due_at = status, None, None
 
 
-def start_over(row: Errand) -> None:
+def start_over(row: BackgroundTask) -> None:
     requeue(row)
     row.failures, row.losses, row.due_at, row.begun_at = 0, 0, now(), now()

@@ -55,12 +55,16 @@ class Database:
     @contextmanager
     def writing(self, *, urgent: bool = False) -> Iterator[Session]:
         """An urgent one, such as a deletion, may use the disk's reserve."""
-        with self._reserve.lent() if urgent and self._reserve else nullcontext(False) as lacks_room:
-            writer = self._writer.execution_options(lacks_room=True) if lacks_room else self._writer
+        with (
+            self._reserve.lent() if urgent and self._reserve else nullcontext(False) as lacks_space
+        ):
+            writer = (
+                self._writer.execution_options(lacks_space=True) if lacks_space else self._writer
+            )
             session = Session(writer, expire_on_commit=False, info={"writes": True})
             with session, session.begin():
                 yield session
-            if lacks_room:
+            if lacks_space:
                 self.shrink()
 
     def shrink(self) -> None:

@@ -29,7 +29,7 @@ class Reserve:
     def _whole(self) -> int:
         return min(_MOST_BYTES, shutil.disk_usage(self._folder).total // 8)
 
-    def has_room(self) -> bool:
+    def has_space(self) -> bool:
         """Whether there is any beyond the whole reserve."""
         try:
             return free_bytes(self._folder) + self._held() - self._whole > LEAST_FREE
@@ -37,7 +37,7 @@ class Reserve:
             return False
 
     def keep(self, at_most: int = _MOST_BYTES) -> None:
-        """Grows the file as room appears, or shrinks it to leave a little free. Call it often."""
+        """Grows the file as space appears, or shrinks it to leave a little free. Call it often."""
         with suppress(OSError), self._locked(fcntl.LOCK_EX) as descriptor:  # or it is lent now
             held = self._held()
             there = free_bytes(self._folder) + held

@@ -17,7 +17,7 @@ class Scratch:
         self._root, self._held = root, ExitStack()
         self.path = self._held.enter_context(folders.work_folder(root))
 
-    def has_room(self) -> bool:
+    def has_space(self) -> bool:
         return os.access(self.path, os.W_OK) and free_bytes(self.path) > LEAST_FREE
 
     def remove_abandoned(self) -> None:

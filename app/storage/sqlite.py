@@ -43,8 +43,8 @@ def open_engine(url: URL) -> Engine:
         """A writer takes the lock at once, since SQLite cannot wait for it after a read."""
         options = connection.get_execution_options()
         if options.get("writes"):
-            # To overwrite deleted rows takes as much room in the log as they had.
-            erases = "FAST" if options.get("lacks_room") else "ON"
+            # To overwrite deleted rows takes as much space in the log as they had.
+            erases = "FAST" if options.get("lacks_space") else "ON"
             connection.exec_driver_sql(f"PRAGMA secure_delete={erases}").close()
         connection.exec_driver_sql("BEGIN IMMEDIATE" if options.get("writes") else "BEGIN")
 

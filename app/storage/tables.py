@@ -344,7 +344,7 @@ class Subscription(Signer):
     active: Mapped[bool] = mapped_column(default=True)
 
 
-class Errand(Work):
+class BackgroundTask(Work):
     """Work that waits on another server."""
 
     __abstract__ = True
@@ -360,7 +360,7 @@ class Errand(Work):
     tries: Mapped[list[Any]] = mapped_column(default=list)
 
 
-class Callback(Errand):
+class Callback(BackgroundTask):
     __tablename__ = "callbacks"
     __table_args__ = (Index(None, "status", "due_at"),)
 
@@ -385,7 +385,7 @@ class Hook(Signer):
     """A `HookSettings`, with its tokens."""
 
 
-class Delivery(Errand):
+class Delivery(BackgroundTask):
     __tablename__ = "deliveries"
     __table_args__ = (
         Index(None, "status", "due_at"),
@@ -401,7 +401,7 @@ class Delivery(Errand):
     body: Mapped[bytes] = mapped_column(EncryptedBytes, deferred=True)
 
 
-class Download(Errand):
+class Download(BackgroundTask):
     """Brings an upload its file."""
 
     __tablename__ = "downloads"

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from app import logs
 from app.jobs import attempts
-from app.pools.targets import Offer, how_to_add
+from app.pools.offer import Offer, how_to_add
 from app.storage import background_tasks
 from app.storage.backend import Backend
 from app.storage.clock import now
@@ -30,7 +30,7 @@ MAX_LOSSES = 3
 _SWEEP_SECONDS = 1
 _SEND_AGAIN_AFTER = timedelta(seconds=5)
 _MOST_SENT_AT_ONCE = 32
-_ERRANDS = (Callback, Delivery, Download)
+_BACKGROUND_TASKS = (Callback, Delivery, Download)
 _WORKER_LOST = Refusal(
     Code.WORKER_LOST,
     f"The worker died or stopped answering {MAX_LOSSES} times while it had this model.",
@@ -117,7 +117,7 @@ def sweep_until(stop: threading.Event, backend: Backend, *more: Callable[[], Non
             last_sweep = time.monotonic()
             if expired and suspected and last_sweep - answering_since > grace:
                 recover_lost_workers(backend)
-                for table in _ERRANDS:
+                for table in _BACKGROUND_TASKS:
                     background_tasks.recover(backend, table)
             suspected = expired
             backend.scratch.remove_abandoned()
@@ -136,6 +136,6 @@ def sweep_until(stop: threading.Event, backend: Backend, *more: Callable[[], Non
 
 
 def _any_expired(backend: Backend) -> bool:
-    found = [exists().where(_expired(table)) for table in (Job, Upload, *_ERRANDS)]
+    found = [exists().where(_expired(table)) for table in (Job, Upload, *_BACKGROUND_TASKS)]
     with backend.database.reading() as session:  # most sweeps find nothing, and take no lock
         return bool(session.scalar(select(or_(*found))))

@@ -67,7 +67,7 @@ def admit(backend: Backend, caller: Caller) -> None:
 def check_room(
     backend: Backend, session: Session, caller: Caller | None, project: str, files: Sequence[Staged]
 ) -> None:
-    if not backend.has_room():
+    if not backend.has_space():
         raise disk_full()
     pools.require_trust(session, caller)
     if not (caller and caller.is_operator):
@@ -93,7 +93,7 @@ def _store(
     with backend.database.reading() as session:
         check_room(backend, session, caller, project, [model.staged])
     with backend.blobs.keeping(model.staged), backend.database.writing() as session:
-        quotas.take_turn(session, project)
+        quotas.lock_project(session, project)
         check_room(backend, session, caller, project, [model.staged])
         upload = add(session, project, model, caller, standalone=standalone)
         audit.note(session, caller, "create", upload)

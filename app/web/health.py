@@ -31,18 +31,18 @@ class Prober:
     """Each look writes to the servers, so requests that come together share one."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._turn = backend, threading.Lock()
+        self._backend, self._lock = backend, threading.Lock()
         self._found: dict[str, bool] = {}
         self._stale_at = 0.0
 
     def look(self) -> dict[str, bool]:
         backend = self._backend
-        with self._turn:
+        with self._lock:
             if time.monotonic() > self._stale_at:
                 self._found = {
                     "database": _works(backend.database.check),
                     "store": _works(backend.blobs.store.check),
-                    "disk": backend.has_room(),
+                    "disk": backend.has_space(),
                     "broker": backend.doorbell.fault() is None,
                 }
                 self._stale_at = time.monotonic() + _FRESH_SECONDS

@@ -20,7 +20,7 @@ from app.dashboard.replies import go_to, render
 from app.dashboard.spec_form import SpecForm
 from app.jobs import service
 from app.pools import service as pools
-from app.pools.targets import Offer
+from app.pools.offer import Offer
 from app.storage.backend import Backend
 from app.storage.blobs import Staging
 from app.storage.tables import Job, Upload

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from app.operations.doctor.findings import Finding
-from app.pools.targets import OPERATOR_ONLY
+from app.pools.offer import OPERATOR_ONLY
 from app.settings import Settings
 from modelkiln import Converter, DiskFull
 from modelkiln.contracts.machine import Machine

@@ -145,10 +145,10 @@ def test_what_was_running_is_queued_and_no_worker_is_live(site, urls, folder):
         later = now() + timedelta(hours=1)
         machine = {"architecture": "aarch64", "targets": [], "confined": True}
         facts = {"host": "desk", "version": "0", "slots": 1, "machine": machine}
-        errand = {"lane": "", "url": "", "event": {}, "status": "running", "lease_ends_at": later}
+        task = {"lane": "", "url": "", "event": {}, "status": "running", "lease_ends_at": later}
         with worker.backend.database.writing() as session:
             session.add(Worker(pool="orin", seen_at=now(), live_until=later, **facts))
-            session.add(Callback(project="default", job_id=running, **errand))
+            session.add(Callback(project="default", job_id=running, **task))
         assert old.run("backup", folder).status == 0
     new = site(**database_only(urls))
     assert new.run("restore", folder, *key_of_the(old)).status == 0

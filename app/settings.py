@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import ByteSize, Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -18,6 +18,7 @@ from modelkiln.contracts.limits import (
     Limits,
     default_memory,
 )
+from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.parsing import SpecLimits, field_errors
 from modelkiln.contracts.spec import MAX_ELEMENTS
 
@@ -103,6 +104,12 @@ class Settings(JobLimits):
     max_requests: int = Field(6000, ge=1)
     max_failed_sign_ins: int = Field(30, ge=1)
     allow_unconfined: bool = False
+
+    def whose_models(self, machine: Machine) -> Literal["anyone", "operator", "nobody"]:
+        """Whose models a worker may run there. Unconfined, one could read a broker's password."""
+        if machine.confined or self.allow_unconfined:
+            return "anyone"
+        return "nobody" if self.broker_url else "operator"
 
     def is_own_store(self, url: str) -> bool:
         place = self.storage_url and addresses.storage(self.storage_url.get_secret_value())

@@ -82,10 +82,9 @@ def _machine(converter: Converter, loaded: Settings) -> Machine:
     machine = converter.machine()
     if not machine.confined:
         why = f"Models cannot be confined on this machine. {machine.not_confined_because}"
-        if loaded.broker_url and not loaded.allow_unconfined:
+        if (whose := loaded.whose_models(machine)) == "nobody":
             raise SettingsError(f"{why} To run them anyway, set MODELKILN_ALLOW_UNCONFINED=1.")
-        only = "" if loaded.allow_unconfined else f" {OPERATOR_ONLY}"
-        log.warning("%s%s", why, only)
+        log.warning("%s%s", why, f" {OPERATOR_ONLY}" if whose == "operator" else "")
     return machine
 
 

@@ -25,7 +25,7 @@ class Presence:
     def __init__(self, backend: Backend, pool: str, machine: Machine) -> None:
         self._backend, self._due_at = backend, 0.0
         self._told: str | None = None
-        self._operator_only = not (machine.confined or backend.settings.allow_unconfined)
+        self._operator_only = backend.settings.whose_models(machine) != "anyone"
         self.id, self.pool, self.targets = new_id(), pool, machine.targets
         self.machine = machine
         self._row = {

@@ -12,7 +12,7 @@ from app.hooks import downloads
 from app.jobs import attempts, service
 from app.keys import quotas
 from app.outgoing.failures import RequestFailed
-from app.pools import service as pools
+from app.pools.offer import Offer
 from app.senders.base import Event, Ignored, Model
 from app.senders.events import event_of
 from app.storage import background_tasks
@@ -80,8 +80,9 @@ def _look_up(lease: Lease[Delivery], event: Event) -> list[Model] | RequestFaile
 
 def accept(backend: Backend, session: Session, delivery: Delivery, models: Sequence[Model]) -> None:
     """Makes all of the delivery's jobs, or leaves it queued until its project has the capacity."""
+    offer = Offer(session)
     for model in models:
-        if fault := pools.fault_in(session, model.spec, "spec."):
+        if fault := offer.fault_in(model.spec, "spec."):
             raise SpecError([fault])
     if not _has_capacity(backend, session, delivery, len(models)):
         return

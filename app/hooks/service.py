@@ -7,7 +7,7 @@ from sqlalchemy import select
 from app.hooks import schemas
 from app.keys import audit
 from app.keys.callers import Caller, owned, within_reach
-from app.pools import service as pools
+from app.pools.offer import Offer
 from app.senders import KINDS
 from app.senders.configuration import HookSettings
 from app.storage import background_tasks
@@ -48,7 +48,7 @@ def change(backend: Backend, caller: Caller, hook_id: str, changes: HookSettings
 def _check(backend: Backend, kind: str, settings: HookSettings) -> None:
     KINDS[kind].check_settings(settings)
     with backend.database.reading() as session:
-        pools.require_served(session, settings.spec, "spec.")
+        Offer(session).require_served(settings.spec, "spec.")
     addresses = {
         "endpoint": settings.endpoint,
         "s3.endpoint": settings.s3.endpoint if settings.s3 else None,

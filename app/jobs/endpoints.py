@@ -65,7 +65,7 @@ async def create_job(
     key: IdempotencyKey = None,
 ) -> Job:
     """Convert a model. The job waits in the queue until a worker takes it."""
-    await to_thread.run_sync(service.check_room, backend, caller, key)
+    await to_thread.run_sync(service.admit, backend, caller, key)
     async with read_form(request, backend, _FORM) as form:
         model = form.files.get("model") or form.upload
         if model is None or (form.upload and "model" in form.files):

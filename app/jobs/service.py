@@ -15,7 +15,7 @@ from app.jobs import attempts, history
 from app.jobs.schemas import UNFINISHED, JobFilter
 from app.keys import audit, quotas
 from app.keys.callers import Caller, owned, within_reach
-from app.pools import service as pools
+from app.pools.offer import Offer
 from app.storage.backend import Backend
 from app.storage.blobs import Staged
 from app.storage.clock import now
@@ -54,11 +54,12 @@ class Submission:
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def check_room(backend: Backend, caller: Caller, idempotency_key: str | None = None) -> None:
-    """Before a request's files arrive. One that repeats an earlier request needs no room."""
+def admit(backend: Backend, caller: Caller, idempotency_key: str | None) -> None:
+    """Refuses a request before its files arrive. A repeat of an earlier one needs no capacity."""
     with backend.database.reading() as session:
-        if _with_key(session, caller.project, idempotency_key) is None:
-            uploads.check_room(backend, session, caller, caller.project, ())
+        is_repeat = _with_key(session, caller.project, idempotency_key)
+    if not is_repeat:
+        uploads.admit(backend, caller, caller.project)
 
 
 def submit(backend: Backend, submission: Submission) -> Job:
@@ -69,14 +70,15 @@ def submit(backend: Backend, submission: Submission) -> Job:
     with backend.database.reading() as session:  # before gigabytes are sent to the store
         if earlier := _earlier(session, submission):
             return earlier
-        pools.require_served(session, submission.spec)
-        pools.require_trust(session, caller, submission.spec.pool or DEFAULT_POOL)
-        uploads.check_room(backend, session, caller, project, submission.files)
+        offer = Offer(session)
+        offer.require_served(submission.spec)
+        offer.require_trust(caller, submission.spec.pool or DEFAULT_POOL)
+        uploads.check_capacity(backend, session, caller, project, submission.files)
     with backend.blobs.keeping(*submission.files), backend.database.writing() as session:
         quotas.lock_project(session, project)
         if earlier := _earlier(session, submission):
             return earlier
-        uploads.check_room(backend, session, caller, project, submission.files)
+        uploads.check_capacity(backend, session, caller, project, submission.files)
         upload, samples = _upload_for(session, submission), submission.samples
         if isinstance(samples, Received):
             samples = samples.staged.sha256

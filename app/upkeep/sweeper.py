@@ -59,7 +59,7 @@ def count_a_loss(session: Session, row: Work) -> None:
 def end_unserved(backend: Backend, pool: str) -> None:
     """Fails the jobs that were taken on while it was not known that the pool lacks their target."""
     with backend.database.reading() as session:
-        offer = Offer.now(session)
+        offer = Offer(session)
         if pool not in offer.settled:
             return
         lacking = Job.target.not_in(offer.lately[pool])

@@ -27,7 +27,7 @@ async def create_upload(
     request: Request, response: Response, backend: TheBackend, caller: TheCaller
 ) -> Upload:
     """Store a model without converting it. A worker then finds out what it is."""
-    await to_thread.run_sync(service.admit, backend, caller)
+    await to_thread.run_sync(service.admit, backend, caller, caller.project)
     async with read_form(request, backend, ["model"]) as form:
         if "model" not in form.files:
             raise invalid("model", "is required")

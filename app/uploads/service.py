@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from app.keys import audit, quotas
 from app.keys.callers import Caller, owned
-from app.pools import service as pools
+from app.pools.offer import Offer
 from app.storage import background_tasks
 from app.storage.backend import Backend
 from app.storage.blobs import Staged
@@ -24,7 +24,7 @@ _NOT_INSPECTED = "stored"
 def add(
     session: Session, project: str, model: Received, caller: Caller | None, *, standalone: bool
 ) -> Upload:
-    """One that came with a job is inspected only if somebody asks, since the job does that too."""
+    """Adds the row. One that came with a job is inspected only on request: the job does that."""
     upload = Upload(
         project=project,
         filename=model.filename,
@@ -41,7 +41,7 @@ def add(
 
 
 def expect(session: Session, project: str, filename: str) -> Upload:
-    """One whose file a download will bring."""
+    """Adds an upload whose file a download will bring."""
     upload = Upload(project=project, filename=filename, standalone=False, status=_NOT_INSPECTED)
     session.add(upload)
     session.flush()
@@ -49,7 +49,7 @@ def expect(session: Session, project: str, filename: str) -> Upload:
 
 
 def fetch_again(session: Session, upload: Upload) -> None:
-    """For a new job of an upload that has no file, which would otherwise wait for ever."""
+    """Restarts the download of an upload with no file, or its new job would wait for ever."""
     download = session.scalar(select(Download).filter_by(upload_id=upload.id).with_for_update())
     if download is None:
         raise invalid("upload", "has no file; send the hook's delivery again instead")
@@ -58,18 +58,18 @@ def fetch_again(session: Session, upload: Upload) -> None:
         upload.status, upload.inspection = _NOT_INSPECTED, None
 
 
-def admit(backend: Backend, caller: Caller) -> None:
-    """Refuses, before its file arrives, an upload that could not be kept or inspected."""
+def admit(backend: Backend, caller: Caller | None, project: str, *files: Staged) -> None:
+    """Refuses a model that could not be kept or run. Call it before gigabytes are moved."""
     with backend.database.reading() as session:
-        check_room(backend, session, caller, caller.project, ())
+        Offer(session).require_trust(caller)
+        check_capacity(backend, session, caller, project, files)
 
 
-def check_room(
+def check_capacity(
     backend: Backend, session: Session, caller: Caller | None, project: str, files: Sequence[Staged]
 ) -> None:
     if not backend.has_space():
         raise disk_full()
-    pools.require_trust(session, caller)
     if not (caller and caller.is_operator):
         quotas.check(session, backend.settings, project, files)
 
@@ -83,18 +83,17 @@ def create(backend: Backend, project: str, model: Received, caller: Caller | Non
 def create_for_job(
     backend: Backend, project: str, model: Received, caller: Caller | None = None
 ) -> Upload:
-    """One whose job is yet to be described. It goes with its last job, or if it never gets one."""
+    """Stores a model ahead of its job. It is deleted with its last job, or if it gets none."""
     return _store(backend, project, model, caller, standalone=False)
 
 
 def _store(
     backend: Backend, project: str, model: Received, caller: Caller | None, *, standalone: bool
 ) -> Upload:
-    with backend.database.reading() as session:
-        check_room(backend, session, caller, project, [model.staged])
+    admit(backend, caller, project, model.staged)
     with backend.blobs.keeping(model.staged), backend.database.writing() as session:
         quotas.lock_project(session, project)
-        check_room(backend, session, caller, project, [model.staged])
+        check_capacity(backend, session, caller, project, [model.staged])
         upload = add(session, project, model, caller, standalone=standalone)
         audit.note(session, caller, "create", upload)
     return upload

@@ -19,7 +19,6 @@ from app.dashboard.big_form import Posted
 from app.dashboard.replies import go_to, render
 from app.dashboard.spec_form import SpecForm
 from app.jobs import service
-from app.pools import service as pools
 from app.pools.offer import Offer
 from app.storage.backend import Backend
 from app.storage.blobs import Staging
@@ -45,7 +44,6 @@ class _Subject:
 
     upload: Upload
     found: Inspection
-    pools: list[str]
     offer: Offer
     earlier: Job | None = None
     base: dict[str, Any] = field(default_factory=dict)
@@ -65,7 +63,7 @@ async def take_file(
     caller = viewer.caller
     by_script = request.headers.get("accept") == "application/json"
     try:
-        await to_thread.run_sync(uploads.admit, backend, caller)
+        await to_thread.run_sync(uploads.admit, backend, caller, caller.project)
         async with read_form(request, backend, ["model"]) as form:
             if "model" not in form.files:
                 raise ApiError(422, "Choose a file.")
@@ -136,17 +134,16 @@ def retry(
 
 def _of_upload(backend: Backend, upload: Upload) -> _Subject:
     with backend.database.reading() as session:
-        known, offer = pools.known(session), Offer.now(session)
-    return _Subject(upload, Inspection.model_validate(upload.inspection or {}), known, offer)
+        offer = Offer(session)
+    return _Subject(upload, Inspection.model_validate(upload.inspection or {}), offer)
 
 
 def _of_job(backend: Backend, job: Job) -> _Subject:
     with backend.database.reading() as session:
-        upload, known = uploads.find(session, job.upload_id), pools.known(session)
-        offer = Offer.now(session)
+        upload, offer = uploads.find(session, job.upload_id), Offer(session)
     report = Report.model_validate(job.report or {})
     found = Inspection(model=report.model, archive=report.archive, failure=report.failure)
-    return _Subject(upload, found, known, offer, job, job.spec)
+    return _Subject(upload, found, offer, job, job.spec)
 
 
 def _act(
@@ -221,6 +218,7 @@ def _form_page(
     status: int = 200,
     focus: str | None = None,
 ) -> Response:
+    offer = subject.offer
     return render(
         request,
         "spec.html",
@@ -236,10 +234,10 @@ def _form_page(
         dtypes=get_args(DType),
         kinds=KINDS,
         targets=TARGET_FACTS.values(),
-        unserved=[t for t in TARGET_FACTS if all(subject.offer.lacks(p, t) for p in subject.pools)],
+        unserved=[t for t in TARGET_FACTS if all(offer.lacks(pool, t) for pool in offer.pools)],
         precisions=get_args(Precision),
         bundles=get_args(BundleName),
-        pools=subject.pools,
+        pools=offer.pools,
     )
 
 

@@ -81,8 +81,8 @@ def _of_confinement(machine: Machine, settings: Settings) -> Finding:
     if machine.confined:
         return Finding("confinement", "ok", "Models are confined by Landlock and seccomp.")
     detail = f"Models cannot be confined. {machine.not_confined_because}"
-    if settings.broker_url and not settings.allow_unconfined:
+    if (whose := settings.whose_models(machine)) == "nobody":
         fix = "No worker starts until that is mended, or MODELKILN_ALLOW_UNCONFINED=1 is set."
         return Finding("confinement", "fault", detail, fix)
-    only = "" if settings.allow_unconfined else f" {OPERATOR_ONLY}"
+    only = f" {OPERATOR_ONLY}" if whose == "operator" else ""
     return Finding("confinement", "warning", detail + only, "Submit only models that you trust.")

@@ -11,6 +11,7 @@ from app.hooks import deliveries
 from app.jobs import attempts
 from app.jobs import service as jobs
 from app.pools import service as pools
+from app.pools.offer import Offer
 from app.senders.base import Model
 from app.storage.clock import now
 from app.storage.tables import Delivery, Worker
@@ -92,7 +93,7 @@ def test_a_pool_outlives_its_workers_for_a_while(backend):
             session.get(Worker, last.id).live_until += timedelta(seconds=1)
         retention.tidy(backend)
         with backend.database.reading() as session:
-            return [worker.id for worker in pools.fleet(session).items], pools.known(session)
+            return [worker.id for worker in pools.fleet(session).items], Offer(session).pools
 
     _, last = join(backend, "desk"), join(backend, "desk")
     assert after(timedelta(days=30)) == ([last.id], ["default", "desk"])

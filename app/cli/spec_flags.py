@@ -11,6 +11,7 @@ from app.cli.errors import WrongCall
 from modelkiln.contracts import notation
 from modelkiln.contracts.parsing import SpecLimits, read_file, validate_spec
 from modelkiln.contracts.spec import Spec
+from modelkiln.contracts.targets import TARGET_FACTS
 
 _FIELDS = ("target", "precision", "bundles", "repairs")
 
@@ -25,7 +26,8 @@ def add_to(convert: argparse.ArgumentParser) -> None:
     )
     shape_flags.add_to(convert)
     convert.add_argument("--spec", type=Path, metavar="FILE", help="a spec, as JSON or YAML")
-    convert.add_argument("--target", help="tensorrt, onnx, executorch or dlc; replaces the spec's")
+    *others, last = TARGET_FACTS
+    convert.add_argument("--target", help=f"{', '.join(others)} or {last}; replaces the spec's")
     convert.add_argument("--precision", help="fp32, fp16, bf16 or int8; replaces the spec's")
     convert.add_argument("--bundles", help="device, triton or device,triton; replaces the spec's")
     convert.add_argument("--repairs", help="safe, all or none; replaces the spec's")

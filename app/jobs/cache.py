@@ -15,23 +15,14 @@ from app.storage.backend import Backend
 from app.storage.stores import Missing
 from app.storage.tables import Job
 from modelkiln.contracts import identity
-from modelkiln.contracts.codes import IN_THE_GRAPH, Code
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.spec import StoredSpec
 
 _RECENT_RECIPES = 20
-# What follows from the file and the spec alone. Any other failure may come of the machine's
-# memory, time, GPU or settings, and pass.
-_LASTING = IN_THE_GRAPH | {
-    *(Code.UNRECOGNISED_FILE, Code.WEIGHTS_ONLY, Code.PICKLED_MODULE, Code.FOREIGN_MODEL),
-    *(Code.UNSUPPORTED_ARCHIVE, Code.OPSET_TOO_OLD, Code.OPSET_UNREACHABLE, Code.FROZEN_TRACE),
-    *(Code.INPUT_SHAPES_NEEDED, Code.SPEC_MISMATCH, Code.SAMPLES_NEEDED, Code.FIXED_SHAPES_NEEDED),
-    *(Code.MODEL_REJECTS_INPUT, Code.NO_FINITE_OUTPUT, Code.ACCURACY_NOT_MET),
-    *(Code.SHAPE_MISMATCH, Code.TYPE_MISMATCH, Code.VALUE_MISMATCH),
-    *(Code.TENSORRT_UNSUPPORTED, Code.DATA_DEPENDENT_SHAPE),
-}
-
+# A set, since an earlier release's report may have a code that is gone.
+_CACHEABLE = {code for code in Code if code.cacheable}
 _TWIN = aliased(Job)
 WAITS_FOR_ITS_TWIN: ColumnElement[bool] = exists().where(
     _TWIN.result_key == Job.result_key, _TWIN.status == "running"
@@ -39,7 +30,7 @@ WAITS_FOR_ITS_TWIN: ColumnElement[bool] = exists().where(
 
 
 def label(job: Job, model: str, worker: str) -> None:
-    """`worker` is a digest of its machine and its software. No key spans two projects."""
+    """Gives the job its keys, within its project. `worker` is a digest of machine and software."""
     try:
         spec = identity.of_spec(StoredSpec.model_validate(job.spec))
     except ValueError:  # a newer release's, which must not hold up the queue
@@ -70,7 +61,7 @@ def earlier_result(backend: Backend, job: Job) -> Job | None:
         return None
     report = Report.model_validate(earlier.report)
     if (failure := report.failure) and (
-        failure.code not in _LASTING or failure.stage == "validate"
+        failure.code not in _CACHEABLE or failure.stage == "validate"
     ):
         return None
     with suppress(Missing):

@@ -27,9 +27,9 @@ INSPECT_QUEUE = "inspect"
 _REDIS_SECONDS = 2
 
 
-def job_queue(pool: str, target: str | None = None) -> str:
+def job_queue(pool: str, target: str = "") -> str:
     """A target that needs an extra has a queue of its own, which only its workers hear."""
-    facts = next((facts for facts in TARGET_FACTS.values() if facts.name == target), None)
+    facts = TARGET_FACTS.get(target)
     return f"jobs-{target}.{pool}" if facts and facts.extra else f"jobs.{pool}"
 
 

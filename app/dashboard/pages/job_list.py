@@ -14,7 +14,7 @@ from app.jobs.schemas import JobFilter
 from app.storage.tables import Job, Status
 from app.web.dependencies import TheBackend
 from modelkiln.contracts.parsing import field_errors
-from modelkiln.contracts.spec import TargetName
+from modelkiln.contracts.targets import TARGET_FACTS
 
 router = APIRouter()
 
@@ -51,6 +51,6 @@ def list_jobs(request: Request, backend: TheBackend, viewer: TheViewer) -> Respo
         newer=newer,
         is_empty=not (jobs or given or cursor) and viewer.caller.may("submit"),
         statuses=get_args(Status),
-        targets=get_args(TargetName),
+        targets=list(TARGET_FACTS),
         max_upload=int(backend.settings.max_upload),
     )

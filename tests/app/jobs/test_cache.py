@@ -113,6 +113,8 @@ def test_the_same_jobs_in_flight_run_once(backend):
         (Code.UNSUPPORTED_OPERATOR, "export", True),
         (Code.VALUE_MISMATCH, "verify", True),
         (Code.VALUE_MISMATCH, "validate", False),
+        (Code.DLC_UNSUPPORTED, "build", True),
+        ("a-code-that-is-gone", "build", False),
         *(
             (code, "build", False)
             for code in (Code.OUT_OF_MEMORY, Code.TIMED_OUT, Code.CRASHED, Code.BUILD_FAILED)

@@ -87,8 +87,8 @@ def guard(needs: Needs) -> Any:
 FOR_ADMINS = guard(Needs("admin", "admin"))
 
 
-def check_csrf(cookie: str | None, given: object) -> None:
-    sent = given.encode(errors="replace") if isinstance(given, str) else b""
+def check_csrf(cookie: str | None, given: str | None) -> None:
+    sent = (given or "").encode(errors="replace")
     if not (cookie and hmac.compare_digest(csrf_of(cookie).encode(), sent)):
         raise ApiError(403, _STALE_FORM)
 

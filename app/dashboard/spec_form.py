@@ -62,8 +62,8 @@ class SpecForm:
         return cls(values, rows)
 
     @classmethod
-    def typed(cls, fields: Mapping[str, object]) -> Self:
-        texts = {name: value.strip() for name, value in fields.items() if isinstance(value, str)}
+    def typed(cls, fields: Mapping[str, str]) -> Self:
+        texts = {name: value.strip() for name, value in fields.items()}
         numbered: dict[str, dict[int, Row]] = {table: {} for table in _COLUMNS}
         for name, text in texts.items():
             if (cell := _CELL.fullmatch(name)) and cell[3] in _COLUMNS[cell[1]]:

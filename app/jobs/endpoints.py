@@ -18,8 +18,8 @@ from app.storage import tables
 from app.storage.backend import Backend
 from app.storage.outages import OUTAGES
 from app.web import long_polls, specs
+from app.web.api_form import read_form
 from app.web.dependencies import TheBackend
-from app.web.forms import read_form
 from app.web.openapi import FILE, multipart_body
 from app.web.problems import documented, invalid, unavailable
 from modelkiln.contracts.parsing import SpecLimits, read_fields

@@ -9,8 +9,8 @@ from app.keys.gate import TheCaller, TheKeyring, check_again
 from app.uploads import service
 from app.uploads.schemas import Upload
 from app.web import long_polls
+from app.web.api_form import read_form
 from app.web.dependencies import TheBackend
-from app.web.forms import read_form
 from app.web.openapi import FILE, multipart_body
 from app.web.problems import documented, invalid
 

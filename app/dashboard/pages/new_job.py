@@ -4,34 +4,35 @@ from __future__ import annotations
 
 import secrets
 import shutil
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO, get_args
+from pathlib import Path
+from typing import Any, get_args
 
 from anyio import to_thread
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
-from starlette.datastructures import FormData, UploadFile
 
 from app.dashboard import access, example, snippets
 from app.dashboard.access import TheJob, TheViewer
-from app.dashboard.big_form import Posted
+from app.dashboard.posted_spec import Posted, PostedSpec
 from app.dashboard.replies import go_to, render
 from app.dashboard.spec_form import SpecForm
 from app.jobs import service
 from app.pools.offer import Offer
 from app.storage.backend import Backend
-from app.storage.blobs import Staging
+from app.storage.blobs import Staged
 from app.storage.tables import Job, Upload
 from app.uploads import service as uploads
 from app.web import long_polls, specs
+from app.web.api_form import read_form
 from app.web.dependencies import TheBackend
-from app.web.forms import Received, read_form
+from app.web.forms import Received
 from app.web.problems import ApiError
 from modelkiln.contracts.report import Inspection, Report
 from modelkiln.contracts.spec import BundleName, DType, Spec
 from modelkiln.contracts.targets import TARGET_FACTS, Precision
 from modelkiln.render.domain import KINDS
+from modelkiln.sandbox.folders import work_folder
 
 router = APIRouter()
 
@@ -81,8 +82,9 @@ async def take_file(
 
 @router.post("/example", dependencies=[access.CONFIRMED])
 def take_example(backend: TheBackend, viewer: TheViewer) -> Response:
-    with ExitStack() as cleanup, example.MODEL.open("rb") as file:
-        model = _staged(backend, example.MODEL.name, file, cleanup)
+    with work_folder(backend.scratch.path) as folder:  # the store would link our own file
+        copy = Path(shutil.copyfile(example.MODEL, folder / example.MODEL.name))
+        model = Received(copy.name, Staged.from_file(copy))
         upload = uploads.create_for_job(backend, viewer.caller.project, model, viewer.caller)
     return go_to(f"/uploads/{upload.id}")
 
@@ -147,12 +149,11 @@ def _of_job(backend: Backend, job: Job) -> _Subject:
 
 
 def _act(
-    request: Request, backend: Backend, viewer: access.Viewer, subject: _Subject, posted: FormData
+    request: Request, backend: Backend, viewer: access.Viewer, subject: _Subject, posted: PostedSpec
 ) -> Response:
     """Does what the pressed button says."""
-    form, action = SpecForm.typed(posted), str(posted.get("action", "convert"))
-    file = posted.get("samples")
-    chosen = file if isinstance(file, UploadFile) and file.filename else None
+    form, action = SpecForm.typed(posted.texts), posted.texts.get("action", "convert")
+    chosen = posted.files.get("samples")
     samples = chosen.filename if chosen else None
     if action not in ("convert", "curl"):
         return _form_page(request, subject, form, samples, focus=form.edit(action))
@@ -163,27 +164,25 @@ def _act(
     upload, earlier = subject.upload, subject.earlier
     if earlier:
         spec = specs.with_callback_of(earlier, spec.model_dump(mode="json", exclude_unset=True))
-    with ExitStack() as cleanup:
-        kept = earlier.samples if earlier else None
-        submission = service.Submission(
-            upload.project,
-            upload.id,
-            spec,
-            _staged(backend, "samples.npz", chosen.file, cleanup) if chosen else kept,
-            retry_of=earlier.id if earlier else None,
-            delivery_id=earlier.delivery_id if earlier else None,
-            caller=viewer.caller,
-        )
-        # A double click makes one job, and the same form sent with other values makes another.
-        once = f"form:{str(posted.get('once') or secrets.token_hex())[:64]}:{submission.digest()}"
-        try:
-            job = service.submit(backend, replace(submission, idempotency_key=once))
-        except ApiError as error:
-            faults = (fault for fault in error.errors or () if fault.field in form.values)
-            form.errors = {fault.field: fault.message for fault in faults}
-            if not form.errors:
-                raise
-            return _form_page(request, subject, form, samples, error.status)
+    submission = service.Submission(
+        upload.project,
+        upload.id,
+        spec,
+        chosen or (earlier.samples if earlier else None),
+        retry_of=earlier.id if earlier else None,
+        delivery_id=earlier.delivery_id if earlier else None,
+        caller=viewer.caller,
+    )
+    # A double click makes one job, and the same form sent with other values makes another.
+    once = f"form:{(posted.texts.get('once') or secrets.token_hex())[:64]}:{submission.digest()}"
+    try:
+        job = service.submit(backend, replace(submission, idempotency_key=once))
+    except ApiError as error:
+        faults = (fault for fault in error.errors or () if fault.field in form.values)
+        form.errors = {fault.field: fault.message for fault in faults}
+        if not form.errors:
+            raise
+        return _form_page(request, subject, form, samples, error.status)
     return go_to(f"/jobs/{job.id}")
 
 
@@ -244,10 +243,3 @@ def _form_page(
 def _file_page(request: Request, backend: Backend, status: int = 200, error: str = "") -> Response:
     limit = int(backend.settings.max_upload)
     return render(request, "new.html", status, max_upload=limit, error=error)
-
-
-def _staged(backend: Backend, name: str, file: BinaryIO, cleanup: ExitStack) -> Received:
-    staging = Staging(backend.scratch.path)
-    cleanup.callback(staging.discard)
-    shutil.copyfileobj(file, staging)
-    return Received(name, staging.finish())

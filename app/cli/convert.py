@@ -53,7 +53,7 @@ def _converted(options: Namespace, spec: Spec, loaded: settings.JobLimits, stage
         progress_for(quiet=options.json) as progress,
         Converter(
             loaded.limits,
-            private=[loaded.data_dir.expanduser()],
+            private=[loaded.data_dir],
             plugins=loaded.plugins,
             timing_cache=loaded.timing_cache,
         ) as converter,

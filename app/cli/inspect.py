@@ -35,6 +35,5 @@ def _inspect(model: Path, method: str, loaded: settings.JobLimits) -> Inspection
         return Inspection(failure=refusal.at("inspect"))
     finally:
         IN_FORCE.reset(token)
-    private = [loaded.data_dir.expanduser()]
-    with Converter(loaded.limits, private=private, plugins=loaded.plugins) as converter:
+    with Converter(loaded.limits, private=[loaded.data_dir], plugins=loaded.plugins) as converter:
         return converter.inspect(model, method=method)

@@ -24,9 +24,10 @@ def run(options: Namespace) -> int:
     if (file := options.rebuild) and not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
         raise WrongCall(f"cannot write to {file}")
     loaded = settings.load(settings.JobLimits)
-    private = [loaded.data_dir.expanduser()]
     try:
-        with Converter(loaded.limits, private=private, plugins=loaded.plugins) as converter:
+        with Converter(
+            loaded.limits, private=[loaded.data_dir], plugins=loaded.plugins
+        ) as converter:
             report = converter.validate(options.folder, rebuild=options.rebuild)
     except NotAJob as error:
         raise WrongCall(error) from None

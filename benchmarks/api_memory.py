@@ -11,6 +11,7 @@ from app.settings import Settings
 from app.storage.backend import Backend
 from app.storage.blobs import Staged
 from modelkiln import Report
+from tests.dashboard.staging import claim_job
 from tests.running import Service
 
 SIZE = 2 * 1024**3
@@ -33,7 +34,7 @@ def main():
         # This script stands in for the worker, whose memory is not in question.
         staged = Staged.from_file(file)
         with Backend(Settings(data_dir=service.data)) as backend:
-            lease = attempts.claim(backend, job_id).lease
+            lease = claim_job(backend, job_id).lease
             attempts.finish(lease, Report(status="succeeded"), {"model.onnx": staged})
         digest = hashlib.sha256()
         with service.api.stream("GET", f"/v1/jobs/{job_id}/artifacts/model.onnx") as reply:

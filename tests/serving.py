@@ -1,6 +1,8 @@
 """A scripted HTTP server on loopback: a receiver, a file host, or a stand-in for a sender's API."""
 
+import base64
 import json
+import secrets
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
@@ -38,6 +40,10 @@ def reply(status=200, body=b"", **headers):
     if isinstance(body, bytes):
         headers.setdefault("content-length", str(len(body)))
     return status, headers, body
+
+
+def new_secret():
+    return "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
 
 
 def signed(secret, body, message_id=None, at=None):

@@ -45,7 +45,7 @@ def _event(job: Job, report: Report) -> dict[str, Any]:
 
 
 def with_links(event: dict[str, Any], base: str) -> dict[str, Any]:
-    """Links are added when it is sent, since the service's address can change until then."""
+    """The event with its links, which are added late since the service's address can change."""
     data = event["data"]
     job = f"{base}/v1/jobs/{data['id']}"
     artifacts = [a | {"url": f"{job}/artifacts/{a['name']}"} for a in data["artifacts"]]

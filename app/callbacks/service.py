@@ -75,7 +75,7 @@ def get(backend: Backend, caller: Caller, callback_id: str) -> Callback:
 
 
 def send_again(backend: Backend, caller: Caller, callback_id: str) -> Callback:
-    """It also wakes a subscription that a 410 has ended. Another 410 ends it again."""
+    """Queues the callback again, and switches on its subscription if a 410 had ended that."""
     with backend.database.writing() as session:
         callback = owned(session, Callback, callback_id, caller)
         if callback.status == "running":

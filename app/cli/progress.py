@@ -12,9 +12,9 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from app.cli.summary import printable
 from modelkiln.contracts.events import Event, StageEnded, StageStarted
 from modelkiln.contracts.report import STAGES
+from modelkiln.render.lines import printable
 
 _MARKS = {"succeeded": ("✓", "green"), "failed": ("✗", "red"), "skipped": ("-", "yellow")}
 

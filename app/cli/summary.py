@@ -6,9 +6,7 @@ from pathlib import Path
 
 from modelkiln.contracts.report import Report
 from modelkiln.render import terminal
-from modelkiln.render.lines import Line, joined, printable
-
-__all__ = ["printable", "summary"]
+from modelkiln.render.lines import Line, joined
 
 
 def summary(report: Report, out: Path, colour: bool = False) -> str:

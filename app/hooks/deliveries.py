@@ -136,7 +136,7 @@ def _add_job(session: Session, delivery: Delivery, filename: str, spec: specs.Jo
 
 
 def _add_failed_job(session: Session, delivery: Delivery, event: Event, refusal: Refusal) -> None:
-    """So that the failure reaches whoever waits for a callback or a tag."""
+    """Adds a job that has failed, so that whoever waits for a callback or a tag hears of it."""
     try:
         spec = event.spec(name=event.name)
     except SpecError:

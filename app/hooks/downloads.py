@@ -171,7 +171,7 @@ def _fail(lease: Lease[Download], failure: RequestFailed | Refusal, attempt: Try
 def put_off_or_refuse(
     backend: Backend, row: BackgroundTask, failure: RequestFailed
 ) -> Refusal | None:
-    """None if there will be another try."""
+    """Schedules another try, or returns the refusal if there is to be none."""
     tries = row.failures + 1
     if failure.transient and tries < MAX_TRIES:
         background_tasks.put_off(row, backend.settings.retry_seconds, failure.retry_after)

@@ -30,7 +30,7 @@ _MOST_AT_ONCE = 64
 
 
 def prove(backend: Backend, hook_id: str, headers: Mapping[str, str], body: bytes) -> str:
-    """Gives the key that a repeat of the delivery would have too."""
+    """Checks the delivery's signature, and returns the key that a repeat would have too."""
     with backend.database.reading() as session:
         hook = _hook(session, hook_id)
     try:

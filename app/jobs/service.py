@@ -226,7 +226,7 @@ def cancel(backend: Backend, job_id: str, caller: Caller | None = None) -> Job:
 
 
 def delete(backend: Backend, job_id: str, caller: Caller | None = None) -> None:
-    """A worker that has the job loses its lease, and so stops."""
+    """Deletes the job and what only it uses. A worker that has it loses its lease, and stops."""
     with backend.database.writing(urgent=True) as session:
         job = find(session, job_id, caller)
         audit.note(session, caller, "delete", job)

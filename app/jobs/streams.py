@@ -1,4 +1,7 @@
-"""A job's events, as server-sent events."""
+"""A job's events, as server-sent events.
+
+FastAPI's own streams cannot answer 204, and write `id` last where released ones write it first.
+"""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from app.storage.tables import Delivery, Hook
 
 
 def event_of(session: Session, delivery_id: str) -> Event:
-    """With the hook's settings as they are now."""
+    """Reads a stored delivery again, with the hook's settings as they are now."""
     delivery = session.get_one(Delivery, delivery_id)
     hook = session.get_one(Hook, delivery.hook_id)
     return KINDS[hook.kind].read(HookSettings.of(hook), delivery.body)

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 class Backend:
-    """Opening it asks each server once, so that a wrong URL stops the start."""
+    """The open database, store and broker. A wrong URL raises SettingsError at the start."""
 
     def __init__(self, settings: Settings, *, migrate: bool = True) -> None:
         root = settings.data_dir
@@ -74,7 +74,7 @@ class Backend:
         self._cleanup.close()
 
     def check_for_serving(self) -> None:
-        """A broker that has worked at this very URL is only down, and jobs can wait for it."""
+        """Tries the store and the broker. One that has worked at this URL before may be down."""
         with blaming("storage", self.settings):
             self._check_the_store()
         url = _text(self.settings.broker_url)
@@ -106,7 +106,7 @@ class Backend:
             self._tell("url", self.settings.public_url or url)
 
     def claim_the_store(self) -> None:
-        """Also makes the secret key, the first time."""
+        """Marks the store as this database's, and makes the secret key the first time."""
         store = self.blobs.store
         with blaming("database", self.settings), blaming("storage", self.settings):
             ownership.claim(self.database, store)

@@ -1,4 +1,4 @@
-"""The doorbell. A message carries only an id; the database says whether there is work."""
+"""Wakes workers through Celery. A message has only an id; the database says if there is work."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _REDIS_SECONDS = 2
 
 
 def job_queue(pool: str, target: str = "") -> str:
-    """A target that needs an extra has a queue of its own, which only its workers hear."""
+    """The queue's name. A target that needs an extra has its own, which only its workers hear."""
     facts = TARGET_FACTS.get(target)
     return f"jobs-{target}.{pool}" if facts and facts.extra else f"jobs.{pool}"
 
@@ -103,7 +103,7 @@ class Doorbell:
         self._silent_until = 0.0  # not 0 while the last message was not sent
 
     def ring(self, work: Work) -> None:
-        """Call it after the commit. A message that is not sent is the sweeper's to send."""
+        """Tells the workers of committed work. If that fails, the sweeper sends it again."""
         if time.monotonic() < self._silent_until:
             return  # so that a broker which hangs does not slow every request
         task, queue = INSPECT_TASK, INSPECT_QUEUE

@@ -85,7 +85,7 @@ def _expired(table: type[Row]) -> ColumnElement[bool]:
 
 
 def send_again(backend: Backend, table: type[Row], *conditions: ColumnElement[bool]) -> None:
-    """Only an idle worker calls this: while all are busy, a waiting message is not a lost one."""
+    """Rings again for overdue work. Call it when idle: a busy worker's messages are not lost."""
     unanswered = or_(table.sent_at.is_(None), table.sent_at < now() - _SEND_AGAIN_AFTER)
     waiting = select(table).where(table.status == "queued", unanswered, *conditions)
     waiting = waiting.order_by(table.id).limit(_MOST_SENT_AT_ONCE)
@@ -101,7 +101,7 @@ def send_again(backend: Backend, table: type[Row], *conditions: ColumnElement[bo
 
 
 def sweep_until(stop: threading.Event, backend: Backend, *more: Callable[[], None]) -> None:
-    """After an outage of the database every lease has run out, so workers get time to renew."""
+    """Sweeps every second. After an outage of the database, workers get time to renew leases."""
     grace = backend.lease.total_seconds() / 2
     answering_since = last_sweep = time.monotonic()
     down = suspected = False

@@ -1,4 +1,7 @@
-"""Bounds the body of every request, before anything has read it or checked its key."""
+"""Bounds the body of every request, before anything has read it or checked its key.
+
+Starlette's own limit answers in plain text, in place of the problem that names the setting.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ _LIFTED = "modelkiln.takes_files"
 
 
 def take_files(request: Request) -> None:
-    """For a route that has checked its caller, and applies the limit on uploads itself."""
+    """Lifts the bound, for a route that has checked its caller and limits its files itself."""
     request.scope[_LIFTED].append(True)
 
 

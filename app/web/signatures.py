@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import hmac
-import secrets
 import time
 from collections.abc import Iterable
 from datetime import timedelta
@@ -19,10 +18,6 @@ from modelkiln.contracts.fields import Closed
 PREFIX = "whsec_"
 SHORTEST_KEY = 16
 _DAY = 24 * 3600
-
-
-def new_secret() -> str:
-    return PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
 
 
 def key_of(secret: str) -> bytes:

@@ -2,9 +2,8 @@
 
 import httpx
 
-from app.web.signatures import new_secret
 from tests.running import eventually
-from tests.serving import signed
+from tests.serving import new_secret, signed
 
 
 class Hook:

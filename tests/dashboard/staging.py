@@ -20,6 +20,11 @@ from modelkiln.contracts.report import Inspection
 from workers.presence import Presence
 
 
+def claim_job(backend, job_id):
+    """Takes that very job, as a worker takes the next."""
+    return attempts.claim_next(backend, "default", fitting=Job.id == job_id)
+
+
 class StandIn:
     def __init__(self, backend):
         self.backend, self._leases = backend, {}
@@ -44,7 +49,7 @@ class StandIn:
         return jobs.submit(self.backend, submission).id
 
     def start(self, job_id):
-        self._leases[job_id] = attempts.claim(self.backend, job_id).lease
+        self._leases[job_id] = claim_job(self.backend, job_id).lease
         return job_id
 
     def _emit(self, job_id, event):

@@ -12,10 +12,9 @@ from app.keys.callers import digest_of, operator
 from app.keys.keyring import Keyring
 from app.storage.clock import now
 from app.storage.tables import SignIn
-from app.web.signatures import new_secret
 from tests.dashboard.browsing import csrf_in, signed_in, stranger
 from tests.running import KEY
-from tests.serving import signed
+from tests.serving import new_secret, signed
 
 
 def requests_about(job, upload, webhooks):

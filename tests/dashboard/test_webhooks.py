@@ -12,11 +12,10 @@ from app.storage import background_tasks
 from app.storage.backend import Backend
 from app.storage.outages import outlast
 from app.storage.tables import Callback, Download
-from app.web.signatures import new_secret
 from tests.dashboard.auditing import MARKUP, faults_of
 from tests.dashboard.browsing import csrf_in, signed_in
 from tests.running import Service
-from tests.serving import Server, reply, signed
+from tests.serving import Server, new_secret, reply, signed
 
 SECRET = new_secret()
 

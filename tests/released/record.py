@@ -19,11 +19,10 @@ from pathlib import Path
 
 import torch
 
-from app.web.signatures import new_secret
 from tests.app.hook import Hook
 from tests.running import Service, eventually
 from tests.servers import Postgres, program
-from tests.serving import Server, reply, signed
+from tests.serving import Server, new_secret, reply, signed
 
 HERE = Path(__file__).parent
 RECEIVER = ("127.71.54.5", 9471)

@@ -21,10 +21,10 @@ from app.storage.clock import now
 from app.storage.tables import Callback
 from app.web import specs
 from app.web.forms import Received
-from app.web.signatures import new_secret
 from modelkiln import Report
+from tests.dashboard.staging import claim_job
 from tests.running import MODELKILN, Service, eventually, is_gone
-from tests.serving import Server, reply
+from tests.serving import Server, new_secret, reply
 
 SECRET = new_secret()
 
@@ -172,7 +172,7 @@ def test_the_pauses_grow_from_5_seconds_and_end_after_a_day(tmp_path, server):
     with Backend(Settings(data_dir=tmp_path, allowed_hosts="127.0.0.1")) as backend:
         job = queued(backend, server.on("/", reply(503), reply(429, retry_after=100), reply(503)))
         assert "callback" not in job.spec  # which is all that the converter is given
-        attempts.finish(attempts.claim(backend, job.id).lease, Report(status="succeeded"), {})
+        attempts.finish(claim_job(backend, job.id).lease, Report(status="succeeded"), {})
         pauses = []
         while lease := background_tasks.claim(backend, Callback):
             courier.send(lease)

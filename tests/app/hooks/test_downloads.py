@@ -17,8 +17,7 @@ from app.storage.backend import Backend
 from app.storage.clock import now
 from app.storage.outages import outlast
 from app.storage.tables import Download
-from app.web.signatures import new_secret
-from tests.serving import reply, signed
+from tests.serving import new_secret, reply, signed
 
 ADMIN = operator("key")
 

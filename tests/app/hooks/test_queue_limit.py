@@ -8,9 +8,8 @@ from app.senders.standard import SavedModel
 from app.storage import background_tasks
 from app.storage.tables import Delivery
 from app.web import specs
-from app.web.signatures import new_secret
 from tests.app.sites import Site, database_only
-from tests.serving import signed
+from tests.serving import new_secret, signed
 
 SECRET = new_secret()
 

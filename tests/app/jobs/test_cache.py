@@ -16,7 +16,7 @@ from modelkiln import Report
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal
 from tests import making
-from tests.dashboard.staging import StandIn, join
+from tests.dashboard.staging import StandIn, claim_job, join
 
 
 class Selects(nn.Module):
@@ -124,7 +124,7 @@ def test_the_same_jobs_in_flight_run_once(backend):
 def test_only_a_failure_that_lasts_is_cached(stand_in, code, stage, lasts):
     backend, name = stand_in.backend, f"{code}-{stage}.pt"
     first, second = (jobs.get(backend, stand_in.queue(name)) for _ in range(2))
-    claim = attempts.claim(backend, first.id)
+    claim = claim_job(backend, first.id)
     with claim.lease.fenced() as (_, job):
         cache.label(job, claim.model, "one kind")
     attempts.finish(claim.lease, Report().failed(Refusal(code, "It failed.").at(stage)), {})

@@ -8,11 +8,10 @@ from fastapi.routing import iter_route_contexts
 
 from app.api import create_app
 from app.keys.callers import ROLES
-from app.web.signatures import new_secret
 from tests.app.callers import bearer, new_key, new_project
 from tests.dashboard.browsing import csrf_in, signed_in, stranger
 from tests.running import KEY
-from tests.serving import signed
+from tests.serving import new_secret, signed
 
 OPEN = {
     *("GET /healthz", "GET /readyz", "GET /metrics", "GET /openapi.json", "HEAD /openapi.json"),

@@ -15,10 +15,9 @@ import pytest
 
 from app.senders import s3
 from app.senders.configuration import S3
-from app.web.signatures import new_secret
 from tests.app.hook import Hook
 from tests.running import ROOT, eventually
-from tests.serving import Server, reply, signed
+from tests.serving import Server, new_secret, reply, signed
 
 JUNK = b"not a model"
 

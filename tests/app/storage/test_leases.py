@@ -14,6 +14,7 @@ from app.uploads import inspections
 from app.uploads import service as uploads
 from modelkiln import Report, Spec
 from modelkiln.contracts.events import Logged, StageEnded, StageStarted
+from tests.dashboard.staging import claim_job
 
 
 @pytest.fixture
@@ -40,16 +41,16 @@ def messages(backend):
 
 
 def test_a_repeated_message_makes_no_second_claim(backend, job_id):
-    assert attempts.claim(backend, job_id).lease.attempt == 1
+    assert claim_job(backend, job_id).lease.attempt == 1
     sweeper.recover_lost_workers(backend)
-    assert attempts.claim(backend, job_id) is None
+    assert claim_job(backend, job_id) is None
 
 
 def test_a_worker_that_lost_its_lease_cannot_write(backend, job_id):
-    paused = attempts.claim(backend, job_id).lease
+    paused = claim_job(backend, job_id).lease
     record(paused, Logged(stage="inspect", round=1, text="first\n"))
     lose_worker(paused)
-    successor = attempts.claim(backend, job_id).lease
+    successor = claim_job(backend, job_id).lease
     with pytest.raises(LeaseLost):
         record(paused, Logged(stage="inspect", round=1, text="late\n"))
     with pytest.raises(LeaseLost):
@@ -62,7 +63,7 @@ def test_a_worker_that_lost_its_lease_cannot_write(backend, job_id):
 
 def test_a_job_that_keeps_losing_workers_fails_with_a_report(backend, job_id):
     for _ in range(sweeper.MAX_LOSSES):
-        lease = attempts.claim(backend, job_id).lease
+        lease = claim_job(backend, job_id).lease
         ended = StageEnded(stage="inspect", round=1, status="succeeded", seconds=2)
         record(lease, ended, StageStarted(stage="export", round=1))
         lose_worker(lease)
@@ -72,7 +73,7 @@ def test_a_job_that_keeps_losing_workers_fails_with_a_report(backend, job_id):
 
 
 def test_a_cancelled_job_is_not_run_again_after_its_worker_dies(backend, job_id):
-    lease = attempts.claim(backend, job_id).lease
+    lease = claim_job(backend, job_id).lease
     service.cancel(backend, job_id)
     lose_worker(lease)
     assert service.get(backend, job_id).status == "cancelled"
@@ -101,4 +102,4 @@ def test_a_job_waits_until_its_upload_has_a_file(backend, job_id, model):
     for sha256, claimed in ((None, False), (model.staged.sha256, True)):
         with backend.database.writing() as session:
             session.get(Upload, upload_id).sha256 = sha256
-        assert bool(attempts.claim(backend, job_id)) is claimed
+        assert bool(claim_job(backend, job_id)) is claimed

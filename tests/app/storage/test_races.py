@@ -27,6 +27,7 @@ from app.uploads import service as uploads
 from app.web.forms import Received
 from app.web.problems import ApiError
 from modelkiln import Report, Spec
+from tests.dashboard.staging import claim_job
 from tests.running import environment, eventually
 
 ROUNDS = 20
@@ -175,7 +176,7 @@ def test_jobs_that_share_files_do_not_deadlock(backend):
 def test_a_job_that_is_cancelled_as_it_finishes_ends_once(backend, model):
     for _ in range(ROUNDS):
         job = submit(backend, model).id
-        lease = attempts.claim(backend, job).lease
+        lease = claim_job(backend, job).lease
         together(
             lambda j=job: service.cancel(backend, j),
             lambda held=lease: attempts.finish(held, SUCCESS, {}),
@@ -187,7 +188,7 @@ def test_a_job_that_is_cancelled_as_it_is_claimed_never_stays_queued(backend, mo
     for _ in range(ROUNDS):
         job = submit(backend, model).id
         _, claim = together(
-            lambda j=job: service.cancel(backend, j), lambda j=job: attempts.claim(backend, j)
+            lambda j=job: service.cancel(backend, j), lambda j=job: claim_job(backend, j)
         )
         assert statuses(backend, job) == ["queued", "running" if claim else "cancelled"]
         assert service.get(backend, job).cancel_requested
@@ -196,7 +197,7 @@ def test_a_job_that_is_cancelled_as_it_is_claimed_never_stays_queued(backend, mo
 def test_a_late_finish_and_two_sweepers_agree_on_one_outcome(backend, model):
     for _ in range(ROUNDS):
         job = submit(backend, model).id
-        lease = attempts.claim(backend, job).lease
+        lease = claim_job(backend, job).lease
         with lease.fenced() as (_, row):
             row.lease_ends_at = now() - timedelta(seconds=1)
         *_, finished = together(

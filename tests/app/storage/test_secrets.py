@@ -10,10 +10,9 @@ from sqlalchemy import select
 from app.settings import SettingsError
 from app.storage.clock import now
 from app.storage.tables import SignIn
-from app.web.signatures import new_secret
 from tests.app.sites import Site, database_only, served, staged_job
 from tests.running import MODELKILN, Service, environment, eventually
-from tests.serving import signed
+from tests.serving import new_secret, signed
 
 GIVEN = "a key of the operator's own, long enough"
 EVENT = {"type": "run.finished"}

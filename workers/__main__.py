@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from app import logs, settings
-from app.callbacks import courier
+from app.callbacks.tasks import send
 from app.hooks import deliveries, downloads
 from app.jobs.attempts import HAS_ITS_MODEL
 from app.pools.offer import OPERATOR_ONLY
@@ -119,7 +119,7 @@ def _work(tasks: Tasks) -> None:
     ]
     inspecting = Consumer(place, INSPECT_QUEUE, INSPECT_TASK, tasks.inspect)
     dispatchers: list[Dispatcher[Any]] = [
-        Dispatcher(backend, Callback, courier.send, slots=16, slots_a_lane=4),
+        Dispatcher(backend, Callback, send, slots=16, slots_a_lane=4),
         Dispatcher(backend, Delivery, deliveries.plan, slots=4, slots_a_lane=2),
         Dispatcher(
             backend,

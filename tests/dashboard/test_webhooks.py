@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from playwright.sync_api import expect
 
-from app.callbacks import courier
+from app.callbacks import tasks
 from app.hooks import downloads
 from app.settings import Settings
 from app.storage import background_tasks
@@ -63,7 +63,7 @@ def test_from_the_forms_to_a_callback_that_is_sent_again(open_tab, kiln):
         page.get_by_role("link", name="from a hook").click()
         run_one(kiln, Download, partial(downloads.download, outlast=outlast))
         examine("answered 404")
-        run_one(kiln, Callback, courier.send)
+        run_one(kiln, Callback, tasks.send)
         for address in ("/hooks", "/deliveries", "/callbacks"):
             page.goto(address)
             examine(MARKUP)
@@ -71,7 +71,7 @@ def test_from_the_forms_to_a_callback_that_is_sent_again(open_tab, kiln):
         expect(page.locator(".findings pre")).to_have_text(MARKUP)
         with page.expect_navigation():
             page.get_by_role("button", name="Send again").click()
-        run_one(kiln, Callback, courier.send)
+        run_one(kiln, Callback, tasks.send)
         examine("thanks")
     assert faults == []
 

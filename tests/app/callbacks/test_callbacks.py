@@ -11,7 +11,7 @@ import pytest
 from sqlalchemy import select
 from standardwebhooks.webhooks import WebhookVerificationError
 
-from app.callbacks import courier
+from app.callbacks import tasks
 from app.jobs import attempts, service
 from app.settings import Settings
 from app.storage import background_tasks
@@ -175,7 +175,7 @@ def test_the_pauses_grow_from_5_seconds_and_end_after_a_day(tmp_path, server):
         attempts.finish(claim_job(backend, job.id).lease, Report(status="succeeded"), {})
         pauses = []
         while lease := background_tasks.claim(backend, Callback):
-            courier.send(lease)
+            tasks.send(lease)
             with backend.database.writing() as session:
                 if (row := session.scalar(select(Callback))).due_at:
                     pause = row.due_at - datetime.fromisoformat(row.tries[-1]["at"])
@@ -211,7 +211,7 @@ def test_a_callback_whose_worker_died_is_sent_by_another(tmp_path, server):
         with background_tasks.claim(backend, Callback).fenced() as (_, row):
             row.lease_ends_at = now() - timedelta(seconds=1)
         background_tasks.recover(backend, Callback)
-        courier.send(background_tasks.claim(backend, Callback))
+        tasks.send(background_tasks.claim(backend, Callback))
     assert [seen.verified(SECRET)["type"] for seen in server.seen] == ["job.cancelled"]
 
 

@@ -14,7 +14,7 @@ from app.pools import service as pools
 from app.storage.stores import key_of
 from modelkiln import Report
 from modelkiln.contracts.codes import Code
-from modelkiln.contracts.refusal import Refusal
+from modelkiln.contracts.report import Failure
 from tests import making
 from tests.dashboard.staging import StandIn, claim_job, join
 
@@ -127,7 +127,8 @@ def test_only_a_failure_that_lasts_is_cached(stand_in, code, stage, lasts):
     claim = claim_job(backend, first.id)
     with claim.lease.fenced() as (_, job):
         cache.label(job, claim.model, "one kind")
-    attempts.finish(claim.lease, Report().failed(Refusal(code, "It failed.").at(stage)), {})
+    failure = Failure(code=code, stage=stage, cause="It failed.", hints=[])
+    attempts.finish(claim.lease, Report().failed(failure), {})
     cache.label(second, claim.model, "one kind")
     assert bool(cache.earlier_result(backend, second)) == lasts
     cache.label(second, claim.model, "another kind")

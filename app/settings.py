@@ -1,4 +1,8 @@
-"""The operator's settings, from MODELKILN_* environment variables."""
+"""The operator's settings, from MODELKILN_* environment variables.
+
+Each field's docstring is its row in the docs. "Unset:" describes a default that is no plain value,
+and "Past it:" marks a limit.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +16,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from app import addresses
 from app.outgoing.policy import Policy
 from app.outgoing.urls import BaseUrl
-from modelkiln.contracts.limits import (
-    DEFAULT_DIAGNOSIS_SECONDS,
-    DEFAULT_SECONDS,
-    Limits,
-    default_memory,
-)
+from modelkiln.contracts.limits import Limits, default_memory
 from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.parsing import SpecLimits, field_errors
 from modelkiln.contracts.spec import MAX_ELEMENTS
@@ -27,99 +26,51 @@ class SettingsError(ValueError):
     pass
 
 
-def _setting(default: Any, description: str, unset: str = "", past: str = "", **bounds: Any) -> Any:
-    """A field with its row in the docs.
-
-    `unset` describes a default that is no plain value. A limit says what happens `past` it.
-    """
-    row: dict[str, Any] = {"unset": unset, "past": past}
-    return Field(default, description=description, json_schema_extra=row, **bounds)
-
-
 class JobLimits(BaseSettings):
     """The settings that `convert` shares with the service."""
 
-    model_config = SettingsConfigDict(env_prefix="MODELKILN_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="MODELKILN_", env_ignore_empty=True, frozen=True, use_attribute_docstrings=True
+    )
 
-    data_dir: Path = _setting(
-        Path("modelkiln-data"),
-        "The folder for unfinished files, and by default for the database, the blobs and the "
-        "queue. It must be on a local disk, and no model may read it.",
-    )
-    plugins: Annotated[tuple[Path, ...], NoDecode] = _setting(
-        (),
-        "[Libraries](plugins.md) of TensorRT plugins and torch operators, or folders of them, "
-        "between commas",
-    )
-    timing_cache: Path | None = _setting(
-        None,
-        "Where TensorRT's [timing cache](engines.md#the-timing-cache) is kept",
-        unset="for a worker, `timing` in the data directory; for `convert`, none",
-    )
-    job_seconds: float = _setting(DEFAULT_SECONDS, "A job's time", past="`timed-out`", gt=0)
-    job_memory: ByteSize = _setting(
-        ...,
-        "A job's resident memory, over all its processes",
-        default_factory=default_memory,
-        unset="80% of the machine or container",
-        past="`out-of-memory`",
-        gt=0,
-    )
-    job_processes: int = _setting(
-        Limits.processes, "A job's processes and threads", past="`too-large`", gt=0
-    )
-    diagnosis_seconds: float = _setting(
-        DEFAULT_DIAGNOSIS_SECONDS,
-        "Each [search after a failure](diagnosis.md#limits); 0 switches them off",
-        past="what was found so far stands",
-        ge=0,
-    )
-    max_file: ByteSize = _setting(
-        Limits.file_bytes, "Each file that a job writes", past="`too-large`", gt=0, lt=2**63
-    )
-    max_unpacked: ByteSize = _setting(
-        Limits.unpacked_bytes,
-        "The unpacked size of an archive, a model's file or samples. Past 1 GiB, or a 32nd of the "
-        "setting if that is more, it is also held to 100 times the packed size.",
-        past="`too-large`",
-        gt=0,
-    )
-    max_members: int = _setting(
-        Limits.members,
-        "Members of such a file, and the number of samples",
-        past="`too-large`",
-        gt=0,
-    )
-    max_elements: int = _setting(
-        Limits.input_elements,
-        "Elements of one input; it can only be lowered",
-        past="`too-large`; 422 for a spec past the default",
-        gt=0,
-        le=MAX_ELEMENTS,
-    )
-    max_spec: ByteSize = _setting(
-        SpecLimits.bytes,
-        "A spec's size, and that of any body without a file. YAML is also held to 262,144 "
-        "characters.",
-        past="413 or 422",
-        gt=0,
-    )
-    max_spec_depth: int = _setting(
-        SpecLimits.depth,
-        "A spec's nesting. `constants` is also held to 32.",
-        past="422",
-        ge=4,
-        le=200,
-    )
-    max_log: ByteSize = _setting(
-        Limits.log_characters, "Characters in a stage's log", past="cut, with a mark", gt=0
-    )
-    max_dump: ByteSize = _setting(
-        Limits.dump_characters,
-        "Characters in a dump; a job's dumps together get 32 times that",
-        past="cut, with a mark",
-        gt=0,
-    )
+    data_dir: Path = Path("modelkiln-data")
+    """The folder for unfinished files, and by default for the database, the blobs and the queue. It
+    must be on a local disk, and no model may read it."""
+    plugins: Annotated[tuple[Path, ...], NoDecode] = ()
+    """[Libraries](plugins.md) of TensorRT plugins and torch operators, or folders of them, between
+    commas."""
+    timing_cache: Path | None = None
+    """Where TensorRT's [timing cache](engines.md#the-timing-cache) is kept. Unset: for a worker,
+    `timing` in the data directory; for `convert`, none."""
+    job_seconds: float = Field(Limits.seconds, gt=0)
+    """A job's time. Past it: `timed-out`."""
+    job_memory: ByteSize = Field(default_factory=lambda: ByteSize(default_memory()), gt=0)
+    """A job's resident memory, over all its processes. Unset: 80% of the machine or container. Past
+    it: `out-of-memory`."""
+    job_processes: int = Field(Limits.processes, gt=0)
+    """A job's processes and threads. Past it: `too-large`."""
+    diagnosis_seconds: float = Field(Limits.diagnosis_seconds, ge=0)
+    """Each [search after a failure](diagnosis.md#limits); 0 switches them off. Past it: what was
+    found so far stands."""
+    max_file: ByteSize = Field(ByteSize(Limits.file_bytes), gt=0, lt=2**63)
+    """Each file that a job writes. Past it: `too-large`."""
+    max_unpacked: ByteSize = Field(ByteSize(Limits.unpacked_bytes), gt=0)
+    """The unpacked size of an archive, a model's file or samples. Past 1 GiB, or a 32nd of the
+    setting if that is more, it is also held to 100 times the packed size. Past it: `too-large`."""
+    max_members: int = Field(Limits.members, gt=0)
+    """Members of such a file, and the number of samples. Past it: `too-large`."""
+    max_elements: int = Field(Limits.input_elements, gt=0, le=MAX_ELEMENTS)
+    """Elements of one input; it can only be lowered. Past it: `too-large`; 422 for a spec past the
+    default."""
+    max_spec: ByteSize = Field(ByteSize(SpecLimits.bytes), gt=0)
+    """A spec's size, and that of any body without a file. YAML is also held to 262,144 characters.
+    Past it: 413 or 422."""
+    max_spec_depth: int = Field(SpecLimits.depth, ge=4, le=200)
+    """A spec's nesting. `constants` is also held to 32. Past it: 422."""
+    max_log: ByteSize = Field(ByteSize(Limits.log_characters), gt=0)
+    """Characters in a stage's log. Past it: cut, with a mark."""
+    max_dump: ByteSize = Field(ByteSize(Limits.dump_characters), gt=0)
+    """Characters in a dump; a job's dumps together get 32 times that. Past it: cut, with a mark."""
 
     @field_validator("plugins", mode="before")
     @classmethod
@@ -153,78 +104,58 @@ class JobLimits(BaseSettings):
 
 
 class Settings(JobLimits):
-    host: str = _setting("127.0.0.1", "The address to listen on. The service speaks plain HTTP.")
-    port: int = _setting(8000, "The port to listen on; 0 takes a free one", ge=0, le=65535)
-    public_url: BaseUrl | None = _setting(
-        None, "The start of the links that [webhooks](webhooks.md) carry", unset="where it listens"
-    )
-    admin_key: SecretStr | None = _setting(
-        None, "The operator's key", unset="made at the first start, in `admin.key`"
-    )
-    secret_key: SecretStr | None = _setting(
-        None,
-        "The key that [encrypts secrets](security.md#secrets)",
-        unset="made at the first start, in the store",
-        min_length=32,
-    )
-    concurrency: int = _setting(1, "How many jobs each worker runs at a time", ge=1, le=256)
-    lease_seconds: float = _setting(20, "How long a silent worker keeps its job", ge=1)
-    allow_unconfined: bool = _setting(
-        False, "With 1, a worker that cannot [confine](security.md#confinement) runs any model."
-    )
-    retention_days: float | None = _setting(
-        None, "The age at which [ended jobs](production.md#retention) are deleted", gt=0, le=36_500
-    )
-    allowed_hosts: str = _setting(
-        "",
-        "The private hosts and networks that [may be reached](webhooks.md#the-guard), "
-        "between commas",
-    )
-    stall_seconds: float = _setting(30, "How long another server may stay silent", gt=0, le=3600)
-    download_seconds: float = _setting(
-        3600, "How long one try at downloading a model may take", gt=0, le=7 * 24 * 3600
-    )
-    retry_seconds: float = _setting(
-        5, "The first pause before a request to another server is repeated", gt=0, le=3600
-    )
-    database_url: SecretStr | None = _setting(
-        None,
-        "Jobs, logs, dumps, keys and hooks. Write `postgresql://USER:PASSWORD@HOST:5432/DATABASE`, "
-        "with libpq's options such as `?sslmode=verify-full`, or `sqlite:////PATH`.",
-        unset="SQLite in the data directory",
-    )
-    broker_url: SecretStr | None = _setting(
-        None,
-        "Only the ids that wake a worker, so it needs no persistence. Write "
-        "`redis://:PASSWORD@HOST:6379/0`, or `rediss://` for TLS with the certificate checked.",
-        unset="a folder in the data directory",
-    )
-    storage_url: SecretStr | None = _setting(
-        None,
-        "Uploads and artifacts, named by their SHA-256. Write "
-        "`s3://[KEY_ID:SECRET@]BUCKET[/PREFIX][?endpoint=URL&region=NAME]`, or `file:///PATH`.",
-        unset="a folder in the data directory",
-    )
-    max_upload: ByteSize = _setting(
-        2**33, "A model or samples file, uploaded or downloaded", past="413; `not-downloaded`", gt=0
-    )
-    max_queued: int = _setting(
-        10_000, "A project's queued jobs and uploads", past="429; a hook's delivery waits", ge=1
-    )
-    max_storage: ByteSize = _setting(
-        1024**4,
-        "A project's uploads, samples and artifacts, each distinct file once. Logs and dumps are "
-        "not counted. A job that was accepted keeps its results.",
-        past="413; a hook's delivery waits, and its download is `too-large`",
-        gt=0,
-        lt=2**62,
-    )
-    max_requests: int = _setting(
-        6000, "Requests a minute, of one key or hook, in each API process", past="429", ge=1
-    )
-    max_failed_sign_ins: int = _setting(
-        30, "Wrong keys in 10 minutes, from one address, in each API process", past="429", ge=1
-    )
+    host: str = "127.0.0.1"
+    """The address to listen on. The service speaks plain HTTP."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on; 0 takes a free one."""
+    public_url: BaseUrl | None = None
+    """The start of the links that [webhooks](webhooks.md) carry. Unset: where it listens."""
+    admin_key: SecretStr | None = None
+    """The operator's key. Unset: made at the first start, in `admin.key`."""
+    secret_key: SecretStr | None = Field(None, min_length=32)
+    """The key that [encrypts secrets](security.md#secrets). Unset: made at the first start, in the
+    store."""
+    concurrency: int = Field(1, ge=1, le=256)
+    """How many jobs each worker runs at a time."""
+    lease_seconds: float = Field(20, ge=1)
+    """How long a silent worker keeps its job."""
+    allow_unconfined: bool = False
+    """With 1, a worker that cannot [confine](security.md#confinement) runs any model."""
+    retention_days: float | None = Field(None, gt=0, le=36_500)
+    """The age at which [ended jobs](production.md#retention) are deleted."""
+    allowed_hosts: str = ""
+    """The private hosts and networks that [may be reached](webhooks.md#the-guard), between
+    commas."""
+    stall_seconds: float = Field(30, gt=0, le=3600)
+    """How long another server may stay silent."""
+    download_seconds: float = Field(3600, gt=0, le=7 * 24 * 3600)
+    """How long one try at downloading a model may take."""
+    retry_seconds: float = Field(5, gt=0, le=3600)
+    """The first pause before a request to another server is repeated."""
+    database_url: SecretStr | None = None
+    """Jobs, logs, dumps, keys and hooks. Write `postgresql://USER:PASSWORD@HOST:5432/DATABASE`,
+    with libpq's options such as `?sslmode=verify-full`, or `sqlite:////PATH`. Unset: SQLite in the
+    data directory."""
+    broker_url: SecretStr | None = None
+    """Only the ids that wake a worker, so it needs no persistence. Write
+    `redis://:PASSWORD@HOST:6379/0`, or `rediss://` for TLS with the certificate checked. Unset: a
+    folder in the data directory."""
+    storage_url: SecretStr | None = None
+    """Uploads and artifacts, named by their SHA-256. Write
+    `s3://[KEY_ID:SECRET@]BUCKET[/PREFIX][?endpoint=URL&region=NAME]`, or `file:///PATH`. Unset: a
+    folder in the data directory."""
+    max_upload: ByteSize = Field(ByteSize(8 * 1024**3), gt=0)
+    """A model or samples file, uploaded or downloaded. Past it: 413; `not-downloaded`."""
+    max_queued: int = Field(10_000, ge=1)
+    """A project's queued jobs and uploads. Past it: 429; a hook's delivery waits."""
+    max_storage: ByteSize = Field(ByteSize(1024**4), gt=0, lt=2**62)
+    """A project's uploads, samples and artifacts, each distinct file once. Logs and dumps are not
+    counted. A job that was accepted keeps its results. Past it: 413; a hook's delivery waits, and
+    its download is `too-large`."""
+    max_requests: int = Field(6000, ge=1)
+    """Requests a minute, of one key or hook, in each API process. Past it: 429."""
+    max_failed_sign_ins: int = Field(30, ge=1)
+    """Wrong keys in 10 minutes, from one address, in each API process. Past it: 429."""
 
     def whose_models(self, machine: Machine) -> Literal["anyone", "operator", "nobody"]:
         """Whose models a worker may run there. Unconfined, one could read a broker's password."""

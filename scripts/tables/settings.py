@@ -1,6 +1,6 @@
 """The settings, from their fields. `limits` and `servers` put theirs on other pages."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
@@ -26,9 +26,10 @@ def rows(kind: str) -> list[Row]:
     """Those of the kind `limit`, `server` or `other`."""
     found: dict[str, list[Row]] = {"limit": [], "server": [], "other": []}
     for name, field in Settings.model_fields.items():
-        facts = cast("dict[str, str]", field.json_schema_extra)
-        default = facts["unset"] or _default(field)
-        row = Row(f"`MODELKILN_{name.upper()}`", default, str(field.description), facts["past"])
+        assert field.description, f"{name} has no docstring"
+        text, _, past = " ".join(field.description.split()).partition(" Past it: ")
+        text, _, unset = text.partition(" Unset: ")
+        row = Row(f"`MODELKILN_{name.upper()}`", unset[:-1] or _default(field), text, past[:-1])
         found["limit" if row.past else "server" if name in _SERVERS else "other"].append(row)
     return found[kind]
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from anyio import to_thread
-from fastapi import Depends, Request
 from sqlalchemy import select
 
 from app.jobs.schemas import UNFINISHED
 from app.storage.database import Database
 from app.storage.outages import OUTAGES
 from app.storage.tables import Job
+from app.web.dependencies import from_state
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.03, 1.0
 _SHARE_OF_THE_TIME, _RECENT_QUERIES = 0.05, 8
@@ -83,9 +83,4 @@ class Watcher:
         return last
 
 
-async def _watcher(request: Request) -> Watcher:
-    watcher: Watcher = request.app.state.watcher
-    return watcher
-
-
-TheWatcher = Annotated[Watcher, Depends(_watcher)]
+TheWatcher = Annotated[Watcher, from_state("watcher")]

@@ -11,6 +11,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from app.keys.callers import Caller, Role
 from app.keys.keyring import Keyring
+from app.web.dependencies import from_state
 from app.web.problems import ApiError
 
 _bearer = HTTPBearer(auto_error=False, scheme_name="key")
@@ -41,12 +42,7 @@ async def check_again(keyring: Keyring, caller: Caller) -> None:
         raise refused()
 
 
-async def _keyring(request: Request) -> Keyring:
-    keyring: Keyring = request.app.state.keyring
-    return keyring
-
-
-TheKeyring = Annotated[Keyring, Depends(_keyring)]
+TheKeyring = Annotated[Keyring, from_state("keyring")]
 
 
 def _authenticate(

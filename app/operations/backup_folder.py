@@ -7,7 +7,6 @@ removed after it, so wherever a run is cut short, the manifest describes a whole
 from __future__ import annotations
 
 import fcntl
-import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -92,10 +91,7 @@ class BackupFolder:
 
     def has_intact(self, sha256: str) -> bool:
         file = self.files.local(key_of(sha256))
-        if file is None or not file.is_file():
-            return False
-        with file.open("rb") as opened:
-            return hashlib.file_digest(opened, "sha256").hexdigest() == sha256
+        return bool(file and file.is_file() and Staged.from_file(file).sha256 == sha256)
 
     def commit(self, manifest: Manifest, blobs: Collection[str]) -> None:
         text = manifest.model_dump_json(indent=2) + "\n"

@@ -56,19 +56,6 @@ def claim(backend: Backend, table: type[Kind], full: Collection[str] = ()) -> Le
         return None if row is None else Lease.take(backend, row)
 
 
-def recover(backend: Backend, table: type[Kind]) -> None:
-    """Queues the background tasks whose worker died."""
-    lost = select(table).where(table.status == "running", table.lease_ends_at < now())
-    with backend.database.reading() as session:
-        if session.scalar(lost.limit(1)) is None:
-            return
-    with backend.database.writing() as session:
-        for row in session.scalars(lost.with_for_update(skip_locked=True)):
-            row.losses += 1
-            note(row, Try.since(now(), error="The worker died before it recorded a reply."))
-            requeue(row)
-
-
 def note(row: BackgroundTask, attempt: Try) -> None:
     row.tries = [*row.tries, attempt.model_dump(mode="json")][-_TRIES_KEPT:]
 

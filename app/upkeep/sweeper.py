@@ -16,10 +16,11 @@ from app.jobs import attempts
 from app.pools.offer import Offer, how_to_add
 from app.storage import background_tasks
 from app.storage.backend import Backend
+from app.storage.background_tasks import Try
 from app.storage.clock import now
-from app.storage.leases import Row
+from app.storage.leases import Row, requeue
 from app.storage.outages import OF_THE_DATABASE, reason
-from app.storage.tables import Callback, Delivery, Download, Job, Upload, Work
+from app.storage.tables import BackgroundTask, Callback, Delivery, Download, Job, Upload, Work
 from app.uploads import inspections
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal
@@ -30,7 +31,7 @@ MAX_LOSSES = 3
 _SWEEP_SECONDS = 1
 _SEND_AGAIN_AFTER = timedelta(seconds=5)
 _MOST_SENT_AT_ONCE = 32
-_BACKGROUND_TASKS = (Callback, Delivery, Download)
+_BACKGROUND_TASKS: tuple[type[BackgroundTask], ...] = (Callback, Delivery, Download)
 _WORKER_LOST = Refusal(
     Code.WORKER_LOST,
     f"The worker died or stopped answering {MAX_LOSSES} times while it had this model.",
@@ -42,6 +43,12 @@ def recover_lost_workers(backend: Backend) -> None:
     with backend.database.writing() as session:
         for row in (*_lost(session, Job), *_lost(session, Upload)):
             count_a_loss(session, row)
+    with backend.database.writing() as session:
+        for task in (row for table in _BACKGROUND_TASKS for row in _lost(session, table)):
+            task.losses += 1
+            error = "The worker died before it recorded a reply."
+            background_tasks.note(task, Try.since(now(), error=error))
+            requeue(task)
 
 
 def count_a_loss(session: Session, row: Work) -> None:
@@ -117,8 +124,6 @@ def sweep_until(stop: threading.Event, backend: Backend, *more: Callable[[], Non
             last_sweep = time.monotonic()
             if expired and suspected and last_sweep - answering_since > grace:
                 recover_lost_workers(backend)
-                for table in _BACKGROUND_TASKS:
-                    background_tasks.recover(backend, table)
             suspected = expired
             backend.scratch.remove_abandoned()
             for step in more:
@@ -136,6 +141,7 @@ def sweep_until(stop: threading.Event, backend: Backend, *more: Callable[[], Non
 
 
 def _any_expired(backend: Backend) -> bool:
-    found = [exists().where(_expired(table)) for table in (Job, Upload, *_BACKGROUND_TASKS)]
+    tables: list[type[Work]] = [Job, Upload, *_BACKGROUND_TASKS]
+    found = [exists().where(_expired(table)) for table in tables]
     with backend.database.reading() as session:  # most sweeps find nothing, and take no lock
         return bool(session.scalar(select(or_(*found))))

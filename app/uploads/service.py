@@ -74,28 +74,22 @@ def check_capacity(
         quotas.check(session, backend.settings, project, files)
 
 
-def create(backend: Backend, project: str, model: Received, caller: Caller | None = None) -> Upload:
-    upload = _store(backend, project, model, caller, standalone=True)
-    backend.doorbell.ring(upload)
-    return upload
-
-
-def create_for_job(
-    backend: Backend, project: str, model: Received, caller: Caller | None = None
+def create(
+    backend: Backend,
+    project: str,
+    model: Received,
+    caller: Caller | None = None,
+    standalone: bool = True,
 ) -> Upload:
-    """Stores a model ahead of its job. It is deleted with its last job, or if it gets none."""
-    return _store(backend, project, model, caller, standalone=False)
-
-
-def _store(
-    backend: Backend, project: str, model: Received, caller: Caller | None, *, standalone: bool
-) -> Upload:
+    """Stores a model. One that is not `standalone` goes with its last job, or if it gets none."""
     admit(backend, caller, project, model.staged)
     with backend.blobs.keeping(model.staged), backend.database.writing() as session:
         quotas.lock_project(session, project)
         check_capacity(backend, session, caller, project, [model.staged])
         upload = add(session, project, model, caller, standalone=standalone)
         audit.note(session, caller, "create", upload)
+    if standalone:
+        backend.doorbell.ring(upload)
     return upload
 
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
 from app.storage.backend import Backend
 
 
-async def _backend(request: Request) -> Backend:
-    backend: Backend = request.app.state.backend
-    return backend
+def from_state(name: str) -> Any:
+    """A dependency on what `create_app` has put in the application's state."""
+
+    async def find(request: Request) -> Any:
+        return getattr(request.app.state, name)
+
+    return Depends(find)
 
 
-TheBackend = Annotated[Backend, Depends(_backend)]
+TheBackend = Annotated[Backend, from_state("backend")]
 
 
 async def _base_url(request: Request, backend: TheBackend) -> str:

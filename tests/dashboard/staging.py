@@ -38,7 +38,7 @@ class StandIn:
         with self.backend.database.writing() as session:
             session.merge(Project(name=project))
         model = Received(filename, self._staged(filename.encode()))
-        upload = uploads.create_for_job(self.backend, project, model)
+        upload = uploads.create(self.backend, project, model, standalone=False)
         if found:
             with self.backend.database.writing() as session:
                 inspections.end(uploads.find(session, upload.id), Inspection(**found))

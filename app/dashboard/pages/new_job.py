@@ -18,6 +18,7 @@ from app.dashboard.posted_spec import Posted, PostedSpec
 from app.dashboard.replies import go_to, render
 from app.dashboard.spec_form import SpecForm
 from app.jobs import service
+from app.keys.callers import Caller
 from app.pools.offer import Offer
 from app.storage.backend import Backend
 from app.storage.blobs import Staged
@@ -68,9 +69,7 @@ async def take_file(
         async with read_form(request, backend, ["model"]) as form:
             if "model" not in form.files:
                 raise ApiError(422, "Choose a file.")
-            upload = await to_thread.run_sync(
-                uploads.create_for_job, backend, caller.project, form.files["model"], caller
-            )
+            upload = await to_thread.run_sync(_store, backend, caller, form.files["model"])
     except ApiError as error:
         if by_script:
             raise
@@ -84,8 +83,7 @@ async def take_file(
 def take_example(backend: TheBackend, viewer: TheViewer) -> Response:
     with work_folder(backend.scratch.path) as folder:  # the store would link our own file
         copy = Path(shutil.copyfile(example.MODEL, folder / example.MODEL.name))
-        model = Received(copy.name, Staged.from_file(copy))
-        upload = uploads.create_for_job(backend, viewer.caller.project, model, viewer.caller)
+        upload = _store(backend, viewer.caller, Received(copy.name, Staged.from_file(copy)))
     return go_to(f"/uploads/{upload.id}")
 
 
@@ -132,6 +130,10 @@ def retry(
     request: Request, job: TheJob, backend: TheBackend, viewer: TheViewer, posted: Posted
 ) -> Response:
     return _act(request, backend, viewer, _of_job(backend, job), posted)
+
+
+def _store(backend: Backend, caller: Caller, model: Received) -> Upload:
+    return uploads.create(backend, caller.project, model, caller, standalone=False)
 
 
 def _of_upload(backend: Backend, upload: Upload) -> _Subject:

@@ -19,6 +19,7 @@ from app.storage.backend import Backend
 from app.storage.blobs import Staged
 from app.storage.clock import now
 from app.storage.tables import Callback
+from app.upkeep import sweeper
 from app.web import specs
 from app.web.forms import Received
 from modelkiln import Report
@@ -210,7 +211,7 @@ def test_a_callback_whose_worker_died_is_sent_by_another(tmp_path, server):
         service.cancel(backend, queued(backend, server.on("/", reply(200))).id)
         with background_tasks.claim(backend, Callback).fenced() as (_, row):
             row.lease_ends_at = now() - timedelta(seconds=1)
-        background_tasks.recover(backend, Callback)
+        sweeper.recover_lost_workers(backend)
         tasks.send(background_tasks.claim(backend, Callback))
     assert [seen.verified(SECRET)["type"] for seen in server.seen] == ["job.cancelled"]
 

@@ -17,6 +17,7 @@ from app.storage.backend import Backend
 from app.storage.clock import now
 from app.storage.outages import outlast
 from app.storage.tables import Download
+from app.upkeep import sweeper
 from tests.serving import new_secret, reply, signed
 
 ADMIN = operator("key")
@@ -72,5 +73,5 @@ def test_a_download_that_keeps_losing_workers_fails_the_job(backend, server):
     for _ in range(3):
         with background_tasks.claim(backend, Download).fenced() as (_, row):
             row.lease_ends_at = now() - timedelta(seconds=1)
-        background_tasks.recover(backend, Download)
+        sweeper.recover_lost_workers(backend)
     assert "died 3 times" in cause(backend, job_id)

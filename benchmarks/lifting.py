@@ -7,16 +7,17 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torchvision
 from torch import nn
 
 from modelkiln import Spec
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.export.deprecated_exporter import DeprecatedExporter
 from modelkiln.export.lifter.route import Lifter
-from modelkiln.pipeline import loop, onnx_making
+from modelkiln.pipeline import loop
 from tests import making
 from tests.lifting import free, prepared
 
@@ -55,10 +56,10 @@ def lifting(blocks):
 def job(model, route=Lifter):
     """A whole conversion to ONNX, in this process."""
     image = free("x", [1, 3, 64, 64], [4, 3, 64, 64])
-    onnx_making.routes_for = lambda source: [route(source)]
-    with tempfile.TemporaryDirectory() as folder:
+    routes = mock.patch("modelkiln.pipeline.job.routes_for", lambda source: [route(source)])
+    with routes, tempfile.TemporaryDirectory() as folder:
         spec = Spec.model_validate({"inputs": [image], "target": "onnx"})
-        report = loop.convert(Request(model=model, folder=folder, spec=spec), lambda _: None)
+        report = loop.convert(ConvertRequest(model=model, folder=folder, spec=spec), lambda _: None)
     assert report.status == "succeeded", report.failure
 
 

@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from modelkiln.pipeline.journal import MAX_DUMP_CHARACTERS
+from modelkiln import Limits
 from tests.dashboard.browsing import Tab, chromium
 from tests.dashboard.staging import standing_in
 from tests.running import Service
@@ -54,7 +54,7 @@ def make_job(worker, log_lines, nodes):
         lines = (f"[V] tactic {n}: 0.0{n % 97} ms\n" for n in range(start, start + 500))
         worker.log(job, "build", "".join(lines))
     for stage, changed_every in (("export", None), ("optimize", 4)):
-        worker.dump(job, stage, "".join(graph(nodes, changed_every))[:MAX_DUMP_CHARACTERS])
+        worker.dump(job, stage, "".join(graph(nodes, changed_every))[: Limits.dump_characters])
     return worker.finish(job)
 
 

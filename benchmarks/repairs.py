@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks.lifting import quiet
 from modelkiln import Spec
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.pipeline import loop
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from tests import making
@@ -99,7 +99,7 @@ def converted(path, rows, is_free, **spec):
     spec = Spec(inputs=[x | ({"min_shape": [1, 8]} if is_free else {})], **spec)
     folder, starts = Path(tempfile.mkdtemp(dir=path.parent)), []
     report = loop.convert(
-        Request(model=path, folder=folder, spec=spec),
+        ConvertRequest(model=path, folder=folder, spec=spec),
         lambda event: event.type == "stage_started" and starts.append(event.stage),
     )
     return report, folder / "model.onnx", starts.count("build")

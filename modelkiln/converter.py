@@ -13,14 +13,24 @@ from typing import Self
 
 from modelkiln.contracts import identity
 from modelkiln.contracts.codes import EXAMINED, Caution, Code
-from modelkiln.contracts.events import Event, Finished, Logged, StageEnded
+from modelkiln.contracts.events import Event, Logged
 from modelkiln.contracts.limits import Limits
 from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.plugins import Library
 from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Finding, Inspection, Report
-from modelkiln.contracts.requests import Examination, Request
+from modelkiln.contracts.requests import (
+    ConvertRequest,
+    ExamineRequest,
+    InspectRequest,
+    LibraryRequest,
+    MachineRequest,
+    Request,
+    Result,
+    Upload,
+    ValidateRequest,
+)
 from modelkiln.contracts.spec import Spec
 from modelkiln.contracts.targets import TARGET_FACTS
 from modelkiln.results.destination import Destination, InTheWay
@@ -32,11 +42,13 @@ from modelkiln.sandbox.disk import DiskFull, naming_the_disk
 from modelkiln.sandbox.folders import work_folder
 from modelkiln.sandbox.launcher import Launcher, WarmParentError
 from modelkiln.sandbox.libraries import Libraries
+from modelkiln.sandbox.salvage import salvaged
 from modelkiln.sandbox.supervision import CutShort, Supervision
 from modelkiln.sandbox.timing_caches import Loan
 
 __all__ = ["ARTIFACT_NAMES", "Converter", "DiskFull", "InTheWay", "Limits"]
 
+_ENTRY = "modelkiln.pipeline.entry"
 # Each search keeps to its own time. This many of them are the bound on a child that hangs.
 _SEARCHES = 4
 _PROBE_SECONDS = 120
@@ -68,7 +80,7 @@ class Converter:
         self._private = tuple(folder.absolute() for folder in private)
         self._obstacle = confinement.obstacle() if confine else "Confinement was switched off."
         self._landlock = None if self._obstacle else landlock.version()
-        self._launcher = Launcher()
+        self._launcher = Launcher(_ENTRY)
         self._other_launchers: dict[tuple[str, ...], Launcher] = {}
         self._lock = threading.Lock()
         self._running: set[int] = set()
@@ -89,14 +101,12 @@ class Converter:
     def machine(self) -> Machine:
         """Asks a child, which is confined as a job's would be. Raises WarmParentError."""
         with _job_folder() as folder:
-            request = Request(model=Path(os.devnull), folder=folder, machine_only=True)
-            ending = self._run(request, lambda event: None, None, Limits(seconds=_PROBE_SECONDS))
+            ending = self._run(MachineRequest(folder=folder, limits=Limits(seconds=_PROBE_SECONDS)))
         if isinstance(ending, CutShort):
             said = ending.refusal and (ending.refusal.detail or ending.refusal.cause)
             raise WarmParentError(f"A job's process does not start on this machine: {said}")
-        assert ending.machine is not None
         facts = {"confined": self._obstacle is None, "not_confined_because": self._obstacle}
-        return ending.machine.model_copy(update=facts)
+        return ending.model_copy(update=facts)
 
     def convert(
         self,
@@ -122,9 +132,10 @@ class Converter:
         """
         model, out = _existing(model), Path(out).absolute()
         samples = None if samples is None else _existing(samples)
-        request = Request(
+        request = ConvertRequest(
             model=model,
             folder=out,
+            limits=limits or self._limits,
             spec=spec or Spec(),
             samples=samples,
             recipes=tuple(recipes),
@@ -133,8 +144,7 @@ class Converter:
         )
         destination = Destination(out, model, request.spec, samples, sidecars=sidecars)
         with destination.staging() as staged:
-            limits = limits or self._limits
-            report = self._converted(request, staged, on_event, cancel, limits, project)
+            report = self._converted(request, staged, on_event, cancel, project)
             report = report.model_copy(update={"warnings": self._with_own(report.warnings)})
             if report.status == "cancelled" and destination.has_report():
                 return _without_artifacts(report)
@@ -143,31 +153,33 @@ class Converter:
 
     def _converted(
         self,
-        order: Request,
+        order: ConvertRequest,
         staged: Path,
         on_event: Callable[[Event], None],
         cancel: threading.Event | None,
-        limits: Limits,
         project: str,
     ) -> Report:
-        """Works in a folder inside `order.folder`, and leaves the artifacts in `staged`."""
+        """Works in a folder inside `order.folder`, and leaves the artifacts in `staged`.
+
+        A job that followed a recipe and failed starts again without it, in a new child. So the
+        recipe is never to blame for a failure, even for a crash.
+        """
         with _job_folder(order.folder) as folder:
             loan = self._lend_timing_cache(order.spec, folder, project)
             places = {"folder": folder, "timing_cache": loan.folder if loan else None}
             request = order.model_copy(update=places)
-            ending = self._run(request, on_event, cancel, limits)
-            report = ending.result if isinstance(ending, Finished) else _salvage(ending, on_event)
-            assert report is not None
+            report = salvaged(self._run(request, on_event, cancel), on_event)
             if loan:
                 loan.settle(report)
             followed = order.recipes and report.followed_recipe
-            if not (followed and report.failure and report.failure.code in EXAMINED):
-                report = self._examined(report, request, on_event, cancel, limits)
-                return _taken(report.model_copy(update=_NOT_FROM_A_CHILD), folder, staged, limits)
+            if not (followed and report.failure and report.failure.code != Code.TIMED_OUT):
+                report = self._examined(report, request, on_event, cancel)
+                report = report.model_copy(update=_NOT_FROM_A_CHILD)
+                return _taken(report, folder, staged, order.limits)
         text = "An earlier job's choices did not hold, so the conversion starts again.\n"
         on_event(Logged(stage="inspect", round=1, text=text))
         order = order.model_copy(update={"recipes": ()})
-        return self._converted(order, staged, on_event, cancel, limits, project)
+        return self._converted(order, staged, on_event, cancel, project)
 
     def identity(self) -> str:
         """Equal for converters with the same code, library versions and plugins."""
@@ -189,19 +201,17 @@ class Converter:
         An archive is unpacked under `work_in`, or else in the system's temporary folder.
         """
         with _job_folder(work_in) as folder:
-            request = Request(
+            request = InspectRequest(
                 model=_existing(model),
                 folder=folder,
+                limits=self._limits,
                 spec=Spec(method=method),
-                inspect_only=True,
                 sidecars=sidecars,
             )
-            ending = self._run(request, lambda event: None, cancel, self._limits)
-        if isinstance(ending, Finished):
-            found = ending.inspection or Inspection()
-        else:
-            failure = ending.refusal.at("inspect") if ending.refusal else None
-            found = Inspection(archive=ending.draft.archive, failure=failure)
+            found = self._run(request, cancel=cancel)
+        if isinstance(found, CutShort):
+            failure = found.refusal.at("inspect") if found.refusal else None
+            found = Inspection(archive=found.draft.archive, failure=failure)
         return found.model_copy(update={"warnings": self._with_own(found.warnings)})
 
     def validate(
@@ -222,16 +232,14 @@ class Converter:
         if new:
             _check_replaceable(new, folder, job)
         with _job_folder(new and new.parent) as work:
-            request = Request(
-                model=folder / "model.onnx",
+            request = ValidateRequest(
                 folder=work,
+                limits=self._limits,
                 downloaded=folder,
                 rebuild=new is not None,
                 gpu_lock=self._gpu_lock,
             )
-            ending = self._run(request, on_event, cancel, self._limits)
-            report = ending.result if isinstance(ending, Finished) else _salvage(ending, on_event)
-            assert report is not None
+            report = salvaged(self._run(request, on_event, cancel), on_event)
             if new and report.status == "succeeded" and report.engine and report.engine.executed:
                 try:
                     artifacts.take(["model.engine"], work, work, self._limits.file_bytes)
@@ -248,12 +256,12 @@ class Converter:
             return None
         return Loan.of(self._timing_cache / project, folder)
 
-    def _survey(self, library: Path, earlier: Mapping[Path, Library]) -> Finished | CutShort:
+    def _survey(self, library: Path, earlier: Mapping[Path, Library]) -> Library | CutShort:
+        limits = Limits(seconds=_PROBE_SECONDS)
         with _job_folder() as folder:
-            request = Request(
-                model=Path(os.devnull), folder=folder, survey=library, libraries=dict(earlier)
+            return self._run(
+                LibraryRequest(folder=folder, limits=limits, library=library, libraries={**earlier})
             )
-            return self._run(request, lambda event: None, None, Limits(seconds=_PROBE_SECONDS))
 
     def _with_own(self, warnings: list[Finding]) -> list[Finding]:
         if self._obstacle is None:
@@ -264,60 +272,59 @@ class Converter:
     def _examined(
         self,
         report: Report,
-        request: Request,
+        failed: ConvertRequest,
         on_event: Callable[[Event], None],
         cancel: threading.Event | None,
-        limits: Limits,
     ) -> Report:
         """A second child looks into a failure. However it ends, what it has found stands."""
-        failure, seconds = report.failure, limits.diagnosis_seconds
+        failure, seconds = report.failure, failed.limits.diagnosis_seconds
         if failure is None or failure.code not in EXAMINED or not seconds:
             return report
 
         def pass_on(event: Event) -> None:
             if isinstance(event, Logged):
-                where = {"stage": failure.stage, "round": max(len(report.attempts), 1)}
-                on_event(event.model_copy(update=where))
+                last = report.attempts[-1].round if report.attempts else 1
+                on_event(event.model_copy(update={"stage": failure.stage, "round": last}))
 
-        examination = Examination(report=report, seconds=seconds, memory=limits.memory)
-        request = request.model_copy(update={"examination": examination})
-        limits = replace(limits, seconds=_SEARCHES * seconds)
+        request = ExamineRequest(
+            **{
+                name: getattr(failed, name) for name in ("folder", "gpu_lock", *Upload.model_fields)
+            },
+            limits=replace(failed.limits, seconds=_SEARCHES * seconds),
+            report=report,
+        )
         try:
-            ending = self._run(request, pass_on, cancel, limits)
+            ending = self._run(request, pass_on, cancel)
         except DiskFull:
             return report
-        found = ending.result if isinstance(ending, Finished) else ending.draft
-        return found if found and found.failure and found.status == report.status else report
+        found = ending.draft if isinstance(ending, CutShort) else ending
+        return found if found.failure and found.status == report.status else report
 
     def _run(
         self,
-        request: Request,
-        on_event: Callable[[Event], None],
-        cancel: threading.Event | None,
-        limits: Limits,
-    ) -> Finished | CutShort:
-        terms: dict[str, object] = {
-            "limits": limits,
-            "landlock": self._landlock,
-            "private": self._private,
-        }
-        if request.survey is None:
+        request: Request[Result],
+        on_event: Callable[[Event], None] = lambda event: None,
+        cancel: threading.Event | None = None,
+    ) -> Result | CutShort:
+        terms: dict[str, object] = {"landlock": self._landlock, "private": self._private}
+        if not isinstance(request, LibraryRequest):
             terms["libraries"] = self._libraries.surveyed(self._survey)
         request, cancel = request.model_copy(update=terms), cancel or threading.Event()
-        with closing(self._launcher_for(request.spec).fork()) as child:
+        with closing(self._launcher_for(request).fork()) as child:
             self._running.add(child.pid)
             try:
                 return Supervision(child, request, on_event, cancel, self._running).run()
             finally:
                 self._running.discard(child.pid)
 
-    def _launcher_for(self, spec: Spec) -> Launcher:
+    def _launcher_for(self, request: object) -> Launcher:
         """A target's slow imports are paid once, by its first job, and by no other target's."""
-        if not (imports := TARGET_FACTS[spec.target].slow_imports):
+        imports = isinstance(request, Upload) and TARGET_FACTS[request.spec.target].slow_imports
+        if not imports:
             return self._launcher
         with self._lock:
             if imports not in self._other_launchers:
-                self._other_launchers[imports] = Launcher(imports)
+                self._other_launchers[imports] = Launcher(_ENTRY, imports)
             return self._other_launchers[imports]
 
 
@@ -355,32 +362,3 @@ def _existing(path: Path | str) -> Path:
     if not Path(path).is_file():
         raise FileNotFoundError(f"{path} is not a file")
     return Path(path).absolute()
-
-
-def _salvage(ending: CutShort, on_event: Callable[[Event], None]) -> Report:
-    stage, seconds = ending.stage, ending.seconds
-    report = ending.draft.with_stage(stage, seconds=ending.draft.stage(stage).seconds + seconds)
-    if ending.refusal is None:
-        report = report.cancelled(during=stage)
-    else:
-        failure = ending.refusal.at(stage)
-        earlier = report.failure  # of the first route
-        if failure.code == Code.CRASHED and earlier and report.attempts:
-            report = report.with_stage(stage, status="failed").rewound_to(earlier.stage)
-            report = report.with_last_attempt(lost=f"{failure.code}: {failure.cause}").failed(
-                earlier
-            )
-        else:
-            report = report.failed(failure)
-        on_event(Logged(stage=stage, round=ending.round, text=f"{failure.code}: {failure.cause}\n"))
-    ended = report.stage(stage)
-    on_event(
-        StageEnded(
-            stage=stage,
-            round=ending.round,
-            status=ended.status,
-            seconds=seconds,
-            reason=ended.reason,
-        )
-    )
-    return report

@@ -11,7 +11,7 @@ import torch
 
 from modelkiln import Report, Spec
 from modelkiln.contracts.refusal import Refusal
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.export import interface, routes_for
 from modelkiln.graph import graphs
 from modelkiln.graph.optimizer import optimized
@@ -25,7 +25,7 @@ from tests import making
 class Bench:
     inspected: Inspected
     report: Report
-    request: Request
+    request: ConvertRequest
 
     @property
     def folder(self):
@@ -74,14 +74,12 @@ def bench(model, *inputs, folder, samples=None, **fields):
     if samples:
         np.savez(folder / "samples.npz", **samples)
     spec = Spec.model_validate({"inputs": list(inputs) or None, "target": "onnx"} | fields)
-    request = Request(
+    request = ConvertRequest(
         model=model, folder=folder, spec=spec, samples=samples and folder / "samples.npz"
     )
     return _inspected(request)
 
 
 def _inspected(request):
-    journal = Journal(lambda _: None)
-    return Bench(
-        inspect_model(request, request.spec, request.folder, journal), journal.report, request
-    )
+    journal = Journal(lambda _: None, Report())
+    return Bench(inspect_model(request, journal), journal.report, request)

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from benchmarks.speed.timing import TargetRefusal, command, geometric_mean
+from benchmarks.speed.timing import JobFailed, command, geometric_mean
 from tests.running import ROOT
 
 CORPUS = ROOT / "tests/corpus"
@@ -36,7 +36,7 @@ def measure(bench):
         try:
             first = bench.job(trained_a_little(file), **spec)
             later = bench.job(trained_a_little(file), **spec)
-        except TargetRefusal as why:
+        except JobFailed as why:
             print(f"  {file.stem}: a checkpoint was refused. {why}", flush=True)
             continue
         assert not later.report["cached_from"]

@@ -15,7 +15,7 @@ from tests import making
 from tests.running import Service
 
 
-class TargetRefusal(Exception):
+class JobFailed(Exception):
     pass
 
 
@@ -58,7 +58,7 @@ class Bench:
         job = self.service.convert(model, **spec)
         seconds = time.perf_counter() - start
         if failure := job["report"]["failure"]:
-            raise TargetRefusal(f"{failure['code']}: {failure['cause']}")
+            raise JobFailed(f"{failure['code']}: {failure['cause']}")
         assert job["status"] == "succeeded"
         return Timed(seconds, job["report"])
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
+from modelkiln.bundles.bundle import Outcome
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.report import AppliedTolerance
 from modelkiln.runners.engines import DYNAMIC, Binding
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner, Runner
 from modelkiln.runners.simulation import has_halves
-from modelkiln.validate.stage import Outcome
 from modelkiln.verify import evidence
 from modelkiln.verify.compare import applied, compare
 from modelkiln.verify.references import Reference
@@ -23,7 +23,7 @@ _BATCHES_TRIED = 4
 
 def largest_batch(outcome: Outcome, bindings: Sequence[Binding]) -> tuple[int, str]:
     """Triton's max_batch_size, and the reason for it."""
-    order, checker = outcome.order, outcome.checker
+    order, checker = outcome.order, outcome.order.checker
     axes = [
         [a if isinstance(a, int) else a.leader for a in own] for own in order.shapes.axes.values()
     ]
@@ -37,7 +37,7 @@ def largest_batch(outcome: Outcome, bindings: Sequence[Binding]) -> tuple[int, s
     if any(binding.dims[:1] != (DYNAMIC,) or binding.holds_sizes for binding in bindings):
         return 0, "not every output has the batch as its first axis"
     # Lowering mixes no rows, but its rounding and its wide tolerance would blur the test.
-    file, runner = evidence.before_lowering(outcome.request.folder), None
+    file, runner = evidence.before_lowering(outcome.folder), None
     with suppress(Exception):
         runner = OnnxRuntimeRunner(file, rewrites=False)
     if checker is None or runner is None:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from modelkiln.bundles import scripts
-from modelkiln.bundles.bundle import Contents, published
+from modelkiln.bundles.bundle import Contents, Outcome, published
 from modelkiln.bundles.trtexec import RELEASES, Commands, Lacking, name_of
 from modelkiln.contracts.plugins import Plugin
 from modelkiln.extensions import libraries
@@ -23,8 +23,7 @@ from modelkiln.render.lines import printable
 from modelkiln.sources.base import ResultPath
 from modelkiln.targets.base import BuildOrder
 from modelkiln.validate import stored
-from modelkiln.validate.rounds import Round
-from modelkiln.validate.stage import Outcome
+from modelkiln.validate.rounds import Round, rounds_of
 from modelkiln.verify import onnx_reference, tally
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.compare import atol_by_channel
@@ -46,7 +45,7 @@ exits with 0 if the engine agrees, 1 if it does not, and 2 if it could not be ch
 
 
 def contents(outcome: Outcome) -> Contents:
-    order, engine = outcome.order, outcome.journal.report.engine
+    order, engine = outcome.order, outcome.report.engine
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model := ir.load(order.onnx))
     wanted = {} if engine else _plugins_wanted(model)
     commands = Commands(
@@ -58,8 +57,8 @@ def contents(outcome: Outcome) -> Contents:
         "build.sh": commands.script(),
         **published(outcome, "model.onnx", "model.onnx.data"),
     }
-    if outcome.checker:
-        rounds = stored.bounded(outcome.rounds, order)
+    if outcome.order.checker:
+        rounds = stored.bounded(rounds_of(outcome.order.checker, order), order)
         file = order.folder / "device.npz"
         members[stored.NAME] = stored.save(file, rounds, order, _leeways(rounds, order))
         members |= {n: Path(scripts.__file__).with_name(n) for n in ("check.py", "engine.py")}
@@ -98,7 +97,7 @@ def _readme(outcome: Outcome, commands: Commands, unknown: Sequence[Wanted]) -> 
         for plugin in unknown
     ]
     notes.append("manifest.json has the hashes, the versions and the checks that have run.")
-    return "\n".join([_STEPS + (_CHECK if outcome.checker else no_check), *notes]) + "\n"
+    return "\n".join([_STEPS + (_CHECK if outcome.order.checker else no_check), *notes]) + "\n"
 
 
 def _leeways(rounds: Sequence[Round], order: BuildOrder) -> stored.Leeways:

@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from modelkiln.bundles.batching import largest_batch
-from modelkiln.bundles.bundle import Contents, published
+from modelkiln.bundles.bundle import Contents, Outcome, published
 from modelkiln.bundles.triton_config import MODEL, Config
 from modelkiln.contracts.codes import Caution
 from modelkiln.contracts.profiles import profiles_of
@@ -24,7 +24,6 @@ from modelkiln.runners.engines import DYNAMIC, Binding, EngineRunner
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.runners.simulation import has_halves, simulated
 from modelkiln.runners.split_session import SplitSession
-from modelkiln.validate.stage import Outcome
 
 _FOLDER = f"models/{MODEL}"
 
@@ -54,7 +53,7 @@ class _Onnx:
 
 
 def contents(outcome: Outcome) -> Contents:
-    order, onnx, notes = outcome.order, _loadable_onnx(outcome), []
+    order, onnx, notes, warnings = outcome.order, _loadable_onnx(outcome), [], []
     try:
         bindings = _of_the_engine(outcome)
         files, is_plan = {"model.plan": published(outcome, "model.engine")["model.engine"]}, True
@@ -62,7 +61,7 @@ def contents(outcome: Outcome) -> Contents:
         bindings, files, is_plan = _of_the_onnx_file(onnx), onnx.files, False
         notes.append(f"The Triton bundle holds the ONNX file, for ONNX Runtime. {why}{onnx.note}")
         if outcome.made or onnx.note:
-            outcome.journal.warn([caution(Caution.TRITON_GETS_ONNX, notes[0])])
+            warnings.append(caution(Caution.TRITON_GETS_ONNX, notes[0]))
     batch, because = largest_batch(outcome, bindings)
     profiles, options = len(profiles_of(order.shapes, order.options)), order.options
     config = Config(is_plan, bindings, batch, profiles, options.dla_core, options.tf32)
@@ -72,7 +71,7 @@ def contents(outcome: Outcome) -> Contents:
         f"{_FOLDER}/config.pbtxt": config.text(),
         **{f"{_FOLDER}/1/{name}": file for name, file in files.items()},
     }
-    return Contents(members, {"platform": config.platform, "notes": notes}, has_engine=is_plan)
+    return Contents(members, {"platform": config.platform, "notes": notes}, is_plan, warnings)
 
 
 def _of_the_engine(outcome: Outcome) -> list[Binding]:
@@ -84,7 +83,7 @@ def _of_the_engine(outcome: Outcome) -> list[Binding]:
     if any(plugin.loaded_as == "python" for plugin in engine.plugins):
         raise _NoPlan("Triton's TensorRT back end loads no plugin that is written in Python.")
     target, built = outcome.made
-    with target.runner(replace(built, file=outcome.request.folder / built.file.name)) as runner:
+    with target.runner(replace(built, file=outcome.folder / built.file.name)) as runner:
         assert isinstance(runner, EngineRunner)
         bindings = runner.bindings()
     for binding in bindings:
@@ -103,7 +102,7 @@ def _loadable_onnx(outcome: Outcome) -> _Onnx:
         (folder := outcome.order.folder / name).mkdir()
         return {file.name: file for file in stripping.save(changed, folder / "model.onnx")}
 
-    if _declare_ranks(model, outcome.journal.report):
+    if _declare_ranks(model, outcome.report):
         files = saved(model, "with-ranks")
     try:
         return _Onnx(files, session := _Session(files["model.onnx"]), session.lacks)
@@ -117,7 +116,7 @@ def _loadable_onnx(outcome: Outcome) -> _Onnx:
             return _Onnx(
                 rounding,
                 session := _Session(rounding["model.onnx"]),
-                f" ONNX Runtime lacks {outcome.request.spec.precision} kernels for it, so this is "
+                f" ONNX Runtime lacks {outcome.spec.precision} kernels for it, so this is "
                 "the simulation that was verified: it rounds alike, and is slower than fp32."
                 f"{session.lacks}",
             )
@@ -150,7 +149,7 @@ def _of_the_onnx_file(onnx: _Onnx) -> list[Binding]:
 
 
 def _readme(outcome: Outcome, config: Config, notes: list[str]) -> Iterator[str]:
-    report, command = outcome.journal.report, ["tritonserver", "--model-repository=models"]
+    report, command = outcome.report, ["tritonserver", "--model-repository=models"]
     if config.is_plan and (engine := report.engine):
         libraries = dict.fromkeys(f"plugins/{p.library}" for p in engine.plugins if p.library)
         command += [f"--backend-config=tensorrt,plugins={';'.join(libraries)}"] * bool(libraries)

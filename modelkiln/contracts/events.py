@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import Field
 
-from modelkiln.contracts.machine import Machine
-from modelkiln.contracts.plugins import Library
-from modelkiln.contracts.report import Frozen, Inspection, Report, StageName, StageStatus
+from modelkiln.contracts.report import Frozen, Report, StageName, StageStatus
 
+T = TypeVar("T")
 Round = Annotated[int, Field(ge=0, le=1000)]
 
 
@@ -52,13 +51,10 @@ class Draft(Frozen):
     report: Report
 
 
-class Finished(Frozen):
+class Finished(Frozen, Generic[T]):
     type: Literal["finished"] = "finished"
-    result: Report | None = None
-    inspection: Inspection | None = None
-    machine: Machine | None = None
-    library: Library | None = None
+    result: T
 
 
 Event = StageStarted | StageEnded | Logged | Dumped
-Message = Annotated[Event | Draft | Finished, Field(discriminator="type")]
+Message = Event | Draft | Finished[Any]

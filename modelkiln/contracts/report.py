@@ -356,20 +356,6 @@ class Report(Frozen):
         changes = {"status": "failed", "failure": failure, "blockers": blockers}
         return report.model_copy(update=changes)
 
-    def rewound_to(self, last: StageName) -> Report:
-        """With the stages' statuses of a round that got as far as `last`."""
-        report = self
-        for stage in self.stages:
-            if STAGES.index(stage.name) > STAGES.index(last):
-                report = report.with_stage(stage.name, status="skipped", reason=NOT_REACHED)
-            elif stage.status == "failed":
-                report = report.with_stage(stage.name, status="succeeded")
-        return report
-
-    def with_last_attempt(self, **changes: object) -> Report:
-        *earlier, last = self.attempts
-        return self.model_copy(update={"attempts": [*earlier, last.model_copy(update=changes)]})
-
     def cancelled(self, during: StageName | None = None) -> Report:
         report = self.model_copy(update={"status": "cancelled", "failure": None, "blockers": []})
         if during is None:

@@ -1,10 +1,10 @@
-"""What a child process is asked to do."""
+"""What a child process is asked to do: one type for each task."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import (
     BeforeValidator,
@@ -16,9 +16,10 @@ from pydantic import (
 )
 
 from modelkiln.contracts.limits import Limits
+from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.plugins import Library
 from modelkiln.contracts.recipe import Recipe
-from modelkiln.contracts.report import Frozen, Report
+from modelkiln.contracts.report import Frozen, Inspection, Report
 from modelkiln.contracts.spec import Spec, StoredSpec
 
 
@@ -34,43 +35,92 @@ AnyPath = Annotated[
 """Travels as its bytes, since a name need not be UTF-8 and JSON must be."""
 
 
-class Examination(Frozen):
-    """The report of a failed conversion, and the bounds of each search for more about it."""
-
-    report: Report
-    seconds: float
-    memory: int
+Result = TypeVar("Result", Report, Inspection, Machine, Library)
 
 
-class Request(Frozen):
+class Request(Frozen, Generic[Result]):
+    """The terms on which any child works. The converter sets all of them but the folder."""
+
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
-    model: AnyPath
+    gives: ClassVar[type[Frozen]]
+    """The type of the child's answer."""
     folder: AnyPath
-    """Empty at the start. Artifacts are left at its top."""
-    spec: Annotated[Spec, BeforeValidator(StoredSpec.read)] = Spec()
-    inspect_only: bool = False
-    machine_only: bool = False
-    """Asks about the machine, and touches no model."""
-    survey: AnyPath | None = None
-    """Asks what this library registers, and touches no model."""
-    downloaded: AnyPath | None = None
-    """A finished job's folder, whose engine is to be checked on this machine."""
-    rebuild: bool = False
-    """Whether to check a new engine instead, built from that job's ONNX file."""
-    libraries: dict[AnyPath, Library] = {}
-    timing_cache: AnyPath | None = None
-    """A folder inside `folder`, with copies of the pool's timing caches."""
-    samples: AnyPath | None = None
-    recipes: tuple[Recipe, ...] = ()
-    """Of earlier jobs. The first that fits the model is followed."""
-    sidecars: bool = False
-    """Whether an ONNX file may read external data from beside it."""
-    gpu_lock: AnyPath | None = None
-    examination: Examination | None = None
-    """If given, the folder is as the failed conversion left it."""
+    """The only place where the child may write. Artifacts are left at its top."""
     limits: Limits = Field(default_factory=Limits)
+    libraries: dict[AnyPath, Library] = {}
+    gpu_lock: AnyPath | None = None
     landlock: int | None = None
     """The version of Landlock with which the child confines itself. With None it does not."""
     private: tuple[AnyPath, ...] = ()
     """Folders that stay closed even where they lie among what a child may read."""
+
+
+class Upload(Frozen):
+    model: AnyPath
+    spec: Annotated[Spec, BeforeValidator(StoredSpec.read)] = Spec()
+    samples: AnyPath | None = None
+    sidecars: bool = False
+    """Whether an ONNX file may read external data from beside it."""
+
+
+class ConvertRequest(Request[Report], Upload):
+    """Runs the stages."""
+
+    gives = Report
+    task: Literal["convert"] = "convert"
+    recipes: tuple[Recipe, ...] = ()
+    """Of earlier jobs. The first that fits the model is followed."""
+    timing_cache: AnyPath | None = None
+    """A folder inside `folder`, with copies of the pool's timing caches."""
+
+
+class ExamineRequest(Request[Report], Upload):
+    """Looks into a failed conversion, in the folder as that left it."""
+
+    gives = Report
+    task: Literal["examine"] = "examine"
+    report: Report
+
+
+class InspectRequest(Request[Inspection], Upload):
+    """Loads the model and describes it, without running it."""
+
+    gives = Inspection
+    task: Literal["inspect"] = "inspect"
+
+
+class ValidateRequest(Request[Report]):
+    """Checks a downloaded job's engine on this machine."""
+
+    gives = Report
+    task: Literal["validate"] = "validate"
+    downloaded: AnyPath
+    rebuild: bool = False
+    """Whether to check a new engine instead, built from that job's ONNX file."""
+
+
+class MachineRequest(Request[Machine]):
+    """Describes the machine."""
+
+    gives = Machine
+    task: Literal["machine"] = "machine"
+
+
+class LibraryRequest(Request[Library]):
+    """Loads one more of the operator's libraries, and lists what it registers."""
+
+    gives = Library
+    task: Literal["library"] = "library"
+    library: AnyPath
+
+
+AnyRequest = Annotated[
+    ConvertRequest
+    | ExamineRequest
+    | InspectRequest
+    | ValidateRequest
+    | MachineRequest
+    | LibraryRequest,
+    Field(discriminator="task"),
+]

@@ -14,7 +14,7 @@ from modelkiln.archive.upload import open_upload
 from modelkiln.contracts.dimensions import ShapeRange, Sizes
 from modelkiln.contracts.events import Draft, Message
 from modelkiln.contracts.report import Artifact, Failure, LimitOf, Location, Report, Reproducer
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import ExamineRequest
 from modelkiln.diagnose import reproducer
 from modelkiln.diagnose.experiments import Budget
 from modelkiln.graph.feeds import Feed
@@ -30,7 +30,7 @@ _MOST_PLACES = 200
 
 @dataclass
 class Case:
-    request: Request
+    request: ExamineRequest
     report: Report
     emit: Callable[[Message], None]
     budget: Budget

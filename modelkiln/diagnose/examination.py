@@ -13,7 +13,7 @@ import numpy as np
 from modelkiln.contracts.codes import IN_THE_GRAPH, Code
 from modelkiln.contracts.events import Message
 from modelkiln.contracts.report import Report
-from modelkiln.contracts.requests import Examination, Request
+from modelkiln.contracts.requests import ExamineRequest
 from modelkiln.diagnose import (
     build_blockers,
     divergence,
@@ -30,11 +30,12 @@ from modelkiln.verify import evidence
 log = logging.getLogger(__name__)
 
 
-def examine(request: Request, given: Examination, emit: Callable[[Message], None]) -> Report:
+def examine(request: ExamineRequest, emit: Callable[[Message], None]) -> Report:
     folder = request.folder / "examination"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    case = Case(request, given.report, emit, Budget(given.seconds, given.memory), folder)
+    budget = Budget(request.limits.diagnosis_seconds, request.limits.memory)
+    case = Case(request, request.report, emit, budget, folder)
     try:
         _look_into(case)
     except BudgetSpent:

@@ -1,1 +1,4 @@
-"""The stages of a job, the loop that runs them, and the entry point of a job's process."""
+"""The stages of a job, the loop that runs them, and the entry point of a job's process.
+
+Start at `loop.py`.
+"""

@@ -9,30 +9,30 @@ from contextlib import suppress
 from pathlib import Path
 
 from modelkiln.archive.sidecars import named_beside
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import AnyRequest, ConvertRequest, Upload, ValidateRequest
 
 
-def with_folders_aliased(request: Request) -> Request:
+def with_folders_aliased(request: AnyRequest) -> AnyRequest:
     """The aliases last as long as this process."""
-    folder, cache, job = _alias(request.folder), request.timing_cache, request.downloaded
-    places = {"folder": folder, "timing_cache": cache and folder / cache.name}
-    if job:
-        places |= {"downloaded": (job := _alias(job)), "model": job / request.model.name}
+    places = {"folder": (folder := _alias(request.folder))}
+    if isinstance(request, ConvertRequest) and request.timing_cache:
+        places["timing_cache"] = folder / request.timing_cache.name
+    if isinstance(request, ValidateRequest):
+        places["downloaded"] = _alias(request.downloaded)
     return request.model_copy(update=places)
 
 
-def with_model_copied(request: Request) -> Request:
-    """A link would not do, since the ONNX libraries refuse one. Call this once confined."""
-    if _is_text(model := request.model):
-        return request
-    spare = Path(tempfile.mkdtemp(dir=request.folder))
-    for file in named_beside(model) if request.sidecars else ():
+def openable(upload: Upload, folder: Path) -> Path:
+    """Gives the model's file, or a copy in `folder`: the ONNX libraries refuse a link."""
+    if _is_text(model := upload.model):
+        return model
+    spare = Path(tempfile.mkdtemp(dir=folder))
+    for file in named_beside(model) if upload.sidecars else ():
         copy = spare / file.relative_to(model.parent.resolve())
         copy.parent.mkdir(parents=True, exist_ok=True)
         with suppress(PermissionError):  # it is closed to the job, which then finds it missing
             shutil.copyfile(file, copy)
-    name = model.name.encode(errors="replace").decode()
-    return request.model_copy(update={"model": shutil.copyfile(model, spare / name)})
+    return shutil.copyfile(model, spare / model.name.encode(errors="replace").decode())
 
 
 def _alias(folder: Path) -> Path:

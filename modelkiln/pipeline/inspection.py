@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import onnx_ir as ir
 import torch
@@ -20,7 +19,7 @@ from modelkiln.contracts.events import Draft
 from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.refusal import Refusal, as_refusal
 from modelkiln.contracts.report import Inspection, Output, Report
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import ConvertRequest, InspectRequest
 from modelkiln.contracts.spec import Input, Spec
 from modelkiln.contracts.targets import TARGET_FACTS
 from modelkiln.export.interface import output_names
@@ -79,7 +78,7 @@ class Inspected:
         return replace(self.checker, references=found)
 
 
-def describe(request: Request, emit: Callable[[Draft], None]) -> Inspection:
+def describe(request: InspectRequest, emit: Callable[[Draft], None]) -> Inspection:
     """What the upload is, without running it."""
     archive = None
     try:
@@ -99,15 +98,16 @@ def describe(request: Request, emit: Callable[[Draft], None]) -> Inspection:
 
 
 def inspect_model(
-    request: Request,
-    spec: Spec,
-    scratch: Path,
+    request: ConvertRequest,
     journal: Journal,
     early: Callable[[Inspected], None] = lambda _: None,
 ) -> Inspected:
     """`early` is told of the outputs when the file declares them, and when the model has run."""
+    spec, scratch = request.spec, request.folder / "scratch"
+    scratch.mkdir(exist_ok=True)
     model = open_upload(request.model, scratch, sidecars=request.sidecars)
     journal.record(archive=describe_archive(model.path))
+    journal.save()  # loading it may kill this process
     footprint.check(footprint.stored_bytes(model))
     samples = Samples(request.samples) if request.samples else None
     source = open_source(model, scratch, spec)

@@ -1,108 +1,146 @@
-"""Keeps the report as the stages go, and tells the caller of each step."""
+"""The record of a job, which only grows, and from which its report is made."""
 
 from __future__ import annotations
 
 import logging
-import shutil
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from modelkiln.contracts.events import Draft, Dumped, Message, StageEnded, StageStarted
-from modelkiln.contracts.limits import Limits, in_force
+from modelkiln.contracts.limits import in_force
 from modelkiln.contracts.refusal import Refusal, as_refusal
 from modelkiln.contracts.report import (
-    Artifact,
+    Attempt,
     Failure,
     Finding,
     Report,
+    Stage,
     StageName,
     StageStatus,
 )
+from modelkiln.pipeline.candidate import Candidate
 from modelkiln.sandbox.output import cut_dump
 
 log = logging.getLogger(__name__)
 
-MAX_DUMP_CHARACTERS = Limits.dump_characters
-
 
 class StageFailed(Exception):
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(failure.cause)
-        self.failure = failure
+    """Ends a stage. `refusal` has what the report's `failure` leaves out, for the search."""
+
+    def __init__(self, refusal: Refusal, stage: StageName) -> None:
+        super().__init__(refusal.cause)
+        self.refusal, self.failure = refusal, refusal.at(stage)
 
 
 class Journal:
-    def __init__(self, emit: Callable[[Message], None]) -> None:
-        self._emit = emit
-        self.report = Report()
-        self.round = 1
-        self.running: StageName = "inspect"
+    """Runs the stages' clocks, tells the caller of each step, and keeps what was tried."""
+
+    def __init__(self, emit: Callable[[Message], None], facts: Report) -> None:
+        self._emit, self._facts = emit, facts
+        self._runs: list[StageEnded] = []
+        self._dumps: dict[tuple[StageName, str], None] = {}
+        self._attempts: dict[int, Attempt] = {}
+        self._losses: dict[int, str] = {}
+        self._subject: Candidate | None = None
+        self._failure: Failure | None = None
+        self._running = StageStarted(stage="inspect", round=1)
         self._skipped: str | None = None
 
+    @property
+    def report(self) -> Report:
+        """What was found of the model, then the candidate that it is about, and every attempt."""
+        report = self._subject.described_in(self._facts) if self._subject else self._facts
+        attempts = [
+            attempt.model_copy(update={"lost": self._losses.get(number)})
+            for number, attempt in self._attempts.items()
+        ]
+        changes = {
+            "stages": [*map(self._summary, report.stages)],
+            "attempts": [*report.attempts, *attempts],
+            "failure": self._failure or report.failure,
+        }
+        return report.model_copy(update=changes)
+
+    def _summary(self, stage: Stage) -> Stage:
+        """Time and dumps are those of all rounds. The status is from the subject's own."""
+        runs = [run for run in self._runs if run.stage == stage.name]
+        changes: dict[str, object] = {
+            "seconds": round(stage.seconds + sum(run.seconds for run in runs), 3),
+            "dumps": stage.dumps + [name for of, name in self._dumps if of == stage.name],
+        }
+        if self._subject and stage.name != "inspect":
+            runs = [run for run in runs if run.round in self._subject.rounds]
+        if runs:
+            changes |= {"status": runs[-1].status, "reason": runs[-1].reason}
+        return stage.model_copy(update=changes)
+
+    def record(self, **facts: object) -> None:
+        """Notes fields of the report that hold whichever candidate wins."""
+        self._facts = self._facts.model_copy(update=facts)
+
+    def warn(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            log.warning("warning: %s", finding.summary)
+            self.record(warnings=[*self._facts.warnings, finding])
+
+    def tried(self, candidate: Candidate) -> None:
+        self._attempts[candidate.round] = candidate.as_attempt()
+
+    def lost(self, candidate: Candidate, why: str) -> None:
+        self._losses[candidate.round] = why
+
+    def report_on(self, candidate: Candidate, failure: Failure | None = None) -> None:
+        """Makes it the report's subject. A `failure` is reported if the process then crashes."""
+        known = self._subject.warnings if self._subject else []
+        for finding in candidate.warnings:
+            if finding not in known:
+                log.warning("warning: %s", finding.summary)
+        self._subject, self._failure = candidate.without_graphs(), failure
+
+    def save(self) -> None:
+        """Sends the report as it is now, which stands if this process dies."""
+        self._emit(Draft(report=self.report))
+
     @contextmanager
-    def stage(self, name: StageName) -> Iterator[None]:
-        """Turns any error inside into StageFailed."""
-        self.running, self._skipped = name, None
+    def stage(self, name: StageName, number: int = 1) -> Iterator[None]:
+        """Runs a stage in the round with that number. Any error inside becomes StageFailed."""
+        self._running, self._skipped = StageStarted(stage=name, round=number), None
         self.save()
-        self._emit(StageStarted(stage=name, round=self.round))
+        self._emit(self._running)
         start = time.monotonic()
         try:
             yield
         except Exception as error:
-            failure = as_refusal(error).at(name)
+            failed = StageFailed(as_refusal(error), name)
             if not isinstance(error, Refusal):
                 log.error("%s", traceback.format_exc().rstrip())
-            elif failure.detail:
-                log.error("%s", failure.detail)
-            log.error("%s: %s", failure.code, failure.cause)
+            elif failed.failure.detail:
+                log.error("%s", failed.failure.detail)
+            log.error("%s: %s", failed.failure.code, failed.failure.cause)
             self._end("failed", start, None)
-            raise StageFailed(failure) from None
+            raise failed from None
         self._end("skipped" if self._skipped else "succeeded", start, self._skipped)
+
+    def _end(self, status: StageStatus, start: float, reason: str | None) -> None:
+        at, seconds = self._running, round(time.monotonic() - start, 3)
+        self._runs.append(
+            StageEnded(
+                stage=at.stage, round=at.round, status=status, seconds=seconds, reason=reason
+            )
+        )
+        self._emit(self._runs[-1])
 
     def skip(self, reason: str) -> None:
         """Marks the running stage as one that did not do its work."""
         log.info("Skipped: %s", reason)
         self._skipped = reason
 
-    def _end(self, status: StageStatus, start: float, reason: str | None) -> None:
-        name, seconds = self.running, round(time.monotonic() - start, 3)
-        total = round(self.report.stage(name).seconds + seconds, 3)
-        self.report = self.report.with_stage(name, status=status, reason=reason, seconds=total)
-        self._emit(
-            StageEnded(stage=name, round=self.round, status=status, seconds=seconds, reason=reason)
-        )
-
     def dump(self, name: str, text: str) -> None:
         text = cut_dump(text, in_force().dump_characters)
         text = text.replace("\0", "").encode(errors="replace").decode()
-        names = list(dict.fromkeys([*self.report.stage(self.running).dumps, name]))
-        self.report = self.report.with_stage(self.running, dumps=names)
-        self._emit(Dumped(stage=self.running, round=self.round, name=name, text=text))
+        at = self._running
+        self._dumps[at.stage, name] = None
+        self._emit(Dumped(stage=at.stage, round=at.round, name=name, text=text))
         self.save()
-
-    def save(self) -> None:
-        """The report as it is now stands if this process dies."""
-        self._emit(Draft(report=self.report))
-
-    def record(self, **fields: object) -> None:
-        self.report = self.report.model_copy(update=fields)
-        if fields.get("archive"):  # loading it comes next, and may kill this process
-            self.save()
-
-    def append(self, field: str, *items: object) -> None:
-        self.record(**{field: [*getattr(self.report, field), *items]})
-
-    def warn(self, findings: Iterable[Finding]) -> None:
-        for finding in findings:
-            log.warning("warning: %s", finding.summary)
-            self.append("warnings", finding)
-
-    def publish(self, files: Iterable[Path], folder: Path) -> None:
-        """Moves files that passed their checks to where the caller takes and hashes them."""
-        for file in files:
-            size = file.stat().st_size
-            shutil.move(file, folder / file.name)  # before Linux 5.19, Landlock makes this a copy
-            self.append("artifacts", Artifact(name=file.name, bytes=size, sha256=""))

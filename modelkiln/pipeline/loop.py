@@ -1,9 +1,7 @@
-"""The six stages, in order. Runs only inside a child of the warm parent."""
+"""The loop that takes a model through the six stages: propose a candidate, check it, repeat."""
 
 from __future__ import annotations
 
-import gc
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
@@ -13,73 +11,70 @@ import onnx
 import onnxruntime
 import torch
 
-from modelkiln import bundles
 from modelkiln.contracts.events import Message, StageStarted
-from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Report
-from modelkiln.contracts.requests import Request
-from modelkiln.pipeline import recipes
-from modelkiln.pipeline.building_ahead import Ahead
-from modelkiln.pipeline.engine_making import EngineMaker
-from modelkiln.pipeline.inspection import Inspected, inspect_model
+from modelkiln.contracts.requests import ConvertRequest
+from modelkiln.pipeline import recipes, steps
+from modelkiln.pipeline.build import build
+from modelkiln.pipeline.early_build import EarlyBuild
+from modelkiln.pipeline.inspection import inspect_model
+from modelkiln.pipeline.job import Job
 from modelkiln.pipeline.journal import Journal, StageFailed
-from modelkiln.pipeline.onnx_making import OnnxMaker
+from modelkiln.pipeline.publisher import publish
+from modelkiln.pipeline.search import Exhausted, Search
+from modelkiln.pipeline.validation import validated, with_bundles
+from modelkiln.pipeline.verification import verified
 from modelkiln.sandbox.threads import SHARE
-from modelkiln.validate.stage import Outcome, validate
 
 _VERSIONS = {library.__name__: str(library.__version__) for library in (torch, onnx, onnxruntime)}
 _VERSIONS["modelkiln"] = version("modelkiln")
-# A second process pays past either: the time to load a model and run it once, or its size.
-_SECONDS_FOR_A_FORK, _WEIGHTS_FOR_A_FORK = 0.1, 1_000_000
 
 
-def convert(request: Request, emit: Callable[[Message], None]) -> Report:
-    def tell(message: Message) -> None:
-        emit(message)
-        if isinstance(message, StageStarted) and SHARE.jobs:
-            SHARE.cores = SHARE.cores or torch.get_num_threads()
-            torch.set_num_threads(SHARE.threads)
-
-    journal = Journal(tell)
-    journal.record(versions=_VERSIONS)
+def convert(request: ConvertRequest, emit: Callable[[Message], None]) -> Report:
+    journal = Journal(partial(_sharing_cores, emit), Report(versions=_VERSIONS))
     try:
-        _run(request, journal)
-    except StageFailed as stopped:
+        with closing(EarlyBuild(request, journal)) as early:
+            _run(request, journal, early)
+    except (StageFailed, Exhausted) as stopped:
         return journal.report.failed(stopped.failure)
     return journal.report.model_copy(update={"status": "succeeded"})
 
 
-def _run(request: Request, journal: Journal) -> None:
-    with ExitStack() as gpu, closing(Ahead(request)) as ahead:
-        outline, maker = _verified(request, journal, ahead)
-        gc.collect()  # a graph is full of cycles, which would hold the weights through the build
-        made = maker.make(gpu, ahead)
-        with journal.stage("validate"):
-            outcome = Outcome(request, journal, maker.order, maker.delivery.checker, made)
-            validate(outcome)
-            bundles.make(outcome)
-    journal.record(recipe=maker.recipe(outline))
-
-
-def _verified(request: Request, journal: Journal, ahead: Ahead) -> tuple[str, EngineMaker]:
-    """The first four stages. The model and its graphs are freed on return."""
-    (scratch := request.folder / "scratch").mkdir()
-    started = time.monotonic()
-
-    def recipe() -> Recipe | None:
-        outline = recipes.outline_of(journal.report, request.spec)
-        return recipes.fitting(request.recipes, outline) if request.spec.cache else None
-
-    def build_ahead(early: Inspected) -> None:
-        weights = journal.report.model.parameters if journal.report.model else 0
-        is_slow = time.monotonic() - started > _SECONDS_FOR_A_FORK
-        if is_slow or weights > _WEIGHTS_FOR_A_FORK or recipe():
-            guesser = OnnxMaker(request, Journal(lambda _: None), early)
-            ahead.start(partial(guesser.guess, recipe()), 4 * weights)
-
+def _run(request: ConvertRequest, journal: Journal, early: EarlyBuild) -> None:
     with journal.stage("inspect"):
-        inspected = inspect_model(request, request.spec, scratch, journal, build_ahead)
-    outline = recipes.outline_of(journal.report, request.spec)
-    maker = OnnxMaker(request, journal, inspected).make(recipe())
-    inspected.source.release()
-    return outline, maker
+        job = Job.of(request, inspect_model(request, journal, early.start), journal)
+    search = Search(job, journal)
+    candidate, step = search.start()
+    while True:
+        try:
+            if candidate.is_empty:
+                with journal.stage("export", search.round):
+                    candidate = steps.export(job, candidate)
+            with journal.stage("optimize", search.round):
+                candidate = search.enter(step(job, candidate))
+            if candidate.graph is not None:  # else the step found nothing to change
+                with journal.stage("verify", candidate.round):
+                    candidate = verified(job, candidate)
+                    if job.is_in_its_precision(candidate):
+                        candidate = publish(job, candidate, journal)
+            if proposal := search.before_build(candidate):
+                candidate, step = proposal
+                continue
+            with ExitStack() as gpu_lock:
+                with journal.stage("build", candidate.round):
+                    candidate = publish(job, build(job, candidate, early, gpu_lock), journal)
+                with journal.stage("validate", candidate.round):
+                    candidate = publish(job, validated(job, candidate, journal), journal)
+                    candidate = publish(job, with_bundles(job, candidate, journal.report), journal)
+        except StageFailed as refusal:
+            candidate, step = search.answer(candidate, refusal)
+        else:
+            return journal.record(recipe=recipes.of(candidate, job.outline))
+
+
+def _sharing_cores(emit: Callable[[Message], None], message: Message) -> None:
+    """Sends a message. At each stage's start, torch then takes the job's share of the cores."""
+    emit(message)
+    if isinstance(message, StageStarted) and SHARE.jobs:
+        SHARE.cores = SHARE.cores or torch.get_num_threads()
+        torch.set_num_threads(SHARE.threads)

@@ -11,7 +11,11 @@ from modelkiln.contracts import identity
 from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.spec import Spec
+from modelkiln.export.route import Route
 from modelkiln.graph import graphs
+from modelkiln.pipeline.candidate import Candidate
+from modelkiln.repairs.repairer import name_of
+from modelkiln.repairs.rule import Rule
 
 _LAYERS = {"BatchNormalization", "Conv", "ConvTranspose", "Gemm", "GRU", "InstanceNormalization"}
 _LAYERS |= {"LayerNormalization", "LSTM", "MatMul", "PRelu", "RNN"}
@@ -24,8 +28,24 @@ def outline_of(report: Report, spec: Spec) -> str:
     return identity.digest(found, identity.of_spec(spec), identity.of_installation())
 
 
-def fitting(recipes: Iterable[Recipe], outline: str) -> Recipe | None:
-    return next((recipe for recipe in recipes if recipe.model == outline), None)
+def of(candidate: Candidate, outline: str) -> Recipe:
+    return Recipe(
+        model=outline,
+        route=candidate.route.name,
+        optimized=candidate.optimized,
+        repairs=[name_of(step.rule) for step in candidate.repairs],
+        kept=candidate.lowered.kept if candidate.lowered else [],
+        structure=candidate.structure,
+    )
+
+
+def fitting(
+    recipes: Iterable[Recipe], outline: str, routes: Iterable[Route], rules: Iterable[Rule]
+) -> Recipe | None:
+    """Gives the first of that model, but none that names a route or a rule which is gone."""
+    route_names, rule_names = {route.name for route in routes}, set(map(name_of, rules))
+    usable = (r for r in recipes if r.route in route_names and rule_names.issuperset(r.repairs))
+    return next((recipe for recipe in usable if recipe.model == outline), None)
 
 
 def structure_of(model: ir.Model) -> str:

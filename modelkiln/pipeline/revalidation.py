@@ -18,15 +18,15 @@ from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.events import Message
 from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.refusal import Refusal, caution
-from modelkiln.contracts.report import Report
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.report import Failure, Report
+from modelkiln.contracts.requests import ValidateRequest
 from modelkiln.graph import graphs
 from modelkiln.pipeline.journal import Journal, StageFailed
 from modelkiln.results.downloaded import report_in
 from modelkiln.runners.gpu import gpu_turn
-from modelkiln.targets.base import BuildOrder, Built
+from modelkiln.targets import TARGETS
+from modelkiln.targets.base import BuildOrder, Built, Target
 from modelkiln.targets.repair_trials import outputs_of
-from modelkiln.targets.tensorrt.target import TensorRtTarget
 from modelkiln.validate import stored
 from modelkiln.validate.drawn_references import drawn_from_onnx
 from modelkiln.validate.rounds import Round, rounds_of
@@ -41,10 +41,9 @@ _REBUILD = (
 )
 
 
-def validate(request: Request, emit: Callable[[Message], None]) -> Report:
-    assert request.downloaded is not None
-    journal, job = Journal(emit), report_in(request.downloaded)
-    journal.report = _before_validating(job)
+def validate(request: ValidateRequest, emit: Callable[[Message], None]) -> Report:
+    job = report_in(request.downloaded)
+    journal = Journal(emit, _before_validating(job))
     try:
         with journal.stage("validate"):
             _Again(request, request.downloaded, job, journal).run()
@@ -78,14 +77,14 @@ def _with_axes_of(model: ir.Model, job: Report) -> list[Input]:
 
 @dataclass
 class _Again:
-    request: Request
+    request: ValidateRequest
     folder: Path
     job: Report
     journal: Journal
 
     def run(self) -> None:
         try:
-            target = TensorRtTarget()
+            target = TARGETS["tensorrt"]()
         except Refusal as missing:
             return self._skip(missing.cause)
         if reason := target.why_not_runnable():
@@ -101,14 +100,25 @@ class _Again:
             built = target.build(order) if is_new else self._own_engine(target, order)
             self.journal.warn(built.findings)
             try:
-                Validation(target, built, order, self.journal, self._origins(order)).run(rounds)
+                passed = Validation(target, built, order, self._keep, self._origins(order)).run(
+                    rounds
+                )
             except NotLoaded as refusal:
                 refusal.hints = refusal.hints if is_new else (_REBUILD, *refusal.hints)
                 raise
         assert built.engine is not None
         if self.request.rebuild:
             built.file.rename(self.request.folder / built.file.name)
-        return self.journal.record(engine=built.engine.model_copy(update={"executed": True}))
+        self.journal.warn(passed.warnings)
+        return self.journal.record(
+            engine=built.engine.model_copy(update={"executed": True}),
+            checks=[*self.journal.report.checks, *passed.checks],
+            measurements=passed.measurements,
+        )
+
+    def _keep(self, failure: Failure) -> None:
+        self.journal.record(failure=failure)
+        self.journal.save()
 
     def _skip(self, reason: str) -> None:
         self.journal.skip(reason)
@@ -119,7 +129,7 @@ class _Again:
         texts = (file.read_text(encoding="utf-8", errors="replace") for file in files)
         return origin_table.rows_for(order.onnx.stat().st_size, texts)
 
-    def _own_engine(self, target: TensorRtTarget, order: BuildOrder) -> Built:
+    def _own_engine(self, target: Target, order: BuildOrder) -> Built:
         built = target.adopt(self.folder / "model.engine", order)
         return replace(built, engine=self.job.engine)
 

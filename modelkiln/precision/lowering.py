@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -47,6 +48,12 @@ class Lowerer:
         self.first_miss: Refusal | None = None
         self._ranked: list[Step] = []
         self._errors: Mapping[Step, float] = {}
+
+    def copy(self) -> Lowerer:
+        """Gives one that can keep more layers, while this one stays as it is."""
+        other = copy.copy(self)
+        other.kept = dict(self.kept)
+        return other
 
     @property
     def lowered_steps(self) -> list[Step]:

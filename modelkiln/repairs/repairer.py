@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -52,6 +53,16 @@ class Repairer:
         for rule in self._rules:
             rule.survey(start)
 
+    def copy(self) -> Repairer:
+        """Gives one that can take or drop steps, while this one stays as it is."""
+        other = copy.copy(self)
+        other.steps, other._rules, other._declined = (
+            [*self.steps],
+            [*self._rules],
+            {**self._declined},
+        )
+        return other
+
     @property
     def current(self) -> Context:
         return self.steps[-1].result if self.steps else self._start
@@ -77,14 +88,9 @@ class Repairer:
             complaints = ()
         return len(self.steps) > before
 
-    @property
-    def applied(self) -> list[str]:
-        """By their classes' names, since one code can stand for several rules."""
-        return [type(step.rule).__name__ for step in self.steps]
-
     def replay(self, names: Sequence[str]) -> bool:
         """Applies those rules in that order. Tells whether each changed the graph."""
-        rules = {type(rule).__name__: rule for rule in self._rules}
+        rules = {name_of(rule): rule for rule in self._rules}
         return all(name in rules and self._take(rules[name]) for name in names)
 
     def drop(self, index: int, reason: str, setting: str | None = None) -> None:
@@ -134,6 +140,11 @@ class Repairer:
             dump = name, report_entries.before_and_after(rule, result.changes)
             self.steps.append(Step(rule, replace(result, changes=[]), repairs, dump))
         return bool(result.changes)
+
+
+def name_of(rule: Rule) -> str:
+    """What a recipe calls it. One code can stand for several rules."""
+    return type(rule).__name__
 
 
 def is_dangerous(context: Context, rules: Sequence[Rule]) -> bool:

@@ -41,9 +41,9 @@ class Child:
 class Launcher:
     """Safe to share between threads. A parent that has died is started again."""
 
-    def __init__(self, imports: Sequence[str] = ()) -> None:
-        """`imports` are modules that this parent loads besides the usual ones, if it can."""
-        self._lock, self._imports = threading.Lock(), imports
+    def __init__(self, entry: str, imports: Sequence[str] = ()) -> None:
+        """Children run the module `entry`. The parent also loads `imports`, if it can."""
+        self._lock, self._arguments = threading.Lock(), (entry, *imports)
         self._start()
 
     def _start(self) -> None:
@@ -51,7 +51,7 @@ class Launcher:
         self._ready = False
         with theirs:
             self._process = subprocess.Popen(
-                [*_COMMAND, str(theirs.fileno()), *self._imports],
+                [*_COMMAND, str(theirs.fileno()), *self._arguments],
                 pass_fds=[theirs.fileno()],
                 env=_scrubbed_environment(),
                 cwd="/",

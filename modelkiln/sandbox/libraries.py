@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from modelkiln.contracts.codes import Code
-from modelkiln.contracts.events import Finished
 from modelkiln.contracts.plugins import Library
 from modelkiln.sandbox.launcher import WarmParentError
 from modelkiln.sandbox.supervision import CutShort
 
 log = logging.getLogger(__name__)
 
-Survey = Callable[[Path, Mapping[Path, Library]], Finished | CutShort]
+Survey = Callable[[Path, Mapping[Path, Library]], Library | CutShort]
 """Loads one library after others, in a child."""
 
 _STACK = "Fatal Python error"
@@ -61,12 +60,11 @@ def _stamp(file: Path) -> object:
     return found.st_ino, found.st_size, found.st_ctime_ns
 
 
-def _library(file: Path, ending: Finished | CutShort | None) -> Library:
+def _library(file: Path, ending: Library | CutShort | None) -> Library:
     if ending is None:
         return Library(name=file.name, error="there is no such file")
-    if isinstance(ending, Finished):
-        assert ending.library is not None
-        return ending.library
+    if isinstance(ending, Library):
+        return ending
     assert ending.refusal is not None
     if ending.refusal.code == Code.WORKER_LOST:  # no verdict on the library, so none is kept
         raise WarmParentError(ending.refusal.cause)

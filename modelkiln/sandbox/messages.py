@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from functools import cache
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from modelkiln.contracts.codes import Caution, Code
-from modelkiln.contracts.events import Draft, Dumped, Finished, Logged, Message
-from modelkiln.contracts.report import STAGES, Failure, Report
+from modelkiln.contracts.events import Draft, Dumped, Event, Finished, Logged, Message
+from modelkiln.contracts.report import STAGES, Failure, Inspection, Report
 from modelkiln.contracts.requests import Request
 from modelkiln.sandbox.artifacts import ARTIFACT_NAMES
 from modelkiln.sandbox.output import cut_dump
@@ -22,14 +24,13 @@ _MARK = 64
 """Room for the words that end a dump which the child has cut."""
 _MOST_OBJECTS = 200_000
 
-_MESSAGE: TypeAdapter[Message] = TypeAdapter(Message)
 _ONE_STRING = re.compile(rb'\{"type":"dump",[^\[{]{0,200}?"text":"(?:[^"\\]++|\\.)*+"\}')
 _NUL = re.compile(rb"(\\\\)|\\u0000")
 _NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 
 
 class Inbox:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request[Any]) -> None:
         self._request, self._received = request, bytearray()
         self._messages = self._dumps = self._dumped = 0
 
@@ -51,10 +52,10 @@ class Inbox:
         is_large = len(text) > MOST_REPORT_BYTES or text.count(b"{") > _MOST_OBJECTS
         if is_large and not _ONE_STRING.fullmatch(text):
             raise ValueError("sent a report that is too large")
-        message = _parsed(text)
+        message = _parsed(text, _messages_with(self._request.gives))
         if isinstance(message, Dumped):
             return self._bounded(message)
-        if not self._is_sound(message):
+        if not _is_sound(message):
             raise ValueError("sent a message that contradicts itself or its task")
         return message
 
@@ -68,34 +69,33 @@ class Inbox:
         self._dumped += len(text)
         return dump.model_copy(update={"text": text})
 
-    def _is_sound(self, message: Message) -> bool:
-        request = self._request
-        if isinstance(message, Draft):
-            return _is_well_formed(message.report)
-        if not isinstance(message, Finished):
-            return not isinstance(message, Logged)  # logs come by the pipe, where they are capped
-        if request.survey:
-            return message.library is not None
-        if request.machine_only:
-            return message.machine is not None
-        if request.inspect_only:
-            found = message.inspection
-            return bool(
-                found
-                and (found.model or found.failure)
-                and _is_known(found.failure)
-                and {finding.code for finding in found.warnings} <= set(Caution)
-            )
-        return message.result is not None and _is_ended(message.result)
+
+def _is_sound(message: Message) -> bool:
+    if isinstance(message, Draft):
+        return _is_well_formed(message.report)
+    if not isinstance(message, Finished):
+        return not isinstance(message, Logged)  # logs come by the pipe, where they are capped
+    if isinstance(found := message.result, Inspection):
+        return bool(
+            (found.model or found.failure)
+            and _is_known(found.failure)
+            and {finding.code for finding in found.warnings} <= set(Caution)
+        )
+    return not isinstance(found, Report) or _is_ended(found)
 
 
-def _parsed(text: bytes) -> Message:
+@cache
+def _messages_with(result: Any) -> TypeAdapter[Message]:
+    return TypeAdapter(Annotated[Event | Draft | Finished[result], Field(discriminator="type")])
+
+
+def _parsed(text: bytes, messages: TypeAdapter[Message]) -> Message:
     if b"\\u0000" in text:  # PostgreSQL stores no NUL
         text = _NUL.sub(rb"\1", text)
     try:
-        message = _MESSAGE.validate_json(text)
+        message = messages.validate_json(text)
         if not isinstance(message, Dumped):  # a NaN is written as null, and would not read back
-            _MESSAGE.validate_json(_MESSAGE.dump_json(message))
+            messages.validate_json(messages.dump_json(message))
     except ValueError as error:
         raise ValueError("sent a message that cannot be read") from error
     return message

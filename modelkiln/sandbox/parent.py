@@ -2,6 +2,9 @@
 
 It never computes and never touches CUDA, because neither thread pools nor a CUDA context survive
 a fork. It ends when its control socket closes, and its children end with it.
+
+Its arguments are that socket, the module whose `serve` each child runs, and what to pass to that
+module's `warm`.
 """
 
 from __future__ import annotations
@@ -16,16 +19,6 @@ import sys
 import warnings
 from contextlib import suppress
 
-# Loaded on first use otherwise, which every child would pay for again.
-_LAZY_IMPORTS = (
-    "torchvision",  # also registers the operators that detection models use
-    "torch.export.pt2_archive._package",
-    "torch.onnx._internal.exporter._compat",
-    "torch.onnx._internal.torchscript_exporter.utils",
-    "torch._meta_registrations",
-    "onnx.reference.ops",
-    "onnxscript.function_libs.torch_lib.ops",
-)
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000  # a graph is many objects, nearly all of which stay
 
 
@@ -35,20 +28,11 @@ def main() -> None:
     for category in (DeprecationWarning, FutureWarning):  # about our calls, not the user's model
         warnings.simplefilter("ignore", category)
     warnings.filterwarnings("ignore", "no signature found for")
-    from modelkiln.contracts import identity
-    from modelkiln.runners import gpu
     from modelkiln.sandbox import child, reach
-    from modelkiln.targets.tensorrt import flavour
 
-    for module in _LAZY_IMPORTS:
-        importlib.import_module(module)
-    for module in sys.argv[2:]:
-        with suppress(Exception):  # the target reports it, when a child tries again
-            importlib.import_module(module)
-    flavour.installed()
-    gpu.make_device_files()
+    entry = importlib.import_module(sys.argv[2])
+    entry.warm(sys.argv[3:])
     reach.installation()
-    identity.of_installation()
     gc.freeze()  # a collection in a child would otherwise copy every page of the parent
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     gc.enable()
@@ -74,7 +58,7 @@ def main() -> None:
                 parent = os.getpid()
                 if (pid := os.fork()) == 0:
                     signal.set_wakeup_fd(-1)
-                    child.main(parent, channel, output)
+                    child.main(parent, channel, output, entry.serve)
                 os.close(channel)
                 os.close(output)
                 leashes[pid] = leash

@@ -12,11 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from modelkiln.archive.sidecars import named_beside
-from modelkiln.contracts import origin_table
-from modelkiln.contracts.requests import Request
-from modelkiln.sandbox.artifacts import ARTIFACT_NAMES
+from modelkiln.contracts.requests import LibraryRequest, Request
 from modelkiln.sandbox.landlock import OWN, READ, USE
 
 _SYSTEM = (
@@ -37,15 +35,12 @@ _DEVICES = (
 _SHARED = re.compile(r"\.so(\.\d+)*$")
 
 
-def rights_for(request: Request) -> dict[Path, int]:
-    given = [path for path in (request.model, request.samples, request.gpu_lock) if path]
-    given += _of_libraries(request)
-    if folder := request.downloaded:
-        given += filter(Path.is_file, (folder / name for name in (*ARTIFACT_NAMES, "report.json")))
-        given += origin_table.files_in(folder)
-    shared = [*installation(), *_matching(_SYSTEM)]
-    if request.sidecars:
-        shared += named_beside(request.model)
+def rights_for(
+    request: Request[Any], files: Iterable[Path], beside: Iterable[Path] = ()
+) -> dict[Path, int]:
+    """The task may read `files`, and those of `beside` that lie in no private folder."""
+    given = [*files, *filter(None, [request.gpu_lock]), *_of_libraries(request)]
+    shared = [*installation(), *_matching(_SYSTEM), *beside]
     private = [folder.resolve() for folder in request.private]
     own = Path(f"/proc/{os.getpid()}")
     return {
@@ -57,10 +52,10 @@ def rights_for(request: Request) -> dict[Path, int]:
     }
 
 
-def _of_libraries(request: Request) -> list[Path]:
+def _of_libraries(request: Request[Any]) -> list[Path]:
     """A library often needs other shared libraries from its own folder."""
     paths = [path for path, library in request.libraries.items() if library.error is None]
-    paths += filter(None, [request.survey])
+    paths += [request.library] if isinstance(request, LibraryRequest) else []
     folders = {place.parent for path in paths for place in (path, path.resolve())}
     beside = (file for folder in folders for file in folder.glob("*.so*"))
     return [*paths, *(file for file in beside if _SHARED.search(file.name) and file.is_file())]

@@ -11,13 +11,14 @@ from collections.abc import Callable, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from threading import Event as Flag
+from typing import Generic
 
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.events import Draft, Event, Finished, Logged, StageStarted
 from modelkiln.contracts.limits import file_too_large, too_large
 from modelkiln.contracts.refusal import Refusal, out_of_memory
-from modelkiln.contracts.report import Report, StageName
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.report import Inspection, Report, StageName
+from modelkiln.contracts.requests import Request, Result
 from modelkiln.sandbox import disk
 from modelkiln.sandbox.gate import Gate
 from modelkiln.sandbox.launcher import Child
@@ -42,18 +43,19 @@ class CutShort:
     """None if it was cancelled."""
 
 
-class Supervision:
+class Supervision(Generic[Result]):
     def __init__(
         self,
         child: Child,
-        request: Request,
+        request: Request[Result],
         on_event: Callable[[Event], None],
         cancel: Flag,
         running: Sized = (),
     ) -> None:
         """`running` are the children that share the cores. Each answer tells this one how many."""
         self._running = running
-        self._child, self._request, self._on_event, self._cancel = child, request, on_event, cancel
+        self._request: Request[Result] = request
+        self._child, self._on_event, self._cancel = child, on_event, cancel
         self._limits, self._group = request.limits, Group(child.pid)
         self._lines, self._inbox = OutputLines(request.limits.log_characters), Inbox(request)
         self._gate: Gate | None = None
@@ -62,27 +64,25 @@ class Supervision:
         self._started = self._stage_started = time.monotonic()
         os.set_blocking(child.output, False)
 
-    def run(self) -> Finished | CutShort:
+    def run(self) -> Result | CutShort:
         """When this returns, the job's processes have been killed. Raises DiskFull."""
         ending = self._to_its_end()
         if self._ran_out_of_room(ending):
             raise disk.DiskFull(self._request.folder)
         return ending
 
-    def _ran_out_of_room(self, ending: Finished | CutShort) -> bool:
+    def _ran_out_of_room(self, ending: Result | CutShort) -> bool:
         """Libraries hide a failed write or misname it, so no result from a full disk stands.
 
         A job may remove its files before the next look at the disk, so its own words count too.
         """
-        if isinstance(ending, Finished):
-            if (found := ending.result or ending.inspection) is None:
-                return False
-            failed_in = found.failure.stage if found.failure else None
-            words = found.failure.model_dump_json() if found.failure else ""
-        elif ending.refusal is None:
-            return False
-        else:
+        if isinstance(ending, Report | Inspection):
+            failed_in = ending.failure.stage if ending.failure else None
+            words = ending.failure.model_dump_json() if ending.failure else ""
+        elif isinstance(ending, CutShort) and ending.refusal:
             failed_in, words = ending.stage, ""
+        else:
+            return False
         is_told = self._has_told_of_no_room or disk.tells_of_no_room(words, self._request.folder)
         is_cramped = failed_in == "build" and self._has_no_room_to_build()
         return self._has_filled_the_disk or is_cramped or (failed_in is not None and is_told)
@@ -95,7 +95,7 @@ class Supervision:
                 size += (folder / name).lstat().st_size
         return disk.is_full(folder, size)
 
-    def _to_its_end(self) -> Finished | CutShort:
+    def _to_its_end(self) -> Result | CutShort:
         child = self._child
         with suppress(OSError):  # a child that is dead already is noticed below
             child.channel.sendall(self._request.model_dump_json().encode() + b"\n")
@@ -111,7 +111,7 @@ class Supervision:
                 if self._gate:
                     self._gate.close()
 
-    def _watch(self, selector: selectors.BaseSelector) -> Finished | CutShort:
+    def _watch(self, selector: selectors.BaseSelector) -> Result | CutShort:
         child, next_tick = self._child, 0.0
         while not self._cancel.is_set():
             ready = {key.fileobj for key, _ in selector.select(_TICK_SECONDS)}
@@ -126,7 +126,7 @@ class Supervision:
                 if not (data := _receive(child.channel, 1024**2)):
                     selector.unregister(child.channel)
                 elif finished := self._read_message(data):
-                    return finished
+                    return finished.result
             elif child.leash in ready:
                 self._read_output()
                 raise self._crash(_receive(child.leash, 32))
@@ -159,7 +159,7 @@ class Supervision:
             self._has_told_of_no_room |= disk.tells_of_no_room(text, self._request.folder)
             self._on_event(Logged(stage=at.stage, round=at.round, text=text))
 
-    def _read_message(self, data: bytes) -> Finished | None:
+    def _read_message(self, data: bytes) -> Finished[Result] | None:
         try:
             if (message := self._inbox.add(data)) is None:
                 return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -12,10 +12,9 @@ from modelkiln.contracts.limits import in_force
 from modelkiln.contracts.measurements import Measurements
 from modelkiln.contracts.origin_table import Row
 from modelkiln.contracts.refusal import Refusal, gist
-from modelkiln.contracts.report import AGAINST_ONNX
+from modelkiln.contracts.report import AGAINST_ONNX, Check, Failure, Finding
 from modelkiln.graph import origins
 from modelkiln.graph.feeds import Array, Feed
-from modelkiln.pipeline.journal import Journal
 from modelkiln.runners.engines import EngineRunner
 from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.targets.base import BuildOrder, Built, Target
@@ -52,23 +51,34 @@ class _Named:
         return self.runner.run(feed)
 
 
+@dataclass(frozen=True)
+class Passed:
+    checks: list[Check]
+    warnings: list[Finding]
+    measurements: Measurements | None = None
+
+
 @dataclass
 class Validation:
     target: Target
     built: Built
     order: BuildOrder
-    journal: Journal
+    before_search: Callable[[Failure], None]
+    """Is told of a disagreement at once, since the search for its layer may crash the builder."""
     table: Sequence[Row] = ()
     """The origins of a downloaded job's nodes."""
 
-    def run(self, rounds: Sequence[Round]) -> None:
-        """Records the checks, and for an engine its measurements. Raises a Refusal."""
+    def run(self, rounds: Sequence[Round]) -> Passed:
+        """Checks each round, and times an engine. Raises a Refusal."""
         try:
             with ExitStack() as running:
                 runner = self._load(running)
-                for self._round in rounds:
-                    self._check(runner, several=rounds[-1].profile > 0)
-                self.journal.record(measurements=self._measure(runner, rounds))
+                checks = [self._check(runner, each, rounds[-1].profile > 0) for each in rounds]
+                warnings = [found for check in checks for found in tie_warnings(check)]
+                if not isinstance(runner, EngineRunner):
+                    return Passed(checks, warnings)
+                warnings += untested_ends(rounds, self.order)
+                return Passed(checks, warnings, timings.measure(runner, rounds, self.order))
         except Disagreement as found:  # the search needs the GPU's memory, which is free by now
             self._locate(found)
             raise
@@ -81,23 +91,15 @@ class Validation:
         except Exception as error:
             raise NotLoaded(self.target, self.built, error) from error
 
-    def _check(self, runner: Runner, *, several: bool) -> None:
-        profile, checker, name = self._round.profile, self._round.checker, runner.name
+    def _check(self, runner: Runner, each: Round, several: bool) -> Check:
+        self._round = each
+        profile, checker, name = each.profile, each.checker, runner.name
         if isinstance(runner, EngineRunner):
             runner.select(profile)
         name += f", profile {profile}" if several else ""
-        name += AGAINST_ONNX if self._round.against_onnx else ""
-        check = onnx_reference.standing_in(checker, self.order.onnx).check(
-            _Named(name, runner), "validate"
-        )
-        self.journal.append("checks", check)
-        self.journal.warn(tie_warnings(check))
-
-    def _measure(self, runner: Runner, rounds: Sequence[Round]) -> Measurements | None:
-        if not isinstance(runner, EngineRunner):
-            return None
-        self.journal.warn(untested_ends(rounds, self.order))
-        return timings.measure(runner, rounds, self.order)
+        name += AGAINST_ONNX if each.against_onnx else ""
+        checker = onnx_reference.standing_in(checker, self.order.onnx)
+        return checker.check(_Named(name, runner), "validate")
 
     def _locate(self, found: Disagreement) -> None:
         limits = in_force()
@@ -107,8 +109,7 @@ class Validation:
         )
         if not seconds or found.divergence is None:
             return
-        self.journal.record(failure=found.at("validate"))
-        self.journal.save()  # it stands if a builder crashes on a part of the graph
+        self.before_search(found.at("validate"))
         each = self._round
         search = layers.Search(
             self.target, self.order, each.checker, found.feed, each.profile, seconds, self.table

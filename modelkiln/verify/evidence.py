@@ -1,13 +1,17 @@
-"""What a failed `verify` leaves in the job's folder, for the child that looks into it."""
+"""The graphs and inputs that the stages leave in a job's folder, for later steps and diagnosis."""
 
 from __future__ import annotations
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from modelkiln.graph import stripping
 from modelkiln.graph.feeds import Array, Feed
+
+_FLOAT32 = "scratch/float32"
 
 
 def candidate(job: Path) -> Path:
@@ -15,13 +19,19 @@ def candidate(job: Path) -> Path:
     return job / "scratch/candidate"
 
 
-def float32_folder(job: Path) -> Path:
-    return job / "scratch/float32"
+def keep_float32(job: Path, files: Sequence[Path]) -> Path:
+    """Sets a verified graph aside before it is lowered, and gives its new place."""
+    shutil.rmtree(folder := job / _FLOAT32, ignore_errors=True)
+    folder.mkdir()
+    stripping.move_notes(files[0], folder / files[0].name)
+    for file in files:
+        shutil.move(file, folder / file.name)
+    return folder / files[0].name
 
 
 def before_lowering(job: Path) -> Path:
     """The verified graph in float32, which is the published one unless that was lowered."""
-    file = float32_folder(job) / "model.onnx"
+    file = job / _FLOAT32 / "model.onnx"
     return file if file.exists() else job / "model.onnx"
 
 
@@ -36,6 +46,11 @@ def keep_candidate(job: Path) -> None:
     if candidate(job).exists():
         shutil.rmtree(job / "scratch/lost", ignore_errors=True)
         candidate(job).rename(job / "scratch/lost")
+
+
+def forget_failures(job: Path) -> None:
+    """Once a graph has passed, no later failure is about an earlier one."""
+    shutil.rmtree(job / "scratch/lost", ignore_errors=True)
 
 
 def failed(job: Path) -> Path:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import ValidateRequest
 from modelkiln.pipeline import revalidation
 from modelkiln.targets.tensorrt import flavour
 from modelkiln.targets.tensorrt.network import Network
@@ -43,6 +43,6 @@ def test_a_sound_engine_is_never_refused(name, corpus, tensorrt, job, on_device,
     plain = result.report.model_copy(update={"artifacts": result.report.artifacts[:2]})
     (result.folder / "report.json").write_text(plain.model_dump_json())
     (work := tmp_path / "work").mkdir()
-    again = Request(model=onnx, folder=work, downloaded=result.folder, rebuild=True)
+    again = ValidateRequest(folder=work, downloaded=result.folder, rebuild=True)
     report = revalidation.validate(again, lambda message: None)
     assert (report.failure, report.engine.executed) == (None, True)

@@ -7,7 +7,7 @@ import onnxruntime
 import torch
 
 from modelkiln import Spec
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.pipeline import loop
 from tests.census.samples import Call, chosen
 
@@ -103,7 +103,7 @@ def verdict(op, folder):
     np.savez(folder / "samples.npz", **feed)
     spec = Spec(inputs=[*itertools.starmap(described, feed.items())], repairs="all")
     (out := folder / "out").mkdir()
-    request = Request(model=file, folder=out, spec=spec, samples=folder / "samples.npz")
+    request = ConvertRequest(model=file, folder=out, spec=spec, samples=folder / "samples.npz")
     report = loop.convert(request, lambda message: None)
     found = {"samples": len(samples), "repairs": sorted({each.code for each in report.repairs})}
     if failure := report.failure:

@@ -20,7 +20,7 @@ from app.web.forms import Received
 from modelkiln import Converter, Report, Spec
 from modelkiln.contracts import catalogue
 from modelkiln.contracts.codes import Caution, Code
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.pipeline import loop
 from modelkiln.runners.gpu import find_gpu
 from modelkiln.targets.tensorrt import flavour
@@ -77,7 +77,7 @@ def without_the_extras(_converter, folder, spec):
         for package in ("tensorrt", "tensorrt_rtx", "executorch"):
             patch.setitem(sys.modules, package, None)
         patch.setattr(flavour, "installed", flavour.installed.__wrapped__)
-        request = Request(model=folder / "model.pt", folder=folder, spec=spec)
+        request = ConvertRequest(model=folder / "model.pt", folder=folder, spec=spec)
         return loop.convert(request, lambda message: None)
 
 

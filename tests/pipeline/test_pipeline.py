@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from modelkiln import Spec
 from modelkiln.contracts.report import STAGES
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.export.deprecated_exporter import DeprecatedExporter
 from modelkiln.export.lifter.route import Lifter
-from modelkiln.pipeline import loop, onnx_making
+from modelkiln.pipeline import job, loop, steps
 from tests import making
 from tests.making import FREE_X, X
 
@@ -61,9 +61,9 @@ def by_routes(corpus, monkeypatch, tmp_path):
 
     def run(name, *routes):
         build.save(corpus[name], tmp_path)
-        monkeypatch.setattr(onnx_making, "routes_for", lambda source: [r(source) for r in routes])
+        monkeypatch.setattr(job, "routes_for", lambda source: [r(source) for r in routes])
         spec = Spec.model_validate(corpus[name].spec() | {"target": "onnx"})
-        request = Request(model=tmp_path / f"{name}.pt", folder=tmp_path, spec=spec)
+        request = ConvertRequest(model=tmp_path / f"{name}.pt", folder=tmp_path, spec=spec)
         return loop.convert(request, lambda message: None), tmp_path
 
     return run
@@ -111,9 +111,9 @@ def test_a_graph_that_optimizing_broke_gives_way_to_the_exported_one(monkeypatch
         copy.graph[0].op_type = "Abs"
         return copy
 
-    monkeypatch.setattr(onnx_making, "optimized", wrongly)
+    monkeypatch.setattr(steps, "optimized", wrongly)
     path = making.onnx_file("g (float[9] x) => (float[9] y) { y = Relu(x) }", tmp_path / "m.onnx")
-    request = Request(model=path, folder=tmp_path, spec=Spec(target="onnx"))
+    request = ConvertRequest(model=path, folder=tmp_path, spec=Spec(target="onnx"))
     report = loop.convert(request, lambda message: None)
     assert [(a.round, a.optimized, bool(a.lost)) for a in report.attempts] == [
         (1, True, True),

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from modelkiln import Spec
-from modelkiln.contracts.requests import Request
-from modelkiln.pipeline import loop as pipeline
+from modelkiln.contracts.requests import ConvertRequest
+from modelkiln.pipeline import loop
 from modelkiln.render import markdown, terminal
 from modelkiln.repairs import repairer
 from modelkiln.repairs.rule import NodeRule
@@ -106,8 +106,8 @@ def with_rules(tmp_path, monkeypatch):
     def run(text, *rules, written=18, domains="", **spec):
         monkeypatch.setitem(repair_trials.RULES, "tensorrt", rules)
         path = making.onnx_file(text, tmp_path / "m.onnx", written, domains=domains)
-        request = Request(model=path, folder=tmp_path, spec=Spec(**spec))
-        return pipeline.convert(request, lambda message: None)
+        request = ConvertRequest(model=path, folder=tmp_path, spec=Spec(**spec))
+        return loop.convert(request, lambda message: None)
 
     return run
 

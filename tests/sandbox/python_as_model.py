@@ -3,7 +3,6 @@
 The script gets `request`, `emit` and `channel`, and may set `report`.
 """
 
-import inspect
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -16,7 +15,7 @@ def script(request):
 
 
 def convert(request, emit):
-    channel = inspect.getclosurevars(emit).nonlocals["channel"]
+    channel = emit.__self__.socket
     (request.folder / "model.onnx").write_text("graph")
     artifact = Artifact(name="model.onnx", bytes=1, sha256="forged")
     names = {"request": request, "emit": emit, "channel": channel, "artifact": artifact}
@@ -25,18 +24,19 @@ def convert(request, emit):
     return names["report"]
 
 
-def examine(request, given, emit):
+def examine(request, emit):
     exec(script(request), {"request": request, "emit": emit})
-    return given.report
+    return request.report
 
 
 if __name__ == "__main__":
-    slow = ("extensions.libraries", "targets.tensorrt", "pipeline.revalidation")
+    slow = ("extensions.libraries", "targets", "pipeline.revalidation")
     for name in ("pipeline.inspection", "pipeline.machine", *slow):
         sys.modules[f"modelkiln.{name}"] = mock.Mock()
     sys.modules["modelkiln.pipeline.loop"] = SimpleNamespace(convert=convert)
     sys.modules["modelkiln.diagnose.examination"] = SimpleNamespace(examine=examine)
+    from modelkiln.pipeline import entry
     from modelkiln.sandbox import parent
 
-    parent._LAZY_IMPORTS = ()
+    entry._LAZY_IMPORTS, entry.TARGETS = (), {}
     parent.main()

@@ -206,7 +206,7 @@ def test_a_job_and_the_forks_of_its_diagnosis_can_do_what_cuda_does(
     python_converter, take_over, tmp_path
 ):
     code = f"""{AS_CUDA_STARTS}
-if not request.examination:
+if request.task != "examine":
     threading.Thread(target=start_cuda).start()
     threading.enumerate()[-1].join()
     os.abort()

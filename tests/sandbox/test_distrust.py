@@ -31,7 +31,7 @@ LIES = {
         "Finished(result=report).model_dump_json().replace(':0.0', ':NaN')"
         ".replace('\"seconds\":0,', '\"seconds\":NaN,').encode()"
     ),
-    "no result": "emit(Finished())",
+    "no result": "emit(Finished(result=None))",
     "a cancellation": reporting("status='cancelled'"),
     "a failure with no cause": reporting("status='failed'"),
     "a success with no file": reporting("artifacts=[]"),
@@ -110,9 +110,9 @@ def test_a_dump_of_braces_is_not_taken_for_a_huge_report(take_over):
 
 def test_a_diagnosis_cannot_turn_a_failure_into_a_success(take_over):
     code = """
-        if not request.examination:
+        if request.task != "examine":
             os.abort()
-        emit(Draft(report=request.examination.report.model_copy(update={"status": "succeeded"})))
+        emit(Draft(report=request.report.model_copy(update={"status": "succeeded"})))
         os.abort()
     """
     assert take_over(code, diagnosis_seconds=30).report.status == "failed"

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from modelkiln import Converter, Limits, Spec
+from modelkiln import Converter, Limits, Report, Spec
 from modelkiln.pipeline import journal
 from modelkiln.sandbox.output import MAX_LOG_CHARACTERS, OutputLines
 from tests.making import Hungry, X
@@ -124,7 +124,7 @@ def test_a_log_is_capped_with_a_mark_and_the_tail_is_kept():
 
 def test_a_dump_is_capped_with_a_mark():
     events = []
-    journal.Journal(events.append).dump("a.txt", "x" * (journal.MAX_DUMP_CHARACTERS + 5))
+    journal.Journal(events.append, Report()).dump("a.txt", "x" * (Limits.dump_characters + 5))
     assert events[0].text.endswith("x\n[cut: 5 more characters]\n")
 
 

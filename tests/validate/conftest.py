@@ -16,7 +16,7 @@ from modelkiln import Report, Spec
 from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.report import Artifact
 from modelkiln.contracts.report import Engine as EngineInfo
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.graph import graphs
 from modelkiln.pipeline import loop
 from modelkiln.runners.simulation import has_halves, simulated
@@ -122,7 +122,7 @@ def job(tmp_path):
             model = making.onnx_file(model, folder / "upload.onnx")
         if samples is not None:
             np.savez(folder / "samples.npz", **samples)
-        request = Request(
+        request = ConvertRequest(
             model=model,
             folder=folder,
             spec=Spec.model_validate({"inputs": list(inputs) or None} | spec),

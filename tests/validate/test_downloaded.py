@@ -8,7 +8,6 @@ from torch import nn
 from app import cli
 from app.cli import validate as command
 from modelkiln import Converter, Report
-from modelkiln.contracts.events import Finished
 from modelkiln.pipeline import revalidation
 from modelkiln.render.assurances import of_results
 from modelkiln.runners.gpu import find_gpu
@@ -46,7 +45,7 @@ def here(monkeypatch):
     """The child's work is done in this process, where the stand-in is."""
 
     def run(self, request, *_):
-        return Finished(result=revalidation.validate(request, lambda message: None))
+        return revalidation.validate(request, lambda message: None)
 
     monkeypatch.setattr(Converter, "_run", run)
 

@@ -9,7 +9,7 @@ from app.jobs.schemas import JobSummary
 from modelkiln import Spec
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import STAGES
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import ConvertRequest
 from tests.making import FREE_X, X
 from tests.running import eventually, is_gone
 
@@ -186,7 +186,7 @@ def test_a_stored_spec_whose_axis_only_looks_like_a_sum_still_opens(done):
     with pytest.raises(ValueError, match="makes it 'past \\+ 1'"):
         Spec(inputs=inputs)
     shown = JobSummary.model_validate(done | {"spec": {"inputs": inputs}})
-    request = Request.model_validate(
+    request = ConvertRequest.model_validate(
         {"model": "m", "folder": "f", "spec": shown.spec.model_dump(mode="json")}
     )
     assert len(ShapeRange(request.spec.inputs).dynamic) == 2

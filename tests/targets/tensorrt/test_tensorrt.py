@@ -9,7 +9,7 @@ from torch import nn
 
 from modelkiln import Spec
 from modelkiln.contracts.refusal import Refusal
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.pipeline import loop
 from modelkiln.runners.gpu import Gpu, find_gpu
 from modelkiln.targets.tensorrt import flavour, target
@@ -30,7 +30,7 @@ def in_this_process(tmp_path):
     """For the tests that replace a part of the machine."""
 
     def run(**spec):
-        request = Request(
+        request = ConvertRequest(
             model=making.onnx_file(RELU, tmp_path / "m.onnx"), folder=tmp_path, spec=Spec(**spec)
         )
         return loop.convert(request, lambda message: None)

@@ -13,17 +13,21 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Callable
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, runtime_checkable
 
 import torch
 
-from modelkiln.contracts.requests import Request
+from modelkiln.contracts.report import Report
+from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.graph import stripping
-from modelkiln.runners.gpu import gpu_turn
+from modelkiln.pipeline import build, steps, verification
+from modelkiln.pipeline.inspection import Inspected
+from modelkiln.pipeline.job import Job
+from modelkiln.pipeline.journal import Journal
+from modelkiln.pipeline.search import Search
 from modelkiln.sandbox.lifetime import die_with
 from modelkiln.sandbox.threads import SHARE
 from modelkiln.targets import TARGETS
@@ -32,14 +36,9 @@ from modelkiln.targets.base import BuildOrder, Built, Target
 log = logging.getLogger(__name__)
 
 # The runtime's copies of the weights and the builder's are held at once.
-_MOST_BYTES, _ROOM = 512 * 1024**2, 16
-
-
-@runtime_checkable
-class Adopting(Protocol):
-    def adopt(self, file: Path, order: BuildOrder) -> Built:
-        """Readies the target to run a file that another process built."""
-        ...
+_MOST_BYTES, _MEMORY_TO_WEIGHTS = 512 * 1024**2, 16
+# A second process pays past either: the time to load a model and run it once, or its size.
+_SECONDS, _WEIGHTS = 0.1, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -50,42 +49,52 @@ class _Made:
     log: str
 
 
-class Ahead:
-    def __init__(self, request: Request) -> None:
-        self._request, self._folder = request, request.folder / "scratch/ahead"
+class EarlyBuild:
+    def __init__(self, request: ConvertRequest, journal: Journal) -> None:
+        self._request, self._journal, self._since = request, journal, time.monotonic()
+        self._folder = request.folder / "scratch/early"
         self._graph, self._pid = self._folder / "model.onnx", 0
 
-    def start(self, guess: Callable[[Path], BuildOrder | None], weights: int) -> None:
-        """Once, where a core and memory are free. `guess` writes a graph to a given file."""
-        spec, parent = self._request.spec, os.getpid()
-        kind = TARGETS.get(spec.target)
-        has_room = weights < min(_MOST_BYTES, self._request.limits.memory / _ROOM)
-        if not (kind and spec.target == "tensorrt" and spec.precision == "fp32"):
+    def start(self, inspected: Inspected) -> None:
+        """Forks, once, if that is likely to pay and a core and memory are free."""
+        request, parent = self._request, os.getpid()
+        kind = TARGETS.get(request.spec.target)
+        if self._pid or not kind or kind.adopt is Target.adopt or request.spec.precision != "fp32":
             return
-        if has_room and SHARE.threads > 1 and not self._pid:
+        job = Job.of(request, inspected, Journal(lambda _: None, self._journal.report))
+        weights, is_slow = job.model.parameters, time.monotonic() - self._since > _SECONDS
+        fits = 4 * weights < min(_MOST_BYTES, request.limits.memory / _MEMORY_TO_WEIGHTS)
+        if fits and SHARE.threads > 1 and (is_slow or weights > _WEIGHTS or job.recipe):
             self._folder.mkdir()
             sys.stdout.flush()
             self._pid = os.fork()
             if self._pid == 0:
                 try:
                     die_with(parent)
-                    self._work(kind, guess)
+                    self._work(job)
                 finally:
                     os._exit(0)
 
-    def _work(self, kind: type[Target], guess: Callable[[Path], BuildOrder | None]) -> None:
+    def _work(self, job: Job) -> None:
+        """Builds the search's first candidate, unverified."""
         torch.set_num_threads(1)  # its other threads are not in this process
         self._speak_into(Path(os.devnull))
-        if (order := guess(draft := self._folder / "draft.onnx")) is None:
+        candidate, step = Search(job, Journal(lambda _: None, Report())).start()
+        candidate = verification.with_order(job, step(job, steps.export(job, candidate)))
+        draft = self._folder / "draft.onnx"
+        assert candidate.graph is not None
+        if verification.needs_repair(job, candidate) or stripping.save(candidate.graph, draft)[1:]:
             return
+        order = build.order_for(job, candidate)
+        del candidate
         stripping.move_notes(draft, self._graph)
         draft.rename(self._graph)
         self._speak_into(said := self._folder / "log")
-        target, dumps = kind(), dict[str, str]()
+        target, dumps = job.target, dict[str, str]()
+        assert target is not None
         order = replace(order, onnx=self._graph, folder=self._folder, dump=dumps.__setitem__)
-        with ExitStack() as turn:
-            if target.uses_gpu:
-                turn.enter_context(gpu_turn(self._request.gpu_lock))
+        with ExitStack() as gpu_lock:
+            build.take_gpu(job, gpu_lock)
             built = target.build(order)
         sys.stdout.flush()
         made = _Made(
@@ -102,7 +111,7 @@ class Ahead:
                 os.dup2(file.fileno(), stream)
 
     def result(self, target: Target, order: BuildOrder) -> Built | None:
-        """Call this before taking the GPU's turn, which that process may be waiting for."""
+        """Call this before taking the GPU's lock, which that process may be waiting for."""
         if not (self._pid and self._graph.exists() and filecmp.cmp(self._graph, order.onnx, False)):
             self.close()
             return None
@@ -111,7 +120,7 @@ class Ahead:
             return None
         made: _Made = pickle.loads((self._folder / "made").read_bytes())
         # CUDA does not survive a fork, so where it had started, that process saw no GPU.
-        if made.builder != (target.title, target.uses_gpu) or not isinstance(target, Adopting):
+        if made.builder != (target.title, target.uses_gpu):
             return None
         log.info("The build began while the graph was being verified.\n%s", made.log.rstrip())
         for name, text in made.dumps.items():

@@ -1,0 +1,78 @@
+"""The `build` stage: gives a published graph to the target."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal, lacks_memory
+from modelkiln.pipeline.candidate import Candidate, Results
+from modelkiln.pipeline.job import Job
+from modelkiln.runners.gpu import gpu_turn
+from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Target, TargetRefusal
+
+log = logging.getLogger(__name__)
+
+
+class PrecisionRefusal(TargetRefusal):
+    """The target refuses the lowered graph, and builds the same one in float32."""
+
+
+class Prebuilt(Protocol):
+    def result(self, target: Target, order: BuildOrder) -> Built | None:
+        """Gives what has already been built from this very graph, if anything."""
+
+
+def build(job: Job, candidate: Candidate, early: Prebuilt, gpu_lock: ExitStack) -> Candidate:
+    """Leaves the GPU's lock in `gpu_lock`, so that `validate` follows with no job between."""
+    if (target := job.target) is None:
+        job.skip(f"The target is {job.spec.target}, which needs no engine.")
+        return candidate
+    if candidate.repairer and (danger := candidate.repairer.danger):
+        raise Refusal(
+            Code.DATA_DEPENDENT_SHAPE,
+            f"A size here depends on the data, which {target.title} cannot build.",
+            KEEPS_ONNX,
+            location=danger.location,
+        )
+    built = early.result(target, order := order_for(job, candidate))
+    if order is not candidate.order:
+        log.info("An earlier job built this graph, with other weights, at its range's ends.")
+    take_gpu(job, gpu_lock)
+    try:
+        built = built or target.build(order)
+    except TargetRefusal as refusal:
+        if candidate.lowered and builds(job, candidate, candidate.lowered.float32):
+            raise PrecisionRefusal(refusal, refusal.complaints, refusal.blockers) from None
+        raise
+    return replace(candidate, built=built).gaining(Results(warnings=built.findings))
+
+
+def order_for(job: Job, candidate: Candidate) -> BuildOrder:
+    """Leaves out the builds at the range's ends, if a graph of this structure has passed them."""
+    assert candidate.order is not None
+    if job.recipe and candidate.structure and job.recipe.structure == candidate.structure:
+        return replace(candidate.order, depends_on_sizes=False)
+    return candidate.order
+
+
+def take_gpu(job: Job, gpu_lock: ExitStack) -> None:
+    if job.target and job.target.uses_gpu:
+        gpu_lock.enter_context(gpu_turn(job.request.gpu_lock))
+
+
+def builds(job: Job, candidate: Candidate, onnx: Path) -> bool:
+    """Whether the target builds another graph with the candidate's interface."""
+    assert job.target is not None
+    assert candidate.order is not None
+    try:
+        job.target.build(replace(candidate.order, onnx=onnx, dump=lambda *_: None))
+    except Exception as error:
+        if lacks_memory(error):
+            raise
+        return False
+    return True

@@ -113,3 +113,10 @@ def test_the_example_spec_is_valid():
 def test_the_generated_tables_are_current():
     stale = [page.name for page, text in tables.pages().items() if page.read_text() != text]
     assert not stale, "run `make docs`"
+
+
+def test_the_architecture_page_names_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`((?:app|modelkiln|workers|tests)/[\w/.]+)`", text)
+    assert len(paths) > 20
+    assert [path for path in paths if not (ROOT / path).exists()] == []

@@ -6,7 +6,6 @@ fault of its own disk, store or converter. Any other error lets the lease run ou
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -36,8 +35,6 @@ from workers.heartbeat import heartbeat
 from workers.presence import Presence
 from workers.recorder import recording
 from workers.set_aside import SetAside
-
-log = logging.getLogger(__name__)
 
 _BLOB_LOST = Refusal(
     Code.DAMAGED_FILE,

@@ -33,13 +33,6 @@ class Claim:
     """The SHA-256 of the model's blob."""
 
 
-def claim(backend: Backend, job_id: str, worker: str | None = None) -> Claim | None:
-    """None if the job is over, is taken, or has no file yet."""
-    with backend.database.writing() as session:
-        job = session.scalar(_unlocked(Job.id == job_id))
-        return _take(backend, session, job, worker) if job else None
-
-
 def servable(pool: str, targets: Collection[str]) -> ColumnElement[bool]:
     """The jobs for a worker of that pool with those targets."""
     return (Job.pool == pool) & Job.target.in_(targets)

@@ -13,8 +13,6 @@ from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.spec import MAX_ELEMENTS
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-DEFAULT_SECONDS = 3600
-DEFAULT_DIAGNOSIS_SECONDS = 10
 
 
 def default_memory() -> int:
@@ -28,10 +26,10 @@ def default_memory() -> int:
 
 @dataclass(frozen=True)
 class Limits:
-    seconds: float = DEFAULT_SECONDS
+    seconds: float = 3600
     memory: int = field(default_factory=default_memory)
     """Resident bytes. Address space is no measure: the imports alone map 4 GB, and CUDA more."""
-    diagnosis_seconds: float = DEFAULT_DIAGNOSIS_SECONDS
+    diagnosis_seconds: float = 10
     """For each search after a failure: for its blockers, and for its reproducer. 0 is none."""
     processes: int = 4096
     """Processes and threads together. Each library starts a thread for every core."""

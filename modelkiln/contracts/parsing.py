@@ -50,10 +50,6 @@ class SpecError(ValueError):
         super().__init__(said + ("; and more fields" if len(errors) > MAX_ERRORS else ""))
 
 
-def parse_spec(text: str | bytes, limits: SpecLimits = _USUAL) -> Spec:
-    return validate_spec(read_fields(text, limits))
-
-
 def read_fields(data: str | bytes, limits: SpecLimits = _USUAL) -> dict[str, Any]:
     """The JSON or YAML object in `data`, before its fields are checked."""
     if len(data) > limits.bytes:

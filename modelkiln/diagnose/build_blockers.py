@@ -22,7 +22,7 @@ from modelkiln.extensions.plugin_nodes import is_for_a_plugin
 from modelkiln.graph import cuts, origins, stripping
 from modelkiln.graph.cuts import Seen
 from modelkiln.repairs.report_entries import UNVERIFIABLE
-from modelkiln.runners.gpu import gpu_turn
+from modelkiln.runners.gpu import holding_the_gpu
 from modelkiln.targets.base import KEEPS_ONNX
 from modelkiln.targets.examiner import Examiner
 from modelkiln.targets.input_ranges import Range, ranges_of
@@ -57,7 +57,7 @@ class _Builder:
         try:
             build = self.examiner.parse(file)
             if like.phase != "parse":
-                with gpu_turn(self.gpu_lock):
+                with holding_the_gpu(self.gpu_lock):
                     build(self.ranges(inputs))
         except GraphRejected as rejected:
             return rejected.complaints

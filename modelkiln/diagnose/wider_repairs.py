@@ -21,7 +21,7 @@ from modelkiln.render import diagnostics
 from modelkiln.repairs.context import Context
 from modelkiln.repairs.emitter import FRESH
 from modelkiln.repairs.repairer import Repairer
-from modelkiln.runners.gpu import gpu_turn
+from modelkiln.runners.gpu import holding_the_gpu
 from modelkiln.targets import TARGETS, repair_trials
 from modelkiln.targets.base import BuildOrder
 from modelkiln.verify import evidence
@@ -127,7 +127,7 @@ def _repair(case: Case, file: Path, level: RepairLevel) -> tuple[Repairer, bool]
     options = EngineOptions(profiles=spec.engine.profiles)
     order = BuildOrder(file, case.shapes, [], case.samples, True, folder, lambda *_: None, options)
     start = Context(model, spec, case.shapes, repair_trials.outputs_of(model))
-    with gpu_turn(case.request.gpu_lock):
+    with holding_the_gpu(case.request.gpu_lock):
         return repair_trials.until_built(start, rules, TARGETS[spec.target](), order)
 
 

@@ -12,7 +12,7 @@ from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal, lacks_memory
 from modelkiln.pipeline.candidate import Candidate, Results
 from modelkiln.pipeline.job import Job
-from modelkiln.runners.gpu import gpu_turn
+from modelkiln.runners.gpu import holding_the_gpu
 from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Target, TargetRefusal
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def order_for(job: Job, candidate: Candidate) -> BuildOrder:
 
 def take_gpu(job: Job, gpu_lock: ExitStack) -> None:
     if job.target and job.target.uses_gpu:
-        gpu_lock.enter_context(gpu_turn(job.request.gpu_lock))
+        gpu_lock.enter_context(holding_the_gpu(job.request.gpu_lock))
 
 
 def builds(job: Job, candidate: Candidate, onnx: Path) -> bool:

@@ -23,7 +23,7 @@ from modelkiln.contracts.requests import ValidateRequest
 from modelkiln.graph import graphs
 from modelkiln.pipeline.journal import Journal, StageFailed
 from modelkiln.results.downloaded import report_in
-from modelkiln.runners.gpu import gpu_turn
+from modelkiln.runners.gpu import holding_the_gpu
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Built, Target
 from modelkiln.targets.repair_trials import outputs_of
@@ -96,7 +96,7 @@ class _Again:
                 "beside an engine or in a device bundle, and one that was not verified has none."
             )
         is_new = self.request.rebuild or self.job.engine is None
-        with gpu_turn(self.request.gpu_lock):
+        with holding_the_gpu(self.request.gpu_lock):
             built = target.build(order) if is_new else self._own_engine(target, order)
             self.journal.warn(built.findings)
             try:

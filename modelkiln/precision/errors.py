@@ -13,7 +13,7 @@ from modelkiln.graph import graphs
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.precision.layers import Step
 from modelkiln.runners.simulation import Simulation
-from modelkiln.verify.compare import largest_magnitude
+from modelkiln.verify.tally import largest_magnitude
 
 _VALUES_OF_A_LAYER = 1 << 14
 _SLICES_BY_INPUTS = 10

@@ -25,8 +25,6 @@ from modelkiln.runners.simulation import Simulation
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.mismatches import Disagreement
 
-log = logging.getLogger(__name__)
-
 # Layers are chosen on the very inputs that the result is then checked on. Harder inputs, and a
 # GPU's kernels, get the rest of the tolerance.
 SHARE_OF_TOLERANCE = 0.5

@@ -54,22 +54,22 @@ def make_device_files() -> None:
         os.waitpid(pid, 0)
 
 
-def driver_version(library: str = "libcuda.so.1", nvml: str = "libnvidia-ml.so.1") -> str | None:
+def driver_version() -> str | None:
     """A Jetson may lack NVML, and then only the driver's CUDA version is known."""
     with suppress(OSError, AttributeError):
-        management, text = ctypes.CDLL(nvml), ctypes.create_string_buffer(96)
+        management, text = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.create_string_buffer(96)
         if not (management.nvmlInit_v2() or management.nvmlSystemGetDriverVersion(text, len(text))):
             return text.value.decode(errors="replace")
     with suppress(OSError, AttributeError):
         number = ctypes.c_int()
-        if not ctypes.CDLL(library).cuDriverGetVersion(ctypes.byref(number)):
+        if not ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number)):
             return f"CUDA {number.value // 1000}.{number.value % 1000 // 10}"
     return None
 
 
 @contextmanager
-def gpu_turn(lock: Path | None) -> Iterator[None]:
-    """Jobs take turns on the GPU: the builder times kernels, and a neighbour would mislead it."""
+def holding_the_gpu(lock: Path | None) -> Iterator[None]:
+    """Takes the GPU's lock: the builder times kernels, and another job would mislead it."""
     if lock is None or find_gpu() is None:
         yield
         return

@@ -6,9 +6,6 @@ import codecs
 import re
 from collections import Counter
 
-from modelkiln.contracts.limits import Limits
-
-MAX_LOG_CHARACTERS = Limits.log_characters
 _LONGEST_LINE = 64 * 1024
 _TAIL_CHARACTERS = 3000
 _UNWANTED = re.compile(r"\0|\x1b\[[0-9;]*m")
@@ -21,7 +18,7 @@ def cut_dump(text: str, most: int) -> str:
 
 
 class OutputLines:
-    def __init__(self, most: int = MAX_LOG_CHARACTERS) -> None:
+    def __init__(self, most: int) -> None:
         self._most = most
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._pending = ""

@@ -14,8 +14,9 @@ from modelkiln.graph.feeds import Array
 from modelkiln.targets.base import BuildOrder
 from modelkiln.verify import onnx_reference
 from modelkiln.verify.checker import Checker
-from modelkiln.verify.compare import RTOL, applied, compare, largest_magnitude
+from modelkiln.verify.compare import RTOL, applied, compare
 from modelkiln.verify.padded_outputs import PastBound
+from modelkiln.verify.tally import largest_magnitude
 
 _SHARE_OF_SPAN = 1 / 4
 

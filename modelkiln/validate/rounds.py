@@ -21,9 +21,9 @@ from modelkiln.validate import offsets
 from modelkiln.validate.size_inputs import ValueRanges, size_inputs
 from modelkiln.verify import budget, onnx_reference
 from modelkiln.verify.checker import Checker
-from modelkiln.verify.compare import largest_magnitude
 from modelkiln.verify.padded_outputs import PastBound
 from modelkiln.verify.references import Reference
+from modelkiln.verify.tally import largest_magnitude
 
 Shapes = dict[str, list[int]]
 

@@ -11,7 +11,7 @@ from modelkiln.contracts.spec import Tolerance
 from modelkiln.contracts.targets import Precision
 from modelkiln.graph.feeds import Array
 from modelkiln.verify.channels import Scales
-from modelkiln.verify.tally import largest_magnitude as largest_magnitude
+from modelkiln.verify.tally import largest_magnitude
 
 RTOL = 1e-3
 ATOL_OF_MAX = 1e-4

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from app.cli import inspect, main
 from app.cli.description import description
-from modelkiln.contracts.parsing import parse_spec
 from modelkiln.contracts.report import Inspection
 from tests import making
 from tests.running import MODELKILN, ROOT, environment
+from tests.spec_text import parse_spec
 
 MISH = ROOT / "tests/corpus/archives/mish_torch_1_12_1.pt"
 

@@ -87,7 +87,7 @@ def with_silent_workers(_converter, folder, spec):
         model = Received(file.name, Staged.from_file(file))
         job_id = service.submit(backend, service.Submission("default", model, spec)).id
         for _ in range(3):
-            with attempts.claim(backend, job_id).lease.fenced() as (_, job):
+            with attempts.claim_next(backend, "default").lease.fenced() as (_, job):
                 job.lease_ends_at = now() - timedelta(seconds=1)
             sweeper.recover_lost_workers(backend)
         return Report.model_validate(service.get(backend, job_id).report)

@@ -12,10 +12,10 @@ import pytest
 from playwright.sync_api import expect
 
 from modelkiln import Spec
-from modelkiln.contracts.parsing import parse_spec
 from tests import making
 from tests.dashboard.browsing import signed_in
 from tests.running import KEY, ROOT
+from tests.spec_text import parse_spec
 
 DROP = """([name, bytes]) => {
     const dataTransfer = new DataTransfer();

@@ -70,11 +70,16 @@ def test_another_model_or_spec_does_not_follow_it(checkpoint):
     assert not checkpoint(Selects(), recipe, cache=False).report.followed_recipe
 
 
-@pytest.mark.parametrize("stale", [{"repairs": ["RoiAlign"]}, {"route": "gone"}])
-def test_a_recipe_that_no_longer_holds_gives_way_to_the_search(checkpoint, stale):
+@pytest.mark.parametrize(
+    ("stale", "starts_again"),
+    [({"repairs": ["RoiAlign"]}, True), ({"repairs": ["Gone"]}, False), ({"route": "gone"}, False)],
+)
+def test_a_recipe_that_no_longer_holds_gives_way_to_the_search(checkpoint, stale, starts_again):
     first = checkpoint(Selects()).report
-    second = checkpoint(Selects(), first.recipe.model_copy(update=stale)).report
-    assert (second.followed_recipe, second.recipe) == (False, first.recipe)
+    second = checkpoint(Selects(), first.recipe.model_copy(update=stale))
+    assert ("starts again" in second.log("inspect")) == starts_again
+    for field in ("followed_recipe", "recipe", "attempts"):
+        assert getattr(second.report, field) == getattr(first, field)
 
 
 def test_the_layers_kept_before_are_tried_first_and_searched_again_if_need_be(checkpoint):

@@ -148,6 +148,9 @@ def test_a_rewrite_that_fails_verification_is_dropped_and_the_others_stay(with_r
     assert declined == {"broken": (False, "volume"), "wrong": (True, "volume")}
     assert "Det" in operators(tmp_path)
     assert report.stage("verify").status == "succeeded"
+    lost = [attempt.lost and attempt.lost.split(":")[0] for attempt in report.attempts]
+    assert lost == ["tensorrt-unsupported", "value-mismatch", None]
+    assert [artifact.name for artifact in report.artifacts] == ["model.onnx"]
 
 
 def test_the_loop_ends_at_its_bound(with_rules, monkeypatch):

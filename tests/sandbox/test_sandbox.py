@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from modelkiln import Converter, Limits, Report, Spec
 from modelkiln.pipeline import journal
-from modelkiln.sandbox.output import MAX_LOG_CHARACTERS, OutputLines
+from modelkiln.sandbox.output import OutputLines
 from tests.making import Hungry, X
 from tests.running import eventually, is_gone
 
@@ -50,6 +50,28 @@ def test_a_crash_in_the_builder_keeps_the_verified_onnx_file(converter, convert,
     result = convert(linear, target="tensorrt", on_event=kill)
     assert result.code == "crashed"
     assert result.files == ["model.onnx"]
+
+
+class Bytes(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return (x + 200).float()
+
+
+@pytest.mark.parametrize("stage", ["optimize", "verify"])
+def test_a_crash_in_a_repair_leaves_the_refusal_and_its_graph(converter, convert, tensorrt, stage):
+    def kill(event):
+        if event.type == "stage_started" and (event.stage, event.round) == (stage, 2):
+            warm_parent(converter).children()[-1].send_signal(signal.SIGABRT)
+
+    result = convert(Bytes(), X | {"dtype": "uint8"}, target="tensorrt", on_event=kill)
+    report = result.report
+    assert (result.code, result.files[:1], report.repairs) == (
+        "tensorrt-unsupported",
+        ["model.onnx"],
+        [],
+    )
+    assert [each.status for each in report.stages] == ["succeeded"] * 4 + ["failed", "skipped"]
+    assert report.attempts[-1].lost.startswith("crashed")
 
 
 def test_a_hang_is_stopped_at_the_time_limit(converter, convert, endless):
@@ -106,7 +128,7 @@ def test_the_warm_parent_holds_no_secret(monkeypatch):
 
 
 def test_output_becomes_whole_lines_without_nul_bytes():
-    lines = OutputLines()
+    lines = OutputLines(1000)
     lines.add(b"a\0b\n\x1b[31mc\xc3")
     assert lines.take("export", everything=False) == "ab\n"
     lines.add(b"\xa9\xff")
@@ -114,8 +136,8 @@ def test_output_becomes_whole_lines_without_nul_bytes():
 
 
 def test_a_log_is_capped_with_a_mark_and_the_tail_is_kept():
-    lines = OutputLines()
-    lines.add(b"x\n" * MAX_LOG_CHARACTERS)
+    lines = OutputLines(1000)
+    lines.add(b"x\n" * 1000)
     assert lines.take("export", everything=True).endswith("characters]\n")
     lines.add(b"last words\n")
     assert lines.take("export", everything=True) == ""

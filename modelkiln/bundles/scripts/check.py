@@ -15,7 +15,6 @@ import numpy as np
 
 tally = importlib.import_module("modelkiln.verify.tally" if __package__ else "tally")
 
-SMALLEST_MASK = 9000
 MOST_OPEN, MOST_SET_ASIDE = 0.95, 0.75
 
 
@@ -23,23 +22,12 @@ class Differs(Exception):
     pass
 
 
-def largest(wanted: Any) -> float:
-    """But for a mask's -1e9, beside which any error would look small."""
-    values = wanted[np.isfinite(wanted)]
-    sizes = np.abs(values)
-    most = float(sizes.max()) if sizes.size else 0.0
-    if most >= SMALLEST_MASK:
-        masks = (sizes > 0.99 * most) & ((values < 0) | (most >= 1000 * SMALLEST_MASK))
-        if not masks.all() and 0 < sizes[~masks].max() < most / 50:
-            return float(sizes[~masks].max())
-    return most
-
-
 def bounds(wanted: Any, tolerance: "dict[str, float]", scales: "list[Any]", overall: float) -> Any:
     """How far each element may be off. `scales` are those of the channels, axis by axis."""
     if wanted.dtype.kind != "f":
         return np.zeros(wanted.size)
-    scale, share = functools.reduce(np.minimum, scales, largest(wanted)), tolerance["atol_of_max"]
+    scale = functools.reduce(np.minimum, scales, tally.largest_magnitude(wanted))
+    share = tolerance["atol_of_max"]
     atol = np.maximum(share * scale, min(tolerance["atol"], share * overall) or tolerance["atol"])
     sizes = np.where(np.isfinite(wanted), np.abs(wanted.astype(np.float64)), 0)
     return np.ravel(atol + tolerance["rtol"] * sizes)

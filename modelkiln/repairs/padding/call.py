@@ -10,6 +10,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 
+from modelkiln.graph.call import NodeCall
 from modelkiln.repairs.context import RepairDeclined
 from modelkiln.repairs.padding.counts import bounded, capacity, ledger
 from modelkiln.repairs.padding.values import Padded, padded
@@ -29,20 +30,15 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Call:
-    node: ir.Node
+class Call(NodeCall):
     operands: Sequence[Padded | None]
-
-    @property
-    def op(self) -> str:
-        return self.node.op_type
 
     def __getitem__(self, index: int) -> Padded:
         operand = self.operands[index]
         assert operand is not None
         return operand
 
-    def get(self, index: int) -> Padded | None:
+    def optional(self, index: int) -> Padded | None:
         return self.operands[index] if index < len(self.operands) else None
 
     @property
@@ -53,23 +49,21 @@ class Call:
     def tensors(self) -> list[Tensor | None]:
         return [None if x is None else x.tensor for x in self.operands]
 
-    def attribute(self, name: str, default: Any = None) -> Any:
-        return self.node.attributes[name].value if name in self.node.attributes else default
+    def axis(self, *, rank: int | None = None) -> int:
+        """The attribute, counted from the start of the first operand or of `rank` axes."""
+        return int(self.attribute("axis") or 0) % (rank or self[0].rank)
 
-    def axis(self, default: int, rank: int | None = None) -> int:
-        return int(self.attribute("axis", default)) % (rank or self[0].rank)
-
-    def numbers(self, index: int) -> list[Number] | None:
-        """None if the operand is left out."""
-        if (operand := self.get(index)) is None:
-            return None
+    def numbers(self, index: int) -> list[Number]:
+        """An operand that holds sizes. It is empty if left out."""
+        if (operand := self.optional(index)) is None:
+            return []
         if operand.numbers is None:
             raise self.decline("how many sizes it takes is not fixed")
         return list(operand.numbers.flat)
 
-    def fixed(self, index: int) -> list[int] | None:
+    def ints(self, index: int) -> list[int]:
         numbers = self.numbers(index)
-        if numbers is not None and not all(isinstance(number, int) for number in numbers):
+        if not all(isinstance(number, int) for number in numbers):
             raise self.decline("its axes or steps are computed at run time")
         return numbers
 

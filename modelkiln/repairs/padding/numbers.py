@@ -83,7 +83,7 @@ def computed(call: Call, result: Padded) -> NDArray[Any] | None:
     if call.op in ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"):
         return given[0].reshape(result.sizes)
     if call.op == "Concat":
-        return np.concatenate(given, call.axis(0))
+        return np.concatenate(given, call.axis())
     if call.op == "Expand":
         return np.broadcast_to(given[0], result.sizes)
     if call.op == "ReduceProd" and result.tensor.numel == 1:
@@ -93,7 +93,7 @@ def computed(call: Call, result: Padded) -> NDArray[Any] | None:
     line, rest = list(given[0]), [list(array.flat) for array in given[1:]]
     if call.op == "Gather" and all(-len(line) <= index < len(line) for index in rest[0]):
         return as_array([line[index] for index in rest[0]], result.sizes)
-    if call.op == "Slice" and (call.fixed(4) or [1]) == [1]:
+    if call.op == "Slice" and (call.ints(4) or [1]) == [1]:
         return as_array(line[rest[0][0] : rest[1][0]], result.sizes)
     return None
 

@@ -72,7 +72,7 @@ def _span(call: Call, index: int, operands: Sequence[Bounds | None]) -> Bounds:
         return UNBOUNDED
     (low, high), elements = given[0], symbols.extremes(symbols.product(call[0].sizes))
     if op in ("ArgMax", "ArgMin") or (op, index) == ("TopK", 1):
-        size = call[0].sizes[call.axis(-1 if op == "TopK" else 0)]
+        size = call[0].sizes[call.axis()]
         return 0, max(symbols.extremes(size)[1] - 1, 0)
     if op == "NonZero" or (op == "Unique" and index):
         return 0, elements[1]
@@ -99,7 +99,7 @@ def _span(call: Call, index: int, operands: Sequence[Bounds | None]) -> Bounds:
 
 def _summed(call: Call) -> float:
     """The most elements that go into one sum."""
-    x, axes = call[0], call.get(1)
+    x, axes = call[0], call.optional(1)
     chosen = [] if axes is None or axes.numbers is None else list(axes.numbers.flat)
     if not chosen or not all(isinstance(axis, int) for axis in chosen):
         chosen = list(range(x.rank))

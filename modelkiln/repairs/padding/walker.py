@@ -157,7 +157,7 @@ class Walker:
 
 
 def _is_sized(call: Call) -> bool:
-    return any(x and x.from_data for x in map(call.get, SIZE_OPERANDS.get(call.op, ())))
+    return any(x and x.from_data for x in map(call.optional, SIZE_OPERANDS.get(call.op, ())))
 
 
 def _waits(call: Call) -> bool:
@@ -172,7 +172,7 @@ def _listed(results: Padded | Sequence[Padded]) -> Sequence[Padded]:
 def _noted(call: Call, index: int, x: Padded) -> Padded:
     """With what is known of its elements."""
     if call.op in ("Shape", "Size"):
-        sizes = call[0].sizes[call.attribute("start", 0) : call.attribute("end")]
+        sizes = call[0].sizes[call.attribute("start") : call.attribute("end")]
         sizes = sizes if call.op == "Shape" else (symbols.product(sizes),)
         x = replace(x, numbers=numbers.as_array(list(sizes), x.sizes))
     else:

@@ -27,7 +27,7 @@ def _sum(call: Call) -> Interval:
     operands = call.operands
     share = algebra.rounding_of_a_sum(len(operands), call.eps)
     total = reduce(algebra.add, (operand.widened(share) for operand in operands))
-    if call.node.op_type == "Sum":
+    if call.op == "Sum":
         return total
     return algebra.divide(total, Interval.point(len(operands)))
 
@@ -35,7 +35,7 @@ def _sum(call: Call) -> Interval:
 @rule("Sub")
 def _subtract(call: Call) -> Interval:
     peak = call.maker(1, "ReduceMax")
-    if peak and peak.inputs[0] is call.value(0) and peak.attributes.get_int("keepdims") != 0:
+    if peak and peak.inputs[0] is call.input(0) and peak.attributes.get_int("keepdims") != 0:
         found = algebra.add(call[0], -call[0])  # the shift before a softmax's exponential
         return found if call[0].nan else replace(found.between(-math.inf, 0), pos_inf=False)
     return algebra.add(call[0], -call[1])
@@ -43,7 +43,7 @@ def _subtract(call: Call) -> Interval:
 
 @rule("Mul")
 def _multiply(call: Call) -> Interval:
-    if call.value(0) is call.value(1):
+    if call.input(0) is call.input(1):
         return algebra.square(call[0])
     return algebra.multiply(*call.operands)
 
@@ -142,7 +142,7 @@ def _absolute(call: Call) -> Interval:
 
 @rule("Max", "Min")
 def _extreme(call: Call) -> Interval:
-    return reduce(algebra.maximum if call.node.op_type == "Max" else algebra.minimum, call.operands)
+    return reduce(algebra.maximum if call.op == "Max" else algebra.minimum, call.operands)
 
 
 @rule("Relu")
@@ -155,7 +155,7 @@ def _clip(call: Call) -> Interval:
     found = call[0]
     for position, name, pick in ((1, "min", algebra.maximum), (2, "max", algebra.minimum)):
         if call.has(position) or name in call.node.attributes:
-            found = pick(found, call.get(position, Interval.point(call.attribute(name, 0))))
+            found = pick(found, call.optional(position, Interval.point(call.attribute(name, 0))))
         elif found.neg_inf if name == "min" else found.pos_inf:
             # A limit that is left out is the type's last finite number.
             end = Interval.point(dtypes.float_format(call.dtype).largest)
@@ -165,14 +165,14 @@ def _clip(call: Call) -> Interval:
 
 @rule("LeakyRelu", "PRelu")
 def _leaky_relu(call: Call) -> Interval:
-    x, slope = call[0], call.get(1, Interval.point(call.attribute("alpha", 0.01)))
+    x, slope = call[0], call.optional(1, Interval.point(call.attribute("alpha", 0.01)))
     sloped = algebra.multiply(replace(x.between(-math.inf, 0), pos_inf=False), slope)
     return hull(replace(x.between(0, math.inf), neg_inf=False), sloped.widened(call.eps))
 
 
 @rule("ThresholdedRelu")
 def _thresholded_relu(call: Call) -> Interval:
-    return hull(replace(call[0].between(call.attribute("alpha", 1), math.inf), neg_inf=False), ZERO)
+    return hull(replace(call[0].between(call.attribute("alpha"), math.inf), neg_inf=False), ZERO)
 
 
 @rule("Cast", "CastLike")
@@ -195,4 +195,6 @@ def _quantize(call: Call) -> Interval:
 
 @rule("DequantizeLinear")
 def _dequantize(call: Call) -> Interval:
-    return algebra.multiply(algebra.add(call[0], -call.get(2, ZERO)), call[1]).widened(call.eps)
+    return algebra.multiply(algebra.add(call[0], -call.optional(2, ZERO)), call[1]).widened(
+        call.eps
+    )

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Protocol
+from typing import Protocol
 
 import onnx_ir as ir
 
-from modelkiln.graph import inference
 from modelkiln.graph.bounds import algebra, dtypes
 from modelkiln.graph.bounds.extents import ANY_SIZE, Extents
 from modelkiln.graph.bounds.interval import Interval
-from modelkiln.graph.bounds.weights import Array, ChannelSums
+from modelkiln.graph.bounds.weights import ChannelSums
+from modelkiln.graph.call import NodeCall
 
 _STEPS_OF_A_FUNCTION = 16
 
@@ -28,42 +28,26 @@ class Analysis(Protocol):
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(NodeCall):
     """One output of one node."""
 
-    node: ir.Node
     index: int
     dtype: ir.DataType
     analysis: Analysis
 
     def __getitem__(self, position: int) -> Interval:
-        return self.of(self.value(position))
+        return self.of(self.input(position))
 
     def of(self, value: ir.Value) -> Interval:
         return self.analysis.known(value)[0]
 
-    def has(self, position: int) -> bool:
-        return position < len(self.node.inputs) and self.node.inputs[position] is not None
-
-    def get(self, position: int, default: Interval) -> Interval:
+    def optional(self, position: int, default: Interval) -> Interval:
         return self[position] if self.has(position) else default
-
-    def value(self, position: int) -> ir.Value:
-        value = self.node.inputs[position]
-        assert value is not None
-        return value
 
     def maker(self, position: int, *operators: str) -> ir.Node | None:
         """The node that makes an operand, if it is one of these."""
-        node = self.value(position).producer()
+        node = self.input(position).producer()
         return node if node and not node.domain and node.op_type in operators else None
-
-    def constant(self, position: int) -> Array | None:
-        return inference.small_constant(self.value(position)) if self.has(position) else None
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        found = self.node.attributes.get(name)
-        return default if found is None else found.value
 
     @property
     def operands(self) -> list[Interval]:
@@ -87,14 +71,14 @@ class Call:
         return 0 if self.is_whole else _STEPS_OF_A_FUNCTION * dtypes.float_format(_FLOAT).eps
 
     def rank(self, position: int) -> int | None:
-        return self.analysis.extents.rank(self.value(position))
+        return self.analysis.extents.rank(self.input(position))
 
     def count(self, position: int, axes: Iterable[int] | slice = slice(None)) -> Interval:
         """Bounds the product of the sizes of some of an operand's axes."""
         if (rank := self.rank(position)) is None:
             return ANY_SIZE
         chosen = range(rank)[axes] if isinstance(axes, slice) else axes if rank else ()
-        sizes = (self.analysis.extents.size(self.value(position), int(axis)) for axis in chosen)
+        sizes = (self.analysis.extents.size(self.input(position), int(axis)) for axis in chosen)
         return reduce(algebra.multiply, sizes, Interval(1, 1))
 
 

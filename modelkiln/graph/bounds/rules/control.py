@@ -17,7 +17,7 @@ def _branch(call: Call) -> Interval:
 def _loop(call: Call) -> Interval:
     if not loops.is_loop(call.node):
         return ANYTHING
-    result = call.attribute("body").outputs[call.index + (call.node.op_type == "Loop")]
+    result = call.attribute("body").outputs[call.index + (call.op == "Loop")]
     first = [
         start for start, _, _ in loops.carried(call.node)[call.index : call.index + 1] if start
     ]

@@ -57,7 +57,7 @@ _DIPS = {"Gelu": -0.171, "HardSwish": -0.376, "Mish": -0.309}
 
 @rule(*_MONOTONE)
 def _monotone(call: Call) -> Interval:
-    op, x = call.node.op_type, call[0]
+    op, x = call.op, call[0]
     if call.is_whole:
         return x.clamped(-1, 1) if op == "Sign" else x if _MONOTONE[op].error == "none" else FINITE
     found = applied(op, algebra.absolute(x) if op == "Cosh" else x, call)
@@ -93,13 +93,13 @@ def applied(op: str, x: Interval, call: Call) -> Interval:
 
 @rule("Sin", "Cos", "Tan")
 def _periodic(call: Call) -> Interval:
-    found = FINITE if call.node.op_type == "Tan" else _SIGNED_UNIT
+    found = FINITE if call.op == "Tan" else _SIGNED_UNIT
     return found if call[0].is_finite else hull(found, NAN)
 
 
 @rule("HardSigmoid")
 def _hard_sigmoid(call: Call) -> Interval:
-    slope, offset = call.attribute("alpha", 0.2), call.attribute("beta", 0.5)
+    slope, offset = call.attribute("alpha"), call.attribute("beta")
     line = algebra.multiply(call[0], Interval.point(slope)).widened(call.slack)
     line = algebra.add(line, Interval.point(offset).widened(call.slack))
     return algebra.minimum(algebra.maximum(line, ZERO), Interval(1, 1))
@@ -108,17 +108,16 @@ def _hard_sigmoid(call: Call) -> Interval:
 @rule(*_DIPS)
 def _gated(call: Call) -> Interval:
     x = call[0]
-    low = _DIPS[call.node.op_type] if x.least < 0 else 0
+    low = _DIPS[call.op] if x.least < 0 else 0
     found = Interval(low, max(x.high, 0), pos_inf=x.pos_inf, nan=not x.is_finite)
     return found.widened(call.slack)
 
 
 @rule("Elu", "Selu", "Celu")
 def _exponential_unit(call: Call) -> Interval:
-    x, is_scaled = call[0], call.node.op_type == "Selu"
-    alpha = call.attribute("alpha", 1.6732632 if is_scaled else 1.0)
+    x, alpha = call[0], call.attribute("alpha")
     if alpha <= 0:
         return dtypes.of_type(call.dtype)
     found = hull(algebra.maximum(x, ZERO), Interval(-alpha, 0) if x.least <= 0 or x.nan else EMPTY)
-    scale = Interval.point(call.attribute("gamma", 1.050701 if is_scaled else 1.0))
+    scale = Interval.point(call.attribute("gamma") if call.op == "Selu" else 1)
     return algebra.multiply(found, scale).widened(call.slack)

@@ -19,13 +19,13 @@ _ONE = Interval(1, 1)
 
 @rule("Conv", "ConvTranspose", is_loose=True)
 def _convolution(call: Call) -> Interval:
-    is_plain = call.node.op_type == "Conv"
-    is_padded = any(call.attribute("pads", ())) or "SAME" in call.attribute("auto_pad", "")
+    is_plain = call.op == "Conv"
+    is_padded = any(call.attribute("pads", ())) or "SAME" in call.attribute("auto_pad")
     x = call[0] if is_plain and not is_padded else hull(call[0], ZERO)
     found = _weighted(call, x, 1, 0 if is_plain else 1)
     if found is None:
         found = _dot(call, x, call[1], call.count(1, slice(int(is_plain), None)))
-    return _biased(call, found, call.get(2, ZERO))
+    return _biased(call, found, call.optional(2, ZERO))
 
 
 @rule("Gemm", is_loose=True)
@@ -36,15 +36,15 @@ def _gemm(call: Call) -> Interval:
         found = _dot(call, call[0], call[1], call.count(1, [int(is_transposed)]))
     if call.is_whole:
         return ANYTHING
-    alpha, beta = (Interval.point(call.attribute(name, 1.0)) for name in ("alpha", "beta"))
-    bias = algebra.multiply(call.get(2, ZERO), beta)
+    alpha, beta = (Interval.point(call.attribute(name)) for name in ("alpha", "beta"))
+    bias = algebra.multiply(call.optional(2, ZERO), beta)
     return _biased(call, algebra.multiply(found, alpha), bias)
 
 
 @rule("MatMul", is_loose=True)
 def _matmul(call: Call) -> Interval:
     for data, weight, axis in ((0, 1, 1), (1, 0, 0)):
-        shape = call.value(weight).shape
+        shape = call.input(weight).shape
         is_matrix = shape is not None and len(shape) == 2
         if is_matrix and (found := _weighted(call, call[data], weight, axis)):
             return found
@@ -81,7 +81,7 @@ def _einsum(call: Call) -> Interval:
 
 def _weighted(call: Call, x: Interval, position: int, axis: int) -> Interval | None:
     """Bounds the sums of each output channel, if the operand at `position` is a weight."""
-    weight = call.value(position)
+    weight = call.input(position)
     tensor = ir.convenience.get_const_tensor(weight)
     if tensor is None or not tensor.size or call.is_whole or not call.of(weight).is_finite:
         return None
@@ -124,7 +124,7 @@ def _batch_normalization(call: Call) -> Interval:
     arrays = [part.astype(np.float64) for part in parts if part is not None]
     if call.index or call.attribute("training_mode"):
         return FINITE if all(operand.is_finite for operand in call.operands) else ANYTHING
-    epsilon = call.attribute("epsilon", 1e-5)
+    epsilon = call.attribute("epsilon")
     if len(arrays) < len(parts) or not (x.has_finite and math.isfinite(x.magnitude)):
         is_safe = call[4].low + epsilon > 0 and all(each.is_finite for each in call.operands[1:])
         return _with_infinities(FINITE, x) if is_safe else ANYTHING
@@ -143,16 +143,14 @@ def _batch_normalization(call: Call) -> Interval:
     is_loose=True,
 )
 def _normalization(call: Call) -> Interval:
-    op, x = call.node.op_type, call[0]
+    op, x = call.op, call[0]
     if call.index or not x.is_finite:
-        return FINITE if x.is_finite and call.attribute("epsilon", 1) > 0 else ANYTHING
-    first = {"InstanceNormalization": 2, "GroupNormalization": 1}.get(
-        op, call.attribute("axis", -1)
-    )
+        return FINITE if x.is_finite and call.attribute("epsilon") > 0 else ANYTHING
+    first = {"InstanceNormalization": 2, "GroupNormalization": 1}.get(op, call.attribute("axis"))
     # Of n numbers with a mean square of 1, none is past the root of n. The 2 is for rounding.
     most = 2 * math.sqrt(call.count(0, slice(first, None)).high)
-    standard = Interval(-most, most, nan=call.attribute("epsilon", 1) <= 0)
-    return algebra.add(algebra.multiply(standard, call[1]), call.get(2, ZERO))
+    standard = Interval(-most, most, nan=call.attribute("epsilon") <= 0)
+    return algebra.add(algebra.multiply(standard, call[1]), call.optional(2, ZERO))
 
 
 @rule("LpNormalization")
@@ -164,7 +162,7 @@ def _unit_vectors(call: Call) -> Interval:
 
 @rule("LRN", is_loose=True)
 def _local_response(call: Call) -> Interval:
-    alpha, beta, bias = (call.attribute(*a) for a in (("alpha", 1), ("beta", 0.75), ("bias", 1)))
+    alpha, beta, bias = map(call.attribute, ("alpha", "beta", "bias"))
     if alpha < 0 or beta < 0 or bias <= 0 or not call[0].is_finite:
         return ANYTHING
     return algebra.multiply(call[0], Interval(0, bias**-beta)).widened(64 * call.slack)
@@ -176,7 +174,7 @@ def _recurrent(call: Call) -> Interval:
         return ANYTHING
     if call.index > 1 or not {*call.attribute("activations", ())} <= {"Sigmoid", "Tanh"}:
         return FINITE
-    return hull(Interval(-1, 1), call.get(5, EMPTY)).widened(64 * call.slack)
+    return hull(Interval(-1, 1), call.optional(5, EMPTY)).widened(64 * call.slack)
 
 
 @rule("DeformConv", "DFT", "STFT", "Det", "AffineGrid", "RotaryEmbedding", is_loose=True)

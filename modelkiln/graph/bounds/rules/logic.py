@@ -19,8 +19,8 @@ def _truth(may_fail: bool, may_hold: bool) -> Interval:
 
 @rule(*_ORDERS)
 def _order(call: Call) -> Interval:
-    a, b = call.operands if "Less" in call.node.op_type else call.operands[::-1]
-    if call.node.op_type.endswith("OrEqual"):
+    a, b = call.operands if "Less" in call.op else call.operands[::-1]
+    if call.op.endswith("OrEqual"):
         return _truth(a.most > b.least or a.nan or b.nan, a.least <= b.most)
     return _truth(a.most >= b.least or a.nan or b.nan, a.least < b.most)
 
@@ -29,13 +29,13 @@ def _order(call: Call) -> Interval:
 def _equal(call: Call) -> Interval:
     a, b = call.operands
     is_one_number = a.least == a.most == b.least == b.most
-    are_same = is_one_number or call.value(0) is call.value(1)
+    are_same = is_one_number or call.input(0) is call.input(1)
     return _truth(not are_same or a.nan or b.nan, a.least <= b.most and b.least <= a.most)
 
 
 @rule("IsNaN", "IsInf")
 def _is_special(call: Call) -> Interval:
-    return _truth(True, call[0].nan if call.node.op_type == "IsNaN" else call[0].may_be_infinite)
+    return _truth(True, call[0].nan if call.op == "IsNaN" else call[0].may_be_infinite)
 
 
 @rule("Not")
@@ -47,7 +47,7 @@ def _not(call: Call) -> Interval:
 def _connective(call: Call) -> Interval:
     a, b = call.operands
     results = {
-        {"And": x & y, "Or": x | y, "Xor": x ^ y}[call.node.op_type]
+        {"And": x & y, "Or": x | y, "Xor": x ^ y}[call.op]
         for x in (0, 1)
         for y in (0, 1)
         if x in a and y in b
@@ -58,9 +58,7 @@ def _connective(call: Call) -> Interval:
 @rule("BitwiseAnd", "BitwiseOr", "BitwiseXor")
 def _bitwise(call: Call) -> Interval:
     both = hull(*call.operands)
-    if call.node.op_type == "BitwiseAnd" and (
-        masks := [x.high for x in call.operands if x.low >= 0]
-    ):
+    if call.op == "BitwiseAnd" and (masks := [x.high for x in call.operands if x.low >= 0]):
         return Interval(0, max(min(masks), 0))
     if not both.has_finite:
         return EMPTY
@@ -89,7 +87,7 @@ def _shift(call: Call) -> Interval:
 @rule("Where")
 def _where(call: Call) -> Interval:
     sides = [(position, holds) for position, holds in ((1, True), (2, False)) if holds in call[0]]
-    return hull(*(_given(call, call.value(0), holds, call.value(p)) for p, holds in sides))
+    return hull(*(_given(call, call.input(0), holds, call.input(p)) for p, holds in sides))
 
 
 def _given(call: Call, condition: ir.Value, holds: bool, value: ir.Value) -> Interval:

@@ -33,8 +33,8 @@ def _part(call: Call) -> Interval:
 def _chosen(call: Call) -> Interval:
     if not call.index:
         return call[0]
-    if call.node.op_type == "TopK":
-        return position_in(call.count(0, [call.attribute("axis", -1)]))
+    if call.op == "TopK":
+        return position_in(call.count(0, [call.attribute("axis")]))
     return Interval(0, call.count(0).high)
 
 
@@ -50,9 +50,9 @@ def _inserted(call: Call) -> Interval:
 
 @rule("Pad")
 def _padded(call: Call) -> Interval:
-    if call.attribute("mode", "constant") != "constant":
+    if call.attribute("mode") != "constant":
         return call[0]
-    return hull(call[0], call.get(2, Interval.point(call.attribute("value", 0))))
+    return hull(call[0], call.optional(2, Interval.point(call.attribute("value", 0))))
 
 
 @rule("Trilu", "MaxUnpool", "CenterCropPad")
@@ -62,7 +62,7 @@ def _among_zeros(call: Call) -> Interval:
 
 @rule("Dropout")
 def _dropout(call: Call) -> Interval:
-    return ANYTHING if call.index or 1 in call.get(2, ZERO) else call[0]
+    return ANYTHING if call.index or 1 in call.optional(2, ZERO) else call[0]
 
 
 @rule("ConstantOfShape")
@@ -83,7 +83,7 @@ def _zeros_and_ones(call: Call) -> Interval:
 
 @rule("RandomUniform", "RandomUniformLike")
 def _uniform(call: Call) -> Interval:
-    return Interval(call.attribute("low", 0), call.attribute("high", 1))
+    return Interval(call.attribute("low"), call.attribute("high"))
 
 
 @rule("RandomNormal", "RandomNormalLike")
@@ -110,15 +110,15 @@ def _folded(call: Call) -> Interval:
 
 @rule("Resize", "Upsample")
 def _resized(call: Call) -> Interval:
-    x, mode = call[0], call.attribute("mode", "nearest")
+    x, mode = call[0], call.attribute("mode")
     if call.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
-        x = hull(x, Interval.point(call.attribute("extrapolation_value", 0)))
+        x = hull(x, Interval.point(call.attribute("extrapolation_value")))
     return x if mode == "nearest" else _blended(call, x, mode == "cubic")
 
 
 @rule("GridSample")
 def _sampled(call: Call) -> Interval:
-    x, mode = call[0], call.attribute("mode", "linear")
+    x, mode = call[0], call.attribute("mode")
     if not call[1].is_finite:
         return dtypes.of_type(call.dtype)
     x = hull(x, ZERO)  # a far coordinate's weights may be lost, whatever the padding

@@ -33,12 +33,12 @@ def _size(call: Call) -> Interval:
 
 @rule("SequenceLength", "NonMaxSuppression")
 def _unknown_count(call: Call) -> Interval:
-    return ANY_SIZE if call.node.op_type == "SequenceLength" else position_in(_longest(call, 1))
+    return ANY_SIZE if call.op == "SequenceLength" else position_in(_longest(call, 1))
 
 
 @rule("ArgMax", "ArgMin")
 def _position(call: Call) -> Interval:
-    return position_in(call.count(0, [call.attribute("axis", 0)]))
+    return position_in(call.count(0, [call.attribute("axis")]))
 
 
 @rule("NonZero")

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from modelkiln.graph.bounds import algebra, dtypes
 from modelkiln.graph.bounds.interval import ANYTHING, EMPTY, FINITE, NAN, ZERO, Interval, hull
 from modelkiln.graph.bounds.rules.call import Call, rule
@@ -15,19 +13,15 @@ from modelkiln.graph.bounds.rules.functions import applied
 
 def _terms(call: Call) -> Interval:
     """Bounds how many elements go into one result."""
-    if call.node.op_type.startswith("Global"):
-        return call.count(0, slice(2, None))
     if "kernel_shape" in call.node.attributes:
         return Interval(1, math.prod(call.attribute("kernel_shape")))
-    axes = call.constant(1) if call.has(1) else call.attribute("axes", ())
-    if axes is None:
-        rank = call.rank(0) or 0
-        sizes = [call.count(0, [axis]) for axis in range(rank)] or [call.count(0)]
-        least = int(all(size.low for size in sizes))
-        return Interval(least, math.prod(max(size.high, 1) for size in sizes))
-    if np.size(axes):
-        return call.count(0, np.ravel(axes))
-    return Interval(1, 1) if call.attribute("noop_with_empty_axes") else call.count(0)
+    if (rank := call.rank(0)) is None:
+        return call.count(0)
+    if (axes := call.reduced_axes(rank)) is not None:
+        return call.count(0, axes)
+    sizes = [call.count(0, [axis]) for axis in range(rank)]
+    least = int(all(size.low for size in sizes))
+    return Interval(least, math.prod(max(size.high, 1) for size in sizes))
 
 
 @rule("ReduceSum")
@@ -37,15 +31,14 @@ def _sum(call: Call) -> Interval:
 
 @rule("CumSum")
 def _running_sum(call: Call) -> Interval:
-    axis = call.constant(1)
-    length = call.count(0, slice(None) if axis is None else axis.flat).high
+    length = call.count(0, call.ints(1) or slice(None)).high
     count = Interval(0 if call.attribute("exclusive") else 1, max(length, 1))
     return algebra.total(call[0], count, call.eps)
 
 
 @rule("ReduceL1", "ReduceSumSquare", "ReduceL2", "ReduceLogSum")
 def _sum_of_a_function(call: Call) -> Interval:
-    op, x = call.node.op_type, call[0]
+    op, x = call.op, call[0]
     x = (
         x
         if op == "ReduceLogSum"
@@ -80,7 +73,7 @@ def _mean(call: Call) -> Interval:
 def _extreme(call: Call) -> Interval:
     if call.index:
         return Interval(0, call.count(0).high)
-    x, is_least = call[0], call.node.op_type == "ReduceMin"
+    x, is_least = call[0], call.op == "ReduceMin"
     is_empty = 0 in _terms(call)
     if call.is_whole:
         every = dtypes.of_type(call.dtype)
@@ -88,7 +81,7 @@ def _extreme(call: Call) -> Interval:
     if not (is_empty or x.nan or (x.pos_inf if is_least else x.neg_inf)):
         return x
     start = Interval.point(math.inf)
-    if "Pool" in call.node.op_type:  # some runtimes start from the last finite number
+    if "Pool" in call.op:  # some runtimes start from the last finite number
         start = hull(start, Interval.point(dtypes.float_format(call.dtype).largest))
     return hull(x, start if is_least else -start)
 
@@ -127,7 +120,7 @@ def _log_sum_exp(call: Call) -> Interval:
 @rule("Softmax", "LogSoftmax")
 def _softmax(call: Call) -> Interval:
     x = call[0]
-    if call.node.op_type == "Softmax":
+    if call.op == "Softmax":
         return Interval(0, 1, nan=not x.is_finite)
     if x.pos_inf or x.nan:
         return ANYTHING

@@ -16,13 +16,13 @@ from modelkiln.tensors.tensor import broadcast_shape, ints, where
 
 @handles("Expand")
 def expand(call: Call) -> Padded:
-    sizes = broadcast_shape(call[0].sizes, [*map(bounded, call.numbers(1) or [])])
+    sizes = broadcast_shape(call[0].sizes, [*map(bounded, call.numbers(1))])
     return padded(arrays.expand(stretched(call[0], sizes), [*map(capacity, sizes)]), sizes)
 
 
 @handles("ConstantOfShape")
 def constant_of_shape(call: Call) -> Sequence[Padded]:
-    sizes = [*map(bounded, call.numbers(0) or [])]
+    sizes = [*map(bounded, call.numbers(0))]
     return call.again([ints([*map(capacity, sizes)])], sizes)
 
 
@@ -30,7 +30,7 @@ def constant_of_shape(call: Call) -> Sequence[Padded]:
 def range_(call: Call) -> Padded:
     if call[0].tensor.is_float:
         raise call.decline("its bounds are not integers")
-    [start], [end], [step] = call.numbers(0) or [], call.numbers(1) or [], call.fixed(2) or []
+    [start], [end], [step] = call.numbers(0), call.numbers(1), call.ints(2)
     distance = symbols.maximum((end - start) * (1 if step > 0 else -1), 0)
     size = bounded(symbols.ceil_divide(distance, abs(step)))
     found = places(capacity(size))
@@ -40,8 +40,8 @@ def range_(call: Call) -> Padded:
 
 @handles("OneHot")
 def one_hot(call: Call) -> Padded:
-    labels, [depth] = call[0], call.numbers(1) or []
-    axis, size = call.axis(-1, labels.rank + 1), bounded(depth)
+    labels, [depth] = call[0], call.numbers(1)
+    axis, size = call.axis(rank=labels.rank + 1), bounded(depth)
     wide = labels.tensor.to(torch.int64)
     wide = arrays.unsqueeze(where(wide < 0, wide + depth, wide), axis)
     is_on = wide.equals(arrays.along(places(capacity(size)), axis, labels.rank + 1))

@@ -25,7 +25,7 @@ def one_operand(call: Call) -> Sequence[Padded]:
 @handles("QuantizeLinear DequantizeLinear")
 def quantization(call: Call) -> Padded | Sequence[Padded]:
     if call[1].tensor.numel != 1:
-        channels = call.axis(1)
+        channels = call.axis()
         call.only_along(call[0], [axis for axis in range(call[0].rank) if axis != channels])
         call.only_along(call[1], [])
     return one_operand(call)

@@ -25,7 +25,7 @@ from modelkiln.tensors.tensor import Size, Tensor, where
 
 @handles("Gather")
 def gather(call: Call) -> Padded | Sequence[Padded]:
-    x, index, axis = call[0], call[1], call.axis(0)
+    x, index, axis = call[0], call[1], call.axis()
     sizes = [*x.sizes[:axis], *index.sizes, *x.sizes[axis + 1 :]]
     if axis not in x.padded_axes and not index.padded_axes and _is_in_range(index, x.sizes[axis]):
         return call.again(call.tensors, sizes)
@@ -40,7 +40,7 @@ def _is_in_range(index: Padded, size: Size) -> bool:
 
 @handles("GatherElements")
 def gather_elements(call: Call) -> Sequence[Padded]:
-    x, index, axis = call[0], call[1], call.axis(0)
+    x, index, axis = call[0], call[1], call.axis()
     tensor = readable(x.tensor, axis)
     shape = [
         index.tensor.shape[a] if a != axis and (is_count(own) or is_count(other)) else length
@@ -54,7 +54,7 @@ def gather_elements(call: Call) -> Sequence[Padded]:
 
 @handles("GatherND")
 def gather_nd(call: Call) -> Sequence[Padded]:
-    x, index, batch = call[0], call[1], call.attribute("batch_dims", 0)
+    x, index, batch = call[0], call[1], call.attribute("batch_dims")
     front = [common(pair) for pair in zip(x.sizes[:batch], index.sizes, strict=False)]
     sizes = [*front, *index.sizes[batch:]]
     tensor, found = matched(x, [*front, *x.sizes[batch:]]).tensor, []

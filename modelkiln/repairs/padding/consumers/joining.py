@@ -11,7 +11,7 @@ from modelkiln.tensors.tensor import Operand, Size, Tensor, binary, where
 
 @handles("Concat")
 def concat(call: Call) -> Padded:
-    axis = call.axis(0)
+    axis = call.axis()
     parts = [x for x in call.given if x.sizes[axis] != 0] or call.given[:1]
     sizes = [common(column) for column in zip(*(x.sizes for x in parts), strict=True)]
     parts = [matched(x, [*sizes[:axis], x.sizes[axis], *sizes[axis + 1 :]]) for x in parts]
@@ -31,7 +31,7 @@ def concat(call: Call) -> Padded:
 @handles("Tile")
 def tile(call: Call) -> Padded:
     x = call[0]
-    for axis, times in enumerate(call.numbers(1) or []):
+    for axis, times in enumerate(call.numbers(1)):
         if times != 1:
             size = bounded(x.sizes[axis] * times)
             index = _wrapped(places(capacity(size)), x.sizes[axis])
@@ -45,9 +45,9 @@ def _wrapped(index: Tensor, size: Size) -> Tensor:
 
 @handles("Pad")
 def pad(call: Call) -> Padded:
-    x, amounts, mode = call[0], call.numbers(1) or [], call.attribute("mode", "constant")
-    axes = call.fixed(3) or range(x.rank)
-    filler = 0 if (given := call.get(2)) is None else arrays.reshape(given.tensor, [])
+    x, amounts, mode = call[0], call.numbers(1), call.attribute("mode")
+    axes = call.ints(3) or range(x.rank)
+    filler = 0 if (given := call.optional(2)) is None else arrays.reshape(given.tensor, [])
     for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
         if before == after == 0:
             continue

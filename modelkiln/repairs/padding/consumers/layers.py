@@ -33,14 +33,14 @@ def with_fixed_weights(call: Call, axes: Sequence[int]) -> Padded:
 def sliding(call: Call) -> Sequence[Padded]:
     spatial = range(2, call[0].rank)
     pads = call.attribute("pads") or [0] * 2 * len(spatial)
-    is_plain = call.attribute("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+    is_plain = call.attribute("auto_pad") in ("NOTSET", "VALID")
     is_plain &= not (call.attribute("ceil_mode") or call.attribute("output_shape"))
     counts_pads = call.op != "AveragePool" or call.attribute("count_include_pad") or not any(pads)
     has_places = len(call.node.outputs) > 1
     x = with_fixed_weights(call, [0, *(spatial if counts_pads and not has_places else ())])
     channels = call[1].sizes[0] if call.op == "Conv" else x.sizes[1]
     if call.op == "ConvTranspose":
-        channels = call[1].sizes[1] * call.attribute("group", 1)
+        channels = call[1].sizes[1] * call.attribute("group")
     if not is_plain:
         return by_item(call, [x.sizes[0], channels, *[None] * len(spatial)])
     tensor = filled(x, -math.inf if call.op == "MaxPool" else 0, spatial)
@@ -100,5 +100,5 @@ def regions(call: Call) -> Sequence[Padded]:
         images = fit(call[2].tensor, 0, boxes.tensor.shape[0])
         tensors.append(inside(images, tensors[0].shape[0]))
     size = call.attribute("pooled_shape")
-    size = size or [call.attribute(f"output_{side}", 1) for side in ("height", "width")]
+    size = size or [call.attribute(f"output_{side}") for side in ("height", "width")]
     return call.again(tensors, [boxes.sizes[0], x.sizes[1], *size])

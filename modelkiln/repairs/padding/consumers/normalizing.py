@@ -27,7 +27,7 @@ def by_instance(call: Call) -> Padded | Sequence[Padded]:
     if set(x.padded_axes).isdisjoint(spatial):
         return call.again(call.tensors, x.sizes)
     gain, bias = (arrays.along(weight.tensor, 1, x.rank) for weight in call.given[1:])
-    return padded(_standardised(x, spatial, call.attribute("epsilon", 1e-5)) * gain + bias, x.sizes)
+    return padded(_standardised(x, spatial, call.attribute("epsilon")) * gain + bias, x.sizes)
 
 
 def _standardised(x: Padded, axes: Sequence[int], epsilon: float) -> Tensor:
@@ -38,7 +38,7 @@ def _standardised(x: Padded, axes: Sequence[int], epsilon: float) -> Tensor:
 
 @handles("LayerNormalization RMSNormalization")
 def by_layer(call: Call) -> Sequence[Padded]:
-    axis = call.axis(-1)
+    axis = call.axis()
     x = with_fixed_weights(call, range(axis))
     moments = [*x.sizes[:axis], *[1] * (x.rank - axis)]
     return call.again(call.tensors, x.sizes, moments, moments)

@@ -26,7 +26,7 @@ def matmul(call: Call) -> Sequence[Padded]:
 
 @handles("Gemm")
 def gemm(call: Call) -> Sequence[Padded]:
-    left, right = 1 - call.attribute("transA", 0), call.attribute("transB", 0)
+    left, right = 1 - call.attribute("transA"), call.attribute("transB")
     a, b = _summable(call[0], left, call[1], right)
     sizes = [a.sizes[1 - left], b.sizes[1 - right]]
     bias = [stretched(x, sizes) for x in call.given[2:]]

@@ -16,12 +16,12 @@ def recurrent(call: Call) -> Sequence[Padded]:
     if call.attribute("layout"):
         raise call.decline("its batch comes first")
     call.only_along(call[0], [0, 1])
-    states = {index: x for index in (5, 6) if (x := call.get(index)) is not None}
+    states = {index: x for index in (5, 6) if (x := call.optional(index)) is not None}
     batch = common([call[0].sizes[1], *(x.sizes[1] for x in states.values())])
     x = matched(call[0], call[0].resized(1, batch))
     tensors = [filled(x, 0), *call.tensors[1:], *[None] * (5 - len(call.tensors))]
     steps, length = x.sizes[0], x.tensor.shape[1]
-    if (given := call.get(4)) is not None:
+    if (given := call.optional(4)) is not None:
         lengths = (
             fit(given.tensor, 0, length) if x.padded_axes or given.padded_axes else given.tensor
         )

@@ -22,10 +22,8 @@ def _reduced(x: Padded, axes: Sequence[int], keep: bool) -> list[Size]:
     "ReduceMax ReduceMin ReduceMean"
 )
 def reduction(call: Call) -> Padded | Sequence[Padded]:
-    x, keep = call[0], bool(call.attribute("keepdims", 1))
-    axes = [axis % x.rank for axis in call.fixed(1) or ()]
-    if not axes and not call.attribute("noop_with_empty_axes"):
-        axes = list(range(x.rank))
+    x, keep = call[0], bool(call.attribute("keepdims"))
+    axes = call.reduced_axes(x.rank) or []
     if call.op == "ReduceMean" and set(axes) & set(x.padded_axes):
         return mean(x, axes, keep)
     neutral = {
@@ -55,9 +53,9 @@ def global_pool(call: Call) -> Padded | Sequence[Padded]:
 
 @handles("ArgMax ArgMin")
 def position(call: Call) -> Padded:
-    x, axis = call[0], call.axis(0)
+    x, axis = call[0], call.axis()
     worst = extreme(x.dtype, highest=call.op == "ArgMin")
-    sizes = _reduced(x, [axis], bool(call.attribute("keepdims", 1)))
+    sizes = _reduced(x, [axis], bool(call.attribute("keepdims")))
     [found] = call.again([filled(x, worst, [axis])], sizes)
     # Padding can win only by a tie with every valid element, the last of which then serves.
     return padded(inside(found.tensor, symbols.maximum(x.sizes[axis], 1)), sizes)
@@ -65,10 +63,10 @@ def position(call: Call) -> Padded:
 
 @handles("Softmax LogSoftmax Hardmax")
 def softmax(call: Call) -> Sequence[Padded]:
-    return call.again([filled(call[0], -math.inf, [call.axis(-1)])], call[0].sizes)
+    return call.again([filled(call[0], -math.inf, [call.axis()])], call[0].sizes)
 
 
 @handles("CumSum LpNormalization")
 def along_an_axis(call: Call) -> Sequence[Padded]:
-    axis = (call.fixed(1) or [call.axis(-1)])[0] % call[0].rank
+    axis = (call.ints(1) or [call.axis()])[0] % call[0].rank
     return call.again([filled(call[0], 0, [axis]), *call.tensors[1:]], call[0].sizes)

@@ -14,7 +14,7 @@ from modelkiln.tensors.tensor import Size, Tensor, binary, ints, scalar
 
 @handles("Shape Size")
 def shape(call: Call) -> Padded:
-    sizes = call[0].sizes[call.attribute("start", 0) : call.attribute("end")]
+    sizes = call[0].sizes[call.attribute("start") : call.attribute("end")]
     tensor = ints(sizes) if call.op == "Shape" else scalar(product(sizes))
     return padded(tensor, tensor.shape)
 
@@ -27,7 +27,7 @@ def transpose(call: Call) -> Sequence[Padded]:
 
 @handles("Unsqueeze")
 def unsqueeze(call: Call) -> Sequence[Padded]:
-    axes, sizes = call.fixed(1) or [], list(call[0].sizes)
+    axes, sizes = call.ints(1), list(call[0].sizes)
     for axis in sorted(axis % (len(sizes) + len(axes)) for axis in axes):
         sizes.insert(axis, 1)
     return call.again(call.tensors, sizes)
@@ -35,8 +35,8 @@ def unsqueeze(call: Call) -> Sequence[Padded]:
 
 @handles("Squeeze")
 def squeeze(call: Call) -> Padded:
-    x, axes = call[0], call.fixed(1)
-    if axes is None:
+    x, axes = call[0], call.ints(1)
+    if not call.has(1):
         if not all(
             size == 1 or known(symbols.negation(symbols.equal(size, 1))) for size in x.sizes
         ):
@@ -51,13 +51,13 @@ def squeeze(call: Call) -> Padded:
 
 @handles("Flatten")
 def flatten(call: Call) -> Padded:
-    x, axis = call[0], call.attribute("axis", 1)
+    x, axis = call[0], call.attribute("axis")
     return reshaped(x, [product(x.sizes[:axis]), product(x.sizes[axis:])])
 
 
 @handles("Reshape")
 def reshape(call: Call) -> Padded:
-    x, sizes = call[0], call.numbers(1) or []
+    x, sizes = call[0], call.numbers(1)
     if not call.attribute("allowzero"):
         sizes = [x.sizes[axis] if size == 0 else size for axis, size in enumerate(sizes)]
     if -1 in sizes:

@@ -17,7 +17,7 @@ from modelkiln.tensors.tensor import Size, Tensor, ints, scalar, where
 @handles("Resize")
 def resize(call: Call) -> Padded | Sequence[Padded]:
     x = call[0]
-    if call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+    if call.attribute("keep_aspect_ratio_policy") != "stretch":
         raise call.decline("it keeps the aspect ratio")
     axes, sizes = [a % x.rank for a in call.attribute("axes") or range(x.rank)], list(x.sizes)
     if given := call.numbers(3):
@@ -42,14 +42,14 @@ def resize(call: Call) -> Padded | Sequence[Padded]:
 
 
 def _along(call: Call, x: Padded, axis: int, size: Size) -> Tensor:
-    mode, length = call.attribute("mode", "nearest"), symbols.maximum(x.sizes[axis], 1)
+    mode, length = call.attribute("mode"), symbols.maximum(x.sizes[axis], 1)
     at = _sources(call, length, size)
 
     def taken(index: Tensor) -> Tensor:
         return rows(x.tensor, axis, inside(index, length))
 
     if mode == "nearest":
-        how = call.attribute("nearest_mode", "round_prefer_floor")
+        how = call.attribute("nearest_mode")
         shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(how, 0.0)
         return taken(
             (at + shift).apply("Floor" if how in ("floor", "round_prefer_ceil") else "Ceil")
@@ -70,7 +70,7 @@ def _sources(call: Call, length: Size, size: Size) -> Tensor:
         return at * (old - 1) / arrays.clamp(new - 1, 1.0)
     if how == "asymmetric":
         return at / (new / old)
-    if how not in (None, "half_pixel", "pytorch_half_pixel"):
+    if how not in ("half_pixel", "pytorch_half_pixel"):
         raise call.decline(f"its coordinates are {how}")
     centres = (at + 0.5) / (new / old) - 0.5
     return where(new > 1, centres, 0.0) if how == "pytorch_half_pixel" else centres

@@ -26,7 +26,7 @@ from modelkiln.tensors.tensor import Tensor, where, wrap
 
 @handles("ScatterElements")
 def scatter_elements(call: Call) -> Padded:
-    x, axis = call[0], call.axis(0)
+    x, axis = call[0], call.axis()
     sizes = [common(pair) for pair in zip(call[1].sizes, call[2].sizes, strict=True)]
     index, updates = matched(call[1], sizes), matched(call[2], sizes)
     shape, length = list(x.tensor.shape), x.tensor.shape[axis]
@@ -59,7 +59,7 @@ def scatter_nd(call: Call) -> Padded:
 
 
 def _reduces(call: Call) -> bool:
-    return bool(call.attribute("reduction", "none") != "none")
+    return bool(call.attribute("reduction") != "none")
 
 
 def _without_nan(call: Call) -> Tensor:

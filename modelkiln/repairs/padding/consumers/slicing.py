@@ -17,8 +17,8 @@ _FAR = 2**31 - 1
 
 @handles("Slice")
 def slice_(call: Call) -> Padded:
-    x, starts, ends = call[0], call.numbers(1) or [], call.numbers(2) or []
-    axes, steps = call.fixed(3) or range(len(starts)), call.fixed(4) or [1] * len(starts)
+    x, starts, ends = call[0], call.numbers(1), call.numbers(2)
+    axes, steps = call.ints(3) or range(len(starts)), call.ints(4) or [1] * len(starts)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         size = x.sizes[axis]
         if step > 0:
@@ -56,9 +56,9 @@ def _part(x: Padded, axis: int, start: Size, length: Size, step: int = 1) -> Pad
 
 @handles("Split")
 def split(call: Call) -> Sequence[Padded]:
-    x, axis, lengths = call[0], call.axis(0), call.numbers(1)
+    x, axis, lengths = call[0], call.axis(), call.numbers(1)
     size, count = x.sizes[axis], len(call.node.outputs)
-    if lengths is None:
+    if not lengths:
         each = symbols.ceil_divide(size, count)
         lengths = [*[each] * (count - 1), size - each * (count - 1)]
     parts, start = [], 0

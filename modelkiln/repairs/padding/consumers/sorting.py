@@ -15,8 +15,8 @@ from modelkiln.tensors.tensor import Size, Tensor, emit_many, ints, where, wrap
 
 @handles("TopK")
 def top_k(call: Call) -> Sequence[Padded]:
-    x, axis, largest = call[0], call.axis(-1), bool(call.attribute("largest", 1))
-    [k], size = call.numbers(1) or [], x.sizes[axis]
+    x, axis, largest = call[0], call.axis(), bool(call.attribute("largest"))
+    [k], size = call.numbers(1), x.sizes[axis]
     if not is_count(k) and not is_count(size):
         return call.again(call.tensors, x.resized(axis, k), x.resized(axis, k))
     k = bounded(smaller(k, size)) if is_count(k) else k

@@ -26,7 +26,7 @@ def unique(call: Call) -> Sequence[Padded]:
     x = call[0]
     if call.attribute("axis") is None:
         x = reshaped(x, [symbols.product(x.sizes)])
-    axis = call.axis(0, x.rank)
+    axis = call.axis(rank=x.rank)
     call.only_along(x, [axis])
     size, whole = x.sizes[axis], pinned(x.tensor, axis)
     length, table = whole.shape[axis], arrays.move(whole, axis, 0)
@@ -43,10 +43,8 @@ def unique(call: Call) -> Sequence[Padded]:
     inverse = arrays.scatter(every, 0, order, arrays.running_sum(is_new, 0) - 1)
     amounts = where(groups + 1 < count, rows(starts, 0, groups + 1), size) - starts
     picks = arrays.take(order, 0, starts)
-    is_sorted = call.attribute("sorted", 1)
-    if not is_sorted or any(
-        value.uses() or value.is_graph_output() for value in call.node.outputs[1:2]
-    ):
+    is_sorted = call.attribute("sorted")
+    if not is_sorted or call.wants(1):
         # TopK need not keep equal elements in their order, so the first of each is sought.
         owners = where(every < size, inside(inverse, length), length)
         picks = arrays.scatter(

@@ -50,7 +50,7 @@ def compress(call: Call) -> Padded:
     x = call[0]
     if call.attribute("axis") is None:
         x = reshaped(x, [symbols.product(x.sizes)])
-    axis = call.axis(0, x.rank)
+    axis = call.axis(rank=x.rank)
     mask = filled(call[1], False)
     among = counts.smaller(x.sizes[axis], call[1].sizes[0])
     index, count = compacted(mask & (places(mask.shape[0]) < x.sizes[axis]), among)

@@ -74,9 +74,9 @@ def suppression(call: Call) -> Padded:
     for axis in (0, 1):
         if not arrays.is_static(call[1].sizes[axis]):
             candidates &= within(scores, axis, call[1].sizes[axis])
-    if (least := call.get(4)) is not None:
+    if (least := call.optional(4)) is not None:
         candidates &= scores > arrays.reshape(least.tensor, [])
-    threshold = 0.0 if (given := call.get(3)) is None else arrays.reshape(given.tensor, [])
+    threshold = 0.0 if (given := call.optional(3)) is None else arrays.reshape(given.tensor, [])
     limit = symbols.minimum((call.numbers(2) or [0])[0], length)
     each = max(counts.most(limit), 1)
     found = _boxes(boxes, centred=bool(call.attribute("center_point_box")))

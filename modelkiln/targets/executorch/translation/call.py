@@ -12,6 +12,7 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
 from modelkiln.graph import bounds
+from modelkiln.graph.call import NodeCall
 from modelkiln.graph.feeds import Array
 from modelkiln.targets.executorch.translation.intervals import Interval
 from modelkiln.targets.executorch.translation.values import (
@@ -43,28 +44,13 @@ class Scope(Protocol):
 
 
 @dataclass(frozen=True)
-class Call:
-    node: ir.Node
+class Call(NodeCall):
     scope: Scope
 
-    def get(self, attribute: str, default: Any = None) -> Any:
-        found = self.node.attributes.get(attribute)
-        value = default if found is None else found.value
-        return list(value) if isinstance(value, tuple) else value
+    get = NodeCall.attribute
 
-    def type(self, attribute: str, default: torch.dtype = torch.float32) -> torch.dtype:
-        return to_torch_dtype(ir.DataType(number)) if (number := self.get(attribute)) else default
-
-    def has(self, index: int) -> bool:
-        return index < len(self.node.inputs) and self.node.inputs[index] is not None
-
-    def wants(self, index: int) -> bool:
-        return any(v.uses() or v.is_graph_output() for v in self.node.outputs[index : index + 1])
-
-    def input(self, index: int) -> ir.Value:
-        value = self.node.inputs[index]
-        assert value is not None
-        return value
+    def type(self, name: str, default: torch.dtype = torch.float32) -> torch.dtype:
+        return to_torch_dtype(ir.DataType(number)) if (number := self.attribute(name)) else default
 
     def value(self, index: int) -> Value:
         return self.scope.values[self.input(index)]

@@ -90,7 +90,7 @@ OPERATORS |= {"Concat", "Cast", "Mul", "Div", "Mod", "Where", "Clip"}
 
 def computed(call: Call, given: Sequence[Any]) -> Constant | Symbolic | None:
     """None leaves the node to its rule for tensors. `given` are the node's inputs."""
-    op, exact = call.node.op_type, [_exact(value) for value in given if value is not None]
+    op, exact = call.op, [_exact(value) for value in given if value is not None]
     if op not in OPERATORS or None in exact:
         return None
     values = [value for value in exact if value]
@@ -133,7 +133,7 @@ def _exact(value: Any) -> Symbolic | None:
 
 
 def _moved(call: Call, array: Array, operands: list[Any]) -> Any:
-    op, operands = call.node.op_type, [*operands, None, None, None, None]
+    op, operands = call.op, [*operands, None, None, None, None]
     first = operands[0]
     if op == "Identity":
         return array
@@ -147,7 +147,7 @@ def _moved(call: Call, array: Array, operands: list[Any]) -> Any:
         shape = np.broadcast_shapes(array.shape, tuple(first))
         return np.broadcast_to(array, shape) if math.prod(shape) <= MOST_ELEMENTS else None
     if op == "Gather":
-        return np.take(array, first, call.get("axis", 0))
+        return np.take(array, first, call.attribute("axis"))
     if array.ndim != 1:
         return None
     return array[first[0] : operands[1][0] : 1 if operands[3] is None else operands[3][0]]
@@ -164,7 +164,7 @@ def _cast(value: Symbolic, dtype: torch.dtype) -> Constant | Symbolic | None:
 
 
 def _product(call: Call, a: Symbolic, b: Symbolic) -> Constant | Symbolic | None:
-    op = call.node.op_type
+    op = call.op
     if op == "Mul":
         return symbolic(each(operator.mul, a.array, b.array), a.dtype, a.per * b.per)
     if a.dtype.is_floating_point:
@@ -173,7 +173,7 @@ def _product(call: Call, a: Symbolic, b: Symbolic) -> Constant | Symbolic | None
         return symbolic(each(lambda x, _: x * b.per, a.array, b.array), a.dtype, a.per * by)
     if op == "Div":
         return symbolic(each(_truncated, a.array, b.array), a.dtype)
-    divided = _truncated if call.get("fmod") else operator.floordiv
+    divided = _truncated if call.attribute("fmod") else operator.floordiv
 
     def remainder(x: Size, y: Size) -> Size:  # the runtime's own has the sign that C gives it
         return x % y if holds(x >= 0) and holds(y > 0) else x - divided(x, y) * y
@@ -182,15 +182,15 @@ def _product(call: Call, a: Symbolic, b: Symbolic) -> Constant | Symbolic | None
 
 
 def _combined(call: Call, arrays: list[Array], per: int) -> Any:
-    op = call.node.op_type
+    op = call.op
     if op == "Concat":
-        return np.concatenate(arrays, call.get("axis"))
+        return np.concatenate(arrays, call.attribute("axis"))
     if op == "Clip":
         raised = each(most, *arrays[:2]) if call.has(1) else arrays[0]
         return each(least, raised, arrays[-1]) if call.has(2) else raised
     if op in _ELEMENTWISE:
         return each(_ELEMENTWISE[op], *arrays)
-    if per != 1 or arrays[0].ndim != 1 or call.get("noop_with_empty_axes"):
+    if per != 1 or arrays[0].ndim != 1 or call.attribute("noop_with_empty_axes"):
         return None
     total = reduce(_REDUCTIONS[op], arrays[0].flat)
-    return [total] if call.get("keepdims", 1) else total
+    return [total] if call.attribute("keepdims") else total

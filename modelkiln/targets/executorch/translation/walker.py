@@ -165,8 +165,8 @@ def _holds_sizes(value: Value | None) -> bool:
 def _folded(call: Call) -> Any:
     """XNNPACK takes a weight only as a constant, and not as the result of a step."""
     with eagerly():
-        results = RULES[call.node.op_type](call)
-        if call.node.op_type in _FILLS and np.prod(getattr(results, "shape", ())) > _MOST_FILLED:
+        results = RULES[call.op](call)
+        if call.op in _FILLS and np.prod(getattr(results, "shape", ())) > _MOST_FILLED:
             return None
         return _as_constants(results)
 

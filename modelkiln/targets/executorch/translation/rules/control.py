@@ -94,7 +94,7 @@ def _truth(value: Value) -> bool | None:
 
 @rule("If")
 def if_(call: Call) -> tuple[Value, ...]:
-    closure, sides = _Closure(call), (call.get("then_branch"), call.get("else_branch"))
+    closure, sides = _Closure(call), (call.attribute("then_branch"), call.attribute("else_branch"))
     if (truth := _truth(call.value(0))) is not None:
         return tuple(call.scope.run(sides[not truth], closure.values))
 
@@ -114,7 +114,7 @@ def loop(call: Call) -> tuple[Value, ...]:
 class _Loop:
     def __init__(self, call: Call) -> None:
         self._call, self._closure = call, _Closure(call)
-        self._body: ir.Graph = call.get("body")
+        self._body: ir.Graph = call.attribute("body")
         self._going = call.value(1) if call.has(1) else symbolic(1, torch.bool)
         self._state = [call.value(index) for index in range(2, len(call.node.inputs))]
         self._iterations: Size = most(call.sizes(0, [_ENDLESS])[0], 0)

@@ -36,7 +36,7 @@ def non_max_suppression(call: Call) -> Tensor:
             f"its images times its classes must be fixed, and at most {_MOST_SUPPRESSIONS}"
         )
     first, second = boxes.narrow(2, 0, 2), boxes.narrow(2, 2, 2)
-    if call.get("center_point_box"):
+    if call.attribute("center_point_box"):
         corners = concatenated([first - second / 2, first + second / 2], 2)
     else:
         corners = concatenated([torch.minimum(first, second), torch.maximum(first, second)], 2)
@@ -86,13 +86,13 @@ def _kept(call: Call, corners: Tensor, scores: Tensor) -> Tensor:
 @rule("RoiAlign")
 def roi_align(call: Call) -> Tensor:
     """A mean of bilinear samples on a grid is one matrix for the rows and one for the columns."""
-    x, regions = call[0], call[1] * call.get("spatial_scale", 1.0)
-    if call.get("mode", "avg") != "avg" or call.get("sampling_ratio", 0) <= 0:
+    x, regions = call[0], call[1] * call.attribute("spatial_scale")
+    if call.attribute("mode") != "avg" or call.attribute("sampling_ratio") <= 0:
         raise Untranslatable("it takes only the mean of a fixed `sampling_ratio` of samples")
     if not call.bounds(0).is_finite:
         raise Untranslatable(MAY_NOT_BE_FINITE)
     (images, channels, height, width), count = shape_of(x), plain(regions.shape[0])
-    rows, columns = call.get("output_height", 1), call.get("output_width", 1)
+    rows, columns = call.attribute("output_height"), call.attribute("output_width")
     down = _shares(call, regions.select(1, 1), regions.select(1, 3), rows, height)
     across = _shares(call, regions.select(1, 0), regions.select(1, 2), columns, width)
     is_own = cast(call[2].unsqueeze(1) == torch.arange(images), x.dtype)
@@ -105,8 +105,8 @@ def roi_align(call: Call) -> Tensor:
 
 def _shares(call: Call, start: Tensor, end: Tensor, bins: int, total: Size) -> Tensor:
     """Of each pixel along an axis in each bin: [regions, bins, pixels]."""
-    samples, length = call.get("sampling_ratio"), end - start
-    if call.get("coordinate_transformation_mode", "half_pixel") == "half_pixel":
+    samples, length = call.attribute("sampling_ratio"), end - start
+    if call.attribute("coordinate_transformation_mode") == "half_pixel":
         start = start - 0.5
     else:
         length = length.clamp(min=1)

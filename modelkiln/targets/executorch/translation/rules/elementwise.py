@@ -57,20 +57,17 @@ RULES |= {
     "Softplus": _same(softplus),
     "Softsign": _same(lambda x: x / (torch.abs(x) + 1)),
     "Mish": _same(lambda x: x * torch.tanh(softplus(x))),
-    "Swish": lambda call: call[0] * torch.sigmoid(call[0] * call.get("alpha", 1.0)),
+    "Swish": lambda call: call[0] * torch.sigmoid(call[0] * call.attribute("alpha")),
     "PRelu": _same(lambda x, slope: torch.relu(x) - torch.relu(-x) * slope),
-    "LeakyRelu": lambda call: F.leaky_relu(call[0], call.get("alpha", 0.01)),
-    "Elu": lambda call: F.elu(call[0], call.get("alpha", 1.0)),
-    "Celu": lambda call: F.elu(call[0] / call.get("alpha", 1.0)) * call.get("alpha", 1.0),
-    "Selu": lambda call: (
-        F.elu(call[0], call.get("alpha", 1.6732632423543772))
-        * call.get("gamma", 1.0507009873554805)
-    ),
+    "LeakyRelu": lambda call: F.leaky_relu(call[0], call.attribute("alpha")),
+    "Elu": lambda call: F.elu(call[0], call.attribute("alpha")),
+    "Celu": lambda call: F.elu(call[0] / call.attribute("alpha")) * call.attribute("alpha"),
+    "Selu": lambda call: F.elu(call[0], call.attribute("alpha")) * call.attribute("gamma"),
     "HardSigmoid": lambda call: F.hardtanh(
-        call[0] * call.get("alpha", 0.2) + call.get("beta", 0.5), 0.0, 1.0
+        call[0] * call.attribute("alpha") + call.attribute("beta"), 0.0, 1.0
     ),
     "ThresholdedRelu": lambda call: call[0].masked_fill(
-        torch.logical_not(call[0] > call.get("alpha", 1.0)), 0
+        torch.logical_not(call[0] > call.attribute("alpha")), 0
     ),
 }
 
@@ -93,10 +90,12 @@ def div(call: Call) -> Tensor:
 def mod(call: Call) -> Tensor:
     a, b = call.tensors()
     if a.is_floating_point():
-        return torch.fmod(a, b) if call.get("fmod") else torch.remainder(a, b)
+        return torch.fmod(a, b) if call.attribute("fmod") else torch.remainder(a, b)
     # For integers, one kernel has the wrong sign and the other goes through floating point.
     return (
-        a - (_truncated(a, b) if call.get("fmod") else torch.div(a, b, rounding_mode="floor")) * b
+        a
+        - (_truncated(a, b) if call.attribute("fmod") else torch.div(a, b, rounding_mode="floor"))
+        * b
     )
 
 
@@ -113,7 +112,9 @@ def power(call: Call) -> Tensor:
 @rule("BitShift")
 def bit_shift(call: Call) -> Tensor:
     shift = (
-        torch.bitwise_left_shift if call.get("direction") == "LEFT" else torch.bitwise_right_shift
+        torch.bitwise_left_shift
+        if call.attribute("direction") == "LEFT"
+        else torch.bitwise_right_shift
     )
     return shift(call[0], call[1])
 
@@ -121,8 +122,8 @@ def bit_shift(call: Call) -> Tensor:
 @rule("IsInf")
 def is_inf(call: Call) -> Tensor:
     above, below = call[0] == math.inf, call[0] == -math.inf
-    above = above if call.get("detect_positive", 1) else torch.zeros_like(above)
-    return torch.logical_or(above, below) if call.get("detect_negative", 1) else above
+    above = above if call.attribute("detect_positive") else torch.zeros_like(above)
+    return torch.logical_or(above, below) if call.attribute("detect_negative") else above
 
 
 @rule("Clip")
@@ -140,19 +141,19 @@ def clip(call: Call) -> Tensor:
 @rule("Gelu")
 def gelu(call: Call) -> Tensor:
     x = call[0]
-    if call.get("approximate", "none") == "none":
+    if call.attribute("approximate") == "none":
         return F.gelu(x)
     # XNNPACK would take torch's own, and compute the exact one.
     return x * (torch.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1) * 0.5
 
 
 def _per_axis(call: Call, index: int, rank: int) -> Any:
-    if call.get("block_size"):
+    if call.attribute("block_size"):
         raise Untranslatable("it is quantized in blocks")
     if not call.has(index):
         return 0
     x = cast(call[index], call[1].dtype)
-    return x.reshape(-1, *[1] * (rank - 1 - call.get("axis", 1) % rank)) if x.ndim else x
+    return x.reshape(-1, *[1] * (rank - 1 - call.attribute("axis") % rank)) if x.ndim else x
 
 
 @rule("QuantizeLinear")

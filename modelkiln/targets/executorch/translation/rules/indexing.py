@@ -42,7 +42,7 @@ def picked(x: Tensor, axis: int, at: Tensor) -> Tensor:
 
 @rule("Gather")
 def gather(call: Call) -> Tensor:
-    x, axis, known = call[0], call.get("axis", 0), call.constant(1)
+    x, axis, known = call[0], call.attribute("axis"), call.constant(1)
     total = plain(x.shape[axis])
     if known is not None and not known.ndim and holds(total > max(at := int(known), -1 - at)):
         return x.select(axis, at)
@@ -51,7 +51,7 @@ def gather(call: Call) -> Tensor:
 
 @rule("GatherElements")
 def gather_elements(call: Call) -> Tensor:
-    x, axis = call[0], call.get("axis", 0)
+    x, axis = call[0], call.attribute("axis")
     return torch.gather(x, axis, _positions(call, plain(x.shape[axis])))
 
 
@@ -73,12 +73,12 @@ def _as_rows(x: Tensor, indices: Tensor, batch: int = 0) -> tuple[Tensor, Tensor
 
 @rule("GatherND")
 def gather_nd(call: Call) -> Tensor:
-    rows, at = _as_rows(call[0], call[1], call.get("batch_dims", 0))
+    rows, at = _as_rows(call[0], call[1], call.attribute("batch_dims"))
     return picked(rows, 0, at)
 
 
 def _adds(call: Call) -> bool:
-    if (reduction := call.get("reduction", "none")) not in ("none", "add"):
+    if (reduction := call.attribute("reduction")) not in ("none", "add"):
         raise Untranslatable(f"it has no scatter with the reduction {reduction}")
     return bool(reduction == "add")
 
@@ -94,7 +94,7 @@ def scatter_nd(call: Call) -> Tensor:
 
 @rule("ScatterElements")
 def scatter_elements(call: Call) -> Tensor:
-    x, axis = call[0], call.get("axis", 0)
+    x, axis = call[0], call.attribute("axis")
     scatter = torch.scatter_add if _adds(call) else torch.scatter
     return scatter(x, axis, _positions(call, plain(x.shape[axis])), call[2])
 
@@ -113,7 +113,7 @@ def non_zero(call: Call) -> Tensor:
 
 @rule("Compress")
 def compress(call: Call) -> Tensor:
-    x, axis = call[0], call.get("axis")
+    x, axis = call[0], call.attribute("axis")
     return picked(x.flatten() if axis is None else x, axis or 0, nonzero(call[1]).select(1, 0))
 
 
@@ -121,7 +121,7 @@ def compress(call: Call) -> Tensor:
 def one_hot(call: Call) -> Tensor:
     [depth], at = call.sizes(1), cast(call[0], torch.int64)
     is_on = _from_the_start(at, plain(depth)).unsqueeze(-1) == torch.arange(plain(depth))
-    return torch.where(is_on, call[2][1], call[2][0]).movedim(-1, call.get("axis", -1))
+    return torch.where(is_on, call[2][1], call[2][0]).movedim(-1, call.attribute("axis"))
 
 
 def _starts_a_run(line: Tensor) -> Tensor:
@@ -143,17 +143,17 @@ def order_of(x: Tensor, count: Size, *, largest: bool) -> Tensor:
 
 @rule("TopK")
 def top_k(call: Call) -> tuple[Tensor, Tensor]:
-    x, [count], axis = call[0], call.sizes(1), call.get("axis", -1)
+    x, [count], axis = call[0], call.sizes(1), call.attribute("axis")
     x = x.transpose(axis, -1)
-    at = order_of(x, least(count, plain(x.shape[-1])), largest=bool(call.get("largest", 1)))
+    at = order_of(x, least(count, plain(x.shape[-1])), largest=bool(call.attribute("largest")))
     return torch.gather(x, -1, at).transpose(axis, -1), at.transpose(axis, -1)
 
 
 @rule("Unique")
 def unique(call: Call) -> tuple[Tensor, ...]:
-    if not call.get("sorted", 1):
+    if not call.attribute("sorted"):
         raise Untranslatable("it finds distinct values only in sorted order")
-    axis = call.get("axis")
+    axis = call.attribute("axis")
     x = call[0].flatten() if axis is None else call[0].movedim(axis, 0)
     total, *rest = shape_of(x)
     if not is_fixed(width := math.prod(rest)):

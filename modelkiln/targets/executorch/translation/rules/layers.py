@@ -41,16 +41,16 @@ def matmul(call: Call) -> Tensor:
 @rule("Gemm")
 def gemm(call: Call) -> Tensor:
     x, weight, bias = (
-        call[0].t() if call.get("transA") else call[0],
+        call[0].t() if call.attribute("transA") else call[0],
         call.constant(1),
         call.constant(2),
     )
-    alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
+    alpha, beta = call.attribute("alpha"), call.attribute("beta")
     if weight is None or not x.is_floating_point():
-        product = torch.mm(x, call[1].t() if call.get("transB") else call[1])
+        product = torch.mm(x, call[1].t() if call.attribute("transB") else call[1])
         product = _or_zeros(product, shape_of(x)[-1:])
     else:
-        rows = call[1] if call.get("transB") else Constant(weight.T).tensor
+        rows = call[1] if call.attribute("transB") else Constant(weight.T).tensor
         if bias is not None and bias.shape == rows.shape[:1] and alpha == beta == 1:
             return F.linear(x, rows, call[2])
         product = F.linear(x, rows)
@@ -62,15 +62,15 @@ def gemm(call: Call) -> Tensor:
 def einsum(call: Call) -> Tensor:
     operands = call.tensors()
     sizes = [size for x in operands for size in shape_of(x)]
-    return _or_zeros(torch.einsum(call.get("equation"), *operands), sizes)
+    return _or_zeros(torch.einsum(call.attribute("equation"), *operands), sizes)
 
 
 @rule("BatchNormalization")
 def batch_normalization(call: Call) -> Tensor:
-    if call.get("training_mode"):
+    if call.attribute("training_mode"):
         raise Untranslatable("it is in training mode")
     x, scale, bias, centre, variance = call.tensors()
-    epsilon, along = call.get("epsilon", 1e-5), [-1, *[1] * (x.ndim - 2)]
+    epsilon, along = call.attribute("epsilon"), [-1, *[1] * (x.ndim - 2)]
     if has_free_unbacked_symbols(x):  # torch would ask whether it is empty
         factor = scale * torch.rsqrt(variance + epsilon)
         return (x - centre.reshape(along)) * factor.reshape(along) + bias.reshape(along)
@@ -78,7 +78,7 @@ def batch_normalization(call: Call) -> Tensor:
 
 
 def _by_root_mean_square(x: Tensor, axes: list[int], call: Call) -> Tensor:
-    return x * torch.rsqrt(mean(x * x, axes) + call.get("epsilon", 1e-5))
+    return x * torch.rsqrt(mean(x * x, axes) + call.attribute("epsilon"))
 
 
 def _standardised(x: Tensor, axes: list[int], call: Call) -> Tensor:
@@ -91,12 +91,12 @@ def _standardised(x: Tensor, axes: list[int], call: Call) -> Tensor:
 def layer_normalization(call: Call) -> Tensor:
     """The kernel's variance is E[x²] - E[x]², so an offset is taken off beforehand."""
     x, scale, bias = call[0], call[1], call.optional(2)
-    axes = list(range(call.get("axis", -1) % x.ndim, x.ndim))
+    axes = list(range(call.attribute("axis") % x.ndim, x.ndim))
     sizes = shape_of(x)[axes[0] :]
     fits = is_fixed(*sizes) and all(p is None or shape_of(p) == sizes for p in (scale, bias))
     if fits and not is_long(x, axes):
         x = x - mean(x, axes) if may_share_an_offset(call.node) else x
-        return F.layer_norm(x, sizes, scale, bias, call.get("epsilon", 1e-5))
+        return F.layer_norm(x, sizes, scale, bias, call.attribute("epsilon"))
     scaled = _standardised(x, axes, call) * scale
     return scaled if bias is None else scaled + bias
 
@@ -104,7 +104,7 @@ def layer_normalization(call: Call) -> Tensor:
 @rule("RMSNormalization")
 def rms_normalization(call: Call) -> Tensor:
     x = call[0]
-    axes = list(range(call.get("axis", -1) % x.ndim, x.ndim))
+    axes = list(range(call.attribute("axis") % x.ndim, x.ndim))
     return _by_root_mean_square(x, axes, call) * call[1]
 
 
@@ -112,7 +112,7 @@ def rms_normalization(call: Call) -> Tensor:
 def group_normalization(call: Call) -> Tensor:
     """Written out, since the kernel's variance is E[x²] - E[x]², and a flat image has none."""
     x, scale, bias = call.tensors()
-    if groups := call.get("num_groups"):
+    if groups := call.attribute("num_groups"):
         batch, channels, *sizes = shape_of(x)
         grouped = x.reshape(batch, groups, channels // groups, math.prod(sizes))
         x = _standardised(grouped, [2, 3], call).reshape(x.shape)

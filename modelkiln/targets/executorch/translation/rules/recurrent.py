@@ -26,19 +26,19 @@ _DEFAULTS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "R
 
 @rule("LSTM", "GRU", "RNN")
 def recurrent(call: Call) -> tuple[Tensor, ...]:
-    if call.has(7) or any(call.get(name) for name in ("clip", "input_forget", "layout")):
+    if call.has(7) or any(call.attribute(name) for name in ("clip", "input_forget", "layout")):
         raise Untranslatable("it has no peepholes, clipping, coupled gates or batch-first layout")
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    runs = [_one_way(call, *way) for way in enumerate(ways[call.get("direction", "forward")])]
+    runs = [_one_way(call, *way) for way in enumerate(ways[call.attribute("direction")])]
     outputs, *states = zip(*runs, strict=True)
     return stacked(outputs, 1), *map(stacked, states)
 
 
 def _one_way(call: Call, way: int, backwards: bool) -> list[Tensor]:
-    x, op, width = call[0], call.node.op_type, call.get("hidden_size")
+    x, op, width = call[0], call.op, call.attribute("hidden_size")
     steps, batch, _ = shape_of(x)
     count = len(_DEFAULTS[op])
-    names = call.get("activations", _DEFAULTS[op] * 2)[way * count :][:count]
+    names = call.attribute("activations", _DEFAULTS[op] * 2)[way * count :][:count]
     if unknown := set(names) - _ACTIVATIONS.keys():
         raise Untranslatable(f"it has no activation {min(unknown)} in a recurrent layer")
     are_known = all(call.constant(i) is not None for i in (1, 2, 3) if call.has(i))
@@ -68,8 +68,8 @@ def _one_way(call: Call, way: int, backwards: bool) -> list[Tensor]:
 
 class _Cell:
     def __init__(self, call: Call, activations: list[Callable[[Tensor], Tensor]]) -> None:
-        self._op, self._activations = call.node.op_type, activations
-        self._resets_last = call.get("linear_before_reset")
+        self._op, self._activations = call.op, activations
+        self._resets_last = call.attribute("linear_before_reset")
 
     def advanced(
         self, own: Tensor, weight: Tensor, bias: Tensor, old: list[Tensor]

@@ -86,15 +86,13 @@ def _reducing(reduction: Reduction) -> Rule:
         x = call[0]
         if not x.ndim:
             return reduction(x.reshape(1), [0]).reshape(())
-        axes = sorted(axis % x.ndim for axis in call.ints(1))
-        if not axes and call.get("noop_with_empty_axes"):
+        if not (axes := call.reduced_axes(x.ndim)):
             return reduction(x.unsqueeze(0), [0]).squeeze(0)
-        axes = axes or list(range(x.ndim))
         if reduction is _sum and not x.is_floating_point() and _may_round(call, axes):
             result = _integer_sum(x, axes)
         else:
             result = reduction(x, axes)
-        return result if call.get("keepdims", 1) else result.squeeze(axes)
+        return result if call.attribute("keepdims") else result.squeeze(axes)
 
     return reduce
 
@@ -115,16 +113,16 @@ RULES |= {f"Reduce{name}": _reducing(reduction) for name, reduction in _REDUCTIO
 RULES |= {
     "GlobalAveragePool": lambda call: mean(call[0], list(range(2, call[0].ndim))),
     "GlobalMaxPool": lambda call: _extreme(call[0], list(range(2, call[0].ndim))),
-    "Softmax": lambda call: torch.softmax(call[0], call.get("axis", -1)),
-    "LogSoftmax": lambda call: torch.log_softmax(call[0], call.get("axis", -1)),
+    "Softmax": lambda call: torch.softmax(call[0], call.attribute("axis")),
+    "LogSoftmax": lambda call: torch.log_softmax(call[0], call.attribute("axis")),
 }
 
 
 @rule("ArgMax", "ArgMin")
 def arg_extreme(call: Call) -> Tensor:
-    x, axis, keeps = call[0], call.get("axis", 0), bool(call.get("keepdims", 1))
-    find = torch.argmax if call.node.op_type == "ArgMax" else torch.argmin
-    if call.get("select_last_index"):
+    x, axis, keeps = call[0], call.attribute("axis"), bool(call.attribute("keepdims"))
+    find = torch.argmax if call.op == "ArgMax" else torch.argmin
+    if call.attribute("select_last_index"):
         return torch.add(-find(x.flip(axis), axis, keeps), x.shape[axis] - 1)
     return find(x, axis, keeps)
 
@@ -132,16 +130,16 @@ def arg_extreme(call: Call) -> Tensor:
 @rule("CumSum")
 def cumulative_sum(call: Call) -> Tensor:
     x, [axis] = call[0], call.ints(1)
-    x = x.flip(axis) if call.get("reverse") else x
-    if call.get("exclusive"):
+    x = x.flip(axis) if call.attribute("reverse") else x
+    if call.attribute("exclusive"):
         rest = [0] * (x.ndim - 1 - axis % x.ndim)
         x = narrowed(padded(x, [1, *rest], [0, *rest]), axis, 0, x.shape[axis])
     wide = torch.float64 if x.is_floating_point() and is_long(x, [axis]) else None
     sums = cast(torch.cumsum(x, axis, dtype=wide), x.dtype)
-    return sums.flip(axis) if call.get("reverse") else sums
+    return sums.flip(axis) if call.attribute("reverse") else sums
 
 
 @rule("LpNormalization")
 def lp_normalization(call: Call) -> Tensor:
-    norm = _REDUCTIONS[f"L{call.get('p', 2)}"](call[0], [call.get("axis", -1)])
+    norm = _REDUCTIONS[f"L{call.attribute('p')}"](call[0], [call.attribute("axis")])
     return call[0] / norm.masked_fill(norm == 0, 1)

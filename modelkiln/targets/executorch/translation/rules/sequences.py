@@ -49,17 +49,19 @@ def erase(call: Call) -> Value:
 
 @rule("ConcatFromSequence")
 def concatenate(call: Call) -> Tensor:
-    return joined(_items(call, counted=False), (call.get("axis"), bool(call.get("new_axis"))))
+    return joined(
+        _items(call, counted=False), (call.attribute("axis"), bool(call.attribute("new_axis")))
+    )
 
 
 @rule("SplitToSequence")
 def split(call: Call) -> Value:
-    x, axis = call[0], call.get("axis", 0)
+    x, axis = call[0], call.attribute("axis")
     if call.has(1) and call[1].ndim:
         return [*pieces(x, axis, call.sizes(1))]
     [length], total = call.sizes(1, [1]), plain(x.shape[axis])
     if not is_fixed(length, total):
         raise Untranslatable(UNKNOWN_LENGTH)
     parts = pieces(x, axis, [min(length, total - start) for start in range(0, total, length)])
-    keeps = call.has(1) or call.get("keepdims", 1)
+    keeps = call.has(1) or call.attribute("keepdims")
     return [part if keeps else part.squeeze(axis) for part in parts]

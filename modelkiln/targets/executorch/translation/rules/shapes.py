@@ -98,7 +98,7 @@ def _shape(value: Value) -> list[Size]:
 
 @rule("Shape")
 def shape(call: Call) -> Value:
-    return symbolic(_shape(call.value(0))[call.get("start", 0) : call.get("end")])
+    return symbolic(_shape(call.value(0))[call.attribute("start") : call.attribute("end")])
 
 
 @rule("Size")
@@ -109,7 +109,7 @@ def size(call: Call) -> Value:
 @rule("Reshape")
 def reshape(call: Call) -> Tensor:
     x, sizes = call[0], call.sizes(1)
-    if not call.get("allowzero"):
+    if not call.attribute("allowzero"):
         sizes = [
             x.shape[i] if is_fixed(size) and not size else size for i, size in enumerate(sizes)
         ]
@@ -121,7 +121,7 @@ def reshape(call: Call) -> Tensor:
 
 @rule("Flatten")
 def flatten(call: Call) -> Tensor:
-    sizes, axis = shape_of(call[0]), call.get("axis", 1)
+    sizes, axis = shape_of(call[0]), call.attribute("axis")
     return call[0].reshape(math.prod(sizes[:axis]), math.prod(sizes[axis:]))
 
 
@@ -146,7 +146,7 @@ def unsqueeze(call: Call) -> Tensor:
 
 @rule("Transpose")
 def transpose(call: Call) -> Tensor:
-    return call[0].permute(call.get("perm") or [*reversed(range(call[0].ndim))])
+    return call[0].permute(call.attribute("perm") or [*reversed(range(call[0].ndim))])
 
 
 @rule("Expand")
@@ -167,7 +167,7 @@ def tile(call: Call) -> Tensor:
 
 @rule("Concat")
 def concat(call: Call) -> Tensor:
-    parts, axis = call.tensors(), call.get("axis")
+    parts, axis = call.tensors(), call.attribute("axis")
     parts = [part for part in parts if not holds(part.shape[axis] == 0)] or parts[:1]
     return concatenated(parts, axis)
 
@@ -178,7 +178,7 @@ def pieces(x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:
 
 @rule("Split")
 def split(call: Call) -> tuple[Tensor, ...]:
-    x, axis, count = call[0], call.get("axis", 0), len(call.node.outputs)
+    x, axis, count = call[0], call.attribute("axis"), len(call.node.outputs)
     each = ceil_divided(total := plain(x.shape[axis]), count)
     return tuple(
         pieces(x, axis, call.sizes(1, [each] * (count - 1) + [total - each * (count - 1)]))
@@ -206,7 +206,7 @@ def _position(at: Size, total: Size, low: Size, high: Size) -> Size:
 
 @rule("Pad")
 def pad(call: Call) -> Tensor:
-    x, amounts, mode = call[0], call.sizes(1), call.get("mode", "constant")
+    x, amounts, mode = call[0], call.sizes(1), call.attribute("mode")
     before, after = [0] * x.ndim, [0] * x.ndim
     for index, axis in enumerate(axes := call.ints(3, range(x.ndim))):
         before[axis], after[axis] = amounts[index], amounts[index + len(axes)]
@@ -234,7 +234,7 @@ def pad(call: Call) -> Tensor:
 
 @rule("ConstantOfShape")
 def constant_of_shape(call: Call) -> Tensor:
-    if (given := call.get("value")) is None:
+    if (given := call.attribute("value")) is None:
         return torch.zeros(call.sizes(0))
     fill = Constant(given.numpy())
     return torch.full(call.sizes(0), fill.array.item(), dtype=fill.dtype)
@@ -259,26 +259,26 @@ def _above_diagonal(x: Tensor) -> Tensor:
 
 @rule("EyeLike")
 def eye_like(call: Call) -> Tensor:
-    return cast(_above_diagonal(call[0]) == call.get("k", 0), call.type("dtype", call[0].dtype))
+    return cast(_above_diagonal(call[0]) == call.attribute("k"), call.type("dtype", call[0].dtype))
 
 
 @rule("Trilu")
 def trilu(call: Call) -> Tensor:
     offsets, k = _above_diagonal(call[0]), call[1] if call.has(1) else 0
-    return call[0].masked_fill(offsets < k if call.get("upper", 1) else offsets > k, 0)
+    return call[0].masked_fill(offsets < k if call.attribute("upper") else offsets > k, 0)
 
 
 @rule("DepthToSpace")
 def depth_to_space(call: Call) -> Tensor:
-    x, block = call[0], call.get("blocksize")
-    if call.get("mode", "DCR") == "DCR":
+    x, block = call[0], call.attribute("blocksize")
+    if call.attribute("mode") == "DCR":
         x = x.unflatten(1, (block * block, -1)).transpose(1, 2).flatten(1, 2)
     return torch.pixel_shuffle(x, block)
 
 
 @rule("SpaceToDepth")
 def space_to_depth(call: Call) -> Tensor:
-    block = call.get("blocksize")
+    block = call.attribute("blocksize")
     x = torch.pixel_unshuffle(call[0], block)
     moved: Tensor = x.unflatten(1, (-1, block * block)).transpose(1, 2).flatten(1, 2)
     return moved

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 
@@ -13,15 +13,16 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 from modelkiln.graph import inference
+from modelkiln.graph.call import NodeCall
 from modelkiln.graph.inference import SMALL, Array
 from modelkiln.graph.nesting import owner_of
+from modelkiln.graph.size_arithmetic import Arithmetic, evaluate
 
-_ARITHMETIC: dict[str, Callable[..., Array]] = {
+_ARITHMETIC: Arithmetic = {
     "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Min": np.minimum, "Max": np.maximum,
-    "Equal": np.equal, "Less": np.less, "LessOrEqual": np.less_equal, "Greater": np.greater,
-    "And": np.logical_and,
+    "Equal": np.equal, "Less": np.less, "LessOrEqual": np.less_equal, "And": np.logical_and,
 }  # fmt: skip
-"""Most of a graph's work on sizes. ONNX's own evaluator takes a hundred times as long."""
+"""For most of a graph's work on sizes. ONNX's own evaluator takes a hundred times as long."""
 _NO_LONGER_THAN_THE_INPUT = ("Slice", "TopK", "Compress", "Split")
 
 
@@ -87,20 +88,25 @@ def step(node: ir.Node, given: Sequence[Outline | None]) -> list[Outline]:
         return kept
     present = [outline for outline in given if outline]
     is_certain = all(outline.is_certain for outline in present)
-    contents = [outline.content for outline in present if outline.content is not None]
-    if op in _ARITHMETIC and len(contents) == len(given) == 2 and not any(o.loose for o in present):
+    is_known = all(outline.content is not None for outline in present)
+    is_loose = any(outline.loose for outline in present)
+    if is_known and not is_loose and (is_certain or op in _ARITHMETIC):
         with np.errstate(all="ignore"):
-            result = np.asarray(_ARITHMETIC[op](*contents))
-        content = result if result.size <= SMALL else None
-        return [Outline(ir.DataType.from_numpy(result.dtype), result.shape, content, is_certain)]
+            result = evaluate(
+                NodeCall(node), [o.content if o else None for o in given], _ARITHMETIC
+            )
+        if result is not None:
+            dtype = ir.DataType.from_numpy(result.dtype)
+            content = np.array(result) if result.size <= SMALL else None
+            return [Outline(dtype, result.shape, content, is_certain)]
     found = _inferred(node, given)
-    if not is_certain or any(outline.loose for outline in present):
+    if is_loose or not is_certain:
         emptier = _inferred(node, [outline and _blurred(outline) for outline in given])
         found = [replace(a, loose=_lost(a, b)) for a, b in zip(found, emptier, strict=True)]
     if op in _NO_LONGER_THAN_THE_INPUT and first and first.shape is not None:
         found = [_within(outline, first, node, given) for outline in found]
     is_small = all(o.elements is not None and o.elements <= SMALL for o in found)
-    if is_small and "Random" not in op and all(o.content is not None for o in present):
+    if is_small and is_known and "Random" not in op:
         feed = {f"i{n}": o.content for n, o in enumerate(given) if o}
         with np.errstate(all="ignore"):
             arrays = _evaluator(inference.bare(node).SerializeToString(), _opset(node)).run(
@@ -189,8 +195,7 @@ def _within(
         return Outline(outline.dtype, (source.elements,), loose=frozenset({0}))
     cut = set(range(rank))
     if node.op_type != "Slice":
-        default = -1 if node.op_type == "TopK" else 0
-        cut = {node.attributes.get_int("axis", default) % rank}
+        cut = {NodeCall(node).attribute("axis") % rank}
     elif len(given) > 3 and given[3] and given[3].content is not None:
         cut = {int(axis) % rank for axis in given[3].content}
     unknown = {axis for axis in range(rank) if outline.size(axis) is None}

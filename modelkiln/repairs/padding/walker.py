@@ -15,6 +15,7 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.graph import graphs, inference
+from modelkiln.graph.size_arithmetic import objects
 from modelkiln.repairs.context import RepairDeclined
 from modelkiln.repairs.padding import branches, loops, numbers
 from modelkiln.repairs.padding.call import HANDLERS, Call, Handler, Site, copy, dtype_of
@@ -152,7 +153,7 @@ class Walker:
         if is_plain and stored.size and (tensor.constant is not None or not tensor.is_float):
             x = replace(x, spans=((float(stored.numpy().min()), float(stored.numpy().max())),) * 2)
         if tensor.constant is not None and numbers.may_hold_sizes(x):
-            return replace(x, numbers=numbers.as_array(tensor.constant.flatten().tolist(), shape))
+            return replace(x, numbers=stored.numpy().astype(object))
         return x
 
 
@@ -174,7 +175,7 @@ def _noted(call: Call, index: int, x: Padded) -> Padded:
     if call.op in ("Shape", "Size"):
         sizes = call[0].sizes[call.attribute("start") : call.attribute("end")]
         sizes = sizes if call.op == "Shape" else (symbols.product(sizes),)
-        x = replace(x, numbers=numbers.as_array(list(sizes), x.sizes))
+        x = replace(x, numbers=objects(sizes).reshape(x.sizes))
     else:
         from_data = any(operand.from_data for operand in call.given)
         x = replace(x, from_data=from_data, spans=spans_of(call, index, x), numbers=None)

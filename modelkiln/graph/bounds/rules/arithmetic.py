@@ -195,6 +195,5 @@ def _quantize(call: Call) -> Interval:
 
 @rule("DequantizeLinear")
 def _dequantize(call: Call) -> Interval:
-    return algebra.multiply(algebra.add(call[0], -call.optional(2, ZERO)), call[1]).widened(
-        call.eps
-    )
+    steps = algebra.add(call[0], -call.optional(2, ZERO))
+    return algebra.multiply(steps, call[1]).widened(call.eps)

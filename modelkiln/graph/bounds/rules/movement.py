@@ -26,7 +26,7 @@ def _rearranged(call: Call) -> Interval:
 @rule("Gather", "Slice")
 def _part(call: Call) -> Interval:
     picked = entries(call, call.node.outputs[0])
-    return call[0] if picked is None else hull(*picked)
+    return call[0] if picked is None else hull(*picked.flat)
 
 
 @rule("TopK", "Unique")

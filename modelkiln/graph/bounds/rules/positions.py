@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
 import onnx_ir as ir
 
 from modelkiln.graph.bounds import algebra
 from modelkiln.graph.bounds.extents import ANY_SIZE
 from modelkiln.graph.bounds.interval import EMPTY, Interval, hull
 from modelkiln.graph.bounds.rules.call import Call, rule
-from modelkiln.graph.inference import small_constant
+from modelkiln.graph.call import NodeCall
+from modelkiln.graph.inference import Array, small_constant
+from modelkiln.graph.size_arithmetic import each, evaluate, objects
 
 _DEEPEST = 8
+_PICKING = ("Shape", "Identity", "Gather", "Slice")
 
 
 def position_in(size: Interval) -> Interval:
@@ -23,7 +25,7 @@ def position_in(size: Interval) -> Interval:
 @rule("Shape")
 def _shape(call: Call) -> Interval:
     sizes = entries(call, call.node.outputs[0])
-    return ANY_SIZE if sizes is None else hull(*sizes)
+    return ANY_SIZE if sizes is None else hull(*sizes.flat)
 
 
 @rule("Size")
@@ -64,30 +66,21 @@ def _range(call: Call) -> Interval:
     return hull(*(part for part in (rising, falling) if part.has_finite))
 
 
-def entries(call: Call, value: ir.Value, depth: int = 0) -> list[Interval] | None:
+def entries(call: Call, value: ir.Value, depth: int = 0) -> Array | None:
     """Bounds each entry of a short vector, such as a shape. None for any other tensor."""
     if (array := small_constant(value)) is not None:
         is_numeric = array.ndim == 1 and array.dtype.kind in "iuf"
-        return list(map(Interval.point, array.tolist())) if is_numeric else None
+        return each(Interval.point, array.astype(object)) if is_numeric else None
     node = value.producer()
-    if node is None or node.domain or depth > _DEEPEST or not node.inputs or not node.inputs[0]:
+    if node is None or node.domain or depth > _DEEPEST or node.op_type not in _PICKING:
         return None
-    source, extents = node.inputs[0], call.analysis.extents
-    if node.op_type == "Shape" and (rank := extents.rank(source)) is not None:
-        start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end")
-        return [extents.size(source, axis) for axis in range(rank)[start:end]]
-    if node.op_type not in ("Identity", "Gather", "Slice"):
-        return None
-    whole = entries(call, source, depth + 1)
-    if whole is None or node.op_type == "Identity":
-        return whole
-    given = [small_constant(operand) for operand in node.inputs[1:] if operand is not None]
-    numbers = [np.ravel(array).tolist() for array in given if array is not None]
-    if not given or len(numbers) < len(node.inputs) - 1:
-        return None
-    if node.op_type == "Gather":
-        is_vector = not depth or all(array is not None and array.ndim == 1 for array in given)
-        is_valid = all(-len(whole) <= index < len(whole) for index in numbers[0])
-        return [whole[index] for index in numbers[0]] if is_vector and is_valid else None
-    is_forward = all(len(each) == 1 for each in numbers) and numbers[3:] in ([], [[1]])
-    return whole[numbers[0][0] : numbers[1][0]] if is_forward else None
+    maker, extents = NodeCall(node), call.analysis.extents
+    if maker.op == "Shape":
+        if (rank := extents.rank(maker.input(0))) is None:
+            return None
+        axes = range(rank)[maker.attribute("start") : maker.attribute("end")]
+        return objects([extents.size(maker.input(0), axis) for axis in axes])
+    arrays = [entries(call, maker.input(0), depth + 1)]
+    arrays += [small_constant(operand) if operand else None for operand in node.inputs[1:]]
+    is_known = all(array is not None for at, array in enumerate(arrays) if maker.has(at))
+    return evaluate(maker, arrays, {}) if is_known else None

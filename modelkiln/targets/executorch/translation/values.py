@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from modelkiln.graph.feeds import Array
+from modelkiln.graph.size_arithmetic import each, objects
 
 Size: TypeAlias = Any
 """An int or a torch.SymInt. torch's own annotations take only the first in most places."""
@@ -101,28 +102,12 @@ Value: TypeAlias = "Tensor | Constant | Symbolic | Joined | list[Value]"
 
 def symbolic(items: Any, dtype: torch.dtype = torch.int64, per: int = 1) -> Constant | Symbolic:
     """`items` is a Size, a list of them or an array of them."""
-    array = np.array(each(plain, objects(items)))
+    if not isinstance(items, np.ndarray):
+        items = objects(items) if isinstance(items, list) else objects([items]).reshape(())
+    array = each(plain, items)
     if any(isinstance(item, torch.SymInt) for item in array.flat):
         return Symbolic(array, dtype, per)
     return Constant(np.asarray(array if per == 1 else array / per, from_torch_dtype(dtype).numpy()))
-
-
-def objects(items: Any) -> Array:
-    if isinstance(items, np.ndarray):
-        return items
-    array = np.empty(len(items) if isinstance(items, list) else (), object)
-    for index, item in zip(np.ndindex(array.shape), items if array.ndim else [items], strict=True):
-        array[index] = item
-    return array
-
-
-def each(function: Any, *arrays: Array) -> Array:
-    """Element by element. numpy's own loops would ask a SymInt for its value."""
-    spread = np.broadcast_arrays(*arrays)
-    result = np.empty(spread[0].shape, object)
-    for index in np.ndindex(result.shape):
-        result[index] = function(*(array[index] for array in spread))
-    return result
 
 
 def plain(size: Size) -> Size:

@@ -15,7 +15,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from modelkiln.contracts.refusal import gist, lacks_memory
 from modelkiln.graph.bounds import Bounds
-from modelkiln.targets.executorch.translation import size_arithmetic
+from modelkiln.graph.size_arithmetic import objects
+from modelkiln.targets.executorch.translation import formulas
 from modelkiln.targets.executorch.translation.call import Call
 from modelkiln.targets.executorch.translation.intervals import Interval, Intervals
 from modelkiln.targets.executorch.translation.ranges import bounds_of
@@ -32,7 +33,6 @@ from modelkiln.targets.executorch.translation.values import (
     constant_of,
     eagerly,
     is_fixed,
-    objects,
     read_size,
     shape_of,
     symbolic,
@@ -92,7 +92,7 @@ class Walker:
         given = [value and self.values[value] for value in node.inputs]
         results: Any = None
         if any(isinstance(value, Symbolic) for value in given):
-            results = size_arithmetic.computed(call, given)
+            results = formulas.computed(call, given)
         elif node.op_type not in _CONTROL and all(isinstance(v, Constant | None) for v in given):
             results = _folded(call)
         if results is None:
@@ -123,11 +123,11 @@ class Walker:
             found = None
             if (
                 node is not None
-                and node.op_type in size_arithmetic.OPERATORS
+                and node.op_type in formulas.OPERATORS
                 and all(v is None or _holds_sizes(self.values.get(v)) for v in node.inputs)
             ):
                 given = [operand and self._as_sizes(operand) for operand in node.inputs]
-                found = size_arithmetic.computed(Call(node, self), given)
+                found = formulas.computed(Call(node, self), given)
             self._read[value] = found or self._items(value)
         return self._read[value]
 
@@ -153,7 +153,7 @@ def _failing_outside(line: Tensor, low: float, high: float) -> Tensor:
 
 
 def _is_short(x: Tensor) -> bool:
-    return is_fixed(*shape_of(x)) and x.numel() <= size_arithmetic.MOST_ELEMENTS
+    return is_fixed(*shape_of(x)) and x.numel() <= formulas.MOST_ELEMENTS
 
 
 def _holds_sizes(value: Value | None) -> bool:

@@ -14,6 +14,7 @@ from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from modelkiln.graph.graphs import subgraphs
+from modelkiln.graph.size_arithmetic import each
 from modelkiln.targets.executorch.translation import flow, size_scopes
 from modelkiln.targets.executorch.translation.call import Call, rule
 from modelkiln.targets.executorch.translation.loop_state import (
@@ -32,7 +33,6 @@ from modelkiln.targets.executorch.translation.values import (
     Symbolic,
     Untranslatable,
     Value,
-    each,
     is_fixed,
     read_size,
     shape_of,

@@ -92,11 +92,8 @@ def mod(call: Call) -> Tensor:
     if a.is_floating_point():
         return torch.fmod(a, b) if call.attribute("fmod") else torch.remainder(a, b)
     # For integers, one kernel has the wrong sign and the other goes through floating point.
-    return (
-        a
-        - (_truncated(a, b) if call.attribute("fmod") else torch.div(a, b, rounding_mode="floor"))
-        * b
-    )
+    is_truncated = call.attribute("fmod")
+    return a - (_truncated(a, b) if is_truncated else torch.div(a, b, rounding_mode="floor")) * b
 
 
 @rule("Pow")
@@ -111,12 +108,8 @@ def power(call: Call) -> Tensor:
 
 @rule("BitShift")
 def bit_shift(call: Call) -> Tensor:
-    shift = (
-        torch.bitwise_left_shift
-        if call.attribute("direction") == "LEFT"
-        else torch.bitwise_right_shift
-    )
-    return shift(call[0], call[1])
+    is_left = call.attribute("direction") == "LEFT"
+    return (torch.bitwise_left_shift if is_left else torch.bitwise_right_shift)(call[0], call[1])
 
 
 @rule("IsInf")

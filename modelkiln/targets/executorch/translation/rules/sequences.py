@@ -49,9 +49,8 @@ def erase(call: Call) -> Value:
 
 @rule("ConcatFromSequence")
 def concatenate(call: Call) -> Tensor:
-    return joined(
-        _items(call, counted=False), (call.attribute("axis"), bool(call.attribute("new_axis")))
-    )
+    join = call.attribute("axis"), bool(call.attribute("new_axis"))
+    return joined(_items(call, counted=False), join)
 
 
 @rule("SplitToSequence")

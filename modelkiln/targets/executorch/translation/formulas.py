@@ -1,18 +1,18 @@
-"""Operators on sizes, which stay formulas so that torch can plan the tensors that they shape."""
+"""Keeps sizes as torch's formulas, so that it can plan the tensors that they shape."""
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 
+from modelkiln.graph import size_arithmetic
 from modelkiln.graph.feeds import Array
+from modelkiln.graph.size_arithmetic import MOVES, each, elementwise, evaluate
 from modelkiln.targets.executorch.translation.call import Call
 from modelkiln.targets.executorch.translation.ranges import (
     bounds_of,
@@ -26,9 +26,7 @@ from modelkiln.targets.executorch.translation.values import (
     Constant,
     Size,
     Symbolic,
-    each,
     is_fixed,
-    objects,
     read_size,
     symbolic,
 )
@@ -61,62 +59,56 @@ def _chosen(condition: Size, a: Size, b: Size) -> Size:
     return read_size(torch.scalar_tensor(chosen, dtype=torch.int64), min(ends), max(ends))
 
 
-_ELEMENTWISE: dict[str, Callable[..., Size]] = {
+_ARITHMETIC = elementwise({
     "Add": operator.add,
     "Sub": operator.sub,
+    "Mul": operator.mul,
     "Neg": operator.neg,
     "Abs": lambda a: most(a, -a),
-    "Min": lambda *sizes: reduce(least, sizes),
-    "Max": lambda *sizes: reduce(most, sizes),
-}
-_COMPARISONS: dict[str, Callable[..., Size]] = {
+    "Min": least,
+    "Max": most,
     "Less": is_below,
-    "Greater": lambda a, b: is_below(b, a),
     "LessOrEqual": lambda a, b: 1 - is_below(b, a),
-    "GreaterOrEqual": lambda a, b: 1 - is_below(a, b),
     "Equal": lambda a, b: 1 - _differ(a, b),
     "Not": lambda a: 1 - a,
     "And": least,
     "Or": most,
     "Xor": _differ,
-}
+    "Where": _chosen,
+})  # fmt: skip
 _ROUNDINGS: dict[str, Callable[..., Size]] = {"Floor": operator.floordiv, "Ceil": ceil_divided}
-_REDUCTIONS = {"ReduceProd": operator.mul, "ReduceSum": operator.add}
-_REDUCTIONS |= {"ReduceMax": most, "ReduceMin": least}
-_MOVES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Expand", "Gather", "Slice")
-OPERATORS = {*_ELEMENTWISE, *_COMPARISONS, *_ROUNDINGS, *_REDUCTIONS, *_MOVES}
-OPERATORS |= {"Concat", "Cast", "Mul", "Div", "Mod", "Where", "Clip"}
+OPERATORS = {*size_arithmetic.OPERATORS, *_ARITHMETIC, *_ROUNDINGS, "Cast", "Div", "Mod"}
 
 
 def computed(call: Call, given: Sequence[Any]) -> Constant | Symbolic | None:
     """None leaves the node to its rule for tensors. `given` are the node's inputs."""
-    op, exact = call.op, [_exact(value) for value in given if value is not None]
-    if op not in OPERATORS or None in exact:
-        return None
+    op, exact = call.op, [None if value is None else _exact(value) for value in given]
     values = [value for value in exact if value]
-    first = values[0]
-    if op in _MOVES:
-        if not all(isinstance(value, Constant | None) for value in given[1:]):
-            return None
-        moved = _moved(call, first.array, [value and value.array for value in given[1:]])
-        return None if moved is None else symbolic(moved, first.dtype, first.per)
+    if op not in OPERATORS or len(values) < sum(value is not None for value in given):
+        return None
+    first, per = values[0], max(value.per for value in values)
     if op in _ROUNDINGS:
-        return symbolic(each(lambda a: _ROUNDINGS[op](a, first.per), first.array), first.dtype)
+        return symbolic(each(lambda a: _ROUNDINGS[op](a, per), first.array), first.dtype)
     if op == "Cast":
         return _cast(first, call.type("to"))
-    if any(value.per.bit_count() != 1 or value.per > _FINEST for value in values):
+    if op not in MOVES and any(v.per.bit_count() != 1 or v.per > _FINEST for v in values):
         return None  # it has been rounded, and only its whole part is sure
     if op in ("Mul", "Div", "Mod"):
         return _product(call, *values)
-    per = max(value.per for value in values)
-    arrays = [each(operator.mul, value.array, objects(per // value.per)) for value in values]
-    if op in _COMPARISONS:
-        return symbolic(each(_COMPARISONS[op], *arrays), torch.bool)
-    if op == "Where":
-        chosen = each(_chosen, first.array, *arrays[1:])
-        return symbolic(chosen, values[1].dtype, per)
-    result = _combined(call, arrays, per)
-    return None if result is None else symbolic(result, first.dtype, per)
+    result = evaluate(call, [_over(per, v) if v else None for v in exact], _ARITHMETIC)
+    if result is None or (op == "ReduceProd" and per != 1):
+        return None
+    if op.startswith(("Less", "Greater", "Equal")):
+        return symbolic(result, torch.bool)
+    is_large = op == "Expand" and result.size > MOST_ELEMENTS
+    return None if is_large else symbolic(result, values[op == "Where"].dtype, per)
+
+
+def _over(per: int, value: Symbolic) -> Array:
+    """The numerators over a common denominator. Positions and conditions stay as they are."""
+    if value.per == per or not value.dtype.is_floating_point:
+        return value.array
+    return each(lambda a: a * (per // value.per), value.array)
 
 
 def _exact(value: Any) -> Symbolic | None:
@@ -130,27 +122,6 @@ def _exact(value: Any) -> Symbolic | None:
     if per > _FINEST:
         return None
     return Symbolic(each(lambda item: int(float(item) * per), value.array), value.dtype, per)
-
-
-def _moved(call: Call, array: Array, operands: list[Any]) -> Any:
-    op, operands = call.op, [*operands, None, None, None, None]
-    first = operands[0]
-    if op == "Identity":
-        return array
-    if op == "Reshape":
-        return array.reshape(first) if first.all() else None
-    if op == "Squeeze":
-        return np.squeeze(array, None if first is None else tuple(first))
-    if op == "Unsqueeze":
-        return np.expand_dims(array, tuple(first.reshape(-1)))
-    if op == "Expand":
-        shape = np.broadcast_shapes(array.shape, tuple(first))
-        return np.broadcast_to(array, shape) if math.prod(shape) <= MOST_ELEMENTS else None
-    if op == "Gather":
-        return np.take(array, first, call.attribute("axis"))
-    if array.ndim != 1:
-        return None
-    return array[first[0] : operands[1][0] : 1 if operands[3] is None else operands[3][0]]
 
 
 def _cast(value: Symbolic, dtype: torch.dtype) -> Constant | Symbolic | None:
@@ -179,18 +150,3 @@ def _product(call: Call, a: Symbolic, b: Symbolic) -> Constant | Symbolic | None
         return x % y if holds(x >= 0) and holds(y > 0) else x - divided(x, y) * y
 
     return symbolic(each(remainder, a.array, b.array), a.dtype)
-
-
-def _combined(call: Call, arrays: list[Array], per: int) -> Any:
-    op = call.op
-    if op == "Concat":
-        return np.concatenate(arrays, call.attribute("axis"))
-    if op == "Clip":
-        raised = each(most, *arrays[:2]) if call.has(1) else arrays[0]
-        return each(least, raised, arrays[-1]) if call.has(2) else raised
-    if op in _ELEMENTWISE:
-        return each(_ELEMENTWISE[op], *arrays)
-    if per != 1 or arrays[0].ndim != 1 or call.attribute("noop_with_empty_axes"):
-        return None
-    total = reduce(_REDUCTIONS[op], arrays[0].flat)
-    return [total] if call.attribute("keepdims") else total

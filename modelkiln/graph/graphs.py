@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import onnx
@@ -14,6 +14,8 @@ from modelkiln.graph import writer
 _MOST_INLINE_BYTES = 2**31 - 2**26
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _RANDOM |= {"Bernoulli", "Multinomial"}
+SELECTIONS = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
+"""The operators that keep some of an operand's elements, as the data decides."""
 _SIZE_OPERANDS = {
     **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "Split", "OneHot", "Pad"), (1,)),
     **{"Slice": (1, 2, 4), "Range": (0, 1, 2), "ConstantOfShape": (0,), "Resize": (2, 3)},
@@ -94,13 +96,26 @@ def inputs_for_sizes(
         if index < len(node.inputs)
     ]
     waiting += [node.inputs[0] for node in nodes if node.op_type == "Loop" and counts(node)]
-    seen = set()
+    seen = set(reaching(waiting))
+    return {str(value.name) for value in model.graph.inputs if value in seen}
+
+
+def reaching(values: Iterable[ir.Value | None]) -> Iterator[ir.Value]:
+    """The values, and those whose elements, and not only their shapes, they are computed from."""
+    waiting, seen = [*values], set()
     while waiting:
         if (value := waiting.pop()) is not None and value not in seen:
             seen.add(value)
+            yield value
             if (node := value.producer()) and node.op_type not in ("Shape", "Size"):
                 waiting += [*node.inputs, *(v for body in subgraphs(node) for v in body.outputs)]
-    return {str(value.name) for value in model.graph.inputs if value in seen}
+
+
+def behind_identities(value: ir.Value) -> ir.Value:
+    """The value that it is a copy of, or itself."""
+    while (node := value.producer()) and node.op_type == "Identity" and node.inputs[0]:
+        value = node.inputs[0]
+    return value
 
 
 def as_text(model: ir.Model) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, reduce
 from typing import TYPE_CHECKING, Any
 
@@ -46,14 +46,15 @@ def bounds(number: Any) -> Bounds:
     return (number, number) if isinstance(number, int | float) else number.bounds
 
 
-def bounds_of(op: str, args: tuple[Any, ...]) -> Bounds:
+def bounds_of(op: str, args: tuple[Any, ...], of: Callable[[Any], Bounds] = bounds) -> Bounds:
+    """Bounds one step of a symbol's formula, given a way to bound its parts."""
     if op == "sum":
-        terms = [reduce(_times, map(bounds, atoms), (factor, factor)) for factor, atoms in args]
+        terms = [reduce(_times, map(of, atoms), (factor, factor)) for factor, atoms in args]
         return sum(low for low, _ in terms), sum(high for _, high in terms)
-    parts = [bounds(arg) for arg in args]
+    parts = [of(arg) for arg in args]
     (low, high), (other_low, other_high) = parts[0], parts[-1]
     if op == "select":
-        return min(parts[1][0], other_low), max(parts[1][1], other_high)
+        return hull(parts[1:])
     if op in ("min", "max"):
         pick = min if op == "min" else max
         return pick(low, other_low), pick(high, other_high)
@@ -69,6 +70,11 @@ def bounds_of(op: str, args: tuple[Any, ...]) -> Bounds:
     if op in ("int", "floor", "round"):
         return _outward(low, high + 1, whole=True)
     return UNBOUNDED
+
+
+def hull(parts: Iterable[Bounds]) -> Bounds:
+    lows, highs = zip(*parts, strict=True)
+    return min(lows), max(highs)
 
 
 def _times(a: Bounds, b: Bounds) -> Bounds:

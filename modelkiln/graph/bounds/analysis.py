@@ -11,6 +11,7 @@ import onnx_ir as ir
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.graph import nesting
 from modelkiln.graph.bounds import dtypes, loops, weights
+from modelkiln.graph.bounds.derivation import Derivation
 from modelkiln.graph.bounds.extents import Extents
 from modelkiln.graph.bounds.interval import Interval
 from modelkiln.graph.bounds.rules import RULES, Call, element_type
@@ -72,45 +73,26 @@ class _Graph:
     inputs: Mapping[str, Interval]
     refine: Refine | None
     constants: dict[ir.Value, Interval] = field(default_factory=dict)
-    sums: dict[tuple[ir.Value, int], weights.ChannelSums] = field(default_factory=dict)
     types: dict[ir.Value, ir.DataType | None] = field(default_factory=dict)
 
 
-class _Missing(Exception):
-    """A rule needs these values first."""
-
-    def __init__(self, values: list[ir.Value]) -> None:
-        self.values = values
-
-
-class _Pass:
-    """Evaluates values on demand, and without recursion, which a deep graph would overflow.
+class _Pass(Derivation):
+    """Bounds the values of the whole graph, from its inputs' domain.
 
     The modest pass takes each layer's result to be within ±1. Its intervals bound nothing, but
     what overflows in it does not do so by a layer's slack.
     """
 
     def __init__(self, graph: _Graph, modest: _Pass | None) -> None:
+        super().__init__()
         self._graph, self._modest = graph, modest
-        self.extents, self.sums = graph.extents, graph.sums
-        self._known: dict[ir.Value, Interval] = {}
+        self.sums = modest.sums if modest else {}
 
-    def of(self, value: ir.Value) -> Interval:
-        waiting = [value]
-        while waiting:
-            try:
-                if waiting[-1] not in self._known:
-                    self._known[waiting[-1]] = self._derived(waiting[-1])
-                waiting.pop()
-            except _Missing as missing:
-                waiting += missing.values
-        return self._known[value]
+    def rank(self, value: ir.Value) -> int | None:
+        return self._graph.extents.rank(value)
 
-    def known(self, *values: ir.Value) -> list[Interval]:
-        """Serves a rule, which is run again once any value that is missing has been derived."""
-        if missing := [value for value in values if value not in self._known]:
-            raise _Missing(missing)
-        return [self._known[value] for value in values]
+    def size(self, value: ir.Value, axis: int) -> Interval:
+        return self._graph.extents.size(value, axis)
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         """Follows the type from the operands where the graph does not declare it."""

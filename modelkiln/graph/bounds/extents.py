@@ -9,11 +9,11 @@ import onnx_ir as ir
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
 from modelkiln.contracts.inputs import MAX_ELEMENTS
 from modelkiln.graph.bounds.interval import Interval
+from modelkiln.graph.graphs import SELECTIONS
 from modelkiln.graph.nesting import owner_of
 from modelkiln.graph.sizes import Sizes
 
 ANY_SIZE = Interval(0, MAX_ELEMENTS)
-_SELECTING = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
 
 
 class Extents:
@@ -44,7 +44,7 @@ class Extents:
         if self._sizes.follows_data(value, axis):
             # The size with every element kept bounds a selection, but not what is left after it.
             maker = value.producer()
-            source = maker.inputs[0] if maker and maker.op_type in _SELECTING else None
+            source = maker.inputs[0] if maker and maker.op_type in SELECTIONS else None
             if source is None or self._sizes.follows_data(source):
                 return ANY_SIZE
         return Interval(least, most)

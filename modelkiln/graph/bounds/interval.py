@@ -59,6 +59,11 @@ class Interval:
     def finite(self) -> Interval:
         return Interval(self.low, self.high)
 
+    @property
+    def ends(self) -> tuple[float, float]:
+        """`least` and `most` as a pair. Of an interval that holds no finite number, no bounds."""
+        return (self.least, self.most) if self.has_finite else (-math.inf, math.inf)
+
     def __contains__(self, number: float) -> bool:
         if math.isfinite(number):
             return self.low <= number <= self.high

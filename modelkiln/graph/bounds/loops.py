@@ -11,6 +11,7 @@ import onnx_ir as ir
 from modelkiln.graph.bounds import algebra, dtypes
 from modelkiln.graph.bounds.extents import ANY_SIZE
 from modelkiln.graph.bounds.interval import Interval, hull
+from modelkiln.graph.graphs import behind_identities
 
 MOST_ITERATIONS = 2**40
 _FOLLOWED = 4
@@ -91,9 +92,7 @@ def _narrowed(
     """Takes back what widening gave away. A running sum is bounded by the number of its terms."""
     of, dtype = scope.of, scope.dtype(inner)
     found = hull(first, of(result))
-    maker = result.producer()
-    while maker and maker.op_type == "Identity" and maker.inputs[0]:
-        maker = maker.inputs[0].producer()
+    maker = behind_identities(result).producer()
     if not maker or maker.op_type != "Add" or inner not in maker.inputs or dtype is None:
         return found
     step = maker.inputs[maker.inputs[0] is inner]

@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from modelkiln.graph.bounds.dtypes import is_whole
 from modelkiln.graph.bounds.interval import ANYTHING, EMPTY, Interval, hull
+from modelkiln.graph.feeds import Array
 
-Array = NDArray[Any]
 _PIECE = 1 << 18
 
 

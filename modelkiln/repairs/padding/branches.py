@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from modelkiln.graph.bounds import hull
 from modelkiln.repairs.padding import counts, numbers
 from modelkiln.repairs.padding.call import Call
 from modelkiln.repairs.padding.counts import capacity, is_count, ledger
 from modelkiln.repairs.padding.data_dependence import holds_a_while
-from modelkiln.repairs.padding.spans import hull
 from modelkiln.repairs.padding.values import Padded, fitted
-from modelkiln.tensors import symbols
+from modelkiln.tensors import ranges, symbols
 from modelkiln.tensors.builder import Node, Scope, Value, builder
 from modelkiln.tensors.symbols import Number, Sym
 from modelkiln.tensors.tensor import Size, Tensor, scalar, where, wrap
@@ -82,7 +82,7 @@ def _both_sides(
 
 def _either(tensor: Tensor, sizes: Sequence[Size], condition: Sym, a: Padded, b: Padded) -> Padded:
     from_data = is_count(condition) or a.from_data or b.from_data
-    always, assumed = (hull(pair) for pair in zip(a.spans, b.spans, strict=True))
+    always, assumed = map(hull, a.spans, b.spans)
     return Padded(tensor, tuple(sizes), from_data, (always, assumed))
 
 
@@ -128,7 +128,7 @@ class _Join:
         value = self._output(values)
         for axis, size in enumerate(sizes):
             if size is None:
-                bounds = hull([symbols.extremes(x.sizes[axis]) for x in (a, b)])
+                bounds = ranges.hull(symbols.extremes(x.sizes[axis]) for x in (a, b))
                 sizes[axis] = symbols.make("size", int, value, axis, bounds=bounds)
         return _either(wrap(value, [*map(capacity, sizes)]), sizes, self._condition, a, b)
 
@@ -150,7 +150,7 @@ class _Join:
             for scope, number in zip(self._scopes, (a, b), strict=True):
                 with builder().inside(scope):
                     values.append(scalar(number).value)
-            bounds = hull([symbols.extremes(a), symbols.extremes(b)])
+            bounds = ranges.hull(map(symbols.extremes, (a, b)))
             self._numbers[a, b] = joined = counts.read(self._output(values), bounds)
             if isinstance(joined, Sym):
                 ledger().sides[joined] = a, b

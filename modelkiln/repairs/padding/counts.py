@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -95,15 +94,7 @@ def assumed_bounds(number: Number) -> Bounds:
         return symbols.extremes(number)
     known = ledger().assumed
     if number not in known:
-
-        def stand_in(part: Number) -> Any:
-            return SimpleNamespace(bounds=assumed_bounds(part)) if isinstance(part, Sym) else part
-
-        if number.op == "sum":
-            args = tuple((factor, [*map(stand_in, atoms)]) for factor, atoms in number.args)
-        else:
-            args = tuple(map(stand_in, number.args))
-        known[number] = ranges.bounds_of(number.op, args)
+        known[number] = ranges.bounds_of(number.op, number.args, assumed_bounds)
     return known[number]
 
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 import torch
 
+from modelkiln.graph.bounds import Interval
 from modelkiln.repairs.context import RepairDeclined
 from modelkiln.repairs.padding import counts
 from modelkiln.repairs.padding.branches import number_in, value_of, with_numbers
@@ -26,7 +27,6 @@ from modelkiln.repairs.padding.iteration_bound import (
     highest_if,
     most_iterations,
 )
-from modelkiln.repairs.padding.spans import of_type
 from modelkiln.repairs.padding.values import Padded, fitted, inside, padded
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.builder import Node, Scope, Value, builder
@@ -123,7 +123,7 @@ class _Loop:
             last = math.inf if self.trips is None else max(symbols.extremes(self.trips)[1] - 1, 1)
             iteration, going = (
                 with_numbers(Padded(wrap(builder().carried(dtype, 0), []), (), spans=(span, span)))
-                for dtype, span in ((torch.int64, (0, last)), (torch.bool, (1, 1)))
+                for dtype, span in ((torch.int64, Interval(0, last)), (torch.bool, Interval(1, 1)))
             )
             sizes = {
                 axis: counts.read(
@@ -159,8 +159,7 @@ class _Loop:
             value.is_sequence = x.is_sequence
             return value
         shape = tuple(sizes.get((index, axis), size) for axis, size in enumerate(x.sizes))
-        spans = (of_type(x.dtype),) * 2
-        return with_numbers(Padded(wrap(value, [*map(capacity, shape)]), shape, spans=spans))
+        return with_numbers(Padded(wrap(value, [*map(capacity, shape)]), shape))
 
     def _fits(self, walk: _Walk) -> bool:
         """If not, makes more capacity for the next walk."""

@@ -8,17 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from modelkiln.graph.bounds import Interval
+from modelkiln.graph.bounds.size_bounds import stored
 from modelkiln.graph.inference import Array
 from modelkiln.graph.size_arithmetic import each, elementwise, evaluate, objects
 from modelkiln.repairs.padding import counts
 from modelkiln.repairs.padding.call import Call
 from modelkiln.repairs.padding.values import Padded
 from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.ranges import Bounds
 from modelkiln.tensors.symbols import Number, Sym, known
 
 MOST = 16
 """Elements: two for each axis of a Pad."""
 _MOST_TERMS = 128
+_WIDEST_BOUND = 2**30
 _WHOLE = (torch.int64, torch.int32, torch.bool)
 
 
@@ -82,5 +86,15 @@ def read(x: Padded) -> Array | None:
         return None
     line = x.tensor if x.tensor.numel == 1 else arrays.flat(x.tensor)
     parts = [line] if x.tensor.numel == 1 else [arrays.take(line, 0, i) for i in range(line.numel)]
-    found = [counts.read(part.value, *x.spans, from_data=x.from_data) for part in parts]
+    bounds = [_for_a_count(stored(span, x.onnx_dtype)) for span in x.spans]
+    found = [counts.read(part.value, *bounds, from_data=x.from_data) for part in parts]
     return objects(found).reshape(x.sizes)
+
+
+def _for_a_count(span: Interval) -> Bounds:
+    """A very wide bound counts as none, so that the spec's is used in its place."""
+    low, high = span.ends
+    return (
+        low if abs(low) < _WIDEST_BOUND else -np.inf,
+        high if abs(high) < _WIDEST_BOUND else np.inf,
+    )

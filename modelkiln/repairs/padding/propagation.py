@@ -13,12 +13,12 @@ import torch
 
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.contracts.report import Count
+from modelkiln.graph.bounds import ANYTHING, Interval, dtypes
 from modelkiln.repairs.context import Change, Context, RepairDeclined
 from modelkiln.repairs.padding import consumers, counts, sources
 from modelkiln.repairs.padding.assembly import Rebuilder
 from modelkiln.repairs.padding.branches import number_in, value_of, with_numbers
 from modelkiln.repairs.padding.call import Site, dtype_of
-from modelkiln.repairs.padding.spans import of_type
 from modelkiln.repairs.padding.values import Padded, filled
 from modelkiln.repairs.padding.walker import Found, Walker
 from modelkiln.tensors import symbols
@@ -125,9 +125,11 @@ def _inputs(context: Context, walker: Walker) -> list[Found]:
     for old, value in zip(context.model.graph.inputs, graph.root.inputs, strict=True):
         item = items[old.name or ""]
         shape = tuple(map(size_of, context.shapes.axes[item.name]))
-        low, high = always = of_type(value.dtype)
-        assumed = (low if item.low is None else item.low, high if item.high is None else item.high)
-        found.append(Padded(wrap(value, shape), shape, spans=(always, assumed)))
+        low, high = dtypes.of_type(old.dtype).ends
+        assumed = Interval(
+            low if item.low is None else item.low, high if item.high is None else item.high
+        )
+        found.append(Padded(wrap(value, shape), shape, spans=(ANYTHING, assumed)))
     graph.dimensions = list(sizes.values())
     if nodes := list(context.model.graph):
         graph.site = Site(nodes[0])

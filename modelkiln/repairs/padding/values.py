@@ -11,14 +11,15 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
+import onnx_ir as ir
 import torch
-from numpy.typing import NDArray
+from onnx_ir.tensor_adapters import from_torch_dtype
 
+from modelkiln.graph.bounds import ANYTHING, Interval
+from modelkiln.graph.inference import Array
 from modelkiln.repairs.padding.counts import afford, bounded, capacity, is_count, most
 from modelkiln.tensors import arrays, symbols
-from modelkiln.tensors.ranges import UNBOUNDED, Bounds
 from modelkiln.tensors.symbols import Number, known
 from modelkiln.tensors.tensor import Operand, Size, Tensor, emit, ints, scalar, where
 
@@ -32,9 +33,9 @@ class Padded:
     """The shape that it has in the original graph."""
     from_data: bool = True
     """Whether its elements depend on more than the inputs' shapes."""
-    spans: tuple[Bounds, Bounds] = (UNBOUNDED, UNBOUNDED)
+    spans: tuple[Interval, Interval] = (ANYTHING, ANYTHING)
     """Bounds on its valid elements: those that always hold, and those that the spec adds."""
-    numbers: NDArray[Any] | None = None
+    numbers: Array | None = None
     """Its elements as symbols, if it is small enough to hold sizes."""
 
     @property
@@ -44,6 +45,10 @@ class Padded:
     @property
     def dtype(self) -> torch.dtype:
         return self.tensor.dtype
+
+    @property
+    def onnx_dtype(self) -> ir.DataType | None:
+        return None if self.dtype == torch.bits8 else from_torch_dtype(self.dtype)
 
     @property
     def padded_axes(self) -> list[int]:
@@ -138,7 +143,7 @@ def rows(x: Tensor, axis: int, index: Tensor) -> Tensor:
 def positive(index: Padded, size: Size) -> Tensor:
     """ONNX counts a negative index from the end of the valid rows."""
     wide = index.tensor.to(torch.int64)
-    return wide if index.spans[0][0] >= 0 else where(wide < 0, wide + size, wide)
+    return wide if index.spans[0].least >= 0 else where(wide < 0, wide + size, wide)
 
 
 def common(sizes: Iterable[Size]) -> Size:

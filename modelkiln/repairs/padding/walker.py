@@ -15,15 +15,16 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.graph import graphs, inference
+from modelkiln.graph.bounds import Interval, weights
 from modelkiln.graph.size_arithmetic import objects
 from modelkiln.repairs.context import RepairDeclined
 from modelkiln.repairs.padding import branches, loops, numbers
 from modelkiln.repairs.padding.call import HANDLERS, Call, Handler, Site, copy, dtype_of
 from modelkiln.repairs.padding.counts import assumed_bounds, is_count, ledger
-from modelkiln.repairs.padding.data_dependence import SELECTIONS, SIZE_OPERANDS, comes_from_a_list
-from modelkiln.repairs.padding.spans import hull, of_type, spans_of
+from modelkiln.repairs.padding.data_dependence import SIZE_OPERANDS, comes_from_a_list
+from modelkiln.repairs.padding.spans import Spans
 from modelkiln.repairs.padding.values import Padded
-from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors import arrays, ranges, symbols
 from modelkiln.tensors.builder import Value, builder
 from modelkiln.tensors.errors import LiftError
 from modelkiln.tensors.tensor import Size, constant, ints, wrap
@@ -104,11 +105,17 @@ class Walker:
             results = [*map(self.plain, values, node.outputs, shapes)]
         if not is_whole or node.domain:
             return results
-        return [_noted(call, i, x) if isinstance(x, Padded) else x for i, x in enumerate(results)]
+        pairs = [*zip(node.outputs, results, strict=False)]
+        self.found.update(pairs)
+        return [_noted(call, self._spanned(v, x)) if isinstance(x, Padded) else x for v, x in pairs]
+
+    def _spanned(self, value: ir.Value, x: Padded) -> Padded:
+        always, assumed = (Spans(self.found, value, assumes).of(value) for assumes in (False, True))
+        return replace(x, spans=(always, assumed))
 
     def _rewritten(self, call: Call, handler: Handler | None) -> Sequence[Found] | None:
         """None if the node is to be copied."""
-        is_padded, selects = any(x.padded_axes for x in call.given), call.op in SELECTIONS
+        is_padded, selects = any(x.padded_axes for x in call.given), call.op in graphs.SELECTIONS
         is_sized = _is_sized(call)
         may_fail = call.op in _CAN_FAIL and ledger().is_wanted is not True
         if not (is_padded or selects or may_fail or (is_sized and not _waits(call))):
@@ -137,7 +144,7 @@ class Walker:
                 most = sizes.most(old, axis)
                 bounds = (0, math.inf if most is None else most)
                 known[axis] = symbols.make("size", int, value, axis, bounds=bounds)
-        return Padded(wrap(value, known), tuple(known), spans=(of_type(value.dtype),) * 2)
+        return Padded(wrap(value, known), tuple(known))
 
     def _weight(self, old: ir.Value) -> Padded:
         stored, dtype = ir.convenience.get_const_tensor(old), dtype_of(old)
@@ -149,9 +156,9 @@ class Walker:
         else:
             tensor = wrap(Value(builder().root, dtype), shape)
             self.originals[tensor.value] = ir.val(old.name, const_value=stored)
-        x = Padded(tensor, shape, from_data=False, spans=(of_type(dtype),) * 2)
-        if is_plain and stored.size and (tensor.constant is not None or not tensor.is_float):
-            x = replace(x, spans=((float(stored.numpy().min()), float(stored.numpy().max())),) * 2)
+        x = Padded(tensor, shape, from_data=False)
+        if is_plain and (tensor.constant is not None or not tensor.is_float):
+            x = replace(x, spans=(weights.of_tensor(stored),) * 2)
         if tensor.constant is not None and numbers.may_hold_sizes(x):
             return replace(x, numbers=stored.numpy().astype(object))
         return x
@@ -170,24 +177,26 @@ def _listed(results: Padded | Sequence[Padded]) -> Sequence[Padded]:
     return [results] if isinstance(results, Padded) else results
 
 
-def _noted(call: Call, index: int, x: Padded) -> Padded:
-    """With what is known of its elements."""
+def _noted(call: Call, x: Padded) -> Padded:
+    """The result with its elements as symbols, if it may hold sizes."""
     if call.op in ("Shape", "Size"):
         sizes = call[0].sizes[call.attribute("start") : call.attribute("end")]
         sizes = sizes if call.op == "Shape" else (symbols.product(sizes),)
         x = replace(x, numbers=objects(sizes).reshape(x.sizes))
     else:
         from_data = any(operand.from_data for operand in call.given)
-        x = replace(x, from_data=from_data, spans=spans_of(call, index, x), numbers=None)
+        x = replace(x, from_data=from_data, numbers=None)
         if numbers.may_hold_sizes(x):
             found = numbers.computed(call, x)
             x = replace(x, numbers=numbers.read(x) if found is None else found)
     if x.numbers is None or not x.numbers.size or x.dtype == torch.float64:
         return x
     line = list(x.numbers.flat)
-    spans = hull([*map(symbols.extremes, line)]), hull([*map(assumed_bounds, line)])
+    always, assumed = (ranges.hull(map(of, line)) for of in (symbols.extremes, assumed_bounds))
     tensor, from_data = x.tensor, any(map(is_count, line))
     if not from_data and x.from_data and call.op not in ("Shape", "Size"):
         # Such as the 4 of [count, 4]. TensorRT must not see it come from the data.
         tensor = arrays.reshape(ints([symbols.to_int(n) for n in line]), x.sizes).to(x.dtype)
-    return replace(x, tensor=tensor, from_data=from_data, spans=spans)
+    return replace(
+        x, tensor=tensor, from_data=from_data, spans=(Interval(*always), Interval(*assumed))
+    )

@@ -62,7 +62,7 @@ def _divide(call: Call) -> Interval:
 
 
 def _truncated(x: float, y: float) -> float:
-    return abs(x) // abs(y) * (1 if (x < 0) == (y < 0) else -1)
+    return (math.inf if math.isinf(x) else abs(x) // abs(y)) * (1 if (x < 0) == (y < 0) else -1)
 
 
 @rule("Reciprocal", is_loose=True)

@@ -5,26 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Protocol
 
 import onnx_ir as ir
 
 from modelkiln.graph.bounds import algebra, dtypes
-from modelkiln.graph.bounds.extents import ANY_SIZE, Extents
+from modelkiln.graph.bounds.derivation import Derivation
+from modelkiln.graph.bounds.extents import ANY_SIZE
 from modelkiln.graph.bounds.interval import Interval
-from modelkiln.graph.bounds.weights import ChannelSums
 from modelkiln.graph.call import NodeCall
 
 _STEPS_OF_A_FUNCTION = 16
-
-
-class Analysis(Protocol):
-    extents: Extents
-    sums: dict[tuple[ir.Value, int], ChannelSums]
-
-    def known(self, *values: ir.Value) -> list[Interval]: ...
-
-    def dtype(self, value: ir.Value) -> ir.DataType | None: ...
 
 
 @dataclass(frozen=True)
@@ -33,7 +23,7 @@ class Call(NodeCall):
 
     index: int
     dtype: ir.DataType
-    analysis: Analysis
+    analysis: Derivation
 
     def __getitem__(self, position: int) -> Interval:
         return self.of(self.input(position))
@@ -48,6 +38,12 @@ class Call(NodeCall):
         """The node that makes an operand, if it is one of these."""
         node = self.input(position).producer()
         return node if node and not node.domain and node.op_type in operators else None
+
+    def ints(self, index: int) -> list[int] | None:
+        """Also reads an operand that is computed, if its bounds leave it one number."""
+        if (found := super().ints(index)) is None and self[index].low == self[index].high:
+            return None if 0 in self.count(index) else [int(self[index].low)]
+        return found
 
     @property
     def operands(self) -> list[Interval]:
@@ -71,14 +67,14 @@ class Call(NodeCall):
         return 0 if self.is_whole else _STEPS_OF_A_FUNCTION * dtypes.float_format(_FLOAT).eps
 
     def rank(self, position: int) -> int | None:
-        return self.analysis.extents.rank(self.input(position))
+        return self.analysis.rank(self.input(position))
 
     def count(self, position: int, axes: Iterable[int] | slice = slice(None)) -> Interval:
         """Bounds the product of the sizes of some of an operand's axes."""
         if (rank := self.rank(position)) is None:
             return ANY_SIZE
         chosen = range(rank)[axes] if isinstance(axes, slice) else axes if rank else ()
-        sizes = (self.analysis.extents.size(self.input(position), int(axis)) for axis in chosen)
+        sizes = (self.analysis.size(self.input(position), int(axis)) for axis in chosen)
         return reduce(algebra.multiply, sizes, Interval(1, 1))
 
 

@@ -60,8 +60,8 @@ def _bitwise(call: Call) -> Interval:
     both = hull(*call.operands)
     if call.op == "BitwiseAnd" and (masks := [x.high for x in call.operands if x.low >= 0]):
         return Interval(0, max(min(masks), 0))
-    if not both.has_finite:
-        return EMPTY
+    if math.isinf(both.high - both.low):
+        return ANYTHING if both.has_finite else EMPTY
     span = 1 << int(max(both.high, -both.low - 1)).bit_length()
     return Interval(-span if both.low < 0 else 0, span - 1)
 
@@ -76,7 +76,7 @@ def _bitwise_not(call: Call) -> Interval:
 def _shift(call: Call) -> Interval:
     x, by = call.operands
     if x.low < 0 or not (
-        x.has_finite and by.has_finite and by.is_within(0, call.dtype.bitwidth - 1)
+        math.isfinite(x.high) and by.has_finite and by.is_within(0, call.dtype.bitwidth - 1)
     ):
         return ANYTHING
     if call.attribute("direction") == "LEFT":

@@ -74,12 +74,12 @@ def entries(call: Call, value: ir.Value, depth: int = 0) -> Array | None:
     node = value.producer()
     if node is None or node.domain or depth > _DEEPEST or node.op_type not in _PICKING:
         return None
-    maker, extents = NodeCall(node), call.analysis.extents
+    maker = NodeCall(node)
     if maker.op == "Shape":
-        if (rank := extents.rank(maker.input(0))) is None:
+        if (rank := call.analysis.rank(maker.input(0))) is None:
             return None
         axes = range(rank)[maker.attribute("start") : maker.attribute("end")]
-        return objects([extents.size(maker.input(0), axis) for axis in axes])
+        return objects([call.analysis.size(maker.input(0), axis) for axis in axes])
     arrays = [entries(call, maker.input(0), depth + 1)]
     arrays += [small_constant(operand) if operand else None for operand in node.inputs[1:]]
     is_known = all(array is not None for at, array in enumerate(arrays) if maker.has(at))

@@ -26,26 +26,27 @@ def _terms(call: Call) -> Interval:
 
 @rule("ReduceSum")
 def _sum(call: Call) -> Interval:
-    return algebra.total(call[0], _terms(call), call.eps)
+    return _summed(call, _terms(call))
+
+
+def _summed(call: Call, count: Interval) -> Interval:
+    """Rounding keeps order, so it takes no sum past whole bounds that a float holds exactly."""
+    x = call[0]
+    is_exact = x.low % 1 == x.high % 1 == 0 and x.magnitude * count.high * call.eps <= 1
+    return algebra.total(x, count, 0 if is_exact else call.eps)
 
 
 @rule("CumSum")
 def _running_sum(call: Call) -> Interval:
     length = call.count(0, call.ints(1) or slice(None)).high
-    count = Interval(0 if call.attribute("exclusive") else 1, max(length, 1))
-    return algebra.total(call[0], count, call.eps)
+    return _summed(call, Interval(0 if call.attribute("exclusive") else 1, max(length, 1)))
 
 
 @rule("ReduceL1", "ReduceSumSquare", "ReduceL2", "ReduceLogSum")
 def _sum_of_a_function(call: Call) -> Interval:
     op, x = call.op, call[0]
-    x = (
-        x
-        if op == "ReduceLogSum"
-        else algebra.absolute(x)
-        if op == "ReduceL1"
-        else algebra.square(x)
-    )
+    if op != "ReduceLogSum":
+        x = algebra.absolute(x) if op == "ReduceL1" else algebra.square(x)
     if not call.is_whole and 0 < x.low < dtypes.float_format(call.dtype).smallest:
         x = hull(x, ZERO)
     total = algebra.total(x, _terms(call), call.eps)

@@ -33,7 +33,7 @@ def gather(call: Call) -> Padded | Sequence[Padded]:
 
 
 def _is_in_range(index: Padded, size: Size) -> bool:
-    low, high = index.spans[0]
+    low, high = index.spans[0].ends
     is_known = not index.from_data and max(-low, high + 1) <= symbols.extremes(size)[0]
     return is_known or ledger().is_wanted is True
 

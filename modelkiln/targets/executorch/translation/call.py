@@ -11,10 +11,9 @@ import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
-from modelkiln.graph import bounds
+from modelkiln.graph.bounds import Bounds, Interval
 from modelkiln.graph.call import NodeCall
 from modelkiln.graph.feeds import Array
-from modelkiln.targets.executorch.translation.intervals import Interval
 from modelkiln.targets.executorch.translation.values import (
     Constant,
     Size,
@@ -27,7 +26,7 @@ from modelkiln.targets.executorch.translation.values import (
 
 class Scope(Protocol):
     values: dict[ir.Value, Value]
-    derived: bounds.Bounds
+    derived: Bounds
 
     def sizes(self, value: ir.Value) -> list[Size]:
         """Its elements as sizes, read from the data if need be."""
@@ -58,7 +57,7 @@ class Call(NodeCall):
     def __getitem__(self, index: int) -> Tensor:
         return tensor_of(self.value(index))
 
-    def bounds(self, index: int) -> bounds.Interval:
+    def bounds(self, index: int) -> Interval:
         """What an operand may hold, over the inputs' domain."""
         return self.scope.derived.of(self.input(index))
 

@@ -21,10 +21,9 @@ from torch.utils._pytree import tree_leaves
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
 from modelkiln.contracts.refusal import gist, lacks_memory
 from modelkiln.graph import stripping
-from modelkiln.graph.bounds import Bounds
+from modelkiln.graph.bounds import Bounds, Interval
 from modelkiln.graph.normal_form import OPSET, prepare
 from modelkiln.targets.executorch.translation.fusions import fuse
-from modelkiln.targets.executorch.translation.intervals import Interval
 from modelkiln.targets.executorch.translation.ranges import DYNAMIC
 from modelkiln.targets.executorch.translation.rules import RULES
 from modelkiln.targets.executorch.translation.undelegated import Withholding
@@ -156,7 +155,7 @@ class Translation:
     def _bounds(self) -> dict[ir.Value, Interval]:
         items = {item.name: item for item in self.shapes.inputs}
         return {
-            value: (item.low or 0, item.high)
+            value: Interval(item.low or 0, item.high)
             for value in self.model.graph.inputs
             if (item := items.get(str(value.name))) and item.high is not None
         }

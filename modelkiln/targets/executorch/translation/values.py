@@ -130,8 +130,9 @@ def is_fixed(*sizes: Size) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
-def shape_of(x: Tensor) -> list[Size]:
-    return [plain(size) for size in x.shape]
+def shape_of(x: Value) -> list[Size]:
+    shape = x.array.shape if isinstance(x, Constant | Symbolic) else tensor_of(x).shape
+    return [plain(size) for size in shape]
 
 
 def tensor_of(value: Value) -> Tensor:

@@ -14,11 +14,11 @@ from torch.fx import traceback
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from modelkiln.contracts.refusal import gist, lacks_memory
-from modelkiln.graph.bounds import Bounds
+from modelkiln.graph.bounds import Bounds, Interval
 from modelkiln.graph.size_arithmetic import objects
 from modelkiln.targets.executorch.translation import formulas
 from modelkiln.targets.executorch.translation.call import Call
-from modelkiln.targets.executorch.translation.intervals import Interval, Intervals
+from modelkiln.targets.executorch.translation.intervals import Intervals
 from modelkiln.targets.executorch.translation.ranges import bounds_of
 from modelkiln.targets.executorch.translation.rules import RULES
 from modelkiln.targets.executorch.translation.undelegated import WITHHELD, Withholding
@@ -54,13 +54,15 @@ class Walker:
         derived: Bounds,
         withholding: Withholding,
         outer: Walker | None = None,
+        counters: Mapping[ir.Value, Interval] | None = None,
     ) -> None:
-        """`bounds` are those that the spec gives the inputs' values."""
+        """`bounds` are those that the spec gives the inputs' values. `counters` hold regardless."""
         self.derived, self._withholding = derived, withholding
         self._constants, self._bounds = constants, bounds
         self.values: dict[ir.Value, Value] = {}
-        sources = outer._intervals.sources if outer else {value: {value} for value in bounds}
-        self._intervals: Intervals = Intervals(self.values, dict(bounds), sources)
+        always, assumed = (outer._always, outer._assumed) if outer else (None, None)
+        self._always: Intervals = Intervals(self.values, counters or {}, always)
+        self._assumed: Intervals = Intervals(self.values, {**bounds, **(counters or {})}, assumed)
         self._read: dict[ir.Value, Constant | Symbolic] = {}
 
     def run(
@@ -69,9 +71,7 @@ class Walker:
         given: Mapping[ir.Value, Value],
         bounds: Mapping[ir.Value, Interval] | None = None,
     ) -> list[Value]:
-        around = {value: self._intervals.of(value) for value in given if value in self.values}
-        known = {**self._bounds, **around, **(bounds or {})}
-        inner = Walker(self._constants, known, self.derived, self._withholding, self)
+        inner = Walker(self._constants, self._bounds, self.derived, self._withholding, self, bounds)
         inner.values.update(self._constants)
         inner.values.update(given)
         for node in graph:
@@ -132,10 +132,10 @@ class Walker:
         return self._read[value]
 
     def _items(self, value: ir.Value) -> Constant | Symbolic:
-        held, (low, high) = self.values[value], self._intervals.of(value)
+        held, (low, high) = self.values[value], self._assumed.of(value).ends
         assert isinstance(held, Tensor)
         line = cast(held, torch.int64).reshape(-1)
-        if self._intervals.sources.get(value):
+        if self._always.of(value).ends != (low, high):
             line = _failing_outside(line, low, high)
         items = [read_size(line[index], low, high) for index in range(held.numel())]
         return symbolic(objects(items).reshape(held.shape), held.dtype)

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from modelkiln.graph.graphs import subgraphs
+from modelkiln.graph.bounds import Interval
+from modelkiln.graph.graphs import behind_identities, subgraphs
 from modelkiln.graph.size_arithmetic import each
 from modelkiln.targets.executorch.translation import flow, size_scopes
 from modelkiln.targets.executorch.translation.call import Call, rule
@@ -139,9 +140,7 @@ class _Loop:
         return self._repeated(carriers, stacks)
 
     def _never_breaks(self) -> bool:
-        going = self._body.outputs[0]
-        while (node := going.producer()) and node.op_type == "Identity" and node.inputs[0]:
-            going = node.inputs[0]
+        going = behind_identities(self._body.outputs[0])
         known = self._call.scope.values.get(going)
         is_true = known is not None and _truth(known)
         return bool(is_true or going is self._body.inputs[1] or not self._call.has(1))
@@ -150,7 +149,7 @@ class _Loop:
         self, around: dict[ir.Value, Value], iteration: Value, state: Sequence[Value]
     ) -> list[Value]:
         given = zip(self._body.inputs, (iteration, symbolic(1, torch.bool), *state), strict=True)
-        bounds = {self._body.inputs[0]: (0, max(self._most_iterations - 1, 0))}
+        bounds = {self._body.inputs[0]: Interval(0, max(self._most_iterations - 1, 0))}
         return self._call.scope.run(self._body, around | dict(given), bounds)
 
     def _turn_on(

@@ -21,7 +21,6 @@ from modelkiln.targets.executorch.translation.ranges import (
 from modelkiln.targets.executorch.translation.values import (
     Constant,
     Size,
-    Symbolic,
     Untranslatable,
     Value,
     cast,
@@ -30,7 +29,6 @@ from modelkiln.targets.executorch.translation.values import (
     plain,
     shape_of,
     symbolic,
-    tensor_of,
 )
 
 _FAR = 2**31 - 1
@@ -90,20 +88,14 @@ def stacked(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     return concatenated([part.unsqueeze(axis) for part in parts], axis)
 
 
-def _shape(value: Value) -> list[Size]:
-    if isinstance(value, Constant | Symbolic):
-        return list(value.array.shape)
-    return shape_of(tensor_of(value))
-
-
 @rule("Shape")
 def shape(call: Call) -> Value:
-    return symbolic(_shape(call.value(0))[call.attribute("start") : call.attribute("end")])
+    return symbolic(shape_of(call.value(0))[call.attribute("start") : call.attribute("end")])
 
 
 @rule("Size")
 def size(call: Call) -> Value:
-    return symbolic(math.prod(_shape(call.value(0))))
+    return symbolic(math.prod(shape_of(call.value(0))))
 
 
 @rule("Reshape")

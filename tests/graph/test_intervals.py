@@ -89,6 +89,15 @@ def test_the_rows_left_after_a_selection_are_not_taken_for_none():
     assert 1500 in found["y"]
 
 
+def test_a_sum_of_zeros_and_ones_is_bounded_by_its_length_exactly():
+    assert bounded("ones = Cast<to = 1>(hidden) y = ReduceSum(ones)")["y"] == Interval(0, 1500)
+
+
+def test_an_axis_that_is_computed_from_constants_is_known():
+    found = bounded("axis = Reshape(last, last) y = ReduceSum(n, axis)")
+    assert found["y"] == Interval(0, 3 * 2**20)
+
+
 def test_an_override_replaces_an_inputs_domain():
     assert bounded("y = Log(x)", x=Interval(1, 2))["y"].is_within(0, 0.7)
 

@@ -9,8 +9,10 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 from modelkiln.contracts.dimensions import ShapeRange
-from modelkiln.graph.bounds import Bounds, hull
+from modelkiln.graph.bounds import Bounds, Interval, hull
+from modelkiln.graph.bounds.size_bounds import SizeBounds
 from modelkiln.graph.bounds.weights import of_array
+from modelkiln.graph.inference import constant
 from tests.random_graphs import RandomGraph
 
 
@@ -42,6 +44,44 @@ def test_random_graphs_stay_within_their_bounds(seeds):
     found = [each for seed in seeds for each in escapes(seed)]
     assert [each for each in found if not is_by_slack(*each[1:])] == []
     assert len(found) <= len(seeds) // 500
+
+
+class OfOneRun(SizeBounds):
+    """Knows the types and shapes of one run, and of the inputs only their `low`."""
+
+    def __init__(self, graph, results):
+        super().__init__()
+        self.arrays = dict(zip(graph.model.graph.outputs, results, strict=True))
+        self.lows = {item.name: item.low for item in graph.shapes.inputs}
+
+    def dtype(self, value):
+        array = self.arrays.get(value, constant(value))
+        return value.dtype if array is None else ir.DataType.from_numpy(array.dtype)
+
+    def shape(self, value):
+        return self.arrays[value].shape if value in self.arrays else None
+
+    def extremes(self, size):
+        return size, size
+
+    def given(self, value):
+        if value.name in self.lows:
+            return Interval(self.lows[value.name], np.inf)
+        return None if constant(value) is None else seen_in(constant(value))
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(10), pytest.param(range(10, 1000), marks=pytest.mark.long)]
+)
+def test_the_rules_hold_for_inputs_that_are_bounded_on_one_side(seeds):
+    for graph in map(RandomGraph, seeds):
+        for results in graph.runs():
+            if any(a.dtype == np.int64 and (a == -(2**63)).any() for a in results):
+                continue  # a float that no int64 holds was cast to one, which ONNX leaves open
+            bounds = OfOneRun(graph, results)
+            for value, array in bounds.arrays.items():
+                found = bounds.of(value)
+                assert hull(found, seen_in(array)) == found, value.producer()
 
 
 @pytest.mark.long

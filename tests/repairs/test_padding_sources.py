@@ -152,6 +152,8 @@ def test_tensorrt_builds_the_other_sources(body):
             21,
         ),
         ("c = ArgMax<keepdims=0>(x)", 6),
+        ("e = Sign(x) f = Cast<to=7>(e) c = ReduceSum<keepdims=0>(f)", 7),
+        ("e = Sigmoid(x) f = ReduceMin<keepdims=0>(e) g = Cast<to=7>(f) c = Add(g, i2)", 3),
     ],
 )
 def test_a_size_that_is_computed_from_values_is_bounded_by_how(size, room):
@@ -159,6 +161,21 @@ def test_a_size_that_is_computed_from_values_is_bounded_by_how(size, room):
     model = graph("float[n] x", f"{size} y = Range(i0, c, i1)")
     context = assert_same_when_trimmed(model, feeds, SOME_ROWS)
     assert (context.overflow, context.model.graph.outputs[0].shape) == (None, [room])
+
+
+def test_an_int32_that_may_wrap_is_not_taken_for_a_place_from_the_start():
+    body = (
+        "c = Clip(k, i0, i1) n = Cast<to=6>(c) p = Mul(n, most) q = Mul(p, three) "
+        "nz = NonZero(k) at = Gather(nz, i0) a = Gather(x, at) y = Gather(a, q)"
+    )
+    model = graph("float[n] x, int64[n] k", body, most=np.int32(2**32 // 3), three=np.int32(3))
+    assert_same_when_trimmed(model, [{"x": np.float32([1, 2, 3, 4]), "k": np.int64([1, 1, 0, 1])}])
+
+
+def test_a_layers_slack_is_not_taken_for_a_bound():
+    body = "s = Sigmoid(x) p = MatMul(s, w) c = Cast<to=7>(p) y = ConstantOfShape(c)"
+    model = graph("float[2] x", body, w=np.float32([[1000], [1000]]))
+    assert pad(model, pad_to=9).model.graph.outputs[0].shape == [9]
 
 
 def test_a_size_with_no_bound_asks_for_one():

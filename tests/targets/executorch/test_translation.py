@@ -75,6 +75,36 @@ def test_a_size_from_an_inputs_values_needs_a_bound(tmp_path):
     assert {(b.lower, b.upper) for b in program.range_constraints.values()} == {(2, 7)}
 
 
+def test_a_size_that_is_computed_from_values_is_bounded_by_how(tmp_path):
+    text = """g (float[4, 3] x, int32[1] n) => (int64[?] a, int32[?] b, int64[?] c) {
+        zero = Constant<value_int = 0>() one = Constant<value_int = 1>()
+        places = ArgMax<axis = 1>(x) place = ReduceMax<keepdims = 0>(places)
+        a = Range(zero, place, one)
+        low = Constant<value = int32 {0}>() step = Constant<value = int32 {1}>()
+        high = Constant<value = int32[1] {5}>()
+        few = Min(n, high) some = Max(few, low) count = ReduceSum<keepdims = 0>(some)
+        b = Range(low, count, step)
+        shares = Sigmoid(x) roots = Sqrt(shares) most = ReduceMax<keepdims = 0>(roots)
+        whole = Cast<to = 7>(most) c = Range(zero, whole, one)
+    }"""
+    items = {"name": "x", "shape": [4, 3]}, {"name": "n", "shape": [1], "dtype": "int32"}
+    inputs = inputs_of(*({"dtype": "float32"} | item for item in items))
+    _, program = translated(making.onnx_file(text, tmp_path / "m"), inputs)
+    results = program.graph.output_node().args[0]
+    assert [bounds_of(node.meta["val"].shape[0])[1] for node in results] == [2, 5, 1]
+
+
+def test_the_least_of_what_may_be_no_rows_has_no_bound(tmp_path):
+    text = """g (uint8[4] x, bool[4] keep) => (float[?] y) {
+        wide = Cast<to = 7>(x) rows = Compress(wide, keep) least = ReduceMin(rows)
+        y = ConstantOfShape(least)
+    }"""
+    kinds = {"x": "uint8", "keep": "bool"}
+    items = [{"name": name, "shape": [4], "dtype": dtype} for name, dtype in kinds.items()]
+    with pytest.raises(NoBound):
+        translated(making.onnx_file(text, tmp_path / "m"), inputs_of(*items))
+
+
 def test_what_one_side_of_a_branch_needs_does_not_fix_a_size_outside_it(tmp_path):
     text = """g (float[8, 4] x, bool[8] keep, bool three) => (float[?, 4] rows, float y) {
         rows = Compress<axis = 0>(x, keep)

@@ -66,7 +66,8 @@ def stored(exact: Interval, dtype: ir.DataType | None) -> Interval:
     """Bounds the same numbers once they are of that type.
 
     An int32 or an int64 is left with no bound where it has only its type's, and is taken not to
-    wrap there. NaN is left out of an integer, since ONNX does not say what it is cast to.
+    wrap there. ONNX leaves open which integer NaN and an infinity are cast to: here NaN is left
+    out, and an infinity takes away the bound on its side.
     """
     if not dtypes.is_whole(dtype):
         found = dtypes.stored(exact, dtype)

@@ -95,13 +95,14 @@ def computed(call: Call, given: Sequence[Any]) -> Constant | Symbolic | None:
         return None  # it has been rounded, and only its whole part is sure
     if op in ("Mul", "Div", "Mod"):
         return _product(call, *values)
+    if op.startswith("Reduce") and (per != 1 or first.array.ndim != 1):
+        return None  # a table's formulas would take more steps than its reduction does
     result = evaluate(call, [_over(per, v) if v else None for v in exact], _ARITHMETIC)
-    if result is None or (op == "ReduceProd" and per != 1):
+    if result is None or (op == "Expand" and result.size > MOST_ELEMENTS):
         return None
     if op.startswith(("Less", "Greater", "Equal")):
         return symbolic(result, torch.bool)
-    is_large = op == "Expand" and result.size > MOST_ELEMENTS
-    return None if is_large else symbolic(result, values[op == "Where"].dtype, per)
+    return symbolic(result, values[op == "Where"].dtype, per)
 
 
 def _over(per: int, value: Symbolic) -> Array:

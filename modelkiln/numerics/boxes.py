@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from modelkiln.numerics.extremes import sort_key
 from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
-from modelkiln.repairs.operators.lifted import Call, Results, attribute
+from modelkiln.repairs.lifted import Call, Results, attribute
 from modelkiln.tensors import arrays
 from modelkiln.tensors.operators.arithmetic import isnan
 from modelkiln.tensors.tensor import binary, where

@@ -16,7 +16,7 @@ from modelkiln.numerics.any_opset import AnyOpsetEmitter
 from modelkiln.numerics.registry import CORRECTIONS, Rewrite, Subject
 from modelkiln.repairs.context import Context, RepairDeclined
 from modelkiln.repairs.emitter import FRESH
-from modelkiln.repairs.operators.lifted import emitted
+from modelkiln.repairs.lifted import emitted
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import torch
 
 from modelkiln.graph.bounds import Interval
 from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
-from modelkiln.repairs.operators.lifted import Call, Results, attribute, operand
+from modelkiln.repairs.lifted import Call, Results, attribute, operand
 from modelkiln.repairs.operators.pool_positions import PoolPositions
 from modelkiln.tensors import arrays
 from modelkiln.tensors.operators.arithmetic import isnan

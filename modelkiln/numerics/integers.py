@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.numerics.registry import Rewrite, Subject, corrects
-from modelkiln.repairs.operators.lifted import Call, attribute
+from modelkiln.repairs.lifted import Call, attribute
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.operators.arithmetic import power
 from modelkiln.tensors.operators.linear_algebra import einsum

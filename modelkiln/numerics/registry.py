@@ -15,7 +15,7 @@ from modelkiln.contracts.domain import ValueRange
 from modelkiln.graph.bounds import Bounds, Interval
 from modelkiln.graph.sizes import Sizes
 from modelkiln.repairs.context import Context
-from modelkiln.repairs.operators.lifted import Call, Results, operand
+from modelkiln.repairs.lifted import Call, Results, operand
 from modelkiln.tensors.tensor import Tensor, emit_many, wrap
 
 _NO_LIMIT = 2**30

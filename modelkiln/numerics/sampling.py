@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from modelkiln.graph.bounds import Interval
 from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
-from modelkiln.repairs.operators.lifted import Call, attribute
+from modelkiln.repairs.lifted import Call, attribute
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.operators.arithmetic import clamp, isnan
 from modelkiln.tensors.operators.resizing import Axis, interpolated, sampled

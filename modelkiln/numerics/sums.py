@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 import onnx_ir as ir
 
 from modelkiln.numerics.registry import MOVES, Rewrite, Subject, again, corrects
-from modelkiln.repairs.operators.lifted import Call, Results, attribute
+from modelkiln.repairs.lifted import Call, Results, attribute
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.tensor import Tensor, binary, where
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from modelkiln.numerics.magnification import magnified
 from modelkiln.numerics.registry import Rewrite, Subject, corrects
-from modelkiln.repairs.operators.lifted import Call
+from modelkiln.repairs.lifted import Call
 from modelkiln.tensors import arrays
 from modelkiln.tensors.tensor import Tensor, where
 

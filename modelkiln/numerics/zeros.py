@@ -10,7 +10,7 @@ import math
 import onnx_ir as ir
 
 from modelkiln.numerics.registry import MOVES, Rewrite, Subject, corrects
-from modelkiln.repairs.operators.lifted import Call
+from modelkiln.repairs.lifted import Call
 from modelkiln.tensors.tensor import Tensor, where
 
 _KEEP_THE_SIGN = {*MOVES, "Slice", "Gather", "Concat", "Where", "Mul", "Neg", "Div"}

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.graph.inference import Array, constant
-from modelkiln.repairs.operators.lifted import attribute, operand
+from modelkiln.repairs.lifted import attribute, operand
 
 _MOST_DEVIATIONS = 4
 """A mean within so many standard deviations costs a variance only four bits."""

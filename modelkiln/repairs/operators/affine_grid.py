@@ -5,7 +5,7 @@ It declines only past the memory limit.
 
 from __future__ import annotations
 
-from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.tensors.operators.resizing import affine_grid
 from modelkiln.tensors.tensor import Tensor
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import torch
 
+from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.operators.bitwise import signed
-from modelkiln.repairs.operators.lifted import Call, LiftedRule
 from modelkiln.tensors import arrays
 from modelkiln.tensors.tensor import Tensor, binary, constant, where
 

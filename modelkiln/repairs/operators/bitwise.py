@@ -11,7 +11,7 @@ import re
 
 import torch
 
-from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.tensors import arrays
 from modelkiln.tensors.operators.arithmetic import floor_divide
 from modelkiln.tensors.tensor import Tensor, binary, constant, where

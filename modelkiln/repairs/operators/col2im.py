@@ -5,8 +5,8 @@ It declines only past the memory limit.
 
 from __future__ import annotations
 
-from modelkiln.repairs.operators import windows
-from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.repairs.lifted import Call, LiftedRule
+from modelkiln.tensors import windows
 from modelkiln.tensors.operators.convolution import folded
 from modelkiln.tensors.tensor import Tensor
 

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from modelkiln.repairs.operators.lifted import Call
+from modelkiln.repairs.lifted import Call
 from modelkiln.tensors import arrays
 from modelkiln.tensors.iteration import repeat
 from modelkiln.tensors.operators.sorting import sort

@@ -10,8 +10,8 @@ from __future__ import annotations
 import onnx_ir as ir
 import torch
 
+from modelkiln.repairs.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.operators import combination
-from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.rule import Context
 from modelkiln.tensors import arrays
 from modelkiln.tensors.tensor import Tensor, where

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.repairs.operators import windows
+from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.operators.dynamic_convolution import has_dynamic_weights
-from modelkiln.repairs.operators.lifted import Call, LiftedRule
 from modelkiln.repairs.rule import Context
-from modelkiln.tensors import symbols
+from modelkiln.tensors import symbols, windows
 from modelkiln.tensors.operators import sliding_windows
 from modelkiln.tensors.tensor import Tensor
 

@@ -5,9 +5,9 @@ It declines anything but images, and past the memory limit, since it holds every
 
 from __future__ import annotations
 
-from modelkiln.repairs.operators import windows
-from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.rule import RepairDeclined
+from modelkiln.tensors import windows
 from modelkiln.tensors.operators import sliding_windows
 from modelkiln.tensors.operators.vision import deformed
 from modelkiln.tensors.tensor import Tensor

@@ -6,7 +6,7 @@ It declines only past the memory limit.
 
 from __future__ import annotations
 
-from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.tensors.operators.solvers import determinant
 from modelkiln.tensors.tensor import Tensor
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.repairs.operators import windows
-from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.rule import Context
+from modelkiln.tensors import windows
 from modelkiln.tensors.operators import sliding_windows
 from modelkiln.tensors.tensor import Tensor
 

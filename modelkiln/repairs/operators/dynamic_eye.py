@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.repairs.operators.lifted import attribute
+from modelkiln.repairs.lifted import attribute
 from modelkiln.repairs.rule import Emitter, NodeRule
 
 

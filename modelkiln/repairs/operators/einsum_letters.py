@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
+from modelkiln.repairs.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.rule import Context
 from modelkiln.tensors.operators.linear_algebra import einsum
 from modelkiln.tensors.tensor import Tensor

@@ -6,7 +6,7 @@ dynamic length, by Bluestein's. It declines a length that has no bound.
 
 from __future__ import annotations
 
-from modelkiln.repairs.operators.lifted import Call, LiftedRule, operand
+from modelkiln.repairs.lifted import Call, LiftedRule, operand
 from modelkiln.repairs.rule import RepairDeclined
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.composites import Complex, as_real

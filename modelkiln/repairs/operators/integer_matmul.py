@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.rule import Context
 from modelkiln.tensors import arrays
 from modelkiln.tensors.tensor import Tensor, binary

@@ -12,11 +12,10 @@ from functools import partial
 
 import torch
 
-from modelkiln.repairs.operators import windows
-from modelkiln.repairs.operators.lifted import Call, LiftedRule
+from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.operators.quantization import quantized
 from modelkiln.repairs.rule import RepairDeclined
-from modelkiln.tensors import arrays
+from modelkiln.tensors import arrays, windows
 from modelkiln.tensors.operators import sliding_windows
 from modelkiln.tensors.tensor import Tensor, constant, emit, scalar
 

@@ -14,7 +14,7 @@ import math
 import onnx_ir as ir
 import torch
 
-from modelkiln.repairs.operators.lifted import Call, LiftedRule, Results, attribute
+from modelkiln.repairs.lifted import Call, LiftedRule, Results, attribute
 from modelkiln.repairs.rule import Context
 from modelkiln.tensors import arrays
 from modelkiln.tensors.iteration import repeat

@@ -6,10 +6,10 @@ memory limit.
 
 from __future__ import annotations
 
-from modelkiln.repairs.operators import combination, windows
+from modelkiln.repairs.lifted import Call, LiftedRule, operand
+from modelkiln.repairs.operators import combination
 from modelkiln.repairs.operators.crowded_scatter import overwritten
-from modelkiln.repairs.operators.lifted import Call, LiftedRule, operand
-from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors import arrays, symbols, windows
 from modelkiln.tensors.tensor import Tensor
 
 

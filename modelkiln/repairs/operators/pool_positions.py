@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.repairs.operators.lifted import Call, LiftedRule, Results
-from modelkiln.repairs.operators.windows import of_pooling
+from modelkiln.repairs.lifted import Call, LiftedRule, Results
 from modelkiln.repairs.rule import Context
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.operators.pooling import Axis, max_with_places
 from modelkiln.tensors.tensor import binary
+from modelkiln.tensors.windows import of_pooling
 
 
 class PoolPositions(LiftedRule):

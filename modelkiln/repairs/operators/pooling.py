@@ -11,10 +11,9 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from modelkiln.repairs.operators import windows
-from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
+from modelkiln.repairs.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.rule import Context
-from modelkiln.tensors import arrays
+from modelkiln.tensors import arrays, windows
 from modelkiln.tensors.operators.arithmetic import power
 from modelkiln.tensors.operators.shapes import windows as places_of
 from modelkiln.tensors.operators.sliding_windows import Slide

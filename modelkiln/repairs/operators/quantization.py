@@ -12,7 +12,7 @@ import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 
 from modelkiln.graph import inference
-from modelkiln.repairs.operators.lifted import Call, LiftedRule, Results, operand
+from modelkiln.repairs.lifted import Call, LiftedRule, Results, operand
 from modelkiln.repairs.rule import Context, RepairDeclined
 from modelkiln.tensors import arrays
 from modelkiln.tensors.operators.arithmetic import clamp

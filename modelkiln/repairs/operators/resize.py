@@ -14,7 +14,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 import torch
 
-from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
+from modelkiln.repairs.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.rule import Context, RepairDeclined
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.operators.resizing import cubic, triangle

@@ -10,8 +10,8 @@ import math
 
 import torch
 
+from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.operators import regions
-from modelkiln.repairs.operators.lifted import Call, LiftedRule
 from modelkiln.tensors import arrays
 from modelkiln.tensors.iteration import repeat
 from modelkiln.tensors.tensor import Tensor, binary, where

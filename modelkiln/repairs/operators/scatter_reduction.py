@@ -13,8 +13,8 @@ import math
 import onnx_ir as ir
 import torch
 
+from modelkiln.repairs.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.operators import combination
-from modelkiln.repairs.operators.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.rule import Context
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.tensor import Tensor, binary

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from modelkiln.graph.bounds import Bounds
 from modelkiln.graph.inference import Array, constant
-from modelkiln.repairs.operators.lifted import operand
+from modelkiln.repairs.lifted import operand
 from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.targets.dlc.probe import fixed_shape, has_fixed_inputs
 from modelkiln.targets.sums import EXACT_IN_FLOATS

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from modelkiln.repairs.operators.lifted import attribute, operand
+from modelkiln.repairs.lifted import attribute, operand
 from modelkiln.repairs.rule import Context, Emitter
 from modelkiln.targets.dlc.repairs.fixed import FixedRule, ValueRule, given, is_float
 from modelkiln.targets.dlc.repairs.non_finite import KeptNan, nan_where

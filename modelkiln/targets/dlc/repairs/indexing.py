@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from modelkiln.graph.inference import constant
 from modelkiln.graph.origins import OPERATOR
-from modelkiln.repairs.operators.lifted import attribute
+from modelkiln.repairs.lifted import attribute
 from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
 from modelkiln.targets.dlc.repairs.fixed import (
     INT32,

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from modelkiln.repairs.lifted import attribute
 from modelkiln.repairs.operators.deconvolution import Deconvolution
-from modelkiln.repairs.operators.lifted import attribute
 from modelkiln.repairs.operators.resize import Resize
 from modelkiln.repairs.rule import Context, Emitter
 from modelkiln.targets.dlc.repairs.fixed import ValueRule, given, is_float

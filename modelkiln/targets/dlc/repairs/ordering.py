@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.graph.inference import constant
-from modelkiln.repairs.operators.lifted import attribute
+from modelkiln.repairs.lifted import attribute
 from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
 from modelkiln.targets.dlc.probe import used
 from modelkiln.targets.dlc.repairs.fixed import (

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.repairs.operators.lifted import attribute, operand
+from modelkiln.repairs.lifted import attribute, operand
 from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
 from modelkiln.targets.dlc.repairs.fixed import FixedRule, given, permuted, reshaped, shape
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from modelkiln.repairs.operators.lifted import attribute, operand
+from modelkiln.repairs.lifted import attribute, operand
 from modelkiln.repairs.rule import Context, Emitter
 from modelkiln.repairs.structure.high_rank import HighRank
 from modelkiln.targets.dlc.probe import crashes_it, fixed_shape

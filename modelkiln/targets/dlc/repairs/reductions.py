@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from modelkiln.repairs.operators.lifted import attribute, operand
+from modelkiln.repairs.lifted import attribute, operand
 from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
 from modelkiln.targets.dlc.probe import used
 from modelkiln.targets.dlc.repairs.fixed import (

@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.repairs.operators.lifted import attribute
+from modelkiln.repairs.lifted import attribute
 from modelkiln.repairs.rule import Emitter, RepairDeclined
 from modelkiln.targets.dlc.repairs.fixed import (
     INT32,

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.graph.inference import constant
-from modelkiln.repairs.operators.lifted import attribute, operand
+from modelkiln.repairs.lifted import attribute, operand
 from modelkiln.repairs.rule import Context, Emitter
 from modelkiln.targets.dlc.repairs.fixed import (
     INT32,

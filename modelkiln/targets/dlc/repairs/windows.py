@@ -8,9 +8,8 @@ from functools import reduce
 import onnx_ir as ir
 
 from modelkiln.repairs.context import IDLE_PADDING
-from modelkiln.repairs.operators import windows
+from modelkiln.repairs.lifted import attribute, operand
 from modelkiln.repairs.operators.deconvolution import Deconvolution
-from modelkiln.repairs.operators.lifted import attribute, operand
 from modelkiln.repairs.operators.pooling import Pooling
 from modelkiln.repairs.operators.resize import Resize
 from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
@@ -23,6 +22,7 @@ from modelkiln.targets.dlc.repairs.fixed import (
     reshaped,
     shape,
 )
+from modelkiln.tensors import windows
 
 
 class Volumes(FixedRule):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from modelkiln.repairs.operators.lifted import attribute
+from modelkiln.repairs.lifted import attribute
 from modelkiln.tensors import symbols
 from modelkiln.tensors.operators.sliding_windows import Slide
 from modelkiln.tensors.tensor import Size

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from modelkiln.numerics.extremes import sort_key
 from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
-from modelkiln.repairs.lifted import Call, Results, attribute
+from modelkiln.repairs.lifted import Call, Results
 from modelkiln.tensors import arrays
 from modelkiln.tensors.operators.arithmetic import isnan
 from modelkiln.tensors.tensor import binary, where
@@ -26,4 +26,4 @@ def suppression(subject: Subject) -> Rewrite | None:
         boxes = arrays.cat([first, binary("Max", first, second)], 2)
         return again(call, boxes, sort_key(scores, of_scores.pos_inf) if of_scores.nan else scores)
 
-    return None if attribute(subject.node, "center_point_box") else rewrite
+    return None if subject.attribute("center_point_box") else rewrite

@@ -13,7 +13,7 @@ import torch
 
 from modelkiln.graph.bounds import Interval
 from modelkiln.numerics.registry import Rewrite, Subject, again, corrects
-from modelkiln.repairs.lifted import Call, Results, attribute, operand
+from modelkiln.repairs.lifted import Call, Results
 from modelkiln.repairs.operators.pool_positions import PoolPositions
 from modelkiln.tensors import arrays
 from modelkiln.tensors.operators.arithmetic import isnan
@@ -54,7 +54,7 @@ def _max_pool(bounds: Interval, call: Call) -> Results:
 
 @corrects("ReduceMax", "ReduceMin")
 def extreme(subject: Subject) -> Rewrite | None:
-    axes, keep = subject.reduced_axes(), bool(attribute(subject.node, "keepdims", 1))
+    axes, keep = subject.axes(), bool(subject.attribute("keepdims", 1))
 
     def rewrite(call: Call) -> Tensor:
         return where(_has_nan(call[0], axes, keep), math.nan, again(call)[0])
@@ -105,7 +105,7 @@ def unique(subject: Subject) -> Rewrite | None:
         first = arrays.take(order, 0, arrays.running_sum(counts, 0) - counts)
         return values, first, arrays.scatter(inverse, 0, order, inverse), counts
 
-    return rewrite if _may_be_nan(subject) and subject.sizes.rank(subject.input()) == 1 else None
+    return rewrite if _may_be_nan(subject) and subject.sizes.rank(subject.input(0)) == 1 else None
 
 
 @corrects("ScatterElements", "ScatterND")
@@ -116,7 +116,7 @@ def scattered_extreme(subject: Subject) -> Rewrite | None:
         [counts] = again(call, next(marks), places, next(marks), reduction="max")
         return where(counts > 0, math.nan, again(call)[0])
 
-    if attribute(subject.node, "reduction") not in ("max", "min"):
+    if subject.attribute("reduction") not in ("max", "min"):
         return None
     return rewrite if _may_be_nan(subject) or subject.bounds(2).nan else None
 
@@ -133,7 +133,7 @@ def clip(subject: Subject) -> Rewrite | None:
         low = scalar(-math.inf, x.dtype) if low is None else low
         return again(call, x, low, scalar(math.inf, x.dtype) if high is None else high)
 
-    has_low, has_high = (operand(subject.node, index) is not None for index in (1, 2))
+    has_low, has_high = subject.has(1), subject.has(2)
     if has_low == has_high or not subject.dtype().is_floating_point():
         return None
     return rewrite if (math.inf if has_low else -math.inf) in subject.bounds() else None

@@ -26,7 +26,7 @@ _ANY_LENGTH = 2**26
 def _lengths(subject: Subject) -> dict[int, int]:
     if subject.dtype() not in _EXACT:
         return {}
-    return {axis: n or _ANY_LENGTH for axis, n in subject.lengths(subject.reduced_axes()).items()}
+    return {axis: n or _ANY_LENGTH for axis, n in subject.lengths(subject.axes()).items()}
 
 
 def _by_limbs(total: Callable[[Tensor], Tensor], x: Tensor, most: float, count: int) -> Tensor:
@@ -53,7 +53,7 @@ def integer_sum(subject: Subject) -> Rewrite | None:
 @corrects("Einsum")
 def integer_einsum(subject: Subject) -> Rewrite | None:
     """Each axis that only one operand has is summed first, since the runtime's sum is inexact."""
-    left, arrow, right = attribute(subject.node, "equation").replace(" ", "").partition("->")
+    left, arrow, right = subject.attribute("equation").replace(" ", "").partition("->")
     if subject.dtype() != ir.DataType.INT64 or "." in left or not arrow:
         return None
     terms = left.split(",")
@@ -76,7 +76,7 @@ def integer_einsum(subject: Subject) -> Rewrite | None:
 @corrects("Div")
 def floor_division(subject: Subject) -> Rewrite | None:
     """(a - a % b) / b wraps around where `a` is near an end of its type."""
-    maker = subject.input().producer()
+    maker = subject.input(0).producer()
     if subject.dtype() not in _EXACT or maker is None or maker.op_type != "Sub":
         return None
     difference = Subject(maker, subject.context)
@@ -99,7 +99,7 @@ def floor_division(subject: Subject) -> Rewrite | None:
 def integer_product(subject: Subject) -> Rewrite | None:
     """Each axis is halved until one element is left, by multiplying its two halves."""
     lengths = _lengths(subject)
-    if not lengths or subject.sizes.contents(subject.input()) is not None:  # a count of elements
+    if not lengths or subject.sizes.contents(subject.input(0)) is not None:  # a count of elements
         return None
 
     def rewrite(call: Call) -> Tensor:

@@ -13,9 +13,10 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 
 from modelkiln.contracts.domain import ValueRange
 from modelkiln.graph.bounds import Bounds, Interval
+from modelkiln.graph.call import NodeCall
 from modelkiln.graph.sizes import Sizes
 from modelkiln.repairs.context import Context
-from modelkiln.repairs.lifted import Call, Results, operand
+from modelkiln.repairs.lifted import Call, Results
 from modelkiln.tensors.tensor import Tensor, emit_many, wrap
 
 _NO_LIMIT = 2**30
@@ -25,20 +26,14 @@ MOVES = ("Identity", "Reshape", "Unsqueeze", "Squeeze", "Expand", "Transpose")
 
 
 @dataclass(frozen=True)
-class Subject:
+class Subject(NodeCall):
     """A node, with what is known about its operands over the whole domain."""
 
-    node: ir.Node
     context: Context
 
     @property
     def sizes(self) -> Sizes:
         return self.context.sizes
-
-    def input(self, index: int = 0) -> ir.Value:
-        value = self.node.inputs[index]
-        assert value is not None
-        return value
 
     def dtype(self, index: int = 0) -> ir.DataType:
         return self.sizes.dtype(self.input(index)) or ir.DataType.UNDEFINED
@@ -48,25 +43,23 @@ class Subject:
 
     def numbers(self, index: int) -> list[Any] | None:
         """An operand that is the same for every input, such as axes. An absent one is empty."""
-        if (value := operand(self.node, index)) is None:
+        if not self.has(index):
             return []
-        found = {tuple(each.reshape(-1).tolist()) for each in self.sizes.contents(value) or ()}
+        contents = self.sizes.contents(self.input(index)) or ()
+        found = {tuple(each.reshape(-1).tolist()) for each in contents}
         return list(found.pop()) if len(found) == 1 else None
 
-    def reduced_axes(self) -> list[int]:
+    def ints(self, index: int) -> list[int] | None:
+        return self.numbers(index)
+
+    def axes(self) -> list[int]:
         """The axes that a reduction or a global pooling removes; none if they are not known."""
-        rank, given = self.sizes.rank(self.input()), self.numbers(1)
-        if rank is None or given is None:
-            return []
-        if self.node.op_type.startswith(("Global", "Instance")):
-            return list(range(2, rank))
-        if given := given or list(self.node.attributes.get_ints("axes", ())):
-            return sorted(axis % rank for axis in given)
-        return [] if self.node.attributes.get_int("noop_with_empty_axes") else list(range(rank))
+        rank = self.sizes.rank(self.input(0))
+        return [] if rank is None else self.reduced_axes(rank) or []
 
     def lengths(self, axes: list[int]) -> dict[int, int]:
         """The greatest size of each of these axes of the first operand. An unknown one is 0."""
-        return {axis: self.sizes.most(self.input(), axis) or 0 for axis in axes}
+        return {axis: self.sizes.most(self.input(0), axis) or 0 for axis in axes}
 
 
 Rewrite = Callable[[Call], Results]

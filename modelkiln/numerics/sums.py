@@ -13,16 +13,18 @@ from collections.abc import Callable, Mapping
 import onnx_ir as ir
 
 from modelkiln.numerics.registry import MOVES, Rewrite, Subject, again, corrects
-from modelkiln.repairs.lifted import Call, Results, attribute
+from modelkiln.repairs.lifted import Call, Results
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.tensor import Tensor, binary, where
 
 LONG_SUM = 16_384
-"""Up to this many equal terms, a loop is off by about 1e-4 of the sum at most."""
-_BLOCK = 1024
+"""Up to this many equal terms, a loop is within 2.5e-4 of the true sum."""
+BLOCK = 1024
+"""A longer sum is taken in blocks of this many terms."""
+EXACT_IN_FLOATS = 2**24
+"""A float32 holds every integer up to this one."""
 _REFINED_PAST = (32, 4096, 2**19)
 """A running sum is refined once for each of these that its length passes."""
-_EXACT_WHOLE = 2**24
 _MOST_FEATURES = 8192
 _MEANS = ("ReduceMean", "GlobalAveragePool")
 _TERMS: dict[str, Callable[[Tensor], Tensor]] = {"ReduceL1": abs}
@@ -36,10 +38,10 @@ def _total(x: Tensor, lengths: Mapping[int, int]) -> Tensor:
     for axis, length in sorted(lengths.items(), reverse=True):
         while length > LONG_SUM // 4:
             before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-            count = symbols.ceil_divide(size, _BLOCK)
-            x = arrays.pad(x, [(0, count * _BLOCK - size), *[(0, 0)] * len(after)])
-            x = arrays.total(arrays.reshape(x, [*before, count, _BLOCK, *after]), axis + 1)
-            length = -(-length // _BLOCK)
+            count = symbols.ceil_divide(size, BLOCK)
+            x = arrays.pad(x, [(0, count * BLOCK - size), *[(0, 0)] * len(after)])
+            x = arrays.total(arrays.reshape(x, [*before, count, BLOCK, *after]), axis + 1)
+            length = -(-length // BLOCK)
         x = x if x.shape[axis] == 1 else arrays.total(x, axis, True)
     return x
 
@@ -62,10 +64,10 @@ def centre(subject: Subject) -> Rewrite | None:
     The rounding error of the mean is otherwise all that is left of a constant region, and a
     normalisation scales it up to about 1.
     """
-    x, mean = subject.input(), subject.node.outputs[0]
+    x, mean = subject.input(0), subject.node.outputs[0]
     if subject.dtype() != ir.DataType.FLOAT or not _is_taken_off(mean, x):
         return None
-    lengths = subject.lengths(axes := subject.reduced_axes())
+    lengths = subject.lengths(axes := subject.axes())
     is_last = axes == [(subject.sizes.rank(x) or 0) - 1]
     if not axes or (is_last and lengths[axes[0]] <= _MOST_FEATURES and _holds_features(x)):
         return None
@@ -109,7 +111,7 @@ def _is_weight(value: ir.Value | None) -> bool:
 @corrects("InstanceNormalization")
 def instance_norm(subject: Subject) -> Rewrite | None:
     """Its input is centred first, so that the operator's own mean refines that one."""
-    lengths = subject.lengths(list(range(2, subject.sizes.rank(subject.input()) or 0)))
+    lengths = subject.lengths(list(range(2, subject.sizes.rank(subject.input(0)) or 0)))
 
     def rewrite(call: Call) -> Results:
         return again(call, call[0] - _mean(call[0], lengths))
@@ -121,7 +123,7 @@ def instance_norm(subject: Subject) -> Rewrite | None:
 def long_sum(subject: Subject) -> Rewrite | None:
     if subject.dtype() != ir.DataType.FLOAT:
         return None
-    lengths = subject.lengths(axes := subject.reduced_axes())
+    lengths = subject.lengths(axes := subject.axes())
 
     def rewrite(call: Call) -> Tensor:
         terms = _TERMS[call.op](call[0]) if call.op in _TERMS else call[0]
@@ -135,24 +137,24 @@ def long_sum(subject: Subject) -> Rewrite | None:
 
 def _is_exact(subject: Subject, count: int) -> bool:
     """Whether it adds whole numbers, such as a mask's, to a sum that float32 holds."""
-    maker = subject.input().producer()
+    maker = subject.input(0).producer()
     while maker and maker.op_type in MOVES:
         maker = maker.inputs[0].producer() if maker.inputs[0] else None
     if maker is None or maker.op_type != "Cast":
         return False
     is_whole = not Subject(maker, subject.context).dtype().is_floating_point()
-    return is_whole and subject.bounds().magnitude * count <= _EXACT_WHOLE
+    return is_whole and subject.bounds().magnitude * count <= EXACT_IN_FLOATS
 
 
 @corrects("CumSum")
 def running_sum(subject: Subject) -> Rewrite | None:
     """The steps of a rough running sum show what it lost of each term, and that is summed too."""
-    node, axes = subject.node, subject.numbers(1)
+    axes = subject.numbers(1)
     if subject.dtype() != ir.DataType.FLOAT or not axes:
         return None
     length = subject.lengths(axes)[axes[0]]
     rounds = sum(length > limit for limit in _REFINED_PAST)
-    is_plain = not (attribute(node, "exclusive") or attribute(node, "reverse"))
+    is_plain = not (subject.attribute("exclusive") or subject.attribute("reverse"))
     if not rounds or not is_plain or _is_exact(subject, length):
         return None
     is_finite = not subject.bounds().may_be_infinite

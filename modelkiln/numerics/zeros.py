@@ -33,7 +33,7 @@ def selected_zero(subject: Subject) -> Rewrite | None:
 
 def _is_a_guard(subject: Subject) -> bool:
     """Whether it is where(x != 0, x, ...), which selects no zero."""
-    negation = subject.input().producer()
+    negation = subject.input(0).producer()
     if negation is None or negation.op_type != "Not":
         return False
     tests = negation.predecessors()

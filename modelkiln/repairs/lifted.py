@@ -1,10 +1,11 @@
-"""Lets a rule be written on the lifter's tensors, so that the two share their algorithms."""
+"""Lets a rule be written on symbolic tensors, so that it shares the lifter's algorithms."""
 
 from __future__ import annotations
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from onnx_ir.tensor_adapters import to_torch_dtype
 
 from modelkiln.graph import inference
+from modelkiln.graph.call import NodeCall
 from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.builder import Scope, Value, builder, building
@@ -33,30 +35,22 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
-class Call:
-    """A node's inputs as lifted tensors.
+@dataclass(frozen=True)
+class Call(NodeCall):
+    """A node's inputs as symbolic tensors.
 
     The known bounds of sizes are sampled, so a dynamic size is taken to be any size at all, and the
     result is right whatever it is. Bounds only choose between methods.
     """
 
-    def __init__(self, node: ir.Node, g: Emitter) -> None:
-        self.node, self.g, self.op = node, g, node.op_type
-        self.values: dict[Value, ir.Value] = {}
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        return attribute(self.node, name, default)
-
-    def given(self, index: int) -> ir.Value:
-        value = self.node.inputs[index]
-        assert value is not None
-        return value
+    g: Emitter
+    values: dict[Value, ir.Value] = field(default_factory=dict)
 
     def __getitem__(self, index: int) -> Tensor:
-        return self.lift(self.given(index))
+        return self.lift(self.input(index))
 
     def optional(self, index: int) -> Tensor | None:
-        return None if operand(self.node, index) is None else self[index]
+        return self[index] if self.has(index) else None
 
     def lift(self, value: ir.Value, *, bounded: bool = False) -> Tensor:
         """`bounded` is for a method whose own size must be chosen in advance."""
@@ -83,7 +77,7 @@ class Call:
 
     def sizes(self, index: int, *, bounded: bool = False) -> list[Size]:
         """An input that holds sizes."""
-        value = self.given(index)
+        value = self.input(index)
         line = arrays.flat(self[index])
         if line.constant is not None:
             return list(line.constant.tolist())

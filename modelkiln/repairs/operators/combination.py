@@ -20,7 +20,7 @@ _REDUCERS = {"Add": "ReduceSum", "Mul": "ReduceProd", "Max": "ReduceMax", "Min":
 
 def targets(call: Call, axis: int, size: Size) -> Tensor:
     """The indices of a ScatterElements, as a vector if they only vary along its axis."""
-    index, maker = call[1], call.given(1).producer()
+    index, maker = call[1], call.input(1).producer()
     if maker is not None and maker.op_type == "Expand" and (narrow := maker.inputs[0]):
         line = call.lift(narrow)
         shape = [*[1] * (index.rank - line.rank), *line.shape]
@@ -122,5 +122,5 @@ def _sorted(index: Tensor, axis: int, size: Size) -> tuple[Tensor, Tensor, Tenso
 
 
 def are_few(call: Call, places: int | None) -> bool:
-    updates = call.g.sizes.elements(call.given(2))
+    updates = call.g.sizes.elements(call.input(2))
     return places is not None and updates is not None and places * updates <= MOST_PAIRS

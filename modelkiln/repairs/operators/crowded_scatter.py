@@ -35,7 +35,7 @@ class CrowdedScatter(LiftedRule):
     def compute(self, call: Call) -> Tensor:
         axis = (data := call[0]).axis(call.attribute("axis", 0))
         index = combination.targets(call, axis, data.shape[axis])
-        few = combination.are_few(call, call.g.sizes.most(call.given(0), axis))
+        few = combination.are_few(call, call.g.sizes.most(call.input(0), axis))
         return overwritten(data, axis, index, call[2], few)
 
 

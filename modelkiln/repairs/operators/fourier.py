@@ -6,7 +6,7 @@ dynamic length, by Bluestein's. It declines a length that has no bound.
 
 from __future__ import annotations
 
-from modelkiln.repairs.lifted import Call, LiftedRule, operand
+from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.rule import RepairDeclined
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.composites import Complex, as_real
@@ -24,7 +24,7 @@ class Fourier(LiftedRule):
     operators = ("DFT", "STFT")
 
     def compute(self, call: Call) -> Tensor:
-        pairs = call.lift(call.given(0), bounded=True)
+        pairs = call.lift(call.input(0), bounded=True)
         if call.op == "STFT" and pairs.rank == 2:  # as PyTorch's exporters write it
             pairs = arrays.unsqueeze(pairs, 2)
         parts = [arrays.take(pairs, -1, at) for at in range(symbols.static(pairs.shape[-1]))]
@@ -34,7 +34,7 @@ class Fourier(LiftedRule):
         given = call.optional(2)
         axis = call.attribute("axis", 1 if call.g.context.opset < 20 else -2)
         axis = pairs.axis(axis if given is None else item(given))
-        length = None if operand(call.node, 1) is None else _length(call, 1)
+        length = _length(call, 1) if call.has(1) else None
         kind = "i" * call.attribute("inverse", 0) + "r" * call.attribute("onesided", 0) + "fft"
         result = along_axis(kind, x, length, axis, None)
         return as_real(result) if isinstance(result, Complex) else arrays.unsqueeze(result, -1)
@@ -48,7 +48,7 @@ def _length(call: Call, index: int) -> Size:
 
 
 def _short_time(call: Call, x: Signal) -> Tensor:
-    window = None if operand(call.node, 2) is None else call.lift(call.given(2), bounded=True)
+    window = call.lift(call.input(2), bounded=True) if call.has(2) else None
     size, [step] = _length(call, 3) if window is None else window.shape[0], call.sizes(1)
     frames = each(x, lambda part: unfold(part, 1, size, step))
     frames = frames if window is None else each(frames, lambda part: part * window)

@@ -36,7 +36,7 @@ class IntegerProduct(LiftedRule):
         a = _centred(a, _along(call.optional(first_zero), a.rank - 2, a))
         b = _centred(b, _along(call.optional(second_zero), 0 if is_conv else b.rank - 1, b))
         axes = range(1, b.rank) if is_conv else [max(b.rank - 2, 0)]
-        terms = math.prod(call.g.most(call.given(second), axis) for axis in axes)
+        terms = math.prod(call.g.most(call.input(second), axis) for axis in axes)
         sums = _exactly(partial(_convolved, call) if is_conv else arrays.matmul, a, b, terms)
         if not is_scaled:
             return sums

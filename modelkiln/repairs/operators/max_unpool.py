@@ -6,7 +6,7 @@ memory limit.
 
 from __future__ import annotations
 
-from modelkiln.repairs.lifted import Call, LiftedRule, operand
+from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.operators import combination
 from modelkiln.repairs.operators.crowded_scatter import overwritten
 from modelkiln.tensors import arrays, symbols, windows
@@ -23,7 +23,7 @@ class MaxUnpool(LiftedRule):
         x, places = call[0], arrays.flat(call[1])
         slides = windows.slides(call.node, call.attribute("kernel_shape"), x.shape[2:])
         shape = [*x.shape[:2], *(s.covered(n) for s, n in zip(slides, x.shape[2:], strict=True))]
-        shape = shape if operand(call.node, 2) is None else call.sizes(2)
+        shape = call.sizes(2) if call.has(2) else shape
         zeros = arrays.full([symbols.product(shape)], 0, x.dtype)
         if all(slide.stride >= slide.kernel for slide in slides):
             return arrays.reshape(arrays.scatter(zeros, 0, places, arrays.flat(x)), shape)

@@ -39,19 +39,19 @@ class ScatterReduction(LiftedRule):
 def _by_elements(call: Call, op: str, data: Tensor, updates: Tensor) -> Tensor:
     axis = data.axis(call.attribute("axis", 0))
     index = combination.targets(call, axis, size := data.shape[axis])
-    few = combination.are_few(call, call.g.sizes.most(call.given(0), axis))
+    few = combination.are_few(call, call.g.sizes.most(call.input(0), axis))
     totals = combination.totals(op, index, updates, axis, size, few)
     return combination.grown(totals, data, combination.neutral(op, totals.dtype))
 
 
 def _by_slices(call: Call, op: str, data: Tensor, updates: Tensor) -> Tensor:
-    tuples, depth = call[1].to(torch.int64), call.g.most(call.given(1), -1)
+    tuples, depth = call[1].to(torch.int64), call.g.most(call.input(1), -1)
     count, width = symbols.product(tuples.shape[:-1]), symbols.product(data.shape[depth:])
     tuples = arrays.reshape(tuples, [count, depth])
     index = combination.from_start(arrays.take(tuples, 1, 0), data.shape[0])
     for axis, size in enumerate(data.shape[1:depth], 1):
         index = index * size + combination.from_start(arrays.take(tuples, 1, axis), size)
-    places = math.prod(call.g.sizes.most(call.given(0), axis) or 2**31 for axis in range(depth))
+    places = math.prod(call.g.sizes.most(call.input(0), axis) or 2**31 for axis in range(depth))
     rows, size = arrays.reshape(updates, [count, width]), symbols.product(data.shape[:depth])
     totals = combination.totals(op, index, rows, 0, size, combination.are_few(call, places))
     return arrays.reshape(totals, data.shape)

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from modelkiln.graph.bounds import Bounds
 from modelkiln.graph.inference import Array, constant
+from modelkiln.numerics.sums import EXACT_IN_FLOATS
 from modelkiln.repairs.lifted import operand
 from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.targets.dlc.probe import fixed_shape, has_fixed_inputs
-from modelkiln.targets.sums import EXACT_IN_FLOATS
 
 FLOAT, INT32, INT64, BOOL = (ir.DataType[name] for name in ("FLOAT", "INT32", "INT64", "BOOL"))
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.graph.inference import constant
+from modelkiln.numerics.sums import EXACT_IN_FLOATS
 from modelkiln.repairs.lifted import attribute
 from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
 from modelkiln.targets.dlc.probe import used
@@ -24,7 +25,6 @@ from modelkiln.targets.dlc.repairs.fixed import (
     shape,
 )
 from modelkiln.targets.dlc.width import MOST
-from modelkiln.targets.sums import EXACT_IN_FLOATS
 
 _DROPPED = 256
 """Without this factor, an int32 is within what a float32 holds."""

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from modelkiln.graph.inference import constant
-from modelkiln.repairs.lifted import attribute, operand
+from modelkiln.graph.call import NodeCall
+from modelkiln.numerics.sums import BLOCK, EXACT_IN_FLOATS, LONG_SUM
+from modelkiln.repairs.lifted import attribute
 from modelkiln.repairs.rule import Context, Emitter
 from modelkiln.targets.dlc.repairs.fixed import (
     INT32,
@@ -22,23 +23,10 @@ from modelkiln.targets.dlc.repairs.fixed import (
     setting,
     shape,
 )
-from modelkiln.targets.sums import EXACT_IN_FLOATS, MOST_TERMS
-
-_BLOCK = 1024
 
 
 def reduced_axes(node: ir.Node) -> list[int] | None:
-    """The axes that a reduction, a global pooling or a running sum works along, if known."""
-    rank, named = len(shape(given(node))), operand(node, 1)
-    if node.op_type.startswith("Global"):
-        return list(range(2, rank))
-    if named is None or (axes := constant(named)) is None or not axes.size:
-        if named is not None and constant(named) is None:
-            return None
-        axes = np.array(attribute(node, "axes", ()), int)
-    if not axes.size and not attribute(node, "noop_with_empty_axes"):
-        return list(range(rank))
-    return [axis % rank for axis in axes.reshape(-1).tolist()]
+    return NodeCall(node).reduced_axes(len(shape(given(node))))
 
 
 def _terms(node: ir.Node) -> int:
@@ -54,7 +42,7 @@ class LongSum(ValueRule):
     operators = ("ReduceSum", "ReduceMean", "ReduceL2", "GlobalAveragePool")
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
-        return is_float(given(node)) and _terms(node) > MOST_TERMS
+        return is_float(given(node)) and _terms(node) > LONG_SUM
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         x, sizes, is_norm = given(node), shape(given(node)), node.op_type == "ReduceL2"
@@ -69,11 +57,11 @@ class LongSum(ValueRule):
 def _in_blocks(g: Emitter, op: str, x: ir.Value) -> ir.Value:
     """Reduces the second of three axes."""
     before, count, after = shape(x)
-    if count <= _BLOCK:
+    if count <= BLOCK:
         return g.op(op, x, [1])
-    blocks = -(-count // _BLOCK)
-    x = g.Pad(x, [0, 0, 0, 0, spare, 0]) if (spare := blocks * _BLOCK - count) else x
-    x = g.op(op, reshaped(g, x, [before * blocks, _BLOCK, after]), [1])
+    blocks = -(-count // BLOCK)
+    x = g.Pad(x, [0, 0, 0, 0, spare, 0]) if (spare := blocks * BLOCK - count) else x
+    x = g.op(op, reshaped(g, x, [before * blocks, BLOCK, after]), [1])
     x = _in_blocks(g, op, reshaped(g, x, [before, blocks, after]))
     return g.Mul(x, 1 + spare / count) if spare and op == "ReduceMean" else x
 

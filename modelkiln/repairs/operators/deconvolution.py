@@ -11,7 +11,7 @@ import onnx_ir as ir
 from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.operators.dynamic_convolution import has_dynamic_weights
 from modelkiln.repairs.rule import Context
-from modelkiln.tensors import symbols, windows
+from modelkiln.tensors import windows
 from modelkiln.tensors.operators import sliding_windows
 from modelkiln.tensors.tensor import Tensor
 
@@ -30,19 +30,8 @@ class Deconvolution(LiftedRule):
         return both or has_dynamic_weights(node, context)
 
     def compute(self, call: Call) -> Tensor:
-        x, weight, slides = call[0], call[1], []
-        extras = call.attribute("output_padding", [0] * (x.rank - 2))
-        wanted = call.attribute("output_shape", [None] * len(extras))[-len(extras) :]
-        given = windows.slides(call.node, weight.shape[2:], x.shape[2:])
-        for slide, size, extra, new in zip(given, x.shape[2:], extras, wanted, strict=True):
-            whole = slide._replace(before=0, after=0).covered(size) + extra
-            if new is not None:
-                slide = windows.padded(call.node, slide, symbols.maximum(whole - new, 0))
-                extra = extra + symbols.maximum(new - whole, 0)
-            elif call.attribute("auto_pad", "").startswith("SAME"):
-                slide = windows.padded(
-                    call.node, slide, symbols.maximum(whole - size * slide.stride, 0)
-                )
-            slides.append(slide._replace(after=slide.after - extra))
+        x, weight = call[0], call[1]
+        axes = windows.of_deconvolution(call.node, weight.shape[2:], x.shape[2:])
+        slides = [slide._replace(after=slide.after - extra) for slide, extra in axes]
         result = sliding_windows.deconvolved(x, weight, slides, call.attribute("group", 1))
         return sliding_windows.biased(result, call.optional(2))

@@ -16,8 +16,8 @@ from modelkiln.repairs.rule import Context
 from modelkiln.tensors import arrays, windows
 from modelkiln.tensors.operators.arithmetic import power
 from modelkiln.tensors.operators.shapes import windows as places_of
-from modelkiln.tensors.operators.sliding_windows import Slide
 from modelkiln.tensors.tensor import Size, Tensor, emit
+from modelkiln.tensors.windows import Slide
 
 TOO_LARGE = 100_000
 """The least volume of a window that TensorRT refuses."""
@@ -53,7 +53,7 @@ class Pooling(LiftedRule):
 
 def _along(is_max: bool, x: Tensor, axis: int, slide: Slide, count: Size) -> Tensor:
     """The maximum or the sum of each window."""
-    after = windows.overhang(slide, count, x.shape[axis])
+    after = slide.overhang(count, x.shape[axis])
     pads = [(slide.before, after), *[(0, 0)] * (x.rank - axis - 1)]
     x = arrays.pad(x, pads, -math.inf if is_max else 0.0)
     if slide.dilation > 1 or slide.kernel >= TOO_LARGE:

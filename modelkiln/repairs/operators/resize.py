@@ -16,7 +16,7 @@ import torch
 
 from modelkiln.repairs.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.rule import Context, RepairDeclined
-from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors import arrays, coordinates, symbols
 from modelkiln.tensors.operators.resizing import cubic, triangle
 from modelkiln.tensors.tensor import Size, Tensor, binary, scalar, where
 
@@ -122,30 +122,18 @@ def _interpolates_outer_axes(node: ir.Node, context: Context) -> bool:
 
 def _source(call: Call, axis: _Axis) -> Tensor:
     """Where each new pixel lies among the old ones."""
-    placing, (_, entry, old, new, scale) = call.attribute(_PLACING, "half_pixel"), axis
-    places, gaps = arrays.arange(new, torch.float32), symbols.maximum(new - 1, 1)
-    if placing == "asymmetric":
-        return places / scale
-    if placing == "align_corners":
-        return binary("Div", places * (old - 1), gaps)
-    if placing == _CROP:
-        region = call[1].to(torch.float32)
-        start, end = (arrays.take(region, 0, at) for at in (entry, entry + region.numel // 2))
-        spaced = start * (old - 1) + places * (end - start) * (old - 1) / gaps
-        return where(scalar(new > 1), spaced, (start + end) * 0.5 * (old - 1))
-    centres = (places + 0.5) / scale - 0.5
-    if placing == "half_pixel_symmetric":
-        return binary("Add", _single(old) / 2 * (1 - _single(new) / (scale * old)), centres)
-    return where(scalar(new > 1), centres, 0.0) if placing == "pytorch_half_pixel" else centres
+    placing, (_, entry, old, new, scale) = call.attribute(_PLACING), axis
+    places = arrays.arange(new, torch.float32)
+    if placing != _CROP:
+        return coordinates.sources(placing, places, old, new, scale)
+    region, gaps = call[1].to(torch.float32), symbols.maximum(new - 1, 1)
+    start, end = (arrays.take(region, 0, at) for at in (entry, entry + region.numel // 2))
+    spaced = start * (old - 1) + places * (end - start) * (old - 1) / gaps
+    return where(scalar(new > 1), spaced, (start + end) * 0.5 * (old - 1))
 
 
 def _nearest(call: Call, source: Tensor) -> Tensor:
-    shift, op = {
-        "round_prefer_floor": (-0.5, "Ceil"),
-        "round_prefer_ceil": (0.5, "Floor"),
-        "floor": (0.0, "Floor"),
-        "ceil": (0.0, "Ceil"),
-    }[call.attribute("nearest_mode", "round_prefer_floor")]
+    shift, op = coordinates.ROUNDINGS[call.attribute("nearest_mode")]
     return (source + shift).apply(op)
 
 

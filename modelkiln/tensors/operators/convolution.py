@@ -9,9 +9,9 @@ from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.operators import sliding_windows
 from modelkiln.tensors.operators.registry import attribute, each_axis, floats, rule
 from modelkiln.tensors.operators.shapes import flatten
-from modelkiln.tensors.operators.sliding_windows import Slide
 from modelkiln.tensors.symbols import Number
 from modelkiln.tensors.tensor import Tensor, emit
+from modelkiln.tensors.windows import Slide
 
 Sizes = Sequence[Number]
 

@@ -12,9 +12,9 @@ from modelkiln.tensors.errors import CannotLift
 from modelkiln.tensors.operators.reductions import position
 from modelkiln.tensors.operators.registry import RULES, each_axis, floats, rule
 from modelkiln.tensors.operators.shapes import flatten, windows
-from modelkiln.tensors.operators.sliding_windows import Slide
 from modelkiln.tensors.symbols import Number, known
 from modelkiln.tensors.tensor import Size, Tensor, binary, emit, where
+from modelkiln.tensors.windows import Slide
 
 Sizes = Sequence[Number]
 
@@ -59,9 +59,8 @@ def _geometry(
     for size, width, step, pad, gap in zip(x.shape[-count:], *options, strict=True):
         if pad != 0 and gap != 1 and not known(size >= gap):
             raise CannotLift("a dilated window may hold nothing but padding")
-        number = Slide(width, step, gap, pad, pad + (step - 1 if ceil else 0)).count(size)
-        if ceil:  # a last window may not start in the padding
-            number = symbols.minimum(number, (size + pad - 1) // step + 1)
+        slide = Slide(width, step, gap, pad, pad)
+        number = slide.count_rounded_up(size) if ceil else slide.count(size)
         axes.append(Axis(size, width, step, pad, gap, number))
     return axes
 

@@ -3,32 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.operators.shapes import flatten, windows
 from modelkiln.tensors.tensor import Size, Tensor, binary, where
-
-
-class Slide(NamedTuple):
-    """How windows slide along one axis of an image."""
-
-    kernel: Size
-    stride: Size = 1
-    dilation: Size = 1
-    before: Size = 0
-    after: Size = 0
-
-    @property
-    def reach(self) -> Size:
-        return self.dilation * (self.kernel - 1) + 1
-
-    def count(self, size: Size) -> Size:
-        return (size + self.before + self.after - self.reach) // self.stride + 1
-
-    def covered(self, count: Size) -> Size:
-        """The least size that has `count` windows."""
-        return (count - 1) * self.stride + self.reach - self.before - self.after
+from modelkiln.tensors.windows import Slide
 
 
 def cut(x: Tensor, slides: Sequence[Slide]) -> Tensor:

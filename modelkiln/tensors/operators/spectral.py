@@ -17,6 +17,7 @@ from modelkiln.tensors.operators.fourier import Signal, each, fitted, transform
 from modelkiln.tensors.operators.registry import RULES, rule
 from modelkiln.tensors.symbols import Number
 from modelkiln.tensors.tensor import Size, Tensor, binary, scalar, where
+from modelkiln.tensors.windows import Slide
 
 
 def along_axis(kind: str, x: Signal, length: Size, dim: Number, norm: str | None) -> Any:
@@ -186,9 +187,7 @@ def istft(
     window, total = _window(window, length, size, frames.dtype), size + hop * (count - 1)
 
     def overlapped(x: Tensor) -> Tensor:
-        return sliding_windows.overlap_add(
-            arrays.transpose(x), [sliding_windows.Slide(size, hop)], [total]
-        )
+        return sliding_windows.overlap_add(arrays.transpose(x), [Slide(size, hop)], [total])
 
     start = size // 2 if center else 0
     wanted = total - 2 * start if wanted is None else wanted

@@ -13,9 +13,9 @@ from modelkiln.tensors.operators.convolution import slides_of
 from modelkiln.tensors.operators.registry import rule
 from modelkiln.tensors.operators.resizing import grid_sampler
 from modelkiln.tensors.operators.shapes import diagonal, windows
-from modelkiln.tensors.operators.sliding_windows import Slide
 from modelkiln.tensors.symbols import Number, static
 from modelkiln.tensors.tensor import Size, Tensor, emit, emit_many, ints, scalar, wrap
+from modelkiln.tensors.windows import Slide
 
 
 def _rounded_down(threshold: Number) -> Number:

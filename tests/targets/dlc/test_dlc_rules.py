@@ -145,6 +145,8 @@ CASES = [
     case(
         "volumes", VOLUME, "y=MaxPool<kernel_shape=[3,2,2],strides=[2,2,1],pads=[1,0,0,1,0,0]>(x)"
     ),
+    case("volumes", VOLUME, 'y=Conv<auto_pad="SAME_LOWER">(x,w)', w=floats(3, 4, 2, 2, 3)),
+    case("volumes", VOLUME, 'y=MaxPool<kernel_shape=[2,3,2],auto_pad="SAME_UPPER">(x)'),
     pooled_negatives("kernel_shape=[2,2],strides=[2,2],ceil_mode=1"),
     pooled_negatives("kernel_shape=[3,3],strides=[2,2],pads=[1,1,1,1],ceil_mode=1"),
     pooled_negatives('kernel_shape=[2,4],auto_pad="SAME_LOWER"'),

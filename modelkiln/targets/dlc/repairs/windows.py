@@ -38,43 +38,44 @@ class Volumes(FixedRule):
         return len(shape(given(node))) == 5 and len(node.outputs) == 1
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
-        if attribute(node, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
-            raise RepairDeclined("Its padding is automatic.")
-        pads = list(attribute(node, "pads", [0] * 6))
-        strides, dilations = (list(attribute(node, n, [1] * 3)) for n in ("strides", "dilations"))
-        plane = {"pads": pads[1:3] + pads[4:], "strides": strides[1:], "dilations": dilations[1:]}
         batch, channels, depth, height, width = shape(x := given(node))
+        kernel = attribute(node, "kernel_shape") or shape(given(node, 1))[2:]
+        deep, *flat = windows.slides(node, kernel, [depth, height, width])
         result = _, filters, planes, *picture = shape(node.outputs[0])
         if node.op_type == "MaxPool":
-            kernel, ceil = list(attribute(node, "kernel_shape")), attribute(node, "ceil_mode")
+            ceil = attribute(node, "ceil_mode")
             x = reshaped(g, x, [batch, channels * depth, height, width])
-            x = g.MaxPool(x, kernel_shape=kernel[1:], ceil_mode=ceil, **plane)
-            x = g.MaxPool(
-                reshaped(g, x, [batch, channels, depth, picture[0] * picture[1]]),
-                kernel_shape=[kernel[0], 1],
-                pads=[pads[0], 0, pads[3], 0],
-                strides=[strides[0], 1],
-                dilations=[dilations[0], 1],
-                ceil_mode=ceil,
-            )
+            x = g.MaxPool(x, kernel_shape=kernel[1:], ceil_mode=ceil, **_attributes(flat))
+            x = reshaped(g, x, [batch, channels, depth, picture[0] * picture[1]])
+            along = _attributes([deep, windows.Slide(1)])
+            x = g.MaxPool(x, kernel_shape=[deep.kernel, 1], ceil_mode=ceil, **along)
             return reshaped(g, x, result)
         x = permuted(g, reshaped(g, x, [batch, channels, depth, height * width]), [0, 2, 1, 3])
-        x = g.Pad(x, [0, pads[0], 0, 0, 0, pads[3], 0, 0]) if pads[0] or pads[3] else x
+        x = (
+            g.Pad(x, [0, deep.before, 0, 0, 0, deep.after, 0, 0])
+            if deep.before or deep.after
+            else x
+        )
         terms, weight = [], given(node, 1)
-        for tap in range(shape(weight)[2]):
-            start = tap * dilations[0]
-            seen = part(g, x, 1, start, start + (planes - 1) * strides[0] + 1, strides[0])
+        for tap in range(deep.kernel):
+            start = tap * deep.dilation
+            seen = part(g, x, 1, start, start + (planes - 1) * deep.stride + 1, deep.stride)
             terms.append(
                 g.Conv(
                     reshaped(g, seen, [batch * planes, channels, height, width]),
                     g.Gather(weight, tap, axis=2),
                     *filter(None, [None if tap else operand(node, 2)]),
                     group=attribute(node, "group"),
-                    **plane,
+                    **_attributes(flat),
                 )
             )
         total = reshaped(g, reduce(g.Add, terms), [batch, planes, filters, picture[0] * picture[1]])
         return reshaped(g, permuted(g, total, [0, 2, 1, 3]), result)
+
+
+def _attributes(slides: list[windows.Slide]) -> dict[str, list[int]]:
+    _, strides, dilations, before, after = map(list, zip(*slides, strict=True))
+    return {"pads": before + after, "strides": strides, "dilations": dilations}
 
 
 class UnevenPooling(FixedRule):
@@ -122,7 +123,7 @@ def _padding(node: ir.Node) -> Iterator[tuple[int, int]]:
     """How far the windows reach before and past each axis."""
     sizes = shape(given(node))[2:]
     for (slide, count), size in zip(windows.of_pooling(node, sizes), sizes, strict=True):
-        yield slide.before, windows.overhang(slide, count, size)
+        yield slide.before, slide.overhang(count, size)
 
 
 class AverageOfPadded(FixedRule):

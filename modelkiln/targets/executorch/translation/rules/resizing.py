@@ -23,6 +23,7 @@ from modelkiln.targets.executorch.translation.values import (
     plain,
     shape_of,
 )
+from modelkiln.tensors import coordinates
 
 _FINEST = 1024
 _FAR = 1e4
@@ -45,24 +46,20 @@ class _Axis:
     def sources(self, transformation: str) -> Tensor:
         """Where in the input each element of the result lies."""
         at = torch.arange(self.new).float()
-        if transformation == "asymmetric":
-            return at / self.scale
-        if transformation == "align_corners":
-            return at * _number(self.old - 1) / _number(most(self.new - 1, 1))
-        if transformation not in ("half_pixel", "pytorch_half_pixel"):
-            raise Untranslatable(f"it does not resize with {transformation}")
-        centres = (at + 0.5) / self.scale - 0.5
-        return centres if transformation == "half_pixel" else centres * (_number(self.new) > 1)
+        return coordinates.sources(transformation, at, self.old, self.new, self.scale, _TRACED)
 
 
 def _number(number: Size) -> Tensor:
     return torch.scalar_tensor(number, dtype=torch.float32)
 
 
+_TRACED = coordinates.Arithmetic(_number, most, lambda size, x: x * (_number(size) > 1))
+
+
 def _axes(call: Call, sizes: list[Size]) -> list[_Axis]:
-    indices = [index % len(sizes) for index in call.get("axes", range(len(sizes)))]
+    indices = [index % len(sizes) for index in call.attribute("axes", range(len(sizes)))]
     if call.has(3):
-        if call.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        if call.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
             raise Untranslatable("it does not resize with a policy for the aspect ratio")
         return [
             _Axis(i, sizes[i], new, None) for i, new in zip(indices, call.sizes(3), strict=True)
@@ -82,14 +79,16 @@ def _axes(call: Call, sizes: list[Size]) -> list[_Axis]:
 
 @rule("Resize")
 def resize(call: Call) -> Tensor:
-    x, mode = call[0], call.get("mode", "nearest")
-    transformation, sizes = call.get("coordinate_transformation_mode", "half_pixel"), shape_of(x)
+    x, mode = call[0], call.attribute("mode")
+    transformation, sizes = call.attribute("coordinate_transformation_mode"), shape_of(x)
+    if transformation not in coordinates.PLACINGS:
+        raise Untranslatable(f"it does not resize with {transformation}")
     axes = [axis for axis in _axes(call, sizes) if axis.factor or not holds(axis.old == axis.new)]
     if (
         mode == "linear"
         and x.ndim == 4
         and x.is_floating_point()
-        and not call.get("antialias")
+        and not call.attribute("antialias")
         and not call.bounds(0).may_be_infinite  # the kernels take a + (b - a) * t
         and transformation in ("half_pixel", "pytorch_half_pixel", "align_corners")
         and all(axis.index > 1 and not axis.factor for axis in axes)
@@ -103,23 +102,28 @@ def resize(call: Call) -> Tensor:
     if mode != "nearest" and not x.is_floating_point():
         raise Untranslatable("it interpolates only floating-point tensors")
     for axis in reversed(axes):
-        along = _nearest if mode == "nearest" else _filtered if call.get("antialias") else _blended
+        along = (
+            _nearest
+            if mode == "nearest"
+            else _filtered
+            if call.attribute("antialias")
+            else _blended
+        )
         x = along(call, x, axis, transformation)
     return x
 
 
 def _nearest(call: Call, x: Tensor, axis: _Axis, transformation: str) -> Tensor:
     with now_if_fixed(axis.old, axis.new):
-        at, rounding = axis.sources(transformation), call.get("nearest_mode", "round_prefer_floor")
-        at = at + {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0.0)
-        at = torch.floor(at) if rounding in ("floor", "round_prefer_ceil") else torch.ceil(at)
+        shift, op = coordinates.ROUNDINGS[call.attribute("nearest_mode")]
+        at = getattr(torch, op.lower())(axis.sources(transformation) + shift)
         at = at.long().clamp(0, axis.old - 1)
     return torch.index_select(x, axis.index, at)
 
 
 def _weight(call: Call, distance: Tensor) -> Tensor:
-    d, a = torch.abs(distance), call.get("cubic_coeff_a", -0.75)
-    if call.get("mode") == "linear":
+    d, a = torch.abs(distance), call.attribute("cubic_coeff_a", -0.75)
+    if call.attribute("mode") == "linear":
         return torch.relu(1 - d)
     near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
     return torch.where(d <= 1, near, far * (d < 2))
@@ -129,15 +133,17 @@ def _blended(call: Call, x: Tensor, axis: _Axis, transformation: str) -> Tensor:
     along = [-1, *[1] * (x.ndim - 1 - axis.index)]
     with now_if_fixed(axis.old, axis.new):
         sources = axis.sources(transformation)
-        if call.get("mode") == "linear":  # at the end both taps are one pixel, and neither weighs 0
+        if (
+            call.attribute("mode") == "linear"
+        ):  # at the end both taps are one pixel, and neither weighs 0
             last = _number(axis.old - 1)
             sources = torch.where(sources < last, sources.clamp(min=0), last + 0.5)
         taps = [
             torch.floor(sources) + k
-            for k in ((0, 1) if call.get("mode") == "linear" else (-1, 0, 1, 2))
+            for k in ((0, 1) if call.attribute("mode") == "linear" else (-1, 0, 1, 2))
         ]
         weights = [_weight(call, sources - tap) for tap in taps]
-        if call.get("exclude_outside"):
+        if call.attribute("exclude_outside"):
             weights = [
                 w * (t >= 0) * (t < _number(axis.old)) for w, t in zip(weights, taps, strict=True)
             ]
@@ -151,7 +157,7 @@ def _blended(call: Call, x: Tensor, axis: _Axis, transformation: str) -> Tensor:
 
 def _filtered(call: Call, x: Tensor, axis: _Axis, transformation: str) -> Tensor:
     """With antialiasing the filter widens as the result shrinks, so it is one whole matrix."""
-    if not call.get("exclude_outside"):
+    if not call.attribute("exclude_outside"):
         raise Untranslatable("it antialiases only with `exclude_outside`")
     if not call.bounds(0).is_finite:
         raise Untranslatable(MAY_NOT_BE_FINITE)
@@ -166,8 +172,11 @@ def _filtered(call: Call, x: Tensor, axis: _Axis, transformation: str) -> Tensor
 def grid_sample(call: Call) -> Tensor:
     if call[0].ndim != 4:
         raise Untranslatable("it samples only images of two axes")
-    mode = _SAMPLING.get(mode := call.get("mode", "linear"), mode)
-    padding, corners = call.get("padding_mode", "zeros"), bool(call.get("align_corners"))
+    mode = _SAMPLING.get(mode := call.attribute("mode", "linear"), mode)
+    padding, corners = (
+        call.attribute("padding_mode", "zeros"),
+        bool(call.attribute("align_corners")),
+    )
     grid = call[1]
     if mode == "bilinear" and padding != "zeros" and call.bounds(0).may_be_infinite:
         return _sampled_by_taps(call[0], grid, corners=corners, reflects=padding == "reflection")

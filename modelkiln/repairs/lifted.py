@@ -20,7 +20,7 @@ from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.builder import Scope, Value, builder, building
 from modelkiln.tensors.errors import CannotLift, NeedsCase
 from modelkiln.tensors.number_nodes import onnx_type
-from modelkiln.tensors.onnx_model import needed
+from modelkiln.tensors.onnx_model import prune, tensor_of
 from modelkiln.tensors.tensor import Size, Tensor, constant
 
 Results = Tensor | Sequence[Tensor | None]
@@ -123,30 +123,28 @@ def emitted(compute: Callable[[Call], Results], g: Emitter) -> list[ir.Value | N
             for old, new in zip(g.origin.outputs, given, strict=False)
         ]
         records.root.outputs = [value for value in values if value]
-        copier = _Copier(g, call.values, needed(records.root, set()))
+        prune(records.root, set())
+        copier = _Copier(g, call.values)
         copier.copy(records.root)
         return [copier.made(value) if value else None for value in values]
 
 
 class _Copier:
-    """Emits the lifter's records as nodes of the graph that is being repaired."""
+    """Hands each record to the emitter, which spells it for the graph's opset and counts it."""
 
-    def __init__(self, g: Emitter, values: dict[Value, ir.Value], live: set[Value]) -> None:
-        self._g, self._values, self._live = g, values, live
+    def __init__(self, g: Emitter, values: dict[Value, ir.Value]) -> None:
+        self._g, self._values = g, values
 
     def made(self, value: Value) -> ir.Value:
         if value not in self._values:
             assert value.constant is not None
-            tensor = value.constant
-            plain = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
-            array = np.array(plain.resolve_neg().numpy(), order="C")
-            self._values[value] = self._g.const(array, onnx_type(value.dtype))
+            self._values[value] = self._g.const(
+                np.array(tensor_of(value.constant).numpy(), order="C")
+            )
         return self._values[value]
 
     def copy(self, scope: Scope) -> None:
         for node in scope.nodes:
-            if self._live.isdisjoint(node.outputs):
-                continue
             inputs = [value and self.made(value) for value in node.inputs]
             attributes = dict(node.attributes)
             if node.op == "GridSample" and self._g.context.opset >= 20:

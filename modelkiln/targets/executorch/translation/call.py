@@ -46,8 +46,6 @@ class Scope(Protocol):
 class Call(NodeCall):
     scope: Scope
 
-    get = NodeCall.attribute
-
     def type(self, name: str, default: torch.dtype = torch.float32) -> torch.dtype:
         return to_torch_dtype(ir.DataType(number)) if (number := self.attribute(name)) else default
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
 
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal, lacks_memory
@@ -17,14 +17,12 @@ from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Target, Target
 
 log = logging.getLogger(__name__)
 
+Prebuilt = Callable[[Target, BuildOrder], Built | None]
+"""Gives what has already been built from that very graph, if anything."""
+
 
 class PrecisionRefusal(TargetRefusal):
     """The target refuses the lowered graph, and builds the same one in float32."""
-
-
-class Prebuilt(Protocol):
-    def result(self, target: Target, order: BuildOrder) -> Built | None:
-        """Gives what has already been built from this very graph, if anything."""
 
 
 def build(job: Job, candidate: Candidate, early: Prebuilt, gpu_lock: ExitStack) -> Candidate:
@@ -39,7 +37,7 @@ def build(job: Job, candidate: Candidate, early: Prebuilt, gpu_lock: ExitStack) 
             KEEPS_ONNX,
             location=danger.location,
         )
-    built = early.result(target, order := order_for(job, candidate))
+    built = early(target, order := order_for(job, candidate))
     if order is not candidate.order:
         log.info("An earlier job built this graph, with other weights, at its range's ends.")
     take_gpu(job, gpu_lock)

@@ -62,7 +62,8 @@ def _run(request: ConvertRequest, journal: Journal, early: EarlyBuild) -> None:
                 continue
             with ExitStack() as gpu_lock:
                 with journal.stage("build", candidate.round):
-                    candidate = publish(job, build(job, candidate, early, gpu_lock), journal)
+                    candidate = build(job, candidate, early.result, gpu_lock)
+                    journal.report_on(candidate)
                 with journal.stage("validate", candidate.round):
                     candidate = publish(job, validated(job, candidate, journal), journal)
                     candidate = publish(job, with_bundles(job, candidate, journal.report), journal)

@@ -10,10 +10,11 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from modelkiln.contracts.spec import Spec
+from modelkiln.contracts.targets import TARGET_FACTS
 
 _LIBRARIES = (
-    *("executorch", "ml-dtypes", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-qnn"),
-    *("onnxscript", "polygraphy", "tensorrt", "tensorrt-rtx", "torch", "torchao", "torchvision"),
+    *("ml-dtypes", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "torch", "torchvision"),
+    *(package for facts in TARGET_FACTS.values() for package in facts.packages),
 )
 _NOT_OF_THE_RESULT = {"cache", "callback", "labels", "name", "pool"}
 

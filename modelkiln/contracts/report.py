@@ -176,13 +176,6 @@ class Engine(Frozen):
     plugins: list[Plugin] = Field([], description="Those that the program which loads it needs.")
 
 
-class TargetFile(Frozen):
-    """What a target says of its file, if the report has no field of that target's own."""
-
-    summary: str = Field(description="Whole sentences, such as on what loads the file.")
-    facts: dict[str, str | int] = {}
-
-
 class Parameter(Frozen):
     """One argument of the model."""
 
@@ -324,7 +317,6 @@ class Report(Frozen):
     measurements: Measurements | None = None
     pte: Pte | None = None
     dlc: Dlc | None = None
-    target_file: TargetFile | None = Field(None, exclude_if=lambda part: part is None)
     attempts: list[Attempt] = []
     checks: list[Check] = []
     repairs: list[Repair] = []

@@ -36,8 +36,6 @@ def of_results(report: Report) -> Iterator[str]:
             yield f"Not delegated: {', '.join(left)}."
     if report.dlc:
         yield f"model.dlc was written by QNN {report.dlc.sdk}, and has not run on a device."
-    if report.target_file:
-        yield report.target_file.summary
 
 
 def _speeds(measured: Measurements) -> Iterator[str]:

@@ -48,7 +48,7 @@ class Built:
     engine: Engine | None
     findings: list[Finding]
     fields: Mapping[str, object] = field(default_factory=dict)
-    """Its fields of the report, such as `target_file`, recorded when the file is published."""
+    """Its fields of the report, such as `pte`, recorded when the file is published."""
 
 
 class TargetRefusal(Refusal):

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from modelkiln.contracts import axis_sums
 from modelkiln.contracts.domain import ValueRange
@@ -68,6 +69,8 @@ class ShapeRange:
         }
         self.dynamic = [d for d in self.named.values() if isinstance(d, Dimension) and not d.terms]
         """The dimensions that can be chosen. Those that are sums follow from them."""
+        self.least = {d: d.least for d in self.dynamic}
+        self.most = {d: d.most for d in self.dynamic}
 
     def shapes_at(self, sizes: Sizes) -> dict[str, list[int]]:
         """Each input's shape; a dimension that `sizes` lacks has its usual size."""
@@ -124,6 +127,10 @@ class ShapeRange:
             name = f"_{name}"
         self._taken.add(name)
         return name
+
+
+def shapes_of(arrays: Mapping[str, Any]) -> dict[str, list[int]]:
+    return {name: list(array.shape) for name, array in arrays.items()}
 
 
 def describe_shapes(shapes: Mapping[str, Sequence[int]]) -> str:

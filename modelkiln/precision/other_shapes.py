@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.dimensions import ShapeRange, shapes_of
 from modelkiln.graph.feeds import Feed
 from modelkiln.precision.layers import Reason
 from modelkiln.precision.ranges import RangeMeter, Ranges, merged
@@ -20,9 +20,11 @@ def unsuited(
     """Gives reasons by the name of a layer's input. Samples are cut or repeated to each end."""
     found: dict[str, Reason] = {}
     few = samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES]
-    for label, end in (("smallest", "least"), ("largest", "most")) if shapes.dynamic else ():
-        at = shapes.shapes_at({dimension: getattr(dimension, end) for dimension in shapes.dynamic})
-        if not (others := [sample for sample in few if not _has(sample, at)]):
+    for label, end in (
+        (("smallest", shapes.least), ("largest", shapes.most)) if shapes.dynamic else ()
+    ):
+        at = shapes.shapes_at(end)
+        if not (others := [sample for sample in few if shapes_of(sample) != at]):
             continue
         feeds = ({name: resized(sample[name], at[name]) for name in at} for sample in others)
         moved, own = merged(map(meter.read_if_it_runs, feeds)), merged(map(meter.read, others))
@@ -36,7 +38,3 @@ def unsuited(
                     "underflow", f"{says} {scale:.3g}, so few steps would be left."
                 )
     return found
-
-
-def _has(sample: Feed, shapes: Mapping[str, list[int]]) -> bool:
-    return all(list(sample[name].shape) == shape for name, shape in shapes.items())

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from modelkiln.archive.sizes import check_zip
 from modelkiln.contracts.codes import Code
-from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.dimensions import ShapeRange, shapes_of
 from modelkiln.contracts.limits import in_force, too_large
 from modelkiln.contracts.parsing import field_errors
 from modelkiln.contracts.refusal import Refusal, gist
@@ -183,7 +183,7 @@ def _check_range(feed: dict[str, StoredArray], shapes: ShapeRange, prefix: str) 
                 "Widen the range with min_shape and max_shape, or leave that sample out.",
                 _LAYOUT,
             )
-    own = {name: array.shape for name, array in feed.items()}
+    own = shapes_of(feed)
     for name, wanted in shapes.shapes_at(shapes.sizes_in(own)).items():
         for size, other, axis in zip(own[name], wanted, shapes.names[name], strict=True):
             if size != other:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from modelkiln.contracts.dimensions import shapes_of
 from modelkiln.contracts.refusal import gist
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.verify import comparisons, preprocessing
@@ -83,7 +84,7 @@ class _Climb:
             is_flat = goal not in self._holders or margins.is_branch[goal[0]]
             parent = others[rng.integers(len(others))] if is_flat else self._holders[goal]
             self._measure(child := self._varier.mutated(parent))
-            if -np.inf < before < self._best[goal] < 0 and _alike(parent, child):
+            if -np.inf < before < self._best[goal] < 0 and shapes_of(parent) == shapes_of(child):
                 share = before / (before - self._best[goal])  # where a straight line would cross
                 self._measure(
                     self._varier.between(parent, child, share * (1 + 0.2 * (goal[1] < 4)))
@@ -133,12 +134,7 @@ class _Climb:
         for row, column in np.argwhere(scores > self._best).tolist():
             self._holders[row, column] = feed
         self._best = np.maximum(self._best, scores)
-        for row, column in (
-            np.argwhere(scores[:, 2:4] > 0).tolist() if _alike(feed, self._usual) else ()
-        ):
-            self._sides.setdefault((row, not column), feed)
+        if shapes_of(feed) == shapes_of(self._usual):
+            for row, column in np.argwhere(scores[:, 2:4] > 0).tolist():
+                self._sides.setdefault((row, not column), feed)
         return scores
-
-
-def _alike(a: Feed, b: Feed) -> bool:
-    return all(a[name].shape == b[name].shape for name in a)

@@ -9,10 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from modelkiln.contracts.codes import Caution
-from modelkiln.contracts.dimensions import ShapeRange, Sizes
+from modelkiln.contracts.dimensions import ShapeRange, Sizes, shapes_of
 from modelkiln.contracts.domain import ValueRange
 from modelkiln.contracts.inputs import Input
-from modelkiln.contracts.refusal import Refusal, caution
+from modelkiln.contracts.refusal import caution
 from modelkiln.contracts.report import Finding
 from modelkiln.graph.feeds import Feed
 from modelkiln.sources.base import Source
@@ -46,7 +46,7 @@ class Survey:
         if not ordered_inputs.OPERATORS.isdisjoint(self.source.operators):
             feed = {**self.also_fed, **self._draw(shapes, {}, NOISE)}
             shapes = ShapeRange(ordered_inputs.with_kinds(self.source, shapes, feed))
-        sizes = [shapes.sizes_in({n: feed[n].shape for n in feed}) for feed in seen]
+        sizes = [shapes.sizes_in(shapes_of(feed)) for feed in seen]
         return axis_relations.related(shapes, lambda at: bool(self.taken(shapes, at)), sizes)
 
     def with_values(
@@ -84,13 +84,8 @@ class Survey:
         is_choosy = any("float" not in item.element_type for item in shapes.inputs)
         for pattern in _PLAIN if is_choosy else _PLAIN[:2]:
             feed = {**self.also_fed, **self._draw(shapes, sizes, pattern)}
-            try:
-                (self._leash.run if pattern == NOISE else self._leash.run_limited)(feed)
-            except Refusal:
-                raise
-            except Exception:
-                continue
-            return feed
+            if self._leash.attempt(feed, is_guess=pattern != NOISE) is not None:
+                return feed
         return None
 
     def _draw(self, shapes: ShapeRange, sizes: Sizes, pattern: Pattern) -> Feed:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.dimensions import ShapeRange, shapes_of
 from modelkiln.contracts.domain import LARGEST_SIZE, PIXELS, ValueRange
 from modelkiln.contracts.inputs import INTEGER_LIMITS, Input
 from modelkiln.contracts.refusal import Refusal
@@ -132,10 +132,7 @@ class Prober:
     def _axis_that_bounds(self, item: Input, high: int) -> tuple[str, str] | None:
         if len(self._feeds) < 2:
             return None
-        first, other = (
-            self._shapes.sizes_in({name: array.shape for name, array in feed.items()})
-            for feed in self._feeds[:2]
-        )
+        first, other = (self._shapes.sizes_in(shapes_of(feed)) for feed in self._feeds[:2])
         takes = partial(self._takes, item, which=1)
         for axis in self._shapes.dynamic:
             for kind, less in (("indices", 1), ("lengths", 0)):

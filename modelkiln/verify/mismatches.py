@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelkiln.contracts.codes import Code
-from modelkiln.contracts.dimensions import describe_shapes
+from modelkiln.contracts.dimensions import describe_shapes, shapes_of
 from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.report import Divergence
 from modelkiln.graph.feeds import Array, Feed
@@ -53,7 +53,7 @@ class Disagreement(Refusal):
         """Whether the test input is the trouble, so that no step is to be blamed."""
         self.feed, self.wanted = feed, arrays[0] if arrays else None
         self.divergence = Divergence(
-            shapes={name: list(array.shape) for name, array in feed.items()},
+            shapes=shapes_of(feed),
             output=output,
             max_error=largest_error(*arrays) if len(arrays) == 2 else None,
         )
@@ -79,7 +79,7 @@ class Mismatch:
         return Disagreement(refusal, self.reference.feed, name, wanted)
 
     def of_result(
-        self, name: str, got: Array, wanted: Array, ruling: Ruling, used: float, more: str = ""
+        self, name: str, got: Array, wanted: Array, ruling: Ruling, used: float, more: str
     ) -> Disagreement:
         """`used` is the largest error as a share of the tolerance."""
         hints = [_BETTER_INPUTS] if more == UNDECIDED else self._hints()

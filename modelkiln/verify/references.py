@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 
 from modelkiln.contracts.codes import Caution, Code
-from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
+from modelkiln.contracts.dimensions import ShapeRange, describe_shapes, shapes_of
 from modelkiln.contracts.refusal import Refusal, caution, lacks_memory
 from modelkiln.contracts.report import Finding
 from modelkiln.graph.feeds import Feed
@@ -54,7 +54,7 @@ class Reference:
 
     @property
     def shapes(self) -> dict[str, list[int]]:
-        return _shapes(self.feed)
+        return shapes_of(self.feed)
 
     @property
     def is_sample(self) -> bool:
@@ -287,7 +287,3 @@ def _check_structure(source: Source, references: Sequence[Reference]) -> None:
                 "Stack or concatenate the items into one tensor, or fix the size that they follow.",
                 location=source.place_of_result(),
             )
-
-
-def _shapes(feed: Feed) -> dict[str, list[int]]:
-    return {name: list(array.shape) for name, array in feed.items()}

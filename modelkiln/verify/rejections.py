@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modelkiln.contracts.codes import Caution, Code
-from modelkiln.contracts.dimensions import describe_shapes
+from modelkiln.contracts.dimensions import describe_shapes, shapes_of
 from modelkiln.contracts.refusal import Refusal, caution, gist
 from modelkiln.contracts.report import Finding
 from modelkiln.graph.feeds import Array, Feed
@@ -39,10 +39,6 @@ class Rejection:
     label: str
     feed: Feed
     error: Exception
-
-    @property
-    def shapes(self) -> dict[str, list[int]]:
-        return {name: list(array.shape) for name, array in self.feed.items()}
 
 
 def refusal(source: Source, what: str, rejection: Rejection, took_others: bool) -> Refusal:
@@ -101,7 +97,7 @@ def warnings(source: Source, rejections: Sequence[Rejection], taken: int) -> lis
     for first in rejections[:1]:
         summary = (
             f"The model itself rejected {len(rejections)} of {taken + len(rejections)} test "
-            f"inputs, the first at {describe_shapes(first.shapes)} ({first.label}): "
+            f"inputs, the first at {describe_shapes(shapes_of(first.feed))} ({first.label}): "
             f"{gist(first.error).rstrip('.')}. {unchecked}"
         )
         found.append(

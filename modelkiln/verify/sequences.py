@@ -22,8 +22,7 @@ def plan(shapes: ShapeRange, affordable: int) -> list[tuple[Trial, int]]:
     short = [Trial("usual", {}, pattern) for pattern in patterns]
     own = [shapes.axes[item.name] for item in shapes.inputs if not item.name.startswith(PREFIX)]
     if any(isinstance(axis, Dimension) for axes in own for axis in axes):
-        short.append(Trial("smallest", {d: d.least for d in shapes.dynamic}))
-        short.append(Trial("largest", {d: d.most for d in shapes.dynamic}))
+        short += [Trial("smallest", shapes.least), Trial("largest", shapes.most)]
     longest = min(max(affordable, 2 * _FEWEST_CALLS), _MOST_CALLS)
     return [(Trial("usual", {}), longest), *((trial, _FEWEST_CALLS) for trial in short)]
 

@@ -51,9 +51,8 @@ class Calls:
     def __post_init__(self) -> None:
         self._saved = {part.input: part.initial for part in self.source.exposed}
         self._leash, self._rng = Leash(self.source), np.random.default_rng(0)
-        dynamic = self.shapes.dynamic
-        ends = [{d: d.least for d in dynamic}, {d: d.most for d in dynamic}]
-        self._places: list[Sizes] = [{}, *ends] if dynamic else [{}]
+        ends = [self.shapes.least, self.shapes.most]
+        self._places: list[Sizes] = [{}, *ends] if self.shapes.dynamic else [{}]
 
     def state(self, affordable: int) -> State:
         runs = [self._in_a_row(sizes) for sizes in self._places]
@@ -96,20 +95,12 @@ class Calls:
         at = self.shapes.shapes_at(sizes)
         fitting = (s for s in self.samples if all(list(s[n].shape) == at[n] for n in at))
         for own in (self._draw(Trial("", sizes)), *itertools.islice(fitting, 1)):
-            if results := self._run({**own, **state}, is_guess=False):
+            if results := self._leash.attempt({**own, **state}, is_guess=False):
                 return {**own, **state}, results
         return None
 
     def _draw(self, trial: Trial) -> Feed:
         return trials.draw(self.shapes, trial, self._rng, self.samples)
-
-    def _run(self, feed: Feed, *, is_guess: bool) -> Results | None:
-        try:
-            return (self._leash.run_limited if is_guess else self._leash.run)(feed)
-        except Refusal:
-            raise
-        except Exception:
-            return None
 
     def _check_form(self, name: str, new: Array | None, before: Array | None) -> None:
         if new is None:
@@ -135,12 +126,12 @@ class Calls:
         places = zip(itertools.cycle(self._places), patterns * len(self._places))
         feeds = [self._draw(Trial("", sizes, pattern)) for sizes, pattern in places]
         feeds += self.samples[:_FEWEST_FIRST_CALLS]
-        wanted = [self._run({**feed, **self._saved}, is_guess=True) for feed in feeds]
+        wanted = [self._leash.attempt({**feed, **self._saved}, is_guess=True) for feed in feeds]
         choices = [[*_stand_ins(part, [feed[part.input] for feed in later])] for part in unlike]
         for arrays in itertools.islice(itertools.product(*choices), 64):
             state = self._saved | {p.input: a for p, a in zip(unlike, arrays, strict=True)}
             if all(
-                identical(self._run({**feed, **state}, is_guess=True) or {}, results)
+                identical(self._leash.attempt({**feed, **state}, is_guess=True) or {}, results)
                 for feed, results in zip(feeds, wanted, strict=True)
                 if results
             ):

@@ -93,8 +93,8 @@ def plan(shapes: ShapeRange, weights: int, thresholds: Collection[int]) -> list[
     trials = [Trial("usual", {}, required=True)]
     if dynamic:
         trials += [
-            Trial("smallest", {d: d.least for d in dynamic}, required=True),
-            Trial("largest", {d: d.most for d in dynamic}, required=True),
+            Trial("smallest", shapes.least, required=True),
+            Trial("largest", shapes.most, required=True),
             *_around_thresholds(dynamic, thresholds),
         ]
     places = [Trial("usual", {}), *_corners(dynamic)]

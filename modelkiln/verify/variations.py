@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from modelkiln.contracts.dimensions import shapes_of
 from modelkiln.contracts.domain import ValueRange
 from modelkiln.contracts.inputs import INTEGER_LIMITS, Input
 from modelkiln.graph.feeds import Array, Feed
@@ -83,7 +84,7 @@ class Varier:
         return within.low <= number <= within.high
 
     def _reach(self, item: Input, feed: Feed) -> ValueRange:
-        sizes = self.shapes.sizes_in({name: feed[name].shape for name in feed})
+        sizes = self.shapes.sizes_in(shapes_of(feed))
         within = kinds.range_at(item, self.shapes, sizes)
         if within.basis != "default" or "float" not in item.element_type:
             return within
@@ -105,7 +106,7 @@ class Varier:
 
     def mutated(self, feed: Feed) -> Feed:
         rng, dynamic = self.rng, self.shapes.dynamic
-        sizes = self.shapes.sizes_in({name: feed[name].shape for name in feed})
+        sizes = self.shapes.sizes_in(shapes_of(feed))
         if not self.inputs or rng.random() < 0.15:
             for axis in (axis for axis in dynamic if rng.random() < 0.5):
                 sizes[axis] = int(rng.integers(axis.least, axis.most + 1))
@@ -137,7 +138,7 @@ class Varier:
         return self.fitted({item.name: np.asarray(moves[rng.integers(len(moves))]())}, feed)
 
     def half_redrawn(self, feed: Feed) -> Feed:
-        sizes = self.shapes.sizes_in({name: feed[name].shape for name in feed})
+        sizes = self.shapes.sizes_in(shapes_of(feed))
         new = trials.draw(self.shapes, Trial("", sizes), self.rng, self.recorder.samples)
         stay = {item.name: self.rng.random(new[item.name].shape) < 0.5 for item in self.inputs}
         return self.fitted({n: np.where(kept, feed[n], new[n]) for n, kept in stay.items()}, feed)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from modelkiln.contracts.refusal import Refusal
 from modelkiln.graph.feeds import Feed
 from modelkiln.sources.base import Results, Source
 from modelkiln.sources.operator_watch import Watcher, is_plain, tensors_in
@@ -35,7 +36,7 @@ class TooMuchWork(Exception):
 class Work(Watcher):
     """Counts the elements that operators make, and stops at `most`."""
 
-    def __init__(self, most: float = math.inf) -> None:
+    def __init__(self, most: float) -> None:
         super().__init__()
         self.done, self._most = 0, most
 
@@ -88,6 +89,15 @@ class Leash:
         with Work(most):
             self._source.iterations(feed, _TIMES_THE_USUAL * self._iterations + _FREE_ITERATIONS)
         return self._counted(feed, most)
+
+    def attempt(self, feed: Feed, *, is_guess: bool) -> Results | None:
+        """Gives None if the model rejects the input. Only a guess is run with a limit."""
+        try:
+            return (self.run_limited if is_guess else self.run)(feed)
+        except Refusal:
+            raise
+        except Exception:
+            return None
 
     def _counted(self, feed: Feed, most: float) -> Results:
         with (work := Work(most)):

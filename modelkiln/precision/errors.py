@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from modelkiln.graph import graphs
 from modelkiln.graph.feeds import Array, Feed
+from modelkiln.graph.meters import constant
 from modelkiln.precision.layers import Step
 from modelkiln.runners.simulation import Simulation
 from modelkiln.verify.tally import largest_magnitude
@@ -70,18 +71,15 @@ class Gauge:
 
 def _thinned(tape: ir.tape.Tape, value: ir.Value, opset: int) -> ir.Value:
     """Values from all over the tensor, since all of every layer's would not fit in memory."""
-
-    def number(whole: int) -> ir.Value:
-        return tape.op("Constant", [], {"value": ir.tensor(np.array([whole], np.int64))})
-
     up = tape.op("Cast", [value], {"to": int(ir.DataType.FLOAT)})
-    flat = tape.op("Reshape", [up, number(-1)])
+    flat = tape.op("Reshape", [up, constant(tape, [-1], np.int64)])
     if opset < _SLICES_BY_INPUTS:
         return flat
+    zero, one, most = (constant(tape, [n], np.int64) for n in (0, 1, 2 * _VALUES_OF_A_LAYER))
     size = tape.op("Shape", [flat])
-    half = tape.op("Div", [size, number(2 * _VALUES_OF_A_LAYER)])
-    odd = tape.op("Add", [tape.op("Add", [half, half]), number(1)])  # so as to meet every channel
-    return tape.op("Slice", [flat, number(0), size, number(0), odd])
+    half = tape.op("Div", [size, most])
+    odd = tape.op("Add", [tape.op("Add", [half, half]), one])  # so as to meet every channel
+    return tape.op("Slice", [flat, zero, size, zero, odd])
 
 
 def _error(got: Sequence[Array], wanted: Sequence[Array]) -> float:

@@ -10,6 +10,7 @@ import ml_dtypes
 import onnx_ir as ir
 
 from modelkiln.graph import graphs
+from modelkiln.graph.call import NodeCall
 from modelkiln.graph.typing_rules import Retyping
 from modelkiln.precision import cancellation
 from modelkiln.precision.layers import Reason
@@ -94,7 +95,7 @@ class Judge:
 
 def _tensors(node: ir.Node, change: Retyping) -> Iterator[tuple[str, ir.Value]]:
     for index in change.outputs:
-        if node.outputs[index].uses() or node.outputs[index].is_graph_output():
+        if NodeCall(node).wants(index):
             yield "Its result", node.outputs[index]
     for value in filter(None, (node.inputs[index] for index in change.inputs)):
         yield "A constant of it" if value.is_initializer() else "Its input", value

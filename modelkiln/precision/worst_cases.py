@@ -15,8 +15,8 @@ import onnx_ir as ir
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.graph.bounds import Bounds, Interval, Known
 from modelkiln.graph.bounds.rules import RULES
+from modelkiln.graph.call import NodeCall
 from modelkiln.graph.graphs import subgraphs
-from modelkiln.graph.inference import constant
 from modelkiln.precision.ranges import Ranges
 
 _WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
@@ -47,11 +47,11 @@ class WorstCases:
 
     def terms(self, node: ir.Node) -> float:
         """The most elements that go into one result of a sum over axes."""
-        x, given = node.inputs[0], constant(node.inputs[1]) if node.inputs[1:] else None
+        x = node.inputs[0]
         if x is None or (rank := self._bounds.rank(x)) is None:
             return math.inf
-        axes = node.attributes.get_ints("axes", ()) if given is None else given.ravel().tolist()
-        return math.prod(self._bounds.size(x, axis).high for axis in (rank and axes) or range(rank))
+        axes = NodeCall(node).reduced_axes(rank) or range(rank)
+        return math.prod(self._bounds.size(x, axis).high for axis in axes)
 
     def _trace(self, graph: ir.Graph) -> None:
         for node in graph:

@@ -124,10 +124,10 @@ class _Writer:
         if op == "TopK" and first.dtype:  # its values are the operand's own, with no noise
             axis = {"axis": node.attributes.get_int("axis", -1)}
             node.outputs[1].name = node.outputs[1].name or f"{result.name}/places"
-            _replace(node, tape, lambda: tape.op("GatherElements", [first, node.outputs[1]], axis))
+            _replace(node, tape, tape.op("GatherElements", [first, node.outputs[1]], axis))
             result.type = ir.TensorType(ir.DataType.DOUBLE)
         elif op in _ROUNDING and _is_float(result) and result.name:
-            _replace(node, tape, lambda: self._jittered(tape, result, wholes=False))
+            _replace(node, tape, self._jittered(tape, result, wholes=False))
 
     def _chance(self, tape: ir.tape.Tape, like: Any, operator: str, **attributes: Any) -> ir.Value:
         return tape.op(operator, [like], {"seed": float(next(self._seeds)), **attributes})
@@ -165,11 +165,11 @@ class _Writer:
         return tape.op("Add", [tape.op("Mul", [key, factor]), shift])
 
 
-def _replace(node: ir.Node, tape: ir.tape.Tape, make: Any) -> None:
-    """Gives the readers of the node's first result what `make` writes on the tape."""
+def _replace(node: ir.Node, tape: ir.tape.Tape, new: ir.Value) -> None:
+    """Gives the readers of the node's first result `new`, which was written on the tape."""
     assert node.graph is not None
     old = node.outputs[0]
-    uses, new = list(old.uses()), make()
+    uses = [use for use in old.uses() if use.node not in tape.nodes]
     new.type, new.name, old.name = old.type, old.name, f"{old.name}/exact"
     node.graph.insert_after(node, tape.nodes)
     for user, index in uses:

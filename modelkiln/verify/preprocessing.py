@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.graph.feeds import Array
+from modelkiln.graph.inference import constant
 
 _MOST_STEPS = 6
 
@@ -30,10 +31,10 @@ def _affine(
     """`value` is `scale * input + shift`. Gives the same for each later value, in order."""
     yield scale, shift
     for node, index in value.uses() if steps else ():
-        numbers = [_constant(other) for other in node.inputs if other is not value]
+        numbers = [constant(other) for other in node.inputs if other is not value]
         if any(number is None for number in numbers):
             continue
-        c = [number for number in numbers if number is not None]
+        c = [np.asarray(number, np.float64) for number in numbers if number is not None]
         match node.op_type, index, len(c):
             case ("Cast" | "Identity", _, _):
                 a, b = np.ones(()), np.zeros(())
@@ -49,8 +50,3 @@ def _affine(
             case _:
                 continue
         yield from _affine(node.outputs[0], scale * a, shift * a + b, steps - 1)
-
-
-def _constant(value: ir.Value | None) -> Array | None:
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None else np.asarray(tensor.numpy(), np.float64)

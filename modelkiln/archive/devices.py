@@ -9,6 +9,7 @@ from pathlib import Path
 
 from modelkiln.archive.edited_copy import copy_with
 from modelkiln.archive.kind import members
+from modelkiln.archive.torchscript import is_code
 
 _ACCELERATOR = rb"(?:cuda|mps|xpu)(?::\d+)?"
 _IN_CODE = re.compile(rb'torch\.device\("' + _ACCELERATOR + rb'"\)|torch\.cuda\(')
@@ -20,7 +21,7 @@ def moved_to_cpu(path: Path, destination: Path) -> Path:
     replaced = {}
     with zipfile.ZipFile(path) as archive:
         for name, info in members(archive).items():
-            if name.startswith("code/") and name.endswith(".py"):
+            if is_code(name):
                 text, count = _IN_CODE.subn(_same_length_for_cpu, archive.read(info))
             elif name.endswith(".json"):
                 text, count = _IN_JSON.subn(b'{"type": "cpu", "index": null}', archive.read(info))

@@ -54,17 +54,17 @@ def code_of(path: Path) -> str:
     return "\n".join(f"# {name}\n{files[name]}" for name in order)
 
 
-def traced_arguments(path: Path, method: str) -> list[Any] | None:
+def traced_arguments(path: Path, method: str) -> list[Any]:
     """The arguments that a trace recorded, with a TracedTensor for each tensor."""
     with zipfile.ZipFile(path) as archive:
         info = members(archive).get("traced_inputs.pkl")
         if info is None:
-            return None
+            return []
         try:
             recorded = ShapesOnly(io.BytesIO(archive.read(info))).load()
         except pickle.UnpicklingError:
-            return None
-    return list(recorded[method]) if method in recorded else None
+            return []
+    return list(recorded[method]) if method in recorded else []
 
 
 class ShapesOnly(pickle.Unpickler):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from modelkiln.contracts.report import Call, Location
@@ -86,7 +87,7 @@ def _with_text(text: str) -> Sequence[Frame]:
 def _marked(excerpt: str) -> tuple[str | None, tuple[int, int] | None]:
     """Python's own stacks, as a .pt2 keeps them, have one line and no mark."""
     lines = excerpt.splitlines()[1:]
-    for above, mark in zip(lines, lines[1:], strict=False):  # noqa: RUF007
+    for above, mark in pairwise(lines):
         if mark.lstrip().startswith("~") and not mark.strip("~ ").removeprefix("<--- HERE"):
             source = above.strip()[:_MOST_CHARACTERS]
             start = max(mark.index("~") - len(above) + len(above.lstrip()), 0)

@@ -16,7 +16,7 @@ from modelkiln.graph.feeds import Feed
 from modelkiln.graph.meters import NEVER_MADE, Meter, constant, greatest
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.runners.simulation import simulated
-from modelkiln.sources.samples import Sample
+from modelkiln.sources.stored_arrays import Sample
 
 _READINGS = 3
 

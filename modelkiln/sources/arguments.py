@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils import _pytree as pytree
+
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.sources.base import spec_mismatch
 
@@ -33,15 +35,7 @@ class Slot:
 
 
 def fill(tree: Any, value_of: Callable[[Slot], Any]) -> Any:
-    if isinstance(tree, Slot):
-        return value_of(tree)
-    if isinstance(tree, dict):
-        return {key: fill(item, value_of) for key, item in tree.items()}
-    if isinstance(tree, list):
-        return [fill(item, value_of) for item in tree]
-    if isinstance(tree, tuple):
-        return tuple(fill(item, value_of) for item in tree)
-    return tree
+    return pytree.tree_map_only(Slot, value_of, tree)
 
 
 def leaves(tree: Any, name: str) -> dict[str, Any]:
@@ -145,6 +139,12 @@ def check_no_guess(
                 f"Name it '{meant}' or '{name}' in `inputs`.",
                 *hints,
             )
+
+
+def by_name_or_position(names: Sequence[str], own: Sequence[str]) -> list[str]:
+    """Gives the model's input for each name: the one of that name, or else the next one left."""
+    left = (name for name in own if name not in names)
+    return [name if name in own else next(left) for name in names]
 
 
 def _is_like(label: str, name: str) -> bool:

@@ -10,7 +10,7 @@ from modelkiln.contracts import frames
 from modelkiln.contracts.codes import Caution
 from modelkiln.contracts.refusal import caution
 from modelkiln.contracts.report import Finding
-from modelkiln.sources.script_program import ScriptProgram, Site, schema_of
+from modelkiln.sources.script_program import ScriptProgram, Site, argument_for, schema_of
 
 MOVED_TO_CPU = caution(
     Caution.MOVED_TO_CPU,
@@ -64,17 +64,13 @@ def _unwrap_scalar_operands(program: ScriptProgram) -> None:
         numbers = [_number_in(node.inputsAt(1), site.caller) for site in sites]
         is_constant = numbers[0] is not None and len(set(map(repr, numbers))) == 1
         if is_constant and schema_of(node).overload_name == "Tensor":
-            graph = _graph_of(program, sites[0].caller)
-            with graph.insert_point_guard(node):
-                node.replaceInput(1, graph.insertConstant(numbers[0]))
+            _set_operand(program, sites[0], 1, numbers[0])
 
 
 def _number_in(value: Any, call: Site | None) -> complex | None:
     """The content of a constant tensor with no axes, also of one that a caller passes."""
-    maker = value.node()
-    if maker.kind() == "prim::Param" and call and maker.owningBlock().owningNode() is None:
-        place = value.offset() + (call.node.kind() == "prim::CallFunction")
-        return _number_in(call.node.inputsAt(place), call.caller)
+    if call and (passed := argument_for(value, call)) is not None:
+        return _number_in(passed, call.caller)
     tensor = value.toIValue()
     if not isinstance(tensor, torch.Tensor) or tensor.dim() or tensor.dtype == torch.bool:
         return None
@@ -96,15 +92,15 @@ def _switch_off_traced_dropout(program: ScriptProgram, training: set[str]) -> in
             if argument.name not in _DROPOUT_OFF or not node.inputsAt(index).toIValue():
                 continue
             if frames.is_traced(node.sourceRange()):
-                graph = _graph_of(program, site.caller)
-                with graph.insert_point_guard(node):
-                    node.replaceInput(index, graph.insertConstant(_DROPOUT_OFF[argument.name]))
+                _set_operand(program, site, index, _DROPOUT_OFF[argument.name])
                 count += 1
     return count
 
 
-def _graph_of(program: ScriptProgram, call: Any) -> Any:
-    return program.entry.graph if call is None else program.callee(call.node)
+def _set_operand(program: ScriptProgram, site: Site, index: int, constant: object) -> None:
+    graph: Any = program.entry.graph if site.caller is None else program.callee(site.caller.node)
+    with graph.insert_point_guard(site.node):
+        site.node.replaceInput(index, graph.insertConstant(constant))
 
 
 def settle_exported(program: Any) -> list[Finding]:

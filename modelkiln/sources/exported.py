@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from modelkiln.contracts.spec import Input
 from modelkiln.graph import origins
 from modelkiln.graph.feeds import Feed
 from modelkiln.sources import data_loops, eval_mode, file_access, unchecked
-from modelkiln.sources.arguments import check_no_guess, leaves
+from modelkiln.sources.arguments import by_name_or_position, check_no_guess, leaves
 from modelkiln.sources.base import (
     DynamicAxis,
     KnownInput,
@@ -62,11 +62,9 @@ class ExportedSource(Source):
 
     def _check_file_access(self) -> None:
         for module in self.program.graph_module.modules():  # a branch or a loop is a module
-            for node in module.graph.nodes:
-                schema = getattr(node.target, "_schema", None)
-                if schema and schema.name in file_access.OPERATORS:
-                    place = origins.location_of(origin_of(node.meta))
-                    raise file_access.refusal(schema.name, place)
+            for name, node in _operators(module.graph):
+                if name in file_access.OPERATORS:
+                    raise file_access.refusal(name, _place(node))
 
     def reset(self) -> None:
         self._load()
@@ -97,8 +95,7 @@ class ExportedSource(Source):
         }
 
     def describe(self) -> ModelInfo:
-        calls = [node.target for node in self.program.graph.nodes if node.op == "call_function"]
-        operators = Counter(call._schema.name for call in calls if hasattr(call, "_schema"))
+        operators = Counter(name for name, _ in _operators(self.program.graph))
         return ModelInfo(
             kind="pt2",
             signature=[
@@ -175,16 +172,23 @@ class ExportedSource(Source):
         return weights | {name: fingerprint(value) for name, value in others.items()}
 
     def random_operator(self) -> tuple[str, Location | None] | None:
-        for node in self.program.graph.nodes:
+        for name, node in _operators(self.program.graph):
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                return node.target._schema.name, origins.location_of(origin_of(node.meta))
+                return name, _place(node)
         return None
 
     def place_of_operator(self, kind: str) -> Location | None:
-        for node in self.program.graph.nodes:
-            if hasattr(node.target, "_schema") and node.target._schema.name == kind:
-                return origins.location_of(origin_of(node.meta))
-        return None
+        places = (_place(node) for name, node in _operators(self.program.graph) if name == kind)
+        return next(places, None)
+
+
+def _operators(graph: Any) -> Iterator[tuple[str, Any]]:
+    """Gives each node that calls an operator, with that operator's name."""
+    return ((n.target._schema.name, n) for n in graph.nodes if hasattr(n.target, "_schema"))
+
+
+def _place(node: Any) -> Location | None:
+    return origins.location_of(origin_of(node.meta))
 
 
 def origin_of(meta: Mapping[str, Any]) -> dict[str, str]:
@@ -199,8 +203,7 @@ def _places(names: Sequence[str], own: Sequence[str]) -> list[str]:
     given, roots = (list(dict.fromkeys(n.partition(".")[0] for n in side)) for side in (names, own))
     check_no_guess((n for n in given if n not in roots), [n for n in roots if n not in given])
     if not any("." in name for name in own):
-        left = (name for name in own if name not in names)
-        return [name if name in own else next(left) for name in names]
+        return by_name_or_position(names, own)
     unnamed = (root for root in roots if root not in given)
     renamed = {root: root if root in roots else next(unnamed, "") for root in given}
     places = [renamed[root] + dot + key for root, dot, key in (n.partition(".") for n in names)]

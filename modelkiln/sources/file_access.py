@@ -25,7 +25,7 @@ from modelkiln.contracts import frames
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.report import Location
-from modelkiln.sources.script_program import ScriptProgram, nodes_in
+from modelkiln.sources.script_program import ScriptProgram, nodes_in, place_of
 from modelkiln.sources.switches import is_switched_off
 
 OPERATORS = {
@@ -92,7 +92,7 @@ def check_script(program: ScriptProgram) -> None:
     if _has_hidden_calls(program):
         for node in (node for graph in program.graphs() for node in nodes_in(graph)):
             if node.kind() in OPERATORS:
-                raise refusal(node.kind(), frames.locate(frames.frames(node.sourceRange())))
+                raise refusal(node.kind(), place_of(node))
 
 
 def _has_hidden_calls(program: ScriptProgram) -> bool:

@@ -23,7 +23,7 @@ from modelkiln.graph import graphs
 from modelkiln.graph.feeds import Feed
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.sources import external_data, footprint
-from modelkiln.sources.arguments import check_no_guess
+from modelkiln.sources.arguments import by_name_or_position, check_no_guess
 from modelkiln.sources.base import (
     DynamicAxis,
     KnownInput,
@@ -113,13 +113,10 @@ class OnnxSource(Source):
                 )
         known = self.known_inputs(constants)
         check_count(inputs, known)
-        # An input that has one of the graph's names is that input; the rest go by position.
-        given = {item.name for item in inputs}
-        by_name = {item.name: item for item in known}
-        labels = [item.name for item in inputs if item.name not in by_name]
+        given, by_name = [item.name for item in inputs], {item.name: item for item in known}
+        labels = [name for name in given if name not in by_name]
         check_no_guess(labels, [name for name in by_name if name not in given])
-        unnamed = (item for item in known if item.name not in given)
-        known = [by_name.get(item.name) or next(unnamed) for item in inputs]
+        known = [by_name[name] for name in by_name_or_position(given, [k.name for k in known])]
         for own, item in zip(known, inputs, strict=True):
             _check_fit(item, own)
         self.names = {own.name: item.name for own, item in zip(known, inputs, strict=True)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ from modelkiln.contracts.parsing import field_errors
 from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.spec import Input
 from modelkiln.graph.feeds import Feed
-from modelkiln.sources.stored_arrays import StoredArray, StoredFeed, unpack
+from modelkiln.sources.stored_arrays import Sample, StoredArray, unpack
 
 _NUMBERED = re.compile(r"(\d+)/(.+)")
 _POSITIONAL = re.compile(r"arr_\d+")
@@ -27,11 +26,6 @@ _LAYOUT = (
     "For several samples, name the arrays '0/image', '1/image' and so on, or stack them along a "
     "new first axis."
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Sample(StoredFeed):
-    position: int
 
 
 class Samples:

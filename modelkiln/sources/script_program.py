@@ -154,6 +154,19 @@ class ScriptProgram:
                 yield from self._walk(graph, passed, inside, site)
 
 
+def argument_for(value: Any, call: Site) -> Any:
+    """Gives what the call passes for a parameter of its callee, and None for any other value."""
+    maker = value.node()
+    if maker.kind() != "prim::Param" or maker.owningBlock().owningNode() is not None:
+        return None
+    return call.node.inputsAt(value.offset() + (call.node.kind() == "prim::CallFunction"))
+
+
+def place_of(node: Node) -> Location | None:
+    """Locates a node by its own source range, without the calls that lead to it."""
+    return frames.locate(frames.frames(node.sourceRange()))
+
+
 def schema_of(node: Node) -> Any:
     text = node.schema()
     return None if text == "(no schema)" else torch._C.parse_schema(text)

@@ -46,9 +46,10 @@ class StoredArray:
 
 
 @dataclass(frozen=True, eq=False)
-class StoredFeed(Mapping[str, Array]):
+class Sample(Mapping[str, Array]):
     arrays: Mapping[str, StoredArray]
     dtypes: Mapping[str, str]
+    position: int
 
     def __getitem__(self, name: str) -> Array:
         return self.arrays[name].read().astype(self.dtypes[name], copy=False)

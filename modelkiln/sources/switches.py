@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from modelkiln.sources import explicit_state
-from modelkiln.sources.script_program import ScriptProgram, Site
+from modelkiln.sources.script_program import ScriptProgram, Site, argument_for
 
 _UNKNOWN = object()
 _PLAIN = (bool, int, float, str, type(None))
@@ -48,9 +48,8 @@ def _value(value: Any, caller: Site | None, program: ScriptProgram) -> Any:
         # `read` also gives None for what it cannot find.
         may_be_none = value.type().kind() in ("OptionalType", "NoneType")
         return _UNKNOWN if found is None and not may_be_none else _if_plain(found)
-    if kind == "prim::Param" and caller and not node.owningBlock().owningNode():
-        place = value.offset() + (caller.node.kind() == "prim::CallFunction")
-        return _value(caller.node.inputsAt(place), caller.caller, program)
+    if caller and (passed := argument_for(value, caller)) is not None:
+        return _value(passed, caller.caller, program)
     if kind == "prim::If":  # `and` and `or`
         test = _value(node.inputsAt(0), caller, program)
         first, second = (

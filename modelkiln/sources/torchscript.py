@@ -162,7 +162,7 @@ class TorchScriptSource(Source):
         return [known[item.name] for item in inputs]
 
     def _traced(self) -> dict[str, Any]:
-        recorded = traced_arguments(self._path, self.program.method) or []
+        recorded = traced_arguments(self._path, self.program.method)
         if len(recorded) != len(self.parameters):
             return {}
         return {p.name: value for p, value in zip(self.parameters, recorded, strict=True)}
@@ -267,7 +267,7 @@ class TorchScriptSource(Source):
         return branches.size_thresholds(site.node for site in self.program.sites)
 
     def untaken_branches(self, feeds: Sequence[Feed]) -> list[Finding]:
-        if not any(site.node.kind() == "prim::If" for site in self.program.sites):
+        if "prim::If" not in self.operators:
             return []
         varying = [
             any(isinstance(leaf, Slot) for leaf in arguments.leaves(tree, "").values())

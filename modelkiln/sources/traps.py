@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
-from modelkiln.contracts import frames
 from modelkiln.contracts.codes import Caution
 from modelkiln.contracts.refusal import caution
 from modelkiln.contracts.report import Finding, Location
-from modelkiln.sources.script_program import Graph, Node, ScriptProgram
+from modelkiln.sources.script_program import Graph, Node, ScriptProgram, place_of
 
 SCRIPT_IT = "Script that part, with @torch.jit.script on a function of its own, and trace the rest."
 
@@ -42,10 +42,6 @@ def find(program: ScriptProgram) -> list[Finding]:
 
 def _name(node: Node) -> str:
     return str(node.kind().partition("::")[2])
-
-
-def _place(node: Node) -> Location | None:
-    return frames.locate(frames.frames(node.sourceRange()))
 
 
 def _constant(value: Any) -> Any:
@@ -76,7 +72,7 @@ def _counted_rows(graph: Graph) -> Iterator[tuple[str, Location | None]]:
         ):
             selected.update(made)
         elif given and given[0] in selected and (rows := _rows_needed(node)):
-            line = str(_place(node))
+            line = str(place_of(node))
             needs[line] = max(needs.get(line, (0, node)), (rows, node), key=lambda pair: pair[0])
         elif name in _KEEP_ROWS and not selected.isdisjoint(given):
             selected.update(made)
@@ -88,7 +84,7 @@ def _counted_rows(graph: Graph) -> Iterator[tuple[str, Location | None]]:
             else "This step takes the first row of a selection whose size depends on the data, so "
             "it fails when nothing is selected. A trace keeps no `if` that guarded it."
         )
-        yield what, _place(node)
+        yield what, place_of(node)
 
 
 def _rows_needed(node: Node) -> int:
@@ -112,14 +108,14 @@ def _picked_rows(graph: Graph) -> Iterator[tuple[str, Location | None]]:
             taken[whole.unique(), _constant(axis), line][row] = node
     for rows in taken.values():
         order = sorted(rows)
-        gaps = {b - a for a, b in zip(order, order[1:], strict=False)}  # noqa: RUF007
+        gaps = {b - a for a, b in pairwise(order)}
         if len(order) >= _FEWEST_IRREGULAR and len(gaps) > 1 and order[0] >= 0:
             shown = ", ".join(map(str, order[:6])) + ", …" * (len(order) > 6)
             what = (
                 f"This step always takes the same {len(order)} rows ({shown}). If the data chose "
                 "them, the trace has kept the choice of its example."
             )
-            yield what, _place(rows[order[0]])
+            yield what, place_of(rows[order[0]])
 
 
 def _ignored_inputs(graph: Graph) -> Iterator[tuple[str, Location | None]]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pydantic import Field
 
+from modelkiln.contracts.places import Frozen
 from modelkiln.contracts.plugins import Library, Plugin
-from modelkiln.contracts.report import Frozen
 
 
 class Machine(Frozen):

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import ValidationError, ValidationInfo, field_validator
 
 from modelkiln.contracts import json_text, yaml_text
+from modelkiln.contracts.places import Frozen
 from modelkiln.contracts.spec import Spec
 
 MAX_SPEC_BYTES = 1024 * 1024
@@ -28,10 +29,8 @@ class SpecLimits:
 _USUAL = SpecLimits()
 
 
-class FieldError(BaseModel):
+class FieldError(Frozen):
     """What is wrong with one field."""
-
-    model_config = ConfigDict(frozen=True)
 
     field: str
     message: str

@@ -20,9 +20,8 @@ def unsuited(
     """Gives reasons by the name of a layer's input. Samples are cut or repeated to each end."""
     found: dict[str, Reason] = {}
     few = samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES]
-    for label, end in (
-        (("smallest", shapes.least), ("largest", shapes.most)) if shapes.dynamic else ()
-    ):
+    ends = {"smallest": shapes.least, "largest": shapes.most}
+    for label, end in ends.items() if shapes.dynamic else ():
         at = shapes.shapes_at(end)
         if not (others := [sample for sample in few if shapes_of(sample) != at]):
             continue

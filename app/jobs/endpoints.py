@@ -17,9 +17,9 @@ from app.pools import service as pools
 from app.storage import tables
 from app.storage.backend import Backend
 from app.storage.outages import OUTAGES
-from app.web import long_polls, specs
+from app.web import specs
 from app.web.api_form import read_form
-from app.web.dependencies import TheBackend
+from app.web.dependencies import TheBackend, Wait
 from app.web.openapi import FILE, multipart_body
 from app.web.problems import documented, invalid, unavailable
 from modelkiln.contracts.parsing import SpecLimits, read_fields
@@ -92,7 +92,7 @@ async def get_job(
     caller: TheCaller,
     keyring: TheKeyring,
     watcher: TheWatcher,
-    wait: long_polls.Wait = 0,
+    wait: Wait = 0,
 ) -> Job:
     """The job, with its report once it has ended. `wait` holds the reply until then."""
 

@@ -8,9 +8,8 @@ from fastapi import APIRouter, Request, Response
 from app.keys.gate import TheCaller, TheKeyring, check_again
 from app.uploads import service
 from app.uploads.schemas import Upload
-from app.web import long_polls
 from app.web.api_form import read_form
-from app.web.dependencies import TheBackend
+from app.web.dependencies import TheBackend, Wait
 from app.web.openapi import FILE, multipart_body
 from app.web.problems import documented, invalid
 
@@ -43,14 +42,10 @@ async def get_upload(
     backend: TheBackend,
     caller: TheCaller,
     keyring: TheKeyring,
-    wait: long_polls.Wait = 0,
+    wait: Wait = 0,
 ) -> Upload:
     """The model's kind, its signature and a suggested spec, once a worker has looked."""
-    row = await long_polls.until(
-        lambda: service.inspected(backend, upload_id, caller),
-        lambda row: bool(row.inspection),
-        wait,
-    )
+    row = await service.wait_for_inspection(backend, upload_id, caller, wait)
     if wait:
         await check_again(keyring, caller)
     return Upload.of(row)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import anyio
 from sqlalchemy import exists, select
 from sqlalchemy.orm import Session
 
@@ -107,6 +108,19 @@ def inspected(backend: Backend, upload_id: str, caller: Caller | None = None) ->
             upload.status, upload.sent_at = "queued", now()
     backend.doorbell.ring(upload)
     return upload
+
+
+async def wait_for_inspection(
+    backend: Backend, upload_id: str, caller: Caller, seconds: float
+) -> Upload:
+    """Gives the upload once it is inspected or the time is up. No thread is held meanwhile."""
+    start = anyio.current_time()
+    while True:
+        upload = await anyio.to_thread.run_sync(inspected, backend, upload_id, caller)
+        if upload.inspection or (waited := anyio.current_time() - start) >= seconds:
+            return upload
+        # Often at first, when a short task may end, and seldom later.
+        await anyio.sleep(min(0.02 + waited / 50, 0.5))
 
 
 def has_jobs(session: Session, upload: Upload) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
 
 from app.storage.backend import Backend
 
@@ -26,3 +26,6 @@ async def _base_url(request: Request, backend: TheBackend) -> str:
 
 
 BaseUrl = Annotated[str, Depends(_base_url)]
+Wait = Annotated[
+    float, Query(ge=0, le=3600, description="Hold the reply for up to this many seconds.")
+]

@@ -24,7 +24,7 @@ from app.storage.backend import Backend
 from app.storage.blobs import Staged
 from app.storage.tables import Job, Upload
 from app.uploads import service as uploads
-from app.web import long_polls, specs
+from app.web import specs
 from app.web.api_form import read_form
 from app.web.dependencies import TheBackend
 from app.web.forms import Received
@@ -91,12 +91,10 @@ def take_example(backend: TheBackend, viewer: TheViewer) -> Response:
 async def describe_upload(
     request: Request, upload_id: str, backend: TheBackend, viewer: TheViewer
 ) -> Response:
-    upload = await long_polls.until(
-        lambda: uploads.inspected(backend, upload_id, viewer.caller),
-        lambda upload: bool(upload.inspection),
-        0 if "anyway" in request.query_params else _INSPECTION_SECONDS,
-    )
-    if upload.inspection is None and "anyway" not in request.query_params:
+    anyway = "anyway" in request.query_params
+    seconds = 0 if anyway else _INSPECTION_SECONDS
+    upload = await uploads.wait_for_inspection(backend, upload_id, viewer.caller, seconds)
+    if upload.inspection is None and not anyway:
         return render(request, "inspecting.html", upload=upload)
     subject = await to_thread.run_sync(_of_upload, backend, upload)
     suggested: dict[str, Any] = dict(subject.found.suggested_spec or {})

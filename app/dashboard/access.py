@@ -97,12 +97,14 @@ async def small_form(request: Request) -> dict[str, str]:
     return dict(parse_qsl((await request.body()).decode(errors="replace")))
 
 
-async def _confirm(request: Request, viewer: TheViewer) -> None:
-    check_csrf(viewer.token, (await small_form(request)).get("csrf"))
+async def confirmed_form(request: Request, viewer: TheViewer) -> dict[str, str]:
+    form = await small_form(request)
+    check_csrf(viewer.token, form.get("csrf"))
+    return form
 
 
-CONFIRMED = Depends(_confirm)
-"""For a form that is only a button."""
+CONFIRMED = Depends(confirmed_form)
+"""For a form without files. It gives the fields, which a mere button has no use for."""
 
 
 def _job(job_id: str, backend: TheBackend, viewer: TheViewer) -> Job:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import ExitStack
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -17,8 +16,8 @@ from app.web.problems import ApiError
 
 
 class PostedSpec(FormReader):
-    def __init__(self, backend: Backend, cleanup: ExitStack) -> None:
-        super().__init__(backend, ["samples"], cleanup)
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend, ["samples"])
         self.texts: dict[str, str] = {}
         self._taken = 0
 
@@ -35,8 +34,7 @@ class PostedSpec(FormReader):
 async def _posted(
     request: Request, backend: TheBackend, viewer: TheViewer
 ) -> AsyncIterator[PostedSpec]:
-    with ExitStack() as cleanup:
-        await (posted := PostedSpec(backend, cleanup)).read(request)
+    async with PostedSpec(backend).read(request) as posted:
         access.check_csrf(viewer.token, posted.texts.get("csrf"))
         yield posted
 

@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from fastapi import Depends, Request
+from fastapi import Depends
 from pydantic import ValidationError
 
 from app.dashboard import access
-from app.dashboard.access import TheViewer
 from app.web.problems import ApiError, invalid
 from app.web.signatures import Rotation
 from modelkiln.contracts.parsing import SpecError, field_errors, read_fields
@@ -68,9 +67,7 @@ class Typed:
             self.errors.setdefault(where, text)
 
 
-async def _posted(request: Request, viewer: TheViewer) -> Typed:
-    values = await access.small_form(request)
-    access.check_csrf(viewer.token, values.get("csrf"))
+async def _posted(values: Annotated[dict[str, str], access.CONFIRMED]) -> Typed:
     return Typed(values)
 
 

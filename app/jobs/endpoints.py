@@ -18,7 +18,7 @@ from app.storage import tables
 from app.storage.backend import Backend
 from app.storage.outages import OUTAGES
 from app.web import specs
-from app.web.api_form import read_form
+from app.web.api_form import Form
 from app.web.dependencies import TheBackend, Wait
 from app.web.openapi import FILE, multipart_body
 from app.web.problems import documented, invalid, unavailable
@@ -66,7 +66,7 @@ async def create_job(
 ) -> Job:
     """Convert a model. The job waits in the queue until a worker takes it."""
     await to_thread.run_sync(service.admit, backend, caller, key)
-    async with read_form(request, backend, _FORM) as form:
+    async with Form(backend, _FORM).read(request) as form:
         model = form.files.get("model") or form.upload
         if model is None or (form.upload and "model" in form.files):
             raise invalid("model", "send either a `model` file or the id of an `upload`")
@@ -142,7 +142,7 @@ def delete_job(job_id: str, backend: TheBackend, caller: TheCaller) -> None:
 async def _new_spec(request: Request, backend: Backend) -> Spec | None:
     """The body itself, or its field `spec` as when submitting."""
     if "form" in request.headers.get("content-type", ""):
-        async with read_form(request, backend, ["spec"]) as form:
+        async with Form(backend, ["spec"]).read(request) as form:
             return form.spec
     return await to_thread.run_sync(_spec_in, await request.body(), backend.settings.spec_limits)
 

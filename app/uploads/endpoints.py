@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from app.keys.gate import TheCaller, TheKeyring, check_again
 from app.uploads import service
 from app.uploads.schemas import Upload
-from app.web.api_form import read_form
+from app.web.api_form import Form
 from app.web.dependencies import TheBackend, Wait
 from app.web.openapi import FILE, multipart_body
 from app.web.problems import documented, invalid
@@ -27,7 +27,7 @@ async def create_upload(
 ) -> Upload:
     """Store a model without converting it. A worker then finds out what it is."""
     await to_thread.run_sync(service.admit, backend, caller, caller.project)
-    async with read_form(request, backend, ["model"]) as form:
+    async with Form(backend, ["model"]).read(request) as form:
         if "model" not in form.files:
             raise invalid("model", "is required")
         model = form.files["model"]

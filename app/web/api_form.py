@@ -3,12 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import AsyncIterator, Collection
-from contextlib import ExitStack, asynccontextmanager
 
-from fastapi import Request
-
-from app.storage.backend import Backend
 from app.web import specs
 from app.web.forms import FILE_FIELDS, FormReader
 from app.web.problems import invalid
@@ -19,17 +14,9 @@ _ENCODED = re.compile(rb"[\w.%+-]+=")
 _JOINED_AFTER_COMMENT = re.compile(rb"(?!(?:\xef\xbb\xbf)?\s*\{)[^\r\n#]*#[^\r\n]*")
 
 
-@asynccontextmanager
-async def read_form(
-    request: Request, backend: Backend, fields: Collection[str]
-) -> AsyncIterator[Form]:
-    """Reads a form that has only these fields. Its files are removed at the end of the block."""
-    with ExitStack() as cleanup:
-        await (form := Form(backend, fields, cleanup)).read(request)
-        yield form
-
-
 class Form(FormReader):
+    """Refuses any field but those that it is made with."""
+
     spec: Spec | None = None
     upload: str | None = None
 

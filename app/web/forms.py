@@ -7,10 +7,11 @@ limit until it had taken all of it.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Collection
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
+from typing import Self
 from urllib.parse import parse_qsl
 
 from anyio import to_thread
@@ -36,10 +37,10 @@ class Received:
 
 
 class FormReader(ABC):
-    """A subclass says what to do with the text. The files last until `cleanup` is closed."""
+    """A subclass says what to do with the text."""
 
-    def __init__(self, backend: Backend, fields: Collection[str], cleanup: ExitStack) -> None:
-        self._scratch, self._fields, self._cleanup = backend.scratch.path, fields, cleanup
+    def __init__(self, backend: Backend, fields: Collection[str]) -> None:
+        self._scratch, self._fields, self._cleanup = backend.scratch.path, fields, ExitStack()
         self._file_fields = [name for name in FILE_FIELDS if name in fields]
         self._limit = int(backend.settings.max_upload)
         self._spec_limits = backend.settings.spec_limits
@@ -65,15 +66,19 @@ class FormReader(ABC):
     @abstractmethod
     def _take_text(self, name: str, text: bytes) -> None: ...
 
-    async def read(self, request: Request) -> None:
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[Self]:
+        """Reads the whole form. Its files are removed at the end of the block."""
         kind, options = parse_options_header(request.headers.get("content-type"))
-        if kind == b"multipart/form-data" and b"boundary" in options:
-            await self._read_multipart(request, options[b"boundary"])
-        elif kind == b"application/x-www-form-urlencoded":
-            await to_thread.run_sync(self._read_encoded, await request.body())
-        elif kind:
-            fields = ", ".join(self._fields)
-            raise ApiError(415, f"Send multipart/form-data with the fields {fields}.")
+        with self._cleanup:
+            if kind == b"multipart/form-data" and b"boundary" in options:
+                await self._read_multipart(request, options[b"boundary"])
+            elif kind == b"application/x-www-form-urlencoded":
+                await to_thread.run_sync(self._read_encoded, await request.body())
+            elif kind:
+                fields = ", ".join(self._fields)
+                raise ApiError(415, f"Send multipart/form-data with the fields {fields}.")
+            yield self
 
     def _read_encoded(self, body: bytes) -> None:
         # Latin-1 keeps each byte, so that a spec in UTF-16 arrives whole.

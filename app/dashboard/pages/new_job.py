@@ -25,7 +25,7 @@ from app.storage.blobs import Staged
 from app.storage.tables import Job, Upload
 from app.uploads import service as uploads
 from app.web import specs
-from app.web.api_form import read_form
+from app.web.api_form import Form
 from app.web.dependencies import TheBackend
 from app.web.forms import Received
 from app.web.problems import ApiError
@@ -66,7 +66,7 @@ async def take_file(
     by_script = request.headers.get("accept") == "application/json"
     try:
         await to_thread.run_sync(uploads.admit, backend, caller, caller.project)
-        async with read_form(request, backend, ["model"]) as form:
+        async with Form(backend, ["model"]).read(request) as form:
             if "model" not in form.files:
                 raise ApiError(422, "Choose a file.")
             upload = await to_thread.run_sync(_store, backend, caller, form.files["model"])

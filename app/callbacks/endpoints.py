@@ -34,8 +34,7 @@ def create_subscription(
 @router.get("/subscriptions")
 def list_subscriptions(backend: TheBackend, caller: TheCaller) -> SubscriptionList:
     """Subscriptions, newest first."""
-    rows = service.subscriptions(backend, caller)
-    return SubscriptionList(items=[Subscription.model_validate(row) for row in rows])
+    return SubscriptionList(items=service.subscriptions(backend, caller))
 
 
 @router.post("/subscriptions/{id}/secret", responses=documented(404))
@@ -57,8 +56,7 @@ def list_callbacks(
     wanted: Annotated[CallbackFilter, Query()], backend: TheBackend, caller: TheCaller
 ) -> CallbackPage:
     """Callbacks, newest first."""
-    rows, cursor = service.page(backend, caller, wanted)
-    return CallbackPage(items=[Callback.model_validate(row) for row in rows], next=cursor)
+    return service.page(backend, caller, wanted)
 
 
 @router.get("/callbacks/{id}", responses=documented(404))

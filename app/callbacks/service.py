@@ -5,17 +5,17 @@ from __future__ import annotations
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from app.callbacks.schemas import CallbackFilter, NewSubscription
+from app.callbacks import schemas
 from app.keys import audit
-from app.keys.callers import Caller, owned, within_reach
+from app.keys.callers import Caller, newest_first, owned, within_reach
 from app.storage import background_tasks
 from app.storage.backend import Backend
 from app.storage.tables import Callback, Job, Subscription
-from app.web import paging, signatures
+from app.web import signatures
 from app.web.problems import ApiError, invalid
 
 
-def subscribe(backend: Backend, caller: Caller, wanted: NewSubscription) -> Subscription:
+def subscribe(backend: Backend, caller: Caller, wanted: schemas.NewSubscription) -> Subscription:
     if objection := backend.guard.policy.objection(wanted.url):
         raise invalid("url", objection)
     row = Subscription(project=caller.project, statuses=wanted.statuses, **wanted.revealed())
@@ -25,10 +25,11 @@ def subscribe(backend: Backend, caller: Caller, wanted: NewSubscription) -> Subs
     return row
 
 
-def subscriptions(backend: Backend, caller: Caller) -> list[Subscription]:
+def subscriptions(backend: Backend, caller: Caller) -> list[schemas.Subscription]:
     query = select(Subscription).where(within_reach(Subscription, caller))
     with backend.database.reading() as session:
-        return list(session.scalars(query.order_by(Subscription.id.desc())))
+        rows = session.scalars(query.order_by(Subscription.id.desc()))
+        return [schemas.Subscription.model_validate(row) for row in rows]
 
 
 def subscription(backend: Backend, caller: Caller, subscription_id: str) -> Subscription:
@@ -60,13 +61,11 @@ def exist_for(session: Session, job: Job) -> bool:
     return session.scalar(select(Callback.id).filter_by(job_id=job.id).limit(1)) is not None
 
 
-def page(
-    backend: Backend, caller: Caller, wanted: CallbackFilter
-) -> tuple[list[Callback], str | None]:
+def page(backend: Backend, caller: Caller, wanted: schemas.CallbackFilter) -> schemas.CallbackPage:
     equal = {"job_id": wanted.job, "subscription_id": wanted.subscription, "status": wanted.status}
-    reach = within_reach(Callback, caller)
-    with backend.database.reading() as session:
-        return paging.newest_first(session, Callback, wanted, reach, **equal)
+    rows, cursor = newest_first(backend, Callback, caller, wanted, **equal)
+    items = [schemas.Callback.model_validate(row) for row in rows]
+    return schemas.CallbackPage(items=items, next=cursor)
 
 
 def get(backend: Backend, caller: Caller, callback_id: str) -> Callback:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 from urllib.parse import urlencode
 
 from fastapi import Request
@@ -11,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from app.dashboard import formats, plot, precisions, prose
 from app.jobs.schemas import UNFINISHED
+from app.web.paging import Paged
 from modelkiln.contracts import catalogue
 from modelkiln.render import domain
 
@@ -19,6 +21,16 @@ def link(path: str, query: Mapping[str, object] | None = None, **more: object) -
     """The path with those parameters that have a value."""
     given = {name: value for name, value in {**(query or {}), **more}.items() if value}
     return f"{path}?{urlencode(given, doseq=True)}" if given else path
+
+
+def page_links(path: str, wanted: Paged, cursor: str | None) -> dict[str, Any]:
+    """The links from one page of a list to its first and its next, which keep its filters."""
+    filters = wanted.model_dump(exclude={"cursor"}, exclude_defaults=True)
+    return {
+        "filtered": bool(filters),
+        "newest": wanted.cursor and link(path, filters),
+        "older": cursor and link(path, filters, cursor=cursor),
+    }
 
 
 _templates = Environment(

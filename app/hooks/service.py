@@ -6,14 +6,13 @@ from sqlalchemy import select
 
 from app.hooks import schemas
 from app.keys import audit
-from app.keys.callers import Caller, owned, within_reach
+from app.keys.callers import Caller, newest_first, owned, within_reach
 from app.pools.offer import Offer
 from app.senders import KINDS
 from app.senders.configuration import HookSettings
 from app.storage import background_tasks
 from app.storage.backend import Backend
 from app.storage.tables import Delivery, Download, Hook, Job
-from app.web import paging
 from app.web.problems import ApiError, invalid
 from app.web.signatures import Rotation
 
@@ -88,9 +87,8 @@ def delete(backend: Backend, caller: Caller, hook_id: str) -> None:
 def deliveries(
     backend: Backend, caller: Caller, wanted: schemas.DeliveryFilter
 ) -> schemas.DeliveryPage:
-    reach, equal = within_reach(Delivery, caller), {"hook_id": wanted.hook, "status": wanted.status}
-    with backend.database.reading() as session:
-        rows, cursor = paging.newest_first(session, Delivery, wanted, reach, **equal)
+    equal = {"hook_id": wanted.hook, "status": wanted.status}
+    rows, cursor = newest_first(backend, Delivery, caller, wanted, **equal)
     items = [schemas.DeliverySummary.model_validate(row) for row in rows]
     return schemas.DeliveryPage(items=items, next=cursor)
 

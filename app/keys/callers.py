@@ -9,7 +9,9 @@ from typing import Literal, TypeVar, get_args
 from sqlalchemy import ColumnElement, select, true
 from sqlalchemy.orm import Session
 
-from app.storage.tables import DEFAULT_PROJECT, InProject
+from app.storage.backend import Backend
+from app.storage.tables import DEFAULT_PROJECT, AuditEntry, InProject, Work
+from app.web.paging import Paged
 from app.web.problems import ApiError
 
 Role = Literal["read", "submit", "admin"]
@@ -17,6 +19,7 @@ ROLES: tuple[Role, ...] = get_args(Role)
 """Each may do all that those before it may."""
 
 _Row = TypeVar("_Row", bound=InProject)
+_Listed = TypeVar("_Listed", bound=Work | AuditEntry)
 
 
 def digest_of(secret: str) -> str:
@@ -59,3 +62,16 @@ def owned(session: Session, table: type[_Row], row_id: str, caller: Caller | Non
     if row is None:
         raise ApiError(404, f"There is no such {table.__name__.lower()}.")
     return row
+
+
+def newest_first(
+    backend: Backend, table: type[_Listed], caller: Caller, wanted: Paged, **equal: object
+) -> tuple[list[_Listed], str | None]:
+    """One page of the caller's rows, and the cursor of the next. A None in `equal` keeps all."""
+    query = select(table).where(within_reach(table, caller)).order_by(table.id.desc())
+    query = query.filter_by(**{column: value for column, value in equal.items() if value})
+    if wanted.cursor:
+        query = query.where(table.id < wanted.cursor)
+    with backend.database.reading() as session:
+        rows = list(session.scalars(query.limit(wanted.limit + 1)))
+    return rows[: wanted.limit], rows[wanted.limit - 1].id if len(rows) > wanted.limit else None

@@ -8,12 +8,11 @@ from datetime import UTC
 from sqlalchemy import delete, select
 
 from app.keys import audit, schemas
-from app.keys.callers import Caller, digest_of, owned, within_reach
+from app.keys.callers import Caller, digest_of, newest_first, owned, within_reach
 from app.storage.backend import Backend
 from app.storage.clock import now
 from app.storage.database import upsert
 from app.storage.tables import AuditEntry, Key, Project, SignIn
-from app.web import paging
 from app.web.problems import ApiError, invalid
 
 
@@ -65,9 +64,6 @@ def revoke(backend: Backend, caller: Caller, key_id: str) -> None:
 
 def audit_page(backend: Backend, caller: Caller, wanted: schemas.AuditFilter) -> schemas.AuditPage:
     equal = wanted.model_dump(include={"project", "actor", "subject"})
-    with backend.database.reading() as session:
-        reach = within_reach(AuditEntry, caller)
-        rows, cursor = paging.newest_first(session, AuditEntry, wanted, reach, **equal)
-    return schemas.AuditPage(
-        items=[schemas.AuditEntry.model_validate(r) for r in rows], next=cursor
-    )
+    rows, cursor = newest_first(backend, AuditEntry, caller, wanted, **equal)
+    items = [schemas.AuditEntry.model_validate(row) for row in rows]
+    return schemas.AuditPage(items=items, next=cursor)

@@ -12,7 +12,7 @@ from app.callbacks.outbox import with_links
 from app.callbacks.schemas import Callback, CallbackFilter, Ending, NewSubscription, Subscription
 from app.dashboard import access
 from app.dashboard.access import TheViewer
-from app.dashboard.replies import go_to, link, render
+from app.dashboard.replies import go_to, page_links, render
 from app.dashboard.typed_fields import OVERLAPS, Posted, Typed
 from app.storage import tables
 from app.web.dependencies import TheBackend
@@ -68,16 +68,9 @@ def list_callbacks(
     backend: TheBackend,
     viewer: TheViewer,
 ) -> Response:
-    rows, cursor = service.page(backend, viewer.caller, wanted)
-    filters = wanted.model_dump(exclude={"cursor"}, exclude_defaults=True)
-    return render(
-        request,
-        "webhooks/callbacks.html",
-        callbacks=[Callback.model_validate(row) for row in rows],
-        filtered=bool(filters),
-        newest=wanted.cursor and link("/callbacks", filters),
-        older=cursor and link("/callbacks", filters, cursor=cursor),
-    )
+    page = service.page(backend, viewer.caller, wanted)
+    links = page_links("/callbacks", wanted, page.next)
+    return render(request, "webhooks/callbacks.html", callbacks=page.items, **links)
 
 
 @router.get("/callbacks/{callback_id}")

@@ -8,10 +8,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from app.callbacks import service as callbacks
-from app.callbacks.schemas import Subscription
 from app.dashboard import access
 from app.dashboard.access import TheViewer
-from app.dashboard.replies import go_to, link, render
+from app.dashboard.replies import go_to, page_links, render
 from app.dashboard.typed_fields import OVERLAPS, Posted, Typed
 from app.hooks import service
 from app.hooks.schemas import DeliveryFilter, Hook, NewHook
@@ -29,8 +28,7 @@ _JOBS_SHOWN = 100
 @router.get("/hooks")
 def list_hooks(request: Request, backend: TheBackend, viewer: TheViewer, base: BaseUrl) -> Response:
     hooks = [Hook.of(row, base) for row in service.hooks(backend, viewer.caller)]
-    rows = callbacks.subscriptions(backend, viewer.caller)
-    subscriptions = [Subscription.model_validate(row) for row in rows]
+    subscriptions = callbacks.subscriptions(backend, viewer.caller)
     return render(request, "webhooks/index.html", hooks=hooks, subscriptions=subscriptions)
 
 
@@ -85,17 +83,9 @@ def list_deliveries(
     viewer: TheViewer,
 ) -> Response:
     page = service.deliveries(backend, viewer.caller, wanted)
-    filters = wanted.model_dump(exclude={"cursor"}, exclude_defaults=True)
-    hooks = service.hooks(backend, viewer.caller)
-    return render(
-        request,
-        "webhooks/deliveries.html",
-        deliveries=page.items,
-        names={hook.id: hook.settings["name"] or hook.kind for hook in hooks},
-        filtered=bool(filters),
-        newest=wanted.cursor and link("/deliveries", filters),
-        older=page.next and link("/deliveries", filters, cursor=page.next),
-    )
+    names = {h.id: h.settings["name"] or h.kind for h in service.hooks(backend, viewer.caller)}
+    links = page_links("/deliveries", wanted, page.next)
+    return render(request, "webhooks/deliveries.html", deliveries=page.items, names=names, **links)
 
 
 @router.get("/deliveries/{delivery_id}")

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from app.dashboard import access
 from app.dashboard.access import TheViewer, Viewer
-from app.dashboard.replies import go_to, link, render
+from app.dashboard.replies import go_to, page_links, render
 from app.dashboard.typed_fields import Posted, Typed
 from app.keys import service
 from app.keys.schemas import AuditFilter, IssuedKey, NewKey
@@ -54,15 +54,9 @@ def show_audit_log(
     viewer: TheViewer,
 ) -> Response:
     page = service.audit_page(backend, viewer.caller, wanted)
-    filters = wanted.model_dump(exclude={"cursor"}, exclude_defaults=True)
-    return render(
-        request,
-        "audit.html",
-        entries=page.items,
-        names={key.id: key.name for key in service.keys(backend, viewer.caller)},
-        newest=wanted.cursor and link("/audit", filters),
-        older=page.next and link("/audit", filters, cursor=page.next),
-    )
+    names = {key.id: key.name for key in service.keys(backend, viewer.caller)}
+    links = page_links("/audit", wanted, page.next)
+    return render(request, "audit.html", entries=page.items, names=names, **links)
 
 
 def _keys_page(

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from app.dashboard.highlighter import highlighted
 from app.dashboard.replies import render
-from app.web.problems import ApiError
+from app.reports.endpoints import get_code
 from modelkiln.contracts import catalogue
 
 router = APIRouter()
@@ -31,10 +31,7 @@ def list_codes(request: Request) -> Response:
 
 @router.get("/codes/{code}")
 def show_code(request: Request, code: str) -> Response:
-    try:
-        page = catalogue.page(code)
-    except catalogue.UnknownCode as error:
-        raise ApiError(404, str(error)) from None
+    page = get_code(code)
     return render(request, "code.html", page=page, body=Markup(_markdown.render(page.markdown)))
 
 

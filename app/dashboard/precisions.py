@@ -1,56 +1,18 @@
-"""What a lower precision cost: by layer within a job, and between the jobs of one model."""
+"""The jobs of one model side by side, to show what a lower precision saved."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app.storage.tables import Job, Upload
-from modelkiln.contracts.precision import Layer, Lowering
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.targets import TARGET_FACTS
 
-_MOST_DECADES = 6
 _RECENT_JOBS = 50
 _NOT_OF_THE_PRECISION = ("inputs", "constants", "method")
-
-
-@dataclass(frozen=True)
-class Point:
-    layer: Layer
-    x: float
-    y: float
-    """Both in percent, from the top left."""
-
-
-@dataclass(frozen=True)
-class Chart:
-    points: list[Point]
-    ticks: list[tuple[float, str]]
-
-
-def chart(lowering: Lowering) -> Chart | None:
-    """The layers in running order, on a logarithmic axis."""
-    errors = [layer.error for layer in lowering.layers if layer.error]
-    if not errors:
-        return None
-    top = math.ceil(math.log10(max(errors)))
-    decades = min(max(top - math.floor(math.log10(min(errors))), 2), _MOST_DECADES)
-
-    def depth(error: float) -> float:
-        return round(100 * min((top - math.log10(error)) / decades, 1), 2) if error else 100
-
-    return Chart(
-        [
-            Point(layer, round(100 * (index + 0.5) / len(lowering.layers), 2), depth(layer.error))
-            for index, layer in enumerate(lowering.layers)
-            if layer.error is not None
-        ],
-        [(depth(10.0**p), f"{100 * 10.0**p:g}%") for p in range(top - decades, top + 1)],
-    )
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from app.dashboard import formats, plot, precisions, prose
+from app.dashboard import formats, plot, prose
 from app.jobs.schemas import UNFINISHED
 from app.web.paging import Paged
 from modelkiln.contracts import catalogue
@@ -44,7 +44,7 @@ _templates = Environment(
 _templates.globals |= {
     "link": link,
     "plot_of": plot.plot,
-    "chart_of": precisions.chart,
+    "chart_of": plot.chart,
     "of_axes": domain.of_axes,
     "of_values": domain.of_values,
     "KNOWN_CODES": catalogue.KINDS,

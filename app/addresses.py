@@ -11,7 +11,7 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 _ESCAPE = "percent-encode the signs in a password, such as @ / ? # as %40 %2F %3F %23"
-_BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{1,61}[a-z0-9]")
+BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{1,61}[a-z0-9]")
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def storage(text: str) -> Bucket | Path:
         return Path(unquote(text.removeprefix("file://")))
     parts = _split(text, form, "s3")
     options = dict(parse_qsl(parts.query))
-    if parts.port or not _BUCKET.fullmatch(parts.hostname or ""):
+    if parts.port or not BUCKET_NAME.fullmatch(parts.hostname or ""):
         raise ValueError(f"must name a bucket, and the server apart from it: {form}")
     if options.keys() - {"endpoint", "region"}:
         raise ValueError("takes only the options endpoint and region")

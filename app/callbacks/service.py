@@ -40,10 +40,7 @@ def subscription(backend: Backend, caller: Caller, subscription_id: str) -> Subs
 def rotate(
     backend: Backend, caller: Caller, subscription_id: str, rotation: signatures.Rotation
 ) -> Subscription:
-    try:
-        signatures.key_of(rotation.secret.get_secret_value())
-    except ValueError as error:
-        raise invalid("secret", str(error)) from None
+    signatures.check_standard(rotation.secret.get_secret_value())
     with backend.database.writing() as session:
         rotation.apply(row := owned(session, Subscription, subscription_id, caller))
         audit.note(session, caller, "rotate", row)

@@ -58,8 +58,6 @@ def plan(lease: Lease[Delivery]) -> None:
                 accept(backend, session, delivery, found)
             except SpecError as error:
                 close(delivery, "rejected", str(error))
-        elif isinstance(found, Refusal):
-            _add_failed_job(session, delivery, event, found)
         elif refusal := downloads.put_off_or_refuse(backend, delivery, found):
             _add_failed_job(session, delivery, event, refusal)
     say(delivery)

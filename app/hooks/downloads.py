@@ -156,10 +156,7 @@ def _fail(lease: Lease[Download], failure: RequestFailed | Refusal, attempt: Try
     with lease.fenced() as (session, row):
         background_tasks.note(row, attempt)
         jobs = _waiting(session, row)
-        final = failure if isinstance(failure, Refusal) else None
-        if isinstance(failure, RequestFailed):
-            final = put_off_or_refuse(lease.backend, row, failure)
-        if final:
+        if final := put_off_or_refuse(lease.backend, row, failure):
             background_tasks.end(row, "failed")
             inspections.give_up(session.get_one(Upload, row.upload_id), final)
             for job in jobs:
@@ -169,9 +166,11 @@ def _fail(lease: Lease[Download], failure: RequestFailed | Refusal, attempt: Try
 
 
 def put_off_or_refuse(
-    backend: Backend, row: BackgroundTask, failure: RequestFailed
+    backend: Backend, row: BackgroundTask, failure: RequestFailed | Refusal
 ) -> Refusal | None:
     """Schedules another try, or returns the refusal if there is to be none."""
+    if isinstance(failure, Refusal):
+        return failure
     tries = row.failures + 1
     if failure.transient and tries < MAX_TRIES:
         background_tasks.put_off(row, backend.settings.retry_seconds, failure.retry_after)

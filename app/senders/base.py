@@ -8,9 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any, ClassVar
 
 from app.outgoing import urls
 from app.outgoing.guard import Guard, Reply
@@ -18,9 +16,7 @@ from app.senders.configuration import HookSettings
 from app.web import specs
 from app.web.problems import invalid
 from app.web.signatures import SHORTEST_KEY
-from modelkiln.contracts.parsing import FieldError, SpecError, field_errors
-
-_Shape = TypeVar("_Shape", bound=BaseModel)
+from modelkiln.contracts.parsing import FieldError, SpecError
 
 LOOKUP_SECONDS = 120
 _COMMON_SETTINGS = ("name", "spec", "endpoint", "token", "username")
@@ -119,13 +115,6 @@ class Event(ABC):
 
     def get(self, guard: Guard, url: str, seconds: float) -> AbstractContextManager[Reply]:
         return guard.open(url, seconds=seconds, headers=self.credentials(url))
-
-
-def shaped(shape: type[_Shape], fields: Any) -> _Shape:
-    try:
-        return shape.model_validate(fields)
-    except ValidationError as error:
-        raise SpecError(field_errors(error.errors())) from None
 
 
 def quoted(value: object) -> str:

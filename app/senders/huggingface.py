@@ -15,9 +15,10 @@ from app.outgoing import urls
 from app.outgoing.failures import RequestFailed
 from app.outgoing.guard import Guard
 from app.senders import proofs
-from app.senders.base import LOOKUP_SECONDS, Event, Ignored, Model, quoted, shaped
+from app.senders.base import LOOKUP_SECONDS, Event, Ignored, Model, quoted
 from app.senders.configuration import HookSettings
 from app.web.problems import invalid
+from app.web.specs import shaped
 from modelkiln.contracts.spec import Name, Text
 
 HUB = "https://huggingface.co"

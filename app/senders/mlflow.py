@@ -12,9 +12,10 @@ from pydantic import BaseModel, Field
 from app.outgoing.failures import RequestFailed
 from app.outgoing.guard import Guard
 from app.senders import mlmodel, proofs
-from app.senders.base import LOOKUP_SECONDS, Event, Ignored, Model, quoted, shaped
+from app.senders.base import LOOKUP_SECONDS, Event, Ignored, Model, quoted
 from app.senders.configuration import HookSettings
 from app.web.problems import invalid
+from app.web.specs import shaped
 from modelkiln.contracts.spec import Name
 
 _HEADERS = ("x-mlflow-delivery-id", "x-mlflow-timestamp", "x-mlflow-signature")

@@ -6,22 +6,21 @@ from the environment, which no hook may use.
 
 from __future__ import annotations
 
-import re
 from urllib.parse import quote
 
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
+from app.addresses import BUCKET_NAME
 from app.senders.configuration import S3
 
 SCHEME = "s3://"
-_BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{1,61}[a-z0-9]")
 
 
 def split(url: str) -> tuple[str, str]:
     bucket, _, key = url.removeprefix(SCHEME).partition("/")
-    if not (_BUCKET.fullmatch(bucket) and key) or {".", ".."} & set(key.split("/")):
+    if not (BUCKET_NAME.fullmatch(bucket) and key) or {".", ".."} & set(key.split("/")):
         raise ValueError("must be s3://BUCKET/KEY, with no . or .. in the key")
     return bucket, key
 

@@ -15,10 +15,11 @@ from pydantic import BaseModel, Field, field_validator
 from app.outgoing import urls
 from app.outgoing.guard import Guard, Reply
 from app.senders import proofs, s3
-from app.senders.base import Event, Ignored, Model, quoted, shaped
+from app.senders.base import Event, Ignored, Model, quoted
 from app.senders.configuration import S3, HookSettings
 from app.web import signatures, specs
 from app.web.problems import invalid
+from app.web.specs import shaped
 
 TYPE = "model.saved"
 _HEADERS = ("webhook-id", "webhook-timestamp", "webhook-signature")
@@ -65,10 +66,7 @@ class SavedModel(Event):
 
     @classmethod
     def check_secret(cls, secret: str) -> None:
-        try:
-            signatures.key_of(secret)
-        except ValueError as error:
-            raise invalid("secret", str(error)) from None
+        signatures.check_standard(secret)
 
     @classmethod
     def verify(cls, headers: Mapping[str, str], body: bytes, secrets: Sequence[str]) -> str:

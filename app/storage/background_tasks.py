@@ -63,9 +63,8 @@ def note(row: BackgroundTask, attempt: Try) -> None:
 def put_off(row: BackgroundTask, first_pause: float, at_least: float = 0) -> None:
     pause = min(first_pause * _GROWTH ** min(row.failures, 20), _LONGEST_PAUSE)
     pause = max(pause * random.uniform(1 - _JITTER, 1 + _JITTER), min(at_least, _LONGEST_PAUSE))
-    requeue(row)
+    wait(row, pause)
     row.failures += 1
-    row.due_at = now() + timedelta(seconds=pause)
 
 
 def wait(row: BackgroundTask, seconds: float) -> None:

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Field, SecretStr
 
 from app.storage.clock import now
 from app.storage.tables import Signer
+from app.web.problems import invalid
 from modelkiln.contracts.fields import Closed
 
 PREFIX = "whsec_"
@@ -32,6 +33,14 @@ def key_of(secret: str) -> bytes:
             f"make one with: echo {PREFIX}$(openssl rand -base64 32)"
         )
     return key
+
+
+def check_standard(secret: str) -> None:
+    """Raises a 422 unless the secret holds a key."""
+    try:
+        key_of(secret)
+    except ValueError as error:
+        raise invalid("secret", str(error)) from None
 
 
 def signature(key: bytes, message_id: str, timestamp: str, body: bytes) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -20,6 +20,8 @@ from app.storage.tables import Job
 from app.web.signatures import StandardSecret
 from modelkiln.contracts.parsing import SpecError, field_errors
 from modelkiln.contracts.spec import Spec, StoredSpec
+
+_Shape = TypeVar("_Shape", bound=BaseModel)
 
 
 class Receiver(BaseModel):
@@ -65,11 +67,16 @@ class StoredJobSpec(JobSpec, StoredSpec):
 ShownSpec = Annotated[JobSpec, BeforeValidator(StoredJobSpec.read)]
 
 
-def validate(fields: Mapping[str, Any]) -> JobSpec:
+def shaped(shape: type[_Shape], fields: Any) -> _Shape:
+    """Validates the fields, and raises a SpecError that names those at fault."""
     try:
-        return JobSpec.model_validate(fields)
+        return shape.model_validate(fields)
     except ValidationError as error:
         raise SpecError(field_errors(error.errors())) from None
+
+
+def validate(fields: Mapping[str, Any]) -> JobSpec:
+    return shaped(JobSpec, fields)
 
 
 def callback_in(spec: Spec) -> dict[str, Any] | None:

@@ -36,10 +36,11 @@ def reporting(work: Callable[[], Outcome], options: Namespace, verb: str) -> int
         return 1
     for sha256 in outcome.lost:
         print(f"Left out, since it is lost or damaged: {key_of(sha256)}", file=sys.stderr)
+    size = ByteSize(sum(outcome.files.values())).human_readable()
     print(
         f"{verb} the service as of {outcome.taken_at:%Y-%m-%d %H:%M:%S} UTC. "
-        f"Jobs: {outcome.jobs}. Files: {outcome.files} "
-        f"({ByteSize(outcome.bytes).human_readable()}), of which {outcome.copied} were copied now."
+        f"Jobs: {outcome.jobs}. Files: {len(outcome.files)} "
+        f"({size}), of which {outcome.copied} were copied now."
     )
     if outcome.needs_key:
         print(

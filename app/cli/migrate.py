@@ -13,9 +13,9 @@ from app.storage.backend import blaming, store_of, upgrade
 def run(options: Namespace) -> int:
     loaded = settings.load(Settings, data_dir=options.data_dir)
     with schema.as_found(loaded) as database:
-        before = schema.revision_of(database)
+        before = database.revision()
         upgrade(database, loaded)
-        after = schema.revision_of(database)
+        after = database.revision()
     if before == after:
         print(f"The schema is {after} already.")
     else:

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from app.settings import Settings
 from app.storage.blobs import Staged
 from app.storage.clock import now
-from app.storage.tables import ArtifactFile, Blob, Job, Project, Upload
+from app.storage.tables import BLOB_USERS, Blob, Job, Project, Upload
 from app.web.problems import ApiError
 
 # Counting reads all of a project's rows, so a project far from its limit is counted seldom.
@@ -61,8 +61,7 @@ def check_storage(
 
 def _stored(session: Session, project: str, files: Sequence[Staged]) -> int:
     """Each distinct file counts once, whether or not another project has it too."""
-    columns = (Upload.sha256, Job.samples, ArtifactFile.sha256)
-    its_own = union(*(select(column).filter_by(project=project) for column in columns))
+    its_own = union(*(select(column).filter_by(project=project) for column in BLOB_USERS))
     new = {file.sha256: file.size for file in files}
     others = select(func.sum(Blob.size)).where(Blob.sha256.in_(its_own), Blob.sha256.not_in(new))
     return int(session.scalar(others) or 0) + sum(new.values())

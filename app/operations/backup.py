@@ -62,16 +62,7 @@ def back_up(backend: Backend, path: Path, *, skip_lost: bool = False) -> Outcome
             database_bytes=database.size,
         )
         folder.commit(manifest, blobs)
-    size = sum(blobs.values())
-    return Outcome(
-        taken_at=taken_at,
-        jobs=jobs,
-        files=len(blobs),
-        bytes=size,
-        copied=copied,
-        lost=lost,
-        needs_key=needs_key,
-    )
+    return Outcome(taken_at, jobs, blobs, copied, lost, needs_key)
 
 
 def _same_service(backend: Backend, folder: BackupFolder) -> str | None:

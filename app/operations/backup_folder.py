@@ -10,6 +10,7 @@ import fcntl
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Literal
@@ -39,12 +40,14 @@ class Manifest(BaseModel):
     database_bytes: int
 
 
-class Outcome(BaseModel):
+@dataclass(frozen=True)
+class Outcome:
     taken_at: datetime
     jobs: int
-    files: int
-    bytes: int
-    copied: int = Field(description="The files that were not there yet.")
+    files: Mapping[str, int]
+    """Their sizes, by their hashes."""
+    copied: int
+    """How many of them were not there yet."""
     lost: list[str]
     needs_key: bool = False
 

@@ -83,10 +83,7 @@ def restore(
             with saved.reading() as source, backend.database.writing() as target:
                 backend.database.allow_pause(target, rows.NO_LIMIT)
                 _fill(source, target)
-    size, taken_at = sum(blobs.values()), manifest.taken_at
-    return Outcome(
-        taken_at=taken_at, jobs=jobs, files=len(blobs), bytes=size, copied=copied, lost=lost
-    )
+    return Outcome(manifest.taken_at, jobs, blobs, copied, lost)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 from app.storage import secret_keys
 from app.storage.database import Database
 from app.storage.encryption import SecretKey, use_key
-from app.storage.tables import Blob, BlobHold, CompressedText, Table
+from app.storage.tables import BLOB_USERS, Blob, CompressedText, Table
 
 NO_LIMIT = 0
 """On a copy's pauses: PostgreSQL would end one that waits for a slow disk for a lease's time."""
@@ -22,13 +22,10 @@ _ROWS_AT_ONCE = 200  # one may be a dump of megabytes
 @contextmanager
 def migrated_file(file: Path, key: Callable[[], SecretKey]) -> Iterator[Database]:
     """Afterwards the file is whole, with no write-ahead log beside it."""
-    database = Database(sa.URL.create("sqlite", database=str(file)))
-    try:
+    with closing(Database(sa.URL.create("sqlite", database=str(file)))) as database:
         database.migrate(lambda session: secret_keys.adopt(session, key()))
         use_key(database.engine, key)
         yield database
-    finally:
-        database.engine.dispose()
 
 
 def tables_but(*left_out: type[Table]) -> list[sa.Table]:
@@ -39,9 +36,7 @@ def tables_but(*left_out: type[Table]) -> list[sa.Table]:
 
 def is_in_use() -> sa.ColumnElement[bool]:
     """Of a blob. One that is only held may still be on its way to the store."""
-    keys = [key for table in tables_but(BlobHold) for key in table.foreign_keys]
-    users = [key.parent for key in keys if key.column.table is Blob.__table__]
-    return sa.or_(*(sa.exists().where(column == Blob.sha256) for column in users))
+    return sa.or_(*(sa.exists().where(column == Blob.sha256) for column in BLOB_USERS))
 
 
 def used_blobs(session: Session) -> dict[str, int]:

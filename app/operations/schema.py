@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-
-from alembic.runtime.migration import MigrationContext
+from contextlib import closing, contextmanager
 
 from app.settings import Settings, SettingsError
 from app.storage.backend import blaming, database_of
@@ -19,14 +17,5 @@ def as_found(settings: Settings) -> Iterator[Database]:
             settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise SettingsError(f"cannot make {settings.data_dir}: {error.strerror}") from None
-    database = database_of(settings)
-    try:
-        with blaming("database", settings):
-            yield database
-    finally:
-        database.engine.dispose()
-
-
-def revision_of(database: Database) -> str | None:
-    with database.engine.connect() as connection:
-        return MigrationContext.configure(connection).get_current_revision()
+    with closing(database_of(settings)) as database, blaming("database", settings):
+        yield database

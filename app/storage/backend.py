@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -28,7 +28,7 @@ from app.storage.encryption import SecretKey, use_key
 from app.storage.outages import StoreRefuses, StoreUnavailable, reason
 from app.storage.reserve import Reserve
 from app.storage.scratch import Scratch
-from app.storage.stores import Store, open_store
+from app.storage.stores import Store
 from app.storage.stores.folder import FolderStore
 from app.storage.tables import Fact
 
@@ -48,13 +48,11 @@ class Backend:
         with self.reserve.lent(), ExitStack() as cleanup:
             try:
                 root.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self.scratch = Scratch(root / "scratch")
+                self.scratch = cleanup.enter_context(closing(Scratch(root / "scratch")))
             except OSError as error:
                 message = f"cannot use the data directory {root}: {error.strerror}"
                 raise SettingsError(message) from None
-            cleanup.callback(self.scratch.close)
-            self.database = database_of(settings)
-            cleanup.callback(self.database.engine.dispose)
+            self.database = cleanup.enter_context(closing(database_of(settings)))
             use_key(self.database.engine, self.secret_key)
             with blaming("database", settings):
                 if migrate:
@@ -188,11 +186,14 @@ def upgrade(database: Database, settings: Settings) -> None:
 
 
 def store_of(settings: Settings) -> Store:
-    if text := _text(settings.storage_url):
-        return open_store(addresses.storage(text))
-    store = open_store(settings.data_dir / "blobs")
-    store.create()
-    return store
+    if not (text := _text(settings.storage_url)):
+        (store := FolderStore(settings.data_dir / "blobs")).create()
+        return store
+    if isinstance(place := addresses.storage(text), Path):
+        return FolderStore(place)
+    from app.storage.stores.s3 import S3Store  # boto3 takes a while to import
+
+    return S3Store(place)
 
 
 def doorbell_of(settings: Settings) -> Doorbell:

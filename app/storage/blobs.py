@@ -27,7 +27,7 @@ from app.storage.clock import now
 from app.storage.database import Database, upsert
 from app.storage.outages import OUTAGES, reason
 from app.storage.stores import Missing, Store, key_of
-from app.storage.tables import ArtifactFile, Blob, BlobHold, Job, Upload, new_id
+from app.storage.tables import BLOB_USERS, Blob, BlobHold, new_id
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,7 @@ _T = TypeVar("_T")
 
 HELD_FOR = timedelta(days=1)
 _REMOVAL_SECONDS = 600
-_USERS = (Upload.sha256, Job.samples, ArtifactFile.sha256, BlobHold.sha256)
-_UNUSED = [~exists().where(column == Blob.sha256) for column in _USERS]
+_UNUSED = [~exists().where(column == Blob.sha256) for column in (*BLOB_USERS, BlobHold.sha256)]
 
 
 @dataclass(frozen=True)

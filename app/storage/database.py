@@ -47,6 +47,9 @@ class Database:
             self.engine = self._writer = open_engine(url, lease_seconds)
             self._reader = self.engine.execution_options(isolation_level="REPEATABLE READ")
 
+    def close(self) -> None:
+        self.engine.dispose()
+
     @contextmanager
     def reading(self) -> Iterator[Session]:
         with Session(self._reader) as session:
@@ -109,11 +112,13 @@ class Database:
             config.attributes["secret_key"] = lambda: secret_key(Session(connection))
             command.upgrade(config, "head")
 
+    def revision(self) -> str | None:
+        with self._reader.connect() as connection:
+            return MigrationContext.configure(connection).get_current_revision()
+
     def is_current(self) -> bool:
         """False if the schema is older than this release's. One that is newer is an error."""
-        with self._reader.connect() as connection:
-            found = MigrationContext.configure(connection).get_current_revision()
-            scripts = ScriptDirectory.from_config(alembic_config(connection))
+        found, scripts = self.revision(), ScriptDirectory.from_config(alembic_config())
         if found and found not in {script.revision for script in scripts.walk_revisions()}:
             raise SettingsError(f"the database was written by a newer modelkiln (schema {found})")
         return found == scripts.get_current_head()
@@ -133,7 +138,7 @@ def upsert(session: Session, table: type[Table], **values: object) -> None:
     session.execute(insertion.on_conflict_do_update(index_elements=keys, set_=changes))
 
 
-def alembic_config(connection: Connection) -> Config:
+def alembic_config(connection: Connection | None = None) -> Config:
     package = Path(__file__).parents[1]
     # A wheel carries the migrations inside `app`; a checkout has them beside it.
     folder = package / "migrations"

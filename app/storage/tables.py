@@ -414,3 +414,12 @@ class Download(BackgroundTask):
     url: Mapped[str] = mapped_column(EncryptedText)
     sha256: Mapped[str | None]
     """What the sender announced."""
+
+
+BLOB_USERS = [
+    key.parent
+    for table in Table.metadata.sorted_tables
+    for key in table.foreign_keys
+    if key.column.table is Blob.__table__ and table is not BlobHold.__table__
+]
+"""The columns by which a project's rows refer to blobs."""

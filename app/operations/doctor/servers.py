@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from sqlalchemy import func, select, text
 
 from app import addresses
-from app.operations import rows, schema
+from app.operations import rows
 from app.operations.doctor import fleet
 from app.operations.doctor.findings import Finding
 from app.settings import Settings, SettingsError
@@ -45,7 +45,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
             "database", "fault", str(error), "It failed during the checks. Run them again."
         )
     finally:
-        database.engine.dispose()
+        database.close()
 
 
 def _of_database(settings: Settings, database: Database) -> Finding:
@@ -56,7 +56,7 @@ def _of_database(settings: Settings, database: Database) -> Finding:
         return Finding("database", "warning", f"There is no {file} yet.", fix)
     try:
         with blaming("database", settings):
-            revision = schema.revision_of(database)
+            revision = database.revision()
             writable = _is_writable(database)
     except SettingsError as error:
         return Finding("database", "fault", str(error), "Start it, or correct the setting.")

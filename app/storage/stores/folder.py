@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from app.storage.outages import StoreRefuses, StoreUnavailable
-from app.storage.stores.base import CHUNK_BYTES, Missing
+from app.storage.stores import CHUNK_BYTES, Missing
 from modelkiln.sandbox.folders import sweep, work_folder
 
 

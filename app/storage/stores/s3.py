@@ -16,7 +16,7 @@ from urllib3.exceptions import HTTPError
 
 from app.addresses import Bucket
 from app.storage.outages import StoreRefuses, StoreUnavailable, reason
-from app.storage.stores.base import CHUNK_BYTES, Missing
+from app.storage.stores import CHUNK_BYTES, Missing
 
 _CONFIG = Config(
     connect_timeout=3,

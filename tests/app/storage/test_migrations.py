@@ -193,7 +193,7 @@ def test_a_migration_that_fails_changes_nothing(site):
         done = site.run("migrate")
         assert (done.status, done.err.count("\n")) == (2, 1)
         assert "already exists" in done.err
-        assert schema.revision_of(database) == "0001"
+        assert database.revision() == "0001"
         with database.engine.connect() as connection:
             assert [table.name for table in tables_of(connection)] == before
 
@@ -205,7 +205,7 @@ def test_a_database_of_a_newer_release_is_left_alone(site):
             connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
         assert "newer modelkiln" in site.run("migrate").err
         assert "newer modelkiln" in site.run("doctor", "--skip-machine").out
-        assert schema.revision_of(database) == "9999"
+        assert database.revision() == "9999"
 
 
 def test_only_migrate_upgrades_and_the_doctor_asks_for_it(site, tmp_path):
@@ -218,7 +218,7 @@ def test_only_migrate_upgrades_and_the_doctor_asks_for_it(site, tmp_path):
     other.run("backup", tmp_path / "backup")
     assert "not empty" in site.run("restore", tmp_path / "backup").err
     with database_of(site) as database:
-        assert schema.revision_of(database) == EARLIER[0]
+        assert database.revision() == EARLIER[0]
     assert site.run("migrate").status == 0
     assert_old_jobs_are_served(site)
     assert site.run("doctor", "--skip-machine").status == 0

@@ -112,12 +112,9 @@ def _work(tasks: Tasks) -> None:
     presence, health = tasks.presence, tasks.health
     slots = range(backend.settings.concurrency)
     place = backend.doorbell.place
-    targets = tasks.presence.targets
-    queues = [job_queue(pool, target) for target in targets]
-    converting = [
-        Consumer(place, job_queue(pool), CONVERT_TASK, tasks.convert, queues) for _ in slots
-    ]
-    inspecting = Consumer(place, INSPECT_QUEUE, INSPECT_TASK, tasks.inspect)
+    queues = [job_queue(pool), *(job_queue(pool, target) for target in presence.targets)]
+    converting = [Consumer(place, queues, CONVERT_TASK, tasks.convert) for _ in slots]
+    inspecting = Consumer(place, [INSPECT_QUEUE], INSPECT_TASK, tasks.inspect)
     dispatchers: list[Dispatcher[Any]] = [
         Dispatcher(backend, Callback, send, slots=16, slots_a_lane=4),
         Dispatcher(backend, Delivery, deliveries.plan, slots=4, slots_a_lane=2),

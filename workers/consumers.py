@@ -26,16 +26,10 @@ _LONGEST_PAUSE = 30
 
 class Consumer:
     def __init__(
-        self,
-        place: Path | str,
-        queue: str,
-        task: str,
-        work: Callable[[str], None],
-        also: Sequence[str] = (),
+        self, place: Path | str, queues: Sequence[str], task: str, work: Callable[[str], None]
     ) -> None:
-        """`also` are further queues to hear."""
         self._busy = threading.Lock()
-        self._app = celery_app(place, *dict.fromkeys([queue, *also]))
+        self._app = celery_app(place, *dict.fromkeys(queues))
         self._place = place
 
         @self._app.task(name=task, shared=False)

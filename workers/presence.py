@@ -10,7 +10,6 @@ from importlib.metadata import version
 
 from sqlalchemy import ColumnElement
 
-from app.jobs.attempts import servable
 from app.storage.backend import Backend
 from app.storage.clock import now
 from app.storage.database import upsert
@@ -40,7 +39,7 @@ class Presence:
         }
 
     def servable(self) -> ColumnElement[bool]:
-        fitting = servable(self.pool, self.targets)
+        fitting = (Job.pool == self.pool) & Job.target.in_(self.targets)
         return fitting & Job.by_operator if self._operator_only else fitting
 
     def inspectable(self) -> ColumnElement[bool]:

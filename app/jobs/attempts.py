@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
-from sqlalchemy import ColumnElement, Select, exists, func, select
+from sqlalchemy import ColumnElement, exists, func, select
 from sqlalchemy.orm import Session
 
 from app.callbacks import outbox
@@ -33,42 +33,29 @@ class Claim:
     """The SHA-256 of the model's blob."""
 
 
-def servable(pool: str, targets: Collection[str]) -> ColumnElement[bool]:
-    """The jobs for a worker of that pool with those targets."""
-    return (Job.pool == pool) & Job.target.in_(targets)
-
-
 def claim_next(
-    backend: Backend,
-    pool: str,
-    worker: str | None = None,
-    fitting: ColumnElement[bool] | None = None,
-    identity: str | None = None,
+    backend: Backend, pool: str, worker: str, fitting: ColumnElement[bool], identity: str
 ) -> Claim | None:
     """Takes the oldest job of the first project in the fair order, whichever job rang the bell.
 
-    With the worker's `identity`, a job is passed over for as long as one just like it runs.
+    A job is passed over for as long as one just like it runs on a worker of the same `identity`.
     """
-    fitting = Job.pool == pool if fitting is None else fitting
     with backend.database.reading() as session:
         projects = _in_fair_order(session, pool, fitting)
+    ready = select(Job).where(Job.status == "queued", HAS_ITS_MODEL, ~cache.WAITS_FOR_ITS_TWIN)
+    oldest = ready.where(fitting).order_by(Job.id).limit(1).with_for_update(skip_locked=True)
     for project in projects:
         with backend.database.writing() as session:
-            if identity:
-                quotas.lock_project(
-                    session, project
-                )  # or two workers could each take one of a pair
-            ready = _unlocked(fitting, Job.project == project, ~cache.WAITS_FOR_ITS_TWIN)
-            while job := session.scalar(ready):
-                if identity:
-                    cache.label(job, _model_of(session, job), identity)
-                if not (identity and cache.has_running_twin(session, job)):
-                    return _take(backend, session, job, worker)
+            quotas.lock_project(session, project)  # or two workers could each take one of a pair
+            while job := session.scalar(oldest.where(Job.project == project)):
+                model = str(session.get_one(Upload, job.upload_id).sha256)
+                cache.label(job, model, identity)
+                if not cache.has_running_twin(session, job):
+                    lease = Lease.take(backend, job)
+                    job.started_at, job.worker, job.delayed_by = now(), worker, None
+                    history.add_status(session, job)
+                    return Claim(lease, job, model)
     return None
-
-
-def _model_of(session: Session, job: Job) -> str:
-    return str(session.get_one(Upload, job.upload_id).sha256)
 
 
 def _in_fair_order(session: Session, pool: str, fitting: ColumnElement[bool]) -> list[str]:
@@ -85,18 +72,6 @@ def _in_fair_order(session: Session, pool: str, fitting: ColumnElement[bool]) ->
         return running[project], served.timestamp() if served else 0, oldest[project]
 
     return sorted(oldest, key=rank)
-
-
-def _unlocked(*conditions: ColumnElement[bool]) -> Select[Job]:
-    ready = select(Job).where(Job.status == "queued", HAS_ITS_MODEL, *conditions)
-    return ready.order_by(Job.id).limit(1).with_for_update(skip_locked=True)
-
-
-def _take(backend: Backend, session: Session, job: Job, worker: str | None) -> Claim:
-    lease = Lease.take(backend, job)
-    job.started_at, job.worker, job.delayed_by = now(), worker, None
-    history.add_status(session, job)
-    return Claim(lease, job, _model_of(session, job))
 
 
 def finish(lease: Lease[Job], report: Report, artifacts: Mapping[str, Staged]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from app.jobs import attempts, service
+from app.jobs import service
 from app.settings import Settings
 from app.storage.backend import Backend
 from app.storage.blobs import Staged
@@ -25,6 +25,7 @@ from modelkiln.pipeline import loop
 from modelkiln.runners.gpu import find_gpu
 from modelkiln.targets.tensorrt import flavour
 from tests import extending
+from tests.dashboard.staging import claim_next
 
 CODES = [code.value for code in (*Code, *Caution)]
 FAILING, FIXED = "Failing example", "Fixed"
@@ -87,7 +88,7 @@ def with_silent_workers(_converter, folder, spec):
         model = Received(file.name, Staged.from_file(file))
         job_id = service.submit(backend, service.Submission("default", model, spec)).id
         for _ in range(3):
-            with attempts.claim_next(backend, "default").lease.fenced() as (_, job):
+            with claim_next(backend).lease.fenced() as (_, job):
                 job.lease_ends_at = now() - timedelta(seconds=1)
             sweeper.recover_lost_workers(backend)
         return Report.model_validate(service.get(backend, job_id).report)

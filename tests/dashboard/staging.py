@@ -20,9 +20,14 @@ from modelkiln.contracts.report import Inspection
 from workers.presence import Presence
 
 
+def claim_next(backend, fitting=Job.pool == "default", identity=None):
+    """With no identity, each claim is by a new kind of worker, so no job waits for a twin."""
+    return attempts.claim_next(backend, "default", "stand-in", fitting, identity or new_id())
+
+
 def claim_job(backend, job_id):
     """Takes that very job, as a worker takes the next."""
-    return attempts.claim_next(backend, "default", fitting=Job.id == job_id)
+    return claim_next(backend, Job.id == job_id)
 
 
 class StandIn:

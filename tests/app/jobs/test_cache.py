@@ -16,7 +16,7 @@ from modelkiln import Report
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.report import Failure
 from tests import making
-from tests.dashboard.staging import StandIn, claim_job, join
+from tests.dashboard.staging import StandIn, claim_job, claim_next, join
 
 
 class Selects(nn.Module):
@@ -84,7 +84,7 @@ def test_a_new_checkpoint_follows_the_recipe(service, fresh, tensorrt):
 
 
 def claimed(backend, identity="one kind"):
-    return attempts.claim_next(backend, "default", identity=identity)
+    return claim_next(backend, identity=identity)
 
 
 def test_the_same_jobs_in_flight_run_once(backend):

@@ -22,7 +22,7 @@ from modelkiln import Report, Spec
 from modelkiln.contracts.parsing import SpecError
 from tests.app.callers import problem
 from tests.dashboard.browsing import signed_in
-from tests.dashboard.staging import StandIn, join
+from tests.dashboard.staging import StandIn, claim_next, join
 from tests.running import Service, eventually
 
 
@@ -65,7 +65,7 @@ def test_a_job_for_a_second_pool_runs_only_there(production, linear):
 def test_a_burst_does_not_starve_another_project(backend, slots):
     staging, running, order = StandIn(backend), [], []
     jobs = [staging.queue(project=name) for name in "aaaaabbc"]
-    while claim := attempts.claim_next(backend, "default"):
+    while claim := claim_next(backend):
         order.append(jobs.index(claim.job.id))
         running.append(claim.lease)
         if len(running) == slots:
@@ -109,8 +109,8 @@ def test_a_worker_takes_only_the_jobs_that_it_has_the_target_for(backend):
     queued = [staging.queue(target=target) for target in ("dlc", "onnx", "executorch", "onnx")]
 
     def taken(*targets):
-        fitting = attempts.servable("default", targets)
-        claims = iter(lambda: attempts.claim_next(backend, "default", None, fitting), None)
+        fitting = join(backend, "default", targets=targets).servable()
+        claims = iter(lambda: claim_next(backend, fitting), None)
         return [queued.index(claim.job.id) for claim in claims]
 
     assert [taken("onnx"), taken("onnx", "executorch"), taken("dlc")] == [[1, 3], [2], [0]]

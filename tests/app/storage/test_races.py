@@ -27,7 +27,7 @@ from app.uploads import service as uploads
 from app.web.forms import Received
 from app.web.problems import ApiError
 from modelkiln import Report, Spec
-from tests.dashboard.staging import claim_job
+from tests.dashboard.staging import claim_job, claim_next
 from tests.running import environment, eventually
 
 ROUNDS = 20
@@ -93,9 +93,7 @@ def test_many_claimers_take_each_job_once(backend, model):
     jobs = [submit(backend, upload).id for _ in range(60)]
 
     def take_all():
-        return [
-            claim.job.id for claim in iter(lambda: attempts.claim_next(backend, "default"), None)
-        ]
+        return [claim.job.id for claim in iter(lambda: claim_next(backend), None)]
 
     taken = together(*[take_all] * 8)
     assert sorted(job for some in taken for job in some) == jobs

@@ -69,15 +69,15 @@ def _prepare(
         return Path(model), example
     if "torch" not in sys.modules:  # then this is no module, and torch may not even be installed
         raise TypeError(f"The model must be a path or a torch module, not {type(model).__name__}.")
-    from modelkiln_client import saving
+    from modelkiln_client.saving import choosing
 
-    model = saving.unwrapped(model)
+    model = choosing.unwrapped(model)
     call = None
     if example_inputs is not None:
-        signature = saving.signature(model, spec.get("method", "forward"))
+        signature = choosing.signature(model, spec.get("method", "forward"))
         call = _usable(Example.of(example_inputs, signature))
         spec["inputs"] = call.inputs(spec.get("inputs"))
-    return saving.save(model, call, spec, save_as, folder), call
+    return choosing.save(model, call, spec, save_as, folder), call
 
 
 def _usable(example: Example) -> Example:

@@ -152,6 +152,12 @@ def test_the_valid_rows_are_the_originals(name):
     assert_same_when_trimmed(after_a_mask(body, **WEIGHTS), feeds)
 
 
+def test_a_symmetric_resize_to_a_count():
+    body = 'z = Concat<axis=0>(v1, v2, s, v3) y = Resize<mode="linear", {}>(picture, , , z)'
+    body = CLIP + body.format('coordinate_transformation_mode="half_pixel_symmetric"')
+    assert_same_when_trimmed(after_a_mask(body, 19, **WEIGHTS), selections(least=1))
+
+
 @pytest.mark.usefixtures("tensorrt")
 @pytest.mark.parametrize(
     "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.long) for n in CASES]

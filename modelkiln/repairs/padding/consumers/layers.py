@@ -18,7 +18,7 @@ from modelkiln.repairs.padding.values import (
     padded,
     readable,
 )
-from modelkiln.tensors import symbols
+from modelkiln.tensors import symbols, windows
 from modelkiln.tensors.tensor import Size, Tensor, wrap
 
 
@@ -32,7 +32,7 @@ def with_fixed_weights(call: Call, axes: Sequence[int]) -> Padded:
 @handles("Conv ConvTranspose MaxPool AveragePool LpPool")
 def sliding(call: Call) -> Sequence[Padded]:
     spatial = range(2, call[0].rank)
-    pads = call.attribute("pads") or [0] * 2 * len(spatial)
+    pads = call.attribute("pads", ())
     is_plain = call.attribute("auto_pad") in ("NOTSET", "VALID")
     is_plain &= not (call.attribute("ceil_mode") or call.attribute("output_shape"))
     counts_pads = call.op != "AveragePool" or call.attribute("count_include_pad") or not any(pads)
@@ -44,27 +44,20 @@ def sliding(call: Call) -> Sequence[Padded]:
     if not is_plain:
         return by_item(call, [x.sizes[0], channels, *[None] * len(spatial)])
     tensor = filled(x, -math.inf if call.op == "MaxPool" else 0, spatial)
-    sizes = [x.sizes[0], channels, *_slid(call, x.sizes[2:], pads)]
-    shape = [x.tensor.shape[0], channels, *_slid(call, tensor.shape[2:], pads)]
+    sizes = [x.sizes[0], channels, *_slid(call, x.sizes[2:])]
+    shape = [x.tensor.shape[0], channels, *_slid(call, tensor.shape[2:])]
     if any(isinstance(length, int) and length < 1 for length in shape[2:]):
         raise call.decline("its window is longer than the rows that can be kept")
     results = copy(call.node, values_of([tensor, *call.tensors[1:]]))
     return [padded(wrap(value, shape), sizes) for value in results]
 
 
-def _slid(call: Call, sizes: Sequence[Size], pads: Sequence[int]) -> list[Size]:
-    kernel, found = call.attribute("kernel_shape") or call[1].sizes[2:], []
-    for axis, size in enumerate(sizes):
-        stride, dilation, extra = (
-            call.attribute(name, [default] * len(sizes))[axis]
-            for name, default in (("strides", 1), ("dilations", 1), ("output_padding", 0))
-        )
-        reach = dilation * (kernel[axis] - 1) + 1 - pads[axis] - pads[axis + len(sizes)]
-        is_transposed = call.op == "ConvTranspose"
-        found.append(
-            (size - 1) * stride + reach + extra if is_transposed else (size - reach) // stride + 1
-        )
-    return found
+def _slid(call: Call, sizes: Sequence[Size]) -> list[Size]:
+    kernel = call.attribute("kernel_shape") or call[1].sizes[2:]
+    if call.op == "ConvTranspose":
+        axes = zip(windows.of_deconvolution(call.node, kernel, sizes), sizes, strict=True)
+        return [slide.covered(size) + extra for (slide, extra), size in axes]
+    return [*map(windows.Slide.count, windows.slides(call.node, kernel, sizes), sizes)]
 
 
 def by_item(call: Call, sizes: Sequence[Size | None]) -> Sequence[Padded]:

@@ -10,8 +10,8 @@ from modelkiln.repairs.padding.call import Call, handles
 from modelkiln.repairs.padding.consumers.layers import by_item
 from modelkiln.repairs.padding.counts import bounded, capacity, is_count
 from modelkiln.repairs.padding.values import Padded, filled, inside, padded, places, rows
-from modelkiln.tensors import arrays, symbols
-from modelkiln.tensors.tensor import Size, Tensor, ints, scalar, where
+from modelkiln.tensors import arrays, coordinates, symbols
+from modelkiln.tensors.tensor import Size, Tensor, ints, scalar
 
 
 @handles("Resize")
@@ -49,11 +49,8 @@ def _along(call: Call, x: Padded, axis: int, size: Size) -> Tensor:
         return rows(x.tensor, axis, inside(index, length))
 
     if mode == "nearest":
-        how = call.attribute("nearest_mode")
-        shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(how, 0.0)
-        return taken(
-            (at + shift).apply("Floor" if how in ("floor", "round_prefer_ceil") else "Ceil")
-        )
+        shift, op = coordinates.ROUNDINGS[call.attribute("nearest_mode")]
+        return taken((at + shift).apply(op))
     if mode != "linear" or call.attribute("antialias") or not x.tensor.is_float:
         raise call.decline("it is cubic, antialiased or on integers, and its sizes follow the data")
     at = arrays.clamp(at, 0.0, scalar(length - 1, torch.float32))
@@ -65,12 +62,8 @@ def _along(call: Call, x: Padded, axis: int, size: Size) -> Tensor:
 def _sources(call: Call, length: Size, size: Size) -> Tensor:
     """Where in the old rows each new one lies."""
     at, how = places(capacity(size)).floating(), call.attribute("coordinate_transformation_mode")
-    old, new = (scalar(symbols.maximum(n, 1), torch.float32) for n in (length, size))
-    if how == "align_corners":
-        return at * (old - 1) / arrays.clamp(new - 1, 1.0)
-    if how == "asymmetric":
-        return at / (new / old)
-    if how not in ("half_pixel", "pytorch_half_pixel"):
+    if how not in coordinates.PLACINGS:
         raise call.decline(f"its coordinates are {how}")
-    centres = (at + 0.5) / (new / old) - 0.5
-    return where(new > 1, centres, 0.0) if how == "pytorch_half_pixel" else centres
+    old, new = (symbols.maximum(n, 1) for n in (length, size))
+    scale = scalar(new, torch.float32) / scalar(old, torch.float32)
+    return coordinates.sources(how, at, old, new, scale)

@@ -8,11 +8,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from modelkiln.numerics.sums import EXACT_IN_FLOATS, LONG_SUM
 from modelkiln.targets.executorch.translation.call import RULES, Call, Rule, rule
 from modelkiln.targets.executorch.translation.ranges import bounds_of, holds
 from modelkiln.targets.executorch.translation.rules.shapes import narrowed, padded
 from modelkiln.targets.executorch.translation.values import cast, plain, shape_of
-from modelkiln.targets.sums import EXACT_IN_FLOATS, MOST_TERMS
 
 Reduction = Callable[[Tensor, list[int]], Tensor]
 """It keeps the axes, which is the only form of a mean that XNNPACK takes."""
@@ -20,7 +20,7 @@ Reduction = Callable[[Tensor, list[int]], Tensor]
 
 def is_long(x: Tensor, axes: list[int]) -> bool:
     """Whether a float32 sum along them may drift: the kernels add one term after another."""
-    return x.dtype != torch.float64 and _most_terms(x, axes) > MOST_TERMS
+    return x.dtype != torch.float64 and _most_terms(x, axes) > LONG_SUM
 
 
 def _most_terms(x: Tensor, axes: list[int]) -> float:

@@ -30,6 +30,7 @@ ROUNDINGS = {
     "ceil": (0.0, "Ceil"),
 }
 """For each `nearest_mode`: what is added to a coordinate, and the operator that then rounds it."""
+OPEN_TIES = "its nearest pixels are placed symmetrically, and tie at some sizes of the range"
 
 
 class Arithmetic(NamedTuple):
@@ -47,6 +48,16 @@ SYMBOLIC = Arithmetic(
     symbols.maximum,
     lambda size, x: where(scalar(size > 1), x, 0.0),
 )
+
+
+def has_open_ties(placing: str, factor: float | None, *, is_fixed: bool) -> bool:
+    """Whether the nearest pixel may be another than ONNX Runtime's, at a size that no test meets.
+
+    A symmetric placing has exact ties, which ONNX Runtime breaks in float64. `factor` is the scale,
+    if that is a constant.
+    """
+    is_whole = factor is not None and factor % 1 == 0
+    return placing == "half_pixel_symmetric" and not (is_fixed or is_whole)
 
 
 def sources(

@@ -59,7 +59,7 @@ class Resize(LiftedRule):
         for axis in reversed(list(_axes(call, x))):
             source = _source(call, axis)
             if is_nearest:
-                x = arrays.take(x, axis.axis, _inside(_nearest(call, source), axis))
+                x = arrays.take(x, axis.axis, _inside(_nearest(call, axis, source), axis))
             else:
                 x = _filtered(call, x, axis, source)
             if call.attribute(_PLACING) == _CROP:
@@ -132,7 +132,11 @@ def _source(call: Call, axis: _Axis) -> Tensor:
     return where(scalar(new > 1), spaced, (start + end) * 0.5 * (old - 1))
 
 
-def _nearest(call: Call, source: Tensor) -> Tensor:
+def _nearest(call: Call, axis: _Axis, source: Tensor) -> Tensor:
+    factor = None if axis.scale.constant is None else float(axis.scale.constant)
+    is_fixed = factor is not None and arrays.is_static(axis.old)
+    if coordinates.has_open_ties(call.attribute(_PLACING), factor, is_fixed=is_fixed):
+        raise RepairDeclined(f"{coordinates.OPEN_TIES.capitalize()}.")
     shift, op = coordinates.ROUNDINGS[call.attribute("nearest_mode")]
     return (source + shift).apply(op)
 

@@ -49,6 +49,9 @@ def _along(call: Call, x: Padded, axis: int, size: Size) -> Tensor:
         return rows(x.tensor, axis, inside(index, length))
 
     if mode == "nearest":
+        placing = call.attribute("coordinate_transformation_mode")
+        if coordinates.has_open_ties(placing, None, is_fixed=False):
+            raise call.decline(coordinates.OPEN_TIES)
         shift, op = coordinates.ROUNDINGS[call.attribute("nearest_mode")]
         return taken((at + shift).apply(op))
     if mode != "linear" or call.attribute("antialias") or not x.tensor.is_float:

@@ -114,6 +114,10 @@ def resize(call: Call) -> Tensor:
 
 
 def _nearest(call: Call, x: Tensor, axis: _Axis, transformation: str) -> Tensor:
+    if coordinates.has_open_ties(
+        transformation, axis.factor, is_fixed=is_fixed(axis.old) and is_fixed(axis.new)
+    ):
+        raise Untranslatable(coordinates.OPEN_TIES)
     with now_if_fixed(axis.old, axis.new):
         shift, op = coordinates.ROUNDINGS[call.attribute("nearest_mode")]
         at = getattr(torch, op.lower())(axis.sources(transformation) + shift)

@@ -43,7 +43,9 @@ def test_resize(seed):
         target[0], options["extrapolation_value"] = Fixed([0.1, -0.2, 0.8, 1.1], np.float32), 7.0
     elif seed >= 12:
         options["keep_aspect_ratio_policy"] = one_of(rng, "not_larger", "not_smaller")
-    rows = [[x, *target] for x in images(rng, 2)][: 1 if seed % 3 == 2 else 2]
+    # A symmetric resize to the nearest pixel is declined over a range of sizes.
+    is_fixed = seed % 3 == 2 or (seed % 2 and options["mode"] == "nearest")
+    rows = [[x, *target] for x in images(rng, 2)][: 1 if is_fixed else 2]
     holds("Resize", rows, opset=19, close=2e-5, builds=seed in (0, 2), **options)
 
 

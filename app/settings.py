@@ -16,10 +16,10 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from app import addresses
 from app.outgoing.policy import Policy
 from app.outgoing.urls import BaseUrl
+from modelkiln.contracts.inputs import MAX_ELEMENTS
 from modelkiln.contracts.limits import Limits, default_memory
 from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.parsing import SpecLimits, field_errors
-from modelkiln.contracts.spec import MAX_ELEMENTS
 
 
 class SettingsError(ValueError):

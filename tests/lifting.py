@@ -13,8 +13,8 @@ import torch
 
 from modelkiln import Spec
 from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.report import Output
-from modelkiln.contracts.spec import Input
 from modelkiln.export import interface
 from modelkiln.export.dynamo_exporter import DynamoExporter
 from modelkiln.export.lifter.route import Lifter

@@ -11,8 +11,9 @@ from onnx_ir.passes import common as passes
 
 from modelkiln.contracts.complaint import GraphRejected
 from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.report import Output
-from modelkiln.contracts.spec import Input, Spec
+from modelkiln.contracts.spec import Spec
 from modelkiln.repairs.application import applied
 from modelkiln.repairs.context import Context
 from modelkiln.targets import repair_trials

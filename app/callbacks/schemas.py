@@ -12,7 +12,7 @@ from app.storage.background_tasks import Try
 from app.storage.tables import Status
 from app.web.paging import Paged
 from app.web.specs import Receiver
-from modelkiln.contracts.spec import Text
+from modelkiln.contracts.fields import Text
 
 Ending = Literal["succeeded", "failed", "cancelled"]
 

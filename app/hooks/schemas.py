@@ -15,7 +15,7 @@ from app.storage.tables import Status
 from app.web.paging import Paged
 from app.web.signatures import Secret
 from app.web.specs import ShownSpec
-from modelkiln.contracts.spec import Text
+from modelkiln.contracts.fields import Text
 
 DeliveryStatus = Literal["queued", "running", "accepted", "ignored", "rejected", "failed"]
 

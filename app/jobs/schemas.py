@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from app.storage.clock import Time
 from app.storage.tables import Status
 from app.web.specs import ShownSpec
+from modelkiln.contracts.fields import Text
 from modelkiln.contracts.report import Report, StageName
-from modelkiln.contracts.spec import Text
 
 UNFINISHED = ("queued", "running")
 

@@ -10,8 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from app.keys.callers import Role
 from app.storage.clock import Time
 from app.web.paging import Paged
-from modelkiln.contracts.fields import Closed
-from modelkiln.contracts.spec import Name
+from modelkiln.contracts.fields import Closed, Name
 
 ProjectName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 

@@ -10,8 +10,7 @@ from app.outgoing.urls import BaseUrl
 from app.storage import tables
 from app.web.signatures import Secret
 from app.web.specs import JobSpec, StoredJobSpec
-from modelkiln.contracts.fields import Closed
-from modelkiln.contracts.spec import Name, Text, field_error
+from modelkiln.contracts.fields import Closed, Name, Text, field_error
 
 KindName = Literal["standard", "mlflow", "huggingface"]
 

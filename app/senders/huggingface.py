@@ -19,7 +19,7 @@ from app.senders.base import LOOKUP_SECONDS, Event, Ignored, Model, quoted
 from app.senders.configuration import HookSettings
 from app.web.problems import invalid
 from app.web.specs import shaped
-from modelkiln.contracts.spec import Name, Text
+from modelkiln.contracts.fields import Name, Text
 
 HUB = "https://huggingface.co"
 MAX_FILES = 20

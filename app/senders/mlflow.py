@@ -16,7 +16,7 @@ from app.senders.base import LOOKUP_SECONDS, Event, Ignored, Model, quoted
 from app.senders.configuration import HookSettings
 from app.web.problems import invalid
 from app.web.specs import shaped
-from modelkiln.contracts.spec import Name
+from modelkiln.contracts.fields import Name
 
 _HEADERS = ("x-mlflow-delivery-id", "x-mlflow-timestamp", "x-mlflow-signature")
 _MLMODEL_BYTES = 1024**2

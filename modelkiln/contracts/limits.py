@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 
 from modelkiln.contracts.codes import Code
+from modelkiln.contracts.inputs import MAX_ELEMENTS
 from modelkiln.contracts.refusal import Refusal
-from modelkiln.contracts.spec import MAX_ELEMENTS
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

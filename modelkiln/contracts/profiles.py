@@ -5,8 +5,7 @@ from __future__ import annotations
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.engine_options import EngineOptions
-from modelkiln.contracts.listed_profiles import Misfit
-from modelkiln.contracts.listed_profiles import Profile as Profile
+from modelkiln.contracts.listed_profiles import Misfit, Profile
 from modelkiln.contracts.refusal import Refusal
 
 

@@ -10,6 +10,7 @@ from pydantic import Field, JsonValue
 
 from modelkiln.contracts.dlc import Dlc
 from modelkiln.contracts.domain import ValueRange
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.measurements import Measurements
 from modelkiln.contracts.places import Call as Call
 from modelkiln.contracts.places import Frozen as Frozen
@@ -18,7 +19,6 @@ from modelkiln.contracts.plugins import Plugin
 from modelkiln.contracts.precision import AccuracyResult, Lowering
 from modelkiln.contracts.pte import Pte
 from modelkiln.contracts.recipe import Recipe
-from modelkiln.contracts.spec import Input
 
 StageName = Literal["inspect", "export", "optimize", "verify", "build", "validate"]
 StageStatus = Literal["succeeded", "failed", "skipped"]

@@ -17,14 +17,8 @@ from pydantic import (
 from modelkiln.contracts import notation, relations
 from modelkiln.contracts.engine_options import EngineOptions, check_against
 from modelkiln.contracts.fields import Closed, Name, Number, Switch, Text, field_error
-from modelkiln.contracts.inputs import MAX_ELEMENTS, DType, Input
+from modelkiln.contracts.inputs import MAX_ELEMENTS, Input
 from modelkiln.contracts.targets import TARGET_FACTS, Precision, TargetName
-
-__all__ = [
-    "MAX_ELEMENTS", "MAX_NESTING", "NEWEST_OPSET", "OLDEST_OPSET", "POOL_NAME", "Accuracy",
-    "BundleName", "DType", "Input", "Name", "RepairLevel", "Spec", "TargetName", "Text",
-    "Tolerance", "field_error",
-]  # fmt: skip
 
 BundleName = Literal["device", "triton"]
 RepairLevel = Literal["safe", "all", "none"]

@@ -81,7 +81,7 @@ def _steps_of_script(source: TorchScriptSource, feed: Feed) -> list[Step]:
 
     lists = [torch._C.ScriptList([0]), torch._C.ScriptList([torch.zeros(0)])]
     _run_with(source, feed, record, lists)
-    stacks = [origins.notes(site.chain(), "", None)[origins.STACK] for site in sites]
+    stacks = [origins.notes(site.chain, "", None)[origins.STACK] for site in sites]
     pairs = list(zip(*lists, strict=True))[1:]
     return [Step(stacks[index], array) for index, tensor in pairs for array in _arrays(tensor)]
 

@@ -61,9 +61,7 @@ class Tags:
     def note_origins(self, model: ir.Model) -> None:
         for node in model.graph.all_nodes():
             if site := self.site_in(node.doc_string or ""):
-                node.metadata_props.update(
-                    origins.notes(site.chain(), site.module, site.node.kind())
-                )
+                node.metadata_props.update(origins.notes(site.chain, site.module, site.node.kind()))
             node.doc_string = None
 
     def _inline(

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
-from modelkiln.contracts.spec import Input
+from modelkiln.contracts.inputs import Input
 from modelkiln.graph.inference import Array
 from modelkiln.graph.nesting import WITHOUT_BRANCH
 from modelkiln.graph.outlines import Outline

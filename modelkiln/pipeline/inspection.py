@@ -16,11 +16,12 @@ from modelkiln.archive.wrong.advice import counted
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
 from modelkiln.contracts.events import Draft
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.refusal import Refusal, as_refusal
 from modelkiln.contracts.report import Inspection, Output, Report
 from modelkiln.contracts.requests import ConvertRequest, InspectRequest
-from modelkiln.contracts.spec import Input, Spec
+from modelkiln.contracts.spec import Spec
 from modelkiln.contracts.targets import TARGET_FACTS
 from modelkiln.export.interface import output_names
 from modelkiln.export.route import Goal

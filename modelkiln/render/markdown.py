@@ -6,8 +6,8 @@ import itertools
 import textwrap
 from collections.abc import Iterator
 
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.report import ModelInfo, Report, Stage
-from modelkiln.contracts.spec import Input
 from modelkiln.render import diagnostics, domain
 from modelkiln.render.diagnostics import Diagnostic
 from modelkiln.render.excerpts import excerpts

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.contracts.codes import Code
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Finding, Location, ModelInfo
-from modelkiln.contracts.spec import Input
 from modelkiln.graph.feeds import Array, Feed
 
 ResultPath = tuple[str | int, ...]

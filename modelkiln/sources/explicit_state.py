@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from modelkiln.contracts.codes import Code
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.refusal import Refusal
-from modelkiln.contracts.spec import Input
 from modelkiln.graph.feeds import Array
 from modelkiln.sources.script_program import ScriptProgram, schema_of
 from modelkiln.sources.script_types import ScriptedObject

@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 from modelkiln.archive import devices
 from modelkiln.contracts import frames
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.report import Location, ModelInfo, Parameter
-from modelkiln.contracts.spec import Input
 from modelkiln.graph import origins
 from modelkiln.graph.feeds import Feed
 from modelkiln.sources import data_loops, eval_mode, file_access, unchecked

@@ -16,9 +16,10 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from modelkiln.archive.wrong.advice import damaged
 from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.contracts.codes import Code
+from modelkiln.contracts.inputs import DType, Input
 from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.report import Location, ModelInfo, Output, Parameter
-from modelkiln.contracts.spec import OLDEST_OPSET, DType, Input
+from modelkiln.contracts.spec import OLDEST_OPSET
 from modelkiln.graph import graphs
 from modelkiln.graph.feeds import Feed
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner

@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from modelkiln.archive.sizes import check_zip
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.dimensions import ShapeRange, shapes_of
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.limits import in_force, too_large
 from modelkiln.contracts.parsing import field_errors
 from modelkiln.contracts.refusal import Refusal, gist
-from modelkiln.contracts.spec import Input
 from modelkiln.graph.feeds import Feed
 from modelkiln.sources.stored_arrays import Sample, StoredArray, unpack
 

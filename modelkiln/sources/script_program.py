@@ -35,21 +35,18 @@ class Site:
     attribute: str | None = None
     """For a node that reads or sets an attribute, its path from the root module."""
 
+    @cached_property
     def chain(self) -> list[Frame]:
         """The node's own line, and those of the calls that lead to it, innermost first."""
-        return self._chain
-
-    @cached_property
-    def _chain(self) -> list[Frame]:
         own = frames_of(self.node)
         if own and own[0].source is None:
             # A traced node has its whole stack, but no text other than the archive's own code.
             in_archive = str(self.node.sourceRange()).rpartition("\nSerialized")[2]
             return [*frames.archived_frames(in_archive)[:1], *own]
-        return own if self.caller is None else own + self.caller.chain()
+        return own if self.caller is None else own + self.caller.chain
 
     def location(self) -> Location | None:
-        return frames.locate(self.chain(), self.module)
+        return frames.locate(self.chain, self.module)
 
 
 def frames_of(node: Node) -> list[Frame]:

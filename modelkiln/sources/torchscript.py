@@ -15,9 +15,9 @@ from modelkiln.archive import devices, mobile, support
 from modelkiln.archive.torchscript import TracedTensor, code_files, code_of, traced_arguments
 from modelkiln.contracts import frames
 from modelkiln.contracts.codes import Code
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Finding, Location, ModelInfo, Parameter
-from modelkiln.contracts.spec import Input
 from modelkiln.graph.feeds import Feed
 from modelkiln.sources import (
     arguments,

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from modelkiln.contracts.dimensions import ShapeRange, Sizes
 from modelkiln.contracts.domain import LARGEST_SIZE, ValueRange
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.listed_profiles import Profile, fitted
-from modelkiln.contracts.spec import Input
 from modelkiln.graph.feeds import Feed
 
 _MOST_VALUES_OF_A_SIZE = 4096

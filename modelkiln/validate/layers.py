@@ -26,9 +26,9 @@ from modelkiln.graph.typing_rules import HALVES
 from modelkiln.runners.engines import EngineRunner
 from modelkiln.targets.base import BuildOrder, Target
 from modelkiln.verify import onnx_reference
-from modelkiln.verify.budget import is_near, same_fillers
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.compare import compare, largest_error
+from modelkiln.verify.tally import is_near, same_fillers
 
 log = logging.getLogger(__name__)
 

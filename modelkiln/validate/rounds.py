@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
-from modelkiln.contracts.profiles import Profile, profiles_of
+from modelkiln.contracts.listed_profiles import Profile
+from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import AppliedTolerance, Finding
 from modelkiln.graph.feeds import Array

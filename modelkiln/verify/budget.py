@@ -13,9 +13,6 @@ from modelkiln.graph.feeds import Array
 from modelkiln.sources.base import ResultPath
 from modelkiln.verify import tally
 from modelkiln.verify.referee import Latitude
-from modelkiln.verify.tally import is_near, same_fillers
-
-__all__ = ["DEFAULT", "Tally", "is_near", "same_fillers", "shortfall"]
 
 DEFAULT = Accuracy.model_validate(tally.DEFAULT)
 

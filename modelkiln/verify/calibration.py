@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from modelkiln.contracts.codes import Code
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.refusal import Refusal
-from modelkiln.contracts.spec import Input
 from modelkiln.graph.feeds import Feed
 from modelkiln.verify.tally import FEWEST_VALUES
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from modelkiln.contracts.dimensions import ShapeRange, Sizes
-from modelkiln.contracts.spec import Input
+from modelkiln.contracts.inputs import Input
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.sources.base import Results
 from modelkiln.sources.operator_watch import Watcher

@@ -13,11 +13,12 @@ from pydantic import ValidationError
 
 from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.inputs import MAX_ELEMENTS, DType, Input
 from modelkiln.contracts.limits import in_force, too_large
 from modelkiln.contracts.parsing import field_errors
 from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Finding
-from modelkiln.contracts.spec import MAX_ELEMENTS, DType, Input, Spec
+from modelkiln.contracts.spec import Spec
 from modelkiln.graph.feeds import Feed
 from modelkiln.sources.base import DynamicAxis, KnownInput, Source, spec_mismatch
 from modelkiln.sources.explicit_state import PREFIX as STATE_PREFIX

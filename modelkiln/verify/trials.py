@@ -11,7 +11,7 @@ import numpy as np
 
 from modelkiln.contracts.axis_sums import AT_LEAST
 from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
-from modelkiln.contracts.profiles import Profile
+from modelkiln.contracts.listed_profiles import Profile
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.verify import kinds, patterns
 from modelkiln.verify.patterns import NOISE, SCALES, TEXTURES, Pattern

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from modelkiln.contracts.spec import Input
+from modelkiln.contracts.inputs import Input
 
 # What they return is whatever the memory held.
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_")

@@ -9,13 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelkiln.contracts.dimensions import ShapeRange
+from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.refusal import Refusal
-from modelkiln.contracts.spec import Accuracy, Input
+from modelkiln.contracts.spec import Accuracy
 from modelkiln.precision.search import MOST_SINGLED_OUT, small_set, without_groups
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.runners.simulation import Simulation
 from modelkiln.sources.samples import Samples
 from modelkiln.verify import budget
+from modelkiln.verify.tally import same_fillers
 from tests import making
 
 
@@ -147,9 +149,9 @@ def test_close_calls_may_change_and_clear_decisions_may_not(head):
 
 def test_a_new_nan_or_a_lost_mask_is_never_within_budget():
     wanted = np.float32([1, 2, -np.inf])
-    assert budget.same_fillers(np.float32([5, 5, -np.inf]), wanted)
-    assert not budget.same_fillers(np.float32([np.nan, 2, -np.inf]), wanted)
-    assert not budget.same_fillers(np.float32([1, 2, 0]), wanted)
+    assert same_fillers(np.float32([5, 5, -np.inf]), wanted)
+    assert not same_fillers(np.float32([np.nan, 2, -np.inf]), wanted)
+    assert not same_fillers(np.float32([1, 2, 0]), wanted)
 
 
 def feeds(file):

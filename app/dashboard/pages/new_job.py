@@ -29,8 +29,9 @@ from app.web.api_form import Form
 from app.web.dependencies import TheBackend
 from app.web.forms import Received
 from app.web.problems import ApiError
+from modelkiln.contracts.inputs import DType
 from modelkiln.contracts.report import Inspection, Report
-from modelkiln.contracts.spec import BundleName, DType, Spec
+from modelkiln.contracts.spec import BundleName, Spec
 from modelkiln.contracts.targets import TARGET_FACTS, Precision
 from modelkiln.render.domain import KINDS
 from modelkiln.sandbox.folders import work_folder

@@ -15,7 +15,8 @@ from modelkiln.contracts.codes import Caution
 from modelkiln.contracts.complaint import Complaint, GraphRejected
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
 from modelkiln.contracts.engine_options import EngineOptions
-from modelkiln.contracts.profiles import Profile, profiles_of
+from modelkiln.contracts.listed_profiles import Profile
+from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Engine, Finding
 from modelkiln.extensions import libraries

@@ -63,8 +63,9 @@ class Job:
 
     @cached_property
     def recipe(self) -> Recipe | None:
-        """The first earlier job's that fits the model, and whose route and rules still exist."""
-        given = self.request.recipes if self.spec.cache else ()
+        """An earlier job's that fits. None is followed where its result could not be verified."""
+        is_checked = self.inspected.source.cannot_run is None
+        given = self.request.recipes if self.spec.cache and is_checked else ()
         return recipes.fitting(given, self.outline, self.routes, self.rules)
 
     @cached_property

@@ -117,7 +117,7 @@ class Search:
             return self._after_build(candidate, failure, refusal)
         if isinstance(refusal, NothingLowered):
             candidate = replace(candidate, lowered=refusal.lowered, artifacts=())
-        elif rejected and failure.stage == "verify" and not candidate.lowered:
+        elif rejected and candidate.graph is not None and not candidate.lowered:  # a repair failed
             if failure.code != Code.OUT_OF_MEMORY:
                 self._journal.lost(candidate, _why(failure))
                 drop = partial(steps.drop_repair, failed=candidate, complaints=rejected.complaints)

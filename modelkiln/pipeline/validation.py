@@ -29,17 +29,18 @@ def validated(job: Job, candidate: Candidate, journal: Journal) -> Candidate:
         journal.save()
 
     checker, files = order.checker, [built.file]
-    rounds = (
-        [] if not checker else rounds_of(checker, order) if built.engine else [Round(0, checker)]
-    )
+    rounds: list[Round] = []
     no_references = None if checker else "There are no reference outputs."
     if reason := target.why_not_runnable() or no_references:
         summary = f"{'The engine' if built.engine else built.file.name} was built and not run."
         results = skipped_check(job, reason, Caution.ENGINE_NOT_RUN, f"{summary} {reason}")
     else:
+        assert checker is not None
+        rounds = rounds_of(checker, order) if built.engine else [Round(0, checker)]
         passed = Validation(target, built, order, keep).run(rounds)
         results = Results((), passed.checks, passed.warnings, {"measurements": passed.measurements})
     if built.engine and checker and not _onnx_tells_all(job):
+        rounds = rounds or rounds_of(checker, order)
         files.append(stored.save(order.folder / stored.NAME, stored.bounded(rounds, order), order))
     engine = built.engine and built.engine.model_copy(update={"executed": not reason})
     return candidate.gaining(results + Results(files, fields={"engine": engine, **built.fields}))

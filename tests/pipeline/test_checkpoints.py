@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from modelkiln import Spec
+from modelkiln import Limits, Spec
 from modelkiln.pipeline import recipes
 from tests import making
 from tests.conftest import Conversion
@@ -105,3 +105,18 @@ def test_a_graphs_structure_leaves_out_only_weights(tmp_path):
 
     assert structure() == structure(weight=5)
     assert len({structure(), structure(scale=3), structure(axis=1), structure(op="Tanh")}) == 4
+
+
+def test_a_graph_that_cannot_be_verified_follows_no_recipe(converter, tmp_path, tensorrt):
+    def converted(to, *earlier):
+        text = f"""g (uint8[2,3] x) => (float[3,2] y) {{
+            t = Transpose(x) wide = Cast<to={to}>(t) a = Atan(wide) y = Cast<to=1>(a) }}"""
+        file = making.onnx_file(text, tmp_path / "m.onnx")
+        return converter.convert(file, tmp_path / "out", recipes=earlier, limits=quick)
+
+    quick = Limits(diagnosis_seconds=0)
+    recipe = converted(1).recipe
+    assert recipe.repairs
+    assert converted(1, recipe).followed_recipe
+    report = converted(11, recipe)  # ONNX Runtime has no Atan for float64
+    assert (report.status, report.repairs, report.checks) == ("failed", [], [])

@@ -1,6 +1,7 @@
 """The repair loop, as a job sees it."""
 
 import hashlib
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -151,6 +152,13 @@ def test_a_rewrite_that_fails_verification_is_dropped_and_the_others_stay(with_r
     lost = [attempt.lost and attempt.lost.split(":")[0] for attempt in report.attempts]
     assert lost == ["tensorrt-unsupported", "value-mismatch", None]
     assert [artifact.name for artifact in report.artifacts] == ["model.onnx"]
+
+
+def test_a_graph_that_is_half_published_is_not_offered_as_the_earlier_one(with_rules, monkeypatch):
+    tables = mock.Mock(side_effect=[[], MemoryError()])
+    monkeypatch.setattr("modelkiln.graph.origins.table_of", tables)
+    report = with_rules(BYTES, NarrowIntegers())
+    assert (report.failure.code, report.artifacts, report.checks) == ("out-of-memory", [], [])
 
 
 def test_the_loop_ends_at_its_bound(with_rules, monkeypatch):

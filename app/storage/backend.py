@@ -134,7 +134,9 @@ class Backend:
 
     def mind_the_disk(self) -> None:
         self.reserve.keep()
-        if not self.reserve.has_space():
+        if self.reserve.has_space():
+            self.database.checkpoint()
+        else:
             self.database.shrink()
 
     def shares_the_store(self) -> bool | None:

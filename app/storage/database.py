@@ -70,6 +70,10 @@ class Database:
             if lacks_space:
                 self.shrink()
 
+    def checkpoint(self) -> None:
+        if self.is_embedded:
+            sqlite.checkpoint(self.engine)
+
     def shrink(self) -> None:
         if self.is_embedded:
             sqlite.shrink(self.engine)

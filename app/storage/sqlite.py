@@ -64,6 +64,13 @@ def rewrite_once(engine: Engine) -> None:
                 log.warning("The database's file is rewritten at a later start: %s", error)
 
 
+def checkpoint(engine: Engine) -> None:
+    """Moves the log into the file while there is space. Until then the file cannot shrink."""
+    with suppress(sqlite3.OperationalError), closing(engine.raw_connection()) as connection:
+        raw: Any = connection.driver_connection
+        raw.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
+
 def shrink(engine: Engine) -> None:
     """Gives some free pages back to the disk, and has the log start over in place of growing."""
     with suppress(sqlite3.OperationalError), closing(engine.raw_connection()) as connection:

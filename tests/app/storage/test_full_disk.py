@@ -3,8 +3,9 @@
 import os
 import shutil
 import signal
+import sqlite3
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ def kept_full(folder):
     """As by another program's log, which takes whatever becomes free."""
 
     def fill():
-        while not done.wait(0.2):
+        while not done.wait(0.03):
             with suppress(OSError):
                 while True:
                     log.write(bytes(4096))
@@ -84,6 +85,11 @@ def test_a_disk_that_is_full_of_dumps_is_freed_though_another_program_competes(c
             staging.finish(job)
     reserve, file = folder / "modelkiln.reserve", folder / "modelkiln.db"
     half = reserve.stat().st_size // 2
+    with closing(sqlite3.connect(file)) as database:  # the service checkpoints it by itself
+        [(size,)] = database.execute(
+            "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        )
+    eventually(lambda: file.stat().st_size >= size)
     with kept_full(folder):
         eventually(lambda: reserve.stat().st_size <= half)
         assert cramped.api.delete(f"/v1/jobs/{jobs[0]}").status_code == 204

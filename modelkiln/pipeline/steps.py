@@ -148,7 +148,7 @@ def lower(job: Job, candidate: Candidate) -> Candidate:
             'Set "precision": "fp32".',
         )
     graph_files = [file for file in candidate.results.files if file.name.startswith("model.onnx")]
-    lowered = in_lower_precision(
+    lowered, graph = in_lower_precision(
         evidence.keep_float32(job.request.folder, graph_files),
         job.spec,
         ShapeRange(order.shapes.inputs, job.inspected.goal.shapes.values),
@@ -156,7 +156,7 @@ def lower(job: Job, candidate: Candidate) -> Candidate:
         job.inspected.calibration,
         job.recipe.kept if job.recipe else (),
     )
-    return _with(job, candidate, lowered)
+    return _with(job, candidate, lowered, graph)
 
 
 def keep_in_float32(job: Job, candidate: Candidate) -> Candidate:
@@ -166,14 +166,13 @@ def keep_in_float32(job: Job, candidate: Candidate) -> Candidate:
     file = job.scratch / "asked.onnx"
     with ExitStack() as gpu_lock:
         build.take_gpu(job, gpu_lock)
-        lowered = candidate.lowered.keeping_refused(
+        lowered, graph = candidate.lowered.keeping_refused(
             lambda graph: build.builds(job, candidate, graphs.save(graph, file)[0]),
             job.target.title,
         )
-    return _with(job, candidate, lowered)
+    return _with(job, candidate, lowered, graph)
 
 
-def _with(job: Job, candidate: Candidate, lowered: Lowered) -> Candidate:
-    graph = lowered.graph()
+def _with(job: Job, candidate: Candidate, lowered: Lowered, graph: ir.Model) -> Candidate:
     job.dump("lowered.txt", graphs.as_text(graph))
     return replace(candidate.with_graph(graph), lowered=lowered)

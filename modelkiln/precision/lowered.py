@@ -56,10 +56,9 @@ class Lowered:
     def kept(self) -> list[KeptLayer]:
         return self.lowerer.chosen()
 
-    def graph(self) -> ir.Model:
-        return self.lowerer.graph()
-
-    def keeping_refused(self, builds: Callable[[ir.Model], bool], title: str) -> Lowered:
+    def keeping_refused(
+        self, builds: Callable[[ir.Model], bool], title: str
+    ) -> tuple[Lowered, ir.Model]:
         """Also keeps the kinds of layer that a target builds only in float32."""
         (lowerer := self.lowerer.copy()).keep_refused(builds, title)
         return _summarized(replace(self, lowerer=lowerer))
@@ -90,7 +89,7 @@ def in_lower_precision(
     checker: Checker,
     calibration: Sequence[Feed],
     kept_before: Sequence[KeptLayer],
-) -> Lowered:
+) -> tuple[Lowered, ir.Model]:
     """Lowers every layer that the result can bear. `kept_before` is tried before any search."""
     checker, folder = tolerances.in_precision(checker, spec), float32.parent
     model, domain, references = _prepared(float32, spec), list(shapes.values), checker.references
@@ -135,8 +134,8 @@ def _prepared(file: Path, spec: Spec) -> ir.Model:
     return model
 
 
-def _summarized(lowered: Lowered) -> Lowered:
-    """Adds the report's summary and warnings. Raises NothingLowered."""
+def _summarized(lowered: Lowered) -> tuple[Lowered, ir.Model]:
+    """Adds the report's summary and warnings, and gives the graph too. Raises NothingLowered."""
     lowerer = lowered.lowerer
     size = sum(file.stat().st_size for file in lowered.float32.parent.glob("model.onnx*"))
     summary = lowerer.summary(size, lowered.calibration_samples)
@@ -149,8 +148,9 @@ def _summarized(lowered: Lowered) -> Lowered:
         is_asked = lowered.spec.accuracy and "accuracy" in reasons
         if is_asked or reasons <= {"untested"} or "target" in reasons:
             raise NothingLowered(replace(lowered, summary=summary, warnings=()))
-    has_any = tolerances.is_in(summary.precision, lowerer.graph())
-    return replace(lowered, summary=summary, warnings=[*_findings(summary, has_any=has_any)])
+    graph = lowerer.graph()
+    warnings = [*_findings(summary, has_any=tolerances.is_in(summary.precision, graph))]
+    return replace(lowered, summary=summary, warnings=warnings), graph
 
 
 def _fault_in(file: Path) -> str | None:

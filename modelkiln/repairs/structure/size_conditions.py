@@ -14,7 +14,7 @@ from modelkiln.graph.sizes import Sizes
 from modelkiln.repairs.rule import Emitter, RepairDeclined
 from modelkiln.repairs.structure.copier import condition_of, sides
 
-INT64, BOOL = ir.DataType.INT64, ir.DataType.BOOL
+INT64 = ir.DataType.INT64
 
 
 def follows_sizes(node: ir.Node, sizes: Sizes) -> bool:

@@ -12,7 +12,7 @@ from modelkiln.tensors.composites import DynamicList
 from modelkiln.tensors.errors import NoRule, Raised
 from modelkiln.tensors.operators.registry import RULES, each_axis, rule
 from modelkiln.tensors.symbols import Number, Sym, equal, maximum, minimum, product, static
-from modelkiln.tensors.tensor import Size, Tensor, binary, emit, ints, item, scalar, where
+from modelkiln.tensors.tensor import Size, Tensor, binary, emit, ints, item, where
 
 CHUNK_SCHEMA = "aten::chunk(Tensor(a -> *) self, int chunks, int dim=0) -> Tensor(a)[]"
 Pieces = list[Tensor] | DynamicList
@@ -253,16 +253,6 @@ def diag_embed(x: Tensor, offset: Number = 0, first: Number = -2, second: Number
 @rule("diag")
 def diag(x: Tensor, offset: Number = 0) -> Tensor:
     return diag_embed(x, offset) if x.rank == 1 else diagonal(x, offset)
-
-
-def as_strided(
-    x: Tensor, sizes: Sequence[Size], strides: Sequence[Size], start: Size = 0
-) -> Tensor:
-    """Right only for a contiguous `x` that holds the whole view, so it is not in the table."""
-    places = scalar(start)
-    for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
-        places = places + arrays.along(arrays.arange(size) * stride, axis, len(sizes))
-    return arrays.take(arrays.flat(x), 0, places)
 
 
 def _above_diagonal(x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from modelkiln.repairs.lifted import operand
 from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.targets.dlc.probe import fixed_shape, has_fixed_inputs
 
-FLOAT, INT32, INT64, BOOL = (ir.DataType[name] for name in ("FLOAT", "INT32", "INT64", "BOOL"))
+INT32, INT64, BOOL = (ir.DataType[name] for name in ("INT32", "INT64", "BOOL"))
 
 
 class FixedRule(NodeRule):

@@ -63,6 +63,10 @@ class Code(StrEnum):
     ACCURACY_NOT_MET = "accuracy-not-met", _Is.CACHEABLE
     TARGET_MISSING = "target-missing"
     TENSORRT_MISSING = "tensorrt-missing"
+    DRIVER_TOO_OLD = "driver-too-old"
+    DRIVER_MISMATCH = "driver-mismatch"
+    GPU_UNAVAILABLE = "gpu-unavailable"
+    GPU_OUT_OF_MEMORY = "gpu-out-of-memory"
     TENSORRT_UNSUPPORTED = "tensorrt-unsupported", _Is.CACHEABLE | _Is.EXAMINED
     DATA_DEPENDENT_SHAPE = "data-dependent-shape", _Is.CACHEABLE | _Is.EXAMINED
     BUILD_FAILED = "build-failed", _Is.EXAMINED
@@ -97,6 +101,7 @@ class Caution(StrEnum):
     NOT_VERIFIED = "not-verified"
     ENGINE_TYPE_DIFFERS = "engine-type-differs"
     ENGINE_NOT_RUN = "engine-not-run"
+    NO_BUILDER_ASKED = "no-builder-asked"
     KEPT_IN_FLOAT32 = "kept-in-float32"
     NEEDS_PLUGIN = "needs-plugin"
     PLUGIN_REPLACED = "plugin-replaced"

@@ -19,6 +19,7 @@ from modelkiln.contracts.plugins import Plugin
 from modelkiln.contracts.precision import AccuracyResult, Lowering
 from modelkiln.contracts.pte import Pte
 from modelkiln.contracts.recipe import Recipe
+from modelkiln.contracts.releases import AskedRelease
 
 StageName = Literal["inspect", "export", "optimize", "verify", "build", "validate"]
 StageStatus = Literal["succeeded", "failed", "skipped"]
@@ -314,6 +315,7 @@ class Report(Frozen):
     )
     lowering: Lowering | None = Field(None, description="Null in fp32.")
     engine: Engine | None = None
+    release: AskedRelease | None = Field(None, description="For the spec's `tensorrt_release`.")
     measurements: Measurements | None = None
     pte: Pte | None = None
     dlc: Dlc | None = None

@@ -77,6 +77,10 @@ class Spec(Closed):
     bundles: list[BundleName] = Field(
         default_factory=list, max_length=2, description="Archives to make for deploying the result."
     )
+    tensorrt_release: str | None = Field(
+        None,
+        description="The TensorRT or JetPack that will build the bundle, as 8.6 or JetPack 6.1.",
+    )
     repairs: RepairLevel = "safe"
     pad_to: StrictInt | None = Field(
         None,
@@ -198,6 +202,11 @@ class Spec(Closed):
         if (index := _first_repeat(names)) is not None:
             raise field_error("output_names", f"'{names[index]}' names two tensors")
         return self
+
+    @property
+    def repaired_for(self) -> TargetName:
+        """The target whose rules may rewrite the graph."""
+        return "tensorrt" if self.tensorrt_release else self.target
 
     is_stored: ClassVar[bool] = False
 

@@ -22,7 +22,7 @@ from modelkiln.repairs.context import Context
 from modelkiln.repairs.emitter import FRESH
 from modelkiln.repairs.repairer import Repairer
 from modelkiln.runners.gpu import holding_the_gpu
-from modelkiln.targets import TARGETS, repair_trials
+from modelkiln.targets import repair_trials, target_for
 from modelkiln.targets.base import BuildOrder
 from modelkiln.verify import evidence
 
@@ -128,7 +128,9 @@ def _repair(case: Case, file: Path, level: RepairLevel) -> tuple[Repairer, bool]
     order = BuildOrder(file, case.shapes, [], case.samples, True, folder, lambda *_: None, options)
     start = Context(model, spec, case.shapes, repair_trials.outputs_of(model))
     with holding_the_gpu(case.request.gpu_lock):
-        return repair_trials.until_built(start, rules, TARGETS[spec.target](), order)
+        target = target_for(spec)
+        assert target is not None
+        return repair_trials.until_built(start, rules, target, order)
 
 
 def _try(case: Case, level: Level) -> _Trial:

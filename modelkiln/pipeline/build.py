@@ -47,6 +47,8 @@ def build(job: Job, candidate: Candidate, early: Prebuilt, gpu_lock: ExitStack) 
         if candidate.lowered and builds(job, candidate, candidate.lowered.float32):
             raise PrecisionRefusal(refusal, refusal.complaints, refusal.blockers) from None
         raise
+    if not target.has_builder:
+        job.skip(f"No builder was asked. The graph passed the table of {target.title}.")
     return replace(candidate, built=built).gaining(Results(warnings=built.findings))
 
 

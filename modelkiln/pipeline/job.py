@@ -21,7 +21,7 @@ from modelkiln.pipeline.candidate import Candidate
 from modelkiln.pipeline.inspection import Inspected
 from modelkiln.pipeline.journal import Journal
 from modelkiln.repairs.rule import Context, Rule
-from modelkiln.targets import TARGETS, repair_trials
+from modelkiln.targets import repair_trials, target_for
 from modelkiln.targets.base import Target
 from modelkiln.verify import calibration
 from modelkiln.verify.rewrites import uses_rewrites
@@ -71,7 +71,7 @@ class Job:
     @cached_property
     def target(self) -> Target | None:
         """None if the ONNX file is the whole result. Raises a Refusal if it is not installed."""
-        return kind() if (kind := TARGETS.get(self.spec.target)) else None
+        return target_for(self.spec)
 
     @property
     def has_own_scales(self) -> bool:

@@ -23,6 +23,9 @@ def validated(job: Job, candidate: Candidate, journal: Journal) -> Candidate:
     if target is None or built is None:
         job.skip(f"The target is {job.spec.target}, so there is no engine to run.")
         return candidate
+    if not target.has_builder:
+        job.skip(f"The engine is for {target.title} to build, so there is none to run here.")
+        return candidate.gaining(Results(fields=built.fields))
 
     def keep(failure: Failure) -> None:
         journal.report_on(candidate, failure)
@@ -55,7 +58,8 @@ def _onnx_tells_all(job: Job) -> bool:
 def with_bundles(job: Job, candidate: Candidate, report: Report) -> Candidate:
     """Packs the published files into the archives that the spec asks for."""
     assert candidate.order is not None
-    made = (job.target, candidate.built) if job.target and candidate.built else None
+    target, built = job.target, candidate.built
+    made = (target, built) if target and target.has_builder and built else None
     outcome = Outcome(job.spec, job.request.folder, report, candidate.order, made)
     for file, warnings in bundles.make(outcome):
         candidate = candidate.gaining(Results([file], warnings=warnings))

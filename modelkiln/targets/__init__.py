@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from importlib import import_module
 
+from modelkiln.contracts.spec import Spec
 from modelkiln.contracts.targets import TARGET_FACTS, TargetName
 from modelkiln.targets.base import Target
 
@@ -17,3 +18,10 @@ TARGETS: dict[TargetName, type[Target]] = {
     for name in TARGET_FACTS
     if name != "onnx"  # the verified file is its whole result
 }
+
+
+def target_for(spec: Spec) -> Target | None:
+    """None if nothing need take the ONNX file. Raises a Refusal if the target is not installed."""
+    if spec.tensorrt_release:
+        return None
+    return kind() if (kind := TARGETS.get(spec.target)) else None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.dimensions import ShapeRange
@@ -71,6 +72,9 @@ class TargetRefusal(Refusal):
 
 class Target(ABC):
     """Builds one kind of file and runs it. Making one raises a Refusal if it is not installed."""
+
+    has_builder: ClassVar[bool] = True
+    """If not, `build` only holds the graph to a table, and makes no file to publish or to run."""
 
     @classmethod  # noqa: B027
     def warm(cls) -> None:

@@ -28,7 +28,7 @@ RULES: dict[str, list[Rule]] = {
 
 def rules_for(spec: Spec) -> list[Rule]:
     """The rules of the spec's target that its `repairs` allows, in the order of trying."""
-    rules = [] if spec.repairs == "none" else RULES.get(spec.target, [])
+    rules = [] if spec.repairs == "none" else RULES.get(spec.repaired_for, [])
     return [rule for rule in rules if spec.repairs == "all" or not rule.changes_interface]
 
 

@@ -67,8 +67,8 @@ def gpu(tensorrt, monkeypatch):
         engine = EngineInfo(runtime=stand_in.runtime, version="10.3", executed=False, gpu="Card")
         return replace(self.adopt(file, order), engine=engine)
 
-    def load(_flavour, file, types):
-        return runner.engine_runner(Hashable(installed.runtime, no_gpu.api()), file, types)
+    def load(_flavour, *arguments):
+        return runner.engine_runner(Hashable(installed.runtime, no_gpu.api()), *arguments)
 
     class Hashable(flavour.Flavour):
         __hash__ = object.__hash__

@@ -13,7 +13,7 @@ from modelkiln.contracts.parsing import SpecLimits, read_file, validate_spec
 from modelkiln.contracts.spec import Spec
 from modelkiln.contracts.targets import TARGET_FACTS
 
-_FIELDS = ("target", "precision", "bundles", "repairs")
+_FIELDS = ("target", "precision", "bundles", "repairs", "tensorrt_release")
 
 
 def add_to(convert: argparse.ArgumentParser) -> None:
@@ -31,6 +31,11 @@ def add_to(convert: argparse.ArgumentParser) -> None:
     convert.add_argument("--precision", help="fp32, fp16, bf16 or int8; replaces the spec's")
     convert.add_argument("--bundles", help="device, triton or device,triton; replaces the spec's")
     convert.add_argument("--repairs", help="safe, all or none; replaces the spec's")
+    convert.add_argument(
+        "--tensorrt-release",
+        metavar="NAME",
+        help="make a device bundle for that TensorRT or JetPack, such as 8.6 or jetpack-6.1",
+    )
 
 
 def spec_from(options: argparse.Namespace, limits: SpecLimits | None = None) -> Spec:

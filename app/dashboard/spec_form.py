@@ -23,7 +23,7 @@ _COLUMNS = {
     "labels": ("key", "value"),
 }
 _TEXTS = ("name", "method", "target", "precision", "repairs", "state", "pool")
-_SINGLES = (*_TEXTS, "opset", "pad_to", "output_names", "require_validation")
+_SINGLES = (*_TEXTS, "tensorrt_release", "opset", "pad_to", "output_names", "require_validation")
 _SECTIONS = {"tolerance": tuple(Tolerance.model_fields), "accuracy": tuple(Accuracy.model_fields)}
 _NESTED = [f"{section}.{key}" for section, keys in _SECTIONS.items() for key in keys]
 _BUNDLES = {f"bundles.{name}": name for name in get_args(BundleName)}
@@ -119,6 +119,7 @@ class SpecForm:
                 for section, keys in _SECTIONS.items()
             },
             "bundles": [bundle for name, bundle in _BUNDLES.items() if values[name]],
+            "tensorrt_release": values["tensorrt_release"],
             "opset": values["opset"],
             "pad_to": values["pad_to"],
             "require_validation": bool(values["require_validation"]),

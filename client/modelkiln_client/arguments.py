@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from modelkiln_client import specs, text
 
-_FIELDS = ("target", "precision", "bundles", "name")
+_FIELDS = ("target", "precision", "bundles", "tensorrt_release", "name")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,6 +41,7 @@ def parser() -> argparse.ArgumentParser:
             add("--target", help="tensorrt (the default), onnx, executorch or dlc")
             add("--precision", help="fp32 (the default), fp16, bf16 or int8")
             add("--bundles", help="device, triton or device,triton")
+            add("--tensorrt-release", metavar="NAME", help="such as 8.6 or jetpack-6.1")
             add("--name", help="text for finding the job")
             add("--label", action="append", type=_label, metavar="KEY=VALUE", help="the same")
             add("--idempotency-key", metavar="TEXT", help="a rerun with it gives the same job")

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from modelkiln.contracts import notation, relations
+from modelkiln.contracts import notation, relations, releases
 from modelkiln.contracts.engine_options import EngineOptions, check_against
 from modelkiln.contracts.fields import Closed, Name, Number, Switch, Text, field_error
 from modelkiln.contracts.inputs import MAX_ELEMENTS, Input
@@ -115,6 +115,24 @@ class Spec(Closed):
         "opset", "pad_to", "max_repair_nodes", "max_repair_megabytes", mode="before"
     )(notation.integer)
 
+    _read_release = field_validator("tensorrt_release", mode="before")(releases.read_name)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_building_to_the_release(cls, fields: Any) -> Any:
+        """No engine is built for a release that is named, so the job is one for ONNX."""
+        if not isinstance(fields, dict) or fields.get("tensorrt_release") is None:
+            return fields
+        if notation.target(fields.get("target", "tensorrt")) != "tensorrt":
+            return fields
+        if notation.switch(fields.get("require_validation")) is True:
+            raise field_error(
+                "require_validation",
+                "no engine is built or run for a tensorrt_release; remove it, or set the target "
+                "to onnx to require only `verify`",
+            )
+        return fields | {"target": "onnx", "bundles": fields.get("bundles") or ["device"]}
+
     @field_validator("output_names", "labels", mode="before")
     @classmethod
     def _limit_names(cls, value: Any, info: ValidationInfo) -> Any:
@@ -185,6 +203,14 @@ class Spec(Closed):
     def _check_target(self) -> Self:
         TARGET_FACTS[self.target].check(self.precision, self.inputs or (), self.bundles)
         check_against(self.engine, self.target, self.precision, self.inputs, self.bundles)
+        return self
+
+    @model_validator(mode="after")
+    def _check_release(self) -> Self:
+        if name := self.tensorrt_release:
+            if self.target != "onnx":
+                raise field_error("tensorrt_release", f"is not for the target {self.target}")
+            releases.check_against(name, self.precision, self.opset, self.engine)
         return self
 
     @model_validator(mode="after")

@@ -21,6 +21,7 @@ MOST_VALUES = 100_000
 _Reading = Literal["field", "text", "constant"]
 _READINGS: dict[str, _Reading] = {
     **dict.fromkeys(("name", "labels", "output_names", "method", "repairs"), "text"),
+    "tensorrt_release": "text",
     "constants": "constant",
 }
 _STANDARD = "tag:yaml.org,2002:"

@@ -1,0 +1,1 @@
+"""The table of what each release of classic TensorRT takes, for one that is not installed."""

@@ -24,7 +24,9 @@ def salvaged(ending: Report | CutShort, on_event: Callable[[Event], None]) -> Re
         why = f"{failure.code}: {failure.cause}"
         on_event(Logged(stage=stage, round=number, text=f"{why}\n"))
         # A crash while answering a refusal says less about the model than that refusal does.
-        if failure.code == Code.CRASHED and report.failure and report.attempts:
+        # So does a limit that is met in the search for what cures a wrong engine.
+        is_curing = report.failure is not None and report.failure.stage == "validate"
+        if (failure.code == Code.CRASHED or is_curing) and report.failure and report.attempts:
             *earlier, last = report.attempts
             attempts = [*earlier, last.model_copy(update={"lost": why})]
             failure, report = report.failure, report.model_copy(update={"attempts": attempts})

@@ -10,7 +10,8 @@ run: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml client/pyproject.toml constraints.txt scripts/install.sh
+.venv/installed: pyproject.toml client/pyproject.toml constraints.txt $(wildcard scripts/install*) \
+		tests/targets/tensorrt/classic/wheels.txt
 	PYTHON="$(PYTHON)" scripts/install.sh
 	touch $@
 

@@ -19,6 +19,7 @@ install() {
 echo "Installing modelkiln and torch. The first time, this downloads about 3 GB."
 install ".[dev]"
 install ./client
+scripts/install_bindings.sh || echo "The tests of classic TensorRT's bindings will skip." >&2
 
 for target in executorch dlc; do
     install ".[$target]" || echo "The target $target does not install on this machine." >&2

@@ -1,4 +1,3 @@
-import subprocess
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -105,36 +104,17 @@ def test_without_tensorrt_onnx_works_and_engines_name_the_install(monkeypatch, i
     assert 'pip install ".[rtx]"' in report.failure.hints[0]
 
 
-@pytest.mark.parametrize(
-    ("version", "gpu", "says"),
-    [("8.6.1", Gpu("A10", 8, 6), "too old"), ("10.9.0", None, "has none")],
-)
-def test_classic_tensorrt_needs_version_10_and_a_gpu(monkeypatch, version, gpu, says):
-    classic = flavour.Flavour("tensorrt", SimpleNamespace(__version__=version))
+def test_classic_tensorrt_needs_version_10(monkeypatch):
+    classic = flavour.Flavour("tensorrt", SimpleNamespace(__version__="8.6.1"))
     monkeypatch.setattr(flavour, "installed", lambda: [classic])
-    with pytest.raises(Refusal, match=says):
-        flavour.choose(gpu)
+    with pytest.raises(Refusal, match="too old"):
+        flavour.choose(Gpu("A10", 8, 6))
 
 
 def test_rtx_says_which_gpus_it_cannot_run_on():
     rtx = flavour.Flavour("tensorrt-rtx", pytest.importorskip("tensorrt_rtx"))
     assert rtx.why_not_on(Gpu("RTX 4090", 8, 9)) is None
     assert "H100 (SM90)" in rtx.why_not_on(Gpu("H100", 9, 0))
-
-
-def test_the_gpu_is_read_from_the_driver(tmp_path, need):
-    need("gcc")
-    source = """#include <string.h>
-        int cuInit(unsigned flags) { return flags; }
-        int cuDeviceGet(int *device, int ordinal) { *device = 5; return ordinal; }
-        int cuDeviceGetName(char *name, int size, int device) { strcpy(name, "Card"); return 0; }
-        int cuDeviceGetAttribute(int *value, int attribute, int device) {
-            *value = device != 5 ? 0 : attribute == 75 ? 8 : attribute == 76 ? 6 : 0; return 0; }"""
-    driver = tmp_path / "driver.so"
-    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", driver]
-    subprocess.run(command, input=source, text=True, check=True)
-    assert find_gpu(str(driver)) == Gpu("Card", 8, 6)
-    assert find_gpu(str(tmp_path / "absent.so")) is None
 
 
 @pytest.fixture

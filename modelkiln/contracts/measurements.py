@@ -17,6 +17,10 @@ class Timing(Frozen):
     p90_ms: float
     p99_ms: float
     runs_per_second: float
+    cuda_graph: bool = Field(
+        False, description="Whether each run was one launch of a CUDA graph, or else an enqueue."
+    )
+    why_no_graph: str | None = Field(None, description="Why the run could not be captured.")
 
 
 class ProfileMeasurements(Frozen):

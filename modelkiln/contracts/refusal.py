@@ -12,6 +12,7 @@ _SUMMARY_CHARACTERS = 400
 _OUT_OF_MEMORY = re.compile(
     r"can't allocate memory|bad_alloc|Failed to allocate memory|out of memory", re.IGNORECASE
 )
+_OF_THE_GPU = re.compile(r"\bCUDA\b.{0,40}out.of.memory", re.IGNORECASE)
 _ONNX_RUNTIME_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _NATIVE_SOURCE = re.compile(r"/\S+\.(?:cc|h|cpp):\d+ .*?\) (?:const )?(?:\[.*?\] )?")
 
@@ -45,6 +46,21 @@ class Refusal(Exception):
         )
 
 
+class GpuOutOfMemory(Refusal):
+    """The GPU had too little memory free. That says nothing of the graph, so no step answers it."""
+
+    def __init__(self, cause: str, *, detail: object = None) -> None:
+        super().__init__(
+            Code.GPU_OUT_OF_MEMORY,
+            cause,
+            "Free the GPU's memory and run the job again: nvidia-smi lists the programs that hold "
+            "it. On a Jetson, the GPU shares the machine's memory with every program.",
+            'If the GPU is otherwise idle, lower max_shape, set "precision": "fp16", or use a GPU '
+            "with more memory.",
+            detail=detail,
+        )
+
+
 def caution(code: Caution, summary: str, location: Location | None = None) -> Finding:
     return Finding(code=code.value, summary=summary, location=location or Location())
 
@@ -52,8 +68,12 @@ def caution(code: Caution, summary: str, location: Location | None = None) -> Fi
 def as_refusal(error: Exception) -> Refusal:
     """Gives any error a code. A lack of memory wins, whichever step ran into it."""
     origin = error.__cause__ if isinstance(error, Refusal) else error
+    for each in (error, origin):
+        if isinstance(each, GpuOutOfMemory):
+            return each
     if origin is not None and lacks_memory(origin):
-        return out_of_memory(f"An allocation failed: {gist(origin)}")
+        cause = f"An allocation failed: {gist(origin)}"
+        return GpuOutOfMemory(cause) if _OF_THE_GPU.search(cause) else out_of_memory(cause)
     if isinstance(error, Refusal):
         return error
     return Refusal(
@@ -65,7 +85,9 @@ def as_refusal(error: Exception) -> Refusal:
 
 
 def lacks_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(gist(error)))
+    """Tells whether memory ran out, the host's or the GPU's, so that the graph is not to blame."""
+    is_known = isinstance(error, MemoryError | GpuOutOfMemory)
+    return is_known or bool(_OUT_OF_MEMORY.search(gist(error)))
 
 
 def out_of_memory(cause: str) -> Refusal:

@@ -12,6 +12,10 @@ from modelkiln.runners.onnx_runtime import Runner
 DYNAMIC = -1
 
 
+class NotCapturable(Exception):
+    """An engine's run cannot be replayed as a CUDA graph. The message says why."""
+
+
 @dataclass(frozen=True)
 class Binding:
     """An input or an output, as a runtime presents it."""
@@ -34,6 +38,13 @@ class EngineRunner(Runner, Protocol):
         """Each call runs the engine to its end, and copies nothing to or from the GPU."""
         ...
 
+    def graph_repeater(self, feed: Feed) -> Callable[[], None]:
+        """Like `repeater`, but each call launches a CUDA graph. Raises NotCapturable.
+
+        What either of them gives holds until the next run or selection.
+        """
+        ...
+
     def scratch_bytes(self) -> int:
         """Of the selected profile."""
         ...
@@ -43,3 +54,7 @@ class EngineRunner(Runner, Protocol):
         ...
 
     def bindings(self) -> list[Binding]: ...
+
+    def dumps(self) -> dict[str, str]:
+        """Describes the engine's layers, by the dump's name. It is empty if that fails."""
+        ...

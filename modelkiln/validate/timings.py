@@ -12,8 +12,9 @@ from modelkiln.contracts.codes import Code
 from modelkiln.contracts.dimensions import describe_shapes
 from modelkiln.contracts.measurements import Measurements, ProfileMeasurements, Timing
 from modelkiln.contracts.profiles import profiles_of
-from modelkiln.contracts.refusal import Refusal, gist
-from modelkiln.runners.engines import EngineRunner
+from modelkiln.contracts.refusal import Refusal, gist, lacks_memory
+from modelkiln.graph.feeds import Feed
+from modelkiln.runners.engines import EngineRunner, NotCapturable
 from modelkiln.targets.base import BuildOrder
 from modelkiln.validate.rounds import Round, ends_of, references_in
 from modelkiln.verify.references import Reference
@@ -35,22 +36,29 @@ def measure(runner: EngineRunner, rounds: Sequence[Round], order: BuildOrder) ->
             if found := next((r for r in references_in(rounds, index) if r.shapes == at), None):
                 timings.append(timing := _time(runner, label, found))
                 gpu_bytes = max(gpu_bytes, runner.gpu_bytes())
-                log.info("Profile %d, %s: %.3g ms.", index, describe_shapes(at), timing.p50_ms)
+                how = (
+                    "as a CUDA graph." if timing.cuda_graph else f"enqueued. {timing.why_no_graph}"
+                )
+                log.info(
+                    "Profile %d, %s: %.3g ms, %s", index, describe_shapes(at), timing.p50_ms, how
+                )
         profiles.append(ProfileMeasurements(scratch_bytes=runner.scratch_bytes(), timings=timings))
     return Measurements(gpu=runner.gpu, gpu_bytes=gpu_bytes, profiles=profiles)
 
 
 def _time(runner: EngineRunner, label: str, reference: Reference) -> Timing:
     try:
-        run = runner.repeater(reference.feed)
+        run, why_no_graph = _repeater(runner, reference.feed)
         _repeat(run, _WARM_UP_SECONDS, _WARM_UP_RUNS)
         seconds = _repeat(run, _SECONDS, _RUNS)
     except Exception as error:
+        if lacks_memory(error):
+            raise
         raise Refusal(
             Code.RUN_FAILED,
             f"{runner.name} ran at {describe_shapes(reference.shapes)}, but failed there when it "
             f"was run again and again: {gist(error)}",
-            "Check that the GPU has memory free, and that any plugin frees what it allocates.",
+            "If the engine has a plugin, check that it can run twice on the same buffers.",
             detail=error,
         ) from error
     # Each is a time that was seen: with few runs, p99 is the slowest.
@@ -63,7 +71,19 @@ def _time(runner: EngineRunner, label: str, reference: Reference) -> Timing:
         p90_ms=round(p90, 4),
         p99_ms=round(p99, 4),
         runs_per_second=round(len(seconds) / sum(seconds), 3),
+        cuda_graph=why_no_graph is None,
+        why_no_graph=why_no_graph,
     )
+
+
+def _repeater(runner: EngineRunner, feed: Feed) -> tuple[Callable[[], None], str | None]:
+    """Gives a CUDA graph's launch, or else the engine's own enqueue and the reason."""
+    # A graph keeps the kernels that it was captured with, so they are tuned first.
+    _repeat(runner.repeater(feed), _WARM_UP_SECONDS, _WARM_UP_RUNS)
+    try:
+        return runner.graph_repeater(feed), None
+    except NotCapturable as why:
+        return runner.repeater(feed), str(why)
 
 
 def _repeat(run: Callable[[], None], least_seconds: float, least_runs: int) -> list[float]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.precision import AccuracyResult
-from modelkiln.contracts.refusal import Refusal
+from modelkiln.contracts.refusal import GpuOutOfMemory, Refusal
 from modelkiln.contracts.report import AppliedTolerance, Check, Output, StageName, TrialResult
 from modelkiln.contracts.spec import Accuracy
 from modelkiln.graph.feeds import Array, Feed
@@ -213,7 +213,7 @@ class _Run:
         state = self._states.pop(call, {}) if call else {}
         try:
             results = checker.padding.trimmed(self._runner.run({**reference.feed, **state}))
-        except PastBound:
+        except (PastBound, GpuOutOfMemory, MemoryError):
             raise
         except Exception as error:
             raise mismatch.of_run(error) from error

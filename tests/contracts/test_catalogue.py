@@ -26,6 +26,7 @@ from modelkiln.runners.gpu import find_gpu
 from modelkiln.targets.tensorrt import flavour
 from tests import extending
 from tests.dashboard.staging import claim_next
+from tests.targets.tensorrt.classic_logs import with_a_full_gpu
 
 CODES = [code.value for code in (*Code, *Caution)]
 FAILING, FIXED = "Failing example", "Fixed"
@@ -122,6 +123,7 @@ CIRCUMSTANCES = {
     ("plugin-static-shapes", FAILING): extending.with_a_static_plugin,
     ("plugin-replaced", FAILING): extending.with_a_plugin_for_one_hot,
     ("needs-plugin", FAILING): extending.with_the_example_plugin,
+    ("gpu-out-of-memory", FAILING): with_a_full_gpu,
 }
 
 

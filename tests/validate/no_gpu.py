@@ -1,7 +1,8 @@
 """Stands in for TensorRT's runtime and for CUDA, so that all the code above them runs.
 
 An engine is an ONNX graph and its profiles, which ONNX Runtime runs. The GPU's memory is the
-host's. It is as strict as TensorRT about profiles, addresses and where each input lies.
+host's. It is as strict as TensorRT about profiles, addresses and where each input lies, and as
+CUDA about what may happen while a stream is captured.
 """
 
 # ruff: noqa: N815
@@ -9,17 +10,24 @@ host's. It is as strict as TensorRT about profiles, addresses and where each inp
 import ctypes
 import importlib
 import importlib.util
+import json
 import pickle
+from contextlib import suppress
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
+from onnx import load_from_string
 
 real = importlib.import_module(
     "tensorrt_rtx" if importlib.util.find_spec("tensorrt_rtx") else "tensorrt"
 )
 TOTAL_BYTES = 1 << 30
 TYPES = {"float": "float32"}
+SIZED_BY_DATA, DECIDED_BY_DATA = {"NonZero", "NonMaxSuppression"}, {"Loop", "If"}
+NO_MEMORY, BAD_HANDLE, ILLEGAL_STATE, NOT_IN_CAPTURE, INVALIDATED = 2, 400, 401, 900, 901
+ERROR, WARNING = real.ILogger.Severity.ERROR, real.ILogger.Severity.WARNING
 
 
 def engine_bytes(onnx, profiles, size_inputs=(), loads=True):
@@ -31,14 +39,49 @@ class Cuda:
     """The calls of both the runtime library and the driver."""
 
     def __init__(self):
-        self.blocks = {}
+        self.blocks, self.free_bytes = {}, TOTAL_BYTES
+        """`free_bytes` is what other programs leave."""
+        self.handles, self.streams, self.graphs, self.executables = count(1), set(), {}, {}
+        self.capturing, self.recorded, self.last_error = None, None, 0
+        """While a stream is captured, `recorded` has its work, or None once a rule is broken."""
 
     def __getattr__(self, name):
-        if not name.startswith(("cudaStream", "cuInit", "cuDevice", "cuCtx")):
+        if not name.startswith(("cuInit", "cuDevice", "cuCtxSet")):
             raise AttributeError(name)
         return lambda *arguments: 0
 
+    def fail(self, status):
+        self.last_error = status
+        return status
+
+    def wait(self, *_):
+        """Waiting, allocating and freeing all spoil a capture."""
+        if self.capturing is None:
+            return 0
+        self.recorded = None
+        return self.fail(NOT_IN_CAPTURE)
+
+    def enqueue(self, stream, work):
+        if stream and stream not in self.streams:
+            return self.fail(BAD_HANDLE)
+        if self.capturing is None or stream not in (self.capturing, None, 0):
+            work()
+        elif not stream:  # the default stream waits for every other
+            return self.wait()
+        elif self.recorded is None:
+            return self.fail(INVALIDATED)
+        else:
+            self.recorded.append(work)
+        return 0
+
+    def left(self):
+        return self.free_bytes - sum(map(len, self.blocks.values()))
+
     def allocate(self, pointer, size):
+        if status := self.wait():
+            return status
+        if size.value > self.left():
+            return self.fail(NO_MEMORY)
         if size.value:
             block = ctypes.create_string_buffer(size.value)
             pointer._obj.value = ctypes.addressof(block)
@@ -46,29 +89,100 @@ class Cuda:
         return 0
 
     def free(self, pointer):
-        if pointer.value:
+        if not (status := self.wait()) and pointer.value:
             del self.blocks[pointer.value]
-        return 0
+        return status
 
-    def copy(self, to, source, size, *_):
+    def copy(self, to, source, size, _kind=None, stream=None):
         assert not size.value or len({to.value, source.value} & set(self.blocks)) == 1
-        ctypes.memmove(to, source, size.value)
-        return 0
+        return self.enqueue(stream and stream.value, lambda: ctypes.memmove(to, source, size.value))
 
     def room(self, free, total):
-        free._obj.value = TOTAL_BYTES - sum(map(len, self.blocks.values()))
+        free._obj.value = self.left()
+        return 0 if self.free_bytes else self.fail(NO_MEMORY)  # no context could be made
+
+    def create_stream(self, stream):
+        stream._obj.value = next(self.handles)
+        self.streams.add(stream._obj.value)
         return 0
+
+    def destroy_stream(self, stream):
+        assert stream.value != self.capturing
+        self.streams.remove(stream.value)
+        return 0
+
+    def begin_capture(self, stream, mode):
+        assert mode in (0, 1)  # the relaxed mode has other rules
+        if stream.value not in self.streams:
+            return self.fail(BAD_HANDLE if stream.value else NOT_IN_CAPTURE)
+        if self.capturing is not None:
+            return self.fail(ILLEGAL_STATE)
+        self.capturing, self.recorded = stream.value, []
+        return 0
+
+    def end_capture(self, stream, graph):
+        if self.capturing is None or stream.value != self.capturing:
+            return self.fail(ILLEGAL_STATE)
+        recorded, self.capturing, self.recorded = self.recorded, None, None
+        if recorded is None:
+            return self.fail(INVALIDATED)
+        graph._obj.value = next(self.handles)
+        self.graphs[graph._obj.value] = recorded
+        return 0
+
+    def instantiate(self, executable, graph, flags):
+        assert isinstance(flags, ctypes.c_ulonglong)
+        executable._obj.value = next(self.handles)
+        self.executables[executable._obj.value] = self.graphs[graph.value]
+        return 0
+
+    def launch(self, executable, stream):
+        if (recorded := self.executables.get(executable.value)) is None:
+            return self.fail(BAD_HANDLE)
+        return self.enqueue(stream.value, lambda: [work() for work in recorded])
+
+    def destroy_graph(self, graph):
+        del self.graphs[graph.value]
+        return 0
+
+    def destroy_executable(self, executable):
+        del self.executables[executable.value]
+        return 0
+
+    def take_error(self):
+        status, self.last_error = self.last_error, 0
+        return status
 
     cudaMalloc = cuMemAlloc_v2 = allocate
     cudaFree = cuMemFree_v2 = free
     cudaMemcpy = cudaMemcpyAsync = cuMemcpyHtoD_v2 = cuMemcpyDtoH_v2 = copy
-    cudaMemGetInfo = room
+    cudaMemGetInfo, cudaGetLastError = room, take_error
+    cudaStreamCreate, cudaStreamDestroy = create_stream, destroy_stream
+    cudaStreamSynchronize = cuCtxSynchronize = wait
+    cudaStreamBeginCapture, cudaStreamEndCapture = begin_capture, end_capture
+    cudaGraphInstantiateWithFlags, cudaGraphLaunch = instantiate, launch
+    cudaGraphDestroy, cudaGraphExecDestroy = destroy_graph, destroy_executable
 
 
 CUDA = Cuda()
 
 
+def has_room(size, logger):
+    """Tells whether TensorRT's own allocator would get that many bytes, and logs as it does."""
+    if size > CUDA.left():
+        place = "[defaultAllocator.cpp::allocate::31]"
+        logger.log(ERROR, f"{place} Error Code 1: Cuda Runtime (out of memory)")
+        logger.log(
+            WARNING, f"Requested amount of GPU memory ({size} bytes) could not be allocated."
+        )
+    return size <= CUDA.left()
+
+
 class Engine:
+    weight_bytes = activation_bytes = 0
+    """What must be free to load it, and to make a context. They are not taken."""
+    runtime = None
+
     def __init__(self, onnx, profiles, size_inputs):
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -78,6 +192,8 @@ class Engine:
         self.outputs = {tensor.name: tensor for tensor in self.session.get_outputs()}
         self.tensors = self.inputs | self.outputs
         self.num_io_tensors = self.num_bindings = len(self.tensors)
+        self.nodes = load_from_string(onnx).graph.node
+        self.operators = {node.op_type for node in self.nodes}
 
     def numpy_type(self, name):
         kind = self.tensors[name].type.removeprefix("tensor(")[:-1]
@@ -105,7 +221,23 @@ class Engine:
         return 1000 + profile
 
     def create_execution_context(self):
-        return Context(self)
+        return Context(self) if has_room(self.activation_bytes, self.runtime.logger) else None
+
+    def create_engine_inspector(self):
+        return Inspector(self.nodes)
+
+
+class Inspector:
+    def __init__(self, nodes):
+        self.nodes = nodes
+
+    def get_engine_information(self, form):
+        assert form == real.LayerInformationFormat.JSON
+        layers = [
+            {"Name": n.name, "LayerType": n.op_type, "Metadata": f"[ONNX Layer: {n.name}]"}
+            for n in self.nodes
+        ]
+        return json.dumps({"Layers": layers})
 
 
 class OldEngine(Engine):
@@ -130,6 +262,7 @@ class Context:
     def __init__(self, engine):
         self.engine, self.active_optimization_profile = engine, 0
         self.shapes, self.addresses, self.allocators = {}, {}, {}
+        self.ran_with, self.last_results = None, {}
 
     def set_optimization_profile_async(self, profile, stream):
         self.active_optimization_profile = profile
@@ -144,6 +277,8 @@ class Context:
         return name in self.engine.size_inputs or self.holds(name, shape)
 
     def get_tensor_shape(self, name):
+        if name in self.last_results and not self.engine.operators & SIZED_BY_DATA:
+            return self.last_results[name].shape
         return self.shapes.get(name, self.engine.get_tensor_shape(name))
 
     def set_tensor_address(self, name, address):
@@ -168,14 +303,32 @@ class Context:
                 return None
         return dict(zip(self.engine.outputs, self.engine.session.run(None, feed), strict=True))
 
+    def state(self):
+        return self.active_optimization_profile, dict(self.shapes), dict(self.addresses)
+
     def execute_async_v3(self, stream):
-        for name, array in (results := self.results() or {}).items():
-            allocate = self.allocators[name].reallocate_output_async
-            if not (address := allocate(name, 0, array.nbytes, 1, stream)):
+        """The first run at a shape waits for the GPU, and so does any that needs its data."""
+        state, waits = self.state(), self.engine.operators & (SIZED_BY_DATA | DECIDED_BY_DATA)
+        if (waits or state != self.ran_with) and CUDA.wait():
+            return False
+        is_captured, places = CUDA.capturing is not None, {}
+        if not is_captured:
+            self.ran_with, self.last_results = state, self.results() or {}
+        for name, array in self.last_results.items():
+            with suppress(Exception):  # as the bindings do
+                allocate = self.allocators[name].reallocate_output_async
+                places[name] = allocate(name, 0, array.nbytes, 1, stream)
+            if not places.get(name):
                 return False
-            ctypes.memmove(address, array.ctypes.data, array.nbytes)
             self.allocators[name].notify_shape(name, array.shape)
-        return bool(results)
+
+        def work():
+            assert self.state() == state  # a graph holds the shapes and addresses of its capture
+            for name, array in (self.results() if is_captured else self.last_results).items():
+                assert len(CUDA.blocks[places[name]]) >= array.nbytes
+                ctypes.memmove(places[name], array.ctypes.data, array.nbytes)
+
+        return not CUDA.enqueue(stream, work) and bool(places)
 
 
 class OldContext:
@@ -198,19 +351,23 @@ class OldContext:
         return True
 
 
-def api(engine=Engine):
+def api(engine=Engine, dla_cores=2):
     """The `tensorrt` module."""
 
     class Runtime:
+        num_DLA_cores, DLA_core = dla_cores, -1
+
         def __init__(self, logger):
             self.logger = logger
 
         def deserialize_cuda_engine(self, data):
             *parts, loads = pickle.loads(data)
-            if loads:
-                return engine(*parts)
-            self.logger.log(real.ILogger.Severity.ERROR, "The engine is for another GPU.")
-            return None
+            if not loads:
+                self.logger.log(ERROR, "The engine is for another GPU.")
+                return None
+            made = engine(*parts)
+            made.runtime, made.dla_core = self, self.DLA_core
+            return made if has_room(made.weight_bytes, self.logger) else None
 
     kept = {name: getattr(real, name) for name in dir(real) if not name.startswith("_")}
     own = {"Runtime": Runtime, "init_libnvinfer_plugins": lambda *_: True}

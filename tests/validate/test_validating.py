@@ -77,7 +77,9 @@ def test_percentiles_and_throughput_come_from_the_clock(monkeypatch):
         def repeater(self, feed):
             return lambda: None
 
-    warm_up, timed = [0, 5, 5], chain([0], repeat(0.001, 899), repeat(0.002, 11), repeat(0.01))
+        graph_repeater = repeater
+
+    warm_up, timed = [0, 5, 5] * 2, chain([0], repeat(0.001, 899), repeat(0.002, 11), repeat(0.01))
     monkeypatch.setattr(measuring, "perf_counter", accumulate(chain(warm_up, timed)).__next__)
     timing = measuring._time(Runner(), "usual", Reference("usual", {}, {}))
     assert (timing.runs, timing.p50_ms, timing.p90_ms, timing.p99_ms) == (918, 1, 1, 2)

@@ -1,6 +1,6 @@
 """Checks an engine against the results in checks.npz: python3 check.py [ENGINE]
 
-Exits with 0 if it agrees, 1 if it does not, and 2 if it could not be checked.
+Exits with 0 if it agrees, 1 if it does not, and 2 if it could not be checked, as on a full GPU.
 """
 
 import functools

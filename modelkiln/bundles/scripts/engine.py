@@ -2,6 +2,8 @@
 
 import ctypes
 import importlib
+import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,9 @@ import numpy as np
 # TensorRT 8's own table names a type that numpy has dropped.
 TYPES = {"FLOAT": "float32", "HALF": "float16"}
 Pointer = ctypes.c_void_p
+OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
+GPU_IS_FULL = re.compile(r"out of memory|OutOfMemory|could not be allocated|CUDA error 2\b")
+FREE_IT = "the GPU has too little memory free; stop the programs that hold it, and check again"
 
 
 class Cuda:
@@ -23,6 +28,8 @@ class Cuda:
 
     def call(self, name: str, *arguments: Any) -> None:
         status = getattr(self._driver, name)(*arguments)
+        if status == OUT_OF_MEMORY:
+            raise MemoryError(f"{name} failed, as {FREE_IT}")
         if status:
             raise RuntimeError(f"{name} failed with CUDA's error {status}")
 
@@ -53,7 +60,7 @@ class Engine:
     def __init__(self, file: Path, plugins: "list[Path]", dla_core: "int | None") -> None:
         self._trt = trt = importlib.import_module("tensorrt")
         self.title = f"TensorRT {trt.__version__}"
-        self._cuda, self._logger = Cuda(), trt.Logger(trt.Logger.WARNING)
+        self._cuda, self._logger = Cuda(), _logger(trt)
         trt.init_libnvinfer_plugins(self._logger, "")
         self._runtime = runtime = trt.Runtime(self._logger)
         for path in plugins:
@@ -63,30 +70,41 @@ class Engine:
         if hasattr(runtime, "engine_host_code_allowed"):
             runtime.engine_host_code_allowed = True
         if dla_core is not None:
+            if dla_core >= runtime.num_DLA_cores:  # TensorRT would ignore it
+                raise RuntimeError(f"{self.title} finds no DLA core {dla_core} on this machine")
             runtime.DLA_core = dla_core
         self._engine = runtime.deserialize_cuda_engine(file.read_bytes())
-        _require(self._engine is not None, f"load {file}")
+        self._require(self._engine is not None, f"load {file}")
 
     def select(self, profile: int) -> None:
         self._context = None  # its memory is needed for the next
         self._context = context = self._engine.create_execution_context()
-        _require(context is not None, "make an execution context")
+        self._require(context is not None, "make an execution context")
         if profile:
-            _require(context.set_optimization_profile_async(profile, 0), f"use profile {profile}")
+            self._require(
+                context.set_optimization_profile_async(profile, 0), f"use profile {profile}"
+            )
 
     def run(self, feed: "dict[str, Any]") -> "dict[str, Any]":
+        self._logger.gpu_is_full = False
         by_name = hasattr(self._context, "execute_async_v3")  # from 8.5
         return (self._by_name if by_name else self._by_index)(self._context, feed)
 
     def _by_name(self, context: Any, feed: "dict[str, Any]") -> "dict[str, Any]":
-        engine, cuda, shapes = self._engine, self._cuda, {}
+        engine, cuda, logger, shapes = self._engine, self._cuda, self._logger, {}
 
         class Allocator(self._trt.IOutputAllocator):  # type: ignore[name-defined, misc]
             def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
-                return cuda.allocate(name, size)
+                try:
+                    return cuda.allocate(name, size)
+                except MemoryError:  # the bindings would only print it
+                    logger.gpu_is_full = True
+                    return 0
 
             def reallocate_output_async(self, name: str, memory: int, size: int, *rest: int) -> int:
-                return cuda.allocate(name, size)  # what TensorRT calls from 10 on
+                return self.reallocate_output(
+                    name, memory, size, 0
+                )  # what TensorRT calls from 10 on
 
             def notify_shape(self, name: str, shape: Any) -> None:
                 shapes[name] = tuple(shape)
@@ -99,13 +117,13 @@ class Engine:
                 context.set_output_allocator(name, self._allocator)
                 continue
             array = feed[name].astype(dtype, order="C")
-            _require(context.set_input_shape(name, array.shape), f"take {name} {array.shape}")
+            self._require(context.set_input_shape(name, array.shape), f"take {name} {array.shape}")
             if engine.is_shape_inference_io(name):
                 on_host.append(array)
                 context.set_tensor_address(name, array.ctypes.data)
             else:
                 context.set_tensor_address(name, cuda.send(name, array))
-        _require(context.execute_async_v3(0), "run the engine")
+        self._require(context.execute_async_v3(0), "run the engine")
         cuda.call("cuCtxSynchronize")
         return {name: cuda.fetch(name, shapes[name], dtype) for name, dtype in outputs.items()}
 
@@ -119,9 +137,11 @@ class Engine:
                 continue
             array = feed[name].astype(dtype, order="C")
             if engine.is_shape_binding(index):
-                _require(context.set_shape_input(index, array.ravel().tolist()), f"take {name}")
+                self._require(
+                    context.set_shape_input(index, array.ravel().tolist()), f"take {name}"
+                )
             else:
-                _require(
+                self._require(
                     context.set_binding_shape(index, array.shape), f"take {name} {array.shape}"
                 )
             addresses[index] = cuda.send(name, array)
@@ -129,15 +149,32 @@ class Engine:
         for index, name, dtype in outputs:
             size = int(np.prod(shapes[name])) * np.dtype(dtype).itemsize
             addresses[index] = cuda.allocate(name, size)
-        _require(context.execute_v2([addresses[i] for i in sorted(addresses)]), "run the engine")
+        self._require(
+            context.execute_v2([addresses[i] for i in sorted(addresses)]), "run the engine"
+        )
         return {name: cuda.fetch(name, shapes[name], dtype) for _, name, dtype in outputs}
+
+    def _require(self, done: bool, what: str) -> None:
+        if not done and self._logger.gpu_is_full:
+            raise MemoryError(f"TensorRT did not {what}, as {FREE_IT}")
+        if not done:
+            raise RuntimeError(f"TensorRT did not {what}; its own message is above")
+
+
+def _logger(trt: Any) -> Any:
+    """Makes a logger that prints warnings and errors, and notes a lack of the GPU's memory."""
+
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        gpu_is_full = False
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.WARNING):
+                self.gpu_is_full |= bool(GPU_IS_FULL.search(message))
+                print(f"[TensorRT] {message}", file=sys.stderr)
+
+    return Logger()
 
 
 def _numpy_type(dtype: Any) -> str:
     name = str(dtype).rpartition(".")[2]
     return TYPES.get(name, name.lower())
-
-
-def _require(done: bool, what: str) -> None:
-    if not done:
-        raise RuntimeError(f"TensorRT did not {what}; its own message is above")

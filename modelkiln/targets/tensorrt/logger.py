@@ -6,6 +6,7 @@ import logging
 from functools import cache
 from typing import Any
 
+from modelkiln.targets.tensorrt import messages
 from modelkiln.targets.tensorrt.flavour import Flavour
 
 log = logging.getLogger(__name__)
@@ -15,16 +16,21 @@ log = logging.getLogger(__name__)
 def logger_for(flavour: Flavour) -> Any:
     """TensorRT keeps the first logger that it is given, so there is one for the process."""
     api = flavour.api
+    warning, info = int(api.ILogger.Severity.WARNING), int(api.ILogger.Severity.INFO)
 
     class Logger(api.ILogger):  # type: ignore[misc, name-defined]
         def __init__(self) -> None:
             api.ILogger.__init__(self)
             self.errors: list[str] = []
+            """What may explain a failure. A caller clears it before the call that may fail."""
 
         def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(api.ILogger.Severity.ERROR):
+            level = int(severity)
+            if level < warning or (level == warning and messages.may_explain(message)):
                 self.errors.append(message)
-            if int(severity) <= int(api.ILogger.Severity.INFO):
+            elif messages.begins_a_layer(message):
+                self.errors.clear()
+            if level <= info:
                 log.info("[TensorRT %s] %s", severity.name.lower(), message)
 
     logger = Logger()

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from modelkiln.contracts.complaint import Complaint, GraphRejected
 from modelkiln.contracts.engine_options import EngineOptions
-from modelkiln.contracts.refusal import gist
 from modelkiln.extensions import libraries
 from modelkiln.targets.input_ranges import Range
-from modelkiln.targets.tensorrt import plugins
+from modelkiln.targets.tensorrt import messages, plugins
 from modelkiln.targets.tensorrt.flavour import Flavour
 from modelkiln.targets.tensorrt.logger import logger_for
 from modelkiln.targets.tensorrt.options import Settings
 from modelkiln.targets.tensorrt.timing_cache import attached
-
-_NOISE = re.compile(
-    r"^\S* ?Error Code \d+: | In \w+ at \S+:\d+|^Invalid Node - .*\n|^Assertion failed: .*?: "
-)
 
 
 def own_layers(flavour: Flavour) -> Callable[[str], bool]:
@@ -40,6 +34,9 @@ class Network:
         self._parser = flavour.api.OnnxParser(self._network, self._logger)
         self._logger.errors.clear()
         if not self._parser.parse_from_file(str(onnx)):
+            messages.raise_if_out_of_memory(
+                self._errors(), f"{flavour.title} cannot read the graph"
+            )
             raise GraphRejected(*plugins.explained(self._parse_complaints(), onnx, flavour))
 
     def layers(self) -> list[Any]:
@@ -72,6 +69,24 @@ class Network:
         timing_cache: Path | None = None,
     ) -> memoryview:
         settings = settings or Settings(self._flavour, EngineOptions())
+        self._logger.errors.clear()
+        try:
+            config = self._config(settings, profiles, tuned=tuned)
+            with attached(config, timing_cache):
+                self._logger.errors.clear()
+                engine = self._builder.build_serialized_network(self._network, config)
+        except (AttributeError, TypeError):  # a call that lacks memory gives None
+            self._check_memory(settings)
+            raise
+        if engine is None:
+            self._check_memory(settings)
+            errors = self._errors()
+            raise GraphRejected(Complaint("build", messages.cause_among(errors), "\n".join(errors)))
+        return memoryview(engine)
+
+    def _config(
+        self, settings: Settings, profiles: Sequence[Mapping[str, Range]], *, tuned: bool
+    ) -> Any:
         config = settings.config(self._builder)
         if settings.options.dla_core is not None:
             settings.fit_to_layers(config, self.layers())
@@ -82,13 +97,13 @@ class Network:
             config.builder_optimization_level = 0
         for ranges in profiles:
             config.add_optimization_profile(self._profile(ranges))
-        with attached(config, timing_cache):
-            self._logger.errors.clear()
-            engine = self._builder.build_serialized_network(self._network, config)
-        if engine is None:
-            errors = self._errors() or ["it gave no reason"]
-            raise GraphRejected(Complaint("build", _plain(errors[0]), "\n".join(errors)))
-        return memoryview(engine)
+        return config
+
+    def _check_memory(self, settings: Settings) -> None:
+        # Unless the spec limits it, classic TensorRT's workspace is all of the GPU's memory.
+        is_all = settings.options.workspace_megabytes is None and not self._flavour.is_rtx
+        failure = f"{self._flavour.title} cannot build the engine"
+        messages.raise_if_out_of_memory(self._errors(), failure, workspace_is_the_gpu=is_all)
 
     def _profile(self, ranges: Mapping[str, Range]) -> Any:
         profile = self._builder.create_optimization_profile()
@@ -107,13 +122,11 @@ class Network:
         errors = [self._parser.get_error(index) for index in range(self._parser.num_errors)]
         detail = "\n".join([*map(str, errors), *self._errors()])
         return [
-            Complaint("parse", _plain(e.desc()), detail, e.node_operator() or None, e.node_name())
+            Complaint(
+                "parse", messages.plain(e.desc()), detail, e.node_operator() or None, e.node_name()
+            )
             for e in errors
-        ] or [Complaint("parse", _plain("".join(self._errors()[:1])), detail)]
-
-
-def _plain(message: str) -> str:
-    return gist(_NOISE.sub("", _NOISE.sub("", message)))
+        ] or [Complaint("parse", messages.cause_among(self._errors()), detail)]
 
 
 def _tensor_text(tensor: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ _ELSEWHERE = (
     'Or build on the device itself: with "target": "onnx" and "bundles": ["device"], the job '
     "writes the trtexec command for these options."
 )
+_WITHOUT_DLA = (10, 8, 0), (11, 4, 0)
 _FLAGS = {
     "tf32": "TF32",
     "version_compatible": "VERSION_COMPATIBLE",
@@ -35,6 +37,18 @@ def unavailable(field: str, why: str, *hints: str, detail: object = None) -> Ref
     )
 
 
+def require_dla(flavour: Flavour, core: int, cores: int) -> None:
+    """Raises a Refusal unless the core is among those that a builder or a runtime finds."""
+    if core < cores:
+        return
+    has = f"the DLA cores 0 to {cores - 1}" if cores else "no DLA"
+    why = f"{flavour.title} finds {has} on this machine."
+    release = tuple(map(int, re.findall(r"\d+", flavour.version)[:3]))
+    if not cores and _WITHOUT_DLA[0] <= release <= _WITHOUT_DLA[1]:
+        why += " Releases 10.8 to 11.4.0 support none on Linux; 10.7 and 11.4.1 do."
+    raise unavailable("dla_core", why)
+
+
 @dataclass(frozen=True)
 class Settings:
     flavour: Flavour
@@ -43,7 +57,7 @@ class Settings:
 
     @property
     def is_weakly_typed(self) -> bool:
-        """TensorRT 10 runs a DLA by its flags for FP16 and INT8, which strong types rule out."""
+        """TensorRT 10 runs a DLA by its flag for FP16, which strong types rule out."""
         return self.options.dla_core is not None and hasattr(self.flavour.api.BuilderFlag, "FP16")
 
     def config(self, builder: Any) -> Any:
@@ -51,6 +65,8 @@ class Settings:
         api, options, config = self.flavour.api, self.options, builder.create_builder_config()
         if hasattr(api.BuilderFlag, "TF32"):  # on by default; costs three digits
             config.clear_flag(api.BuilderFlag.TF32)
+        # Without it, the engine inspector knows only the layers' names.
+        config.profiling_verbosity = api.ProfilingVerbosity.DETAILED
         if options.dla_core is not None:
             self._set_dla(builder, config, options.dla_core)
         for field, flag in _FLAGS.items():
@@ -72,11 +88,23 @@ class Settings:
             self._set(config, "hardware_compatibility", "hardware_compatibility_level", kind)
         return config
 
+    def check_quantized(self) -> None:
+        """Raises a Refusal if the options rule out a graph with Q/DQ nodes."""
+        if self.is_weakly_typed:
+            raise unavailable(
+                "dla_core",
+                f"in {self.flavour.title} a DLA takes int8 only by implicit quantization, and this "
+                "graph has its scales in QuantizeLinear and DequantizeLinear nodes.",
+                'For the DLA, set "precision": "fp16" and upload a model that is not quantized.',
+                "Or remove dla_core and gpu_fallback, to run int8 on the GPU.",
+            )
+
     def fit_to_layers(self, config: Any, layers: Sequence[Any]) -> None:
         """The part of the DLA's settings that depends on the network."""
+        if any(layer.type.name in ("QUANTIZE", "DEQUANTIZE") for layer in layers):
+            self.check_quantized()
         if self.is_weakly_typed:
-            is_quantized = any(layer.type.name == "DEQUANTIZE" for layer in layers)
-            for flag in ("FP16", "PREFER_PRECISION_CONSTRAINTS", *["INT8"] * is_quantized):
+            for flag in ("FP16", "PREFER_PRECISION_CONSTRAINTS"):
                 self._set_flag(config, "dla_core", flag)
         # With the fallback, the builder would put all on the GPU and only warn.
         if not (count := sum(map(config.can_run_on_DLA, layers))):
@@ -84,9 +112,7 @@ class Settings:
         log.info("The DLA can run %d of %d layers.", count, len(layers))
 
     def _set_dla(self, builder: Any, config: Any, core: int) -> None:
-        if core >= (cores := getattr(builder, "num_DLA_cores", 0)):
-            has = f"the DLA cores 0 to {cores - 1}" if cores else "no DLA"
-            raise unavailable("dla_core", f"{self.flavour.title} finds {has} on this machine.")
+        require_dla(self.flavour, core, builder.num_DLA_cores)
         self._set(config, "dla_core", "default_device_type", self.flavour.api.DeviceType.DLA)
         self._set(config, "dla_core", "DLA_core", core)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,8 @@ _NEEDS_DYNAMIC = re.compile(r"must be V2DynamicExt")
 _NOT_FOUND = re.compile(r"Plugin not found")
 _ONLY_V3 = re.compile(r"imports IPluginV3 plugins")
 _NOT_CREATED = re.compile(r"Could not (create|add) the plugin")
+# The V3 plugins that the parser of TensorRT 10.1 to 10.3 puts behind standard operators.
+_BEHIND = {"RoiAlign": "ROIAlign_TRT", "ScatterElements": "ScatterElements"}
 _PORT = "Port it to IPluginV3, whose getOutputShapes gets each size as an expression."
 
 
@@ -47,27 +49,43 @@ class Explained(Complaint):
         return Refusal(self.code, self.cause, *self.hints, op=operator, detail=self.detail)
 
 
-def in_layers(flavour: Flavour, layers: Sequence[Any]) -> list[Plugin]:
+def in_layers(flavour: Flavour, layers: Sequence[Any], onnx: Path) -> list[Plugin]:
     """Those that a network uses, which include any that stand behind a standard operator."""
-    api, used = flavour.api, []
+    api, used, has_nameless = flavour.api, [], False
     for layer in layers:
         # The bindings give every layer as the base class.
         if layer.type.name == "PLUGIN_V3":
             layer.__class__ = api.IPluginV3Layer
             core = layer.plugin.get_capability_interface(api.PluginCapabilityType.CORE)
+            if core is None:  # as it is for a native plugin, in the bindings before 10.4
+                has_nameless = True
+                continue
             used.append((core.plugin_name, core.plugin_version, core.plugin_namespace or "", "V3"))
         elif layer.type.name == "PLUGIN_V2":
             layer.__class__ = api.IPluginV2Layer
             made = layer.plugin
             used.append((made.plugin_type, made.plugin_version, made.plugin_namespace or "", "V2"))
-    known = libraries.available_plugins() if used else []
-    return [
+    known = libraries.available_plugins() if used or has_nameless else []
+    named = [
         Wanted(name, version, (space, *(p.namespace for p in known))).among(known)
         or Plugin.model_validate(
             {"name": name, "version": version, "namespace": space, "interface": interface}
         )
         for name, version, space, interface in dict.fromkeys(used)
     ]
+    return list(dict.fromkeys([*named, *(_asked_for(onnx, known) if has_nameless else ())]))
+
+
+def _asked_for(onnx: Path, known: Sequence[Plugin]) -> Iterator[Plugin]:
+    """Gives the V3 plugins that the parser takes for a graph's nodes."""
+    known = [plugin for plugin in known if plugin.interface == "V3"]
+    for node in leaf_nodes(ir.load(onnx)):
+        if not is_standard(node.op_type):
+            yield from filter(None, [Wanted.by(node).among(known)])
+        elif (
+            node.op_type == "RoiAlign" or node.attributes.get_string("reduction", "none") != "none"
+        ):
+            yield from (plugin for plugin in known if plugin.name == _BEHIND.get(node.op_type))
 
 
 def explained(complaints: list[Complaint], onnx: Path, flavour: Flavour) -> list[Complaint]:

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import ctypes
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.graph.feeds import Array, Feed
-from modelkiln.runners.engines import Binding
+from modelkiln.runners.engines import DYNAMIC, Binding, NotCapturable
 from modelkiln.runners.gpu import find_gpu
+from modelkiln.targets.tensorrt import cuda_graph, engine_layers, messages
 from modelkiln.targets.tensorrt.flavour import Flavour
 from modelkiln.targets.tensorrt.logger import logger_for
+from modelkiln.targets.tensorrt.options import require_dla
+
+log = logging.getLogger(__name__)
+
+_NO_REASON = "the runtime gave no reason"
 
 
 class PolygraphyRunner:
@@ -41,37 +50,48 @@ class GpuRunner:
     """One engine, with an execution context for the selected profile."""
 
     def __init__(
-        self, flavour: Flavour, file: Path, output_types: Mapping[str, np.dtype[Any]]
+        self,
+        flavour: Flavour,
+        file: Path,
+        output_types: Mapping[str, np.dtype[Any]],
+        dla_core: int | None = None,
     ) -> None:
         gpu = find_gpu()
         self.name, self.gpu = flavour.title, gpu.name if gpu else "an unknown GPU"
         self._api, self._logger, self._types = flavour.api, logger_for(flavour), output_types
-        self._free_before, self._context = _free_bytes(), ExitStack()
-        self._logger.errors.clear()
-        self._runtime = self._api.Runtime(self._logger)  # it must outlive the engine
-        # A version-compatible engine carries its own runtime, and may carry plugins.
-        self._runtime.engine_host_code_allowed = True
-        self._engine = self._runtime.deserialize_cuda_engine(file.read_bytes())
-        if self._engine is None:
-            raise RuntimeError(" ".join(self._logger.errors) or "the runtime gave no reason")
-        self.select(0)
+        self._dla_core, self._selection, self._graph = dla_core, ExitStack(), ExitStack()
+        with self._explained("load the engine"):
+            self._free_before = _free_bytes()
+            self._runtime = self._api.Runtime(self._logger)  # it must outlive the engine
+            # A version-compatible engine carries its own runtime, and may carry plugins.
+            self._runtime.engine_host_code_allowed = True
+            if dla_core is not None:  # an engine does not keep the core that it was built for
+                require_dla(flavour, dla_core, self._runtime.num_DLA_cores)
+                self._runtime.DLA_core = dla_core
+            self._engine = self._runtime.deserialize_cuda_engine(file.read_bytes())
+            if self._engine is None:
+                raise RuntimeError(_NO_REASON)
 
     def close(self) -> None:
-        self._context.close()
+        """Frees the GPU's memory, the weights too, even if a traceback still holds this runner."""
+        self._selection.close()
+        self._engine = None
 
     def select(self, profile: int) -> None:
         from polygraphy.backend.trt import TrtRunner
 
-        self.close()
-        with self._explained():
-            runner = TrtRunner(self._engine, optimization_profile=profile or None)
-            self._active, self._profile = self._context.enter_context(runner), profile
-        runner.output_allocator = allocator = _never_null(runner.output_allocator)
-        self._context.callback(lambda: [buffer.free() for buffer in allocator.buffers.values()])
+        self._selection.close()
+        with self._explained("make an execution context"):
+            runner = TrtRunner(lambda: self._engine, optimization_profile=profile or None)
+            self._active, self._profile = self._selection.enter_context(runner), profile
+        runner.output_allocator = allocator = _allocator(runner.output_allocator, self._logger)
+        self._selection.callback(lambda: [buffer.free() for buffer in allocator.buffers.values()])
+        self._selection.callback(self._graph.close)
         self._adapter = PolygraphyRunner(self.name, runner, self._types)
 
     def run(self, feed: Feed) -> dict[str, Array]:
-        with self._explained():
+        self._graph.close()  # it holds addresses, which this run may change
+        with self._explained("run the engine"):
             return self._adapter.run(feed)
 
     def repeater(self, feed: Feed) -> Callable[[], None]:
@@ -80,10 +100,66 @@ class GpuRunner:
 
         def again() -> None:
             if not context.execute_async_v3(stream.ptr):
-                raise RuntimeError(" ".join(self._logger.errors) or "the runtime gave no reason")
+                self._fail("run the engine", RuntimeError(_NO_REASON))
             stream.synchronize()
 
         return again
+
+    def graph_repeater(self, feed: Feed) -> Callable[[], None]:
+        # This also does the work that a new shape needs once, which no capture may hold.
+        wanted = self._written_by(self.repeater(feed))
+        if why := self._why_no_graph():
+            raise NotCapturable(why)
+        try:
+            replay = self._capture()
+            if self._written_by(replay) == wanted:
+                return replay
+            why = "The graph's replay did not give the engine's own results, bit for bit."
+        except NotCapturable as failed:
+            why = str(failed)
+        except Exception as error:
+            why = f"The graph's replay failed: {gist(error)}"
+        self.select(self._profile)  # the context and its stream may keep something of the attempt
+        raise NotCapturable(why)
+
+    def _why_no_graph(self) -> str | None:
+        context, stream = self._active.context, self._active.stream
+        if self._dla_core is not None:
+            return "A CUDA graph cannot hold the work of a DLA."
+        for name in self._types:
+            if DYNAMIC in tuple(context.get_tensor_shape(name)):
+                return f"The shape of '{name}' depends on the data."
+        # Only TensorRT-RTX can be asked.
+        if hasattr(context, "is_stream_capturable") and not context.is_stream_capturable(
+            stream.ptr
+        ):
+            return f"{self.name} says that this engine cannot be captured."
+        return None
+
+    def _capture(self) -> Callable[[], None]:
+        context, stream = self._active.context, self._active.stream
+        enqueue = partial(context.execute_async_v3, stream.ptr)
+        return self._graph.enter_context(cuda_graph.captured(enqueue, stream.ptr))
+
+    def _written_by(self, run: Callable[[], None]) -> list[bytes]:
+        """Gives the outputs' bytes after a run. What an earlier run left there is overwritten."""
+        buffers = self._active.output_allocator.buffers.values()
+        for buffer in buffers:
+            buffer.copy_from(np.full(buffer.shape, 0xA5, np.uint8), self._active.stream)
+        self._active.stream.synchronize()
+        run()
+        return [buffer.numpy().tobytes() for buffer in buffers]
+
+    def dumps(self) -> dict[str, str]:
+        found = {}
+        try:
+            inspector = self._engine.create_engine_inspector()
+            form = self._api.LayerInformationFormat.JSON
+            found["engine.json"] = text = str(inspector.get_engine_information(form) or "")
+            found["engine.txt"] = engine_layers.summary(text)
+        except Exception as error:  # no check depends on it
+            log.info("The engine's layers could not be listed: %s", gist(error))
+        return found
 
     def scratch_bytes(self) -> int:
         ask = getattr(self._engine, "get_device_memory_size_for_profile_v2", None)  # from 10.1
@@ -106,26 +182,37 @@ class GpuRunner:
         ]
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
-        """Polygraphy's errors only point to TensorRT's log."""
+    def _explained(self, action: str) -> Iterator[None]:
         self._logger.errors.clear()
         try:
             yield
-        except Exception as error:
-            if self._logger.errors:
-                raise RuntimeError(" ".join(self._logger.errors)) from error
+        except Refusal:
             raise
+        except Exception as error:
+            self._fail(action, error)
+
+    def _fail(self, action: str, error: Exception) -> NoReturn:
+        """Raises what TensorRT has logged, to which Polygraphy's errors only point."""
+        errors = self._logger.errors
+        messages.raise_if_out_of_memory([*errors, str(error)], f"{self.name} cannot {action}")
+        if errors:
+            raise RuntimeError(" ".join(map(messages.plain, errors))) from error
+        raise error
 
 
 @contextmanager
 def engine_runner(
-    flavour: Flavour, file: Path, output_types: Mapping[str, np.dtype[Any]]
+    flavour: Flavour,
+    file: Path,
+    output_types: Mapping[str, np.dtype[Any]],
+    dla_core: int | None = None,
 ) -> Iterator[GpuRunner]:
     # Polygraphy reads this as it is imported.
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(flavour.runtime == "tensorrt-rtx"))
     expose_cuda_runtime()
-    runner = GpuRunner(flavour, file, output_types)
+    runner = GpuRunner(flavour, file, output_types, dla_core)
     try:
+        runner.select(0)
         yield runner
     finally:
         runner.close()
@@ -138,15 +225,21 @@ def expose_cuda_runtime() -> None:
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
 
 
-def _never_null(allocator: Any) -> Any:
-    """Polygraphy's allocator gives an empty output no memory, which is a fault to TensorRT."""
+def _allocator(polygraphys: Any, logger: Any) -> Any:
+    """Makes an output allocator that gives even an empty output memory, and logs its failures."""
 
-    class Allocator(type(allocator)):  # type: ignore[misc]
-        def reallocate_output(self, name: str, memory: int, size: int, *rest: int) -> Any:
-            return super().reallocate_output(name, memory, max(size, 1), *rest)
+    class Allocator(type(polygraphys)):  # type: ignore[misc]
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> Any:
+            try:
+                return super().reallocate_output(name, memory, max(size, 1), alignment)
+            except Exception as error:  # the bindings would only print it
+                logger.errors.append(f"The output '{name}' needs {size} bytes: {error}")
+                return 0
 
-        def reallocate_output_async(self, name: str, memory: int, size: int, *rest: int) -> Any:
-            return super().reallocate_output_async(name, memory, max(size, 1), *rest)
+        def reallocate_output_async(
+            self, name: str, memory: int, size: int, alignment: int, stream: int
+        ) -> Any:
+            return self.reallocate_output(name, memory, size, alignment)
 
     return Allocator()
 

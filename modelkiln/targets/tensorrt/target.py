@@ -17,7 +17,7 @@ from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
 from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.listed_profiles import Profile
 from modelkiln.contracts.profiles import profiles_of
-from modelkiln.contracts.refusal import Refusal, caution
+from modelkiln.contracts.refusal import GpuOutOfMemory, Refusal, caution
 from modelkiln.contracts.report import Engine, Finding
 from modelkiln.extensions import libraries
 from modelkiln.runners.gpu import find_gpu
@@ -34,12 +34,18 @@ from modelkiln.targets.tensorrt.runner import engine_runner
 
 log = logging.getLogger(__name__)
 
+_LESS_WORKSPACE = (
+    "Or set engine.workspace_megabytes to less than the GPU has free, so that the builder leaves "
+    "out the kernels that need the most."
+)
+
 
 class TensorRtTarget(Target):
     def __init__(self) -> None:
         self._gpu = find_gpu()
         self._flavour = flavour.choose(self._gpu)
         self._output_types: dict[str, np.dtype[Any]] = {}
+        self._dla_core: int | None = None
 
     @classmethod
     def warm(cls) -> None:
@@ -55,7 +61,9 @@ class TensorRtTarget(Target):
         return TensorRtExaminer(found, shapes) if (found := flavour.imported()) else None
 
     @classmethod
-    def check_options(cls, options: EngineOptions, cache: Path | None) -> None:
+    def check_options(
+        cls, options: EngineOptions, cache: Path | None, *, quantized: bool = False
+    ) -> None:
         """Refuses nothing if there is no TensorRT, so that the job still gets its ONNX file."""
         if not options.given():
             return
@@ -64,7 +72,10 @@ class TensorRtTarget(Target):
         except Refusal:
             return
         timing_cache.folder_for(found, options.timing_cache, cache)
-        Settings(found, options, gpu is not None).config(found.api.Builder(logger_for(found)))
+        settings = Settings(found, options, gpu is not None)
+        settings.config(found.api.Builder(logger_for(found)))
+        if quantized:
+            settings.check_quantized()
 
     @property
     def title(self) -> str:
@@ -93,16 +104,19 @@ class TensorRtTarget(Target):
             network = Network(self._flavour, order.onnx, weakly_typed=settings.is_weakly_typed)
             order.dump("layers.txt", network.layers_text())
             file.write_bytes(self._build(network, order, settings, profiles))
+            for profile in profiles if order.depends_on_sizes else ():
+                self._check_ends(network, order, profile)
         except GraphRejected as rejected:
             raise TargetRefusal(self._refusal(rejected, order), rejected.complaints) from None
-        for profile in profiles if order.depends_on_sizes else ():
-            self._check_ends(network, order, profile)
+        except GpuOutOfMemory as full:
+            full.hints += (_LESS_WORKSPACE, KEEPS_ONNX)
+            raise
         engine = Engine(
             runtime=self._flavour.runtime,
             version=self._flavour.version,
             executed=False,
             gpu=self._gpu.name if self._gpu else None,
-            plugins=plugins.in_layers(self._flavour, network.layers()),
+            plugins=plugins.in_layers(self._flavour, network.layers(), order.onnx),
         )
         findings = self._changed_types(network, order)
         findings += [node.finding(self._flavour) for node in shadowed]
@@ -112,6 +126,7 @@ class TensorRtTarget(Target):
         """Readies `runner` for an engine, which may have been built elsewhere."""
         libraries.load_all()
         self._output_types = {output.name: np.dtype(output.dtype) for output in order.outputs}
+        self._dla_core = order.options.dla_core
         return Built(file, None, [])
 
     def _build(
@@ -134,7 +149,7 @@ class TensorRtTarget(Target):
         network.build(*ranges, tuned=False)
         for name in given:
             others = options.model_copy(update={name: getattr(EngineOptions(), name)})
-            with suppress(GraphRejected):
+            with suppress(GraphRejected, GpuOutOfMemory):
                 tuned = others.optimization_level is not None
                 network.build(*ranges, tuned=tuned, settings=replace(settings, options=others))
                 given = [name]
@@ -146,14 +161,16 @@ class TensorRtTarget(Target):
 
     def _check_ends(self, network: Network, order: BuildOrder, profile: Profile) -> None:
         """Builds again with each end as the usual shape, the only one that the builder checks."""
-        shapes = order.shapes
+        shapes, workspace = order.shapes, order.options.workspace_megabytes
+        settings = Settings(self._flavour, EngineOptions(workspace_megabytes=workspace))
         for end in (profile.least, profile.most):
             if end == profile.usual:
                 continue
             at = shapes.shapes_at(end)
             log.info("Checking that the graph also builds for %s.", describe_shapes(at))
             try:
-                network.build(ranges_of(shapes, end, order.samples, profile), tuned=False)
+                ranges = ranges_of(shapes, end, order.samples, profile)
+                network.build(ranges, tuned=False, settings=settings)
             except GraphRejected as rejected:
                 refusal = at_an_end(self._refusal(rejected, order), at)
                 raise TargetRefusal(refusal, rejected.complaints) from None
@@ -181,7 +198,7 @@ class TensorRtTarget(Target):
         return self._flavour.why_not_on(self._gpu)
 
     def runner(self, built: Built) -> AbstractContextManager[Runner]:
-        return engine_runner(self._flavour, built.file, self._output_types)
+        return engine_runner(self._flavour, built.file, self._output_types, self._dla_core)
 
 
 TARGET = TensorRtTarget

@@ -14,6 +14,7 @@ from modelkiln.contracts.refusal import GpuOutOfMemory
 
 _SKIPPED = re.compile(r"Skipping tactic|Fall back to CPU graph reduction")
 _NO_TACTIC = re.compile(r"Could not find any implementation for node")
+_NO_CUDA = re.compile(r"CUDA initialization failure|cudaError \d")
 _HOST_IS_FULL = re.compile(r"bad_alloc|Failed to allocate host memory")
 _GPU_IS_FULL = re.compile(
     r"Requested amount of GPU memory|Device memory is insufficient|User allocator error allocating"
@@ -34,12 +35,18 @@ _MOST_CHARACTERS = 2000
 
 def may_explain(warning: str) -> bool:
     """Tells whether a warning counts as an error, as releases log these at either level."""
-    return any(form.search(warning) for form in (_SKIPPED, _GPU_IS_FULL))
+    return any(form.search(warning) for form in (_SKIPPED, _GPU_IS_FULL, _NO_CUDA))
 
 
 def begins_a_layer(message: str) -> bool:
     """Tells whether the builder has turned to another layer, and so got past all before it."""
     return message.startswith("=============== Computing costs for")
+
+
+def without_cudas(errors: Sequence[str]) -> list[str]:
+    """Leaves out CUDA's errors, which TensorRT-RTX logs and gets past if it has no usable GPU."""
+    others = [text for text in errors if not _NO_CUDA.search(text)]
+    return others or [text for text in errors if _GPU_IS_FULL.search(text)]
 
 
 def plain(message: str) -> str:

@@ -19,7 +19,7 @@ from modelkiln.targets.tensorrt.timing_cache import attached
 
 def own_layers(flavour: Flavour) -> Callable[[str], bool]:
     """Tells whether the parser has a layer of its own for an operator's name."""
-    builder = flavour.api.Builder(logger := logger_for(flavour))
+    builder = flavour.builder(logger := logger_for(flavour))
     network = builder.create_network(flavour.network_flags)
     return flavour.api.OnnxParser(network, logger).supports_operator  # type: ignore[no-any-return]
 
@@ -28,16 +28,16 @@ class Network:
     def __init__(self, flavour: Flavour, onnx: Path, *, weakly_typed: bool = False) -> None:
         self._flavour, self._logger = flavour, logger_for(flavour)
         libraries.load_all()
-        self._builder = flavour.api.Builder(self._logger)
+        self._builder = flavour.builder(self._logger)
         self._network = self._builder.create_network(0 if weakly_typed else flavour.network_flags)
         # The parser owns the weights, so it must live as long as the network.
         self._parser = flavour.api.OnnxParser(self._network, self._logger)
         self._logger.errors.clear()
         if not self._parser.parse_from_file(str(onnx)):
-            messages.raise_if_out_of_memory(
-                self._errors(), f"{flavour.title} cannot read the graph"
-            )
-            raise GraphRejected(*plugins.explained(self._parse_complaints(), onnx, flavour))
+            complaints = self._parse_complaints()
+            reasons = [complaint.reason for complaint in complaints]
+            messages.raise_if_out_of_memory(reasons, f"{flavour.title} cannot read the graph")
+            raise GraphRejected(*plugins.explained(complaints, onnx, flavour))
 
     def layers(self) -> list[Any]:
         return [self._network.get_layer(index) for index in range(self._network.num_layers)]
@@ -115,8 +115,8 @@ class Network:
         return profile
 
     def _errors(self) -> list[str]:
-        """With no GPU, TensorRT-RTX logs errors of CUDA that stop nothing."""
-        return [text for text in self._logger.errors if "cudaError 35" not in text]
+        errors = list(self._logger.errors)
+        return messages.without_cudas(errors) if self._flavour.is_rtx else errors
 
     def _parse_complaints(self) -> list[Complaint]:
         errors = [self._parser.get_error(index) for index in range(self._parser.num_errors)]

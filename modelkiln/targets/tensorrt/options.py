@@ -65,8 +65,6 @@ class Settings:
         api, options, config = self.flavour.api, self.options, builder.create_builder_config()
         if hasattr(api.BuilderFlag, "TF32"):  # on by default; costs three digits
             config.clear_flag(api.BuilderFlag.TF32)
-        # Without it, the engine inspector knows only the layers' names.
-        config.profiling_verbosity = api.ProfilingVerbosity.DETAILED
         if options.dla_core is not None:
             self._set_dla(builder, config, options.dla_core)
         for field, flag in _FLAGS.items():
@@ -86,6 +84,8 @@ class Settings:
         if name := options.hardware_compatibility:
             kind = getattr(api.HardwareCompatibilityLevel, name.upper(), None)
             self._set(config, "hardware_compatibility", "hardware_compatibility_level", kind)
+        # Without it, the engine inspector knows only the layers' names.
+        config.profiling_verbosity = api.ProfilingVerbosity.DETAILED
         return config
 
     def check_quantized(self) -> None:

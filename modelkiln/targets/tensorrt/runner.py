@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import logging
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,7 +17,7 @@ from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.runners.engines import DYNAMIC, Binding, NotCapturable
 from modelkiln.runners.gpu import find_gpu
-from modelkiln.targets.tensorrt import cuda_graph, engine_layers, messages
+from modelkiln.targets.tensorrt import cuda_graph, cuda_runtime, engine_layers, messages
 from modelkiln.targets.tensorrt.flavour import Flavour
 from modelkiln.targets.tensorrt.logger import logger_for
 from modelkiln.targets.tensorrt.options import require_dla
@@ -209,20 +208,13 @@ def engine_runner(
 ) -> Iterator[GpuRunner]:
     # Polygraphy reads this as it is imported.
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(flavour.runtime == "tensorrt-rtx"))
-    expose_cuda_runtime()
+    cuda_runtime.expose()
     runner = GpuRunner(flavour, file, output_types, dla_core)
     try:
         runner.select(0)
         yield runner
     finally:
         runner.close()
-
-
-def expose_cuda_runtime() -> None:
-    """Polygraphy searches LD_LIBRARY_PATH for libcudart, but not where CUDA 13's wheel puts it."""
-    wheels = [str(lib) for root in sys.path for lib in Path(root).glob("nvidia/cu[0-9]*/lib")]
-    folders = [os.environ.get("LD_LIBRARY_PATH"), *wheels]
-    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
 
 
 def _allocator(polygraphys: Any, logger: Any) -> Any:

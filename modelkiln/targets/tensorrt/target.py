@@ -64,16 +64,17 @@ class TensorRtTarget(Target):
     def check_options(
         cls, options: EngineOptions, cache: Path | None, *, quantized: bool = False
     ) -> None:
-        """Refuses nothing if there is no TensorRT, so that the job still gets its ONNX file."""
+        """Refuses nothing if no builder can be made, so that the job still gets its ONNX file."""
         if not options.given():
             return
         try:
             found = flavour.choose(gpu := find_gpu())
+            builder = found.builder(logger_for(found))
         except Refusal:
             return
         timing_cache.folder_for(found, options.timing_cache, cache)
-        settings = Settings(found, options, gpu is not None)
-        settings.config(found.api.Builder(logger_for(found)))
+        settings = Settings(found, options, gpu is not None and found.driver_fault() is None)
+        settings.config(builder)
         if quantized:
             settings.check_quantized()
 
@@ -83,7 +84,7 @@ class TensorRtTarget(Target):
 
     @property
     def uses_gpu(self) -> bool:
-        return self._gpu is not None
+        return self._gpu is not None and self._flavour.driver_fault() is None
 
     def complaints(self, onnx: Path) -> list[Complaint]:
         try:

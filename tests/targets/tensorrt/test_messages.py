@@ -158,6 +158,14 @@ def test_only_cudas_error_2_is_a_full_gpu(said, is_full):
         assert not is_full
 
 
+def test_errors_of_cuda_that_rtx_gets_past_count_only_if_there_is_no_other():
+    def cudas(number):
+        return f"Error Code 1: Cuda Runtime (In catchCudaError (cudaError {number}: its text))"
+
+    assert messages.without_cudas([cudas(35), cudas(803), cudas(2), "Its own."]) == ["Its own."]
+    assert messages.without_cudas([cudas(100), cudas(2)]) == [cudas(2)]
+
+
 def test_a_full_gpu_keeps_its_code_through_any_step():
     wrapped = Refusal(Code.RUN_FAILED, "It fails.")
     wrapped.__cause__ = GpuOutOfMemory("Cuda Runtime (out of memory)")

@@ -15,6 +15,8 @@ READINGS = 1024
 """The same for any other floats, such as pitches in hertz or pressures in hectopascals."""
 LARGEST_SIZE = 1024
 """The same for an integer that decides a size."""
+MOST_VALUES_OF_A_SIZE = 4096
+"""The most elements of an input whose values a profile bounds, in case they decide a size."""
 _CHANNELS = (1, 3, 4)
 
 

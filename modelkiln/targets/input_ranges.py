@@ -7,12 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modelkiln.contracts.dimensions import ShapeRange, Sizes
-from modelkiln.contracts.domain import LARGEST_SIZE, ValueRange
+from modelkiln.contracts.domain import LARGEST_SIZE, MOST_VALUES_OF_A_SIZE, ValueRange
 from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.listed_profiles import Profile, fitted
 from modelkiln.graph.feeds import Feed
-
-_MOST_VALUES_OF_A_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ def ranges_of(
 
 
 def _may_hold_sizes(item: Input) -> bool:
-    is_small = item.smallest == item.largest and math.prod(item.shape) <= _MOST_VALUES_OF_A_SIZE
+    is_small = item.smallest == item.largest and math.prod(item.shape) <= MOST_VALUES_OF_A_SIZE
     return is_small and "float" not in item.element_type
 
 

@@ -24,9 +24,9 @@ def makes_a_count(node: ir.Node, context: Context) -> bool:
         return False
     if node.op_type in graphs.SELECTIONS:
         return True
-    if any(map(_follows_data, _sizing(node))):
+    if any(map(follows_data, size_operands(node))):
         return True
-    if node.op_type == "Loop" or (node.op_type == "If" and _follows_data(node.inputs[0])):
+    if node.op_type == "Loop" or (node.op_type == "If" and follows_data(node.inputs[0])):
         tensors = [value for value in node.outputs if isinstance(value.type, ir.TensorType)]
         return any(map(context.sizes.follows_data, tensors))
     return False
@@ -35,7 +35,9 @@ def makes_a_count(node: ir.Node, context: Context) -> bool:
 def takes_a_size_from_a_loop(node: ir.Node) -> bool:
     """Whether it is an If with such a node on one side, which crashes TensorRT's builder."""
     sides = graphs.subgraphs(node) if node.op_type == "If" else []
-    sizes = (value for side in sides for inner in side.all_nodes() for value in _sizing(inner))
+    sizes = (
+        value for side in sides for inner in side.all_nodes() for value in size_operands(inner)
+    )
     makers = (value.producer() for value in graphs.reaching(sizes))
     return any(maker is not None and maker.op_type == "Loop" for maker in makers)
 
@@ -44,7 +46,7 @@ def comes_from_a_list(start: ir.Value | None) -> bool:
     return any(isinstance(value.type, ir.SequenceType) for value in graphs.reaching([start]))
 
 
-def _sizing(node: ir.Node) -> list[ir.Value | None]:
+def size_operands(node: ir.Node) -> list[ir.Value | None]:
     return [v for i, v in enumerate(node.inputs) if i in SIZE_OPERANDS.get(node.op_type, ())]
 
 
@@ -60,9 +62,9 @@ def _ends_by_data(node: ir.Node) -> bool:
     [body] = graphs.subgraphs(node)
     going = graphs.behind_identities(body.outputs[0])
     is_fixed = going is body.inputs[1] or constant(going) is not None
-    return not is_fixed or _follows_data(node.inputs[0])
+    return not is_fixed or follows_data(node.inputs[0])
 
 
-def _follows_data(start: ir.Value | None) -> bool:
+def follows_data(start: ir.Value | None) -> bool:
     """Whether an input's elements, or what a loop carries, reach it."""
     return any(v.producer() is None and v.const_value is None for v in graphs.reaching([start]))

@@ -17,7 +17,7 @@ from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.repairs.structure import size_conditions
 from modelkiln.repairs.structure.copier import Copier, condition_of, sides
 
-_COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _KEEP_THE_VALUE = ("Cast", "Identity", "Not", "Reshape", "Squeeze", "Unsqueeze")
 
 
@@ -93,7 +93,7 @@ def _only_side(node: ir.Node, sizes: Sizes) -> ir.Graph | None:
     maker = condition_of(node).producer()
     while maker and maker.op_type in _KEEP_THE_VALUE:
         maker = condition_of(maker).producer()
-    if not (maker and maker.op_type in _COMPARISONS):
+    if not (maker and maker.op_type in COMPARISONS):
         return None
     a, b = (sizes.contents(value) for value in maker.inputs if value)
     if not (a and b and (outcomes := sizes.contents(condition_of(node)))):

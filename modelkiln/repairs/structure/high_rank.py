@@ -21,7 +21,7 @@ from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 MAX_RANK = 8
 Size = int | ir.Value
 _REDUCTIONS = {f"Reduce{name}" for name in ("Sum", "Mean", "Max", "Min", "Prod", "LogSumExp")}
-_ELEMENTWISE = {
+ELEMENTWISE = {
     *("Abs", "Add", "And", "Cast", "Ceil", "Cos", "Div", "Elu", "Equal", "Erf", "Exp", "Floor"),
     *("Gelu", "Greater", "GreaterOrEqual", "Identity", "LeakyRelu", "Less", "LessOrEqual", "Log"),
     *("Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pow", "Reciprocal", "Relu", "Round"),
@@ -102,7 +102,7 @@ class _Flattener:
             return self._permuted(x, node.attributes.get_ints("perm") or range(rank)[::-1])
         if op == "Expand":
             return self._spread(x, self._broadcast([sizes, self._numbers(inputs[1])]))
-        if op in _ELEMENTWISE and len(inputs) == len(node.inputs):
+        if op in ELEMENTWISE and len(inputs) == len(node.inputs):
             return self._elementwise(node, [self.of(value) for value in inputs])
         if op in _REDUCTIONS:
             for place in (axes := self._axes(node, rank) or list(range(rank))):

@@ -26,6 +26,17 @@ def takes_every_iteration(loop: ir.Node) -> bool:
     return loop.inputs[0] is not None and holds(loop.inputs[1]) and holds(body.outputs[0])
 
 
+def stacks(loop: ir.Node) -> bool:
+    """Whether it stacks a result of each iteration, and something reads that."""
+    stacked = loop.outputs[len(loop.inputs) - 2 :]
+    return any(value.uses() or value.is_graph_output() for value in stacked)
+
+
+def stacks_until_stopped(loop: ir.Node) -> bool:
+    """TensorRT makes such a stack as long as the loop's limit, however soon the loop ends."""
+    return stacks(loop) and not takes_every_iteration(loop)
+
+
 def most_iterations(loop: ir.Node, sizes: Sizes) -> int | None:
     counts = loop.inputs[0] and sizes.contents(loop.inputs[0])
     most = max(int(count.item()) for count in counts) if counts else None

@@ -1,5 +1,7 @@
 """TensorRT's known limits, in the user's terms. The first that fits a complaint explains it.
 
+If none fits, the faults that `repairs.conditions` finds in the graph do, through `limit_of`.
+
 Whether a limit is one of every TensorRT follows the operator table and the checks of the ONNX
 parser of TensorRT 10.0, and what TensorRT-RTX was seen to refuse.
 """
@@ -12,6 +14,7 @@ from dataclasses import dataclass, field
 
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.report import LimitOf
+from modelkiln.repairs.fault import Kind
 
 EVERY: LimitOf = "every-tensorrt"
 INSTALLED: LimitOf = "installed-tensorrt"
@@ -32,6 +35,8 @@ class Limit:
     blames: str | None = None
     """The If or the Loop around the node that TensorRT names."""
     follows_dynamic_axes: bool = False
+    kind: Kind | None = None
+    """The fault that shows it in a graph. Its cause then names only the {tensorrt} and the {op}."""
 
     def fits(self, op: str | None, reason: str) -> bool:
         return bool(re.fullmatch(self.op, op or "") and re.search(self.reason, reason))
@@ -77,6 +82,15 @@ _LACKING_IN_ALL = (
     "MelWeightMatrix|NegativeLogLikelihoodLoss|Optional.*|QLinear.*|STFT|SoftmaxCrossEntropyLoss|"
     "String.*|TfIdfVectorizer"
 )
+_PASS_INTEGERS = (
+    'Pass the sizes as an integer tensor: set "dtype": "int64", with `low` and `high`, on that '
+    "input."
+)
+_MASK_INSTEAD = (
+    "Keep the tensor at its largest size, and mask what lies past the size:\n"
+    "    real = torch.arange(x.size(0)) < size\n"
+    "    x = torch.where(real[:, None], x, 0.0)"
+)
 _MOVE_OUT = "Return what this step takes, and do the step in the calling program."
 
 LIMITS = (
@@ -89,6 +103,7 @@ LIMITS = (
         "In place of split or chunk, pad to a multiple of the piece's size and reshape.",
         EVERY,
         op="Sequence.*|.*Sequence(?<!ReverseSequence)",
+        kind=Kind.LIST,
         follows_dynamic_axes=True,
     ),
     Limit(
@@ -97,6 +112,7 @@ LIMITS = (
         _KEEP_ALL_ROWS,
         INSTALLED,
         op="NonZero",
+        kind=Kind.NONZERO,
         code=Code.DATA_DEPENDENT_SHAPE,
         by_operator=dict.fromkeys(
             ("_pack_padded_sequence", "_pad_packed_sequence"),
@@ -113,6 +129,7 @@ LIMITS = (
         "Return the boxes and their scores, and call torchvision.ops.nms in the calling program.",
         INSTALLED,
         op="NonMaxSuppression",
+        kind=Kind.SUPPRESSION,
         code=Code.DATA_DEPENDENT_SHAPE,
     ),
     Limit(
@@ -121,6 +138,7 @@ LIMITS = (
         "    counts = (values.flatten()[:, None] == torch.arange(n)).sum(0)",
         EVERY,
         op="Unique|Compress",
+        kind=Kind.UNIQUE,
         code=Code.DATA_DEPENDENT_SHAPE,
     ),
     Limit(
@@ -137,6 +155,7 @@ LIMITS = (
         _COMBINE_BY_MASK,
         EVERY,
         reason="Indices dimensions must be less",
+        kind=Kind.CROWDED_SCATTER,
         by_operator=SCATTER_HINTS,
     ),
     Limit(
@@ -145,6 +164,7 @@ LIMITS = (
         "program.",
         EVERY,
         reason="K exceeds the maximum",
+        kind=Kind.LONG_TOP_K,
     ),
     Limit(
         "The `k` of this topk is computed from the data, and {tensorrt} fails on that.",
@@ -167,6 +187,7 @@ LIMITS = (
         "Leave out the axes of size 1, merge axes that stay neighbours, or permute in two steps.",
         EVERY,
         reason="MAX_DIMS",
+        kind=Kind.TOO_MANY_AXES,
     ),
     Limit(
         "This step ({op}) works on uint8, which TensorRT can only convert to another type.",
@@ -177,8 +198,7 @@ LIMITS = (
     Limit(
         "A size here is computed from the values of the float input '{input}', and TensorRT takes "
         "sizes only from integer inputs.",
-        'Pass the sizes as an integer tensor: set "dtype": "int64", with `low` and `high`, on that '
-        "input.",
+        _PASS_INTEGERS,
         EVERY,
         reason=r"input (?P<input>.+) is a shape tensor and must have type",
     ),
@@ -189,6 +209,7 @@ LIMITS = (
         "fixed number of turns, so that it is unrolled.",
         EVERY,
         reason="IRecurrenceLayer",
+        kind=Kind.CHANGING_CARRY,
         blames="Loop",
         follows_dynamic_axes=True,
     ),
@@ -198,6 +219,7 @@ LIMITS = (
         "Give both sides of the branch the same number of axes.",
         EVERY,
         reason="IConditionalOutputLayer.*equal ranks",
+        kind=Kind.BRANCH_RANKS,
         by_operator={"squeeze": "squeeze drops the axis only when its size is 1. Leave it in."},
         blames="If",
         follows_dynamic_axes=True,
@@ -207,6 +229,7 @@ LIMITS = (
         "Name the axes to drop, or use flatten(1).",
         EVERY,
         reason="ISqueezeLayer",
+        kind=Kind.SQUEEZE_RANKS,
         follows_dynamic_axes=True,
     ),
     Limit(
@@ -216,6 +239,7 @@ LIMITS = (
         "unknown",
         op="If",
         reason="violate shape constraints",
+        kind=Kind.UNFIT_SIDE,
         by_operator={
             "squeeze": "squeeze() also drops a free axis when its size is 1. Name the axes to "
             "drop, or use flatten(1)."
@@ -229,6 +253,7 @@ LIMITS = (
         EVERY,
         op="Conv.*",
         reason="channel dimension|nbOutputChannels",
+        kind=Kind.DYNAMIC_FILTER,
         follows_dynamic_axes=True,
     ),
     Limit(
@@ -236,6 +261,7 @@ LIMITS = (
         "Spread the weight over a larger kernel with zeros between, and use a dilation of 1.",
         "unknown",
         reason="Strided & Dilated Deconv",
+        kind=Kind.STRIDED_DILATED_DECONVOLUTION,
     ),
     Limit(
         "TensorRT has no bitwise operators on integers ({op}).",
@@ -255,3 +281,101 @@ LIMITS = (
     Limit("TensorRT has no layer for {op}.", _MOVE_OUT, EVERY, _LACKING_IN_ALL, NO_IMPORTER),
     Limit("{tensorrt} has no layer or plugin for {op}.", _MOVE_OUT, "unknown", ".+", NO_IMPORTER),
 )
+_OF_FAULTS_ONLY = (
+    Limit(
+        "The number of classes of this one-hot is not fixed, and TensorRT needs it fixed.",
+        "Compare with the classes instead:\n    hot = labels[..., None] == torch.arange(n)",
+        EVERY,
+        kind=Kind.DYNAMIC_DEPTH,
+    ),
+    Limit(
+        "squeeze() names no axes here, and {tensorrt} takes that only for a fixed shape.",
+        "Name the axes to drop, or use flatten(1).",
+        "unknown",
+        follows_dynamic_axes=True,
+        kind=Kind.DYNAMIC_SQUEEZE,
+    ),
+    Limit(
+        "The two sides of this branch give different shapes, which {tensorrt} does not take.",
+        "Give both sides the same shape, or do without the branch.",
+        "unknown",
+        blames="If",
+        follows_dynamic_axes=True,
+        kind=Kind.BRANCH_SHAPES,
+    ),
+    Limit(
+        "This branch holds a while loop, and {tensorrt} fails on that.",
+        "Run the loop before the branch, and choose its result with torch.where.",
+        "unknown",
+        blames="If",
+        kind=Kind.LOOP_IN_BRANCH,
+    ),
+    Limit(
+        "This step reads from an axis that can be empty. TensorRT checks it even where its loop "
+        "or its branch is not entered.",
+        "Raise that axis's least size to 1 in `min_shape`.",
+        EVERY,
+        kind=Kind.EMPTY_GATHER,
+    ),
+    Limit(
+        "This loop stacks a result of each turn, and the data decides when it ends. TensorRT "
+        "makes the stack as long as the loop's limit, and does not tell how much of it is valid.",
+        "Make the whole tensor first, write a row in each turn, and return the number of turns.",
+        EVERY,
+        code=Code.DATA_DEPENDENT_SHAPE,
+        blames="Loop",
+        kind=Kind.UNFINISHED_STACK,
+    ),
+    Limit(
+        "A size of this step ({op}) is computed from the data, which {tensorrt} does not take.",
+        _MASK_INSTEAD,
+        "unknown",
+        code=Code.DATA_DEPENDENT_SHAPE,
+        kind=Kind.SIZE_FROM_DATA,
+    ),
+    Limit(
+        "A size of this step ({op}) is the result of a loop, which {tensorrt} does not take.",
+        _MASK_INSTEAD,
+        "unknown",
+        code=Code.DATA_DEPENDENT_SHAPE,
+        kind=Kind.SIZE_FROM_LOOP,
+    ),
+    Limit(
+        "A size of this step ({op}) is computed from the values of an input that is neither int32 "
+        "nor int64, and TensorRT takes sizes only from such inputs.",
+        _PASS_INTEGERS,
+        EVERY,
+        kind=Kind.SIZE_FROM_FLOAT_INPUT,
+    ),
+    Limit(
+        "A size of this step ({op}) is the result of a branch, and TensorRT takes none from there.",
+        "Compute the size without a branch, as with min() or max().",
+        EVERY,
+        follows_dynamic_axes=True,
+        kind=Kind.SIZE_FROM_BRANCH,
+    ),
+    Limit(
+        "A size or a bound of this step ({op}) changes from one turn of its loop to the next, and "
+        "{tensorrt} works out a loop's shapes only once.",
+        "Read with an index in place of a slice, as in x[start + torch.arange(width)], or give the "
+        "loop a fixed number of turns, so that it is unrolled.",
+        "unknown",
+        follows_dynamic_axes=True,
+        kind=Kind.SIZE_PER_ITERATION,
+    ),
+    Limit(
+        "A size of this step ({op}) is known only as the engine runs, and {tensorrt} takes no "
+        "such size inside a branch or a loop.",
+        _MASK_INSTEAD,
+        "unknown",
+        code=Code.DATA_DEPENDENT_SHAPE,
+        kind=Kind.NESTED_DATA_SIZE,
+    ),
+)
+_BY_KIND = {limit.kind: limit for limit in (*LIMITS, *_OF_FAULTS_ONLY)}
+_BY_KIND[Kind.UNCHECKED_SIDE] = _BY_KIND[Kind.UNFIT_SIDE]
+
+
+def limit_of(kind: Kind) -> Limit:
+    """The limit that explains a kind of fault."""
+    return _BY_KIND[kind]

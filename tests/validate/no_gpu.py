@@ -8,8 +8,6 @@ CUDA about what may happen while a stream is captured.
 # ruff: noqa: N815
 
 import ctypes
-import importlib
-import importlib.util
 import json
 import pickle
 from contextlib import suppress
@@ -20,9 +18,9 @@ import numpy as np
 import onnxruntime
 from onnx import load_from_string
 
-real = importlib.import_module(
-    "tensorrt_rtx" if importlib.util.find_spec("tensorrt_rtx") else "tensorrt"
-)
+from modelkiln.targets.tensorrt import flavour
+
+real = flavour.imported().api
 TOTAL_BYTES = 1 << 30
 TYPES = {"float": "float32"}
 SIZED_BY_DATA, DECIDED_BY_DATA = {"NonZero", "NonMaxSuppression"}, {"Loop", "If"}

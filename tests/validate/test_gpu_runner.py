@@ -175,6 +175,14 @@ def test_the_stand_in_spoils_a_capture_as_cuda_does(no_gpu, call):
     cuda.cudaStreamDestroy(stream)
 
 
+def test_scratch_memory_is_asked_for_by_the_older_name_too(no_gpu, load, monkeypatch):
+    name = "get_device_memory_size_for_profile"
+    monkeypatch.delattr(no_gpu.Engine, f"{name}_v2")
+    monkeypatch.setattr(no_gpu.Engine, name, lambda *_: 7, raising=False)
+    with load() as runner:
+        assert runner.scratch_bytes() == 7
+
+
 def test_the_inspectors_layers_are_given_with_their_precisions_and_fusions():
     def tensor(name, **precision):
         return {"Name": name, "Location": "Device", "Dimensions": [-1, 8]} | precision

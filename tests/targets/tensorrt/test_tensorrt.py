@@ -44,6 +44,19 @@ def test_an_engine_holds_the_weights_and_names_its_runtime(convert):
     assert report.artifacts[1].bytes > 4 * 500_000
 
 
+class Gated(nn.Module):
+    def forward(self, x):
+        gated = x.tanh() * x
+        return gated.sum(1).relu()
+
+
+def test_an_engine_names_its_nodes_for_the_inspector_and_holds_no_source_or_path(convert):
+    engine = (convert(Gated(), FREE_X, target="tensorrt").out / "model.engine").read_bytes()
+    assert b"[ONNX Layer: " in engine
+    private = ("x.tanh()", "test_tensorrt", ".modelkiln-work", "model.onnx", "pytest-of")
+    assert [text for text in private if text.encode() in engine] == []
+
+
 def test_one_hot_at_opset_11_converts_with_free_dimensions(convert, tmp_path):
     text = """g (int64[N,L] labels) => (float[N,L,10] y) <int64 depth = {10}, float[2] on = {0, 1}>
         { y = OneHot<axis=-1>(labels, depth, on) }"""

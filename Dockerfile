@@ -1,5 +1,6 @@
 # docker build --target api .
 # docker build --target worker --build-arg TENSORRT=tensorrt .
+# docker build --target worker --build-arg TENSORRT=tensorrt-cu12 --build-arg TENSORRT_VERSION=10.9 .
 # docker build --target worker --build-arg EXTRAS="executorch dlc" .
 
 FROM python:3.11-slim-bookworm AS base
@@ -27,13 +28,17 @@ COPY --from=wheel /wheels /wheels
 RUN /opt/venv/bin/pip install --no-deps /wheels/*.whl
 
 FROM venv AS worker-venv
-# `rtx` builds engines with no GPU. `tensorrt` is for a machine that has one.
+# `rtx` builds engines with no GPU. `tensorrt` is for a machine that has one. With a driver
+# before r580, take `rtx-cu12` or `tensorrt-cu12`.
 ARG TENSORRT=rtx
+# An engine loads only in the version that built it, so name that of the Triton that will serve it.
+ARG TENSORRT_VERSION=""
 # Further targets, with spaces between: `executorch`, `dlc`.
 ARG EXTRAS=""
 # hadolint ignore=SC2086
 RUN python requirements.py worker $TENSORRT $EXTRAS > requirements.txt \
-    && /opt/venv/bin/pip install --constraint constraints.txt --requirement requirements.txt
+    && python requirements.py constraints > pins.txt \
+    && /opt/venv/bin/pip install --constraint pins.txt --requirement requirements.txt
 COPY --from=wheel /wheels /wheels
 RUN /opt/venv/bin/pip install --no-deps /wheels/*.whl
 

@@ -62,7 +62,12 @@ services:
   gpu-worker:
     <<: *worker
     profiles: [gpu]
-    build: { context: ., target: worker, args: { TENSORRT: tensorrt } }
+    build:
+      context: .
+      target: worker
+      args:
+        TENSORRT: ${GPU_TENSORRT:-tensorrt}
+        TENSORRT_VERSION: ${GPU_TENSORRT_VERSION:-}
     command: [worker, --json, --pool, "${GPU_POOL:-gpu}"]
     deploy:
       resources:

@@ -25,15 +25,4 @@ for target in executorch dlc; do
     install ".[$target]" || echo "The target $target does not install on this machine." >&2
 done
 
-if nvidia-smi -L >/dev/null 2>&1; then
-    if install ".[tensorrt]" && .venv/bin/python -c "import tensorrt"; then
-        echo "Installed TensorRT."
-        exit 0
-    fi
-    echo "TensorRT did not install, so TensorRT-RTX is next." >&2
-fi
-if install ".[rtx]"; then
-    echo "Installed TensorRT-RTX. It builds engines without a GPU, but runs them only on one."
-else
-    echo "No TensorRT installs on this machine, so only \"target\": \"onnx\" will work." >&2
-fi
+.venv/bin/python -m scripts.install_tensorrt

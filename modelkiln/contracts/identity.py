@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import sys
 from contextlib import suppress
 from functools import cache, lru_cache
 from importlib.metadata import PackageNotFoundError, version
@@ -36,10 +37,18 @@ def of_installation() -> str:
     for name in _LIBRARIES:
         with suppress(PackageNotFoundError):
             versions[name] = version(name)
+    for prefix in filter(None, (facts.module_prefix for facts in TARGET_FACTS.values())):
+        versions[prefix] = _of_modules(prefix)
     code = hashlib.sha256()
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         code.update(file.read_bytes())
     return digest(versions, code.hexdigest())
+
+
+def _of_modules(prefix: str) -> str:
+    """A wheel's folder is named for its version, and JetPack's package states it in its text."""
+    found = [path for root in sys.path if root for path in sorted(Path(root).glob(f"{prefix}*"))]
+    return digest([(path.name, of_file(path / "__init__.py")) for path in found])
 
 
 def of_file(path: Path) -> str | None:

@@ -24,6 +24,8 @@ class TargetFacts:
     """The extra of modelkiln that installs what it needs."""
     packages: tuple[str, ...] = ()
     """The distributions that it builds with. A cached result holds only for their versions."""
+    module_prefix: str | None = None
+    """For a builder that is installed under many names, or with no distribution at all."""
     precisions: tuple[Precision, ...] = ("fp32",)
     takes_bundles: bool = False
     why_fixed_shapes: str | None = None
@@ -61,7 +63,8 @@ TARGET_FACTS = {
             "model.engine",
             "a TensorRT engine for an NVIDIA GPU",
             extra="tensorrt",
-            packages=("polygraphy", "tensorrt", "tensorrt-rtx"),
+            packages=("polygraphy",),
+            module_prefix="tensorrt",
             precisions=get_args(Precision),
             takes_bundles=True,
         ),

@@ -8,6 +8,7 @@ import time
 import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 from app.cli.arguments import parser
 from app.settings import Settings
@@ -33,9 +34,9 @@ def is_healthy(target, **environment):
     return done.returncode == 0
 
 
-def requirements(*arguments):
+def requirements(*arguments, **variables):
     command = [sys.executable, "scripts/requirements.py", *arguments]
-    return subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    return subprocess.check_output(command, cwd=ROOT, text=True, env=variables).splitlines()
 
 
 def test_hadolint_finds_nothing():
@@ -63,6 +64,16 @@ def test_the_worker_gets_every_dependency_and_the_api_none_that_touches_a_model(
     api = "\n".join(requirements("api"))
     assert "fastapi" in api
     assert not re.search("torch|onnx|numpy", api)
+
+
+def test_a_worker_takes_the_tensorrt_of_its_triton(services):
+    assert services["gpu-worker"]["build"]["args"].keys() == {"TENSORRT", "TENSORRT_VERSION"}
+    lines = requirements("worker", "tensorrt-cu12", TENSORRT_VERSION="10.3.0.26")
+    [wanted] = (Requirement(line) for line in lines if line.startswith("tensorrt"))
+    assert wanted.name == "tensorrt-cu12"
+    assert list(wanted.specifier.filter(["10.3.0", "10.4.0", "11.4.0.106"])) == ["10.3.0"]
+    pins, freed = requirements("constraints"), requirements("constraints", TENSORRT_VERSION="10.3")
+    assert {line[:8] for line in {*pins} - {*freed}} == {"tensorrt"}
 
 
 @pytest.mark.parametrize("secret", containers.SECRETS)

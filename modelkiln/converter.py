@@ -36,6 +36,7 @@ from modelkiln.contracts.targets import TARGET_FACTS
 from modelkiln.results.destination import Destination, InTheWay
 from modelkiln.results.downloaded import intact_job
 from modelkiln.results.ownership import REPORT
+from modelkiln.runners import driver
 from modelkiln.sandbox import artifacts, confinement, landlock
 from modelkiln.sandbox.artifacts import ARTIFACT_NAMES
 from modelkiln.sandbox.disk import DiskFull, naming_the_disk
@@ -286,11 +287,12 @@ class Converter:
                 last = report.attempts[-1].round if report.attempts else 1
                 on_event(event.model_copy(update={"stage": failure.stage, "round": last}))
 
+        on_the_gpu = failed.limits.diagnosis_gpu_seconds if driver.is_installed() else 0
         request = ExamineRequest(
             **{
                 name: getattr(failed, name) for name in ("folder", "gpu_lock", *Upload.model_fields)
             },
-            limits=replace(failed.limits, seconds=_SEARCHES * seconds),
+            limits=replace(failed.limits, seconds=_SEARCHES * seconds + on_the_gpu),
             report=report,
         )
         try:

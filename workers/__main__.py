@@ -80,6 +80,8 @@ def _converter(loaded: Settings, pool: str) -> Converter:
 
 def _machine(converter: Converter, loaded: Settings) -> Machine:
     machine = converter.machine()
+    for fault in machine.faults():
+        log.warning("%s", fault)
     if not machine.confined:
         why = f"Models cannot be confined on this machine. {machine.not_confined_because}"
         if (whose := loaded.whose_models(machine)) == "nobody":

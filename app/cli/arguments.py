@@ -99,6 +99,17 @@ def _add_operations(commands: argparse._SubParsersAction[argparse.ArgumentParser
         "--skip-machine", action="store_true", help="leave out the GPU, TensorRT and confinement"
     )
 
+    self_test = commands.add_parser(
+        "self-test",
+        help="test that a confined job can use this machine's GPU",
+        epilog="Exit status: 0 passed, 1 a fault, 2 wrong call, 3 passed only unconfined.",
+    )
+    self_test.add_argument("--json", action="store_true", help="print the steps as JSON")
+    self_test.add_argument("--data-dir", type=Path, help="a folder in which to test the GPU's lock")
+    self_test.add_argument(
+        "--save", type=Path, metavar="FILE", help="write it as one new file for another machine"
+    )
+
     statuses = "Exit status: 0 done, 1 not done, 2 wrong call or settings."
     backup = commands.add_parser("backup", help="copy the service into a folder", epilog=statuses)
     restore = commands.add_parser(

@@ -11,6 +11,7 @@ from app.keys.callers import Caller
 from app.storage.clock import now
 from app.storage.tables import DEFAULT_POOL, Worker
 from app.web.problems import ApiError, invalid
+from modelkiln.contracts.machine import Fault
 from modelkiln.contracts.parsing import FieldError
 from modelkiln.contracts.spec import Spec
 from modelkiln.contracts.targets import TARGET_FACTS
@@ -60,7 +61,7 @@ class Offer:
         if self.lacks(pool, target):
             message = (
                 f"no worker of the pool '{pool}' has the target {target}. "
-                f"{self.alternatives(pool, target)} {how_to_add(pool, target)}"
+                f"{self.alternatives(pool, target)} {self.cure(pool, target)}"
             )
             return FieldError(field=f"{prefix}target", message=message)
         return None
@@ -77,13 +78,19 @@ class Offer:
         if is_closed and caller and not caller.is_operator:
             raise ApiError(403, UNCONFINED)
 
+    def cure(self, pool: str, target: str) -> str:
+        """Says how the pool gets the target: by mending a worker's fault, or with a new worker."""
+        for worker in self.workers:
+            told = worker.machine.get("target_faults", {}).get(target)
+            if told and worker.pool == pool and worker.live_until > now():
+                fault = Fault.model_validate(told)
+                if not fault.is_of_a_missing_extra:
+                    return f"{fault} Then restart the worker."
+        extra = (facts := TARGET_FACTS.get(target)) and facts.extra
+        install = f'pip install "modelkiln[{extra}]" && ' if extra else ""
+        return f"Start one that has it with: {install}modelkiln worker --pool {pool}"
+
     def alternatives(self, pool: str, target: str) -> str:
         here = f"Its workers have {', '.join(sorted(self.lately[pool]))}."
         others = sorted(name for name, targets in self.live.items() if target in targets)
         return f"{here} For {target}, set `pool` to {' or '.join(others)}." if others else here
-
-
-def how_to_add(pool: str, target: str) -> str:
-    extra = (facts := TARGET_FACTS.get(target)) and facts.extra
-    install = f'pip install "modelkiln[{extra}]" && ' if extra else ""
-    return f"Start one that has it with: {install}modelkiln worker --pool {pool}"

@@ -10,7 +10,7 @@ from sqlalchemy import delete, exists, func, select
 from sqlalchemy.orm import Session, aliased
 
 from app.pools import schemas
-from app.pools.offer import LISTED_FOR, UNCONFINED, Offer, how_to_add
+from app.pools.offer import LISTED_FOR, UNCONFINED, Offer
 from app.storage.clock import now
 from app.storage.tables import Job, Upload, Worker
 
@@ -52,7 +52,7 @@ def why_waiting(session: Session, jobs: Iterable[Job]) -> dict[str, str]:
         if job.target not in offer.live.get(job.pool, ()):
             return (
                 f"No live worker of the pool '{job.pool}' has the target {job.target}. "
-                f"{how_to_add(job.pool, job.target)}"
+                f"{offer.cure(job.pool, job.target)}"
             )
         if not job.by_operator and job.pool not in takes_all:
             return UNCONFINED

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 
 from app import logs
 from app.jobs import attempts
-from app.pools.offer import Offer, how_to_add
+from app.pools.offer import Offer
 from app.storage import background_tasks
 from app.storage.backend import Backend
 from app.storage.background_tasks import Try
@@ -77,7 +77,7 @@ def end_unserved(backend: Backend, pool: str) -> None:
         first = unserved.limit(_MOST_SENT_AT_ONCE).with_for_update(skip_locked=True)
         for job in session.scalars(first).all():
             cause = f"No worker of the pool '{pool}' has the target {job.target}."
-            hints = offer.alternatives(pool, job.target), how_to_add(pool, job.target)
+            hints = offer.alternatives(pool, job.target), offer.cure(pool, job.target)
             attempts.give_up(session, job, Refusal(Code.TARGET_MISSING, cause, *hints))
             logs.job(job.id, f"failed: {Code.TARGET_MISSING}")
 

@@ -42,6 +42,11 @@ class Limits:
     """For each stage."""
     dump_characters: int = 8 * 1024**2
 
+    @property
+    def diagnosis_gpu_seconds(self) -> float:
+        """What diagnosis may spend besides, on waiting for the GPU and on starting builders."""
+        return 30 * self.diagnosis_seconds
+
 
 IN_FORCE: ContextVar[Limits] = ContextVar("limits")
 """A child sets it from its request."""

@@ -4,8 +4,24 @@ from __future__ import annotations
 
 from pydantic import Field
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.places import Frozen
 from modelkiln.contracts.plugins import Library, Plugin
+
+
+class Fault(Frozen):
+    """What a job that needed it would fail with."""
+
+    code: str
+    cause: str
+    hints: list[str] = []
+
+    @property
+    def is_of_a_missing_extra(self) -> bool:
+        return self.code in (Code.TARGET_MISSING, Code.TENSORRT_MISSING)
+
+    def __str__(self) -> str:
+        return " ".join([self.cause, *self.hints[:1]])
 
 
 class Machine(Frozen):
@@ -14,11 +30,28 @@ class Machine(Frozen):
     gpu: str | None = None
     compute_capability: str | None = Field(None, examples=["8.7"])
     driver: str | None = Field(None, description="NVIDIA's version, or else the CUDA that it has.")
+    no_gpu_because: Fault | None = None
+    has_broken_driver: bool = Field(False, description="CUDA fails, and not for lack of a GPU.")
     runtime: str | None = Field(None, examples=["tensorrt", "tensorrt-rtx"])
     tensorrt: str | None = Field(None, description="The runtime's version.")
     architecture: str
     targets: list[str] = Field(description="Those that can be built here.")
+    target_faults: dict[str, Fault] = Field({}, description="Why a target did not build.")
+    not_runnable_because: dict[str, str] = Field(
+        {}, description="For each target that builds here, but whose result cannot be run."
+    )
     libraries: list[Library] = Field([], description="The operator's plugins and custom operators.")
     plugins: list[Plugin] = Field([], description="All that TensorRT has here, its own included.")
     confined: bool
     not_confined_because: str | None = None
+
+    def faults(self) -> list[str]:
+        """Gives the cause and cure of each thing that is installed here and does not work."""
+        found = [str(f) for f in self.target_faults.values() if not f.is_of_a_missing_extra]
+        if found or not (self.gpu or self.has_broken_driver):
+            return found
+        return (
+            [str(self.no_gpu_because)]
+            if self.no_gpu_because
+            else [*self.not_runnable_because.values()]
+        )

@@ -22,7 +22,9 @@ from modelkiln.extensions.plugin_nodes import is_for_a_plugin
 from modelkiln.graph import cuts, origins, stripping
 from modelkiln.graph.cuts import Seen
 from modelkiln.repairs.report_entries import UNVERIFIABLE
-from modelkiln.runners.gpu import holding_the_gpu
+from modelkiln.runners.gpu import find_gpu
+from modelkiln.sandbox import stopwatch
+from modelkiln.targets import smallest_build
 from modelkiln.targets.base import KEEPS_ONNX
 from modelkiln.targets.examiner import Examiner
 from modelkiln.targets.input_ranges import Range, ranges_of
@@ -39,7 +41,6 @@ class _Builder:
     given: Mapping[str, Range]
     point: int
     """Which of a stand-in's three shapes takes the place of the usual one."""
-    gpu_lock: Path | None
 
     def ranges(self, inputs: Mapping[str, Seen]) -> dict[str, Range]:
         return {name: self.given.get(name) or self._range(seen) for name, seen in inputs.items()}
@@ -54,11 +55,14 @@ class _Builder:
     def complaints(
         self, file: Path, inputs: Mapping[str, Seen], like: Complaint
     ) -> list[Complaint]:
+        builds = like.phase != "parse"
+        # On a GPU, a builder takes seconds to load its kernels, and may do so only as it builds.
+        with stopwatch.stopped(), suppress(GraphRejected):
+            _kept = builds and find_gpu() and smallest_build.make(self.examiner, file.parent)
         try:
             build = self.examiner.parse(file)
-            if like.phase != "parse":
-                with holding_the_gpu(self.gpu_lock):
-                    build(self.ranges(inputs))
+            if builds:
+                build(self.ranges(inputs))
         except GraphRejected as rejected:
             return rejected.complaints
         return []
@@ -108,7 +112,7 @@ class Search:
     ) -> None:
         self._case, self._examiner, self._sizes = case, examiner, sizes or {}
         given = ranges_of(case.shapes, self._sizes, case.samples)
-        self._builder = _Builder(examiner, given, point, case.request.gpu_lock)
+        self._builder = _Builder(examiner, given, point)
         self._inputs = {
             name: Seen(array.dtype, [list(feed[name].shape) for feed in case.feeds])
             for name, array in case.feeds[1].items()

@@ -6,7 +6,7 @@ import logging
 import shutil
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from modelkiln.diagnose import (
 from modelkiln.diagnose.case import Case
 from modelkiln.diagnose.experiments import Budget, BudgetSpent
 from modelkiln.graph import stripping
+from modelkiln.runners import driver
+from modelkiln.runners.gpu import holding_the_gpu
+from modelkiln.sandbox import stopwatch
 from modelkiln.verify import evidence
 
 log = logging.getLogger(__name__)
@@ -34,25 +37,30 @@ def examine(request: ExamineRequest, emit: Callable[[Message], None]) -> Report:
     folder = request.folder / "examination"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    budget = Budget(request.limits.diagnosis_seconds, request.limits.memory)
-    case = Case(request, request.report, emit, budget, folder)
-    try:
-        _look_into(case)
-    except BudgetSpent:
-        log.info("Diagnosis stopped at its limit of time or memory.")
-    except Exception:
-        log.info("Diagnosis stopped on an error of its own:\n%s", traceback.format_exc().rstrip())
+    limits = request.limits
+    with stopwatch.allowing(limits.diagnosis_gpu_seconds if driver.is_installed() else 0):
+        case = Case(
+            request, request.report, emit, Budget(limits.diagnosis_seconds, limits.memory), folder
+        )
+        try:
+            _look_into(case)
+        except BudgetSpent:
+            log.info("Diagnosis stopped at its limit of time or memory.")
+        except Exception:
+            said = traceback.format_exc().rstrip()
+            log.info("Diagnosis stopped on an error of its own:\n%s", said)
     return case.report
 
 
 def _look_into(case: Case) -> None:
     code, stage = case.failure.code, case.failure.stage
     if stage == "build":
-        with suppress(BudgetSpent):
-            # With a location, a rule kept the graph from the builder.
-            if case.failure.location is None and case.examiner:
-                build_blockers.examine(case, case.examiner)
-        wider_repairs.examine(case)
+        with _holding_the_gpu(case):
+            with suppress(BudgetSpent):
+                # With a location, a rule kept the graph from the builder.
+                if case.failure.location is None and case.examiner:
+                    build_blockers.examine(case, case.examiner)
+            wider_repairs.examine(case)
     elif code in IN_THE_GRAPH:
         export_blockers.examine(case)
     elif stage == "verify":
@@ -77,6 +85,12 @@ def _look_into_verifying(case: Case) -> None:
             feeds = case.feeds if feed is None else [feed]
             runtime_errors.examine(case, model.clone(), feeds, is_sample=is_sample)
     if case.examiner:
-        case.budget = case.budget.renewed()
-        model = wider_repairs.as_repaired(case, folder / "model.onnx")
-        build_blockers.Search(case, case.examiner, model).rest()
+        with _holding_the_gpu(case):
+            case.budget = case.budget.renewed()
+            model = wider_repairs.as_repaired(case, folder / "model.onnx")
+            build_blockers.Search(case, case.examiner, model).rest()
+
+
+def _holding_the_gpu(case: Case) -> AbstractContextManager[None]:
+    """Takes the lock once for all experiments, or each might wait for another job's whole build."""
+    return holding_the_gpu(case.request.gpu_lock if case.examiner else None)

@@ -5,11 +5,11 @@ The examining process itself never computes, so that it stays safe to fork.
 
 from __future__ import annotations
 
+import logging
 import os
 import pickle
 import select
 import signal
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,14 +18,25 @@ from typing import NoReturn, TypeVar
 
 import psutil
 
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.refusal import Refusal
+from modelkiln.sandbox import stopwatch
 from modelkiln.sandbox.lifetime import die_with
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+_OF_THE_GPU = (
+    Code.DRIVER_TOO_OLD,
+    Code.DRIVER_MISMATCH,
+    Code.GPU_UNAVAILABLE,
+    Code.GPU_OUT_OF_MEMORY,
+)
 _TICK_SECONDS = 0.05
 
 
 class BudgetSpent(Exception):
-    """The time or the memory for diagnosis is used up."""
+    """The time or the memory for diagnosis is used up, or the GPU cannot be had."""
 
 
 class ExperimentFailed(Exception):
@@ -41,9 +52,11 @@ class ExperimentAborted(Exception):
 
 @dataclass(frozen=True)
 class Budget:
+    """Its seconds leave out the waits for the GPU, and the starts of CUDA and of builders."""
+
     seconds: float
     memory: int
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=stopwatch.now)
 
     def renewed(self, share: float = 1) -> Budget:
         return Budget(self.seconds * share, self.memory)
@@ -63,10 +76,16 @@ class Budget:
         finally:
             os.close(reading)
             status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            was_starting = stopwatch.resume()
+        if status and was_starting:  # so no part of the model is to blame
+            log.info("Diagnosis cannot use the GPU. CUDA or the builder died as it started.")
+            raise BudgetSpent
         if status:
             raise ExperimentAborted(status)
-        result: T | ExperimentFailed = pickle.loads(reply)
-        if isinstance(result, ExperimentFailed):
+        result: T | ExperimentFailed | BudgetSpent = pickle.loads(reply)
+        if isinstance(result, BudgetSpent):
+            log.info("Diagnosis cannot use the GPU. %s", result)
+        if isinstance(result, ExperimentFailed | BudgetSpent):
             raise result
         return result
 
@@ -82,7 +101,7 @@ class Budget:
                 return reply
 
     def _check(self, pid: int | None) -> None:
-        if time.monotonic() - self.started > self.seconds:
+        if stopwatch.now() - self.started > self.seconds:
             raise BudgetSpent
         with suppress(psutil.Error):
             memory = psutil.Process(pid).memory_info()
@@ -99,8 +118,11 @@ def _perform(experiment: Callable[[], object], parent: int, pipe: int) -> NoRetu
             os.dup2(silence, stream)
         try:
             result = experiment()
-        except Exception:
+        except Exception as error:
             result = ExperimentFailed(traceback.format_exc())
+            # A search would take that for a sound graph, and blame another node.
+            if isinstance(error, Refusal) and error.code in _OF_THE_GPU:
+                result = BudgetSpent(error.cause)
         with os.fdopen(pipe, "wb") as file:
             pickle.dump(result, file)
         status = 0

@@ -22,12 +22,14 @@ import torch
 
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.requests import ConvertRequest
+from modelkiln.contracts.spec import Spec
 from modelkiln.graph import stripping
 from modelkiln.pipeline import build, steps, verification
 from modelkiln.pipeline.inspection import Inspected
 from modelkiln.pipeline.job import Job
 from modelkiln.pipeline.journal import Journal
 from modelkiln.pipeline.search import Search
+from modelkiln.runners import driver
 from modelkiln.sandbox.lifetime import die_with
 from modelkiln.sandbox.threads import SHARE
 from modelkiln.targets import TARGETS
@@ -49,6 +51,11 @@ class _Made:
     log: str
 
 
+def applies_to(spec: Spec) -> bool:
+    kind = TARGETS.get(spec.target)
+    return kind is not None and kind.adopt is not Target.adopt and spec.precision == "fp32"
+
+
 class EarlyBuild:
     def __init__(self, request: ConvertRequest, journal: Journal) -> None:
         self._request, self._journal, self._since = request, journal, time.monotonic()
@@ -58,8 +65,8 @@ class EarlyBuild:
     def start(self, inspected: Inspected) -> None:
         """Forks, once, if that is likely to pay and a core and memory are free."""
         request, parent = self._request, os.getpid()
-        kind = TARGETS.get(request.spec.target)
-        if self._pid or not kind or kind.adopt is Target.adopt or request.spec.precision != "fp32":
+        # CUDA does not survive a fork. torch starts it to load a .pt2, as a check of options does.
+        if self._pid or not applies_to(request.spec) or driver.has_started():
             return
         job = Job.of(request, inspected, Journal(lambda _: None, self._journal.report))
         weights, is_slow = job.model.parameters, time.monotonic() - self._since > _SECONDS
@@ -67,7 +74,10 @@ class EarlyBuild:
         if fits and SHARE.threads > 1 and (is_slow or weights > _WEIGHTS or job.recipe):
             self._folder.mkdir()
             sys.stdout.flush()
-            self._pid = os.fork()
+            try:
+                self._pid = os.fork()
+            except PermissionError:  # a job that has no gate may not fork
+                return
             if self._pid == 0:
                 try:
                     die_with(parent)
@@ -119,7 +129,7 @@ class EarlyBuild:
         if not (self._folder / "made").exists():
             return None
         made: _Made = pickle.loads((self._folder / "made").read_bytes())
-        # CUDA does not survive a fork, so where it had started, that process saw no GPU.
+        # CUDA may have failed to start in that process alone.
         if made.builder != (target.title, target.uses_gpu):
             return None
         log.info("The build began while the graph was being verified.\n%s", made.log.rstrip())

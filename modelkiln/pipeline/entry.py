@@ -24,9 +24,9 @@ from modelkiln.contracts.requests import (
 )
 from modelkiln.diagnose.examination import examine
 from modelkiln.extensions import libraries
-from modelkiln.pipeline import aliases, inspection, loop, revalidation
+from modelkiln.pipeline import aliases, early_build, inspection, loop, revalidation
 from modelkiln.pipeline.machine import describe_machine
-from modelkiln.runners import gpu
+from modelkiln.runners import driver, gpu
 from modelkiln.sandbox import reach
 from modelkiln.sandbox.artifacts import ARTIFACT_NAMES
 from modelkiln.sandbox.child import Channel, reuse_memory
@@ -60,7 +60,7 @@ def warm(imports: Iterable[str]) -> None:
 def serve(channel: Channel) -> None:
     request = aliases.with_folders_aliased(channel.request())
     libraries.INSTALLED.set(request.libraries)
-    channel.enter(request, partial(_rights, request))
+    channel.enter(request, partial(_rights, request), lends_proc=_forks_start_cuda(request))
     if isinstance(request, Upload):
         reuse_memory(request.model, request.limits.memory)
         request = request.model_copy(update={"model": aliases.openable(request, request.folder)})
@@ -78,14 +78,22 @@ def _result(request: AnyRequest, emit: Callable[[Message], None]) -> object:
         case ValidateRequest():
             return revalidation.validate(request, emit)
         case MachineRequest():
-            return describe_machine()
+            return describe_machine(request.folder)
         case LibraryRequest():
             return libraries.survey(request.library)
     assert_never(request)
 
 
+def _forks_start_cuda(request: AnyRequest) -> bool:
+    if isinstance(request, ConvertRequest):
+        return driver.is_installed() and early_build.applies_to(request.spec)
+    return isinstance(request, ExamineRequest)
+
+
 def _rights(request: AnyRequest) -> dict[Path, int]:
-    files: list[Path] = []
+    loaded = [path for path, library in request.libraries.items() if library.error is None]
+    loaded += [request.library] if isinstance(request, LibraryRequest) else []
+    files = [*reach.with_neighbours(loaded), *filter(None, [request.gpu_lock])]
     sidecars: Iterable[Path] = ()
     if isinstance(request, Upload):
         files += filter(None, (request.model, request.samples))
@@ -94,4 +102,4 @@ def _rights(request: AnyRequest) -> dict[Path, int]:
         folder = request.downloaded
         files += filter(Path.is_file, (folder / name for name in (*ARTIFACT_NAMES, "report.json")))
         files += origin_table.files_in(folder)
-    return reach.rights_for(request, files, sidecars)
+    return reach.rights_for(request.folder, files, sidecars, request.private)

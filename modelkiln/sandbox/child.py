@@ -21,7 +21,7 @@ from pydantic import TypeAdapter
 
 from modelkiln.contracts.events import Message
 from modelkiln.contracts.limits import IN_FORCE
-from modelkiln.contracts.requests import AnyRequest, ExamineRequest, Request
+from modelkiln.contracts.requests import AnyRequest, Request
 from modelkiln.sandbox.confinement import confine
 from modelkiln.sandbox.lifetime import die_with
 from modelkiln.sandbox.threads import SHARE
@@ -44,10 +44,12 @@ class Channel:
     def request(self) -> AnyRequest:
         return _REQUEST.validate_json(self._replies.readline())
 
-    def enter(self, request: Request[Any], rights: Callable[[], Mapping[Path, int]]) -> None:
+    def enter(
+        self, request: Request[Any], rights: Callable[[], Mapping[Path, int]], *, lends_proc: bool
+    ) -> None:
         """Takes on the request's folder, limits and confinement. Call it before any upload is read.
 
-        The forks of an examination start CUDA, so they are lent their own entries in /proc.
+        With `lends_proc`, its forks can start CUDA, and each file that is opened takes longer.
         """
         _take_limits(request)
         listener = None
@@ -55,7 +57,6 @@ class Channel:
             if request.gpu_lock:
                 with suppress(OSError):  # only a job that uses the GPU need fail for this
                     request.gpu_lock.touch()
-            lends_proc = isinstance(request, ExamineRequest)
             listener = confine(rights(), request.landlock, lends_proc=lends_proc)
         socket.send_fds(self.socket, [b"."], [] if listener is None else [listener])
         if listener is not None:

@@ -1,7 +1,8 @@
 """Answers the system calls that a filter cannot judge alone. It runs in the caller.
 
-Diagnosis forks, ends what it forked, and starts CUDA there. So a job may fork up to its limit,
-signal its own processes, and read their entries in /proc, which Landlock cannot name in advance.
+Diagnosis and the early build fork, end what they forked, and start CUDA there. So a job may fork up
+to its limit, signal its own processes, and read their entries in /proc, which Landlock cannot name
+in advance.
 """
 
 from __future__ import annotations
@@ -22,8 +23,10 @@ from modelkiln.sandbox.usage import Group
 _RECEIVE, _REPLY, _LEND = 0xC0502100, 0xC0182101, 0x40182103
 _QUESTION = struct.Struct("=QI4xi12x6Q")
 _CARRY_ON = 1
+# What CUDA's driver and runtime open. Landlock still judges each file in a folder that is lent.
 _LENT = re.compile(
-    rb"/proc/(self|[0-9]{1,7})/(maps|stat|statm|status|cmdline|task/[0-9]{1,7}/comm)\0"
+    rb"/proc/(self|[0-9]{1,7})/"
+    rb"(maps|smaps|stat|statm|status|cmdline|comm|fd|task|task/[0-9]{1,7}/comm)/?\0"
 )
 
 

@@ -53,7 +53,7 @@ class Launcher:
             self._process = subprocess.Popen(
                 [*_COMMAND, str(theirs.fileno()), *self._arguments],
                 pass_fds=[theirs.fileno()],
-                env=_scrubbed_environment(),
+                env=scrubbed_environment(),
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -106,7 +106,7 @@ class Launcher:
         self._control.close()
 
 
-def _scrubbed_environment() -> dict[str, str]:
+def scrubbed_environment() -> dict[str, str]:
     """A model can read its process's memory, so no secret may ever have been in it."""
     environment = {
         name: value

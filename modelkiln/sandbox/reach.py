@@ -12,9 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-from modelkiln.contracts.requests import LibraryRequest, Request
 from modelkiln.sandbox.landlock import OWN, READ, USE
 
 _SYSTEM = (
@@ -36,26 +34,23 @@ _SHARED = re.compile(r"\.so(\.\d+)*$")
 
 
 def rights_for(
-    request: Request[Any], files: Iterable[Path], beside: Iterable[Path] = ()
+    folder: Path, files: Iterable[Path], beside: Iterable[Path] = (), private: Sequence[Path] = ()
 ) -> dict[Path, int]:
-    """The task may read `files`, and those of `beside` that lie in no private folder."""
-    given = [*files, *filter(None, [request.gpu_lock]), *_of_libraries(request)]
+    """A task owns `folder`. It may read `files`, and those of `beside` in no `private` folder."""
     shared = [*installation(), *_matching(_SYSTEM), *beside]
-    private = [folder.resolve() for folder in request.private]
+    private = [path.resolve() for path in private]
     own = Path(f"/proc/{os.getpid()}")
     return {
         **dict.fromkeys((part for path in shared for part in without(path, private)), READ),
-        **dict.fromkeys([*given, own], READ),
+        **dict.fromkeys([*files, own], READ),
         # CUDA names its threads there, and does not start if it cannot.
         **dict.fromkeys([*_matching(_DEVICES), own / "task"], USE),
-        request.folder: OWN,
+        folder: OWN,
     }
 
 
-def _of_libraries(request: Request[Any]) -> list[Path]:
+def with_neighbours(paths: Sequence[Path]) -> list[Path]:
     """A library often needs other shared libraries from its own folder."""
-    paths = [path for path, library in request.libraries.items() if library.error is None]
-    paths += [request.library] if isinstance(request, LibraryRequest) else []
     folders = {place.parent for path in paths for place in (path, path.resolve())}
     beside = (file for folder in folders for file in folder.glob("*.so*"))
     return [*paths, *(file for file in beside if _SHARED.search(file.name) and file.is_file())]

@@ -62,7 +62,9 @@ def stopped() -> Iterator[None]:
         watch.resume()
 
 
-def resume() -> None:
-    """Starts the clock again, after a fork that may have died with it stopped."""
-    if (watch := _IN_USE.get()) and watch.stands:
-        watch.resume()
+def resume() -> bool:
+    """Starts the clock again after a fork has ended. Tells whether that had left it stopped."""
+    if (watch := _IN_USE.get()) is None or not watch.stands:
+        return False
+    watch.resume()
+    return True

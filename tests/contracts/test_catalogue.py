@@ -26,6 +26,7 @@ from modelkiln.runners.gpu import find_gpu
 from modelkiln.targets.tensorrt import flavour
 from tests import extending
 from tests.dashboard.staging import claim_next
+from tests.targets.tensorrt import classic
 from tests.targets.tensorrt.classic_logs import with_a_full_gpu
 
 CODES = [code.value for code in (*Code, *Caution)]
@@ -110,11 +111,25 @@ def unconfined(_converter, folder, spec):
         return plainly(converter, folder, spec)
 
 
+def on_a_driver(**facts):
+    driver = classic.Driver(**facts)
+    return lambda _, folder, spec: classic.run("11.4", classic.convert, folder, spec, driver=driver)
+
+
 # What no model can provoke alone. Each of these pages names its circumstance.
 CIRCUMSTANCES = {
     ("target-missing", FAILING): without_the_extras,
     ("tensorrt-missing", FAILING): without_the_extras,
     ("tensorrt-missing", FIXED): without_the_extras,
+    **{
+        (code, heading): on_a_driver(**facts)
+        for code, facts in {
+            "driver-too-old": {"cuda": 12040},
+            "driver-mismatch": {"fails": {"cuInit": 803}},
+            "gpu-unavailable": {"fails": {"cuInit": 100}},
+        }.items()
+        for heading in (FAILING, FIXED)
+    },
     ("not-confined", FAILING): unconfined,
     ("worker-lost", FAILING): with_silent_workers,
     ("unclassified", FAILING): with_the_scratch_folder_removed,

@@ -31,7 +31,7 @@ def examine(request, emit):
 
 if __name__ == "__main__":
     slow = ("extensions.libraries", "targets", "pipeline.revalidation")
-    for name in ("pipeline.inspection", "pipeline.machine", *slow):
+    for name in ("pipeline.inspection", "pipeline.machine", "pipeline.early_build", *slow):
         sys.modules[f"modelkiln.{name}"] = mock.Mock()
     sys.modules["modelkiln.pipeline.loop"] = SimpleNamespace(convert=convert)
     sys.modules["modelkiln.diagnose.examination"] = SimpleNamespace(examine=examine)

@@ -13,11 +13,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
+from torch import nn
 
 from modelkiln import Converter
 from modelkiln.sandbox import confinement, landlock, policy, reach, seccomp, syscalls
 from tests import making
 from tests.running import ROOT, eventually, is_gone
+from tests.targets.tensorrt import classic
 
 SECRET = "the marker's content"
 
@@ -192,6 +195,7 @@ AS_CUDA_STARTS = """
 def start_cuda():
     Path("/proc/self/maps").read_text(), Path("/proc/devices").read_text()
     Path("/proc/sys/vm/mmap_min_addr").read_text(), os.memfd_create("cuda")
+    os.listdir("/proc/self/fd"), Path("/proc/self/comm").read_text()
     Path(f"/proc/self/task/{threading.get_native_id()}/comm").write_text("cuda")
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_CLOEXEC) as own:
         own.bind(f"\\0modelkiln-test-{os.getpid()}")
@@ -217,16 +221,33 @@ print("fork ended with", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 if (pid := os.fork()) == 0:
     time.sleep(60)
 os.kill(pid, signal.SIGKILL)
-try:
-    open("/proc/{os.getpid()}/cmdline")
-except PermissionError:
-    print("not lent")
+for name in ("cmdline", "smaps", "comm", "fd", "task", "task/{os.getpid()}/comm"):
+    try:
+        os.open("/proc/{os.getpid()}/" + name, os.O_RDONLY)
+    except PermissionError:
+        print("not lent")
 """
     converter = python_converter(gpu_lock=tmp_path / "gpu.lock")
     log = take_over(code, converter, diagnosis_seconds=30).log("inspect")
     assert log.count("started\n") == 2, log
     assert "fork ended with -6\n" in log
-    assert "not lent\n" in log
+    assert log.count("not lent\n") == 6
+
+
+@pytest.mark.long
+def test_an_early_build_starts_cuda_in_its_fork(tmp_path, monkeypatch):
+    """Its engine is taken only if it saw the same GPU as the job. TensorRT-RTX runs on no SM90."""
+    pytest.importorskip("tensorrt_rtx")
+    for name, value in (classic.Driver(sm=90).environment() | {"OMP_NUM_THREADS": "2"}).items():
+        monkeypatch.setenv(name, value)
+    model = making.traced(nn.Linear(4, 300_000).eval(), tmp_path / "m.pt", torch.zeros(2, 4))
+    events = []
+    with Converter(gpu_lock=tmp_path / "gpu.lock") as converter:
+        report = converter.convert(model, tmp_path / "out", on_event=events.append)
+        machine = converter.machine()
+    assert (report.status, report.engine.gpu) == ("succeeded", "Stand-in")
+    assert "The build began while" in "".join(e.text for e in events if e.type == "log")
+    assert (machine.gpu, "tensorrt" in machine.target_faults) == ("Stand-in", False)
 
 
 def test_a_kernel_without_landlock_is_named_and_jobs_still_run(

@@ -42,6 +42,8 @@ def _of_workers(live: list[Worker]) -> Iterator[Finding]:
     if others := sorted({f"{w.host} ({w.version})" for w in live if w.version != ours}):
         detail = f"This is modelkiln {ours}, and another release runs on {', '.join(others)}."
         yield Finding("workers", "warning", detail, "Run one release everywhere.")
+    for host, fault in sorted({(w.host, fault) for w in live for fault in w.faults()}):
+        yield Finding("workers", "warning", f"On {host}: {fault}", "Then restart that worker.")
     if hosts := sorted({worker.host for worker in live if not worker.confined}):
         detail = f"Models run unconfined on {', '.join(hosts)}."
         yield Finding("workers", "warning", detail, "Run `modelkiln doctor` there to see why.")

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from importlib.util import find_spec
+from typing import Literal
 
+from app.operations.doctor import self_test
 from app.operations.doctor.findings import Finding
 from app.pools.offer import OPERATOR_ONLY
 from app.settings import Settings
 from modelkiln import Converter, DiskFull
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.machine import Machine
 from modelkiln.contracts.plugins import Library
 from modelkiln.sandbox.launcher import WarmParentError
-
-_RTX_RUNS_ON = {"7.5", "8.0", "8.6", "8.9", "12.0", "12.1"}
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
@@ -30,6 +31,10 @@ def examine(settings: Settings) -> Iterator[Finding]:
         yield Finding("machine", "fault", str(error), "Install modelkiln again, with its torch.")
         return
     yield from judge(machine, settings)
+    if machine.gpu or machine.has_broken_driver:
+        yield self_test.examine(settings.data_dir)
+    else:
+        yield Finding("self-test", "skipped", "It needs a GPU.")
 
 
 def judge(machine: Machine, settings: Settings) -> list[Finding]:
@@ -54,26 +59,24 @@ def _of_library(library: Library) -> Finding:
 
 
 def _of_gpu(machine: Machine) -> Finding:
-    if machine.gpu is None:
-        detail = "A job sees none, so no engine is run and compared with its model."
-        fix = "If there is one, check `nvidia-smi`, and that a container was given the GPU."
-        return Finding("gpu", "warning", detail, fix)
+    if fault := machine.no_gpu_because:
+        detail = f"{fault.cause} So no engine is run and compared with its model."
+        status: Literal["fault", "warning"] = "fault" if machine.has_broken_driver else "warning"
+        return Finding("gpu", status, detail, " ".join(fault.hints))
     facts = f"compute capability {machine.compute_capability}, driver {machine.driver}"
     return Finding("gpu", "ok", f"{machine.gpu}, {facts}, on {machine.architecture}.")
 
 
 def _of_tensorrt(machine: Machine) -> Finding:
     name = f"{machine.runtime} {machine.tensorrt}"
-    if machine.runtime is None:
-        fix = f'Run: pip install ".[{"tensorrt" if machine.gpu else "rtx"}]"'
-        return Finding("tensorrt", "warning", "There is none, so no engine can be built.", fix)
-    if "tensorrt" not in machine.targets:
-        fix = 'Give it a GPU, or install TensorRT-RTX in its place: pip install ".[rtx]"'
-        return Finding("tensorrt", "fault", f"{name} cannot build an engine here.", fix)
-    is_rtx = machine.runtime == "tensorrt-rtx"
-    if is_rtx and machine.gpu and machine.compute_capability not in _RTX_RUNS_ON:
-        detail = f"The engines of {name} do not run on this GPU."
-        return Finding("tensorrt", "warning", detail, 'Run: pip install ".[tensorrt]"')
+    if fault := machine.target_faults.get("tensorrt"):
+        is_mild = machine.runtime is None or fault.code == Code.GPU_OUT_OF_MEMORY
+        fix = " ".join(hint for hint in fault.hints if '"target"' not in hint)  # that is for a job
+        return Finding("tensorrt", "warning" if is_mild else "fault", fault.cause, fix)
+    if (reason := machine.not_runnable_because.get("tensorrt")) and machine.gpu:
+        detail = f"{name} builds engines, but they do not run here. {reason}"
+        fix = "scripts/install.sh installs the TensorRT that suits this GPU and its driver."
+        return Finding("tensorrt", "warning", detail, fix)
     return Finding("tensorrt", "ok", f"{name} builds engines.")
 
 

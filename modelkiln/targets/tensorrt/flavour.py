@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from modelkiln.contracts.codes import Code
-from modelkiln.contracts.refusal import Refusal, gist
+from modelkiln.contracts.refusal import GpuOutOfMemory, Refusal, gist
 from modelkiln.runners import driver
 from modelkiln.runners.driver import OLDEST_DRIVERS, CudaError
 from modelkiln.runners.gpu import Gpu, driver_version, why_no_gpu
@@ -162,7 +162,7 @@ def _check_gpu(classic: Flavour, gpu: Gpu | None) -> None:
         error = why_no_gpu()
         cause = f"{classic.title} builds only on an NVIDIA GPU. {error.cause}"
         hints = (*error.hints, _RTX_INSTEAD) if error.is_absence else error.hints
-        raise Refusal(Code(error.code), cause, *hints, _ONNX_ONLY)
+        raise _refusal(CudaError(error.code, cause, *hints))
     capability = (gpu.major, gpu.minor)
     if capability < (_VOLTA if _release(classic) <= _LAST_FOR_VOLTA else _OLDEST_GPU):
         hints = ("Use a GPU of compute capability 7.5 or later.",)
@@ -179,6 +179,8 @@ def _release(flavour: Flavour) -> tuple[int, ...]:
 
 
 def _refusal(error: CudaError, detail: str | None = None) -> Refusal:
+    if error.code == Code.GPU_OUT_OF_MEMORY:
+        return GpuOutOfMemory(error.cause, detail=detail)
     return Refusal(Code(error.code), error.cause, *error.hints, _ONNX_ONLY, detail=detail)
 
 

@@ -25,6 +25,7 @@ ORIN = {
     **{"runtime": "tensorrt", "tensorrt": "10.3", "targets": ["onnx", "tensorrt"]},
     "confined": True,
 }
+FAULT = {"code": "gpu-unavailable", "cause": "It is gone.", "hints": ["Bring it back."]}
 
 
 @pytest.fixture
@@ -209,10 +210,9 @@ def test_this_machine_is_asked_through_a_job(embedded, converter, tensorrt, monk
     ("facts", "settings", "statuses"),
     [
         ({}, {}, "ok ok ok"),
-        ({"runtime": None, "targets": ["onnx"]}, {}, "ok warning ok"),
-        ({"gpu": None, "targets": ["onnx"]}, {}, "warning fault ok"),
-        ({"runtime": "tensorrt-rtx"}, {}, "ok warning ok"),
-        ({"runtime": "tensorrt-rtx", "compute_capability": "8.9"}, {}, "ok ok ok"),
+        ({"runtime": None, "target_faults": {"tensorrt": FAULT}}, {}, "ok warning ok"),
+        ({"no_gpu_because": FAULT, "target_faults": {"tensorrt": FAULT}}, {}, "warning fault ok"),
+        ({"not_runnable_because": {"tensorrt": "It is an H100."}}, {}, "ok warning ok"),
         ({"confined": False}, {}, "ok ok warning"),
         ({"confined": False}, {"broker_url": "redis://redis"}, "ok ok fault"),
         (

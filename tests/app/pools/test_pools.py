@@ -10,6 +10,7 @@ from sqlalchemy import update
 from app.hooks import deliveries
 from app.jobs import attempts
 from app.jobs import service as jobs
+from app.operations.doctor import fleet
 from app.pools import service as pools
 from app.pools.offer import Offer
 from app.senders.base import Model
@@ -132,6 +133,16 @@ def test_a_target_that_the_pool_lacks_is_refused_with_what_would_work(backend, m
     assert submitted(backend, early.upload_id, target="dlc").status == "queued"
     with backend.database.reading() as session:
         assert "has the target dlc" in pools.why_waiting(session, [early])[early.id]
+
+
+def test_a_worker_whose_driver_is_at_fault_is_not_told_to_install_an_extra(backend, model):
+    fault = {"code": "driver-mismatch", "cause": "They differ.", "hints": ["Reboot."]}
+    join(backend, "default", targets=["onnx"], target_faults={"tensorrt": fault})
+    with pytest.raises(ApiError) as refused:
+        submitted(backend, model, target="tensorrt")
+    assert refused.value.errors[0].message.endswith("They differ. Reboot. Then restart the worker.")
+    with backend.database.reading() as session:
+        assert any("They differ. Reboot." in found.detail for found in fleet.examine(session))
 
 
 def test_a_waiting_job_fails_once_its_pool_is_known_to_lack_the_target(backend, model):

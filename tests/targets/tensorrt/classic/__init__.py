@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from modelkiln.contracts.requests import ConvertRequest
 from tests.conftest import missing
 from tests.servers import program
 
@@ -71,6 +72,14 @@ def run(release, function, *arguments, driver=HEALTHY):
     setting = (libraries(release), import_path(release) if release else [], driver.variables())
     with ProcessPoolExecutor(1, context, _become, setting) as process:
         return process.submit(function, *arguments).result(timeout=120)
+
+
+def convert(folder, spec):
+    """A job in this process, for `run`. The model is model.pt in that folder."""
+    from modelkiln.pipeline import loop
+
+    request = ConvertRequest(model=folder / "model.pt", folder=folder, spec=spec)
+    return loop.convert(request, lambda message: None)
 
 
 def _become(files, path, variables):

@@ -53,6 +53,7 @@ static int opens(const char *path, int flags) {
 static void *wait_for_ever(void *id) {
     __atomic_store_n((pid_t *)id, gettid(), __ATOMIC_SEQ_CST);
     for (;;) pause();
+    return NULL;
 }
 
 static int names_a_thread(void) {

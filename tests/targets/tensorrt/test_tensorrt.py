@@ -155,7 +155,7 @@ def test_validate_judges_what_polygraphy_returns(monkeypatch, in_this_process, o
     from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
 
     @contextmanager
-    def stand_in(_flavour, file, types):
+    def stand_in(_flavour, file, types, *_):
         graph = making.onnx_file(RELU.replace("Relu", operator), file.with_name("stand-in.onnx"))
         with OnnxrtRunner(SessionFromOnnx(str(graph))) as runner:
             yield PolygraphyRunner("the stand-in", runner, types)

@@ -14,7 +14,7 @@ from app.dashboard import formats, plot, prose
 from app.jobs.schemas import UNFINISHED
 from app.web.paging import Paged
 from modelkiln.contracts import catalogue
-from modelkiln.render import domain
+from modelkiln.render import diagnostics, domain
 
 
 def link(path: str, query: Mapping[str, object] | None = None, **more: object) -> str:
@@ -47,6 +47,7 @@ _templates.globals |= {
     "chart_of": plot.chart,
     "of_axes": domain.of_axes,
     "of_values": domain.of_values,
+    "latency_of": diagnostics.latency,
     "KNOWN_CODES": catalogue.KINDS,
     "UNFINISHED": UNFINISHED,
 }

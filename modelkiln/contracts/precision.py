@@ -10,7 +10,9 @@ from modelkiln.contracts.places import Frozen, Location
 from modelkiln.contracts.spec import Accuracy
 from modelkiln.contracts.targets import Precision
 
-KeptFor = Literal["overflow", "underflow", "whole-numbers", "untested", "accuracy", "target"]
+KeptFor = Literal[
+    "overflow", "underflow", "whole-numbers", "untested", "accuracy", "target", "engine"
+]
 
 
 class Layer(Frozen):

@@ -40,8 +40,16 @@ class Finding(Frozen):
     location: Location = Location()
 
 
+class Latency(Frozen):
+    """The median time of a run at the first profile's usual shape, without a repair and with it."""
+
+    shapes: dict[str, list[int]]
+    without_ms: float = Field(description="Of an engine whose results were wrong.")
+    with_ms: float
+
+
 class Repair(Finding):
-    """A rewrite of one step of the model, which the target did not take as it was."""
+    """A change to one step of the model, which the target refused or built wrongly."""
 
     op: str | None = None
     count: int = Field(1, description="How many nodes of that step were rewritten.")
@@ -52,6 +60,8 @@ class Repair(Finding):
         None, description="The largest tensor that it adds, at the largest shapes; null is unknown."
     )
     dump: str | None = Field(None, description="The dump of `optimize` with its before and after.")
+    cures_engine: bool = Field(False, description="True if an engine was wrong without it.")
+    latency: Latency | None = Field(None, description="Of such a cure, if both engines were timed.")
 
 
 class DeclinedRepair(Frozen):
@@ -252,6 +262,7 @@ class Attempt(Frozen):
     route: str
     optimized: bool
     repaired: bool = False
+    cures: list[str] = Field([], description="What it tried against a wrong engine, in words.")
     lost: str | None = None
 
 

@@ -46,7 +46,7 @@ def reduced(
         for group in (list(real), *([name] for name in real if len(real) > 1)):
             if (hidden := [name for name in group if name in real]) == []:
                 continue
-            copy = _with_random(model, hidden)
+            copy = with_random(model, hidden)
             if replace(bench, model=copy, seen=inputs, budget=budget).fails(everything, complaint):
                 model, real = copy, [name for name in real if name not in hidden]
     except BudgetSpent:
@@ -84,19 +84,21 @@ def _is_weight(value: ir.Value) -> bool:
 
 
 def _is_setting(op: str, place: int) -> bool:
+    if op in ("QuantizeLinear", "DequantizeLinear"):
+        return place == 2  # TensorRT takes no zero point but 0
     return op == "ConstantOfShape" or (place > 0 and (op in _SETTINGS or op.startswith("Reduce")))
 
 
-def _with_random(model: ir.Model, names: list[str]) -> ir.Model:
+def with_random(model: ir.Model, names: list[str]) -> ir.Model:
     model, rng = model.clone(), np.random.default_rng(0)
     for value in _constants(model):
         if value.name in names and value.const_value is not None:
             real = value.const_value.numpy()
-            value.const_value = ir.tensor(_random(real.dtype, real.shape, rng), name=value.name)
+            value.const_value = ir.tensor(random_like(real.dtype, real.shape, rng), name=value.name)
     return model
 
 
-def _random(dtype: np.dtype[Any], shape: Any, rng: np.random.Generator) -> Array:
+def random_like(dtype: np.dtype[Any], shape: Any, rng: np.random.Generator) -> Array:
     """Positive, as a variance must be; integers are 0 or 1, as an index may be."""
     return np.asarray(rng.uniform(0.1, 1.9, shape)).astype(dtype)
 
@@ -105,7 +107,7 @@ def stage_graph(model: ir.Model, inputs: Mapping[str, Seen], folder: Path) -> No
     """Saves the graph and its inputs. An input whose values were not kept gets random ones."""
     rng = np.random.default_rng(0)
     arrays: dict[str, Any] = {
-        name: seen.arrays[1] if seen.arrays else _random(seen.dtype, seen.shapes[1], rng)
+        name: seen.arrays[1] if seen.arrays else random_like(seen.dtype, seen.shapes[1], rng)
         for name, seen in inputs.items()
     }
     graphs.save(model, folder / "model.onnx", stripping.strip)

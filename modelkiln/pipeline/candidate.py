@@ -9,7 +9,8 @@ from typing import Self
 
 import onnx_ir as ir
 
-from modelkiln.contracts.report import Artifact, Attempt, Check, Finding, Report
+from modelkiln.contracts.recipe import Cure
+from modelkiln.contracts.report import Artifact, Attempt, Check, Finding, Repair, Report
 from modelkiln.export.route import Route
 from modelkiln.precision.lowered import Lowered
 from modelkiln.repairs.repairer import Repairer, Step
@@ -63,6 +64,10 @@ class Candidate:
     repairer: Repairer | None = None
     """Has the repairs that were made or declined. A step changes only a copy of it."""
     lowered: Lowered | None = None
+    cures: Mapping[Cure, Repair] = field(default_factory=dict)
+    """What was changed because an engine was wrong, each with its entry in the report."""
+    is_on_trial: bool = False
+    """Whether it tries cures. If so, nothing of it is published or reported unless it wins."""
 
     graph: ir.Model | None = None
     """Only until it is verified. From then on it is a file, and its weights leave the memory."""
@@ -109,7 +114,8 @@ class Candidate:
             round=self.round,
             route=self.route.name,
             optimized=self.optimized,
-            repaired=bool(self.repairs),
+            repaired=bool(self.repairs or self.cures),
+            cures=[*map(str, self.cures)],
         )
 
     @property
@@ -131,7 +137,8 @@ class Candidate:
             context = self.repairer.current
             fields |= {"inputs": list(context.shapes.inputs), "outputs": context.outputs}
             fields["overflow"] = context.overflow
-            fields["repairs"] = [repair for step in self.repairs for repair in step.repairs]
+        rewrites = [repair for step in self.repairs for repair in step.repairs]
+        fields["repairs"] = [*rewrites, *self.cures.values()]
         if self.lowered:
             fields |= {"lowering": self.lowered.summary, "domain": self.lowered.domain}
         if self.artifacts:

@@ -39,6 +39,7 @@ class Journal:
 
     def __init__(self, emit: Callable[[Message], None], facts: Report) -> None:
         self._emit, self._facts = emit, facts
+        self.started = time.monotonic()
         self._runs: list[StageEnded] = []
         self._dumps: dict[tuple[StageName, str], None] = {}
         self._attempts: dict[int, Attempt] = {}
@@ -138,9 +139,16 @@ class Journal:
         self._skipped = reason
 
     def dump(self, name: str, text: str) -> None:
+        self.send(self.dumped(name, text))
+
+    def dumped(self, name: str, text: str) -> Dumped:
+        """Makes a dump of the running stage, and does not send it."""
         text = cut_dump(text, in_force().dump_characters)
         text = text.replace("\0", "").encode(errors="replace").decode()
         at = self._running
-        self._dumps[at.stage, name] = None
-        self._emit(Dumped(stage=at.stage, round=at.round, name=name, text=text))
+        return Dumped(stage=at.stage, round=at.round, name=name, text=text)
+
+    def send(self, dump: Dumped) -> None:
+        self._dumps[dump.stage, dump.name] = None
+        self._emit(dump)
         self.save()

@@ -27,8 +27,11 @@ def publish(job: Job, candidate: Candidate, journal: Journal) -> Candidate:
     # The caller trusts no child, so it hashes them itself.
     artifacts = [Artifact(name=file.name, bytes=file.stat().st_size, sha256="") for file in files]
     results = replace(candidate.results, files=files)
-    journal.report_on(candidate := replace(candidate, results=results, artifacts=artifacts))
+    order = candidate.order and replace(candidate.order, onnx=files[0])
+    candidate = replace(candidate, results=results, artifacts=artifacts, order=order)
+    journal.report_on(candidate)
     if is_new:
         rows = origins.table_of(stripping.notes(files[0]))
-        journal.dump(origin_table.NAME, origin_table.as_text(rows, artifacts[0].bytes))
+        dump = journal.dumped(origin_table.NAME, origin_table.as_text(rows, artifacts[0].bytes))
+        journal.send(dump.model_copy(update={"stage": origin_table.STAGE}))
     return candidate

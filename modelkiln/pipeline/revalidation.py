@@ -30,7 +30,7 @@ from modelkiln.targets.repair_trials import outputs_of
 from modelkiln.validate import stored
 from modelkiln.validate.drawn_references import drawn_from_onnx
 from modelkiln.validate.rounds import Round, rounds_of
-from modelkiln.validate.validation import NotLoaded, Validation
+from modelkiln.validate.validation import NotLoaded, Validation, WrongResults
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,9 @@ _OF_A_MACHINE = {Caution.ENGINE_NOT_RUN, Caution.NOT_CONFINED}
 _REBUILD = (
     "An engine loads only in the TensorRT and on the kind of GPU that it was built for. With "
     "`--rebuild FILE`, one is built for this machine and checked."
+)
+_CURE = (
+    "Convert the model on this machine: a job that can run its engine tries to cure a wrong one."
 )
 
 
@@ -86,7 +89,7 @@ class _Again:
         try:
             target = TARGETS["tensorrt"]()
         except Refusal as missing:
-            return self._skip(missing.cause)
+            return self._skip(" ".join([missing.cause, *missing.hints[:1]]))
         if reason := target.why_not_runnable():
             return self._skip(reason)
         order, rounds = self._checks()
@@ -105,6 +108,9 @@ class _Again:
                 )
             except NotLoaded as refusal:
                 refusal.hints = refusal.hints if is_new else (_REBUILD, *refusal.hints)
+                raise
+            except WrongResults as refusal:
+                refusal.hints = (_CURE, *refusal.hints)
                 raise
         assert built.engine is not None
         if self.request.rebuild:

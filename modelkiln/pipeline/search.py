@@ -4,12 +4,13 @@
 | -------------------- | ------------------------------------------------------------ |
 | `export` or `verify` | the graph as exported, the next route, or dropping a repair  |
 | `build`              | keeping layers in float32, or a repair                       |
+| `validate`           | the cures that `cure_search.py` chooses                      |
 """
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,9 +18,10 @@ from modelkiln.contracts.codes import Code
 from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Blocker, Failure
-from modelkiln.pipeline import steps
+from modelkiln.pipeline import cures, steps
 from modelkiln.pipeline.build import PrecisionRefusal
 from modelkiln.pipeline.candidate import Candidate
+from modelkiln.pipeline.cure_search import CureSearch
 from modelkiln.pipeline.job import Job
 from modelkiln.pipeline.journal import Journal, StageFailed
 from modelkiln.pipeline.verification import ModelFault
@@ -29,8 +31,7 @@ from modelkiln.targets.base import TargetRefusal
 from modelkiln.targets.repair_trials import MAX_BUILDS
 from modelkiln.verify import evidence
 
-Step = Callable[[Job, Candidate], Candidate]
-Proposal = tuple[Candidate, Step]
+Proposal = tuple[Candidate, steps.Step]
 """A candidate, and the step that is to make the next one from it."""
 
 
@@ -57,6 +58,7 @@ class Search:
     def __init__(self, job: Job, journal: Journal) -> None:
         self.round = 0
         """The round of the latest proposal."""
+        self.cures = CureSearch(job, journal)
         self._job, self._journal = job, journal
         self._routes = [r for r in job.routes if not job.recipe or r.name == job.recipe.route]
         self._attempts = self._builds = 0
@@ -75,8 +77,9 @@ class Search:
         return candidate, steps.follow_recipe if self._job.recipe else steps.optimize
 
     def enter(self, candidate: Candidate) -> Candidate:
-        """Counts a step's result as an attempt of this round, if it has a new graph."""
-        return candidate if candidate.graph is None else self._entered(candidate)
+        """Counts a step's result as an attempt of this round, if it has a new graph or cures."""
+        is_new = candidate.graph is not None or candidate.cures
+        return self._entered(candidate) if is_new else candidate
 
     def _entered(self, candidate: Candidate) -> Candidate:
         if self.round not in candidate.rounds:
@@ -87,6 +90,18 @@ class Search:
 
     def before_build(self, candidate: Candidate) -> Proposal | None:
         """Proposes what a verified candidate needs before it is built. Raises Exhausted."""
+        if candidate.cures:
+            return None
+        if proposal := self._before_first_build(candidate):
+            return proposal
+        if (recipe := self._job.recipe) and recipe.cures:
+            self._journal.lost(candidate, "An earlier checkpoint's engine needed cures.")
+            return self._next_round(candidate, partial(cures.remembered, cures=recipe.cures))
+        self.cures.stand_by(candidate)
+        return None
+
+    def _before_first_build(self, candidate: Candidate) -> Proposal | None:
+        """Settles what it replaces, and proposes lowering it, or repairing it unasked."""
         rejected, job = self._rejected, self._job
         if rejected and rejected.candidate.round == candidate.round:  # no step changed it
             if rejected.failure:
@@ -110,15 +125,23 @@ class Search:
             return self._next_round(candidate, partial(steps.repair, complaints=()))
         return None
 
-    def answer(self, candidate: Candidate, refused: StageFailed) -> Proposal:
-        """Proposes what may get past a refusal of this candidate. Raises Exhausted."""
+    def answer(self, candidate: Candidate, refused: StageFailed) -> Proposal | None:
+        """Proposes what may get past a refusal of this candidate. Raises Exhausted.
+
+        None means that the search for cures is over, and has only to conclude.
+        """
         failure, refusal, rejected = refused.failure, refused.refusal, self._rejected
+        if self.cures.answers(candidate, refusal):
+            self.cures.lost(candidate, refused)
+            return self._next_cure()
+        if candidate.cures:  # a recipe's, and the converter starts again without that
+            raise Exhausted(failure)
         if failure.stage == "build":
             return self._after_build(candidate, failure, refusal)
         if isinstance(refusal, NothingLowered):
             candidate = replace(candidate, lowered=refusal.lowered, artifacts=())
         elif rejected and candidate.graph is not None and not candidate.lowered:  # a repair failed
-            if failure.code != Code.OUT_OF_MEMORY:
+            if failure.code not in (Code.OUT_OF_MEMORY, Code.GPU_OUT_OF_MEMORY):
                 self._journal.lost(candidate, _why(failure))
                 drop = partial(steps.drop_repair, failed=candidate, complaints=rejected.complaints)
                 return self._next_round(rejected.candidate, drop)
@@ -127,6 +150,15 @@ class Search:
             return self._after_route(candidate, failure)
         self._journal.report_on(candidate)
         raise Exhausted(failure)
+
+    def improve(self, candidate: Candidate) -> Proposal | None:
+        """Proposes fewer cures than those with which this candidate's engine is right, if any."""
+        self.cures.passed(candidate)
+        return self._next_cure()
+
+    def _next_cure(self) -> Proposal | None:
+        step = self.cures.next_step()
+        return step and self._next_round(self.cures.base, step)
 
     def _after_route(self, candidate: Candidate, failure: Failure) -> Proposal:
         """The first route knows the user's code best, and does so before constants are folded."""
@@ -157,7 +189,7 @@ class Search:
             return self._next_round(candidate, repair)
         raise self._given_up(rejected, failure)
 
-    def _next_round(self, candidate: Candidate, step: Step) -> Proposal:
+    def _next_round(self, candidate: Candidate, step: steps.Step) -> Proposal:
         self.round = self._attempts + 1
         return candidate, step
 

@@ -7,7 +7,7 @@ a new graph is verified next. A step that finds nothing to change returns a cand
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -32,6 +32,8 @@ from modelkiln.targets import repair_trials
 from modelkiln.verify import evidence
 
 log = logging.getLogger(__name__)
+
+Step = Callable[[Job, Candidate], Candidate]
 
 
 def export(job: Job, candidate: Candidate) -> Candidate:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,7 +26,8 @@ from modelkiln.precision import int8_choice, quantizer, tolerances
 from modelkiln.precision.batch_norms import fold_batch_norms
 from modelkiln.precision.guesses import Guesses
 from modelkiln.precision.halves import Halving
-from modelkiln.precision.lowering import Lowerer
+from modelkiln.precision.layers import Reason
+from modelkiln.precision.lowering import OF_THE_TARGET, Lowerer
 from modelkiln.precision.magnitudes import survey
 from modelkiln.runners.simulation import BF16_OPSET, Simulation
 from modelkiln.verify.checker import Checker
@@ -61,6 +62,20 @@ class Lowered:
     ) -> tuple[Lowered, ir.Model]:
         """Also keeps the kinds of layer that a target builds only in float32."""
         (lowerer := self.lowerer.copy()).keep_refused(builds, title)
+        return _summarized(replace(self, lowerer=lowerer))
+
+    @property
+    def layers_by_node(self) -> dict[str, str]:
+        """For each node in the lower precision, the name of the first node of its layer."""
+        steps = self.lowerer.lowered_steps
+        return {str(node.name): str(step.nodes[0].name) for step in steps for node in step.nodes}
+
+    def keeping_miscompiled(self, layers: Collection[str]) -> tuple[Lowered, ir.Model]:
+        """Also keeps layers, each named by its first node, with which an engine was wrong."""
+        lowerer = self.lowerer.copy()
+        steps = [step for step in lowerer.lowered_steps if step.nodes[0].name in layers]
+        why = f"With it in {self.spec.precision}, the engine's results were wrong."
+        lowerer.keep(steps, Reason("engine", why))
         return _summarized(replace(self, lowerer=lowerer))
 
     def check(self, file: Path) -> Check:
@@ -146,7 +161,7 @@ def _summarized(lowered: Lowered) -> tuple[Lowered, ir.Model]:
     if summary.precision == "int8" and not lowerer.lowered_steps:
         reasons = {reason.kept for reason in lowerer.kept.values()}
         is_asked = lowered.spec.accuracy and "accuracy" in reasons
-        if is_asked or reasons <= {"untested"} or "target" in reasons:
+        if is_asked or reasons <= {"untested"} or reasons & OF_THE_TARGET:
             raise NothingLowered(replace(lowered, summary=summary, warnings=()))
     graph = lowerer.graph()
     warnings = [*_findings(summary, has_any=tolerances.is_in(summary.precision, graph))]

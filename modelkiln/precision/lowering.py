@@ -28,6 +28,7 @@ from modelkiln.verify.mismatches import Disagreement
 # Layers are chosen on the very inputs that the result is then checked on. Harder inputs, and a
 # GPU's kernels, get the rest of the tolerance.
 SHARE_OF_TOLERANCE = 0.5
+OF_THE_TARGET = frozenset({"target", "engine"})
 _GAUGED_INPUTS = 3
 _MOST_LISTED = 1000
 
@@ -148,11 +149,12 @@ class Lowerer:
             logging.disable(logging.NOTSET)
 
     def chosen(self) -> list[KeptLayer]:
-        """Those that were not kept for their ranges, which each checkpoint measures anew."""
+        """Those kept by a search or for the target. Each checkpoint measures its ranges anew."""
         return [
             KeptLayer(position=position, kept=reason.kept, why=reason.why)
             for position, step in enumerate(self._method.steps)
             if (reason := self.kept.get(step)) and step not in self._method.unsafe
+            if reason.kept != "engine"  # a recipe has those among its cures
         ]
 
     def summary(self, float32_bytes: int, calibration_samples: int) -> Lowering:
@@ -180,7 +182,7 @@ class Lowerer:
 
     def nothing_left(self) -> Refusal:
         """Explains why no layer is in int8."""
-        if refused := next((r for r in self.kept.values() if r.kept == "target"), None):
+        if refused := next((r for r in self.kept.values() if r.kept in OF_THE_TARGET), None):
             cause = f"No layer is left that could be int8. {refused.why}"
             return Refusal(Code.ACCURACY_NOT_MET, cause, 'Set "precision" to "fp16" or "fp32".')
         if not self._ranked or self.first_miss is None:

@@ -45,7 +45,8 @@ def _speeds(measured: Measurements) -> Iterator[str]:
             yield (
                 f"Profile {index} at {describe_shapes(timing.shapes)}: {timing.p50_ms:.3g} ms, "
                 f"{timing.p99_ms:.3g} ms at the 99th percentile, "
-                f"{timing.runs_per_second:,.0f} runs a second."
+                f"{timing.runs_per_second:,.0f} runs a second"
+                f"{' as a CUDA graph' if timing.cuda_graph else ', with no CUDA graph'}."
             )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from modelkiln.contracts.dimensions import describe_shapes
 from modelkiln.contracts.report import (
     Blocker,
     Divergence,
@@ -59,10 +60,23 @@ def cost(repair: Repair) -> str:
     sentences = ["It is exact." if repair.exact else "Its floats may be rounded in another way."]
     if repair.changes_interface:
         sentences.append("It changes the inputs or the outputs.")
+    if repair.cures_engine:
+        return " ".join([*sentences, latency(repair)])
     places = f" in {repair.count:,} places" if repair.count > 1 else ""
     nodes = f"It {'adds' if repair.nodes >= 0 else 'saves'} {counted(abs(repair.nodes), 'node')}"
     memory = f", and its largest tensor is {_size(repair.bytes)}" if repair.bytes else ""
     return " ".join([*sentences, f"{nodes}{places}{memory}."])
+
+
+def latency(repair: Repair) -> str:
+    """What a cure for a wrong engine costs."""
+    if (timed := repair.latency) is None:
+        return "Its cost in latency is not known, since no engine without it was timed alike."
+    change = f" ({timed.with_ms / timed.without_ms - 1:+.0%})" if timed.without_ms else ""
+    return (
+        f"At {describe_shapes(timed.shapes)}, a run takes {timed.with_ms:.3g} ms with it{change}, "
+        f"and took {timed.without_ms:.3g} ms without."
+    )
 
 
 def _size(number: int) -> str:

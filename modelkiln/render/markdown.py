@@ -63,6 +63,7 @@ def _details(report: Report) -> Iterator[str]:
         "Routes": [
             f"{code(attempt.route)}, {'optimized' if attempt.optimized else 'as exported'}"
             + (", repaired" if attempt.repaired else "")
+            + (f", with {prose('; '.join(attempt.cures))}" if attempt.cures else "")
             + (f": {prose(attempt.lost)}" if attempt.lost else "")
             for attempt in report.attempts
         ],

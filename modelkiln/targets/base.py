@@ -86,8 +86,13 @@ class Target(ABC):
         return {}
 
     @classmethod  # noqa: B027
-    def check_options(cls, options: EngineOptions, cache: Path | None) -> None:
-        """Refuses, before the slow stages, an option that cannot be honoured here."""
+    def check_options(
+        cls, options: EngineOptions, cache: Path | None, *, quantized: bool = False
+    ) -> None:
+        """Refuses, before the slow stages, an option that cannot be honoured here.
+
+        `quantized` tells that the graph will have Q and DQ nodes.
+        """
 
     @classmethod
     def examiner(cls, shapes: ShapeRange) -> Examiner | None:

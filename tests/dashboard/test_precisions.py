@@ -74,6 +74,17 @@ def test_the_jobs_of_one_model_and_project_are_compared(web, worker):
     assert "Speed on NVIDIA L4" in text_of(web.get(f"/jobs/{whole}"))
 
 
+def test_a_cure_is_shown_with_its_cost_and_the_engines_that_lost(web, worker):
+    latency = {"shapes": {"x": [1]}, "without_ms": 2, "with_ms": 2.5}
+    cure = {"code": "fusion-barrier", "summary": "It is parted.", "cures_engine": True}
+    first = {"round": 1, "route": "lifter", "optimized": True, "lost": "It differed."}
+    attempts = [first, first | {"round": 2, "lost": None, "cures": ["optimization level 2"]}]
+    job = finished(worker, "fp32", 4000, repairs=[cure | {"latency": latency}], attempts=attempts)
+    text = text_of(web.get(f"/jobs/{job}"))
+    assert "a run takes 2.5 ms with it (+25%), and took 2 ms without." in text
+    assert "with optimization level 2" in text
+
+
 def test_an_edge_targets_file_is_described(web, worker):
     pte = {
         "runtime_version": "1.5.1",

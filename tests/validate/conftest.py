@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 import runpy
 import sys
@@ -17,7 +18,7 @@ from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.report import Artifact
 from modelkiln.contracts.report import Engine as EngineInfo
 from modelkiln.contracts.requests import ConvertRequest
-from modelkiln.graph import graphs
+from modelkiln.graph import cuts, graphs
 from modelkiln.pipeline import loop
 from modelkiln.runners.simulation import has_halves, simulated
 from modelkiln.targets.tensorrt import flavour, runner, target
@@ -28,9 +29,13 @@ from tests import making
 
 @dataclass
 class Gpu:
-    """The stand-in. Each of `faults` turns one operator into another as an engine is built."""
+    """The stand-in. Each of `faults` turns one operator into another as an engine is built.
+
+    `planted` are the faults of miscompiling.py, which depend on the graph and the options.
+    """
 
     faults: dict = field(default_factory=dict)
+    planted: list = field(default_factory=list)
     runtime: str = "tensorrt"
     loads: bool = True
     builds: int = 0
@@ -42,7 +47,12 @@ class Gpu:
         model, values = ir.load(order.onnx), size_inputs(order)
         for node in model.graph:
             node.op_type = self.faults.get(node.op_type, node.op_type)
+        wrong = [
+            (n.name, fault) for fault in self.planted for n in fault.finds(model, order.options)
+        ]
         model = simulated(model) if has_halves(model) else model
+        for name, fault in wrong:
+            fault.plant(cuts.find(model, name))
         profiles = []
         for profile in profiles_of(order.shapes, order.options):
             least, most = map(order.shapes.shapes_at, (profile.least, profile.most))
@@ -92,7 +102,11 @@ def gpu(tensorrt, monkeypatch):
 class Job:
     report: Report
     folder: Path
-    dumps: dict
+    messages: list
+
+    @property
+    def dumps(self):
+        return {m.name: m.text for m in self.messages if m.type == "dump"}
 
     @property
     def warnings(self):
@@ -114,7 +128,7 @@ def job(tmp_path):
     """Converts ONNX text or a module in this process, and leaves what a download would."""
     numbers = count()
 
-    def run(model, *inputs, samples=None, **spec):
+    def run(model, *inputs, samples=None, terms=None, **spec):
         (folder := tmp_path / f"job-{next(numbers)}").mkdir()
         if isinstance(model, torch.nn.Module):
             model = making.scripted(model.eval(), folder / "upload.pt")
@@ -127,13 +141,18 @@ def job(tmp_path):
             folder=folder,
             spec=Spec.model_validate({"inputs": list(inputs) or None} | spec),
             samples=samples and folder / "samples.npz",
+            **terms or {},
         )
         messages = []
-        report = loop.convert(request, messages.append)
+        gc.freeze()  # as the warm parent does, or the job's collection would walk all of pytest
+        try:
+            report = loop.convert(request, messages.append)
+        finally:
+            gc.unfreeze()
         hashed = [Artifact.of(folder / artifact.name) for artifact in report.artifacts]
         report = report.model_copy(update={"artifacts": hashed})
         (folder / "report.json").write_text(report.model_dump_json())
-        return Job(report, folder, {m.name: m.text for m in messages if m.type == "dump"})
+        return Job(report, folder, messages)
 
     return run
 

@@ -52,11 +52,12 @@ def test_a_fault_in_the_second_profile_alone_fails_the_job(gpu, job, monkeypatch
 
     sound = running.GpuRunner.run
     monkeypatch.setattr(running.GpuRunner, "run", run)
-    report = job(RELU, FREE_X, engine=TWO_PROFILES).report
+    report = job(RELU, FREE_X, engine=TWO_PROFILES, repairs="none").report
     assert (report.failure.code, report.failure.divergence.op) == ("value-mismatch", "Relu")
     assert "profile 1" in report.failure.cause
     assert (report.engine, report.measurements) == (None, None)
-    assert [artifact.name for artifact in report.artifacts] == ["model.onnx"]
+    assert [artifact.name for artifact in report.artifacts] == ["model.onnx", "reproducer.zip"]
+    assert [check.stage for check in report.checks] == ["verify"]  # none for the first profile
 
 
 def test_empty_results_are_run_at_each_of_the_three_shapes(gpu, job):
@@ -99,11 +100,11 @@ class Long(nn.Module):
 
 def test_the_first_layer_that_differs_is_named_with_its_line(gpu, job):
     gpu.faults = {"Tanh": "Sigmoid"}
-    failure = job(Long(), FREE_X).report.failure
+    failure = job(Long(), FREE_X, repairs="none").report.failure
     assert (failure.code, failure.stage, failure.op) == ("value-mismatch", "validate", "aten::tanh")
     assert failure.location.source.strip() == "x = x.tanh()"
     assert failure.divergence.difference.startswith("It differs from the ONNX file's by up to")
-    assert gpu.builds <= 1 + 7  # of 64 layers
+    assert gpu.builds <= 1 + 7 + 1  # of 64 layers, and then the reproducer
 
 
 @pytest.mark.parametrize("precision", [pytest.param("bf16", marks=pytest.mark.long), "int8"])
@@ -113,7 +114,7 @@ def test_a_lower_precision_is_held_to_its_own_bound(gpu, job, precision):
     assert sound.report.engine.executed
     assert {1, 2, 8} <= batches(trial for check in sound.validated for trial in check.trials)
     gpu.faults = {"Tanh": "Sigmoid"}
-    failure = job(two_layers(), FREE_X, **spec).report.failure
+    failure = job(two_layers(), FREE_X, **spec, repairs="none").report.failure
     assert (failure.stage, failure.divergence.op) == ("validate", "Tanh")
 
 
@@ -123,7 +124,8 @@ def test_int8_is_held_to_the_onnx_file_at_shapes_that_no_sample_has(gpu, job, mo
 
     sound = running.GpuRunner.run
     monkeypatch.setattr(running.GpuRunner, "run", run)
-    failure = job(two_layers(), FREE_X, precision="int8", samples=SAMPLES).report.failure
+    spec = {"precision": "int8", "repairs": "none"}
+    failure = job(two_layers(), FREE_X, samples=SAMPLES, **spec).report.failure
     assert (failure.code, failure.divergence.shapes) == ("value-mismatch", {"x": [8, 4]})
 
 
@@ -135,7 +137,7 @@ def test_an_offset_does_not_excuse_an_int8_engine_at_such_a_shape(gpu, job, monk
     model.bias.data[:] = 100
     monkeypatch.setattr(running.GpuRunner, "run", run)
     monkeypatch.setattr(validating, "in_force", lambda: Limits(diagnosis_seconds=0))
-    failure = job(model, FREE_X, precision="int8", samples=SAMPLES).report.failure
+    failure = job(model, FREE_X, precision="int8", repairs="none", samples=SAMPLES).report.failure
     assert (failure.code, failure.divergence.shapes) == ("value-mismatch", {"x": [8, 4]})
 
 
@@ -148,14 +150,17 @@ def test_no_layer_is_blamed_unless_it_was_seen_to_differ(gpu, job, monkeypatch):
 
     build, gpu.faults = gpu.engine, {"Relu": "Abs"}
     monkeypatch.setattr(gpu, "engine", engine)
-    failure = job(RELU, FREE_X).report.failure
+    failure = job(RELU, FREE_X, repairs="none").report.failure
     assert (failure.code, failure.divergence.node) == ("value-mismatch", None)
 
 
 def test_with_diagnosis_switched_off_nothing_is_built_again(gpu, job, monkeypatch):
     monkeypatch.setattr(validating, "in_force", lambda: Limits(diagnosis_seconds=0))
     gpu.faults = {"Relu": "Abs"}
-    assert (job(RELU, FREE_X).report.failure.code, gpu.builds) == ("value-mismatch", 1)
+    assert (job(RELU, FREE_X, repairs="none").report.failure.code, gpu.builds) == (
+        "value-mismatch",
+        1,
+    )
 
 
 def test_an_engine_that_does_not_load_gives_the_runtimes_words(gpu, job):

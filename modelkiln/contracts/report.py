@@ -44,7 +44,7 @@ class Latency(Frozen):
     """The median time of a run at the first profile's usual shape, without a repair and with it."""
 
     shapes: dict[str, list[int]]
-    without_ms: float = Field(description="Of an engine whose results were wrong.")
+    without_ms: float = Field(description="Of an engine that lost for want of it.")
     with_ms: float
 
 

@@ -15,7 +15,7 @@ from time import monotonic
 
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.events import Dumped
-from modelkiln.contracts.measurements import Measurements
+from modelkiln.contracts.measurements import Measurements, Timing
 from modelkiln.contracts.recipe import Cure
 from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.report import Engine, Failure, Latency, Repair
@@ -42,6 +42,11 @@ _FOLDER = "cures"
 _LEVELS = (2, 1, 0)
 """Those below TensorRT's default."""
 _OF_THE_MACHINE = (Code.OUT_OF_MEMORY, Code.GPU_OUT_OF_MEMORY, Code.GPU_UNAVAILABLE)
+_WITHOUT = {
+    "wrong": "Without that, its results were wrong{}.",
+    "marginal": "Without that, its error came too near the tolerance.",
+    "unchecked": "No engine was checked without that, so it may not be needed.",
+}
 _NONE_ALLOWED = (
     'The spec has "repairs": "none". With "safe", the job looks for a build that is right.'
 )
@@ -63,6 +68,8 @@ class CureSearch:
         self._dumps: list[Dumped] = []
         """Of the engine on trial. Only the winner's are sent."""
         self._best: tuple[Candidate, list[Dumped]] | None = None
+        self._most_used = 1.0
+        """Of the tolerance: half of what the first right engine left is to stay."""
         self._began = self._longest = 0.0
         self._stopped: str | None = None
 
@@ -90,7 +97,7 @@ class CureSearch:
         self.base, self._began = candidate, monotonic()
 
     def lost(self, candidate: Candidate, refused: StageFailed) -> None:
-        failure, verdict = refused.failure, Verdict()
+        failure, verdict = refused.failure, Verdict("unchecked")
         if candidate.built:
             candidate.built.file.unlink(missing_ok=True)
         if candidate.is_on_trial or not self.has_begun:  # else the step made no candidate
@@ -99,9 +106,7 @@ class CureSearch:
             fault = refused.refusal.fault
             self._faults[key_of(candidate.cures)] = failure, fault
             layer = fault.layer.node if fault.layer else None
-            verdict = Verdict(
-                is_wrong=True, is_searched=fault.is_searched, layer=layer, timing=fault.timing
-            )
+            verdict = Verdict("wrong", fault.is_searched, layer, fault.timing)
         elif failure.code in _OF_THE_MACHINE:
             self._stopped = f"The search then had to stop. {failure.cause}"
         if self._plan:
@@ -113,10 +118,20 @@ class CureSearch:
             self._plan = self._new_plan(verdict)
 
     def passed(self, candidate: Candidate) -> None:
+        """Fewer cures are chosen on the inputs that check them, so they must leave a margin."""
         assert self._plan is not None
-        self._plan.record(self._trials[-1].cures, Verdict(is_right=True))
+        checks = (check for check in candidate.results.checks if check.stage == "validate")
+        used = max((trial.tolerance_used for check in checks for trial in check.trials), default=0)
+        is_marginal = self._best is not None and used > self._most_used
+        verdict = Verdict("marginal" if is_marginal else "right", timing=_usual_timing(candidate))
+        self._plan.record(self._trials[-1].cures, verdict)
+        if is_marginal:
+            self._journal.lost(candidate, f"It passed, but used {used:.0%} of the tolerance.")
+            return
         if self._best:
             self._journal.lost(self._best[0], "It was right, and so was a later one with less.")
+        else:
+            self._most_used = (used + 1) / 2
         self._best = candidate, self._dumps
 
     def next_step(self) -> Step | None:
@@ -194,15 +209,10 @@ class CureSearch:
         """Adds what the engine without that one cure showed."""
         assert self._plan is not None
         entry, without = winner.cures[cure], self._plan.without(cure, winner.cures)
-        if without is None or not without.is_wrong:
-            return cures.explained(
-                entry, "No engine was checked without that, so it may not be needed."
-            )
+        without = without or Verdict("unchecked")
         first = f", first at '{cure.seen_at}'" if cure.seen_at else ""
-        entry = cures.explained(entry, f"Without that, its results were wrong{first}.")
-        measured = winner.results.fields.get("measurements")
-        timings = measured.profiles[0].timings if isinstance(measured, Measurements) else []
-        before, after = without.timing, next((t for t in timings if t.label == "usual"), None)
+        entry = cures.explained(entry, _WITHOUT[without.outcome].format(first))
+        before, after = without.timing, _usual_timing(winner)
         if not (before and after and before.cuda_graph == after.cuda_graph):
             return entry
         latency = Latency(shapes=after.shapes, without_ms=before.p50_ms, with_ms=after.p50_ms)
@@ -254,3 +264,9 @@ class CureSearch:
             log.info("No reproducer could be made: %s", gist(error))
             return None
         return Results([file], fields={"reproducer": about})
+
+
+def _usual_timing(candidate: Candidate) -> Timing | None:
+    measured = candidate.results.fields.get("measurements")
+    timings = measured.profiles[0].timings if isinstance(measured, Measurements) else []
+    return next((timing for timing in timings if timing.label == "usual"), None)

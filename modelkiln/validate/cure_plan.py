@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 from modelkiln.contracts.measurements import Timing
 from modelkiln.contracts.recipe import Cure, CureKind
@@ -35,13 +36,16 @@ Key = frozenset[tuple[str, str | int | None]]
 class Verdict:
     """What became of the engine with some cures."""
 
-    is_right: bool = False
-    is_wrong: bool = False
-    """Neither holds of one that was not built, or did not load."""
+    outcome: Literal["right", "wrong", "marginal", "unchecked"]
+    """A marginal one passed, but with too little of the tolerance to spare."""
     is_searched: bool = False
     """Whether the search for its first wrong layer came to an end."""
     layer: str | None = None
     timing: Timing | None = None
+
+    @property
+    def is_right(self) -> bool:
+        return self.outcome == "right"
 
 
 class Trial(Exception):

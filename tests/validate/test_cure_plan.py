@@ -13,7 +13,7 @@ def searched(wrong, *, is_named=True):
 
     def verdict(cures):
         first = min(wrong(key_of(cures)), key=NAMES.index, default=None)
-        return Verdict(first is None, first is not None, True, first if is_named else None)
+        return Verdict("wrong" if first else "right", True, first if is_named else None)
 
     sites = {
         name: Site(name.split("_")[0], NAMES[at - 1 : at], NAMES[at + 1 : at + 2], lowered_as=name)

@@ -212,7 +212,6 @@ def test_a_fault_at_no_layer_that_can_be_named_is_cured_too(gpu, job):
     assert result.report.recipe.cures[0].seen_at is None
 
 
-@pytest.mark.long
 def test_error_that_adds_up_over_many_layers_is_cured_with_some_left_in_fp16(gpu, job):
     steps = " ".join(f"v{n + 1} = Neg(v{n})" for n in range(12))
     gpu.planted = [InHalves("Neg", 1.004)]
@@ -220,6 +219,8 @@ def test_error_that_adds_up_over_many_layers_is_cured_with_some_left_in_fp16(gpu
     assert set(repairs_of(result)) == {("float32-layer", "Neg")}
     lowering = result.report.lowering
     assert 6 < lowering.kept_layers == sum(r.count for r in result.report.repairs) < 12
+    assert any("of the tolerance" in (attempt.lost or "") for attempt in result.report.attempts)
+    assert max(trial.tolerance_used for trial in result.validated[0].trials) < 0.85
 
 
 class Products(nn.Module):

@@ -69,6 +69,8 @@ class EarlyBuild:
         if self._pid or not applies_to(request.spec) or driver.has_started():
             return
         job = Job.of(request, inspected, Journal(lambda _: None, self._journal.report))
+        if job.recipe and job.recipe.cures:  # its first candidate is one whose engine was wrong
+            return
         weights, is_slow = job.model.parameters, time.monotonic() - self._since > _SECONDS
         fits = 4 * weights < min(_MOST_BYTES, request.limits.memory / _MEMORY_TO_WEIGHTS)
         if fits and SHARE.threads > 1 and (is_slow or weights > _WEIGHTS or job.recipe):

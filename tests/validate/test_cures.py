@@ -16,11 +16,12 @@ from modelkiln.contracts.recipe import Cure
 from modelkiln.contracts.refusal import GpuOutOfMemory, Refusal
 from modelkiln.contracts.requests import ValidateRequest
 from modelkiln.diagnose import wrong_engine
-from modelkiln.pipeline import cure_search, revalidation
+from modelkiln.pipeline import cure_search, early_build, revalidation
 from modelkiln.render import markdown, terminal
 from modelkiln.runners.gpu import find_gpu
 from modelkiln.sandbox.salvage import salvaged
 from modelkiln.sandbox.supervision import CutShort
+from modelkiln.sandbox.threads import Share
 from modelkiln.targets.base import TargetRefusal
 from modelkiln.targets.tensorrt import flavour, runner
 from modelkiln.targets.tensorrt.target import TensorRtTarget
@@ -117,7 +118,7 @@ def test_a_kernel_that_accumulates_in_fp16_gets_float32_and_so_does_the_next_che
     assert again.report.recipe == result.report.recipe
 
 
-def test_a_fault_that_only_a_lower_level_cures_gets_the_highest_that_does(gpu, job):
+def test_a_fault_that_only_a_lower_level_cures_gets_the_highest_that_does(gpu, job, monkeypatch):
     gpu.planted = [FromLevel("Tanh", level=2)]
     result = job(Net(), X, bundles=["device"])
     assert repairs_of(result) == [("optimization-level", "x = x.tanh()")]
@@ -128,6 +129,10 @@ def test_a_fault_that_only_a_lower_level_cures_gets_the_highest_that_does(gpu, j
     assert stored.load(result.folder / "checks.npz")[0].options.optimization_level == 1
     assert rebuilt(result).engine.executed
     gpu.builds = 0
+    # With cores to spare, a recipe starts an early build. That would be at the default level.
+    monkeypatch.setattr(early_build, "SHARE", Share(cores=2, jobs=1))
+    monkeypatch.setattr(early_build.driver, "has_started", lambda: False)
+    monkeypatch.setattr(early_build.os, "fork", lambda: pytest.fail("It began an early build."))
     again = job(Net(), X, bundles=["device"], terms={"recipes": [result.report.recipe]})
     assert (repairs_of(again), gpu.builds) == (repairs_of(result), 1)
 

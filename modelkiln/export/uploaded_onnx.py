@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from modelkiln.export.route import Goal
+from modelkiln.export.spelling import spell_out
 from modelkiln.sources.onnx_file import OnnxSource
 
 
@@ -20,4 +21,5 @@ class UploadedOnnx:
         model = self.source.model.clone()
         for value in model.graph.inputs:
             value.name = self.source.names.get(str(value.name), value.name)
+        spell_out(model, goal.shapes)
         return model

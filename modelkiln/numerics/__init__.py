@@ -8,6 +8,7 @@ from modelkiln.numerics import (  # noqa: F401  (importing registers their corre
     extremes,
     formulas,
     integers,
+    last_items,
     sampling,
     sums,
     tails,

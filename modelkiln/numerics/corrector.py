@@ -10,6 +10,7 @@ from onnx_ir.passes import common as passes
 
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.spec import Spec
+from modelkiln.export.spelling import spell_out
 from modelkiln.graph import nesting
 from modelkiln.graph.origins import REPLACES
 from modelkiln.numerics.any_opset import AnyOpsetEmitter
@@ -31,8 +32,12 @@ class _Unlimited(Context):
 def match_torch(model: ir.Model, shapes: ShapeRange) -> None:
     """Rewrites the model in place, and keeps its opset."""
     context = _Unlimited(model, Spec(), shapes, [])
-    if not (planned := _planned(context)):
-        return
+    if planned := _planned(context):
+        _rewrite(context, planned)
+    spell_out(model, shapes)
+
+
+def _rewrite(context: Context, planned: dict[ir.Node, Rewrite]) -> None:
     log.info("Rewritten to equal torch: %s.", dict(Counter(node.op_type for node in planned)))
     for node, rewrite in reversed(planned.items()):  # a rewrite may read past its node's operands
         g = AnyOpsetEmitter(context, node)
@@ -42,8 +47,8 @@ def match_torch(model: ir.Model, shapes: ShapeRange) -> None:
             g.discard()
             log.info("%s is left as it was exported. %s", node.name, decline.reason)
     _name_after_origins(context)
-    nesting.prune(model.graph)
-    ir.passes.Sequential(passes.RemoveUnusedNodesPass(), passes.NameFixPass())(model)
+    nesting.prune(context.model.graph)
+    ir.passes.Sequential(passes.RemoveUnusedNodesPass(), passes.NameFixPass())(context.model)
 
 
 def _planned(context: Context) -> dict[ir.Node, Rewrite]:

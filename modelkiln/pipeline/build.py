@@ -10,6 +10,7 @@ from pathlib import Path
 
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal, lacks_memory
+from modelkiln.pipeline import faults
 from modelkiln.pipeline.candidate import Candidate, Results
 from modelkiln.pipeline.job import Job
 from modelkiln.runners.gpu import holding_the_gpu
@@ -28,6 +29,7 @@ class PrecisionRefusal(TargetRefusal):
 def build(job: Job, candidate: Candidate, early: Prebuilt, gpu_lock: ExitStack) -> Candidate:
     """Leaves the GPU's lock in `gpu_lock`, so that `validate` follows with no job between."""
     if (target := job.target) is None:
+        faults.refuse(job, candidate)
         job.skip(f"The target is {job.spec.target}, which needs no engine.")
         return candidate
     if candidate.repairer and (danger := candidate.repairer.danger):
@@ -37,6 +39,7 @@ def build(job: Job, candidate: Candidate, early: Prebuilt, gpu_lock: ExitStack) 
             KEEPS_ONNX,
             location=danger.location,
         )
+    faults.refuse(job, candidate)
     built = early(target, order := order_for(job, candidate))
     if order is not candidate.order:
         log.info("An earlier job built this graph, with other weights, at its range's ends.")

@@ -13,7 +13,7 @@ from modelkiln.contracts.precision import Lowering
 from modelkiln.contracts.refusal import Refusal, caution, gist
 from modelkiln.extensions import operators
 from modelkiln.graph import graphs, stripping
-from modelkiln.pipeline import recipes
+from modelkiln.pipeline import faults, recipes
 from modelkiln.pipeline.candidate import Baseline, Candidate, Results
 from modelkiln.pipeline.job import Job
 from modelkiln.precision import tolerances
@@ -23,6 +23,7 @@ from modelkiln.repairs.rule import RepairDeclined
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner, Runner
 from modelkiln.targets import TARGETS, repair_trials
 from modelkiln.targets.base import BuildOrder
+from modelkiln.targets.releases import fitting
 from modelkiln.verify import evidence
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.mismatches import Disagreement
@@ -84,7 +85,8 @@ def needs_repair(job: Job, candidate: Candidate) -> bool:
     """Whether the graph has something that the builder must not be shown."""
     assert candidate.graph is not None
     steps = candidate.repairs
-    return is_dangerous(steps[-1].result if steps else job.context_of(candidate.graph), job.rules)
+    context = steps[-1].result if steps else job.context_of(candidate.graph)
+    return is_dangerous(context, job.rules) or faults.may_have_one(job.spec, context)
 
 
 def _as_made(job: Job, candidate: Candidate) -> Candidate:
@@ -133,7 +135,7 @@ def _checked(job: Job, graph: ir.Model, checker: Checker | None) -> Results:
     source, folder = job.inspected.source, evidence.candidate(job.request.folder)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    files = stripping.save(graph, folder / "model.onnx")
+    files = stripping.save(fitting.for_release(graph, job.spec), folder / "model.onnx")
     if reason := source.cannot_run:
         summary = f"Nothing was checked. {reason}"
         return Results(files) + skipped_check(job, reason, Caution.NOT_VERIFIED, summary)
@@ -190,6 +192,6 @@ def _in_lower_precision(candidate: Candidate) -> Candidate:
     assert order is not None
     shutil.rmtree(folder := lowered.float32.with_name("lowered"), ignore_errors=True)
     folder.mkdir()
-    files = stripping.save(graph, folder / "model.onnx")
+    files = stripping.save(fitting.for_release(graph, lowered.spec), folder / "model.onnx")
     results = Results.of_check(files, lowered.check(files[0]))
     return replace(candidate, order=replace(order, checker=lowered.checker), results=results)

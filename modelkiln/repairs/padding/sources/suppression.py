@@ -36,17 +36,17 @@ MOST_PAIRS = 2048**2
 
 
 @dataclass(frozen=True)
-class _Boxes:
+class Boxes:
     """Each field is [images, 1, boxes]."""
 
     edges: Sequence[Tensor]
     """The two low ones, then the two high ones."""
     area: Tensor
 
-    def each(self, change: Callable[[Tensor], Tensor]) -> _Boxes:
-        return _Boxes([*map(change, self.edges)], change(self.area))
+    def each(self, change: Callable[[Tensor], Tensor]) -> Boxes:
+        return Boxes([*map(change, self.edges)], change(self.area))
 
-    def overlaps(self, other: _Boxes, threshold: Operand) -> Tensor:
+    def overlaps(self, other: Boxes, threshold: Operand) -> Tensor:
         a, b = self.edges, other.edges
         high, wide = (binary("Min", a[i + 2], b[i + 2]) - binary("Max", a[i], b[i]) for i in (0, 1))
         shared = wide * high
@@ -54,13 +54,13 @@ class _Boxes:
         return (high > 0.0) & (wide > 0.0) & is_over
 
 
-def _boxes(x: Tensor, *, centred: bool) -> _Boxes:
+def boxes_of(x: Tensor, *, centred: bool) -> Boxes:
     a, b, c, d = (arrays.unsqueeze(arrays.take(x, 2, column), 1) for column in range(4))
     if centred:
         edges = [a - c / 2, b - d / 2, a + c / 2, b + d / 2]
-        return _Boxes(edges, c * d)
+        return Boxes(edges, c * d)
     edges = [binary(op, *pair) for op in ("Min", "Max") for pair in ((a, c), (b, d))]
-    return _Boxes(edges, (edges[2] - edges[0]) * (edges[3] - edges[1]))
+    return Boxes(edges, (edges[2] - edges[0]) * (edges[3] - edges[1]))
 
 
 @handles("NonMaxSuppression")
@@ -79,12 +79,13 @@ def suppression(call: Call) -> Padded:
     threshold = 0.0 if (given := call.optional(3)) is None else arrays.reshape(given.tensor, [])
     limit = symbols.minimum((call.numbers(2) or [0])[0], length)
     each = max(counts.most(limit), 1)
-    found = _boxes(boxes, centred=bool(call.attribute("center_point_box")))
+    found = boxes_of(boxes, centred=bool(call.attribute("center_point_box")))
     key = sort_key(scores, candidates, largest=True)
     if images * classes * length**2 <= MOST_PAIRS:
         order, is_kept = _all_at_once(found, key, candidates, threshold)
     else:
-        order, is_kept = _one_by_one(found, key, threshold, each)
+        counts.afford(key.numel, torch.int64.itemsize)
+        order, is_kept = one_by_one(found, key, threshold, each)
     is_kept &= arrays.running_sum(is_kept, 2) <= limit
     index, count = compacted(arrays.flat(is_kept), images * classes * each)
     columns = [*coordinates(index, order.shape)[:2], arrays.take(arrays.flat(order), 0, index)]
@@ -92,7 +93,7 @@ def suppression(call: Call) -> Padded:
 
 
 def _all_at_once(
-    boxes: _Boxes, key: Tensor, candidates: Tensor, threshold: Operand
+    boxes: Boxes, key: Tensor, candidates: Tensor, threshold: Operand
 ) -> tuple[Tensor, Tensor]:
     """The boxes from best to worst, and which of those are kept."""
 
@@ -119,9 +120,8 @@ def _all_at_once(
     return order, arrays.gather(arrays.squeeze(keep, [2]), 2, order) > 0.0
 
 
-def _one_by_one(boxes: _Boxes, key: Tensor, threshold: Operand, most: int) -> tuple[Tensor, Tensor]:
+def one_by_one(boxes: Boxes, key: Tensor, threshold: Operand, most: Size) -> tuple[Tensor, Tensor]:
     """The kept boxes from best to worst, and which of those slots are taken."""
-    counts.afford(key.numel, torch.int64.itemsize)
     front, every, slots = key.shape[:2], places(key.shape[2]), places(most)
     spread = boxes.each(lambda x: arrays.expand(x, key.shape))
 

@@ -1,0 +1,119 @@
+"""An index that counts from the end of an axis = that index plus the axis's size.
+
+A scatter with a reduction, whose indices cover only a corner of its data, becomes the reduction of
+`scatter-reduction`. That declines only past the memory limit.
+"""
+
+from __future__ import annotations
+
+import re
+
+import onnx_ir as ir
+
+from modelkiln.graph.call import NodeCall
+from modelkiln.graph.inference import constant
+from modelkiln.graph.origins import OPERATOR
+from modelkiln.numerics.registry import bounds_of
+from modelkiln.repairs.lifted import Call, LiftedRule, attribute
+from modelkiln.repairs.operators.scatter_reduction import ScatterReduction
+from modelkiln.repairs.rule import Context, Emitter
+from modelkiln.targets.tensorrt.repairs.miscomputed import Miscomputed
+from modelkiln.tensors.tensor import Tensor
+
+_NONE_NEGATIVE = "modelkiln.none_negative"
+_WRITES = re.compile(r"aten::_*(unsafe_)?(index_put|index_fill|put|copy|select_scatter|\w+_$)")
+_READS = re.compile(r"aten::_*(unsafe_)?(index|select|take|take_along_dim|getitem)_*\b")
+"""These two have the operators of torch that take a negative index, and those that write in place,
+as into `x[i]`. The others refuse one."""
+
+
+class NegativeIndices(Miscomputed):
+    code = "negative-indices"
+    summary = "Indices that may be negative are counted from the start of their axis."
+    order = 2010
+    fault = (
+        "TensorRT defines a negative index only for a gather along an axis of fixed size, and "
+        "elsewhere may read a zero or write outside the tensor."
+    )
+    operators = (
+        *("Gather", "GatherElements", "GatherND"),
+        *("Scatter", "ScatterElements", "ScatterND", "OneHot"),
+    )
+
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        call = NodeCall(node)
+        index = call.input(_place_of_indices(node))
+        if (known := constant(index)) is not None:
+            if not (known < 0).any():
+                return False
+        elif _NONE_NEGATIVE in node.metadata_props or not _may_be_given_one(node):
+            return False
+        if call.op.startswith("Gather"):
+            axes = _axes(call, context)
+            if axes and all(context.sizes.fixed(call.input(0), axis) for axis in axes):
+                return False
+        return known is not None or context.once(bounds_of).of(index).low < 0
+
+    def rewrite(self, node: ir.Node, g: Emitter) -> list[ir.Value]:
+        call, inputs, place = NodeCall(node), list(node.inputs), _place_of_indices(node)
+        index = g.cast(call.input(place), ir.DataType.INT64)
+        if call.op == "OneHot":
+            size = g.scalar(g.cast(call.input(1), ir.DataType.INT64))
+        elif call.op.endswith("ND"):
+            start = attribute(node, "batch_dims", 0)
+            size = g.Shape(call.input(0), start=start, end=start + g.most(call.input(1), -1))
+        else:
+            size = g.scalar(g.dim(call.input(0), call.attribute("axis")))
+        inputs[place] = g.Where(g.Less(index, 0), g.Add(index, size), index)
+        g.mark((results := g.like(node, inputs))[0], _NONE_NEGATIVE)
+        return results
+
+
+def _may_be_given_one(node: ir.Node) -> bool:
+    """A scatter that stands for a read has indices of our own making."""
+    if (operator := node.metadata_props.get(OPERATOR)) is None or _WRITES.match(operator):
+        return True
+    return node.op_type.startswith("Gather") and bool(_READS.match(operator))
+
+
+def _place_of_indices(node: ir.Node) -> int:
+    return 0 if node.op_type == "OneHot" else 1
+
+
+def _axes(call: NodeCall, context: Context) -> list[int]:
+    """Those of the data that a gather indexes. It is empty if they are not known."""
+    if call.op != "GatherND":
+        return [call.attribute("axis")]
+    start = call.attribute("batch_dims")
+    return list(range(start, start + (context.sizes.most(call.input(1), -1) or 0)))
+
+
+class CornerScatter(Miscomputed, LiftedRule):
+    code = "corner-scatter"
+    summary = "A scatter that combines values in a corner of its data became a reduction."
+    order = 2020
+    exact = False
+    on_rtx = "refused"
+    fault = (
+        "TensorRT's plugin for a scatter with a reduction writes to the wrong places unless the "
+        "indices have the data's size along the other axes."
+    )
+    operators = ("ScatterElements",)
+
+    def is_refused(self, node: ir.Node, context: Context) -> bool:
+        call, sizes = NodeCall(node), context.sizes
+        if call.attribute("reduction") == "none":
+            return False
+        if (rank := sizes.rank(call.input(0))) is None:
+            return True
+        axes = set(range(1, rank)) - {call.attribute("axis") % rank}  # the first gives no stride
+        pairs = (
+            [point.outline(call.input(index)).size(axis) for index in (0, 1)]
+            for point in sizes.points
+            if point.outline(node.outputs[0]).reached
+            for axis in axes
+        )
+        return any(data is None or data != indices for data, indices in pairs)
+
+    def compute(self, call: Call) -> Tensor:
+        return ScatterReduction().compute(call)

@@ -241,7 +241,7 @@ def _difference(got, wanted, case):
 def assert_repairs_equal(case, odd, rounds=1):
     """Applies each of TensorRT's rules that matches, refused or not. Tells whether any did."""
     context, is_changed = case.context(odd), False
-    for rule in [rule for rule in repair_trials.RULES["tensorrt"] if not rule.needs_complaint] * 2:
+    for rule in [rule for rule in repair_trials.RULES["tensorrt"] if not rule.is_loose] * 2:
         context = applied(rule, context)
         is_changed |= bool(context.changes)
     names = [value.name for value in context.model.graph.outputs]
@@ -267,9 +267,8 @@ def built_for(target, start, folder):
 
     order = BuildOrder(folder, start.shapes, [], (), True, folder, lambda *_: None)
     name = next(name for name, kind in TARGETS.items() if isinstance(target, kind))
-    rules = repair_trials.rules_for(
-        start.spec.model_copy(update={"target": name, "repairs": "all"})
-    )
+    start.spec = start.spec.model_copy(update={"target": name, "repairs": "all"})
+    rules = repair_trials.rules_for(start.spec)
     recording = SimpleNamespace(complaints=target.complaints, build=build)
     repairer, is_built = repair_trials.until_built(start, rules, recording, order)
     if not is_built:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from modelkiln.graph import graphs
+from modelkiln.graph import graphs, nesting
 from modelkiln.graph.feeds import Array
 
 STAND_IN = "stand_in_"
@@ -56,12 +56,9 @@ def find(model: ir.Model, name: str | None) -> ir.Node | None:
 
 
 def containers(model: ir.Model, node: ir.Node) -> list[ir.Node]:
-    """The If and Loop nodes around it, outermost first."""
-    owners = {id(body): n for n in model.graph.all_nodes() for body in graphs.subgraphs(n)}
-    found: list[ir.Node] = []
-    while outer := owners.get(id(node.graph)):
-        found.insert(0, node := outer)
-    return found
+    """The If and Loop nodes around it, outermost first. It links the model's graphs."""
+    nesting.link(model)
+    return nesting.with_owners([node])[:0:-1]
 
 
 def surviving(model: ir.Model, keep: Collection[str], seen: Collection[str]) -> list[ir.Node]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from modelkiln.graph.graphs import subgraphs
@@ -24,6 +26,14 @@ def adopt(node: ir.Node) -> None:
 
 def owner_of(graph: ir.Graph | ir.Function | None) -> ir.Node | None:
     return graph.meta.get(_OWNER) if isinstance(graph, ir.Graph) else None
+
+
+def with_owners(nodes: Sequence[ir.Node]) -> list[ir.Node]:
+    """The nodes, and then the branches and loops that they lie in, from the inside outwards."""
+    found = list(nodes)
+    for node in found:
+        found += filter(None, [owner_of(node.graph)])
+    return found
 
 
 def is_within(node: ir.Node, model: ir.Model) -> bool:

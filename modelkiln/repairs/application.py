@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import itertools
+import logging
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -14,11 +16,26 @@ from modelkiln.graph import nesting
 from modelkiln.repairs.emitter import FRESH
 from modelkiln.repairs.rule import Context, RepairDeclined, Rule
 
+log = logging.getLogger(__name__)
+
 _FRESH = re.compile(rf"({FRESH}.*_)([0-9a-f]{{12}})(.*)")
 
 
 def matching(rule: Rule, context: Context) -> list[ir.Node]:
     return [node for node in context.model.graph.all_nodes() if rule.matches(node, context)]
+
+
+def first_match(
+    rule: Rule, context: Context, nodes: Sequence[ir.Node] | None = None, *, if_due: bool = False
+) -> ir.Node | None:
+    """Among `nodes`, or in the whole graph. With `if_due`, only where the spec asks for it."""
+    among = context.model.graph.all_nodes() if nodes is None else nodes
+    test = rule.is_due if if_due else rule.matches
+    try:
+        return next((node for node in among if test(node, context)), None)
+    except Exception:  # an uploaded graph may hold anything
+        log.exception("The repair %s cannot read the graph.", rule.code)
+        return None
 
 
 def applied(rule: Rule, given: Context) -> Context:

@@ -42,6 +42,8 @@ class Kind(Enum):
     """A gather from an axis that is empty where its loop or its branch is not entered."""
     CHANGING_CARRY = auto()
     """A Loop that carries a tensor whose shape changes."""
+    UNLIMITED_COUNTER = auto()
+    """A Loop that has no limit, and reads the number of its iteration."""
     UNFINISHED_STACK = auto()
     """A Loop that stacks a result of each iteration, and that its condition can end."""
 

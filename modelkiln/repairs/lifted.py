@@ -99,9 +99,10 @@ class LiftedRule(NodeRule):
     def compute(self, call: Call) -> Results: ...
 
     def matches(self, node: ir.Node, context: Context) -> bool:
-        return super().matches(node, context) and not any(
-            context.sizes.follows_data(value) for value in node.inputs if value
-        )
+        return super().matches(node, context) and not _reads_a_count(node, context)
+
+    def awaits_padding(self, node: ir.Node, context: Context) -> bool:
+        return super().matches(node, context) and _reads_a_count(node, context)
 
     def rewrite(self, node: ir.Node, g: Emitter) -> Sequence[ir.Value | None]:
         return emitted(self.compute, g)
@@ -167,3 +168,7 @@ class _Copier:
             return [*map(self.made, body.outputs)]
 
         return self._g.loop(iterations, going, carried, step)
+
+
+def _reads_a_count(node: ir.Node, context: Context) -> bool:
+    return any(context.sizes.follows_data(value) for value in node.inputs if value)

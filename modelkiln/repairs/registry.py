@@ -33,6 +33,10 @@ def rules_of(target: str, package: str) -> list[Rule]:
     return _in_order({type(rule).__name__: rule for rule in shared + rules_in(package)}.values())
 
 
+def is_shared(rule: Rule) -> bool:
+    return type(rule).__module__.startswith(f"{SHARED}.")
+
+
 def _in_order(rules: Iterable[Rule]) -> list[Rule]:
     return sorted(rules, key=lambda rule: (rule.order, type(rule).__name__))
 

@@ -1,21 +1,24 @@
-"""Asks the target what it refuses, applies the rule that answers that, and asks again."""
+"""Makes the repairs that the spec asks for, and then those that answer the target's refusals."""
 
 from __future__ import annotations
 
 import copy
 import logging
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.refusal import gist, lacks_memory
 from modelkiln.contracts.report import DeclinedRepair, Repair
 from modelkiln.graph.normal_form import OPSET, prepare
-from modelkiln.repairs import report_entries
-from modelkiln.repairs.application import applied
+from modelkiln.repairs import interface, report_entries
+from modelkiln.repairs.application import applied, first_match
+from modelkiln.repairs.conditions import CERTAIN, Kind, faults
+from modelkiln.repairs.ranking import ranked
+from modelkiln.repairs.registry import is_shared
 from modelkiln.repairs.rule import Context, RepairDeclined, Rule
 
 log = logging.getLogger(__name__)
@@ -42,12 +45,16 @@ class Repairer:
         self.steps: list[Step] = []
         self._start, self._rules, self._ask = start, list(rules), ask
         self._declined: dict[Rule, list[DeclinedRepair]] = {}
+        self._settled: int | None = None
+        """How many steps there were when the interface became final."""
+        self._ahead: list[Step] = []
+        """Steps from the current graph that were made, and set aside."""
         try:
             prepare(start.model)
         except Exception as error:
             why = f"Repairs need opset {OPSET}, and the graph cannot be raised to it: {gist(error)}"
             for rule in rules:
-                if node := _first_match(rule, start):
+                if node := first_match(rule, start):
                     self._ban(rule, [report_entries.declined(rule, RepairDeclined(why, node=node))])
             self._rules.clear()
         for rule in self._rules:
@@ -80,10 +87,14 @@ class Repairer:
     def advance(self, complaints: Sequence[Complaint]) -> bool:
         """Goes on until the parser is content or no rule applies. Tells whether any did."""
         before = len(self.steps)
+        if self._settled is None:
+            self._settle_interface()
+            complaints = complaints if len(self.steps) == before else ()
         while len(self.steps) < MAX_STEPS:
             if not any(self._take(rule) for rule in self._rules[:] if rule.preempts):
                 complaints = complaints or self._ask(self.current.model)
-                if not (complaints and any(map(self._take, self._ranked(complaints)))):
+                rules = ranked(self._rules, self.current, complaints) if complaints else []
+                if not any(map(self._take, rules)):
                     break
             complaints = ()
         return len(self.steps) > before
@@ -97,6 +108,9 @@ class Repairer:
         """Undoes a step and those after it. Its rule is not tried again."""
         step = self.steps[index]
         del self.steps[index:]
+        self._ahead = []
+        if self._settled is not None and index < self._settled:
+            self._settled = None
         log.warning("Dropped the repair %s. %s", step.rule.code, reason)
         self._ban(step.rule, [report_entries.dropped(r, reason, setting) for r in step.repairs])
 
@@ -104,22 +118,54 @@ class Repairer:
         self._rules.remove(rule)
         self._declined[rule] = why
 
-    def _ranked(self, complaints: Sequence[Complaint]) -> list[Rule]:
-        """Those that answer a complaint, then the rest: a builder often blames the wrong node."""
-        names = {complaint.node for complaint in complaints}
-        named = [node for node in self.current.model.graph.all_nodes() if node.name in names]
+    def _settle_interface(self) -> None:
+        """Pads and widens what the spec asks for, by the graph alone, and so alike everywhere.
 
-        def answers(rule: Rule) -> bool:
-            if rule.complaint and any(re.search(rule.complaint, c.reason) for c in complaints):
-                return True
-            return not rule.needs_complaint and bool(_first_match(rule, self.current, named))
+        Padding may need other repairs first, and shows only at its end whether an output changes.
+        So every repair is made, and those that the interface did not need are set aside again.
+        """
+        first = len(self.steps)
+        while len(self.steps) < MAX_STEPS and any(map(self._take, self._towards_the_interface())):
+            pass
+        results = [self._start, *(step.result for step in self.steps)]
+        for count, result in enumerate(results[first:-1], first):
+            if interface.of(result) == interface.of(results[-1]) and not interface.unpadded(result):
+                self.steps, self._ahead = self.steps[:count], self.steps[count:]
+                codes = ", ".join(step.rule.code for step in self._ahead)
+                log.info("The interface does not need %s, which waits for a refusal.", codes)
+                break
+        self._settled = len(self.steps)
 
-        first = [rule for rule in self._rules if answers(rule)]
-        return first + [r for r in self._rules if r not in first and not r.needs_complaint]
+    def _towards_the_interface(self) -> list[Rule]:
+        """None are left once nothing is due, and no list is left to hide what may be."""
+        context = self.current
+        if not interface.is_asked_for(context.spec):
+            return []
+        kinds = {fault.kind for fault in faults(context)}
+        if Kind.LIST not in kinds and not _is_any_due(context, self._rules):
+            return []
+        # A target's own rules may depend on its release.
+        rules = [rule for rule in self._rules if is_shared(rule) or rule.changes_interface]
+        rules = [r for r in rules if r.preempts or not r.is_loose or r.cures & kinds & CERTAIN]
+        # Unrolling may spare the outputs their padding, but not where the data selects.
+        selects = bool(kinds & interface.SELECTED)
+        return sorted(rules, key=lambda rule: (not rule.preempts, rule.is_loose and selects))
+
+    def _may_take(self, rule: Rule) -> bool:
+        if not (rule.changes_interface and interface.is_asked_for(self.current.spec)):
+            return True
+        return self._settled is None and _is_any_due(self.current, [rule])
 
     def _take(self, rule: Rule) -> bool:
+        if not self._may_take(rule):
+            return False
+        if self._ahead and self._ahead[0].rule is rule:
+            self.steps.append(self._ahead[0])
+            self._ahead = self._ahead[1:]
+            log.info("The repair %s is needed after all.", rule.code)
+            return True
         self._declined.pop(rule, None)
-        if (node := _first_match(rule, self.current)) is None:
+        if (node := first_match(rule, self.current)) is None:
             return False
         try:
             result = applied(rule, self.current)
@@ -139,6 +185,7 @@ class Repairer:
             log.info("Repair %s, in %d places: %s", rule.code, len(result.changes), rule.summary)
             dump = name, report_entries.before_and_after(rule, result.changes)
             self.steps.append(Step(rule, replace(result, changes=[]), repairs, dump))
+            self._ahead = []
         return bool(result.changes)
 
 
@@ -148,16 +195,15 @@ def name_of(rule: Rule) -> str:
 
 
 def is_dangerous(context: Context, rules: Sequence[Rule]) -> bool:
-    """Whether the graph has something that the builder must not be shown."""
-    return any(_first_match(rule, context) for rule in rules if rule.preempts)
+    """Whether the graph is to be repaired before the builder sees it."""
+    if any(first_match(rule, context) for rule in rules if rule.preempts):
+        return True
+    if context.model.functions and interface.is_asked_for(context.spec):  # rules do not look there
+        passes.InlinePass()(model := context.model.clone())
+        context = replace(context, model=model)
+    return _is_any_due(context, rules)
 
 
-def _first_match(
-    rule: Rule, context: Context, nodes: Sequence[ir.Node] | None = None
-) -> ir.Node | None:
-    among = context.model.graph.all_nodes() if nodes is None else nodes
-    try:
-        return next((node for node in among if rule.matches(node, context)), None)
-    except Exception:  # an uploaded graph may hold anything
-        log.exception("The repair %s cannot read the graph.", rule.code)
-        return None
+def _is_any_due(context: Context, rules: Sequence[Rule]) -> bool:
+    is_asked = interface.is_asked_for(context.spec)
+    return is_asked and any(first_match(rule, context, if_due=True) for rule in rules)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from modelkiln.graph import nesting
 from modelkiln.repairs.context import Change, Context, RepairDeclined
 from modelkiln.repairs.emitter import Emitter
+from modelkiln.repairs.fault import Kind
 
 __all__ = ["Change", "Context", "Emitter", "NodeRule", "RepairDeclined", "Rule"]
 
@@ -29,10 +30,12 @@ class Rule(ABC):
     """False if floats may be rounded in another way, as when a sum changes its order."""
     changes_interface: ClassVar[bool] = False
     """If so, it needs `repairs: all`."""
-    complaint: ClassVar[str | None] = None
-    """A pattern for the target's words, for a refusal that does not name a node that matches."""
-    needs_complaint: ClassVar[bool] = False
-    """Whether most of what it matches is fine, so that only its `complaint` calls for it."""
+    cures: ClassVar[frozenset[Kind]] = frozenset()
+    """The faults that call for it, whichever node TensorRT names."""
+    is_loose: ClassVar[bool] = False
+    """Whether most of what it matches is fine, so that without a fault it is a last resort."""
+    comes_first: ClassVar[bool] = False
+    """Whether it answers every refusal, whichever node that names."""
     preempts: ClassVar[bool] = False
     """Whether it is applied unasked, as the builder would crash, stall, or miss the fault."""
     fault: ClassVar[str | None] = None
@@ -44,6 +47,14 @@ class Rule(ABC):
     @abstractmethod
     def matches(self, node: ir.Node, context: Context) -> bool:
         """Whether the node has the form that a target refuses. What the rule emits must not."""
+
+    def awaits_padding(self, node: ir.Node, context: Context) -> bool:
+        """Whether it would match, if the sizes that the node reads did not depend on the data."""
+        return False
+
+    def is_due(self, node: ir.Node, context: Context) -> bool:
+        """Whether the spec asks for it at that node, whatever a TensorRT would take."""
+        return self.changes_interface and self.matches(node, context)
 
     @abstractmethod
     def apply(self, nodes: Sequence[ir.Node], context: Context) -> None:

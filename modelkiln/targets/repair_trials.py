@@ -13,7 +13,7 @@ from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.report import Output
 from modelkiln.contracts.spec import Spec
 from modelkiln.graph import graphs
-from modelkiln.repairs import registry
+from modelkiln.repairs import interface, registry
 from modelkiln.repairs.repairer import Repairer
 from modelkiln.repairs.rule import Context, Rule
 from modelkiln.targets import TARGETS
@@ -57,7 +57,7 @@ def until_built(
     repairer = repairer_for(start, rules, target, order.folder)
     repairer.advance(())
     for _ in range(MAX_BUILDS):
-        if repairer.danger:
+        if repairer.danger or interface.unpadded(repairer.current):
             break
         [file, *_] = graphs.save(repairer.current.model, order.folder / "tried.onnx")
         try:

@@ -27,6 +27,8 @@ def kinds_at(node: ir.Node, context: Context) -> Iterator[Kind]:
     if node.op_type == "Loop":
         if loops.changes_shape(node, sizes):
             yield Kind.CHANGING_CARRY
+        if loops.counts_without_a_limit(node):
+            yield Kind.UNLIMITED_COUNTER
         if loops.stacks_until_stopped(node):
             yield Kind.UNFINISHED_STACK
     elif node.op_type == "If" and not is_decided(node, sizes):

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from modelkiln.graph import graphs
+from modelkiln.repairs.fault import Kind
 from modelkiln.repairs.padding.propagation import pad
 from modelkiln.repairs.rule import Context, Rule
 
@@ -20,8 +21,8 @@ class LoopInBranch(Rule):
     summary = "A branch that holds a loop became both of its sides and a select."
     order = 230
     targets = ("tensorrt",)
-    complaint = "mScopedOp2Scopes"
-    needs_complaint = True
+    cures = frozenset({Kind.LOOP_IN_BRANCH})
+    is_loose = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         sides = graphs.subgraphs(node) if node.op_type == "If" else []

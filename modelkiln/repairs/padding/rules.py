@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from modelkiln.repairs import interface
 from modelkiln.repairs.padding.data_dependence import makes_a_count, takes_a_size_from_a_loop
 from modelkiln.repairs.padding.propagation import pad
 from modelkiln.repairs.rule import Context, Rule
@@ -20,10 +21,13 @@ class HiddenCounts(Rule):
     summary = "A size that depends on the data became a fixed size and a count inside the graph."
     order = 210
     exact = False
-    complaint = "shape tensor|isInFlight|IRecurrenceLayer"
+    cures = interface.COUNTS
 
     def matches(self, node: ir.Node, context: Context) -> bool:
-        return makes_a_count(node, context)
+        return makes_a_count(node, context) or self.is_due(node, context)
+
+    def is_due(self, node: ir.Node, context: Context) -> bool:
+        return interface.is_to_be_padded(node, context)
 
     def apply(self, nodes: Sequence[ir.Node], context: Context) -> None:
         pad(context, may_change_outputs=self.changes_interface)
@@ -43,7 +47,3 @@ class HiddenCountsUnasked(HiddenCounts):
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         return takes_a_size_from_a_loop(node)
-
-
-class PaddedOutputsUnasked(HiddenCountsUnasked, PaddedOutputs):
-    order = 530

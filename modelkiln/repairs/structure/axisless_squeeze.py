@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from modelkiln.repairs.fault import Kind
 from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 
 _MOST_DYNAMIC_AXES = 3
@@ -17,8 +18,8 @@ class AxislessSqueeze(NodeRule):
     summary = "A squeeze of every axis of size 1 names its axes."
     order = 150
     targets = ("tensorrt", "executorch")
-    complaint = "ISqueezeLayer|Cannot infer squeeze"
-    needs_complaint = True
+    cures = frozenset({Kind.SQUEEZE_RANKS, Kind.DYNAMIC_SQUEEZE})
+    is_loose = True
     operators = ("Squeeze",)
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

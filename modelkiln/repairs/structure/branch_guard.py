@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from modelkiln.repairs.fault import Kind
 from modelkiln.repairs.rule import Change, Context, Emitter, RepairDeclined, Rule
 from modelkiln.repairs.structure import size_conditions
 from modelkiln.repairs.structure.copier import condition_of, sides
@@ -22,8 +23,8 @@ class BranchGuard(Rule):
     summary = "The side of a branch that is not taken is given sizes that it fits."
     order = 170
     targets = ("tensorrt",)
-    complaint = "violate shape constraints|[Vv]olume|broadcast|out of bounds"
-    needs_complaint = True
+    cures = frozenset({Kind.UNFIT_SIDE, Kind.UNCHECKED_SIDE})
+    is_loose = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         return (

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from modelkiln.graph import nesting
 from modelkiln.graph.sizes import Sizes
+from modelkiln.repairs.fault import Kind
 from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.repairs.structure import size_conditions
 from modelkiln.repairs.structure.copier import Copier, condition_of, sides
@@ -26,8 +27,8 @@ class BranchRanks(NodeRule):
     summary = "The steps after a branch move into both of its sides, until their ranks agree."
     order = 160
     targets = ("tensorrt", "executorch")
-    complaint = "equal ranks|same number of dimensions"
-    needs_complaint = True
+    cures = frozenset({Kind.BRANCH_RANKS, Kind.BRANCH_SHAPES})
+    is_loose = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         sizes = context.sizes

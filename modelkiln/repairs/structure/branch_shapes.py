@@ -8,11 +8,10 @@ It declines a side with a loop that has no bound, which might not end on stand-i
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 import onnx_ir as ir
 
 from modelkiln.graph import nesting
+from modelkiln.repairs.fault import Kind
 from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.repairs.structure import size_conditions
 from modelkiln.repairs.structure.copier import Copier, condition_of, sides
@@ -21,10 +20,10 @@ from modelkiln.repairs.structure.copier import Copier, condition_of, sides
 class BranchShapes(NodeRule):
     code = "branch-shapes"
     summary = "Both sides of a branch on sizes are computed, and the result of one is kept."
-    order = 9000  # the builder's errors about branches say little, so this is the last resort
+    order = 9000  # it computes both sides, so every other cure comes first
     targets = ("tensorrt",)
-    complaint: ClassVar[str | None] = "Conditional|If_OutputLayer|Myelin|Internal Error"
-    needs_complaint = True
+    cures = frozenset({Kind.BRANCH_SHAPES, Kind.SIZE_FROM_BRANCH, Kind.NESTED_DATA_SIZE})
+    is_loose = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         return size_conditions.follows_sizes(node, context.sizes) and all(
@@ -48,7 +47,6 @@ class UnrolledBranch(BranchShapes):
     code = "optional-turn"
     summary = "A turn of a loop that only some sizes reach is always computed, and kept for those."
     order = 140
-    complaint = None
     preempts = True
 
     def matches(self, node: ir.Node, context: Context) -> bool:

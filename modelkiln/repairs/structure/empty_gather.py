@@ -8,6 +8,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from modelkiln.graph import nesting
+from modelkiln.repairs.fault import Kind
 from modelkiln.repairs.rule import Context, Emitter, NodeRule
 
 
@@ -16,8 +17,8 @@ class EmptyGather(NodeRule):
     summary = "An axis that is gathered from is given one unread element when it is empty."
     order = 180
     targets = ("tensorrt",)
-    complaint = "gather from an empty"
-    needs_complaint = True
+    cures = frozenset({Kind.EMPTY_GATHER})
+    is_loose = True
     operators = ("Gather", "GatherElements")
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

@@ -13,6 +13,7 @@ from functools import partial
 import onnx_ir as ir
 
 from modelkiln.graph.sizes import Sizes
+from modelkiln.repairs.fault import Kind
 from modelkiln.repairs.rule import Context, Rule
 from modelkiln.repairs.structure import loops, sequences
 from modelkiln.repairs.structure.stacked_list import Stacker, place_in_list
@@ -22,6 +23,7 @@ class EvenSequence(Rule):
     code = "list-as-tensor"
     summary = "A list of tensors of one shape is kept as one tensor."
     order = 110
+    cures = frozenset({Kind.LIST})
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         if not sequences.is_about_sequences(node):

@@ -16,6 +16,7 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from modelkiln.graph.inference import constant
+from modelkiln.repairs.fault import Kind
 from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 
 MAX_RANK = 8
@@ -34,8 +35,7 @@ class HighRank(NodeRule):
     summary = "Steps on a tensor of more than 8 axes are made on fewer, by merging axes."
     order = 190
     targets = ("tensorrt",)
-    complaint = "MAX_DIMS|nbDims"
-    needs_complaint = True
+    cures = frozenset({Kind.TOO_MANY_AXES})
     most: ClassVar[int] = MAX_RANK
 
     def is_high(self, value: ir.Value, context: Context) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
-from modelkiln.graph.graphs import subgraphs
+from modelkiln.graph.graphs import reaching, subgraphs
 from modelkiln.graph.inference import constant
 from modelkiln.graph.sizes import Sizes
 
@@ -26,15 +28,34 @@ def takes_every_iteration(loop: ir.Node) -> bool:
     return loop.inputs[0] is not None and holds(loop.inputs[1]) and holds(body.outputs[0])
 
 
+def counts_without_a_limit(loop: ir.Node) -> bool:
+    """Whether its body reads the iteration's number, and it has no limit, or an endless one."""
+    number, limit = body_of(loop).inputs[0], constant(loop.inputs[0])
+    is_endless = loop.inputs[0] is None or (limit is not None and limit.item() >= _ENDLESS)
+    return is_endless and bool(number.uses() or number.is_graph_output())
+
+
 def stacks(loop: ir.Node) -> bool:
     """Whether it stacks a result of each iteration, and something reads that."""
-    stacked = loop.outputs[len(loop.inputs) - 2 :]
-    return any(value.uses() or value.is_graph_output() for value in stacked)
+    return any(value.uses() or value.is_graph_output() for value in _stacked(loop))
 
 
 def stacks_until_stopped(loop: ir.Node) -> bool:
-    """TensorRT makes such a stack as long as the loop's limit, however soon the loop ends."""
-    return stacks(loop) and not takes_every_iteration(loop)
+    """Whether it can end before its limit, and a stack is read other than up to a count of its own.
+
+    TensorRT makes a stack as long as the limit, however soon the loop ends.
+    """
+
+    def cuts(node: ir.Node) -> bool:
+        ends = node.inputs[2:3] if node.op_type == "Slice" else ()
+        return any(value.producer() is loop for value in reaching(ends))
+
+    is_cut = all(not v.is_graph_output() and all(map(cuts, v.consumers())) for v in _stacked(loop))
+    return not is_cut and not takes_every_iteration(loop)
+
+
+def _stacked(loop: ir.Node) -> Sequence[ir.Value]:
+    return loop.outputs[len(loop.inputs[2:]) :]
 
 
 def most_iterations(loop: ir.Node, sizes: Sizes) -> int | None:

@@ -33,8 +33,6 @@ class NarrowIntegers(Rule):
     summary = "Steps on a narrow or unsigned integer type are made in a wider one."
     order = 200
     targets = ("tensorrt", "dlc")
-    complaint = r"(?i)u?int(8|16)|uint(32|64)|Unsupported data type|convertDtype|import initializer"
-    complaint += "|Quantized constant"
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         values = [v for v in (*node.inputs, *node.outputs) if v is not None and v.dtype in WIDER]

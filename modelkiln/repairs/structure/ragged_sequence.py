@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from modelkiln.graph import nesting
 from modelkiln.graph.inference import constant
+from modelkiln.repairs.fault import Kind
 from modelkiln.repairs.rule import Context, Emitter, RepairDeclined, Rule
 from modelkiln.repairs.structure import sequences, size_conditions
 from modelkiln.repairs.structure.copier import Copier, sides
@@ -28,6 +29,7 @@ class RaggedSequence(Rule):
     code = "list-as-slots"
     summary = "A list of tensors of different shapes is kept as separate tensors."
     order = 130
+    cures = frozenset({Kind.LIST})
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         if not sequences.is_about_sequences(node):

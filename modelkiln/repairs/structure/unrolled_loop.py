@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from modelkiln.graph import nesting
 from modelkiln.graph.inference import constant
+from modelkiln.repairs.fault import Kind
 from modelkiln.repairs.rule import Context, Emitter, NodeRule, RepairDeclined
 from modelkiln.repairs.structure import loops
 from modelkiln.repairs.structure.copier import Copier
@@ -28,8 +29,8 @@ class UnrolledLoop(NodeRule):
     summary = "A loop whose tensors change shape is unrolled, for the most turns in the range."
     order = 250  # it makes a large graph, so padding that keeps the outputs comes first
     targets: ClassVar[tuple[str, ...] | None] = ("tensorrt", "executorch")
-    complaint: ClassVar[str | None] = "IRecurrenceLayer|shape tensor|isInFlight|[Ll]oop"
-    needs_complaint = True
+    cures = frozenset({Kind.CHANGING_CARRY, Kind.SIZE_PER_ITERATION, Kind.NESTED_DATA_SIZE})
+    is_loose = True
     operators = ("Loop",)
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
@@ -85,8 +86,7 @@ class UnrolledSequenceLoop(UnrolledLoop):
     summary = "A loop over a list of tensors of different shapes is unrolled."
     order = 120
     targets = None
-    complaint = None
-    needs_complaint = False
+    is_loose = False
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
         return any(map(is_sequence, nesting.reads(node)))

@@ -23,7 +23,6 @@ class WiderInterface(Rule):
     order = 500
     targets = ("tensorrt", "dlc")
     changes_interface = True
-    complaint = "convertDtype"
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         graph = context.model.graph

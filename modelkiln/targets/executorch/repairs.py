@@ -10,6 +10,7 @@ class HiddenCounts(padding.HiddenCounts):
 
 class UnrolledLoop(unrolled_loop.UnrolledLoop):
     order = 2010
+    is_loose = False
 
 
 class PaddedOutputs(padding.PaddedOutputs):

@@ -318,6 +318,14 @@ _OF_FAULTS_ONLY = (
         kind=Kind.EMPTY_GATHER,
     ),
     Limit(
+        "This loop has no limit on its turns and reads the number of its turn, which {tensorrt} "
+        "counts only up to a limit.",
+        "Give the loop a limit, or count in a variable that it carries.",
+        "unknown",
+        blames="Loop",
+        kind=Kind.UNLIMITED_COUNTER,
+    ),
+    Limit(
         "This loop stacks a result of each turn, and the data decides when it ends. TensorRT "
         "makes the stack as long as the loop's limit, and does not tell how much of it is valid.",
         "Make the whole tensor first, write a row in each turn, and return the number of turns.",

@@ -211,7 +211,7 @@ def test_a_rule_keeps_the_results(code, inputs, body, constants):
 )
 def test_qnn_computes_the_repaired_graph(qnn, tmp_path, code, inputs, body, constants):
     model, target = graph(inputs, body, constants), DlcTarget()
-    start = repairing.context_of(model.clone())
+    start = repairing.context_of(model.clone(), target="dlc")
     order = BuildOrder(tmp_path, start.shapes, [], (), True, tmp_path, lambda *_: None)
     repairer, built = repair_trials.until_built(start, repair_trials.RULES["dlc"], target, order)
     assert built, repairer.declined

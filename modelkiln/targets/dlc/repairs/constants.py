@@ -21,7 +21,7 @@ class Constants(Rule):
     summary = "Steps on constants and on fixed shapes were computed in advance."
     order = 10
     exact = False
-    complaint = "."  # most other rules wait for the shapes that this settles
+    comes_first = True  # most other rules wait for the shapes that this settles
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         if node.op_type in ("Shape", "Size"):

@@ -15,7 +15,7 @@ from modelkiln.targets.dlc.probe import fixed_shape
 class EveryLoop(UnrolledLoop):
     summary = "A loop is unrolled, for the most turns that it can take."
     order = 600
-    needs_complaint = False
+    is_loose = False
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
         return node.graph is context.model.graph

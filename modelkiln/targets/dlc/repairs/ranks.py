@@ -33,7 +33,6 @@ class FiveAxes(HighRank):
         "Steps on a tensor of more than 5 axes, or 4 for int64, are made on fewer, by merging axes."
     )
     order = 2410
-    needs_complaint = False
     most = 5
 
     def is_high(self, value: ir.Value, context: Context) -> bool:

@@ -1,4 +1,4 @@
-"""Fails a job whose graph has a size from the data that must not reach the builder."""
+"""Fails a job whose graph has been built without the padding that its spec asks for."""
 
 from __future__ import annotations
 
@@ -17,14 +17,16 @@ from modelkiln.targets.base import KEEPS_ONNX
 from modelkiln.verify import evidence
 
 _LEAVE_UNPADDED = (
-    'With "repairs": "safe" and no `pad_to`, the outputs keep their own sizes, if this TensorRT '
-    "takes them."
+    'With "repairs": "safe" and no `pad_to`, the outputs keep their own sizes, which this TensorRT '
+    "takes."
 )
 
 
 def refuse(job: Job, candidate: Candidate) -> None:
-    """Raises a Refusal if the spec asks for padding that was not made, or the builder needs it."""
-    assert job.target is not None
+    """Raises a Refusal if a size is left unpadded.
+
+    It follows the build, since a builder that refuses the size tells more, and finds other faults.
+    """
     if (context := _context(job, candidate)) and (node := interface.unpadded(context)):
         asks = "`pad_to`" if job.spec.pad_to else '"repairs": "all"'
         raise Refusal(
@@ -36,13 +38,6 @@ def refuse(job: Job, candidate: Candidate) -> None:
             KEEPS_ONNX,
             op=node.metadata_props.get(origins.OPERATOR) or node.op_type,
             location=origins.place_of(node),
-        )
-    if candidate.repairer and (danger := candidate.repairer.danger):
-        raise Refusal(
-            Code.DATA_DEPENDENT_SHAPE,
-            f"A size here depends on the data, which {job.target.title} cannot build.",
-            KEEPS_ONNX,
-            location=danger.location,
         )
 
 

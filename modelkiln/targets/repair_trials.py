@@ -53,11 +53,11 @@ def order_for(context: Context, order: BuildOrder) -> BuildOrder:
 def until_built(
     start: Context, rules: Sequence[Rule], target: Target, order: BuildOrder
 ) -> tuple[Repairer, bool]:
-    """Repairs and builds, and verifies nothing. Tells whether the last graph built."""
+    """Repairs and builds, and verifies nothing. Tells whether the last graph built, as asked."""
     repairer = repairer_for(start, rules, target, order.folder)
     repairer.advance(())
     for _ in range(MAX_BUILDS):
-        if repairer.danger or interface.unpadded(repairer.current):
+        if repairer.danger:
             break
         [file, *_] = graphs.save(repairer.current.model, order.folder / "tried.onnx")
         try:
@@ -66,7 +66,7 @@ def until_built(
             if not repairer.advance(refused.complaints):
                 break
         else:
-            return repairer, True
+            return repairer, interface.unpadded(repairer.current) is None
     return repairer, False
 
 

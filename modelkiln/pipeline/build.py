@@ -8,13 +8,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from modelkiln.contracts.codes import Code
-from modelkiln.contracts.refusal import Refusal, lacks_memory
-from modelkiln.pipeline import faults
+from modelkiln.contracts.refusal import lacks_memory
+from modelkiln.pipeline import faults, unpadded
 from modelkiln.pipeline.candidate import Candidate, Results
 from modelkiln.pipeline.job import Job
 from modelkiln.runners.gpu import holding_the_gpu
-from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Target, TargetRefusal
+from modelkiln.targets.base import BuildOrder, Built, Target, TargetRefusal
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +31,7 @@ def build(job: Job, candidate: Candidate, early: Prebuilt, gpu_lock: ExitStack) 
         faults.refuse(job, candidate)
         job.skip(f"The target is {job.spec.target}, which needs no engine.")
         return candidate
-    if candidate.repairer and (danger := candidate.repairer.danger):
-        raise Refusal(
-            Code.DATA_DEPENDENT_SHAPE,
-            f"A size here depends on the data, which {target.title} cannot build.",
-            KEEPS_ONNX,
-            location=danger.location,
-        )
-    faults.refuse(job, candidate)
+    unpadded.refuse(job, candidate)
     built = early(target, order := order_for(job, candidate))
     if order is not candidate.order:
         log.info("An earlier job built this graph, with other weights, at its range's ends.")
@@ -50,6 +42,7 @@ def build(job: Job, candidate: Candidate, early: Prebuilt, gpu_lock: ExitStack) 
         if candidate.lowered and builds(job, candidate, candidate.lowered.float32):
             raise PrecisionRefusal(refusal, refusal.complaints, refusal.blockers) from None
         raise
+    faults.refuse(job, candidate)  # only now, since an open refusal may lead to its repair
     if not target.has_builder:
         job.skip(f"No builder was asked. The graph passed the table of {target.title}.")
     return replace(candidate, built=built).gaining(Results(warnings=built.findings))

@@ -17,7 +17,6 @@ class ComputedTopK(NodeRule):
     summary = "A top-k whose k is computed from the data became a sort and a slice."
     order = 1000
     targets = ("tensorrt", "dlc")
-    complaint = "isInFlight"
     operators = ("TopK",)
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from modelkiln.repairs.fault import Kind
 from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.operators.dynamic_convolution import has_dynamic_weights
 from modelkiln.repairs.rule import Context
@@ -22,7 +23,7 @@ class Deconvolution(LiftedRule):
     order = 1170
     targets = ("tensorrt",)
     exact = False
-    complaint = "Strided & Dilated Deconv"
+    cures = frozenset({Kind.STRIDED_DILATED_DECONVOLUTION, Kind.DYNAMIC_FILTER})
     operators = ("ConvTranspose",)
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from modelkiln.repairs.fault import Kind
 from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.rule import Context
 from modelkiln.tensors import windows
@@ -28,6 +29,7 @@ class DynamicConvolution(LiftedRule):
     order = 1180
     targets = ("tensorrt",)
     exact = False
+    cures = frozenset({Kind.DYNAMIC_FILTER})
     operators = ("Conv",)
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

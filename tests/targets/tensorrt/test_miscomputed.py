@@ -8,6 +8,7 @@ import pytest
 
 from modelkiln.export.spelling import spell_out
 from modelkiln.repairs.application import matching
+from modelkiln.repairs.padding.rules import PaddedOutputs
 from modelkiln.runners.gpu import find_gpu
 from modelkiln.targets.repair_trials import RULES
 from modelkiln.targets.tensorrt import flavour
@@ -268,6 +269,13 @@ def test_the_exact_suppression_takes_any_count_and_limit(count, most):
     model = repairing.parse(f"g {CLASSES}", **LIMITS | {"most": [most]})
     feed = {"b": boxes(2, count), "s": noise(2, 3, count).round(1)}
     repairing.assert_same(FAULTS["exact-nms"], model, feed, ranges={"n": (0, 4, 9)}, target="onnx")
+
+
+def test_the_exact_suppression_builds_once_its_selection_is_padded(tensorrt):
+    rules = [FAULTS["exact-nms"], PaddedOutputs()]
+    context = repairing.repaired(rules, CASES["classes"].model(), target="onnx", repairs="all")
+    assert "NonMaxSuppression" not in {node.op_type for node in context.model.graph}
+    repairing.assert_builds(context)
 
 
 def test_one_box_past_the_limit_anywhere_in_the_range_is_a_fault():

@@ -40,8 +40,8 @@ class Miscomputed(NodeRule):
         if is_right or self.on_rtx == "refused" or not self.is_refused(node, context):
             return False
         # RTX refuses a selection, and padding passes more easily through the node as it is.
-        awaits_padding = any(map(context.sizes.follows_data, filter(None, node.inputs)))
-        return not (awaits_padding and context.once(_has_a_selection))
+        reads_a_count = any(map(context.sizes.follows_data, filter(None, node.inputs)))
+        return not (reads_a_count and context.once(_has_a_selection))
 
 
 def _has_a_selection(context: Context) -> bool:

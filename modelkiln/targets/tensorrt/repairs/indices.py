@@ -11,6 +11,7 @@ import re
 import onnx_ir as ir
 
 from modelkiln.graph.call import NodeCall
+from modelkiln.graph.graphs import subgraphs
 from modelkiln.graph.inference import constant
 from modelkiln.graph.origins import OPERATOR
 from modelkiln.numerics.registry import bounds_of
@@ -21,10 +22,11 @@ from modelkiln.targets.tensorrt.repairs.miscomputed import Miscomputed
 from modelkiln.tensors.tensor import Tensor
 
 _NONE_NEGATIVE = "modelkiln.none_negative"
-_WRITES = re.compile(r"aten::_*(unsafe_)?(index_put|index_fill|put|copy|select_scatter|\w+_$)")
-_READS = re.compile(r"aten::_*(unsafe_)?(index|select|take|take_along_dim|getitem)_*\b")
-"""These two have the operators of torch that take a negative index, and those that write in place,
-as into `x[i]`. The others refuse one."""
+_TAKE_NEGATIVE = re.compile(
+    r"aten::_*(unsafe_)?((index|select|take|take_along_dim|getitem|put|copy)\b|index_put|"
+    r"index_fill|select_scatter|\w+_$)"
+)
+"""The operators of torch that take a negative index, or write in place, as into `x[i]`."""
 
 
 class NegativeIndices(Miscomputed):
@@ -39,6 +41,12 @@ class NegativeIndices(Miscomputed):
         *("Gather", "GatherElements", "GatherND"),
         *("Scatter", "ScatterElements", "ScatterND", "OneHot"),
     )
+
+    def survey(self, context: Context) -> None:
+        """Other repairs compute indices that count from the start, which no bound would show."""
+        for node in context.model.graph.all_nodes():
+            if node.op_type not in self.operators and not subgraphs(node):
+                node.metadata_props[_NONE_NEGATIVE] = "1"
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
         call = NodeCall(node)
@@ -70,10 +78,8 @@ class NegativeIndices(Miscomputed):
 
 
 def _may_be_given_one(node: ir.Node) -> bool:
-    """A scatter that stands for a read has indices of our own making."""
-    if (operator := node.metadata_props.get(OPERATOR)) is None or _WRITES.match(operator):
-        return True
-    return node.op_type.startswith("Gather") and bool(_READS.match(operator))
+    operator = node.metadata_props.get(OPERATOR)
+    return operator is None or bool(_TAKE_NEGATIVE.match(operator))
 
 
 def _place_of_indices(node: ir.Node) -> int:

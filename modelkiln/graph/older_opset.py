@@ -151,7 +151,8 @@ def _misfits(
     for name in sorted(newer.attributes.keys() - older.attributes.keys()):
         now = call.attribute(name)
         node.attributes.pop(name, None)
-        is_as_before = _AS_BEFORE.get((op, name), partial(eq, call.attribute(name)))
+        default: Callable[[Any], bool] = partial(eq, call.attribute(name))
+        is_as_before = _AS_BEFORE.get((op, name), default)
         if now is not None and not is_as_before(now):
             yield f"{op} with {name} = {now}"
     for name, attribute in node.attributes.items():

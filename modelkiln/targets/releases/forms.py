@@ -13,7 +13,6 @@ import onnx_ir as ir
 from modelkiln.contracts.releases import Release
 from modelkiln.graph import graphs
 from modelkiln.graph.call import NodeCall
-from modelkiln.graph.inference import constant
 from modelkiln.repairs.operators.deconvolution import Deconvolution
 from modelkiln.repairs.operators.pooling import Pooling
 from modelkiln.repairs.operators.quantization import Quantization
@@ -48,6 +47,10 @@ class Form:
     holds: Test
     since: tuple[int, int] = _NEVER
     """The first release that takes it."""
+
+    @property
+    def is_mended_later(self) -> bool:
+        return self.since != _NEVER
 
 
 def _as(rule: NodeRule) -> Test:
@@ -105,15 +108,6 @@ def _is_an_unusual_einsum(call: NodeCall, _: Context) -> bool:
     return len(terms) > 2 or any(len(set(term)) < len(term) for term in terms)
 
 
-def _stacks_an_open_count(call: NodeCall, _: Context) -> bool:
-    """The parser gives such a result the loop's greatest count, or 1,024 rows."""
-    [body] = graphs.subgraphs(call.node)
-    going = graphs.behind_identities(body.outputs[0])
-    goes_on = not call.has(1) or going is body.inputs[1] or constant(going) is not None
-    stacks = any(map(call.wants, range(len(body.inputs) - 2, len(call.node.outputs))))
-    return stacks and not (call.has(0) and goes_on)
-
-
 def _has_unequal_sides(call: NodeCall, _: Context) -> bool:
     pairs = zip(*(side.outputs for side in graphs.subgraphs(call.node)), strict=True)
     sizes = (zip(a.shape or (), b.shape or (), strict=False) for a, b in pairs)
@@ -148,7 +142,6 @@ FORMS = (
     Form("InstanceNormalization", "with a computed scale or bias", _computes(1, 2), (8, 6)),
     Form("InstanceNormalization", "of more than five axes", _rank_is_not(3, 4, 5), (10, 0)),
     Form("LayerNormalization", "that gives its statistics", lambda c, _: c.wants(1) or c.wants(2)),
-    Form("Loop", "that stacks results until the data ends it", _stacks_an_open_count),
     Form("LSTM", "with coupled gates", _is_set("input_forget")),
     Form("MaxPool", "that gives indices", lambda call, _: len(call.node.outputs) > 1),
     Form("OneHot", "of a computed depth", _computes(1)),

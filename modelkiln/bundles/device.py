@@ -14,8 +14,11 @@ from onnx_ir.passes import common as passes
 
 from modelkiln.bundles import scripts
 from modelkiln.bundles.bundle import Contents, Outcome, published
-from modelkiln.bundles.trtexec import RELEASES, Commands, Lacking, name_of
+from modelkiln.bundles.trtexec import Commands, Lacking
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.plugins import Plugin
+from modelkiln.contracts.refusal import Refusal
+from modelkiln.contracts.releases import release_of
 from modelkiln.extensions import libraries
 from modelkiln.extensions.plugin_nodes import Wanted, is_for_a_plugin
 from modelkiln.graph.feeds import Array
@@ -51,6 +54,9 @@ def contents(outcome: Outcome) -> Contents:
     commands = Commands(
         order, model, engine.plugins if engine else [*filter(None, wanted.values())]
     )
+    if name := outcome.spec.tensorrt_release:
+        commands.oldest = release_of(name)
+        _check_it_builds(commands)
     unknown = [plugin for plugin, found in wanted.items() if found is None]
     members: dict[str, Path | str] = {
         "README.txt": _readme(outcome, commands, unknown),
@@ -64,10 +70,21 @@ def contents(outcome: Outcome) -> Contents:
         members |= {n: Path(scripts.__file__).with_name(n) for n in ("check.py", "engine.py")}
         members["tally.py"] = Path(tally.__file__)
     by_release = {}
-    for release in RELEASES:
+    for release in commands.releases:
         with suppress(Lacking):
-            by_release[name_of(release)] = shlex.join(["trtexec", *commands.arguments(release)])
+            by_release[str(release)] = shlex.join(["trtexec", *commands.arguments(release)])
     return Contents(members, {"trtexec": by_release})
+
+
+def _check_it_builds(commands: Commands) -> None:
+    try:
+        commands.arguments(commands.oldest)
+    except Lacking as why:
+        raise Refusal(
+            Code.OPTION_UNAVAILABLE,
+            f"{commands.oldest.title} cannot build this bundle. {why}",
+            "Name a later `tensorrt_release`, or convert without what this one lacks.",
+        ) from None
 
 
 def _plugins_wanted(model: ir.Model) -> dict[Wanted, Plugin | None]:
@@ -80,13 +97,16 @@ def _plugins_wanted(model: ir.Model) -> dict[Wanted, Plugin | None]:
 
 def _readme(outcome: Outcome, commands: Commands, unknown: Sequence[Wanted]) -> str:
     no_check = "\nThe model could not be run, so there are no results to check an engine against.\n"
-    parsed = (
-        f"{outcome.made[0].title} built an engine from it."
-        if outcome.made
-        else "No TensorRT has read it, and nothing in it was repaired for one."
-    )
     opset = commands.model.opset_imports.get("")
-    notes = [f"model.onnx is of opset {opset}. {parsed} An older TensorRT may lack an operator."]
+    notes = [f"model.onnx is of opset {opset}. {_made_for(outcome, commands)}"]
+    newer = None
+    for release in commands.releases:
+        try:
+            commands.arguments(release)
+        except Lacking as why:
+            notes.append(f"build.sh stops before TensorRT {newer}. {why}" if newer else str(why))
+            break
+        newer = release
     notes += [
         f"Put {printable(library)}, built for the device, in the folder plugins."
         for library in dict.fromkeys(p.library for p in commands.plugins if p.library)
@@ -98,6 +118,18 @@ def _readme(outcome: Outcome, commands: Commands, unknown: Sequence[Wanted]) -> 
     ]
     notes.append("manifest.json has the hashes, the versions and the checks that have run.")
     return "\n".join([_STEPS + (_CHECK if outcome.order.checker else no_check), *notes]) + "\n"
+
+
+def _made_for(outcome: Outcome, commands: Commands) -> str:
+    if outcome.spec.tensorrt_release:
+        title = commands.oldest.title
+        return f"It was made for {title}, by a table of what that takes. No TensorRT has read it."
+    parsed = (
+        f"{outcome.made[0].title} built an engine from it."
+        if outcome.made
+        else "No TensorRT has read it, and nothing in it was repaired for one."
+    )
+    return f"{parsed} If the device's lacks an operator, convert with tensorrt_release set."
 
 
 def _leeways(rounds: Sequence[Round], order: BuildOrder) -> stored.Leeways:

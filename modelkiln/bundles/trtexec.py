@@ -14,13 +14,13 @@ from modelkiln.contracts.dimensions import Dimension
 from modelkiln.contracts.plugins import Plugin
 from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.refusal import Refusal
+from modelkiln.contracts.releases import DLA_TAKES_QDQ_SINCE, Release, lacking_option
 from modelkiln.targets.base import BuildOrder
+from modelkiln.targets.releases import fitting
 from modelkiln.validate.size_inputs import size_inputs
 
-Release = tuple[int, int]
-
-RELEASES: tuple[Release, ...] = ((11, 0), (10, 9), (10, 0), (8, 6), (8, 4), (8, 2))
-"""Each is the first of a dialect."""
+_DIALECTS = [Release(*first) for first in ((11, 0), (10, 9), (10, 0), (8, 6), (8, 4), (8, 2))]
+"""The first release of each."""
 _HARDWARE = {"ampere_plus": "ampere+", "same_compute_capability": "sameComputeCapability"}
 _NOT_LAYERS = {"Cast", "Constant", "QuantizeLinear", "DequantizeLinear", "Identity", "If", "Loop"}
 _SEPARATORS = frozenset(",'")
@@ -43,12 +43,7 @@ rm -f model.engine
 
 
 class Lacking(Exception):
-    def __init__(self, what: str, since: Release) -> None:
-        super().__init__(f"{what} needs TensorRT {name_of(since)} or later.")
-
-
-def name_of(release: Release) -> str:
-    return ".".join(map(str, release))
+    """Why a release cannot build the bundle, as a sentence."""
 
 
 @dataclass
@@ -56,11 +51,17 @@ class Commands:
     order: BuildOrder
     model: ir.Model
     plugins: Sequence[Plugin]
+    oldest: Release = _DIALECTS[-1]
+
+    @property
+    def releases(self) -> list[Release]:
+        """The first of each dialect that the graph is for, from the newest."""
+        return [*(release for release in _DIALECTS if release > self.oldest), self.oldest]
 
     def script(self) -> str:
         """Releases that share a command share a branch."""
         branches: dict[str, Release] = {}
-        for release in RELEASES:
+        for release in self.releases:
             try:
                 words = map(shlex.quote, self.arguments(release))
                 branch = " \\\n    ".join(['"$trtexec"', *words, '"$@"'])
@@ -68,14 +69,21 @@ class Commands:
                 branch = f"refuse {shlex.quote(str(why))}"
             branches[branch] = release
         tests = [
-            f'if [ "$version" -ge {_number(release)} ]; then  # from {name_of(release)}\n  {branch}'
+            f'if [ "$version" -ge {_number(release)} ]; then  # from {release}\n  {branch}'
             for branch, release in branches.items()
         ]
-        oldest = shlex.quote(str(Lacking("This bundle", RELEASES[-1])))
+        oldest = shlex.quote(f"This bundle needs {self.oldest.title} or later.")
         return _SCRIPT + "\nel".join(tests) + f"\nelse\n  refuse {oldest}\nfi\n"
 
     def arguments(self, release: Release) -> list[str]:
         """Raises Lacking, since an option must never be dropped."""
+        if lacking := lacking_option(release, self.order.options):
+            raise Lacking(f"{lacking[1]}.")
+        for _, what in fitting.misread(self.model, release):
+            raise Lacking(
+                f"TensorRT {release.major} {what}. Convert the model again with "
+                "tensorrt_release set to this TensorRT or JetPack."
+            )
         return [
             "--onnx=model.onnx",
             "--saveEngine=model.engine",
@@ -99,6 +107,8 @@ class Commands:
             yield "--stronglyTyped"
             return
         if any(node.op_type == "DequantizeLinear" for node in nodes):
+            if self.order.options.dla_core is not None:
+                _need(release, DLA_TAKES_QDQ_SINCE, "An int8 graph with Q/DQ nodes on a DLA")
             yield "--int8"
         if ir.DataType.FLOAT16 in types:
             yield "--fp16"
@@ -122,7 +132,6 @@ class Commands:
             )
         for index, profile in enumerate(profiles if dynamic or self._values else ()):
             if len(profiles) > 1:
-                _need(release, (10, 0), "Building several profiles with trtexec")
                 yield f"--profile={index}"
             ends = {"min": profile.least, "opt": profile.usual, "max": profile.most}
             for end, (flag, sizes) in enumerate(ends.items()):
@@ -144,13 +153,10 @@ class Commands:
         if size := options.workspace_megabytes:
             yield f"--memPoolSize=workspace:{size}" if release >= (8, 4) else f"--workspace={size}"
         if options.optimization_level is not None:
-            _need(release, (8, 6), "optimization_level")
             yield f"--builderOptimizationLevel={options.optimization_level}"
         if options.version_compatible:
-            _need(release, (8, 6), "version_compatible")
             yield "--versionCompatible"
         if level := options.hardware_compatibility:
-            _need(release, (8, 6) if level == "ampere_plus" else (10, 9), level)
             yield f"--hardwareCompatibilityLevel={_HARDWARE[level]}"
         if options.dla_core is not None:
             yield f"--useDLACore={options.dla_core}"
@@ -176,9 +182,9 @@ class Commands:
             yield f"--{f'{how}Plugins' if release >= (8, 6) else 'plugins'}=plugins/{library}"
 
 
-def _need(release: Release, since: Release, what: str) -> None:
+def _need(release: Release, since: tuple[int, int], what: str) -> None:
     if release < since:
-        raise Lacking(what, since)
+        raise Lacking(f"{what} needs {Release(*since).title} or later.")
 
 
 def _number(release: Release) -> int:

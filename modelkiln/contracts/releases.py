@@ -49,7 +49,7 @@ _OPTIONS_SINCE = {
     "version_compatible": Release(8, 6),
     "ampere_plus": Release(8, 6),
     "same_compute_capability": Release(10, 9),
-    "several profiles": Release(10, 0),
+    "building several profiles": Release(10, 0),
 }
 _WITHOUT_DLA = Release(10, 8), Release(11, 3)
 BF16_SINCE = Release(10, 14)
@@ -121,7 +121,7 @@ def lacking_option(release: Release, options: EngineOptions) -> tuple[str, str] 
         "optimization_level": "optimization_level" * (options.optimization_level is not None),
         "version_compatible": "version_compatible" * options.version_compatible,
         "hardware_compatibility": options.hardware_compatibility,
-        "profiles": "several profiles" * (len(options.profiles) > 1),
+        "profiles": "building several profiles" * (len(options.profiles) > 1),
     }
     for field, what in wanted.items():
         if what and release < (since := _OPTIONS_SINCE[what]):

@@ -128,7 +128,7 @@ def _repair(case: Case, file: Path, level: RepairLevel) -> tuple[Repairer, bool]
     order = BuildOrder(file, case.shapes, [], case.samples, True, folder, lambda *_: None, options)
     start = Context(model, spec, case.shapes, repair_trials.outputs_of(model))
     with holding_the_gpu(case.request.gpu_lock):
-        target = target_for(spec)
+        target = target_for(spec, case.shapes)
         assert target is not None
         return repair_trials.until_built(start, rules, target, order)
 

@@ -71,7 +71,7 @@ class Job:
     @cached_property
     def target(self) -> Target | None:
         """None if the ONNX file is the whole result. Raises a Refusal if it is not installed."""
-        return target_for(self.spec)
+        return target_for(self.spec, self.inspected.goal.shapes)
 
     @property
     def has_own_scales(self) -> bool:

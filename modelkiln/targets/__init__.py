@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from importlib import import_module
 
+from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.spec import Spec
 from modelkiln.contracts.targets import TARGET_FACTS, TargetName
 from modelkiln.targets.base import Target
@@ -20,8 +21,11 @@ TARGETS: dict[TargetName, type[Target]] = {
 }
 
 
-def target_for(spec: Spec) -> Target | None:
+def target_for(spec: Spec, shapes: ShapeRange) -> Target | None:
     """None if nothing need take the ONNX file. Raises a Refusal if the target is not installed."""
     if spec.tensorrt_release:
-        return None
+        named: Target = import_module(f"{__name__}.tensorrt.named_release").NamedRelease(
+            spec, shapes
+        )
+        return named
     return kind() if (kind := TARGETS.get(spec.target)) else None

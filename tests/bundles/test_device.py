@@ -276,7 +276,7 @@ def test_the_command_has_every_option_and_profile(commands, tmp_path):
     ]
     refused = build_with(8601, script, tmp_path)
     assert (refused.returncode, refused.stdout) == (2, "")
-    assert "several profiles with trtexec needs TensorRT 10.0" in refused.stderr
+    assert "several profiles needs TensorRT 10.0" in refused.stderr
 
 
 HALF = """g (float[2,4] x) => (float[2,4] y) <float16[2,4] h, float16[2,4] r, float[2,4] f>

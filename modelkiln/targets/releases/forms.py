@@ -11,9 +11,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from modelkiln.contracts.releases import Release
-from modelkiln.graph import graphs
 from modelkiln.graph.call import NodeCall
-from modelkiln.repairs.operators.deconvolution import Deconvolution
 from modelkiln.repairs.operators.pooling import Pooling
 from modelkiln.repairs.operators.quantization import Quantization
 from modelkiln.repairs.operators.resize import Resize
@@ -108,12 +106,6 @@ def _is_an_unusual_einsum(call: NodeCall, _: Context) -> bool:
     return len(terms) > 2 or any(len(set(term)) < len(term) for term in terms)
 
 
-def _has_unequal_sides(call: NodeCall, _: Context) -> bool:
-    pairs = zip(*(side.outputs for side in graphs.subgraphs(call.node)), strict=True)
-    sizes = (zip(a.shape or (), b.shape or (), strict=False) for a, b in pairs)
-    return any(type(m) is type(n) is int and m != n for axes in sizes for m, n in axes)
-
-
 def _resizes_too_many_axes(call: NodeCall, context: Context) -> bool:
     x, y, sizes = call.input(0), call.node.outputs[0], context.sizes
     outer = range((sizes.rank(x) or 0) - 2) if call.attribute("mode") == "cubic" else ()
@@ -128,7 +120,6 @@ FORMS = (
     Form("Cast", "to bool", _casts_to_bool, (8, 5)),
     Form(f"Conv ConvTranspose {_POOLINGS}", "over more than three axes", _rank_is_not(3, 4, 5)),
     Form("Conv ConvTranspose", "with computed weights", _computes_weights, (8, 5)),
-    Form("ConvTranspose", "with both a stride and a dilation", _as(Deconvolution())),
     Form("CumSum", "along a computed axis", _computes(1), (10, 8)),
     Form("Dropout", "whose mode is computed", _computes(2)),
     Form("Einsum", "with capital letters", lambda c, _: not c.attribute("equation").islower()),
@@ -138,13 +129,11 @@ FORMS = (
     Form("EyeLike", "of a dynamic size", _has_a_dynamic_size),
     Form("GridSample", "of anything but images", _rank_is_not(4)),
     Form("GRU LSTM RNN", "with the batch first", _is_set("layout")),
-    Form("If", "whose sides give unequal shapes", _has_unequal_sides, (10, 1)),
     Form("InstanceNormalization", "with a computed scale or bias", _computes(1, 2), (8, 6)),
     Form("InstanceNormalization", "of more than five axes", _rank_is_not(3, 4, 5), (10, 0)),
     Form("LayerNormalization", "that gives its statistics", lambda c, _: c.wants(1) or c.wants(2)),
     Form("LSTM", "with coupled gates", _is_set("input_forget")),
     Form("MaxPool", "that gives indices", lambda call, _: len(call.node.outputs) > 1),
-    Form("OneHot", "of a computed depth", _computes(1)),
     Form("Pad", "along computed axes", _computes(3)),
     Form("Pad", "that wraps around", _is_set("mode", "wrap"), (10, 0)),
     Form(_POOLINGS, "with a dilation or a very large window", _as(Pooling())),

@@ -1,4 +1,4 @@
-"""Stands in the builder's place for a release that the spec names, and asks that release's table."""
+"""Asks the table of the release that the spec names, in the place of a builder."""
 
 from __future__ import annotations
 

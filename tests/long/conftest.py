@@ -50,9 +50,11 @@ def replayed(roomy, tmp_path, tensorrt):
 def judged(roomy, tmp_path, tensorrt):
     """Sends a folder through the service, and gives the models of each verdict."""
 
-    def judge(models, target="tensorrt", repairs="all"):
+    def judge(models, target="tensorrt", repairs="all", release=None):
         results = tmp_path / "results"
-        script("run.py", roomy.url, models, results, "--target", target, "--repairs", repairs)
+        flags = ["--target", target, "--repairs", repairs]
+        flags += ["--tensorrt-release", release] if release else []
+        script("run.py", roomy.url, models, results, *flags)
         *lines, tally = script("judge.py", models, results, "--target", target).splitlines()
         print(*lines, tally, sep="\n")
         verdicts = {line.split()[1]: line.split()[0] for line in lines}

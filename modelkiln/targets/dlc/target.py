@@ -22,8 +22,9 @@ from modelkiln.contracts.spec import Spec
 from modelkiln.graph import stripping
 from modelkiln.repairs.rule import Context
 from modelkiln.runners.onnx_runtime import Runner
+from modelkiln.targets import width
 from modelkiln.targets.base import BuildOrder, Built, Target
-from modelkiln.targets.dlc import explanations, repairs, width
+from modelkiln.targets.dlc import explanations, repairs
 from modelkiln.targets.dlc.listing import INPUT, OUTPUT, Listing
 from modelkiln.targets.dlc.probe import (
     MISCOMPUTED,

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from modelkiln.contracts.releases import Release
+from modelkiln.graph import graphs
 from modelkiln.graph.call import NodeCall
 from modelkiln.repairs.operators.pooling import Pooling
 from modelkiln.repairs.operators.quantization import Quantization
 from modelkiln.repairs.operators.resize import Resize
 from modelkiln.repairs.operators.vector_operand import VectorOperand
+from modelkiln.repairs.padding.data_dependence import SIZE_OPERANDS, size_operands
 from modelkiln.repairs.rule import Context, NodeRule
 
 Test = Callable[[NodeCall, Context], object]
@@ -47,8 +49,9 @@ class Form:
     """The first release that takes it."""
 
     @property
-    def is_mended_later(self) -> bool:
-        return self.since != _NEVER
+    def is_rewritten(self) -> bool:
+        """Whether a rule for old releases is to answer it, and no shared rule or none at all."""
+        return self.since != _NEVER and self.holds is not _has_a_size_from_floats
 
 
 def _as(rule: NodeRule) -> Test:
@@ -112,6 +115,13 @@ def _resizes_too_many_axes(call: NodeCall, context: Context) -> bool:
     return any(sizes.most(x, axis) != sizes.most(y, axis) for axis in outer)
 
 
+def _has_a_size_from_floats(call: NodeCall, context: Context) -> bool:
+    """A resize's own scales are an entry of their own."""
+    sizes = call.node.inputs[3:] if call.op == "Resize" else size_operands(call.node)
+    computed = (value for value in graphs.reaching(sizes) if not _is_stored(value))
+    return any(value.dtype is not None and value.dtype.is_floating_point() for value in computed)
+
+
 _POOLINGS = "AveragePool LpPool MaxPool"
 FORMS = (
     Form("ArgMax ArgMin LogSoftmax Softmax", "of a vector", _as(VectorOperand())),
@@ -163,6 +173,7 @@ FORMS = (
     Form("STFT", "of a complex signal", lambda c, x: x.sizes.fixed(c.input(0), -1) == 2),
     Form("TopK", "with a computed k", _computes(1), (8, 6)),
     Form("Trilu", "of more than two axes", _rank_is_not(2), (8, 6)),
+    Form(" ".join(SIZE_OPERANDS), "whose size comes of floats", _has_a_size_from_floats, (8, 4)),
 )
 
 

@@ -1,7 +1,8 @@
 """Finds where TensorRT 8 would give other integers, since it has no int64.
 
 Its parser clamps int64 constants to int32, its kernels wrap round, and it orders integers as
-float32. Where the bounds on a step's values do not rule that out, the graph is run so.
+float32. Arithmetic whose bounds pass 32 bits is at fault. Where the bounds tell nothing either way,
+the graph is run as TensorRT 8 would run it.
 """
 
 from __future__ import annotations
@@ -18,16 +19,29 @@ from modelkiln.graph.inference import constant
 from modelkiln.graph.older_opset import Rewrite
 from modelkiln.numerics.sums import EXACT_IN_FLOATS
 from modelkiln.repairs.context import Context
+from modelkiln.targets import width
 from modelkiln.verify import onnx_reference
 from modelkiln.verify.checker import Checker
 
 _INT32, _INT64 = ir.DataType.INT32, ir.DataType.INT64
-_LEAST, _MOST = int(_INT32.min), int(_INT32.max)
 _IN_FLOATS = ("Abs", "ArgMax", "ArgMin", "TopK")
 
 
-def first_changed(context: Context, checker: Checker, folder: Path) -> ir.Node | None:
-    """Gives the first node whose narrowing makes the graph fail its check."""
+def first_changed(context: Context, checker: Checker | None, folder: Path) -> ir.Node | None:
+    """Gives the first node that may overflow, or whose narrowing makes the graph fail its check."""
+    return _overflowing(context) or (checker and _by_running(context, checker, folder))
+
+
+def _overflowing(context: Context) -> ir.Node | None:
+    """A constant that stands for infinity is none: its clamped form orders as it does."""
+    inputs = [value for value in context.model.graph.inputs if _is_int64(value)]
+    wide = [v for v in inputs if not context.bounds.of(v).is_within(width.LEAST, width.MOST)]
+    readers = (node for value in wide for node in value.consumers())
+    making = (n for n in width.too_wide(context) if n.op_type in width.MAY_WRAP)
+    return next(readers, None) or next((n for n in making if _is_int64(n.outputs[0])), None)
+
+
+def _by_running(context: Context, checker: Checker, folder: Path) -> ir.Node | None:
     nodes = list(context.model.graph.all_nodes())
     doubtful = [index for index, node in enumerate(nodes) if _may_change(node, context)]
 
@@ -49,7 +63,7 @@ def _may_change(node: ir.Node, context: Context) -> bool:
         return True
     stored = [v for v in node.inputs if constant(v) is not None and node.op_type != "Slice"]
     wide = (v for v in (*stored, *node.outputs) if v is not None and _is_int64(v))
-    return any(not context.bounds.of(value).is_within(_LEAST, _MOST) for value in wide)
+    return any(not context.bounds.of(value).is_within(width.LEAST, width.MOST) for value in wide)
 
 
 def _is_made_in_floats(node: ir.Node) -> bool:
@@ -68,7 +82,7 @@ def _narrowed(model: ir.Model, indices: Collection[int]) -> ir.Model:
         node = call.node
         for at, value in enumerate(node.inputs):
             if value is not None and _is_int64(value) and (array := constant(value)) is not None:
-                node.replace_input_with(at, call.constant(array.clip(_LEAST, _MOST)[...]))
+                node.replace_input_with(at, call.constant(array.clip(width.LEAST, width.MOST)[...]))
         if _is_made_in_floats(node):
             rounded = call.before("Cast", x := call.input(0), to=int(ir.DataType.FLOAT))
             node.replace_input_with(0, call.before("Cast", rounded, to=int(x.dtype or _INT64)))

@@ -34,7 +34,8 @@ _TAKEN_SINCE = {
     Kind.SUPPRESSION: Release(8, 5),
     Kind.SIZE_FROM_DATA: Release(8, 5),
     Kind.SIZE_FROM_LOOP: Release(8, 5),
-    Kind.BRANCH_SHAPES: Release(10, 1),
+    Kind.BRANCH_SHAPES: Release(10, 11),
+    Kind.LOOP_IN_BRANCH: operators.FIRST,
 }
 """No release is known to take the other structures, so they are repaired for all."""
 _BY_THE_TABLE = "This is by the table of that release. No builder was asked."
@@ -134,13 +135,13 @@ class NamedRelease(Target):
             yield _Breach(node, f"{self.title} {what}.")
 
     def _narrowed(self, context: Context, order: BuildOrder) -> Iterator[_Breach]:
-        if self._release.major > 8 or order.checker is None:
+        if self._release.major > 8:
             return
         if node := narrowing.first_changed(context, order.checker, order.folder):
             yield _Breach(
                 node,
                 f"{self.title} keeps 32 bits of an integer, and orders integers as float32. That "
-                f"changes the model's results, from this step ({node.op_type}) on.",
+                f"can change the model's results, from this step ({node.op_type}) on.",
                 "Keep this step's integers within ±2,147,483,647, and those that are sorted within "
                 "±16,777,216. If the inputs' `low` and `high` are wider than what the model gets, "
                 "narrow them. TensorRT 10 has int64.",

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from modelkiln.repairs.application import applied
-from modelkiln.targets.dlc import width
+from modelkiln.targets import width
 from modelkiln.targets.dlc.repairs import WRONG_ON_SOME_VALUES
 from modelkiln.targets.dlc.repairs.windows import PaddedPooling
 from modelkiln.targets.dlc.target import DlcTarget

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from modelkiln.graph.inference import constant
 from modelkiln.repairs.lifted import attribute
 from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
-from modelkiln.targets.dlc import width
+from modelkiln.targets import width
 from modelkiln.targets.dlc.repairs.fixed import (
     BOOL,
     INT32,

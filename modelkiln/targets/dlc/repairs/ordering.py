@@ -24,7 +24,7 @@ from modelkiln.targets.dlc.repairs.fixed import (
     reshaped,
     shape,
 )
-from modelkiln.targets.dlc.width import MOST
+from modelkiln.targets.width import MOST
 
 _DROPPED = 256
 """Without this factor, an int32 is within what a float32 holds."""

@@ -18,4 +18,4 @@ class ForOldRelease(NodeRule):
 
     def is_lacking(self, node: ir.Node, context: Context, release: Release) -> bool:
         form = forms.refused_form(node, context, release)
-        return table.lacks_operator(node, release) or (form is not None and form.is_mended_later)
+        return table.lacks_operator(node, release) or bool(form and form.is_rewritten)

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from modelkiln.contracts.releases import Release
+from modelkiln.contracts.releases import Release, release_of
 from modelkiln.graph.call import NodeCall
 from modelkiln.numerics.sums import EXACT_IN_FLOATS
 from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
+from modelkiln.targets import width
 from modelkiln.targets.releases import forms, table
 from modelkiln.targets.tensorrt.repairs.old_release import ForOldRelease
 
@@ -33,6 +34,10 @@ class OldTypes(ForOldRelease):
     summary = "A step on a type that the named release lacks for it is made in another type."
     order = 2510
     operators = tuple(_DATA_OPERANDS)
+
+    def survey(self, context: Context) -> None:
+        if (name := context.spec.tensorrt_release) and release_of(name).major == 8:
+            width.note(context)
 
     def is_lacking(self, node: ir.Node, context: Context, release: Release) -> bool:
         if dtype := table.lacking_type(node, context, release):

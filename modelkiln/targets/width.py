@@ -1,4 +1,4 @@
-"""Finds the steps whose integers may not fit the 32 bits that QNN keeps of them.
+"""Finds the steps whose integers may not fit the 32 bits that QNN and TensorRT 8 keep.
 
 The bounds are taken from the graph as the model gave it. Those of a repaired graph are looser,
 since `a - a // b * b` does not show that it is below `b`.
@@ -13,7 +13,6 @@ from modelkiln.graph.bounds.rules import RULES
 from modelkiln.graph.graphs import subgraphs
 from modelkiln.graph.inference import constant
 from modelkiln.repairs.context import Context
-from modelkiln.targets.dlc.probe import has_fixed_inputs, used
 
 LEAST, MOST = -(2**31), 2**31 - 1
 CLAMPS = ("Min", "Max", "Clip")
@@ -22,7 +21,7 @@ CLAMPS = ("Min", "Max", "Clip")
 _NOTED_FOR = "modelkiln.widths_noted_for"
 _REACHES = "modelkiln.reaches"
 _TAKE_SETTINGS = ("Slice", "Shape", "Size")
-_MAY_WRAP = ("Add", "Sub", "Mul", "Pow", "MatMul", "ReduceSum", "ReduceProd", "CumSum")
+MAY_WRAP = ("Add", "Sub", "Mul", "Pow", "MatMul", "ReduceSum", "ReduceProd", "CumSum")
 _GIVE_POSITIONS = ("ArgMax", "ArgMin", "Shape", "Size")
 
 
@@ -58,7 +57,7 @@ def _derived(context: Context) -> dict[ir.Node, str]:
             unsure.update(value for value in node.outputs if value.dtype != ir.DataType.BOOL)
             given = [value for value in given if value.is_graph_input() and value not in unsure]
         else:
-            given += used(node)
+            given += [v for v in node.outputs if v.uses() or v.is_graph_output()]
         unsure.update(value for body in subgraphs(node) for value in body.inputs)
         if not wide.isdisjoint(given):  # the step before is the one to name
             wide.update(value for value in node.outputs if _is_integer(value))
@@ -76,7 +75,7 @@ def _is_unsure(
     Only the test inputs judge what is computed from there.
     """
     rule, results = RULES.get(node.op_type), node.outputs
-    if rule is None or node.domain or subgraphs(node) or not has_fixed_inputs(node):
+    if rule is None or node.domain or subgraphs(node) or not _are_sized(given, context):
         return True
     if node.op_type in _GIVE_POSITIONS:
         return False
@@ -88,6 +87,12 @@ def _is_unsure(
     return rule.is_loose and not (node.op_type == "Div" and constant(given[1]) is not None)
 
 
+def _are_sized(values: list[ir.Value], context: Context) -> bool:
+    ranks = [(value, context.bounds.rank(value)) for value in values]
+    sizes = (context.bounds.size(v, axis) for v, rank in ranks for axis in range(rank or 0))
+    return all(rank is not None for _, rank in ranks) and all(size.high < MOST for size in sizes)
+
+
 def _passes(node: ir.Node, value: ir.Value, context: Context) -> bool:
     if not _is_integer(value) or node.op_type in _TAKE_SETTINGS:
         return False
@@ -95,7 +100,7 @@ def _passes(node: ir.Node, value: ir.Value, context: Context) -> bool:
         return False
     bounds = context.bounds.of(value)
     if value.dtype == ir.DataType.INT32:  # torch wraps it round, and QNN holds it at the end
-        is_made = value.producer() is node and node.op_type in _MAY_WRAP
+        is_made = value.producer() is node and node.op_type in MAY_WRAP
         return is_made and bounds == Interval(LEAST, MOST)
     # The least int32 loses its sign on its way out as an int64.
     return not bounds.is_within(LEAST + value.is_graph_output(), MOST)

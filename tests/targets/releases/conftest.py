@@ -1,0 +1,1 @@
+from tests.validate.conftest import job  # noqa: F401

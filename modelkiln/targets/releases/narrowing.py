@@ -29,7 +29,7 @@ _IN_FLOATS = ("Abs", "ArgMax", "ArgMin", "TopK")
 
 def first_changed(context: Context, checker: Checker | None, folder: Path) -> ir.Node | None:
     """Gives the first node that may overflow, or whose narrowing makes the graph fail its check."""
-    return _overflowing(context) or (checker and _by_running(context, checker, folder))
+    return _overflowing(context) or (_by_running(context, checker, folder) if checker else None)
 
 
 def _overflowing(context: Context) -> ir.Node | None:

@@ -33,4 +33,4 @@ def lacking(node: ir.Node, context: Context, release: Release) -> str | None:
     if dtype := lacking_type(node, context, release):
         return f"{op} on {dtype.name.lower()}"
     form = forms.refused_form(node, context, release)
-    return form and f"{op} {form.what}"
+    return f"{op} {form.what}" if form else None

@@ -29,8 +29,6 @@ _AS_BEFORE: dict[tuple[str, str], Callable[[Any], bool]] = {
     ("AveragePool", "dilations"): lambda steps: set(steps) <= {1},
     ("LpPool", "dilations"): lambda steps: set(steps) <= {1},
     ("RoiAlign", "coordinate_transformation_mode"): lambda mode: mode == "output_half_pixel",
-    ("Cast", "saturate"): lambda _: True,  # it is for 8-bit floats, which are checked as types
-    ("QuantizeLinear", "saturate"): lambda _: True,
 }
 # The opset that gave an attribute each of these values.
 _VALUES_SINCE = {"wrap": 19, "half_pixel_symmetric": 19, "max": 18, "min": 18}

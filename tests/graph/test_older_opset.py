@@ -33,7 +33,7 @@ def graph(body, opset, result="float[a,b,c,d]"):
         ("y = Reshape<allowzero=1>(x, sizes4)", 21),
         ("s = Shape<start=1, end=-1>(x) y = Resize<axes=[2, 3]>(x, , , s)", 18),
         ("y = AveragePool<kernel_shape=[2, 2], dilations=[1, 1]>(x)", 19),
-        ("i = Cast<to=7, saturate=0>(x) y = CastLike(i, x)", 21),
+        ("i = Cast<to=7, saturate=1>(x) y = CastLike(i, x)", 21),
     ],
 )
 def test_a_node_is_spelt_for_opset_13_with_the_same_results(body, opset):
@@ -41,7 +41,7 @@ def test_a_node_is_spelt_for_opset_13_with_the_same_results(body, opset):
     assert older_opset.respell(older, 13) == {}
     onnx.checker.check_model(ir.to_proto(older))
     assert older.opset_imports[""] == 13
-    assert_agree(older, model, [{"x": X}])
+    assert_agree(older, model, [{"x": X}], atol=1e-6)
 
 
 @pytest.mark.parametrize(

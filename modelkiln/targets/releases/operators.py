@@ -58,7 +58,7 @@ _MOVE = """
     Cast CastLike Concat Constant ConstantOfShape Expand EyeLike Flatten Identity If Loop NonZero
     OneHot Reshape ReverseSequence Shape Size Slice Split Squeeze Tile Transpose Trilu Unsqueeze
     """
-_INTEGERS = _since(
+INTEGERS = _since(
     {
         FIRST: f"""
             {_MOVE} Abs Add Clip CumSum DepthToSpace Div Equal Gather GatherElements GatherND
@@ -71,7 +71,7 @@ _INTEGERS = _since(
         (10, 12): "Pow",
     }
 )
-_BOOLEANS = _since(
+BOOLEANS = _since(
     {
         FIRST: f"{_MOVE} And Not Or Xor",
         (8, 5): "Equal Gather GatherElements GatherND Where",
@@ -96,9 +96,9 @@ def has(release: Release, op: str) -> bool:
 def takes(release: Release, op: str, dtype: Type) -> bool:
     """Tells whether the release computes the operator on data of that type."""
     if dtype in (Type.INT32, Type.INT64):
-        since = _INTEGERS.get(op)
+        since = INTEGERS.get(op)
     elif dtype == Type.BOOL:
-        since = _BOOLEANS.get(op)
+        since = BOOLEANS.get(op)
     elif dtype == Type.UINT8:
         since = _BYTES_SINCE if op in ("Cast", "Shape") else None
     elif dtype in _QUANTIZED:

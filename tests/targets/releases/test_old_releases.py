@@ -14,7 +14,7 @@ from tests.repairing import assert_agree, context_of, parse
 
 CONSTANTS = """int64 one = {1}, int64 three = {3}, int64 minus = {-3}, float half = {0.75},
     float[4] w = {1, -2, 3, 0.5}, float[2] pair = {2, -1}, int64[2] pads = {2, 3},
-    int64[1] first = {0}, int64[1] last = {-1}, float[4] scales = {1, 1, 2, 2},
+    int64[1] first = {0}, int64[1] last = {-1}, int64[4] larger = {1, 1, 7, 9},
     int64[4] image = {1, 1, -1, 4}, int64[4] points = {1, -1, 2, 2}, int64[3] cube = {-1, 2, 2}"""
 INTEGERS = "c = Cast<to=7>(x)"
 FEEDS = [
@@ -58,7 +58,7 @@ def through_the_table(body, release, folder, opset=18, least=1):
         ("a = Less(x, half) z = Gather<axis=1>(a, one)", "8.2", "", 18),
         ("a = Less(x, half) z = ReduceMax(a, first)", "10.3", "", 20),
         ("k = Shape<end=1>(x) z, i = TopK<axis=0>(x, k)", "8.5", "", 18),
-        ('p = Reshape(x, image) z = Resize<mode="cubic">(p, , scales)', "8.2", "Resize", 18),
+        ('p = Reshape(x, image) z = Resize<mode="cubic">(p, , , larger)', "8.2", "Resize", 18),
         ("p = Reshape(x, image) z = Conv(p, p)", "8.2", "Conv", 18),
         (
             "p = Reshape(x, image) t = Tanh(x) q = Reshape(t, points) z = GridSample(p, q)",

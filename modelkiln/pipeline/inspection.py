@@ -132,7 +132,8 @@ def inspect_model(
     _check_fixed(shapes, spec)
     profiles = profiles_of(shapes, spec.engine)
     if kind := TARGETS.get(spec.target):
-        kind.check_options(spec.engine, request.timing_cache)
+        quantized = spec.precision == "int8" or calibration.is_quantized(info.operators)
+        kind.check_options(spec.engine, request.timing_cache, quantized=quantized)
     journal.warn([*source.findings, *settled.findings])
     journal.save()
     log.info("Inputs: %s.", describe_shapes(shapes.shapes_at({})))

@@ -109,7 +109,7 @@ class Search:
             self._journal.report_on(candidate)
         elif rejected:
             why = rejected.failure and _why(rejected.failure)
-            self._journal.lost(rejected.candidate, why or "The builder cannot be trusted with it.")
+            self._journal.lost(rejected.candidate, why or "It is repaired before it is built.")
         self._rejected = None
         if not job.is_in_its_precision(candidate):
             if not self._has_published:

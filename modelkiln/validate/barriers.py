@@ -1,8 +1,11 @@
 """Fusion barriers: nodes that change no value, and across which TensorRT fuses nothing.
 
-A barrier is a cumulative sum along a new axis of length 1, for which the builder makes a kernel of
-its own. It lives in the graph, so every build from that file has it, and it adds no binding. The
-usual remedies do less: TensorRT-RTX keeps a pointwise chain or a normalization in one kernel when a
+A barrier is a cumulative sum of zero and the tensor, along a new axis, for which the builder makes a
+kernel of its own. The zero comes first because some parsers start the sum at 0 times the first
+element, which would make a mask's infinity a NaN.
+
+It lives in the graph, so every build from that file has it, and it adds no binding. The usual
+remedies do less: TensorRT-RTX keeps a pointwise chain or a normalization in one kernel when a
 tensor inside it is marked as an output, and changes no kernel for a debug tensor.
 """
 
@@ -100,8 +103,10 @@ class Barriers:
         axes, attributes = ([constant([0])], {}) if is_operand else ([], {"axes": [0]})
         result = value if summed == dtype else add("Cast", summed, value, to=int(summed))
         result = add("Unsqueeze", summed, result, *axes, **attributes)
-        result = add("CumSum", summed, result, constant(0))
-        result = add("Squeeze", summed, result, *axes, **attributes)
+        shape, zero = add("Shape", ir.DataType.INT64, result), np.zeros(1, summed.numpy())
+        zeros = add("ConstantOfShape", summed, shape, value=ir.tensor(zero))
+        result = add("CumSum", summed, add("Concat", summed, zeros, result, axis=0), constant(0))
+        result = add("Gather", summed, result, constant(1))
         result = result if summed == dtype else add("Cast", dtype, result, to=int(dtype))
         user.prepend(nodes)
         return result

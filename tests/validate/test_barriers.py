@@ -13,6 +13,7 @@ from modelkiln.targets.repair_trials import outputs_of
 from modelkiln.targets.tensorrt.target import TensorRtTarget
 from modelkiln.validate import parts
 from modelkiln.validate.barriers import Barriers
+from tests import classic
 from modelkiln.verify import onnx_reference
 
 CHAIN = """g (float[N,64] x) => (float[N,64] y)
@@ -47,6 +48,12 @@ def test_a_barrier_changes_no_value(tmp_path, dtype, opset):
         np.testing.assert_array_equal(got, wanted, strict=True)
 
 
+def test_a_barrier_keeps_an_infinity_in_the_parsers_that_start_a_sum_at_0_times_x():
+    model = parsed("g (float[N] x) => (float[N] y) { [at] y = Neg(x) }")
+    [got] = classic.run(parted(model), {"x": np.array([-np.inf, 2], np.float32)})
+    assert got.tolist() == [np.inf, -2]
+
+
 @pytest.mark.parametrize(
     ("text", "opset"),
     [(CHAIN.format(1), 18), (CHAIN.format(10), 13), (CHAIN.format(16), 22), (QUANTIZED, 18)],
@@ -66,7 +73,7 @@ def test_tensorrt_builds_a_barrier_and_fuses_nothing_across_it(tensorrt, tmp_pat
 
 def test_a_quantized_layer_is_not_parted_from_its_scales():
     order = [node.op_type for node in parted(parsed(QUANTIZED)).graph]
-    assert order[-4:] == ["Squeeze", "QuantizeLinear", "DequantizeLinear", "Tanh"]
+    assert order[-4:] == ["Gather", "QuantizeLinear", "DequantizeLinear", "Tanh"]
 
 
 def test_weights_and_sizes_get_no_barrier():

@@ -18,7 +18,7 @@ from modelkiln.contracts.report import LimitOf
 from modelkiln.graph import origins
 from modelkiln.graph.cuts import STAND_IN
 from modelkiln.targets.input_ranges import Range
-from modelkiln.targets.tensorrt import plugins, reproduce
+from modelkiln.targets.tensorrt import graph_faults, plugins, reproduce
 from modelkiln.targets.tensorrt.explanations import Explainer, at_an_end, limit_for
 from modelkiln.targets.tensorrt.flavour import Flavour
 from modelkiln.targets.tensorrt.network import Network
@@ -59,8 +59,9 @@ class TensorRtExaminer:
 
     def explain(self, complaint: Complaint, blamed: ir.Node, end: Sizes) -> tuple[Refusal, LimitOf]:
         operator = blamed.metadata_props.get(origins.OPERATOR)
+        fault = partial(graph_faults.at, blamed, self.shapes)
         refusal, limit_of = Explainer(self.flavour, self.shapes).explain(
-            plugins.aborted(blamed, complaint), blamed.op_type, operator
+            plugins.aborted(blamed, complaint), blamed.op_type, operator, fault
         )
         return at_an_end(refusal, self.shapes.shapes_at(end)) if end else refusal, limit_of
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import LimitOf
+from modelkiln.graph import origins
+from modelkiln.repairs.fault import Fault
 from modelkiln.targets.base import ANOTHER_WAY
 from modelkiln.targets.tensorrt.flavour import Flavour
-from modelkiln.targets.tensorrt.limits import INSTALLED, LIMITS, SCATTER_HINTS, Limit
+from modelkiln.targets.tensorrt.limits import INSTALLED, LIMITS, SCATTER_HINTS, Limit, limit_of
 from modelkiln.targets.tensorrt.plugins import Explained
 
 _TRY_CLASSIC = (
@@ -56,13 +58,25 @@ class Explainer:
     shapes: ShapeRange
 
     def explain(
-        self, complaint: Complaint, op: str | None, operator: str | None = None
+        self,
+        complaint: Complaint,
+        op: str | None,
+        operator: str | None = None,
+        fault: Callable[[], Fault | None] = lambda: None,
     ) -> tuple[Refusal, LimitOf]:
-        """`op` is the ONNX operator at fault, and `operator` the one of torch that it came from."""
+        """`op` is the ONNX operator at fault, and `operator` the one of torch that it came from.
+
+        `fault` searches the graph, and is called only if no limit knows the complaint's words.
+        """
         if isinstance(complaint, Explained):
             return complaint.refusal(operator or op), "unknown"
         what = "this step ({op})" if op else "the graph"
-        limit = limit_for(complaint, op) or Limit(
+        limit = limit_for(complaint, op)
+        if limit is None and complaint.phase != "abort" and (found := fault()):
+            op, limit = op or found.node.op_type, limit_of(found.kind)
+            operator = operator or found.node.metadata_props.get(origins.OPERATOR)
+            limit = replace(limit, cause=limit.cause + " The builder says: {reason}")
+        limit = limit or Limit(
             _UNKNOWN[complaint.phase] % what,
             _WITHOUT_A_BRANCH if op == "If" else ANOTHER_WAY,
             "unknown",

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from modelkiln.runners.gpu import find_gpu
 from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.targets.base import KEEPS_ONNX, BuildOrder, Built, Target, TargetRefusal
 from modelkiln.targets.input_ranges import ranges_of
-from modelkiln.targets.tensorrt import flavour, plugins, timing_cache
+from modelkiln.targets.tensorrt import flavour, graph_faults, plugins, timing_cache
 from modelkiln.targets.tensorrt.examiner import TensorRtExaminer
 from modelkiln.targets.tensorrt.explanations import Explainer, at_an_end
 from modelkiln.targets.tensorrt.logger import logger_for
@@ -178,7 +179,8 @@ class TensorRtTarget(Target):
 
     def _refusal(self, rejected: GraphRejected, order: BuildOrder) -> Refusal:
         first = rejected.complaints[0]
-        refusal, _ = Explainer(self._flavour, order.shapes).explain(first, first.op)
+        fault = partial(graph_faults.behind, first, order.onnx, order.shapes)
+        refusal, _ = Explainer(self._flavour, order.shapes).explain(first, first.op, fault=fault)
         refusal.hints += (KEEPS_ONNX,)
         return refusal
 

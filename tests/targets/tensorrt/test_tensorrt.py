@@ -168,7 +168,7 @@ def test_validate_judges_what_polygraphy_returns(monkeypatch, in_this_process, o
         assert [check.stage for check in report.checks] == ["verify", "validate"]
     else:
         assert (report.failure.code, report.failure.stage) == ("value-mismatch", "validate")
-        assert (artifacts(report), report.engine) == (["model.onnx"], None)
+        assert (artifacts(report), report.engine) == (["model.onnx", "reproducer.zip"], None)
 
 
 @pytest.mark.gpu

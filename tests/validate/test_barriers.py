@@ -13,8 +13,8 @@ from modelkiln.targets.repair_trials import outputs_of
 from modelkiln.targets.tensorrt.target import TensorRtTarget
 from modelkiln.validate import parts
 from modelkiln.validate.barriers import Barriers
-from tests import classic
 from modelkiln.verify import onnx_reference
+from tests import classic
 
 CHAIN = """g (float[N,64] x) => (float[N,64] y)
     {{ h = Cast<to={}>(x) a = Sin(h) b = Mul(a, h) [at] c = Tanh(b) y = Cast<to=1>(c) }}"""

@@ -1,4 +1,4 @@
-"""Fails a job whose graph has been built without the padding that its spec asks for."""
+"""Fails a job whose graph lacks padding that its spec asks for, or that the builder needs."""
 
 from __future__ import annotations
 
@@ -38,6 +38,19 @@ def refuse(job: Job, candidate: Candidate) -> None:
             KEEPS_ONNX,
             op=node.metadata_props.get(origins.OPERATOR) or node.op_type,
             location=origins.place_of(node),
+        )
+    refuse_danger(job, candidate)
+
+
+def refuse_danger(job: Job, candidate: Candidate) -> None:
+    """Raises a Refusal at a size that would crash the builder, and that only `all` may pad."""
+    assert job.target is not None
+    if candidate.repairer and (danger := candidate.repairer.danger):
+        raise Refusal(
+            Code.DATA_DEPENDENT_SHAPE,
+            f"A size here depends on the data, which {job.target.title} cannot build.",
+            KEEPS_ONNX,
+            location=danger.location,
         )
 
 

@@ -11,7 +11,16 @@ from modelkiln.repairs.padding import propagation
 from modelkiln.targets import TARGETS
 from modelkiln.targets.base import Built, Target
 from modelkiln.targets.tensorrt.repairs import miscomputed
-from tests.repairs.test_conditions import BUILT, COUNT, CUT, DOUBLED, IS_BRIGHT, STACKING, Case
+from tests.repairs.test_conditions import (
+    BUILT,
+    COUNT,
+    CUT,
+    DOUBLED,
+    IS_BRIGHT,
+    REFUSED,
+    STACKING,
+    Case,
+)
 
 pytestmark = pytest.mark.usefixtures("tensorrt")
 SCORES = "float[12] x"
@@ -167,6 +176,12 @@ def test_a_graph_that_cannot_be_verified_is_not_built_without_its_padding(job):
     failure = job(MASKED, edit=with_a_plugin, **ALL)[0].failure
     assert failure.code == "data-dependent-shape"
     assert "No repair is tried" in failure.hints[0]
+
+
+def test_a_size_that_would_crash_the_builder_never_reaches_it(job):
+    report, _ = job(REFUSED["a size from a loop in a branch"], **ROWS)
+    assert report.failure.code == "data-dependent-shape"
+    assert "It would change the outputs" in report.failure.hints[0]
 
 
 def test_a_recipe_does_not_leave_the_padding_out(job):

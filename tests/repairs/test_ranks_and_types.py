@@ -110,6 +110,15 @@ def test_a_carried_narrow_value_is_widened_inside_its_loop(tensorrt, tmp_path):
     through_the_loop(model, {"x": np.array([0, 3, 200, 255], np.uint8)}, folder=tmp_path)
 
 
+def test_bytes_that_a_branch_reads_are_widened_before_it(tensorrt, tmp_path):
+    text = """g (uint8[4] x, bool c) => (float[4] y) {
+        y = If(c) <then_branch = p () => (float[4] t) { t = Cast<to=1>(x) },
+            else_branch = q () => (float[4] e) { d = Add(x, x) e = Cast<to=1>(d) }>
+    }"""
+    feeds = [{"x": np.array([0, 3, 200, 255], np.uint8), "c": c} for c in (True, False)]
+    assert through_the_loop(parse(text), *feeds, folder=tmp_path)[0] == ["narrow-integers"]
+
+
 def test_uint64_that_can_pass_int64_is_declined():
     context = repaired(NarrowIntegers(), narrow("uint64", "Add(a, b)"))
     assert (context.changes, "2**63" in context.declined[0].reason) == ([], True)

@@ -65,19 +65,27 @@ def _is_at_the_edge(node: ir.Node, context: Context) -> bool:
     if node.outputs[0].dtype in WIDER:
         return _NARROWS in node.metadata_props
     maker = x.producer()
-    return _keeps_its_types(maker) if maker else x in context.model.graph.inputs
+    if maker is None:  # TensorRT passes no narrow input into a branch or a loop
+        return x in context.model.graph.inputs and node.graph is context.model.graph
+    return _keeps_its_types(maker)
 
 
 _NARROWS = "modelkiln.narrows"
 
 
 def _widen_inputs(g: Emitter, node: ir.Node) -> list[ir.Node]:
+    main, added = g.context.model.graph, []
     for index, value in enumerate(node.inputs):
         if value is not None and value.dtype and value.dtype in WIDER:
             content, wide = constant(value), WIDER[value.dtype]
             if content is not None and int(content.max(initial=0)) >= 2**63:
                 raise _past_int64(node)
-            new = g.cast(value, wide) if content is None else g.const(content, wide)
+            if content is None and value.graph is not node.graph and value in main.inputs:
+                with (first := Emitter(g.context, main[0])).standing_for(node):
+                    new = first.cast(value, wide)
+                added += first.insert()
+            else:
+                new = g.cast(value, wide) if content is None else g.const(content, wide)
             node.replace_input_with(index, new)
     if node.op_type in _ONLY_IN_FLOATS and (x := node.inputs[0]) and x.dtype == Type.INT32:
         node.replace_input_with(0, g.cast(x, Type.FLOAT))
@@ -89,7 +97,7 @@ def _widen_inputs(g: Emitter, node: ir.Node) -> list[ir.Node]:
         node.attributes["value"] = ir.AttrTensor("value", ir.tensor(fill))
     if node.op_type == "BitShift":
         _shift_by_arithmetic(g, node)
-    return g.insert()
+    return added + g.insert()
 
 
 def _shift_by_arithmetic(g: Emitter, node: ir.Node) -> None:

@@ -113,7 +113,9 @@ def test_a_carried_narrow_value_is_widened_inside_its_loop(tensorrt, tmp_path):
 def test_bytes_that_a_branch_reads_are_widened_before_it(tensorrt, tmp_path):
     text = """g (uint8[4] x, bool c) => (float[4] y) {
         y = If(c) <then_branch = p () => (float[4] t) { t = Cast<to=1>(x) },
-            else_branch = q () => (float[4] e) { d = Add(x, x) e = Cast<to=1>(d) }>
+            else_branch = q () => (float[4] e) {
+                s = Shape(x) d = Add(x, x) r = Reshape(d, s) e = Cast<to=1>(r)
+            }>
     }"""
     feeds = [{"x": np.array([0, 3, 200, 255], np.uint8), "c": c} for c in (True, False)]
     assert through_the_loop(parse(text), *feeds, folder=tmp_path)[0] == ["narrow-integers"]

@@ -36,6 +36,8 @@ class NarrowIntegers(Rule):
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         values = [v for v in (*node.inputs, *node.outputs) if v is not None and v.dtype in WIDER]
+        if node.op_type in _SIZES:
+            return any(_enters_a_subgraph(value, node, context) for value in values)
         return bool(values) and not _keeps_its_types(node) and not _is_at_the_edge(node, context)
 
     def apply(self, nodes: Sequence[ir.Node], context: Context) -> None:
@@ -65,23 +67,28 @@ def _is_at_the_edge(node: ir.Node, context: Context) -> bool:
     if node.outputs[0].dtype in WIDER:
         return _NARROWS in node.metadata_props
     maker = x.producer()
-    if maker is None:  # TensorRT passes no narrow input into a branch or a loop
-        return x in context.model.graph.inputs and node.graph is context.model.graph
+    if maker is None:
+        return x in context.model.graph.inputs and not _enters_a_subgraph(x, node, context)
     return _keeps_its_types(maker)
+
+
+def _enters_a_subgraph(value: ir.Value, reader: ir.Node, context: Context) -> bool:
+    """TensorRT passes no narrow input into a branch or a loop, even for its shape."""
+    return value in context.model.graph.inputs and reader.graph is not context.model.graph
 
 
 _NARROWS = "modelkiln.narrows"
 
 
 def _widen_inputs(g: Emitter, node: ir.Node) -> list[ir.Node]:
-    main, added = g.context.model.graph, []
+    added = []
     for index, value in enumerate(node.inputs):
         if value is not None and value.dtype and value.dtype in WIDER:
             content, wide = constant(value), WIDER[value.dtype]
             if content is not None and int(content.max(initial=0)) >= 2**63:
                 raise _past_int64(node)
-            if content is None and value.graph is not node.graph and value in main.inputs:
-                with (first := Emitter(g.context, main[0])).standing_for(node):
+            if _enters_a_subgraph(value, node, g.context):
+                with (first := Emitter(g.context, g.context.model.graph[0])).standing_for(node):
                     new = first.cast(value, wide)
                 added += first.insert()
             else:

@@ -124,6 +124,12 @@ def test_the_interface_does_not_depend_on_what_the_builder_takes(job, name):
     assert report.model_dump(include=fields) == other.model_dump(include=fields)
 
 
+@pytest.mark.parametrize("release", ["8.6", "10.3"])
+def test_a_named_release_gets_the_same_interface(job, release):
+    report, ends = job(MASKED, accepting=False, target="onnx", tensorrt_release=release, **ALL)
+    assert (report.failure, ends) == (None, job(MASKED, **ALL)[1])
+
+
 def test_a_size_that_changes_no_output_is_left_to_a_builder_that_takes_it(job):
     pytest.importorskip("tensorrt_rtx")
     (report, ends), (other, other_ends) = job(HIDDEN, **ALL), job(HIDDEN, accepting=False, **ALL)

@@ -1,7 +1,7 @@
 """Fusion barriers: nodes that change no value, and across which TensorRT fuses nothing.
 
-A barrier is a cumulative sum of zero and the tensor, along a new axis, for which the builder makes a
-kernel of its own. The zero comes first because some parsers start the sum at 0 times the first
+A barrier is a cumulative sum of zero and the tensor, along a new axis, for which the builder makes
+a kernel of its own. The zero comes first because some parsers start the sum at 0 times the first
 element, which would make a mask's infinity a NaN.
 
 It lives in the graph, so every build from that file has it, and it adds no binding. The usual

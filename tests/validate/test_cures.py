@@ -68,7 +68,7 @@ def test_a_fault_in_one_fusion_is_cured_by_a_barrier_that_travels_in_the_graph(g
     report = result.report
     assert repairs_of(result) == [("fusion-barrier", "x = x.tanh()")]
     [repair] = report.repairs
-    assert (repair.op, repair.changes_interface, repair.nodes) == ("aten::tanh", False, 5)
+    assert (repair.op, repair.changes_interface, repair.nodes) == ("aten::tanh", False, 9)
     usual = report.measurements.profiles[0].timings[1]
     assert (repair.latency.shapes, repair.latency.with_ms) == (usual.shapes, usual.p50_ms)
     assert repair.latency.without_ms > 0

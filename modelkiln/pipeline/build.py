@@ -31,7 +31,7 @@ def build(job: Job, candidate: Candidate, early: Prebuilt, gpu_lock: ExitStack) 
         faults.refuse(job, candidate)
         job.skip(f"The target is {job.spec.target}, which needs no engine.")
         return candidate
-    unpadded.refuse(job, candidate)
+    unpadded.refuse_danger(job, candidate)
     built = early(target, order := order_for(job, candidate))
     if order is not candidate.order:
         log.info("An earlier job built this graph, with other weights, at its range's ends.")
@@ -42,6 +42,7 @@ def build(job: Job, candidate: Candidate, early: Prebuilt, gpu_lock: ExitStack) 
         if candidate.lowered and builds(job, candidate, candidate.lowered.float32):
             raise PrecisionRefusal(refusal, refusal.complaints, refusal.blockers) from None
         raise
+    unpadded.refuse(job, candidate)
     faults.refuse(job, candidate)  # only now, since an open refusal may lead to its repair
     if not target.has_builder:
         job.skip(f"No builder was asked. The graph passed the table of {target.title}.")

@@ -39,7 +39,6 @@ def refuse(job: Job, candidate: Candidate) -> None:
             op=node.metadata_props.get(origins.OPERATOR) or node.op_type,
             location=origins.place_of(node),
         )
-    refuse_danger(job, candidate)
 
 
 def refuse_danger(job: Job, candidate: Candidate) -> None:

@@ -11,7 +11,7 @@ from onnx_ir.passes import common as passes
 
 from modelkiln.contracts.refusal import gist, lacks_memory
 from modelkiln.contracts.report import Output
-from modelkiln.graph import graphs, stripping
+from modelkiln.graph import graphs
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.graph.typing_rules import HALVES
 from modelkiln.runners.engines import EngineRunner
@@ -48,7 +48,7 @@ class Probe:
         wanted, folder = self.wanted(part, feed), self.order.folder / "layers"
         order = replace(
             self.order,
-            onnx=graphs.save(part, folder / "model.onnx", stripping.strip)[0],
+            onnx=graphs.save(part, folder / "model.onnx")[0],
             outputs=[Output(name=name, dtype=array.dtype.name) for name, array in wanted.items()],
             depends_on_sizes=False,
             folder=folder,

@@ -79,7 +79,8 @@ def _remainder(g: Emitter, call: NodeCall, x: ir.Value) -> ir.Value:
     if g.dtype(x).is_floating_point():
         whole = g.Where(g.Less(whole, 0), g.Ceil(whole), g.Floor(whole))
         return g.Where(g.Equal(whole, 0), x, g.Sub(x, g.Mul(whole, by)))
-    rest = g.Sub(x, g.Mul(whole, by))
+    # Negated, since ONNX Runtime rewrites 1 / a * b as b / a, for integers too.
+    rest = g.Add(x, g.Mul(g.Neg(whole), by))
     if call.attribute("fmod"):
         return rest
     is_opposed = g.And(_differ(g, g.Less(rest, 0), g.Less(by, 0)), g.Not(g.Equal(rest, 0)))

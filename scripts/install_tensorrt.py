@@ -1,9 +1,11 @@
 """Installs the TensorRT that suits this machine's driver and GPU. install.sh runs it in .venv.
 
-TENSORRT_VERSION, such as 10.9, takes the place of the version in constraints.txt.
+TENSORRT_VERSION, such as 10.9, takes the place of the version in constraints.txt. It is
+remembered, until it is set again or to nothing.
 """
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -18,6 +20,8 @@ from scripts import requirements
 OLDEST_CUDA = (12, 2)  # of r535
 OLDEST_GPU, VOLTA, LAST_FOR_VOLTA = (7, 5), (7, 0), "10.4"
 SYSTEM = Path("/usr/lib")
+REMEMBERED = Path(sys.prefix, "tensorrt-version")
+WHEEL = re.compile(r"tensorrt(-rtx)?(-cu\d+(-libs|-bindings)?)?")
 
 
 def choices(version):
@@ -52,11 +56,12 @@ def wheels():
     """The distributions of either TensorRT in this environment."""
     found = distributions(path=[sysconfig.get_path("purelib")])
     names = {each.name.lower().replace("_", "-") for each in found}
-    return sorted(name for name in names if name == "tensorrt" or name.startswith("tensorrt-"))
+    return sorted(filter(WHEEL.fullmatch, names))
 
 
 def remove(names):
     if names:
+        print("Removing", *names)
         pip("uninstall", "--yes", *names)
 
 
@@ -65,11 +70,18 @@ def _extra_of(wheel):
 
 
 def install(extra, version):
-    """The wheels for CUDA 12 and 13 write the same files, so those of another extra go first."""
-    remove([name for name in wheels() if _extra_of(name) != extra])
-    with tempfile.NamedTemporaryFile("w") as pins:
-        print(*requirements.constraints(version), sep="\n", file=pins, flush=True)
-        works = pip("install", "--constraint", pins.name, *requirements.of_extra(extra, version))
+    """The wheels for CUDA 12 and 13 write the same files, so those of another extra must go.
+
+    They stay unless their replacement has been fetched.
+    """
+    others = [name for name in wheels() if _extra_of(name) != extra]
+    with tempfile.TemporaryDirectory(dir=sys.prefix) as folder:
+        (pins := Path(folder, "pins.txt")).write_text("\n".join(requirements.constraints(version)))
+        wanted = ["--constraint", str(pins), *requirements.of_extra(extra, version)]
+        if others and not pip("wheel", *wanted, "--wheel-dir", folder):
+            return False
+        remove(others)
+        works = pip("install", *wanted, "--find-links", folder)
     return works and imports("tensorrt_rtx" if extra.startswith("rtx") else "tensorrt")
 
 
@@ -103,17 +115,24 @@ def warn(*sentences):
 
 def main():
     """Fails only if a version was asked for, since the target `onnx` needs no TensorRT."""
-    asked = os.environ.get("TENSORRT_VERSION")
+    remembered = REMEMBERED.read_text() if REMEMBERED.exists() else ""
+    asked = os.environ.get("TENSORRT_VERSION", remembered)
     if driver.is_jetson():
         if asked:
             sys.exit("A Jetson's TensorRT comes with its JetPack, so unset TENSORRT_VERSION.")
         return use_jetpack()
+    has_classic = any(_extra_of(name).startswith("tensorrt") for name in wheels())
+    if has_classic and not asked and find_gpu() is None and why_no_gpu().is_absence:
+        REMEMBERED.unlink(missing_ok=True)
+        return warn("No GPU is visible here, so the TensorRT that is installed stays as it is.")
     for extra, version in choices(asked):
         if install(extra, version):
+            REMEMBERED.write_text(asked)
             note = " It builds engines without a GPU, but runs them only on one."
             return print(f"Installed modelkiln[{extra}].{note if extra.startswith('rtx') else ''}")
         warn(f"modelkiln[{extra}] does not install on this machine.")
-    warn('No TensorRT is installed, so only "target": "onnx" will work.')
+    if not wheels():
+        warn('No TensorRT is installed, so only "target": "onnx" will work.')
     return 1 if asked else None
 
 

@@ -23,6 +23,11 @@ _DIALECTS = [Release(*first) for first in ((11, 0), (10, 9), (10, 0), (8, 6), (8
 """The first release of each."""
 _HARDWARE = {"ampere_plus": "ampere+", "same_compute_capability": "sameComputeCapability"}
 _NOT_LAYERS = {"Cast", "Constant", "QuantizeLinear", "DequantizeLinear", "Identity", "If", "Loop"}
+_ONE_LAYER = {
+    *("Abs", "Add", "Concat", "Conv", "Cos", "Div", "Erf", "Exp", "Gather", "Log", "MatMul", "Mul"),
+    *("Neg", "Pow", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Reshape"),
+    *("Sigmoid", "Sin", "Slice", "Sqrt", "Squeeze", "Sub", "Tanh", "Transpose", "Unsqueeze"),
+}
 _SEPARATORS = frozenset(",'")
 _SCRIPT = """\
 #!/bin/sh
@@ -81,7 +86,7 @@ class Commands:
             raise Lacking(f"{lacking[1]}.")
         for _, what in fitting.misread(self.model, release):
             raise Lacking(
-                f"TensorRT {release.major} {what}. Convert the model again with "
+                f"This TensorRT {what}. Convert the model again with "
                 "tensorrt_release set to this TensorRT or JetPack."
             )
         return [
@@ -112,10 +117,10 @@ class Commands:
             yield "--int8"
         if ir.DataType.FLOAT16 in types:
             yield "--fp16"
-            if kept := [f"{node.name}:fp32" for node in nodes if _is_kept(node)]:
+            if pins := _pins(nodes):
                 _need(release, (8, 4), "Keeping layers of an fp16 graph in float32")
                 yield "--precisionConstraints=obey"
-                yield f"--layerPrecisions={','.join(kept)}"
+                yield f"--layerPrecisions={','.join(pins)}"
 
     def _profiles(self, release: Release) -> Iterator[str]:
         shapes = self.order.shapes
@@ -193,7 +198,20 @@ def _number(release: Release) -> int:
     return major * (10_000 if major >= 10 else 1000) + minor * 100
 
 
-def _is_kept(node: ir.Node) -> bool:
-    """TensorRT names a layer after its node. One that trtexec cannot be told of is left out."""
-    computes = node.op_type not in _NOT_LAYERS and node.outputs[0].dtype == ir.DataType.FLOAT
-    return computes and bool(node.name) and _SEPARATORS.isdisjoint(str(node.name))
+def _pins(nodes: Sequence[ir.Node]) -> list[str]:
+    """Names the layers that stay in float32, or else all that need not.
+
+    The parser names one layer after each node, and leaves any other that it makes unnamed.
+    """
+
+    def of_type(dtype: ir.DataType) -> list[ir.Node]:
+        return [n for n in nodes if n.op_type not in _NOT_LAYERS and n.outputs[0].dtype == dtype]
+
+    kept = of_type(ir.DataType.FLOAT)
+    if all(node.op_type in _ONE_LAYER and _can_be_named(node) for node in kept):
+        return [f"{node.name}:fp32" for node in kept]
+    return ["*:fp32", *(f"{n.name}:fp16" for n in of_type(ir.DataType.FLOAT16) if _can_be_named(n))]
+
+
+def _can_be_named(node: ir.Node) -> bool:
+    return bool(node.name) and _SEPARATORS.isdisjoint(str(node.name))

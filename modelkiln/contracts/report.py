@@ -133,7 +133,9 @@ class Reproducer(Frozen):
 
     nodes: int
     real_weights: bool = Field(description="Whether any of the model's own weights remain.")
-    real_inputs: bool = Field(False, description="Whether its inputs come from your samples.")
+    real_inputs: bool = Field(
+        False, description="Whether its inputs come from your samples, or from your model's layers."
+    )
     exhaustive: bool = Field(description="False if the search for a smaller graph ran out of time.")
 
 

@@ -123,9 +123,12 @@ class Spec(Closed):
         """No engine is built for a release that is named, so the job is one for ONNX."""
         if not isinstance(fields, dict) or fields.get("tensorrt_release") is None:
             return fields
-        if notation.target(fields.get("target", "tensorrt")) != "tensorrt":
+        if (target := notation.target(fields.get("target", "tensorrt"))) not in (
+            "tensorrt",
+            "onnx",
+        ):
             return fields
-        if notation.switch(fields.get("require_validation")) is True:
+        if target == "tensorrt" and notation.switch(fields.get("require_validation")) is True:
             raise field_error(
                 "require_validation",
                 "no engine is built or run for a tensorrt_release; remove it, or set the target "

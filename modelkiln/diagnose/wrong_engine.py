@@ -199,7 +199,10 @@ def _starting_at(part: Part, starts: Sequence[str]) -> Part:
         samples=[feed],
         options=order.options.model_copy(update={"profiles": []}),
     )
-    return replace(part, model=model, feed=feed, probe=replace(part.probe, order=order, profile=0))
+    probe = replace(part.probe, order=order, profile=0)
+    # What earlier layers give can show their weights, as an embedding's rows do.
+    is_real = part.real_inputs or bool(starts)
+    return replace(part, model=model, feed=feed, probe=probe, real_inputs=is_real)
 
 
 def _with_random_weights(part: Part) -> Part | None:

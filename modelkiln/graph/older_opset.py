@@ -49,7 +49,7 @@ def convert(model: ir.Model, opset: int) -> None:
 def respell(model: ir.Model, opset: int) -> dict[ir.Node, str]:
     """Spells each node as an opset from 13 on does, and gives those that it has no form for.
 
-    If there are any, the model is left of neither opset.
+    If there are any, the model is left half converted, and keeps the number of its own opset.
     """
     passes.InlinePass()(model)
     own, lacking = model.opset_imports[""], {}
@@ -58,7 +58,8 @@ def respell(model: ir.Model, opset: int) -> dict[ir.Node, str]:
             if why := _respelt(Rewrite(node), own, opset):
                 lacking[node] = f"Opset {opset} has no {why}."
             node.version = None
-    model.opset_imports[""] = opset
+    if not lacking:
+        model.opset_imports[""] = opset
     passes.RemoveUnusedNodesPass()(model)
     graphs.name_uniquely(model)
     return lacking

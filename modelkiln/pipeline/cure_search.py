@@ -63,6 +63,8 @@ class CureSearch:
         self._job, self._journal = job, journal
         self._plan: CurePlan | None = None
         self._trials: list[Trial] = []
+        self._ran: list[Cure] = []
+        """The cures of the engines that ran and were wrong."""
         self._faults: dict[Key, tuple[Failure, Fault]] = {}
         """Of the last engine, and of the one with the plan's held cures."""
         self._dumps: list[Dumped] = []
@@ -104,6 +106,7 @@ class CureSearch:
             self._journal.lost(candidate, f"{failure.code}: {failure.cause}")
         if isinstance(refused.refusal, WrongResults):
             fault = refused.refusal.fault
+            self._ran += candidate.cures
             self._faults[key_of(candidate.cures)] = failure, fault
             layer = fault.layer.node if fault.layer else None
             verdict = Verdict("wrong", fault.is_searched, layer, fault.timing)
@@ -240,9 +243,11 @@ class CureSearch:
         if self._job.spec.repairs == "none":
             yield _NONE_ALLOWED
             return
-        tried = "; ".join(dict.fromkeys(str(c) for trial in self._trials for c in trial.cures))
+        tried = "; ".join(dict.fromkeys(map(str, self._ran)))
         said = f"No cure made the engine right. These were tried: {tried}."
-        yield " ".join(filter(None, (said if tried else "No cure was tried.", self._stopped)))
+        yield " ".join(
+            filter(None, (said if tried else "No engine with a cure was run.", self._stopped))
+        )
         if self._job.spec.engine.optimization_level:
             yield _LEVEL_IS_SET
 

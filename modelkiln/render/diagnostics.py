@@ -157,7 +157,7 @@ def _reproducer(name: str, held: Reproducer | None) -> str:
         else "It holds none of the model's weights.",
     ]
     if held.real_inputs:
-        sentences.append("Its inputs come from your samples.")
+        sentences.append("Its inputs come from your samples or your model.")
     if not held.exhaustive:
         sentences.append("The search for a smaller graph ran out of time.")
     return " ".join(sentences)

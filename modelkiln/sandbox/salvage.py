@@ -25,7 +25,8 @@ def salvaged(ending: Report | CutShort, on_event: Callable[[Event], None]) -> Re
         on_event(Logged(stage=stage, round=number, text=f"{why}\n"))
         # A crash while answering a refusal says less about the model than that refusal does.
         # So does a limit that is met in the search for what cures a wrong engine.
-        is_curing = report.failure is not None and report.failure.stage == "validate"
+        is_wrong = report.failure is not None and report.failure.stage == "validate"
+        is_curing = is_wrong and failure.code != Code.WORKER_LOST and not report.followed_recipe
         if (failure.code == Code.CRASHED or is_curing) and report.failure and report.attempts:
             *earlier, last = report.attempts
             attempts = [*earlier, last.model_copy(update={"lost": why})]

@@ -22,6 +22,7 @@ from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.engine_options import EngineOptions
 from modelkiln.contracts.plugins import Plugin
 from modelkiln.contracts.refusal import Refusal
+from modelkiln.contracts.releases import Release
 from modelkiln.contracts.report import Artifact
 from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.tensorrt import flavour
@@ -300,16 +301,25 @@ def test_precision_is_asked_for_as_each_release_wants(commands, tmp_path, versio
     assert given.endswith("--buildOnly" if version < 8600 else "--skipInference")
 
 
+def test_a_kept_operator_of_several_layers_is_kept_by_a_wildcard(commands):
+    text = HALF.replace("r = Relu", "[small] r = Relu").replace("Exp(f)", "LogSoftmax(f)")
+    assert "--layerPrecisions=*:fp32,small:fp16" in commands(text, X).arguments(Release(8, 6))
+
+
 def test_what_a_release_lacks_is_refused_and_never_dropped(commands):
-    assert "--workspace=64" in commands(RELU, FREE_X, workspace_megabytes=64).arguments((8, 2))
+    assert "--workspace=64" in commands(RELU, FREE_X, workspace_megabytes=64).arguments(
+        Release(8, 2)
+    )
     with pytest.raises(Lacking, match="optimization_level needs TensorRT 8"):
-        commands(RELU, FREE_X, optimization_level=1).arguments((8, 4))
+        commands(RELU, FREE_X, optimization_level=1).arguments(Release(8, 4))
     with pytest.raises(Lacking, match="bf16 needs TensorRT 10"):
-        commands(HALF.replace("float16", "bfloat16").replace("10", "16"), X).arguments((8, 6))
+        commands(HALF.replace("float16", "bfloat16").replace("10", "16"), X).arguments(
+            Release(8, 6)
+        )
 
 
 def test_an_input_that_holds_sizes_is_given_by_its_values(commands):
-    given = commands(FIRST, X10, N | {"dtype": "int64"}).arguments((10, 0))
+    given = commands(FIRST, X10, N | {"dtype": "int64"}).arguments(Release(10, 0))
     assert given[3:6] == ["--minShapes=n:2", "--optShapes=n:7", "--maxShapes=n:7"]
 
 

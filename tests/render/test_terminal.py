@@ -121,7 +121,8 @@ def test_a_reproducer_says_what_is_private_in_it():
     assert "may hold the model's own weights" in render(report)
     held = Reproducer(nodes=1, real_weights=True, real_inputs=True, exhaustive=False)
     assert (
-        "in 1 node. It holds some of the model's own weights. Its inputs come from your samples. "
+        "in 1 node. It holds some of the model's own weights. "
+        "Its inputs come from your samples or your model. "
         "The search for a smaller graph ran out of time.\n"
     ) in render(report.model_copy(update={"reproducer": held}))
 

@@ -2,7 +2,10 @@
 
 import os
 import subprocess
+import tempfile
 import venv
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -14,16 +17,20 @@ from tests.targets.tensorrt.classic import Driver
 OF_CUDA_13 = ["tensorrt", "tensorrt-cu13", "tensorrt-cu13-libs"]
 
 
-def calls_of_pip(version, failing=""):
-    """Gives the exit status, what is uninstalled first, and each TensorRT that is tried."""
-    calls = []
+def calls_of_pip(*versions, failing="", installed=OF_CUDA_13):
+    """Gives the last run's exit status, what it removes first, and each TensorRT that it tries."""
     os.chdir(ROOT)
-    os.environ["TENSORRT_VERSION"] = version
     install_tensorrt.pip = lambda *words: calls.append(words) or failing not in words
     install_tensorrt.imports = lambda module: True
-    install_tensorrt.wheels = lambda: OF_CUDA_13
-    status = install_tensorrt.main()
-    removed = [*calls[0][2:]] if calls[0][0] == "uninstall" else []
+    install_tensorrt.wheels = lambda: installed
+    with tempfile.TemporaryDirectory() as folder:
+        install_tensorrt.REMEMBERED = Path(folder, "version")
+        for version in versions:
+            calls = []
+            os.environ.pop("TENSORRT_VERSION", None)
+            os.environ |= {} if version is None else {"TENSORRT_VERSION": version}
+            status = install_tensorrt.main()
+    removed = next(([*words[2:]] for words in calls if words[0] == "uninstall"), [])
     return status, removed, [words[3] for words in calls if words[0] == "install"]
 
 
@@ -37,7 +44,6 @@ def calls_of_pip(version, failing=""):
         ({"sm": 70}, "", "tensorrt-cu12>=10,<12,==10.4.*"),
         ({"cuda": 12000}, "", "tensorrt-rtx-cu12>=1.7,<2"),
         ({"sm": 61}, "", "tensorrt-rtx>=1.7,<2"),
-        ({"fails": {"cuInit": 100}}, "", "tensorrt-rtx>=1.7,<2"),
     ],
 )
 def test_the_wheels_suit_the_driver_and_others_are_removed_first(facts, version, wanted):
@@ -47,10 +53,27 @@ def test_the_wheels_suit_the_driver_and_others_are_removed_first(facts, version,
 
 
 def test_rtx_takes_the_place_of_a_tensorrt_that_does_not_install_unless_a_version_was_named():
-    _, _, tried = classic.run(None, calls_of_pip, "", "tensorrt>=10,<12")
+    _, _, tried = classic.run(None, partial(calls_of_pip, failing="tensorrt>=10,<12"), "")
     assert tried == ["tensorrt>=10,<12", "tensorrt-rtx>=1.7,<2"]
-    status, _, tried = classic.run(None, calls_of_pip, "10.9", "tensorrt>=10,<12,==10.9.*")
+    status, _, tried = classic.run(
+        None, partial(calls_of_pip, failing="tensorrt>=10,<12,==10.9.*"), "10.9"
+    )
     assert (status, len(tried)) == (1, 1)
+
+
+def test_a_tensorrt_that_is_there_stays_with_no_gpu_in_sight_or_no_replacement():
+    hidden = Driver(fails={"cuInit": 100})
+    assert classic.run(None, calls_of_pip, "", driver=hidden) == (None, [], [])
+    fresh = classic.run(None, partial(calls_of_pip, installed=[]), "", driver=hidden)
+    assert fresh == (None, [], ["tensorrt-rtx>=1.7,<2"])
+    offline = partial(calls_of_pip, failing="wheel")
+    assert classic.run(None, offline, "", driver=Driver(cuda=12040)) == (None, [], [])
+    assert not any(map(install_tensorrt.WHEEL.fullmatch, ("tensorrt-llm", "tensorrt-lean")))
+
+
+def test_a_version_is_remembered_until_it_is_set_to_nothing():
+    assert classic.run(None, calls_of_pip, "10.9", None)[2] == ["tensorrt>=10,<12,==10.9.*"]
+    assert classic.run(None, calls_of_pip, "10.9", "", None)[2] == ["tensorrt>=10,<12"]
 
 
 @pytest.mark.parametrize("extra", ["tensorrt", "tensorrt-cu12", "rtx", "rtx-cu12", "jetpack"])

@@ -314,6 +314,30 @@ def test_a_job_that_is_killed_at_any_point_of_the_search_reports_the_disagreemen
         report = salvaged(CutShort(draft, "build", 2, 1, killed), lambda _: None)
         assert (report.failure.code, report.engine, report.repairs) == ("value-mismatch", None, [])
         assert report.artifacts == drafts[wrong[0]].artifacts
+    lost = CutShort(drafts[wrong[0]], "build", 2, 1, Refusal(Code.WORKER_LOST, "It was killed."))
+    assert salvaged(lost, lambda _: None).failure.code == "worker-lost"  # and so is queued again
+
+
+@pytest.mark.parametrize("repairs", ["safe", "none"])
+def test_an_engine_that_breaks_cuda_ends_the_search_with_its_own_failure(
+    gpu, job, monkeypatch, repairs
+):
+    from tests.validate import no_gpu
+
+    execute = no_gpu.Context.execute_async_v3
+
+    def illegal_address(context, stream):
+        ran = execute(context, stream)
+        for name in ("Free", "Malloc", "Memcpy", "MemcpyAsync", "StreamSynchronize", "MemGetInfo"):
+            monkeypatch.setattr(no_gpu.CUDA, f"cuda{name}", lambda *_: 700)
+        return ran
+
+    monkeypatch.setattr(no_gpu.Context, "execute_async_v3", illegal_address)
+    monkeypatch.setattr(no_gpu.CUDA, "blocks", {})  # which can no longer be freed
+    failure = job(Net(), X, repairs=repairs).report.failure
+    assert (failure.code, "700" in failure.cause) == ("run-failed", True)
+    assert not any("These were tried" in hint for hint in failure.hints)
+    assert any("CUDA" in hint for hint in failure.hints) == (repairs == "safe")
 
 
 def test_a_gpu_with_no_memory_left_starts_no_cure(gpu, job, monkeypatch):

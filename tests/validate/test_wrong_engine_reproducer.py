@@ -164,3 +164,24 @@ def test_an_int8_part_keeps_its_scales(gpu, job, reproduce):
     assert reproduce(folder)[0] == 1
     gpu.planted = []
     assert reproduce(folder)[0] == 0
+
+
+class Embedded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(50, 8)
+
+    def forward(self, ids):
+        return self.table(ids).tanh()
+
+
+def test_what_earlier_layers_gave_is_not_packed_as_inputs(gpu, job):
+    gpu.planted = [FromLevel("Tanh", level=0)]
+    ids = {"name": "ids", "shape": [2, 64], "dtype": "int64", "low": 0, "high": 49}
+    done = job(model := Embedded(), ids, **NONE)
+    about = done.report.reproducer
+    assert (about.real_weights, about.real_inputs) == (False, False)
+    with zipfile.ZipFile(done.folder / "reproducer.zip") as archive:
+        [packed] = np.load(archive.extract("inputs.npz", done.folder)).values()
+    assert packed.shape == (2, 64, 8)
+    assert np.isin(packed, model.table.weight.detach().numpy()).mean() < 0.1

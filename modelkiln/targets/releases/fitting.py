@@ -21,6 +21,13 @@ from modelkiln.graph.older_opset import Rewrite
 
 _QUANTIZING = ("QuantizeLinear", "DequantizeLinear")
 _NEWEST_IR_OF_8 = 8
+_HALF = ir.DataType.FLOAT16
+_READ_AS_FLOAT32 = {
+    "Clip": ((1, 2), Release(8, 5), (_HALF,)),
+    "InstanceNormalization": ((1, 2), Release(10, 0), (_HALF,)),
+    "Pad": ((2,), Release(8, 5), (_HALF, ir.DataType.INT32, ir.DataType.INT64)),
+}
+"""The operands, the first release that reads them rightly, and the types that others misread."""
 
 
 def for_release(model: ir.Model, spec: Spec) -> ir.Model:
@@ -42,7 +49,7 @@ def spelt(model: ir.Model, release: Release) -> tuple[ir.Model, dict[ir.Node, st
         if call.attribute("reduction") == "none":  # a ScatterND is refused with it, up to 10.8
             call.node.attributes.pop("reduction", None)
         if release.major == 8:
-            _spell_for_8(call, copy.graph)
+            _spell_for_8(call, copy.graph, release)
     if release.major == 8:
         copy.ir_version = min(copy.ir_version, _NEWEST_IR_OF_8)
     passes.RemoveUnusedNodesPass()(copy)
@@ -50,11 +57,20 @@ def spelt(model: ir.Model, release: Release) -> tuple[ir.Model, dict[ir.Node, st
     return copy, lacking
 
 
-def _spell_for_8(call: Rewrite, top: ir.Graph) -> None:
+def _spell_for_8(call: Rewrite, top: ir.Graph, release: Release) -> None:
     if call.op == "Shape":
         older_opset.as_a_whole_shape(call)
     elif call.op == "ReduceSum":
         older_opset.without_idle_reduction(call)
+        if call.op == "ReduceSum" and call.ints(1) == []:
+            call.reads(call.input(0))
+    elif _is_an_integer_literal(call):
+        tensor = ir.convenience.get_const_tensor(call.node.outputs[0])
+        assert tensor is not None
+        call.node.attributes.clear()
+        call.node.attributes["value"] = ir.AttrTensor("value", tensor)
+    elif _takes_settings_for_float32(call, release):
+        _IN_ANOTHER_FORM[call.op](call)
     elif call.op in _QUANTIZING and (scale := constant(call.input(1))) is not None:
         if scale.size > 1:  # it has no default
             call.node.attributes["axis"] = ir.AttrInt64("axis", call.attribute("axis"))
@@ -62,6 +78,46 @@ def _spell_for_8(call: Rewrite, top: ir.Graph) -> None:
             call.reads(call.input(0), call.input(1), np.zeros(scale.shape, np.int8))
         if _reads_whole_weights(call) and call.has(2) and not np.any(constant(call.input(2))):
             _quantize_in_the_graph(call, scale, top)
+
+
+def _is_an_integer_literal(call: NodeCall) -> bool:
+    return call.op == "Constant" and bool({"value_int", "value_ints"} & call.node.attributes.keys())
+
+
+def _takes_settings_for_float32(call: NodeCall, release: Release) -> bool:
+    """Whether the parser reads a stored operand's bytes as float32, which is not their type."""
+    operands, until, types = _READ_AS_FLOAT32.get(call.op, ((), release, ()))
+    given = (call.input(at) for at in operands if release < until and call.has(at))
+    stored = map(ir.convenience.get_const_tensor, given)
+    return any(tensor is not None and tensor.dtype in types for tensor in stored)
+
+
+def _as_extremes(call: Rewrite) -> None:
+    x, steps = call.input(0), [(op, at) for op, at in (("Max", 1), ("Min", 2)) if call.has(at)]
+    for op, at in steps[:-1]:
+        x = call.before(op, x, call.input(at))
+    call.becomes(steps[-1][0], x, call.input(steps[-1][1]))
+
+
+def _with_a_computed_filling(call: Rewrite) -> None:
+    call.node.replace_input_with(2, call.before("Identity", call.input(2)))
+
+
+def _in_float32(call: Rewrite) -> None:
+    def wide(value: ir.Value) -> object:
+        array = constant(value)
+        return call.before("Cast", value, to=1) if array is None else array.astype(np.float32)
+
+    inputs = [wide(value) for value in call.node.inputs if value]
+    call.becomes("Cast", call.before(call.op, *inputs, **call.node.attributes))
+    call.node.attributes["to"] = ir.AttrInt64("to", int(_HALF))
+
+
+_IN_ANOTHER_FORM = {
+    "Clip": _as_extremes,
+    "InstanceNormalization": _in_float32,
+    "Pad": _with_a_computed_filling,
+}
 
 
 def _reads_whole_weights(call: NodeCall) -> bool:
@@ -88,16 +144,22 @@ def _quantize_in_the_graph(call: Rewrite, scale: np.ndarray, top: ir.Graph) -> N
 def misread(model: ir.Model, release: Release) -> Iterator[tuple[ir.Node, str]]:
     """Gives the nodes that the release would take for others, or that it needs spelt otherwise."""
     for node in model.graph.all_nodes() if release.major == 8 else ():
-        if not node.domain and (what := _misread_by_8(NodeCall(node))):
+        if not node.domain and (what := _misread_by_8(NodeCall(node), release)):
             yield node, what
 
 
-def _misread_by_8(call: NodeCall) -> str | None:
+def _misread_by_8(call: NodeCall, release: Release) -> str | None:
     given = {name: attribute.value for name, attribute in call.node.attributes.items()}
     if _reads_whole_weights(call):
         return "refuses weights that are stored in int8"
     if call.op.startswith("Reduce") and call.op != "ReduceSum" and call.has(1):
         return f"ignores the axes of a {call.op} of opset 18"
+    if call.op == "ReduceSum" and call.has(1) and call.ints(1) == []:
+        return "takes an empty list of a sum's axes for none, where it means all"
+    if _is_an_integer_literal(call):
+        return "loses the value of a Constant that has `value_int` or `value_ints`"
+    if _takes_settings_for_float32(call, release):
+        return f"reads the constants of a {call.op} as float32, whatever their type"
     ignored = {
         "start": call.op == "Shape" and given.get("start"),
         "end": call.op == "Shape",

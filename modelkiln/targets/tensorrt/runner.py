@@ -6,13 +6,14 @@ import ctypes
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
+from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.runners.engines import DYNAMIC, Binding, NotCapturable
@@ -60,7 +61,7 @@ class GpuRunner:
         self._api, self._logger, self._types = flavour.api, logger_for(flavour), output_types
         self._dla_core, self._selection, self._graph = dla_core, ExitStack(), ExitStack()
         with self._explained("load the engine"):
-            self._free_before = _free_bytes()
+            self._free_before = _free_at_first()
             self._runtime = self._api.Runtime(self._logger)  # it must outlive the engine
             # A version-compatible engine carries its own runtime, and may carry plugins.
             self._runtime.engine_host_code_allowed = True
@@ -73,7 +74,8 @@ class GpuRunner:
 
     def close(self) -> None:
         """Frees the GPU's memory, the weights too, even if a traceback still holds this runner."""
-        self._selection.close()
+        with suppress(Exception):  # after an illegal address, every call of CUDA fails
+            self._selection.close()
         self._engine = None
 
     def select(self, profile: int) -> None:
@@ -234,6 +236,19 @@ def _allocator(polygraphys: Any, logger: Any) -> Any:
             return self.reallocate_output(name, memory, size, alignment)
 
     return Allocator()
+
+
+def _free_at_first() -> int:
+    try:
+        return _free_bytes()
+    except Exception as error:
+        messages.raise_if_out_of_memory([str(error)], "TensorRT cannot load the engine")
+        raise Refusal(
+            Code.GPU_UNAVAILABLE,
+            f"CUDA fails before the engine is loaded: {gist(error)}",
+            "An engine that ran before may have broken CUDA for this process. If none did, run "
+            "`modelkiln self-test`.",
+        ) from error
 
 
 def _free_bytes() -> int:

@@ -81,7 +81,7 @@ def test_with_no_release_the_bundle_stops_on_a_tensorrt_that_would_misread_it(jo
     script = (folder / "build.sh").read_text()
     refused = build_with(8602, script, tmp_path)
     assert (refused.returncode, refused.stdout) == (2, "")
-    assert "TensorRT 8 ignores" in refused.stderr
+    assert "This TensorRT ignores" in refused.stderr
     assert "tensorrt_release" in refused.stderr
     assert build_with(100300, script, tmp_path).returncode == 0
     assert "stops before TensorRT 10.0" in (folder / "README.txt").read_text()
@@ -157,3 +157,11 @@ def test_int8_on_a_dla_stops_the_bundle_before_tensorrt_11(job, tmp_path):
     script = (done.unpacked("device") / "build.sh").read_text()
     assert "on a DLA needs TensorRT 11.0" in build_with(100300, script, tmp_path).stderr
     assert "--useDLACore=0" in build_with(110401, script, tmp_path).stdout
+
+
+@pytest.mark.parametrize("spec", [{"target": "onnx"}, {"tensorrt_release": "8.2"}])
+def test_a_file_of_the_opset_that_was_asked_for_has_no_newer_operator(job, spec):
+    done = job(Centred(), ROWS, opset=13, **spec)
+    assert done.report.status == "succeeded", done.report.failure
+    onnx.checker.check_model(model := onnx.load(done.folder / "model.onnx"))
+    assert model.opset_import[0].version == 13

@@ -116,3 +116,30 @@ def test_a_shape_in_a_branch_is_spelt_for_tensorrt_8_too(tmp_path):
     assert (lacking, list(fitting.misread(spelt, release))) == ({}, [])
     onnx.checker.check_model(graphs.save(spelt, tmp_path / "model.onnx")[0])
     assert_agree(spelt, model, [FEEDS[2] | {"c": c} for c in (True, False)])
+
+
+HALVES = "h = Cast<to=10>(x) {} y = Cast<to=1>(r)"
+
+
+@pytest.mark.parametrize(
+    ("body", "release"),
+    [
+        (HALVES.format("r = Clip(h, low, high)"), "8.4"),
+        (HALVES.format("r = Clip(h, , high)"), "8.2"),
+        (HALVES.format("r = Pad(h, pads, high)"), "8.2"),
+        (HALVES.format("r = InstanceNormalization(h, scale, scale)"), "8.6"),
+        ("c = Cast<to=7>(x) r = Pad(c, pads, seven) y = Cast<to=1>(r)", "8.2"),
+        ("at = Constant<value_ints=[1, 0]>() y = Gather<axis=1>(x, at)", "8.6"),
+        ("y = ReduceSum(x, none)", "8.6"),
+    ],
+)
+def test_what_an_old_parser_misreads_is_spelt_in_a_form_that_it_reads(body, release):
+    text = f"g (float[1,2,n] x) => (float[a,b,c] y) {{ {body} }}"
+    weights = {"low": np.float16(0), "high": np.float16(2), "scale": np.float16([1, 2])}
+    weights |= {"pads": [0, 0, 1, 0, 0, 2], "seven": 7, "none": np.zeros(0, np.int64)}
+    model, release = context_of(parse(text, 13, **weights)).model, release_of(release)
+    assert len(list(fitting.misread(model, release))) == 1
+    spelt, lacking = fitting.spelt(model, release)
+    assert (lacking, list(fitting.misread(spelt, release))) == ({}, [])
+    onnx.checker.check_model(ir.to_proto(spelt), full_check=True)
+    assert_agree(spelt, model, [{"x": FEEDS[2]["x"][None, :2]}], 2e-3, 2e-3)

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+import pytest
+
 from modelkiln.contracts.requests import ConvertRequest
 from tests.conftest import missing
 from tests.servers import program
@@ -104,6 +106,8 @@ def libraries(release):
 def import_path(release):
     """The wheel's folder, and one with the package `tensorrt`, which only renames the bindings."""
     wheel = Path(sys.prefix, "tensorrt", WHEELS[release].split("==")[1])
+    if release == "10.3" and sys.version_info >= (3, 13):
+        pytest.skip("The bindings of TensorRT 10.3 need Python 3.12 or earlier.")
     if not wheel.exists():
         missing(f"The wheel {WHEELS[release]}", "scripts/install_bindings.sh")
     (package := Path(_scratch().name, release, "tensorrt")).mkdir(parents=True)

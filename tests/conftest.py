@@ -30,7 +30,7 @@ settings.load_profile("seeded")
 _find_builtin = torch.jit._builtins._find_builtin
 torch.jit._recursive._find_builtin = lambda item: _find_builtin(item) if callable(item) else None
 
-OF_THE_SERVICE = {"app", "client"}
+OF_THE_SERVICE = {"app", "client", "dashboard"}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -88,6 +88,7 @@ def gpu(tensorrt, monkeypatch):
     monkeypatch.setattr("polygraphy.datatype.tensorrt.trt", lazy_import_trt())
     monkeypatch.setattr(cuda.cuda, "G_CUDA", wrapper := object.__new__(cuda.Cuda))
     wrapper.handle = no_gpu.CUDA
+    monkeypatch.setattr(no_gpu.CUDA, "blocks", {})
     monkeypatch.setattr(no_gpu.real, "ICudaEngine", no_gpu.Engine)
     monkeypatch.setattr(flavour, "choose", lambda gpu: installed)
     monkeypatch.setattr(flavour.Flavour, "why_not_on", lambda *_: None)

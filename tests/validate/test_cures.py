@@ -333,7 +333,6 @@ def test_an_engine_that_breaks_cuda_ends_the_search_with_its_own_failure(
         return ran
 
     monkeypatch.setattr(no_gpu.Context, "execute_async_v3", illegal_address)
-    monkeypatch.setattr(no_gpu.CUDA, "blocks", {})  # which can no longer be freed
     failure = job(Net(), X, repairs=repairs).report.failure
     assert (failure.code, "700" in failure.cause) == ("run-failed", True)
     assert not any("These were tried" in hint for hint in failure.hints)

@@ -139,7 +139,7 @@ def _search(
     return _Found(
         str(node.name),
         node.op_type,
-        node.metadata_props.get(origins.OPERATOR) or node.op_type,
+        origins.operator_of(node),
         origins.place_of(node),
         _difference(values[str(value.name)], wanted),
         _stage(case, model, keep, values, value, wanted, tolerance),

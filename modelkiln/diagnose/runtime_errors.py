@@ -60,7 +60,7 @@ def examine(case: Case, model: ir.Model, feeds: list[Feed], *, is_sample: bool) 
         return
     if (node := reduction.culprit(bench, everything, complaints[0])) is None:
         return
-    operator = node.metadata_props.get(origins.OPERATOR) or node.op_type
+    operator = origins.operator_of(node)
     changes: dict[str, object] = {"op": operator, "location": origins.place_of(node)}
     if divergence := case.failure.divergence:
         found = {"node": node.name, "op": node.op_type, "difference": complaints[0].reason}

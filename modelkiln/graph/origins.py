@@ -43,6 +43,19 @@ def place_of(node: ir.Node) -> Location:
     return place.model_copy(update={"node": node.metadata_props.get(REPLACES) or node.name})
 
 
+def places_of(nodes: Iterable[ir.Node]) -> list[Location]:
+    """One for each line and module, in the nodes' order."""
+    places: dict[object, Location] = {}
+    for place in map(place_of, nodes):
+        places.setdefault((str(place), place.module), place)
+    return list(places.values())
+
+
+def operator_of(node: ir.Node) -> str:
+    """The operator that the user called, or else ONNX's."""
+    return node.metadata_props.get(OPERATOR) or node.op_type
+
+
 def table_of(nodes: Iterable[tuple[str | None, Mapping[str, str], str | None]]) -> list[Row]:
     """Groups nodes, each a name with its metadata and doc string, by their chain of calls.
 

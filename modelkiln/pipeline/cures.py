@@ -100,7 +100,7 @@ def _size(graph: ir.Model) -> int:
 
 
 def _entry(cure: Cure, node: ir.Node | None, gained: int) -> Repair:
-    op = (node.metadata_props.get(origins.OPERATOR) or node.op_type) if node else None
+    op = origins.operator_of(node) if node else None
     others = len(cure.nodes) - 1
     more = f" and {others:,} more {'layer' if others == 1 else 'layers'}" if others else ""
     summaries = {

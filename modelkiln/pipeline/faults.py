@@ -114,6 +114,6 @@ def _refusal(job: Job, node: ir.Node, cause: str, *hints: str) -> Refusal:
         cause,
         *hints,
         *([KEEPS_ONNX] if job.spec.target != "onnx" else []),
-        op=node.metadata_props.get(origins.OPERATOR) or node.op_type,
+        op=origins.operator_of(node),
         location=origins.place_of(node),
     )

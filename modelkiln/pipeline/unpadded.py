@@ -36,7 +36,7 @@ def refuse(job: Job, candidate: Candidate) -> None:
             *([] if candidate.repairer else [UNVERIFIABLE]),
             _LEAVE_UNPADDED,
             KEEPS_ONNX,
-            op=node.metadata_props.get(origins.OPERATOR) or node.op_type,
+            op=origins.operator_of(node),
             location=origins.place_of(node),
         )
 

@@ -19,7 +19,7 @@ class Step:
 
     @property
     def op(self) -> str:
-        return self.nodes[0].metadata_props.get(origins.OPERATOR) or self.nodes[0].op_type
+        return origins.operator_of(self.nodes[0])
 
     @property
     def weight_bytes(self) -> int:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-import onnx_ir as ir
-
 from modelkiln.contracts.report import DeclinedRepair, Location, Repair
 from modelkiln.graph import origins
 from modelkiln.repairs.rule import Change, Context, RepairDeclined, Rule
@@ -30,7 +28,7 @@ def _repair(rule: Rule, changes: Sequence[Change], result: Context, dump: str) -
         code=rule.code,
         summary=changes[0].summary or rule.summary,
         location=origins.place_of(changes[0].node),
-        op=_operator(changes[0].node),
+        op=origins.operator_of(changes[0].node),
         count=len(changes),
         exact=rule.exact,
         changes_interface=rule.changes_interface,
@@ -62,7 +60,3 @@ def before_and_after(rule: Rule, changes: Sequence[Change]) -> str:
     if len(changes) > _MOST_CHANGES_SHOWN:
         lines.append(f"[cut: {len(changes) - _MOST_CHANGES_SHOWN:,} more places]")
     return "\n".join(lines) + "\n"
-
-
-def _operator(node: ir.Node) -> str:
-    return node.metadata_props.get(origins.OPERATOR) or node.op_type

@@ -85,7 +85,7 @@ class Search:
         if not (found := self.probe.difference(parts.ending_at(self._model, cut), self.feed)):
             return None
         node = _maker(crossing[-1 if found.output is None else found.output])
-        operator = node.metadata_props.get(origins.OPERATOR) or node.op_type
+        operator = origins.operator_of(node)
         return Layer(str(node.name), node.op_type, operator, origins.place_of(node), cut, found)
 
 

@@ -10,7 +10,7 @@ from modelkiln.contracts.codes import Code
 from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.refusal import Refusal
-from modelkiln.contracts.report import Blocker, Location
+from modelkiln.contracts.report import Blocker
 from modelkiln.graph import origins
 from modelkiln.targets.base import KEEPS_ONNX, TargetRefusal
 from modelkiln.targets.dlc import probe
@@ -45,7 +45,7 @@ def refused(model: ir.Model, complaints: Sequence[Complaint]) -> TargetRefusal:
     groups: dict[tuple[str, str], list[ir.Node]] = {}
     for complaint in complaints:
         node = nodes[complaint.node]
-        groups.setdefault((_operator(node), complaint.reason), []).append(node)
+        groups.setdefault((origins.operator_of(node), complaint.reason), []).append(node)
     blockers = [_blocker(reason, group) for (_, reason), group in groups.items()]
     first, cause = blockers[0], blockers[0].cause
     if len(blockers) > 1:
@@ -83,12 +83,12 @@ def refused_width(wide: Mapping[ir.Node, str], shapes: ShapeRange) -> TargetRefu
         "Keep the integers of this step within ±2,147,483,647, or do it in the calling program.",
     ]
     blockers = {
-        (_operator(node), str(place := origins.place_of(node))): Blocker(
+        (origins.operator_of(node), str(place := origins.place_of(node))): Blocker(
             code=Code.DLC_UNSUPPORTED,
             stage="build",
             cause=f"QNN keeps 32 bits of an integer, and in this step {extent}.",
             hints=hints,
-            op=_operator(node),
+            op=origins.operator_of(node),
             locations=[place],
         )
         for node, extent in wide.items()
@@ -119,9 +119,6 @@ def refused_output(value: ir.Value) -> TargetRefusal:
 
 
 def _blocker(reason: str, nodes: Sequence[ir.Node]) -> Blocker:
-    places: dict[object, Location] = {}
-    for place in map(origins.place_of, nodes):
-        places.setdefault((str(place), place.module), place)
     operands = ", ".join(
         f"{value.dtype.numpy().name} {probe.fixed_shape(value)}"
         for value in nodes[0].inputs[:_MOST_NAMED]
@@ -132,13 +129,9 @@ def _blocker(reason: str, nodes: Sequence[ir.Node]) -> Blocker:
         stage="build",
         cause=_CAUSES[reason].format(op=nodes[0].op_type, operands=operands or "no input"),
         hints=[_HINTS.get(reason, _ANOTHER_WAY)],
-        op=_operator(nodes[0]),
-        locations=list(places.values())[:_MOST_PLACES],
+        op=origins.operator_of(nodes[0]),
+        locations=origins.places_of(nodes)[:_MOST_PLACES],
     )
-
-
-def _operator(node: ir.Node) -> str:
-    return node.metadata_props.get(origins.OPERATOR) or node.op_type
 
 
 def _named(blocker: Blocker) -> str:

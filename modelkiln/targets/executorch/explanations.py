@@ -21,14 +21,10 @@ GIVE_A_BOUND = (
 _HEAVY = {"aten::convolution", "aten::addmm", "aten::mm", "aten::bmm", "aten::linear"}
 
 
-def operator_of(node: ir.Node) -> str:
-    return node.metadata_props.get(origins.OPERATOR) or node.op_type
-
-
 def cannot_take(
     node: ir.Node | None, why: str, *, lacks_bound: bool = False, detail: object = None
 ) -> Refusal:
-    what = f"this step ({operator_of(node)})" if node else "the graph"
+    what = f"this step ({origins.operator_of(node)})" if node else "the graph"
     return Refusal(
         Code.DATA_DEPENDENT_SHAPE if lacks_bound else Code.EXECUTORCH_UNSUPPORTED,
         f"ExecuTorch cannot take {what}: {why.rstrip('.')}.",
@@ -43,7 +39,7 @@ def refused(faults: Sequence[tuple[Refusal, ir.Node | None]]) -> TargetRefusal:
     blockers: dict[str, Blocker] = {}
     for refusal, node in faults:
         if node is not None:
-            refusal.op, refusal.location = operator_of(node), origins.place_of(node)
+            refusal.op, refusal.location = origins.operator_of(node), origins.place_of(node)
         refusal.hints += (KEEPS_ONNX,)
         complaints.append(
             Complaint("parse", refusal.cause, None, *((node.op_type, node.name) if node else ()))

@@ -15,7 +15,7 @@ from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.refusal import Refusal, caution, gist
 from modelkiln.contracts.releases import Release, asked, release_of
-from modelkiln.contracts.report import Blocker, Finding, LimitOf, Location
+from modelkiln.contracts.report import Blocker, Finding, LimitOf
 from modelkiln.contracts.spec import Spec
 from modelkiln.graph import origins, stripping
 from modelkiln.graph.normal_form import OPSET, prepare
@@ -112,7 +112,7 @@ class NamedRelease(Target):
         for fault in conditions.faults(context):
             if (since := _TAKEN_SINCE.get(fault.kind)) is None or self._release < since:
                 limit, node = limit_of(fault.kind), fault.node
-                name = _operator(node).partition("::")[2].removesuffix("_")
+                name = origins.operator_of(node).partition("::")[2].removesuffix("_")
                 yield _Breach(
                     node,
                     limit.cause.format(tensorrt=self.title, op=node.op_type),
@@ -160,10 +160,6 @@ class NamedRelease(Target):
                 )
 
 
-def _operator(node: ir.Node) -> str:
-    return node.metadata_props.get(origins.OPERATOR) or node.op_type
-
-
 def _refusal(breaches: Sequence[_Breach], complaints: Sequence[Complaint]) -> TargetRefusal:
     """Makes one blocker of each cause, with all its lines."""
     groups: dict[str, list[_Breach]] = {}
@@ -182,15 +178,12 @@ def _refusal(breaches: Sequence[_Breach], complaints: Sequence[Complaint]) -> Ta
 
 
 def _blocker(group: Sequence[_Breach]) -> Blocker:
-    places: dict[object, Location] = {}
-    for place in (origins.place_of(breach.node) for breach in group):
-        places.setdefault((str(place), place.module), place)
     return Blocker(
         code=group[0].code,
         stage="build",
         cause=group[0].cause,
         hints=[group[0].hint],
-        op=_operator(group[0].node),
-        locations=list(places.values())[:_MOST_PLACES],
+        op=origins.operator_of(group[0].node),
+        locations=origins.places_of(breach.node for breach in group)[:_MOST_PLACES],
         limit_of=group[0].limit_of,
     )

@@ -14,6 +14,7 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.graph.call import NodeCall
+from modelkiln.graph.typing_rules import HALVES
 from modelkiln.repairs.lifted import Call, LiftedRule
 from modelkiln.repairs.rule import Context, Emitter, RepairDeclined
 from modelkiln.targets.tensorrt.repairs.miscomputed import Miscomputed
@@ -21,7 +22,6 @@ from modelkiln.tensors import arrays
 from modelkiln.tensors.tensor import Tensor, emit, where
 
 _STARTS_AT_ZERO = "modelkiln.starts_at_zero"
-_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def _may_not_be_finite(node: ir.Node, context: Context) -> bool:
@@ -116,7 +116,7 @@ class HalfMean(Miscomputed):
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
         is_lowered = context.spec.precision in ("fp16", "bf16")
-        return is_lowered or context.sizes.dtype(node.outputs[0]) in _HALVES
+        return is_lowered or context.sizes.dtype(node.outputs[0]) in HALVES
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         return g.Div(reduce(g.Add, filter(None, node.inputs)), len(node.inputs))

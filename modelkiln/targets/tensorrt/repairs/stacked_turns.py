@@ -28,9 +28,8 @@ class StackedTurns(Miscomputed):
     operators = ("Loop",)
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
-        stacks = node.outputs[len(node.inputs[2:]) :]
-        is_read = any(value.uses() or value.is_graph_output() for value in stacks)
-        return is_read and _CUT not in node.metadata_props and not loops.takes_every_iteration(node)
+        is_cut = _CUT in node.metadata_props
+        return loops.stacks(node) and not is_cut and not loops.takes_every_iteration(node)
 
     def rewrite(self, node: ir.Node, g: Emitter) -> list[ir.Value]:
         limit, condition, *start = node.inputs

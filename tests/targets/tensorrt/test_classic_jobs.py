@@ -86,9 +86,13 @@ def codes(result):
     return [repair.code for repair in result.report.repairs]
 
 
-ROUTES = [("trace", BatchedNms), ("pt2", Nms), ("onnx", Nms)]
-ROUTES += [pytest.param("script", Nms, marks=pytest.mark.long)]
-FEW_ONLY = [pytest.param("pt2", BatchedNms, marks=pytest.mark.long)]
+def long(*route):
+    return pytest.param(*route, marks=pytest.mark.long)
+
+
+ROUTES = [("onnx", Nms), long("script", Nms)]
+TORCH_ROUTES = [("trace", BatchedNms), ("pt2", Nms)]
+FEW_ONLY = [long("pt2", BatchedNms)]
 """torch.export cannot take the path that batched_nms has for many boxes."""
 
 
@@ -105,7 +109,7 @@ def test_the_emulation_loses_boxes_of_the_graph_as_it_was(count, kept, tmp_path)
     assert classic.run(file, feed)[0].tolist() == wanted[:kept]
 
 
-@pytest.mark.parametrize(("kind", "model"), ROUTES + FEW_ONLY)
+@pytest.mark.parametrize(("kind", "model"), ROUTES + TORCH_ROUTES + FEW_ONLY)
 def test_classic_keeps_the_boxes_with_negative_scores(kind, model, convert, tmp_path):
     feed = detections(200, model is BatchedNms)
     result = convert(saved(kind, model(), feed, tmp_path), *inputs_of(feed), **RELEASE)
@@ -113,7 +117,7 @@ def test_classic_keeps_the_boxes_with_negative_scores(kind, model, convert, tmp_
     assert not codes(result)
 
 
-@pytest.mark.parametrize(("kind", "model"), ROUTES)
+@pytest.mark.parametrize(("kind", "model"), ROUTES + [long(*route) for route in TORCH_ROUTES])
 def test_classic_looks_at_all_of_8400_boxes(kind, model, convert, tmp_path):
     feed = detections(MANY, model is BatchedNms)
     result = convert(saved(kind, model(), feed, tmp_path), *inputs_of(feed), **RELEASE)

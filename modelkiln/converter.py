@@ -125,13 +125,15 @@ class Converter:
     ) -> Report:
         """Leaves report.json and its artifacts in `out`, in place of an earlier result.
 
+        `model` is a file, or the folder of a Hugging Face model.
+
         Whatever the model does, this returns a report. A full disk raises DiskFull, and a file of
         the user's where a result must go raises InTheWay. Those, like a cancellation, leave the
         earlier result as it was. `sidecars` lets an ONNX file read its external data from beside
         it. `recipes` are those of earlier reports: a new checkpoint of one of their models starts
         from what worked then. Each `project` has a timing cache of its own, in that subfolder.
         """
-        model, out = _existing(model), Path(out).absolute()
+        model, out = _model_at(model), Path(out).absolute()
         samples = None if samples is None else _existing(samples)
         request = ConvertRequest(
             model=model,
@@ -203,7 +205,7 @@ class Converter:
         """
         with _job_folder(work_in) as folder:
             request = InspectRequest(
-                model=_existing(model),
+                model=_model_at(model),
                 folder=folder,
                 limits=self._limits,
                 spec=Spec(method=method),
@@ -358,6 +360,10 @@ def _check_replaceable(file: Path, folder: Path, job: Report) -> None:
         raise InTheWay(f"{file} is the name of one of the job's own files; choose another")
     if file.is_symlink() or (file.exists() and not file.is_file()):
         raise InTheWay(f"{file} is not a plain file; choose another name")
+
+
+def _model_at(path: Path | str) -> Path:
+    return Path(path).absolute() if Path(path).is_dir() else _existing(path)
 
 
 def _existing(path: Path | str) -> Path:

@@ -11,7 +11,7 @@ from modelkiln.contracts.report import ArchiveInfo
 
 def describe_archive(path: Path) -> ArchiveInfo | None:
     """None for a file of another kind."""
-    if kind_of(path) != "torchscript":
+    if path.is_dir() or kind_of(path) != "torchscript":
         return None
     found = traits.read(path)
     evidence = writers.evidence(found)

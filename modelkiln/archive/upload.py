@@ -6,7 +6,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelkiln.archive import containers, sizes
+from modelkiln.archive import containers, pretrained, sizes
 from modelkiln.archive.kind import ZIP_MAGIC, kind_of
 from modelkiln.archive.wrong import refusal_for
 from modelkiln.archive.wrong.advice import counted, listed, shell_word, unrecognised, with_code
@@ -27,6 +27,7 @@ _MOST_EXAMINED = 32
 @dataclass(frozen=True)
 class ModelFile:
     path: Path
+    """A file, or the folder of a Hugging Face model."""
     kind: ModelKind
     sidecars: bool
     """Whether external data may be read from beside it."""
@@ -36,21 +37,30 @@ class ModelFile:
 
 def check_could_hold_model(upload: Path) -> None:
     """The refusals that need nothing unpacked."""
-    if not _kind_of(suspect := Suspect(upload)) and not containers.form_of(suspect):
+    if upload.is_dir():
+        pretrained.check(upload)
+    elif not _kind_of(suspect := Suspect(upload)) and not containers.form_of(suspect):
         raise refusal_for(suspect)
 
 
 def open_upload(upload: Path, scratch: Path, *, sidecars: bool) -> ModelFile:
+    if upload.is_dir():
+        pretrained.check(upload)
+        return ModelFile(upload, "huggingface", sidecars=False)
     if kind := _kind_of(suspect := Suspect(upload)):
         return ModelFile(upload, kind, sidecars)
     most_bytes = sizes.allowance(suspect.size)
     for layer in range(MOST_LAYERS):
         if (form := containers.form_of(suspect)) is None:
             raise refusal_for(suspect)
-        found = containers.unpack(suspect, form, scratch / f"unpacked-{layer}", most_bytes)
+        found = containers.unpack(suspect, form, root := scratch / f"unpacked-{layer}", most_bytes)
         if layer:
             suspect.path.unlink()
         files = [Suspect(path, name) for name, path in found.files.items()]
+        has_model = any(kind_of(file.path) for file in files)
+        name = pretrained.folder_among(found.files, has_another_model=has_model)
+        if name and not any(link.endswith(".safetensors") for link in found.links):
+            return open_upload(root / name, scratch, sidecars=False)
         if model := _only_model(files):
             log.info("The model is %r, of %s unpacked.", model.member, counted(len(files), "file"))
             return model

@@ -11,9 +11,10 @@ from modelkiln.bundles.bundle import Outcome
 from modelkiln.contracts.dimensions import Dimension
 from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.report import AppliedTolerance
+from modelkiln.precision.tolerances import own_precision
+from modelkiln.runners.choice import Running
 from modelkiln.runners.engines import DYNAMIC, Binding
-from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner, Runner
-from modelkiln.runners.simulation import has_halves
+from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.verify import evidence
 from modelkiln.verify.compare import applied, compare
 from modelkiln.verify.references import Reference
@@ -39,10 +40,10 @@ def largest_batch(outcome: Outcome, bindings: Sequence[Binding]) -> tuple[int, s
     # Lowering mixes no rows, but its rounding and its wide tolerance would blur the test.
     file, runner = evidence.before_lowering(outcome.folder), None
     with suppress(Exception):
-        runner = OnnxRuntimeRunner(file, rewrites=False)
+        runner = Running().open(file, model := ir.load(file))
     if checker is None or runner is None:
         return 0, "the ONNX file does not run here, so its rows could not be tried apart"
-    default = dict(applied(None, "fp16" if has_halves(ir.load(file)) else "fp32"))
+    default = dict(applied(None, own_precision(model)))
     tolerance = AppliedTolerance(**{n: min(bound, default[n]) for n, bound in checker.tolerance})
     batches = [r for r in checker.references if _rows(r) > 1]
     tried = [*batches[: _BATCHES_TRIED - 1], *sorted(batches, key=_rows)[-1:]]

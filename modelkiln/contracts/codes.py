@@ -35,6 +35,8 @@ class Code(StrEnum):
     WEIGHTS_ONLY = "weights-only", _Is.CACHEABLE
     PICKLED_MODULE = "pickled-module", _Is.CACHEABLE
     FOREIGN_MODEL = "foreign-model", _Is.CACHEABLE
+    OWN_CODE_NEEDED = "own-code-needed", _Is.CACHEABLE
+    TRANSFORMERS_MISSING = "transformers-missing"
     UNSUPPORTED_ARCHIVE = "unsupported-archive", _Is.CACHEABLE
     LOAD_FAILED = "load-failed"
     OPSET_TOO_OLD = "opset-too-old", _Is.CACHEABLE
@@ -92,6 +94,7 @@ class Caution(StrEnum):
     MOVED_TO_CPU = "moved-to-cpu"
     MOBILE_MENDED = "mobile-mended"
     SWITCHED_TO_EVAL = "switched-to-eval"
+    PARTLY_CONVERTED = "partly-converted"
     FREE_AXIS_FIXED = "free-axis-fixed"
     INPUTS_REJECTED = "inputs-rejected"
     TRACE_MAY_BE_FROZEN = "trace-may-be-frozen"
@@ -104,6 +107,7 @@ class Caution(StrEnum):
     NO_BUILDER_ASKED = "no-builder-asked"
     KEPT_IN_FLOAT32 = "kept-in-float32"
     NEEDS_PLUGIN = "needs-plugin"
+    OPERATOR_REPLACED = "operator-replaced"
     PLUGIN_REPLACED = "plugin-replaced"
     TRITON_GETS_ONNX = "triton-gets-onnx"
     NOT_DELEGATED = "not-delegated"

@@ -15,6 +15,7 @@ from modelkiln.contracts.targets import TARGET_FACTS
 
 _LIBRARIES = (
     *("ml-dtypes", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "torch", "torchvision"),
+    "transformers",
     *(package for facts in TARGET_FACTS.values() for package in facts.packages),
 )
 _NOT_OF_THE_RESULT = {"cache", "callback", "labels", "name", "pool"}

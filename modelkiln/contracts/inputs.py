@@ -12,7 +12,7 @@ from modelkiln.contracts import notation
 from modelkiln.contracts.fields import Closed, Name, Number, Shape, field_error
 
 DType = Literal[
-    "float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"
+    "float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"
 ]  # fmt: skip
 
 ValueKind = Literal["mask", "sorted", "offsets", "splits", "indices", "lengths", "samples"]
@@ -27,6 +27,11 @@ INTEGER_LIMITS = {
 _FLOAT_LIMITS = {"float16": 65504.0, "float32": 3.4e38, "float64": 1e300}
 _POSITIONS = ("offsets", "splits", "indices", "lengths")
 _SHAPE_FIELDS = ("shape", "min_shape", "max_shape")
+
+
+def array_type(dtype: str) -> str:
+    """Gives the type of the arrays that hold such values. NumPy has no bfloat16."""
+    return "float32" if dtype == "bfloat16" else dtype
 
 
 class Input(Closed):
@@ -88,6 +93,10 @@ class Input(Closed):
         return self.dtype or "float32"
 
     @property
+    def array_type(self) -> str:
+        return array_type(self.element_type)
+
+    @property
     def integer_bounds(self) -> tuple[int, int]:
         return int(self.low or 0), 1 if self.high is None else int(self.high)
 
@@ -145,7 +154,7 @@ class Input(Closed):
         if (self.low is None) != (self.high is None) and (self.dtype or self.high is None):
             raise field_error("high" if self.high is None else "low", "give both low and high")
         for field, value in given.items():
-            if value is not None and abs(value) > _FLOAT_LIMITS[self.element_type]:
+            if value is not None and abs(value) > _FLOAT_LIMITS[self.array_type]:
                 raise field_error(field, f"{value} is not a value of type {self.element_type}")
         return self
 

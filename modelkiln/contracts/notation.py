@@ -28,6 +28,7 @@ _DTYPES = {
     **dict.fromkeys(("half", "fp16"), "float16"),
     **dict.fromkeys(("double", "fp64"), "float64"),
     **dict.fromkeys(("boolean", "bool_"), "bool"),
+    "bf16": "bfloat16",
     "long": "int64",
     "short": "int16",
     "torch.int": "int32",

@@ -23,7 +23,7 @@ from modelkiln.contracts.releases import AskedRelease
 
 StageName = Literal["inspect", "export", "optimize", "verify", "build", "validate"]
 StageStatus = Literal["succeeded", "failed", "skipped"]
-ModelKind = Literal["torchscript", "onnx", "pt2"]
+ModelKind = Literal["torchscript", "onnx", "pt2", "huggingface"]
 LimitOf = Literal["every-tensorrt", "installed-tensorrt", "unknown"]
 
 STAGES: tuple[StageName, ...] = get_args(StageName)
@@ -209,6 +209,10 @@ class ModelInfo(Frozen):
     parameters: int = Field(description="The number of values in its weights.")
     operators: dict[str, int]
     has_halves: bool = Field(False, description="For ONNX: whether it has half-precision values.")
+    evaluated: bool = Field(
+        False, description="For ONNX: whether ONNX Runtime cannot load it as it is."
+    )
+    architecture: str | None = Field(None, description="For a Hugging Face model: its class.")
 
 
 class Releases(Frozen):

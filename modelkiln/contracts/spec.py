@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from modelkiln.contracts import notation, relations, releases
+from modelkiln.contracts.axis_ranges import AxisRange
 from modelkiln.contracts.engine_options import EngineOptions, check_against
 from modelkiln.contracts.fields import Closed, Name, Number, Switch, Text, field_error
 from modelkiln.contracts.inputs import MAX_ELEMENTS, Input
@@ -24,7 +25,7 @@ BundleName = Literal["device", "triton"]
 RepairLevel = Literal["safe", "all", "none"]
 
 POOL_NAME = "[A-Za-z0-9_-]{1,64}"
-MAX_NESTING = 32
+MAX_NESTING, MAX_AXIS_NAMES = 32, 256
 MAX_INPUTS, MAX_OUTPUTS, MAX_LABELS, MAX_CONSTANT_VALUES = 1024, 4096, 64, 100_000
 OLDEST_OPSET = 9
 NEWEST_OPSET = 24
@@ -63,10 +64,18 @@ class Spec(Closed):
     inputs: list[Input] | None = Field(
         None, max_length=MAX_INPUTS, description="In argument order."
     )
+    axes: dict[Name, AxisRange] = Field(
+        default_factory=dict,
+        max_length=MAX_AXIS_NAMES,
+        description="In place of `inputs`: the sizes of the axes that the upload names.",
+    )
     constants: dict[str, JsonValue] = Field(
         default_factory=dict, description="The model's other arguments, fixed in the result."
     )
     method: Name = Field("forward", description="Which method of a TorchScript module to convert.")
+    component: Literal["encoder", "decoder"] | None = Field(
+        None, description="The part of a Hugging Face encoder-decoder to convert. Default: both."
+    )
     state: Literal["refuse", "explicit"] = Field(
         "refuse", description="`explicit` makes state kept between calls into inputs and outputs."
     )
@@ -110,7 +119,9 @@ class Spec(Closed):
 
     _read_target = field_validator("target", mode="before")(notation.target)
     _read_precision = field_validator("precision", mode="before")(notation.precision)
-    _read_keywords = field_validator("state", "repairs", mode="before")(notation.keyword)
+    _read_keywords = field_validator("state", "repairs", "component", mode="before")(
+        notation.keyword
+    )
     _read_integers = field_validator(
         "opset", "pad_to", "max_repair_nodes", "max_repair_megabytes", mode="before"
     )(notation.integer)
@@ -165,7 +176,7 @@ class Spec(Closed):
             )
         return [value] if isinstance(value, str) else value
 
-    @field_validator("constants", "labels", "engine", mode="before")
+    @field_validator("axes", "constants", "labels", "engine", mode="before")
     @classmethod
     def _read_empty_section(cls, value: Any) -> Any:
         return {} if value is None else value
@@ -214,6 +225,12 @@ class Spec(Closed):
             if self.target != "onnx":
                 raise field_error("tensorrt_release", f"is not for the target {self.target}")
             releases.check_against(name, self.precision, self.opset, self.engine)
+        return self
+
+    @model_validator(mode="after")
+    def _check_axes(self) -> Self:
+        if self.axes and self.inputs is not None:
+            raise field_error("axes", "cannot go with `inputs`, which has its own ranges")
         return self
 
     @model_validator(mode="after")

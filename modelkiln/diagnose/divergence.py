@@ -23,11 +23,11 @@ from modelkiln.diagnose.case import Case
 from modelkiln.diagnose.scripts import run
 from modelkiln.graph import cuts, origins
 from modelkiln.graph.feeds import Array, Feed
-from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.precision import tolerances
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.verify import channels, torch_noise
 from modelkiln.verify.compare import applied, atol_for, compare, largest_error
-from modelkiln.verify.rewrites import uses_rewrites
+from modelkiln.verify.running import running_for
 
 _MOST_NESTED_BRANCHES = 8
 _OF_THE_RUNTIME = (
@@ -70,7 +70,8 @@ def _search(
     case: Case, model: ir.Model, feed: Feed, output: str, wanted: Array
 ) -> _Found | str | None:
     """Returns the first step that differs, or a hint if no single step does."""
-    source, tolerance = case.source(), applied(case.request.spec.tolerance)
+    source = case.source()
+    tolerance = applied(case.request.spec.tolerance, tolerances.own_precision(model))
     with torch_noise.in_onnx_order():  # or a tie, which is no fault, would be the first to differ
         steps = model_steps.steps(source, feed, case.folder)
     values = _values_on_the_path(case, model, feed)
@@ -78,7 +79,7 @@ def _search(
     agrees = partial(_agrees, tolerance=tolerance, by_channel=by_channel)
     if agrees(values[output], wanted):
         spec = case.request.spec  # an error may also have added up over calls in a row
-        is_theirs = uses_rewrites(case.report.model, spec) and spec.state != "explicit"
+        is_theirs = running_for(case.report.model).rewrites and spec.state != "explicit"
         return (
             _OF_THE_RUNTIME
             if is_theirs and compare(values[output], wanted, _CLOSE).agrees
@@ -191,8 +192,7 @@ def _stage(
     inputs, staged = cuts.cut(model, keep, graph_values.seen_of(values)), case.folder / "zip"
     model.graph.outputs[:] = [result]
     reproducer.stage_graph(reproducer.anonymous(model), inputs, staged)
-    rewrites = uses_rewrites(case.report.model, case.request.spec)
-    runner = OnnxRuntimeRunner(staged / "model.onnx", rewrites=rewrites)
+    runner = (running := running_for(case.report.model)).open(staged / "model.onnx")
     [got] = runner.run(
         {name: seen.arrays[1] for name, seen in inputs.items() if seen.arrays}
     ).values()
@@ -204,5 +204,6 @@ def _stage(
         "rtol": tolerance.rtol * is_float,
         "atol": atol_for(wanted, tolerance) if is_float else 0,
     }
-    (staged / "settings.json").write_text(json.dumps({"rewrites": rewrites, "tolerance": bounds}))
+    settings = {"rewrites": running.rewrites, "tolerance": bounds}
+    (staged / "settings.json").write_text(json.dumps(settings))
     return reproducer.summary(model, real_weights=bool(reproducer.weights(model)), exhaustive=True)

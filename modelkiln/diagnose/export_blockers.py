@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from onnx_ir.passes import common as passes
-from torch.onnx._internal.exporter import _core, _dispatching, _registration
 from torch.utils import _pytree as pytree
 
 from modelkiln.archive.edited_copy import copy_with
@@ -25,19 +24,19 @@ from modelkiln.diagnose.case import Case
 from modelkiln.diagnose.experiments import BudgetSpent
 from modelkiln.diagnose.scripts import export
 from modelkiln.export import interface
-from modelkiln.export.dynamo_exporter import no_onnx_form
 from modelkiln.export.lifter import stand_ins
 from modelkiln.export.lifter.explanations import refusal_for
 from modelkiln.export.lifter.operators import Operator
 from modelkiln.export.lifter.route import Lifter
 from modelkiln.export.route import Goal
+from modelkiln.export.traced_lifter import TracedLifter
 from modelkiln.export.uploaded_onnx import UploadedOnnx
 from modelkiln.extensions.operators import CustomOperator
-from modelkiln.graph import graphs, origins
+from modelkiln.graph import graphs
 from modelkiln.graph.optimizer import optimized
-from modelkiln.sources.exported import ExportedSource, origin_of
 from modelkiln.sources.onnx_file import OnnxSource
-from modelkiln.sources.torchscript import TorchScriptSource
+from modelkiln.sources.pretrained.source import PretrainedSource
+from modelkiln.sources.torch_source import TorchSource
 from modelkiln.tensors.errors import CannotLift
 
 _NEEDED_TO_SAVE = ("val", "unbacked_bindings", "nn_module_stack", "torch_fn")
@@ -86,9 +85,6 @@ def examine(case: Case) -> None:
 def _survey(case: Case) -> _Survey:
     source, found = case.source(), _Survey()
     goal = Goal(case.shapes, [], case.feeds[1], None, case.folder)
-    if isinstance(source, ExportedSource):
-        _survey_program(source, found)
-        return found
 
     def detour(error: CannotLift, operator: Operator, given: Sequence[Any]) -> Any:
         found.failures.append(refusal_for(error).at("export"))
@@ -103,8 +99,9 @@ def _survey(case: Case) -> _Survey:
         if isinstance(source, OnnxSource):
             model = UploadedOnnx(source).export(goal)
         else:
-            assert isinstance(source, TorchScriptSource)
-            model = Lifter(source, detour=detour).export(goal)
+            assert isinstance(source, TorchSource)
+            kind: Any = TracedLifter if isinstance(source, PretrainedSource) else Lifter
+            model = kind(source, detour=detour).export(goal)
     except Refusal as refusal:
         if case.failure.stage == "export" or refusal.code != Code.NOT_LIFTABLE:
             found.failures.append(refusal.at("export"))
@@ -114,26 +111,6 @@ def _survey(case: Case) -> _Survey:
     passes.NameFixPass()(model := optimized(model))
     found.graph, found.whole = graphs.save(model, case.folder / "survey.onnx")[0], True
     return found
-
-
-def _survey_program(source: ExportedSource, found: _Survey) -> None:
-    """PyTorch's exporter stops at the first operator that it lacks, so each is looked up here."""
-    registry = _registration.ONNXRegistry.from_torchlib()
-    program = _core._prepare_exported_program_for_export(source.program, registry=registry)
-    for node in program.graph.nodes:
-        if hasattr(node.target, "_schema") and not _dispatching.dispatch(node, registry)[0]:
-            name, place = node.target._schema.name, origins.location_of(origin_of(node.meta))
-            found.failures.append(no_onnx_form(name, place).at("export"))
-            arguments = torch.fx.map_arg((node.args, node.kwargs), _example)
-            found.calls.setdefault(name, (str(node.target), list(arguments[0]), dict(arguments[1])))
-    found.whole = True
-
-
-def _example(node: torch.fx.Node) -> Any:
-    value = node.meta["val"]
-    if not isinstance(value, torch.Tensor):
-        return int(value)
-    return stand_ins.random([int(size) for size in value.shape], value.dtype)
 
 
 def _stage_call(

@@ -12,7 +12,8 @@ import onnx_ir as ir
 from modelkiln.graph import cuts, graphs
 from modelkiln.graph.cuts import Seen
 from modelkiln.graph.feeds import Array, Feed
-from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.runners.choice import Running
+from modelkiln.runners.onnx_runtime import Runner
 
 _SHAPE_OF = "shape_of/"
 _MOST_VALUES_OF_A_SIZE = 64
@@ -72,5 +73,5 @@ def _is_float(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
 
 
-def _runner(model: ir.Model, folder: Path) -> OnnxRuntimeRunner:
-    return OnnxRuntimeRunner(graphs.save(model, folder / "observed.onnx")[0], rewrites=False)
+def _runner(model: ir.Model, folder: Path) -> Runner:
+    return Running(may_evaluate=True).open(graphs.save(model, folder / "observed.onnx")[0], model)

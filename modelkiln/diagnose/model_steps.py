@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,13 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from modelkiln.contracts import frames
 from modelkiln.diagnose import graph_values
 from modelkiln.export.call_tags import Tags
 from modelkiln.graph import cuts, origins
 from modelkiln.graph.feeds import Array, Feed
+from modelkiln.sources.arrays import array_of
 from modelkiln.sources.base import Source
-from modelkiln.sources.exported import ExportedSource, origin_of
+from modelkiln.sources.exported import ExportedSource
 from modelkiln.sources.onnx_file import OnnxSource
+from modelkiln.sources.operator_watch import Watcher
+from modelkiln.sources.pretrained.source import PretrainedSource, own_frames
+from modelkiln.sources.program_site import ProgramSite
 from modelkiln.sources.script_program import Graph, Node, Site, nodes_in
 from modelkiln.sources.torchscript import TorchScriptSource
 
@@ -37,6 +43,8 @@ def steps(source: Source, feed: Feed, folder: Path) -> list[Step]:
         return [Step(str(value.name), found[value.name]) for value in made if value.name in found]
     if isinstance(source, ExportedSource):
         return _steps_of_program(source, feed)
+    if isinstance(source, PretrainedSource):
+        return _steps_of_eager_code(source, feed)
     assert isinstance(source, TorchScriptSource)
     return _steps_of_script(source, feed)
 
@@ -44,7 +52,7 @@ def steps(source: Source, feed: Feed, folder: Path) -> list[Step]:
 def _arrays(result: Any) -> Iterator[Array]:
     for tensor in result if isinstance(result, list | tuple) else [result]:
         with suppress(TypeError, RuntimeError, AttributeError):  # not a plain tensor
-            yield tensor.detach().numpy().copy()
+            yield array_of(tensor)
 
 
 def _steps_of_program(source: ExportedSource, feed: Feed) -> list[Step]:
@@ -54,14 +62,31 @@ def _steps_of_program(source: ExportedSource, feed: Feed) -> list[Step]:
         def run_node(self, node: torch.fx.Node) -> Any:
             result = super().run_node(node)
             if node.op == "call_function":
-                origin = origin_of(node.meta)[origins.STACK]
+                origin = origins.notes(ProgramSite(node).chain, "", None)[origins.STACK]
                 found.extend(Step(origin, array) for array in _arrays(result))
             return result
 
     with torch.no_grad():
-        Recorder(source.program.module()).run(
-            *source.flat_arguments(feed), enable_io_processing=False
-        )
+        given = source.flat_arguments(feed)
+        Recorder(source.module).run(*given, enable_io_processing=False)
+    return found
+
+
+def _steps_of_eager_code(source: PretrainedSource, feed: Feed) -> list[Step]:
+    """A traced node has Python's whole stack, so the stack of a running operator is its origin."""
+    found: list[Step] = []
+
+    class Recorder(Watcher):
+        def call(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            result = func(*args, **kwargs)
+            stack = traceback.walk_stack(None)
+            text = "\n".join(f"{f.f_code.co_filename}({line}): call" for f, line in stack)
+            origin = origins.notes(own_frames(frames.frames(text)), "", None)[origins.STACK]
+            found.extend(Step(origin, array) for array in _arrays(result))
+            return result
+
+    with Recorder():
+        source.run(feed)
     return found
 
 

@@ -19,22 +19,22 @@ from modelkiln.diagnose.scripts import run
 from modelkiln.graph import cuts, origins
 from modelkiln.graph.cuts import Seen
 from modelkiln.graph.feeds import Feed
-from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
-from modelkiln.verify.rewrites import uses_rewrites
+from modelkiln.runners.choice import Running
+from modelkiln.verify.running import running_for
 
 _NODE = re.compile(r"(?:Name:|with name )'([^']+)'|Node \(([^)]+)\)")
 
 
 @dataclass(frozen=True)
 class _Runtime:
-    rewrites: bool
+    running: Running
 
     def complaints(
         self, file: Path, inputs: Mapping[str, Seen], like: Complaint
     ) -> list[Complaint]:
         runner = None
         try:
-            runner = OnnxRuntimeRunner(file, rewrites=self.rewrites)
+            runner = self.running.open(file)
             if like.phase != "load":
                 runner.run({name: seen.arrays[1] for name, seen in inputs.items() if seen.arrays})
         except Exception as error:
@@ -50,7 +50,7 @@ class _Runtime:
 def examine(case: Case, model: ir.Model, feeds: list[Feed], *, is_sample: bool) -> None:
     everything, tool = (
         cuts.names(model.graph),
-        _Runtime(uses_rewrites(case.report.model, case.request.spec)),
+        _Runtime(running_for(case.report.model)),
     )
     for feed in feeds:
         bench = Bench(tool, model, graph_values.seen_of(feed), case.folder, case.budget)
@@ -74,6 +74,6 @@ def examine(case: Case, model: ir.Model, feeds: list[Feed], *, is_sample: bool) 
     if reduced := reproducer.reduced(bench, top, complaints[0]):
         model, inputs, about = reduced
         reproducer.stage_graph(model, inputs, staged := case.empty_folder("zip"))
-        (staged / "settings.json").write_text(json.dumps({"rewrites": tool.rewrites}))
+        (staged / "settings.json").write_text(json.dumps({"rewrites": tool.running.rewrites}))
         about = about.model_copy(update={"real_inputs": is_sample})
         case.publish(staged, Path(run.__file__), complaints[0].reason, about)

@@ -6,27 +6,31 @@ from modelkiln.export.deprecated_exporter import DeprecatedExporter
 from modelkiln.export.dynamo_exporter import DynamoExporter
 from modelkiln.export.lifter.route import Lifter
 from modelkiln.export.route import Route
+from modelkiln.export.traced_lifter import TracedLifter
 from modelkiln.export.uploaded_onnx import UploadedOnnx
 from modelkiln.sources.base import Source
 from modelkiln.sources.exported import ExportedSource
 from modelkiln.sources.onnx_file import OnnxSource
+from modelkiln.sources.pretrained.source import PretrainedSource
+from modelkiln.sources.torch_source import TorchSource
 from modelkiln.sources.torchscript import TorchScriptSource
 
-
-def routes_for(source: Source) -> list[Route]:
-    """In the order to try them."""
-    if isinstance(source, TorchScriptSource):
-        return [Lifter(source), *([] if source.exposed else [DeprecatedExporter(source)])]
-    if isinstance(source, ExportedSource):
-        return [DynamoExporter(source)]
-    assert isinstance(source, OnnxSource)
-    return [UploadedOnnx(source)]
+# A model with these was made for Q/DQ nodes, so it gets them whatever precision is asked for.
+_MEANT_AS_QDQ = ("quantized_decomposed::", "aten::fused_moving_avg_obs_fake_quant")
 
 
-def quantized_routes_for(source: Source) -> list[Route]:
-    """For a quantized model of which int8 is asked: first with Q/DQ nodes, then without."""
-    if not isinstance(source, TorchScriptSource):
-        return routes_for(source)
-    exact, *others = routes_for(source)
-    exact.name += " (float arithmetic)"
-    return [Lifter(source, writes_qdq=True), exact, *others]
+def routes_for(source: Source, *, with_qdq: bool = False) -> list[Route]:
+    """Gives them in the order to try. `with_qdq` is for a quantized model of which int8 is asked."""
+    if isinstance(source, OnnxSource):
+        return [UploadedOnnx(source)]
+    if isinstance(source, PretrainedSource):
+        return [TracedLifter(source)]
+    assert isinstance(source, TorchSource)
+    routes: list[Route] = [Lifter(source)]
+    if with_qdq or any(name.startswith(_MEANT_AS_QDQ) for name in source.operators):
+        routes = [Lifter(source, writes_qdq=True), Lifter(source, "lifter (float arithmetic)")]
+    if isinstance(source, TorchScriptSource) and not source.exposed:
+        routes.append(DeprecatedExporter(source))
+    if isinstance(source, ExportedSource) and not source.exposed:
+        routes.append(DynamoExporter(source))
+    return routes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -18,6 +18,7 @@ from modelkiln.export import aliased_writes, deprecated_lowerings
 from modelkiln.export.call_tags import Tags
 from modelkiln.export.flat_module import flat_module
 from modelkiln.export.route import DEFAULT_OPSET, Goal
+from modelkiln.graph.feeds import Feed
 from modelkiln.sources.torchscript import TorchScriptSource
 
 _NEWEST_OPSET = 20
@@ -41,6 +42,7 @@ class DeprecatedExporter:
     source: TorchScriptSource
     name: str = "torch.onnx (TorchScript)"
     notes_true_shapes: bool = False
+    aimed: Sequence[tuple[str, Feed]] = ()
 
     def export(self, goal: Goal) -> ir.Model:
         # Verification cannot be left to catch this: such a write often matters on rare data only.
@@ -82,7 +84,7 @@ class DeprecatedExporter:
             with torch.no_grad(), torch.jit.optimized_execution(False), _without_printing():
                 torch.onnx.export(
                     flat,
-                    tuple(torch.from_numpy(goal.example[name].copy()) for name in names),
+                    tuple(self.source.tensor(goal.example, name) for name in names),
                     str(path),
                     dynamo=False,
                     verbose=True,  # or the nodes lose their lines

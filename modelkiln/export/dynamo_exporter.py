@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,9 @@ from modelkiln.export.route import DEFAULT_OPSET, Goal
 from modelkiln.extensions import operators
 from modelkiln.extensions.operators import CustomOperator
 from modelkiln.graph import origins
-from modelkiln.sources.exported import ExportedSource, origin_of
+from modelkiln.graph.feeds import Feed
+from modelkiln.sources.exported import ExportedSource
+from modelkiln.sources.program_site import ProgramSite
 
 _TARGET = re.compile(r"target=torch\.ops\.(\w+)\.(\w+)")
 _NO_FUNCTION = re.compile(r"No ONNX function found for <OpOverload\(op='(\w+)\.(\w+)'")
@@ -34,6 +37,7 @@ class DynamoExporter:
     source: ExportedSource
     name: str = "torch.onnx (dynamo)"
     notes_true_shapes: bool = False
+    aimed: Sequence[tuple[str, Feed]] = ()
 
     def export(self, goal: Goal) -> ir.Model:
         _forget_derived_ranges(self.source.program)
@@ -172,12 +176,11 @@ def _forget_strides_of_attention(program: Any) -> None:
     program.graph_module.recompile()
 
 
-def no_onnx_form(operator: str, location: Location | None, detail: object = None) -> Refusal:
+def _no_onnx_form(operator: str, location: Location | None, detail: object = None) -> Refusal:
     return Refusal(
         Code.UNSUPPORTED_OPERATOR,
         f"PyTorch's exporter has no ONNX form for {operator}.",
-        "Upload the model scripted or traced: modelkiln has more operators for TorchScript.",
-        "Or return what this step takes, and do the step in the calling program.",
+        "Return what this step takes, and do the step in the calling program.",
         op=operator,
         location=location,
         detail=detail,
@@ -197,11 +200,11 @@ def _refusal(error: BaseException, source: ExportedSource) -> Refusal:
         )
     if missing := _NO_FUNCTION.search(str(error)):
         operator = "::".join(missing.groups())
-        return no_onnx_form(operator, location or source.place_of_operator(operator), error)
+        return _no_onnx_form(operator, location or source.place_of_operator(operator), error)
     return Refusal(
         Code.EXPORT_FAILED,
         f"PyTorch's exporter failed: {gist(error).partition(' Tried overloads')[0]}",
-        "A trace of the same model takes another exporter: torch.jit.trace(model, example).",
+        "Return what this step takes, and do the step in the calling program.",
         location=location,
         detail=error,
     )
@@ -213,6 +216,6 @@ def _place_of_failed_node(error: BaseException | None) -> Location | None:
         for frame, _ in traceback.walk_tb(error.__traceback__):
             node = frame.f_locals.get("node") if "_translate" in frame.f_code.co_name else None
             if isinstance(node, torch.fx.Node):
-                return origins.location_of(origin_of(node.meta))
+                return ProgramSite(node).location()
         error = error.__cause__
     return None

@@ -7,13 +7,14 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
-from onnxscript import version_converter
 
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
 from modelkiln.contracts.refusal import Refusal, gist
+from modelkiln.contracts.spec import OLDEST_OPSET
+from modelkiln.export import bfloat16
 from modelkiln.export.route import Goal
-from modelkiln.graph import older_opset
+from modelkiln.graph import normal_form, older_opset
 from modelkiln.sources.base import ResultPath, spec_mismatch
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
@@ -59,16 +60,24 @@ def conform(
             for value in node.outputs:
                 value.shape = None
     _set_inputs(model.graph, goal)
-    if goal.opset is not None:
-        _convert_opset(model, goal.opset)
+    if opset := goal.opset or _least_opset(model, is_ours=correct is not None):
+        _convert_opset(model, opset)
     if correct:
         passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         correct(model, goal.shapes)
+        bfloat16.widen_the_rest(model)
     _set_outputs(model.graph, goal)
     # Only an initializer can be stored outside the file, as it must be past 2 GB.
     passes.LiftConstantsToInitializersPass(lift_all_constants=False, size_limit=1024)(model)
     passes.NameFixPass()(model)
     passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+
+
+def _least_opset(model: ir.Model, *, is_ours: bool) -> int | None:
+    """Gives the opset to raise the graph to, if its own is too old for TensorRT or for its types."""
+    if model.opset_imports.get("", OLDEST_OPSET) < OLDEST_OPSET:
+        return normal_form.OPSET
+    return bfloat16.opset_for(model) if is_ours else None
 
 
 def _set_inputs(graph: ir.Graph, goal: Goal) -> None:
@@ -113,7 +122,7 @@ def _convert_opset(model: ir.Model, opset: int) -> None:
     if current != opset:
         try:
             if opset > (current or 0):
-                version_converter.convert_version(model, opset, fallback=True)
+                normal_form.raise_opset(model, opset)
             else:
                 older_opset.convert(model, opset)
         except Exception as error:

@@ -33,6 +33,8 @@ class Route(Protocol):
     name: str
     notes_true_shapes: bool
     """Whether the shapes noted in its graph hold for every input, and not only for the example."""
+    aimed: Sequence[tuple[str, Feed]]
+    """Once it has exported: more inputs that its graph must be checked on, each with a label."""
 
     def export(self, goal: Goal) -> ir.Model:
         """A graph whose inputs have the spec's names, and whose outputs are in the model's order.

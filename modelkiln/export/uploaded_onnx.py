@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from modelkiln.export.route import Goal
 from modelkiln.export.spelling import spell_out
+from modelkiln.graph.feeds import Feed
 from modelkiln.sources.onnx_file import OnnxSource
 
 
@@ -16,6 +18,7 @@ class UploadedOnnx:
     source: OnnxSource
     name: str = "uploaded ONNX"
     notes_true_shapes: bool = False
+    aimed: Sequence[tuple[str, Feed]] = ()
 
     def export(self, goal: Goal) -> ir.Model:
         model = self.source.model.clone()

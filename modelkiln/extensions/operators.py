@@ -20,7 +20,6 @@ from modelkiln.extensions import libraries
 from modelkiln.graph import origins
 
 _TENSORS = ("Tensor", "Optional[Tensor]", "List[Tensor]")
-_INT32 = range(-(2**31), 2**31)
 
 
 class NoNode(Exception):
@@ -109,9 +108,9 @@ def _attribute(argument: Any, value: Any) -> Any:
         raise NoNode(f"{what} is no fixed number, text or list of those, as a plugin's fields are")
     if "float" in str(argument.type):
         parts = [float(part) for part in parts]
-    if any(isinstance(part, int) and part not in _INT32 for part in parts):
+    if any(isinstance(part, int) and not -(2**31) <= part < 2**31 for part in parts):
         raise NoNode(f"{what} is past 32 bits, to which TensorRT's parser would cut it")
-    parts = [int(part) if isinstance(part, bool) else part for part in parts]
+    parts = [int(part) if isinstance(part, int) else part for part in parts]
     return parts if isinstance(value, list | tuple) else parts[0]
 
 

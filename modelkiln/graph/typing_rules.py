@@ -50,6 +50,24 @@ def retyping(node: ir.Node, old: ir.DataType, new: ir.DataType, opset: int) -> R
     return Retyping(list(variables), outputs)
 
 
+def widen(node: ir.Node, change: Retyping, half: ir.DataType) -> None:
+    """Makes the node compute in float32, between casts from and to its half-precision type."""
+    for index in change.inputs:
+        value = node.inputs[index]
+        assert value is not None
+        node.prepend(up := graphs.cast(value, ir.DataType.FLOAT))
+        node.replace_input_with(index, up.outputs[0])
+    for result in (node.outputs[index] for index in change.outputs if node.outputs[index].name):
+        down = graphs.cast(result, half)
+        rounded = down.outputs[0]
+        rounded.name, result.name = result.name, f"{result.name}/exact"
+        # A clone shares its types, which `dtype = ` would change.
+        result.type = ir.TensorType(ir.DataType.FLOAT)
+        node.append(down)
+        result.replace_all_uses_with(rounded, replace_graph_outputs=True)
+        down.replace_input_with(0, result)
+
+
 def _variable(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
     return parameters[min(index, len(parameters) - 1)].type_str  # the last may be variadic
 

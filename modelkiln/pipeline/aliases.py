@@ -24,8 +24,8 @@ def with_folders_aliased(request: AnyRequest) -> AnyRequest:
 
 def openable(upload: Upload, folder: Path) -> Path:
     """Gives the model's file, or a copy in `folder`: the ONNX libraries refuse a link."""
-    if _is_text(model := upload.model):
-        return model
+    if _is_text(model := upload.model) or model.is_dir():
+        return _alias(model)
     spare = Path(tempfile.mkdtemp(dir=folder))
     for file in named_beside(model) if upload.sidecars else ():
         copy = spare / file.relative_to(model.parent.resolve())

@@ -18,7 +18,6 @@ from modelkiln.graph import origins, stripping
 from modelkiln.pipeline.candidate import Candidate, Results
 from modelkiln.pipeline.job import Job
 from modelkiln.repairs import checks
-from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.validate.barriers import Barriers
 
 log = logging.getLogger(__name__)
@@ -86,7 +85,7 @@ def verified(job: Job, candidate: Candidate) -> Candidate:
         checker = baseline.checker
         if candidate.repairs:
             checker = checks.checker_for(checker, candidate.repairs[-1].result)
-        check = checker.check(OnnxRuntimeRunner(files[0], rewrites=job.rewrites), "verify")
+        check = checker.check(job.running.open(files[0]), "verify")
     results = Results.of_check([*files, *baseline.companions], check) + candidate.results
     return replace(candidate.without_graphs(), order=replace(order, onnx=files[0]), results=results)
 

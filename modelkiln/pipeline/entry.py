@@ -12,6 +12,7 @@ from typing import Any, assert_never
 from modelkiln.archive.sidecars import named_beside
 from modelkiln.contracts import identity, origin_table
 from modelkiln.contracts.events import Finished, Message
+from modelkiln.contracts.pretrained import files_of
 from modelkiln.contracts.requests import (
     AnyRequest,
     ConvertRequest,
@@ -96,7 +97,7 @@ def _rights(request: AnyRequest) -> dict[Path, int]:
     files = [*reach.with_neighbours(loaded), *filter(None, [request.gpu_lock])]
     sidecars: Iterable[Path] = ()
     if isinstance(request, Upload):
-        files += filter(None, (request.model, request.samples))
+        files += filter(None, (*files_of(request.model), request.samples))
         sidecars = named_beside(request.model) if request.sidecars else ()
     elif isinstance(request, ValidateRequest):
         folder = request.downloaded

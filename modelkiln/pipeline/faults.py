@@ -20,7 +20,6 @@ from modelkiln.repairs import checks, report_entries
 from modelkiln.repairs.application import matching
 from modelkiln.repairs.repairer import is_dangerous
 from modelkiln.repairs.rule import Context, Rule
-from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.targets import repair_trials
 from modelkiln.targets.base import ANOTHER_WAY, KEEPS_ONNX
 from modelkiln.verify import evidence
@@ -91,7 +90,7 @@ def _check_in_float32(
         graph = narrowed_doubles.rounded(context.model, count)
         [file, *_] = graphs.save(graph, job.scratch / "narrowed.onnx")
         try:
-            checker.check(OnnxRuntimeRunner(file, rewrites=False), "verify")
+            checker.check(replace(job.running, rewrites=False).open(file, graph), "verify")
         except Disagreement as found:
             return found
         return None

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import onnx_ir as ir
 import torch
@@ -67,13 +68,15 @@ class Inspected:
         if self.has_caches:
             self.source.reset()
 
-    def checker_for(self, graph: ir.Model) -> Checker | None:
+    def checker_for(
+        self, graph: ir.Model, aimed: Sequence[tuple[str, Feed]] = ()
+    ) -> Checker | None:
         """With more inputs, aimed at what this graph compares with and where it branches."""
         if not (self.checker and self.recorder):
             return self.checker
         self.refresh()
         feeds = aimed_inputs.feeds(graph, self.recorder, self.goal.scratch)
-        found = self.recorder.extended(feeds)
+        found = self.recorder.extended(chain(aimed, feeds))
         if self.settled:
             _check_state_fits(self.source, self.settled, found)
         return replace(self.checker, references=found)
@@ -144,6 +147,7 @@ def inspect_model(
         if not source.loads():
             journal.record(outputs=list(goal.outputs))
             return Inspected(source, goal, None)
+        journal.record(model=info.model_copy(update={"evaluated": source.is_evaluated}))
 
     split = None
     if spec.precision == "int8" and not calibration.is_quantized(info.operators):
@@ -159,8 +163,8 @@ def inspect_model(
     def goal_at(usual: Reference) -> Goal:
         names = output_names(list(usual.results), spec.output_names, usual.feed)
         outputs = [
-            Output(name=name, dtype=array.dtype.name, shape=list(array.shape))
-            for name, array in zip(names, usual.results.values(), strict=True)
+            Output(name=name, dtype=source.type_of(path, array), shape=list(array.shape))
+            for name, (path, array) in zip(names, usual.results.items(), strict=True)
         ]
         return Goal(shapes, outputs, usual.feed, spec.opset, scratch, settled.samples)
 

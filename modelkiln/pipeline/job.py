@@ -14,17 +14,18 @@ from modelkiln.contracts.recipe import Recipe
 from modelkiln.contracts.report import ModelInfo
 from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.contracts.spec import Spec
-from modelkiln.export import quantized_routes_for, routes_for
+from modelkiln.export import routes_for
 from modelkiln.export.route import Route
 from modelkiln.pipeline import recipes
 from modelkiln.pipeline.candidate import Candidate
 from modelkiln.pipeline.inspection import Inspected
 from modelkiln.pipeline.journal import Journal
 from modelkiln.repairs.rule import Context, Rule
+from modelkiln.runners.choice import Running
 from modelkiln.targets import repair_trials, target_for
 from modelkiln.targets.base import Target
 from modelkiln.verify import calibration
-from modelkiln.verify.rewrites import uses_rewrites
+from modelkiln.verify.running import running_for
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Job:
 
     @cached_property
     def routes(self) -> list[Route]:
-        return (quantized_routes_for if self.has_own_scales else routes_for)(self.inspected.source)
+        return routes_for(self.inspected.source, with_qdq=self.has_own_scales)
 
     @cached_property
     def rules(self) -> list[Rule]:
@@ -79,9 +80,8 @@ class Job:
         return self.spec.precision == "int8" and calibration.is_quantized(self.model.operators)
 
     @property
-    def rewrites(self) -> bool:
-        """Whether ONNX Runtime may rewrite the graphs that it checks."""
-        return uses_rewrites(self.model, self.spec)
+    def running(self) -> Running:
+        return running_for(self.model)
 
     def is_in_its_precision(self, candidate: Candidate) -> bool:
         return self.spec.precision == "fp32" or self.has_own_scales or bool(candidate.lowered)

@@ -118,7 +118,7 @@ def drop_repair(
     assert candidate.baseline is not None
     assert candidate.baseline.checker is not None
     repairer, passed = failed.repairer.copy(), len(candidate.repairs)
-    trial = Trial(candidate.baseline.checker, job.scratch / "repaired", job.rewrites)
+    trial = Trial(candidate.baseline.checker, job.scratch / "repaired", job.running)
     index, why = trial.first_fault([step.result for step in repairer.steps[passed:]])
     repairer.drop(passed + index, why.reason, why.setting)
     repairer.advance(() if index else complaints)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.precision import Lowering
 from modelkiln.contracts.refusal import Refusal, caution, gist
+from modelkiln.export.route import Route
 from modelkiln.extensions import operators
 from modelkiln.graph import graphs, stripping
 from modelkiln.pipeline import faults, recipes
@@ -20,7 +21,7 @@ from modelkiln.precision import tolerances
 from modelkiln.repairs import checks
 from modelkiln.repairs.repairer import is_dangerous
 from modelkiln.repairs.rule import RepairDeclined
-from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner, Runner
+from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.targets import TARGETS, repair_trials
 from modelkiln.targets.base import BuildOrder
 from modelkiln.targets.releases import fitting
@@ -94,7 +95,7 @@ def _as_made(job: Job, candidate: Candidate) -> Candidate:
     graph, baseline = candidate.graph, candidate.baseline
     assert graph is not None
     own = graph if candidate.unrepaired is None else candidate.unrepaired
-    first = baseline.checker if baseline else _checker_for(job, own)
+    first = baseline.checker if baseline else _checker_for(job, own, candidate.route)
     is_dangerous = not baseline and needs_repair(job, candidate)
     candidate, checker = with_order(job, candidate), first
     if candidate.repairs:
@@ -118,13 +119,16 @@ def _as_made(job: Job, candidate: Candidate) -> Candidate:
     )
 
 
-def _checker_for(job: Job, graph: ir.Model) -> Checker | None:
+def _checker_for(job: Job, graph: ir.Model, route: Route) -> Checker | None:
     """Aims more test inputs at a route's graph. One that came in the precision gets its bounds."""
     try:
-        checker = job.inspected.checker_for(graph)
+        checker = job.inspected.checker_for(graph, route.aimed)
     except Refusal as refusal:
         raise ModelFault(refusal) from refusal.__cause__
-    precision = job.spec.precision
+    checker, precision = (
+        checker and tolerances.as_made(checker, job.spec, graph),
+        job.spec.precision,
+    )
     is_exact = precision == "int8" and (job.model.kind == "onnx" or not job.has_own_scales)
     if checker and precision != "fp32" and not is_exact and tolerances.is_in(precision, graph):
         return tolerances.in_precision(checker, job.spec, has_own_scales=job.has_own_scales)
@@ -143,23 +147,23 @@ def _checked(job: Job, graph: ir.Model, checker: Checker | None) -> Results:
         raise random_output(source.random_operator() or (node.op_type, None))
     assert checker is not None
     try:
-        return Results.of_check(files, checker.check(_loaded(files[0], job.rewrites), "verify"))
+        return Results.of_check(files, checker.check(_loaded(job, files[0], graph), "verify"))
     except Disagreement as found:
         if not found.is_of_the_input:
             evidence.leave(folder, found.feed, found.wanted)
         raise
 
 
-def _loaded(file: Path, rewrites: bool) -> Runner:
+def _loaded(job: Job, file: Path, graph: ir.Model) -> Runner:
     try:
-        return OnnxRuntimeRunner(file, rewrites=rewrites)
+        return job.running.open(file, graph)
     except Exception as error:
         reason = gist(error).replace(str(file), file.name)
         raise Refusal(
             Code.INVALID_ONNX,
             f"ONNX Runtime cannot load the exported graph, so it cannot be checked: {reason}",
             "Write that step with other operators or types. ONNX Runtime lacks many operators for "
-            "float64, float16 and small integers, so .float() before it often helps.",
+            "float64 and small integers, so .float() before it often helps.",
             detail=error,
         ) from error
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
-from onnxscript import version_converter
 
 from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.dimensions import ShapeRange
@@ -20,7 +19,7 @@ from modelkiln.contracts.recipe import KeptLayer
 from modelkiln.contracts.refusal import Refusal, caution, gist
 from modelkiln.contracts.report import Check, Finding
 from modelkiln.contracts.spec import Spec
-from modelkiln.graph import graphs, stripping
+from modelkiln.graph import graphs, normal_form, stripping
 from modelkiln.graph.feeds import Feed
 from modelkiln.precision import int8_choice, quantizer, tolerances
 from modelkiln.precision.batch_norms import fold_batch_norms
@@ -177,14 +176,14 @@ def _fault_in(file: Path) -> str | None:
 
 
 def _raise_opset(model: ir.Model, opset: int, precision: str) -> None:
-    reason = "the converter has no rule for an operator."
     try:
-        version_converter.convert_version(model, opset, fallback=True)
+        normal_form.raise_opset(model, opset)
     except Exception as error:
-        reason = gist(error)
-    if model.opset_imports[""] != opset:
-        cause = f"{precision} needs opset {opset}, to which the graph cannot be taken: {reason}"
-        raise Refusal(Code.OPSET_UNREACHABLE, cause, 'Set "precision" to "fp16" or "fp32".')
+        cause = (
+            f"{precision} needs opset {opset}, to which the graph cannot be taken: {gist(error)}"
+        )
+        hint = 'Set "precision" to "fp16" or "fp32".'
+        raise Refusal(Code.OPSET_UNREACHABLE, cause, hint) from error
 
 
 def _findings(summary: Lowering, *, has_any: bool) -> Iterator[Finding]:

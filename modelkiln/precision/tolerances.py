@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from modelkiln.contracts.spec import Spec
 from modelkiln.contracts.targets import Precision
+from modelkiln.graph import graphs
 from modelkiln.runners.simulation import has_halves
 from modelkiln.verify import budget, calibration
 from modelkiln.verify.aimed_inputs import AT_A_THRESHOLD
@@ -25,12 +26,45 @@ def is_in(precision: Precision, graph: ir.Model) -> bool:
     return calibration.is_quantized(operators - {"DequantizeLinear"})
 
 
+def as_made(checker: Checker, spec: Spec, graph: ir.Model) -> Checker:
+    """Gives the checker the tolerance of the type in which the model itself computes."""
+    if (own := own_precision(graph)) == "fp32":
+        return checker
+    return _with_tolerance(_away_from_thresholds(checker), spec, own)
+
+
+def own_precision(graph: ir.Model) -> Precision:
+    """Gives the coarsest type of the floats that the graph computes from its inputs.
+
+    Half-precision weights that are widened before they meet the data round nothing at run time.
+    """
+    computed, waiting = set[ir.Value](), [*graph.graph.inputs]
+    while waiting:
+        if (value := waiting.pop()) not in computed:
+            computed.add(value)
+            for node in value.consumers():
+                inner = [own for body in graphs.subgraphs(node) for own in body.inputs]
+                waiting += [*node.outputs, *inner]
+    types = {value.dtype for value in computed if value.producer()}
+    coarsest: tuple[Precision, ...] = ("bf16", "fp16")
+    return next((name for name in coarsest if TYPES[name] in types), "fp32")
+
+
+def _with_tolerance(checker: Checker, spec: Spec, precision: Precision) -> Checker:
+    """A bfloat16 model whose other layers are lowered to fp16 keeps its own tolerance."""
+    tolerances = (checker.tolerance, applied(spec.tolerance, precision))
+    return replace(checker, tolerance=max(tolerances, key=lambda each: each.rtol))
+
+
+def _away_from_thresholds(checker: Checker) -> Checker:
+    return replace(checker, references=[r for r in checker.references if r.label != AT_A_THRESHOLD])
+
+
 def in_precision(checker: Checker, spec: Spec, *, has_own_scales: bool = False) -> Checker:
     """Gives the checker the tolerance or the budget of the spec's precision."""
-    clear = [each for each in checker.references if each.label != AT_A_THRESHOLD]
-    checker = replace(checker, references=clear)
+    checker = _away_from_thresholds(checker)
     if spec.precision != "int8":
-        return replace(checker, tolerance=applied(spec.tolerance, spec.precision))
+        return _with_tolerance(checker, spec, spec.precision)
     checker = replace(checker, budget=spec.accuracy or budget.DEFAULT)
     if not has_own_scales:
         return checker

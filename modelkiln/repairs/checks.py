@@ -10,10 +10,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from modelkiln.contracts.inputs import array_type
 from modelkiln.contracts.refusal import Refusal, gist, lacks_memory
 from modelkiln.graph import graphs, older_opset
 from modelkiln.repairs.rule import Context, RepairDeclined
-from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.runners.choice import Running
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.references import Reference
 
@@ -23,8 +24,7 @@ class Trial:
     checker: Checker
     """That of the unrepaired graph."""
     folder: Path
-    rewrites: bool
-    """Whether ONNX Runtime may rewrite the graph, as it did for the unrepaired one."""
+    running: Running
 
     def first_fault(self, results: Sequence[Context]) -> tuple[int, RepairDeclined]:
         """Bisects the results of successive repairs, the last of which has failed verification."""
@@ -42,7 +42,7 @@ class Trial:
         self.folder.mkdir()
         [file, *_] = graphs.save(model, self.folder / "model.onnx")
         try:
-            runner = OnnxRuntimeRunner(file, rewrites=self.rewrites)
+            runner = self.running.open(file, model)
             checker_for(self.checker, context).check(runner, "optimize")
         except Refusal as refusal:
             return RepairDeclined(f"It failed verification. {refusal.cause}")
@@ -58,14 +58,14 @@ class Trial:
 
 def checker_for(checker: Checker, context: Context) -> Checker:
     """Fits the checker to a repaired graph's padded outputs, and to its widened types."""
-    inputs = {item.name: item.element_type for item in context.shapes.inputs}
+    inputs = {item.name: item.array_type for item in context.shapes.inputs}
 
     def retyped(reference: Reference) -> Reference:
         pairs = zip(reference.results.items(), context.outputs, strict=True)
         return replace(
             reference,
             feed={n: a.astype(inputs[n], copy=False) for n, a in reference.feed.items()},
-            results={path: a.astype(out.dtype, copy=False) for (path, a), out in pairs},
+            results={path: a.astype(array_type(o.dtype), copy=False) for (path, a), o in pairs},
         )
 
     checker = replace(checker, references=[*map(retyped, checker.references)])

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from modelkiln.archive.sidecars import named_beside
 from modelkiln.contracts.engine_options import EngineOptions
+from modelkiln.contracts.pretrained import files_of
 from modelkiln.contracts.report import Artifact, Report
 from modelkiln.contracts.spec import Spec
 from modelkiln.contracts.targets import TARGET_FACTS
@@ -41,7 +42,8 @@ class Destination:
         *,
         sidecars: bool = True,
     ) -> None:
-        self._folder, weights = folder, [model, *(named_beside(model) if sidecars else ())]
+        self._folder = folder
+        weights = [*files_of(model), *(named_beside(model) if sidecars else ())]
         self._inputs = [file.stat() for file in (*weights, samples, spec_file) if file]
         size = sum(file.stat().st_size for file in weights)
         self._expected = _expected(spec, has_samples=samples is not None, model_bytes=size)

@@ -13,12 +13,12 @@ from pathlib import Path
 import onnx_ir as ir
 
 from modelkiln.graph import graphs
-from modelkiln.graph.typing_rules import HALVES, retyping
+from modelkiln.graph.typing_rules import HALVES, Retyping, retyping, widen
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 
 BF16_OPSET = 22
 """The first with bf16 convolutions and pooling."""
-_FLOAT = ir.DataType.FLOAT
+_FLOAT, _BFLOAT16 = ir.DataType.FLOAT, ir.DataType.BFLOAT16
 
 
 class Simulation(OnnxRuntimeRunner):
@@ -30,44 +30,45 @@ class Simulation(OnnxRuntimeRunner):
 
 
 def has_halves(model: ir.Model, halves: Collection[ir.DataType] = HALVES) -> bool:
-    values = (v for node in model.graph.all_nodes() for v in (*node.inputs, *node.outputs))
-    return any(value is not None and value.dtype in halves for value in values)
+    nodes = [*model.graph.all_nodes()]
+    types: set[int | None] = {v.dtype for n in nodes for v in (*n.inputs, *n.outputs) if v}
+    types |= {node.attributes.get_int("to") for node in nodes if node.op_type == "Cast"}
+    types |= {tensor.dtype for tensor in graphs.tensors(model)}
+    return not types.isdisjoint(halves)
 
 
 def simulated(model: ir.Model) -> ir.Model:
-    """A copy in which only casts compute on half-precision tensors. It shares the weights."""
-    copy, opset = model.clone(), model.opset_imports[""]
+    """A copy in which only casts compute on half-precision tensors. It shares the weights.
+
+    It takes and gives bfloat16 as float32, as NumPy's arrays hold it.
+    """
+    copy, opset = model.clone(), model.opset_imports.get("", 0)
     for node in list(copy.graph.all_nodes()):
         for half in HALVES:
             if change := retyping(node, half, _FLOAT, opset):
-                _widen(node, change.inputs, change.outputs, half)
+                widen(node, change, half)
             elif (
                 node.op_type in ("Shape", "Size")
                 and node.inputs[0]
                 and node.inputs[0].dtype == half
             ):
-                _widen(node, [0], [], half)
+                widen(node, Retyping([0], []), half)
+    _widen_interface(copy.graph)
     if opset == BF16_OPSET:  # it added only types, and ONNX Runtime lacks some of its kernels
         copy.opset_imports[""] -= 1
     graphs.name_uniquely(copy)
     return copy
 
 
-def _widen(node: ir.Node, inputs: list[int], outputs: list[int], half: ir.DataType) -> None:
-    for index in inputs:
-        value = node.inputs[index]
-        assert value is not None
-        node.prepend(up := graphs.cast(value, _FLOAT))
-        node.replace_input_with(index, up.outputs[0])
-    for result in (node.outputs[index] for index in outputs if node.outputs[index].name):
-        users, down = list(result.uses()), graphs.cast(result, half)
-        rounded = down.outputs[0]
-        rounded.name, result.name = result.name, f"{result.name}/exact"
-        result.type = ir.TensorType(_FLOAT)  # a clone shares its types, which `dtype = ` changes
-        node.append(down)
-        for user, index in users:
-            user.replace_input_with(index, rounded)
-        assert node.graph is not None
-        for index, output in enumerate(node.graph.outputs):
-            if output is result:
-                node.graph.outputs[index] = rounded
+def _widen_interface(graph: ir.Graph) -> None:
+    for index, value in enumerate(list(graph.inputs)):
+        if value.dtype == _BFLOAT16 and not value.is_initializer():
+            wide = ir.Value(name=value.name, type=ir.TensorType(_FLOAT), shape=value.shape)
+            graph.insert_before(graph[0], down := graphs.cast(wide, _BFLOAT16))
+            value.replace_all_uses_with(down.outputs[0], replace_graph_outputs=True)
+            graph.inputs[index] = wide
+    for index, value in enumerate(list(graph.outputs)):
+        if value.dtype == _BFLOAT16:
+            graph.append(up := graphs.cast(value, _FLOAT))
+            up.outputs[0].name, value.name = value.name, f"{value.name}/half"
+            graph.outputs[index] = up.outputs[0]

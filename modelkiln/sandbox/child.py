@@ -21,6 +21,7 @@ from pydantic import TypeAdapter
 
 from modelkiln.contracts.events import Message
 from modelkiln.contracts.limits import IN_FORCE
+from modelkiln.contracts.pretrained import files_of
 from modelkiln.contracts.requests import AnyRequest, Request
 from modelkiln.sandbox.confinement import confine
 from modelkiln.sandbox.lifetime import die_with
@@ -124,6 +125,7 @@ def reuse_memory(upload: Path, memory: int) -> None:
     That takes a fifth of a job's time. A large upload's blocks still go back, to bound its peak.
     """
     with suppress(OSError, AttributeError):  # another C library has no such settings
-        if upload.stat().st_size < (share := memory // _MEMORY_TO_WEIGHTS):
+        size = sum(file.stat().st_size for file in files_of(upload))
+        if size < (share := memory // _MEMORY_TO_WEIGHTS):
             _LIBC.mallopt(_M_MMAP_THRESHOLD, min(share, 2**28))
             _LIBC.mallopt(_M_TRIM_THRESHOLD, min(share, 2**28))

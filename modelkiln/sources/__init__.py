@@ -15,21 +15,33 @@ from modelkiln.sources import file_access
 from modelkiln.sources.base import Source, spec_mismatch
 from modelkiln.sources.exported import ExportedSource
 from modelkiln.sources.onnx_file import OnnxSource
+from modelkiln.sources.pretrained.source import PretrainedSource
 from modelkiln.sources.torchscript import TorchScriptSource
+
+_ONLY_FOR = {
+    "method": ["torchscript"],
+    "state": ["torchscript", "pt2"],
+    "component": ["huggingface"],
+}
 
 
 def open_source(model: ModelFile, scratch: Path, spec: Spec) -> Source:
     path, kind = model.path, model.kind
-    if kind != "torchscript" and (spec.method != "forward" or spec.state == "explicit"):
-        raise spec_mismatch(
-            f"`method` and `state` apply only to TorchScript, and the file is a '{kind}' one.",
-            "Remove them from the spec, or upload the scripted module.",
-        )
-    checksums.check(Suspect(path, model.member))
+    for field, kinds in _ONLY_FOR.items():
+        if kind not in kinds and getattr(spec, field) != getattr(Spec(), field):
+            raise spec_mismatch(
+                f"`{field}` applies only to a model of the kind {' or '.join(map(repr, kinds))}, "
+                f"and this one is of the kind '{kind}'.",
+                "Remove it from the spec.",
+            )
+    if kind != "huggingface":
+        checksums.check(Suspect(path, model.member))
     libraries.load_all()
     try:
         if kind == "torchscript":
             return TorchScriptSource(path, scratch, spec.method)
+        if kind == "huggingface":
+            return PretrainedSource(path, spec)
         if kind == "pt2":
             return ExportedSource(path, scratch)
         return OnnxSource(path, scratch, sidecars=model.sidecars)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from modelkiln.contracts.codes import Code
+from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Finding, Location, ModelInfo
@@ -37,6 +38,8 @@ class KnownInput:
     name: str
     dtype: str | None = None
     shape: tuple[int | DynamicAxis, ...] | None = None
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """Any of the spec's `low`, `high` and `values`."""
 
 
 class Source(ABC):
@@ -45,6 +48,8 @@ class Source(ABC):
         self.cannot_run: str | None = None
         """Why no reference outputs can be computed here, if so."""
         self.is_trace = False
+        self.knows_ranges = False
+        """Whether its own ranges hold where there are samples, which may then be of any size."""
         self.operators: set[str] = set()
         """Of a torch model."""
 
@@ -62,8 +67,19 @@ class Source(ABC):
     def bind(self, inputs: Sequence[Input], constants: Mapping[str, Any]) -> list[KnownInput]:
         """Settles how a feed becomes a call, and returns what is known of each of `inputs`."""
 
+    def set_types(self, inputs: Sequence[Input]) -> None:  # noqa: B027
+        """Tells it the types that were settled for the bound inputs."""
+
     @abstractmethod
     def run(self, feed: Feed) -> Results: ...
+
+    def type_of(self, path: ResultPath, array: Array) -> str:
+        """Gives the type of one result of `run`, whose array holds bfloat16 as float32."""
+        return array.dtype.name
+
+    def generation(self, shapes: ShapeRange) -> Generator[Feed, Results, None]:
+        """Yields the calls of a greedy generation, and is sent the results of each."""
+        yield from ()
 
     def companion_files(self, folder: Path) -> list[Path]:
         """Writes whatever a caller of the converted model needs besides the model."""

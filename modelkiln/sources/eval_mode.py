@@ -132,3 +132,12 @@ def settle_exported(program: Any) -> list[Finding]:
         "eval mode. Any code of yours that depends on `training` stays as it was exported."
     )
     return [caution(Caution.SWITCHED_TO_EVAL, summary)]
+
+
+def autocast_on_cpu(program: Any) -> None:
+    """Makes the autocast regions of a program that has left its GPU go on casting."""
+    for module in program.graph_module.modules():
+        region = torch.ops.higher_order.wrap_with_autocast
+        for node in module.graph.find_nodes(op="call_function", target=region):
+            node.update_arg(0, "cpu")
+        module.recompile()

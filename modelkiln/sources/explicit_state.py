@@ -1,8 +1,7 @@
-"""Turns the attributes that a TorchScript module changes into inputs and outputs."""
+"""Turns the attributes that a model changes into inputs and outputs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from modelkiln.contracts.codes import Code
 from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.graph.feeds import Array
+from modelkiln.sources.arrays import array_of
 from modelkiln.sources.script_program import ScriptProgram, schema_of
 from modelkiln.sources.script_types import ScriptedObject
 
@@ -26,13 +26,18 @@ class StatePart:
     is_tensor: bool
     is_unset: bool = False
     """Whether it is saved as None, for which `initial` stands."""
+    in_bfloat16: bool = False
 
     @property
     def input(self) -> str:
         return PREFIX + self.attribute
 
+    @property
+    def dtype(self) -> str:
+        return "bfloat16" if self.in_bfloat16 else self.initial.dtype.name
+
     def default_input(self) -> Input:
-        fields = {"shape": list(self.initial.shape), "dtype": self.initial.dtype.name}
+        fields = {"shape": list(self.initial.shape), "dtype": self.dtype}
         return Input.model_validate({"name": self.input, **fields})
 
 
@@ -59,24 +64,20 @@ def _is_written(value: Any) -> bool:
     return False
 
 
-def parts_of(module: Any, attributes: Sequence[str], *, unset: bool = False) -> list[StatePart]:
-    """`unset` allows tensors that are saved as None."""
-    parts = []
-    for attribute in attributes:
-        value = read(module, attribute)
-        if value is None and unset:
-            parts.append(StatePart(attribute, np.zeros(0, np.float32), True, is_unset=True))
-            continue
-        if not isinstance(value, torch.Tensor | bool | int | float):
-            raise Refusal(
-                Code.STATEFUL_MODEL,
-                f"The state '{attribute}' is saved as {type(value).__name__}, and only a tensor "
-                "or a number can become an input.",
-                "Keep it in a tensor of a fixed rank, and give it a value before saving the model.",
-            )
-        initial = torch.as_tensor(value).detach().numpy().copy()
-        parts.append(StatePart(attribute, initial, isinstance(value, torch.Tensor)))
-    return parts
+def part_of(attribute: str, value: Any, *, unset: bool = False) -> StatePart:
+    """`unset` allows a tensor that is saved as None."""
+    if value is None and unset:
+        return StatePart(attribute, np.zeros(0, np.float32), True, is_unset=True)
+    if not isinstance(value, torch.Tensor | bool | int | float):
+        raise Refusal(
+            Code.STATEFUL_MODEL,
+            f"The state '{attribute}' is saved as {type(value).__name__}, and only a tensor "
+            "or a number can become an input.",
+            "Keep it in a tensor of a fixed rank, and give it a value before saving the model.",
+        )
+    tensor = torch.as_tensor(value)
+    in_bfloat16 = tensor.dtype == torch.bfloat16
+    return StatePart(attribute, array_of(tensor), torch.is_tensor(value), in_bfloat16=in_bfloat16)
 
 
 def read(module: Any, attribute: str) -> Any:
@@ -89,8 +90,6 @@ def read(module: Any, attribute: str) -> Any:
     return module
 
 
-def write(module: Any, part: StatePart, value: Array) -> None:
-    owner, _, name = part.attribute.rpartition(".")
-    new = torch.from_numpy(value.copy()) if part.is_tensor else value.item()
-    is_none = part.is_unset and value is part.initial
-    (read(module, owner) if owner else module).setattr(name, None if is_none else new)
+def write(module: Any, attribute: str, value: Any) -> None:
+    owner, _, name = attribute.rpartition(".")
+    (read(module, owner) if owner else module).setattr(name, value)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,33 +14,30 @@ import torch
 from torch.utils import _pytree as pytree
 
 from modelkiln.archive import devices
-from modelkiln.contracts import frames
 from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.report import Location, ModelInfo, Parameter
-from modelkiln.graph import origins
 from modelkiln.graph.feeds import Feed
-from modelkiln.sources import data_loops, eval_mode, file_access, unchecked
+from modelkiln.sources import data_loops, eval_mode, file_access, program_file, unchecked
 from modelkiln.sources.arguments import by_name_or_position, check_no_guess, leaves
+from modelkiln.sources.arrays import type_name
 from modelkiln.sources.base import (
     DynamicAxis,
     KnownInput,
     Results,
-    Source,
     check_count,
     spec_mismatch,
 )
-from modelkiln.sources.results import flatten
+from modelkiln.sources.program_site import ProgramSite
 from modelkiln.sources.state import fingerprint
-
-# torch.export.load has no map_location, so its pickled tensors are kept on the CPU this way.
-torch.serialization.register_package(0, lambda _: None, lambda storage, _location: storage)
+from modelkiln.sources.torch_source import TorchSource
 
 
-class ExportedSource(Source):
+class ExportedSource(TorchSource):
     def __init__(self, path: Path, scratch: Path) -> None:
         super().__init__()
         self._path = devices.moved_to_cpu(path, scratch / "on-cpu.pt2")
-        if self._path != path:
+        self._was_moved = self._path != path
+        if self._was_moved:
             self.findings.append(eval_mode.MOVED_TO_CPU)
         self.findings += self._load()
         self.operators = set(self.describe().operators)
@@ -46,11 +45,13 @@ class ExportedSource(Source):
         """The spec's name for each of the program's input tensors."""
 
     def _load(self) -> list[Any]:
-        with self._path.open("rb") as file, file_access.tensors_only():
-            self.program: Any = torch.export.load(file)
+        self.program: Any = program_file.load(self._path)
         self._check_file_access()
         changes = eval_mode.settle_exported(self.program)
-        self._module: Any = self.program.module()
+        if self._was_moved:
+            eval_mode.autocast_on_cpu(self.program)
+        self.module: Any = self.program.module()
+        self._versions = self._write_counts()
         values = {node.name: node.meta.get("val") for node in self.program.graph.nodes}
         self._arguments = [
             values[item.arg.name] if not hasattr(item.arg, "value") else item.arg.value
@@ -61,16 +62,21 @@ class ExportedSource(Source):
         return changes
 
     def _check_file_access(self) -> None:
+        for name, node in self._operators():
+            if name in file_access.OPERATORS:
+                raise file_access.refusal(name, _place(node))
+
+    def _operators(self) -> Iterator[tuple[str, Any]]:
+        """Gives each node that calls an operator, with that operator's name."""
         for module in self.program.graph_module.modules():  # a branch or a loop is a module
-            for name, node in _operators(module.graph):
-                if name in file_access.OPERATORS:
-                    raise file_access.refusal(name, _place(node))
+            nodes = module.graph.nodes
+            yield from ((n.target._schema.name, n) for n in nodes if hasattr(n.target, "_schema"))
 
     def reset(self) -> None:
         self._load()
 
     def release(self) -> None:
-        self.program = self._module = None
+        self.program = self.module = None
 
     def values_decide_work(self) -> bool:
         return not self.operators.isdisjoint(data_loops.SIZES_FROM_VALUES | data_loops.READ_A_VALUE)
@@ -95,7 +101,7 @@ class ExportedSource(Source):
         }
 
     def describe(self) -> ModelInfo:
-        operators = Counter(name for name, _ in _operators(self.program.graph))
+        operators = Counter(name for name, _ in self._operators())
         return ModelInfo(
             kind="pt2",
             signature=[
@@ -112,23 +118,15 @@ class ExportedSource(Source):
 
     def known_inputs(self, constants: Mapping[str, Any]) -> list[KnownInput]:
         return [
-            KnownInput(name, _dtype_text(value), tuple(map(self._axis, value.shape, example)))
-            for (name, value), example in zip(
-                self._named_arguments().items(), self._example_shapes(), strict=True
-            )
+            KnownInput(name, type_name(value), tuple(map(self._axis, value.shape)))
+            for name, value in self._named_arguments().items()
             if isinstance(value, torch.Tensor)
         ]
 
-    def _example_shapes(self) -> list[Sequence[int | None]]:
-        examples = pytree.tree_leaves(self.program.example_inputs)
-        if len(examples) != len(self._arguments) or self.program.example_inputs is None:
-            return [[None] * getattr(value, "ndim", 0) for value in self._arguments]
-        return [getattr(example, "shape", ()) for example in examples]
-
-    def _axis(self, size: Any, example: int | None) -> int | DynamicAxis:
+    def _axis(self, size: Any) -> int | DynamicAxis:
         if isinstance(size, int):
             return size
-        formula = size.node.expr
+        formula, example = size.node.expr, size.node.hint
         offset, term = formula.as_coeff_Add()
         step = math.gcd(int(offset), int(term.as_coeff_Mul()[0]))
         bounds = self.program.range_constraints.get(formula)
@@ -154,48 +152,67 @@ class ExportedSource(Source):
         self.names = [inputs[places.index(name)].name for name in known]
         return [known[place] for place in places]
 
-    def flat_arguments(self, feed: Feed) -> list[Any]:
-        tensors = (torch.from_numpy(feed[name].copy()) for name in self.names)
+    def arguments_with(self, tensor_of: Callable[[str], Any]) -> list[Any]:
+        """Gives the leaves of a call, with each input tensor made from its name in the spec."""
+        tensors = map(tensor_of, self.names)
         return [next(tensors) if torch.is_tensor(v) else v for v in self._arguments]
 
-    def run(self, feed: Feed) -> Results:
+    def flat_arguments(self, feed: Feed) -> list[Any]:
+        """Sets the exposed state too."""
         if self.program is None:
             self._load()
+        for part in self.exposed:
+            self.read_state(part.attribute).data = self.tensor(feed, part.input)
+        return self.arguments_with(partial(self.tensor, feed))
+
+    def run(self, feed: Feed) -> Results:
         values = self.flat_arguments(feed)
         positions, keywords = pytree.tree_unflatten(values, self.program.call_spec.in_spec)
         with torch.no_grad(), unchecked.guard(self.operators):
-            return flatten(self._module(*positions, **keywords))
+            return self.results_of(self.module(*positions, **keywords))
+
+    def read_state(self, attribute: str) -> Any:
+        return attrgetter(attribute)(self.module)
+
+    def _attributes(self) -> dict[str, torch.Tensor]:
+        """Gives the tensors that the graph reads, by their paths."""
+        reads = self.module.graph.find_nodes(op="get_attr")
+        found = {node.target: self.read_state(node.target) for node in reads if node.users}
+        return {path: value for path, value in found.items() if torch.is_tensor(value)}
+
+    def _write_counts(self) -> dict[str, int]:
+        return {path: tensor._version for path, tensor in self._attributes().items()}
+
+    def written_attributes(self) -> set[str]:
+        """A program runs every step at each call, so one call has made all of its writes."""
+        return {path for path, now in self._write_counts().items() if now != self._versions[path]}
 
     def state(self) -> Mapping[str, Hashable]:
-        weights = {n: fingerprint(w, weight=True) for n, w in self._module.named_parameters()}
-        others = dict(self._module.named_buffers()) | self.program.constants
-        return weights | {name: fingerprint(value) for name, value in others.items()}
+        exposed = {part.attribute for part in self.exposed}
+        return {
+            path: fingerprint(tensor, weight=isinstance(tensor, torch.nn.Parameter))
+            for path, tensor in self._attributes().items()
+            if path not in exposed
+        }
+
+    def place_of_state(self, attribute: str) -> Location | None:
+        reads = self.module.graph.find_nodes(op="get_attr")
+        users = [user for node in reads if node.target == attribute for user in node.users]
+        users.sort(key=lambda user: not str(user.target).partition(".")[2].count("_."))
+        return next(filter(None, map(_place, users)), None)
 
     def random_operator(self) -> tuple[str, Location | None] | None:
-        for name, node in _operators(self.program.graph):
+        for name, node in self._operators():
             if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
                 return name, _place(node)
         return None
 
     def place_of_operator(self, kind: str) -> Location | None:
-        places = (_place(node) for name, node in _operators(self.program.graph) if name == kind)
-        return next(places, None)
-
-
-def _operators(graph: Any) -> Iterator[tuple[str, Any]]:
-    """Gives each node that calls an operator, with that operator's name."""
-    return ((n.target._schema.name, n) for n in graph.nodes if hasattr(n.target, "_schema"))
+        return next((_place(node) for name, node in self._operators() if name == kind), None)
 
 
 def _place(node: Any) -> Location | None:
-    return origins.location_of(origin_of(node.meta))
-
-
-def origin_of(meta: Mapping[str, Any]) -> dict[str, str]:
-    """From what torch.export noted on one of its nodes."""
-    paths = [path for path, _ in (meta.get("nn_module_stack") or {}).values()]
-    chain = frames.frames(meta.get("stack_trace") or "")
-    return origins.notes(chain, paths[-1] if paths else "", None)
+    return ProgramSite(node).location()
 
 
 def _places(names: Sequence[str], own: Sequence[str]) -> list[str]:
@@ -219,11 +236,7 @@ def _key_text(key: Any) -> str:
     return str(next(getattr(key, part) for part in ("key", "idx", "name") if hasattr(key, part)))
 
 
-def _dtype_text(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
 def _type_text(value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        return f"{_dtype_text(value)}{list(value.shape)}"
+        return f"{type_name(value)}{list(value.shape)}"
     return repr(value)

@@ -9,6 +9,7 @@ import psutil
 from modelkiln.archive.upload import ModelFile
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.limits import in_force
+from modelkiln.contracts.pretrained import files_of
 from modelkiln.contracts.refusal import Refusal
 
 # The least that any job was seen to take, and what is enough, in times the weights.
@@ -17,8 +18,8 @@ LEAST, ENOUGH = 2, 4
 
 def stored_bytes(model: ModelFile) -> int:
     """Of the weights, near enough, from the file's size or its table of contents."""
-    if model.kind == "onnx" or not zipfile.is_zipfile(model.path):
-        return model.path.stat().st_size
+    if model.kind in ("onnx", "huggingface") or not zipfile.is_zipfile(model.path):
+        return sum(file.stat().st_size for file in files_of(model.path))
     with zipfile.ZipFile(model.path) as archive:
         return sum(entry.file_size for entry in archive.infolist())
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import re
+import logging
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
@@ -19,11 +22,13 @@ from modelkiln.contracts.codes import Code
 from modelkiln.contracts.inputs import DType, Input
 from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.report import Location, ModelInfo, Output, Parameter
-from modelkiln.contracts.spec import OLDEST_OPSET
 from modelkiln.graph import graphs
-from modelkiln.graph.feeds import Feed
+from modelkiln.graph.feeds import Array, Feed
+from modelkiln.runners.choice import Running, runtime_lacks
+from modelkiln.runners.evaluator import Evaluator
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
-from modelkiln.sources import external_data, footprint
+from modelkiln.runners.simulation import has_halves
+from modelkiln.sources import external_data, footprint, plugin_operators
 from modelkiln.sources.arguments import by_name_or_position, check_no_guess
 from modelkiln.sources.base import (
     DynamicAxis,
@@ -35,13 +40,16 @@ from modelkiln.sources.base import (
     spec_mismatch,
 )
 
-_RUNTIME_LACKS = re.compile(
-    r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered for"
-    r"|Unsupported model IR version|is under development"
-)
+log = logging.getLogger(__name__)
+
+_OLDEST_OPSET = 7
 _LEAST_PATIENCE, _TIMES_THE_SLOWEST = 5, 1000
-_FIRST_IR_WITH_OPSETS = 3
+_FIRST_IR_WITH_OPSETS, _FIRST_IR_WITH_PLAIN_WEIGHTS = 3, 4
 _RESULT_TYPES = {*get_args(DType), "uint16", "uint32", "uint64"}
+_WITHOUT_ZIPMAP = (
+    "scikit-learn's converter wraps the probabilities in a ZipMap. Convert it again without that:\n"
+    '    skl2onnx.to_onnx(model, x[:1].astype("float32"), options={"zipmap": False})'
+)
 
 
 class OnnxSource(Source):
@@ -51,10 +59,10 @@ class OnnxSource(Source):
         if "ai.onnx" in self.model.opset_imports:  # the default domain's other name
             self.model.opset_imports[""] = self.model.opset_imports.pop("ai.onnx")
         self.opset = self.model.opset_imports.get("")
-        if self.opset is not None and self.opset < OLDEST_OPSET:
+        if self.opset is not None and self.opset < _OLDEST_OPSET:
             raise Refusal(
                 Code.OPSET_TOO_OLD,
-                f"The file is of opset {self.opset}; the oldest that is taken is {OLDEST_OPSET}.",
+                f"The file is of opset {self.opset}; the oldest that is taken is {_OLDEST_OPSET}.",
                 "Export it again at a newer opset, or use onnx.version_converter.convert_version.",
             )
         locations = external_data.check(self.model, path, sidecars=sidecars)
@@ -64,6 +72,10 @@ class OnnxSource(Source):
         for tensor in outside:
             tensor.base_dir = self.path.parent
         _check_defined(self.model.graph)
+        self._scratch, self.is_evaluated = scratch, False
+        if replaced := plugin_operators.replace_known(self.model):
+            self.findings += replaced
+            self._save_changes()
         graph = self.model.graph
         self._inputs = [value for value in graph.inputs if value.name not in graph.initializers]
         self.outputs = _paths([str(value.name) for value in graph.outputs])
@@ -83,7 +95,8 @@ class OnnxSource(Source):
             returns=", ".join(f"{v.name}: {_type_text(v)}" for v in self.model.graph.outputs),
             parameters=sum(tensor.size for tensor in graphs.tensors(self.model)),
             operators=dict(operators.most_common()),
-            has_halves=_has_halves(self.model),
+            has_halves=has_halves(self.model),
+            evaluated=self.is_evaluated,
         )
 
     def dumps(self) -> dict[str, str]:
@@ -97,20 +110,27 @@ class OnnxSource(Source):
                 None if value.shape is None else tuple(map(_axis, value.shape)),
             )
             for value in self._inputs
+            if value.name not in constants
         ]
 
     def declared_outputs(self) -> list[Output]:
         return [Output(name=str(v.name), dtype=_dtype_text(v)) for v in self.model.graph.outputs]
 
     def bind(self, inputs: Sequence[Input], constants: Mapping[str, Any]) -> list[KnownInput]:
+        if both := [item.name for item in inputs if item.name in constants]:
+            raise spec_mismatch(
+                f"The input '{both[0]}' is in `constants` too.", "Give it in only one of the two."
+            )
         if constants:
-            raise spec_mismatch("An ONNX model takes only tensors.", "Remove `constants`.")
+            self._fix(constants)
         for value in self.model.graph.outputs:
             if not isinstance(value.type, ir.TensorType) or _dtype_text(value) not in _RESULT_TYPES:
                 raise Refusal(
                     Code.UNSUPPORTED_OUTPUT,
                     f"The output '{value.name}' is {_type_text(value)}, which cannot be checked.",
-                    "Export the model so that it returns plain tensors, such as of float32.",
+                    _WITHOUT_ZIPMAP
+                    if (maker := value.producer()) and maker.op_type == "ZipMap"
+                    else "Export the model so that it returns plain tensors, such as of float32.",
                 )
         known = self.known_inputs(constants)
         check_count(inputs, known)
@@ -123,13 +143,46 @@ class OnnxSource(Source):
         self.names = {own.name: item.name for own, item in zip(known, inputs, strict=True)}
         return known
 
+    def _fix(self, constants: Mapping[str, Any]) -> None:
+        """Makes each of those inputs a weight."""
+        graph = self.model.graph
+        by_name = {value.name: value for value in graph.inputs}
+        for name, given in constants.items():
+            if name not in by_name:
+                raise spec_mismatch(
+                    f"The graph has no input '{name}', named in constants.",
+                    f"Its inputs are {', '.join(map(str, by_name))}.",
+                )
+            value = by_name[name]
+            value.const_value = _as_tensor(given, value)
+            value.shape = ir.Shape(value.const_value.shape.numpy())
+            graph.inputs.remove(value)
+            graph.register_initializer(value)
+        self.model.ir_version = max(self.model.ir_version, _FIRST_IR_WITH_PLAIN_WEIGHTS)
+        self._inputs = [value for value in self._inputs if value.name not in constants]
+        self._save_changes()
+
+    def _save_changes(self) -> None:
+        """The reference is then the changed graph."""
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        self.path = graphs.save(self.model.clone(), folder / "model.onnx")[0]
+
     @cached_property
-    def _runner(self) -> OnnxRuntimeRunner:
+    def _runner(self) -> OnnxRuntimeRunner | Evaluator:
         """As written: the runtime's own rewrites must not be part of the reference."""
-        return OnnxRuntimeRunner(self.path, rewrites=False)
+        model = vars(self).get("model")
+        try:
+            return Running().open(self.path, model)
+        except Exception as error:
+            if not runtime_lacks(error):
+                raise
+        runner = Running(may_evaluate=True).open(self.path, model)
+        log.info("ONNX Runtime cannot load the file as it is. The reference is %s.", runner.name)
+        self.is_evaluated = True
+        return runner
 
     def loads(self) -> bool:
-        """In ONNX Runtime. If it does not, `cannot_run` says why, or the file is refused."""
+        """Tells whether it can be run. If not, `cannot_run` says why, or it is refused."""
         try:
             _ = self._runner
         except Exception as error:
@@ -138,14 +191,14 @@ class OnnxSource(Source):
 
     def _explain_load_failure(self, error: Exception) -> None:
         reason = gist(error).replace(str(self.path), "the upload")
-        if not _RUNTIME_LACKS.search(str(error)):
+        if not runtime_lacks(error):
             raise Refusal(
                 Code.INVALID_ONNX,
                 f"ONNX Runtime finds the file invalid: {reason}",
                 "Run onnx.checker.check_model(path, full_check=True), and export the model again.",
                 detail=error,
             ) from error
-        self.cannot_run = f"ONNX Runtime cannot run the upload: {reason}"
+        self.cannot_run = f"Neither ONNX Runtime nor ONNX's evaluator can run the upload: {reason}"
 
     def run(self, feed: Feed) -> Results:
         """A loop that some values never end is stopped, at many times what others have taken."""
@@ -157,6 +210,10 @@ class OnnxSource(Source):
         self._slowest = max(self._slowest or 0, time.monotonic() - start)
         return {path: outputs[name] for path, name in self.outputs.items()}
 
+    def type_of(self, path: ResultPath, array: Array) -> str:
+        [own, *_] = (v for v in self.model.graph.outputs if v.name == self.outputs[path])
+        return "bfloat16" if own.dtype == ir.DataType.BFLOAT16 else array.dtype.name
+
     def release(self) -> None:
         vars(self).pop("_runner", None)
         self._inputs = []
@@ -165,14 +222,6 @@ class OnnxSource(Source):
     def random_operator(self) -> tuple[str, Location | None] | None:
         node = graphs.random_node(self.model)
         return None if node is None else (node.op_type, None)
-
-
-def _has_halves(model: ir.Model) -> bool:
-    casts = (node for node in model.graph.all_nodes() if node.op_type == "Cast")
-    types: set[int | None] = {node.attributes.get_int("to") for node in casts}
-    types |= {value.dtype for value in model.graph.inputs}
-    types |= {tensor.dtype for tensor in graphs.tensors(model)}
-    return not types.isdisjoint((ir.DataType.FLOAT16, ir.DataType.BFLOAT16))
 
 
 def _paths(names: list[str]) -> dict[ResultPath, str]:
@@ -215,6 +264,25 @@ def _check_fit(item: Input, own: KnownInput) -> None:
             f"{item.dtype or own.dtype}{item.smallest} to {item.largest} does not fit.",
             "Change the spec, or export the model again with those axes free.",
         )
+
+
+def _as_tensor(given: Any, value: ir.Value) -> ir.TensorProtocol:
+    """One number fills an input whose shape is fixed, since exporters often write [1] for it."""
+    sizes = None if value.shape is None else [*map(_axis, value.shape)]
+    with suppress(ValueError, TypeError, OverflowError, AttributeError), np.errstate(all="ignore"):
+        exact = np.array(given)
+        array = exact.astype(value.dtype.numpy())  # type: ignore[union-attr]
+        if sizes and not array.ndim:
+            array = np.full(sizes, array)  # type: ignore[type-var]
+        pairs = zip(array.shape if sizes is None else sizes, array.shape, strict=True)
+        fits = all(isinstance(size, DynamicAxis) or size == own for size, own in pairs)
+        is_kept = np.isfinite(array) if "float" in array.dtype.name else array == exact
+        if fits and exact.dtype.kind in "biuf" and is_kept.all():
+            return ir.tensor(array, name=value.name)
+    raise spec_mismatch(
+        f"The constant '{value.name}' does not fit the graph's input, {_type_text(value)}.",
+        "Give a number, or nested lists of numbers, of that type and shape.",
+    )
 
 
 def _axis(size: int | ir.SymbolicDim) -> int | DynamicAxis:

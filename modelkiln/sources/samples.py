@@ -107,7 +107,7 @@ class Samples:
             )
             _check_range(new[0], shapes, prefix)  # those of a stack have one shape
             samples += new
-        dtypes = {item.name: item.element_type for item in shapes.inputs}
+        dtypes = {item.name: item.array_type for item in shapes.inputs}
         return [Sample(sample, dtypes, position) for position, sample in enumerate(samples)]
 
     @staticmethod
@@ -138,9 +138,9 @@ def _check_numbers(key: str, array: StoredArray) -> None:
 
 
 def _check_type(array: StoredArray, item: Input, prefix: str) -> None:
-    for piece in array.pieces() if array.dtype != item.element_type else ():
+    for piece in array.pieces() if array.dtype != item.array_type else ():
         with np.errstate(over="ignore", invalid="ignore"):
-            converted = piece.astype(item.element_type)
+            converted = piece.astype(item.array_type)
         if piece.dtype.kind == converted.dtype.kind == "f":  # rounding is fine, and overflow not
             piece, converted = np.isinf(piece), np.isinf(converted)
         if not np.array_equal(piece, converted):

@@ -35,6 +35,10 @@ class Site:
     attribute: str | None = None
     """For a node that reads or sets an attribute, its path from the root module."""
 
+    @property
+    def operator(self) -> str:
+        return str(self.node.kind())
+
     @cached_property
     def chain(self) -> list[Frame]:
         """The node's own line, and those of the calls that lead to it, innermost first."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -15,7 +15,7 @@ from modelkiln.archive import devices, mobile, support
 from modelkiln.archive.torchscript import TracedTensor, code_files, code_of, traced_arguments
 from modelkiln.contracts import frames
 from modelkiln.contracts.codes import Code
-from modelkiln.contracts.inputs import Input
+from modelkiln.contracts.inputs import Input, array_type
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.contracts.report import Finding, Location, ModelInfo, Parameter
 from modelkiln.graph.feeds import Feed
@@ -30,16 +30,15 @@ from modelkiln.sources import (
     unchecked,
 )
 from modelkiln.sources.arguments import Slot
-from modelkiln.sources.base import KnownInput, Results, Source
-from modelkiln.sources.explicit_state import StatePart
-from modelkiln.sources.results import flatten
+from modelkiln.sources.base import KnownInput, Results
 from modelkiln.sources.script_program import ScriptProgram, Site, schema_of
 from modelkiln.sources.state import fingerprint
+from modelkiln.sources.torch_source import TorchSource
 
 _CONTROL_FLOW = ("prim::If", "prim::Loop")
 
 
-class TorchScriptSource(Source):
+class TorchScriptSource(TorchSource):
     def __init__(self, path: Path, scratch: Path, method: str = "forward") -> None:
         super().__init__()
         support.check(path)
@@ -48,8 +47,6 @@ class TorchScriptSource(Source):
         if loadable != path:
             self.findings.append(eval_mode.MENDED)
         self._path, self._method = devices.moved_to_cpu(loadable, scratch / "on-cpu.pt"), method
-        self.exposed: list[StatePart] = []
-        """The attributes that a feed sets and the results end with."""
         program = ScriptProgram(self._path, method)
         self._program: ScriptProgram | None = program
         if not program.module._c._has_method(program.method):
@@ -170,8 +167,11 @@ class TorchScriptSource(Source):
     def call_arguments(self, feed: Feed) -> list[Any]:
         """Sets the exposed state too. The tensors are fresh, since a model may write to them."""
         for part in self.exposed:
-            explicit_state.write(self.program.module._c, part, feed[part.input])
-        return list(arguments.fill(self.arguments, lambda s: torch.from_numpy(feed[s.name].copy())))
+            given = feed[part.input]
+            value = self.tensor(feed, part.input) if part.is_tensor else given.item()
+            is_none = part.is_unset and given is part.initial
+            explicit_state.write(self.program.module._c, part.attribute, None if is_none else value)
+        return list(arguments.fill(self.arguments, lambda slot: self.tensor(feed, slot.name)))
 
     def call(self, feed: Feed) -> Any:
         # The profiling executor would fuse and reorder operators after a few calls.
@@ -184,35 +184,23 @@ class TorchScriptSource(Source):
     def run(self, feed: Feed) -> Results:
         result = self.call(feed)
         try:
-            results = flatten(result)
+            return self.results_of(result)
         except Refusal as refusal:
             refusal.location = self.place_of_result()
             raise
-        for part in self.exposed:
-            value = explicit_state.read(self.program.module._c, part.attribute)
-            results |= flatten(value, (explicit_state.NEXT + part.input,))
-        return results
 
-    def expose_state(self, changed: Collection[str]) -> list[StatePart]:
-        """`changed` are attributes that calls were seen to change."""
-        self.reset()
-        attributes = sorted({*changed, *explicit_state.written_attributes(self.program)})
-        self.exposed = explicit_state.parts_of(self.program.module._c, attributes, unset=True)
-        return self.exposed
+    def read_state(self, attribute: str) -> Any:
+        return explicit_state.read(self.program.module._c, attribute)
 
-    def companion_files(self, folder: Path) -> list[Path]:
-        if not self.exposed:
-            return []
-        initial: dict[str, Any] = {part.input: part.initial for part in self.exposed}
-        np.savez(folder / "state.npz", **initial)
-        return [folder / "state.npz"]
+    def written_attributes(self) -> set[str]:
+        return explicit_state.written_attributes(self.program)
 
     def state(self) -> Mapping[str, Hashable]:
         module = self.program.module
         weights = {name for name, _ in module.named_parameters()}
         read = {s.attribute for s in self.program.sites if s.node.kind() == "prim::GetAttr"}
         return {
-            path: fingerprint(explicit_state.read(module._c, path), weight=path in weights)
+            path: fingerprint(self.read_state(path), weight=path in weights)
             for path in read - {part.attribute for part in self.exposed}
             if path is not None
         }
@@ -231,7 +219,9 @@ class TorchScriptSource(Source):
 
     def example_like(self, feed: Feed) -> Feed:
         return {
-            name: np.resize(feed[name] > 0, cast(tuple[int, ...], own.shape)).astype(own.dtype)
+            name: np.resize(feed[name] > 0, cast(tuple[int, ...], own.shape)).astype(
+                array_type(str(own.dtype))
+            )
             for name, own in self._known.items()
             if own.shape is not None
         }

@@ -81,7 +81,7 @@ class GraphWriter:
                 output.shape = shape_of(value)
         if site is not None:
             if site not in self._origins:
-                self._origins[site] = origins.notes(site.chain, module, site.node.kind())
+                self._origins[site] = origins.notes(site.chain, module, site.operator)
             made.metadata_props.update(self._origins[site])
         return made
 

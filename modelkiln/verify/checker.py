@@ -211,6 +211,7 @@ class _Run:
     def _results(self, reference: Reference, mismatch: Mismatch) -> Results:
         checker, call = self._checker, reference.call
         state = self._states.pop(call, {}) if call else {}
+        state = {name: array for name, array in state.items() if name in reference.feed}
         try:
             results = checker.padding.trimmed(self._runner.run({**reference.feed, **state}))
         except (PastBound, GpuOutOfMemory, MemoryError):

@@ -21,7 +21,8 @@ from onnx_ir.passes import common as passes
 from modelkiln.graph import graphs
 from modelkiln.graph.feeds import Feed
 from modelkiln.graph.meters import constant
-from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.runners.choice import Running
+from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.runners.simulation import has_halves, simulated
 from modelkiln.sources.base import ResultPath
 from modelkiln.verify.noise import LAST_BITS, Noise, Outcome
@@ -29,10 +30,13 @@ from modelkiln.verify.padded_outputs import Padding
 
 _DECISIONS = {"ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _DECISIONS |= {"Round", "Floor", "Ceil", "Sign", "NonMaxSuppression", "QuantizeLinear"}
+_DECISIONS |= {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 _STATISTICS = {f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")}
 _STATISTICS |= {"ReduceMean", "AveragePool", "GlobalAveragePool", "MeanVarianceNormalization"}
 _SUMS = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "ReduceSum", "CumSum", "Attention"}
 _SUMS |= {"LSTM", "GRU", "RNN", "Softmax", "LogSoftmax", "ReduceLogSumExp", "DFT", "STFT"}
+_SUMS |= {"FusedConv", "FusedGemm", "FusedMatMul", "MatMulNBits", "MultiHeadAttention"}
+_SUMS |= {"GroupQueryAttention", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
 _ROUNDING = {"Div", "Exp", "Log", "Pow", "Sqrt", "Reciprocal", "Sigmoid", "Tanh", "Erf", "Gelu"}
 _ROUNDING |= {"Sin", "Cos", "Softplus", "Mish", "ReduceL2", "GridSample", *_STATISTICS, *_SUMS}
 # These round, but in the same way everywhere unless an operand is rounded already.
@@ -63,7 +67,7 @@ class GraphModel:
         )
 
     @cached_property
-    def _noisy(self) -> tuple[OnnxRuntimeRunner, set[str]]:
+    def _noisy(self) -> tuple[Runner, set[str]]:
         """A session whose extra inputs set the noise, and the operators that decide in it."""
         ir.external_data.load_to_model(model := ir.load(self.file, format="protobuf"))
         passes.InlinePass()(model)
@@ -76,7 +80,7 @@ class GraphModel:
         passes.NameFixPass()(model)
         self._folder = tempfile.TemporaryDirectory()
         [file, *_] = graphs.save(model, Path(self._folder.name, "noisy.onnx"))
-        return OnnxRuntimeRunner(file, rewrites=False), writer.deciding
+        return Running(may_evaluate=True).open(file, model), writer.deciding
 
 
 def _on_the_data(

@@ -152,4 +152,4 @@ def _near(
     else:
         array = np.full(shape, least + int((most - least) * place))
     pattern = Pattern(texture="highest" if place else "lowest")
-    return kinds.formed(item, np.asarray(array, item.element_type), within, pattern, 0)
+    return kinds.formed(item, np.asarray(array, item.array_type), within, pattern, 0)

@@ -8,17 +8,17 @@ from pathlib import Path
 import onnx_ir as ir
 
 from modelkiln.graph import graphs
-from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
-from modelkiln.runners.simulation import has_halves, simulated
+from modelkiln.runners.choice import Running
+from modelkiln.runners.onnx_runtime import Runner
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.graph_noise import GraphModel
 from modelkiln.verify.referee import Latitude
 
 
-def runner_of(model: ir.Model, scratch: Path) -> OnnxRuntimeRunner:
+def runner_of(model: ir.Model, scratch: Path) -> Runner:
     """It rounds and quantizes exactly where the graph says."""
-    model = simulated(model) if has_halves(model) else model.clone()
-    return OnnxRuntimeRunner(graphs.save(model, scratch / "onnx-side.onnx")[0], rewrites=False)
+    [file, *_] = graphs.save(model.clone(), scratch / "onnx-side.onnx")
+    return Running(may_evaluate=True).open(file, model)
 
 
 def standing_in(checker: Checker, onnx: Path) -> Checker:

@@ -68,14 +68,14 @@ def values(
         return np.asarray(low + (high - low) * rng.random(size))
 
     if not math.prod(shape):
-        return np.zeros(shape, item.element_type)
+        return np.zeros(shape, item.array_type)
     if pattern.texture == "columns" and shape:
         array = _columns(item, within, shape, rng)
     else:
         array = _textured(pattern.texture, noise, shape, (low, high), within, rng, layout)
     if is_float and pattern.scale == "0 to 255" and pattern.texture != "noise" and high - low > 16:
         array = np.round(array)
-    return np.asarray(np.clip(array, within.low, within.high), item.element_type)
+    return np.asarray(np.clip(array, within.low, within.high), item.array_type)
 
 
 def clipped(array: Array, within: ValueRange) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import islice
@@ -133,6 +134,7 @@ class Recorder:
             self._attempt(label, feed, is_guess=True, warns=True)
         if first_state:
             self._call_in_sequence(first_state)
+        self._generate()
         _check_structure(source, self.references)
         self.references = with_scales(self.references)
         taken, rejected = len(self.references), len(self._rejections)
@@ -198,12 +200,28 @@ class Recorder:
                 made = self._run(label, feed, is_guess=not trial.is_noise)
                 if not isinstance(made, Reference):
                     break
-                model = sequences.AfterCalls(self._model, tuple(earlier))
-                latitude = Latitude(model, feed, self.affordable // (call + 1))
-                self.references.append(replace(made, call=(number, call), latitude=latitude))
-                earlier.append(feed)
+                self._keep_call(made, number, earlier)
                 if not sequences.fits(state := sequences.next_state(made.results), self.shapes):
                     break
+
+    def _generate(self) -> None:
+        calls, earlier = self.source.generation(self.shapes), list[Feed]()
+        with suppress(StopIteration):
+            feed = next(calls)
+            while True:
+                label = f"greedy generation, token {len(earlier) + 1}"
+                if isinstance(made := self._run(label, feed, is_guess=False), Rejection):
+                    self._rejections.append(made)
+                    raise self._refusal(label)
+                self._keep_call(made, 0, earlier)
+                feed = calls.send(made.results)
+
+    def _keep_call(self, made: Reference, number: int, earlier: list[Feed]) -> None:
+        """Keeps the next call of a sequence, and adds its feed to `earlier`."""
+        model = sequences.AfterCalls(self._model, tuple(earlier))
+        latitude = Latitude(model, made.feed, self.affordable // (len(earlier) + 1))
+        self.references.append(replace(made, call=(number, len(earlier)), latitude=latitude))
+        earlier.append(made.feed)
 
     def _attempt(
         self,

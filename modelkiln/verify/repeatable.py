@@ -17,6 +17,7 @@ from modelkiln.verify.references import Reference
 
 _FRESH_COPIES = 3
 _BATCH_NORM_STATE = ("running_mean", "running_var", "num_batches_tracked")
+_OBSERVED_RANGE = (".min_val", ".max_val")
 
 
 class Watch:
@@ -66,7 +67,7 @@ class Watch:
 
 def stateful(source: Source, attributes: list[str]) -> Refusal:
     hints = [
-        'For TorchScript, set "state": "explicit" in the spec. The state then becomes extra '
+        'For TorchScript or a .pt2, set "state": "explicit" in the spec. The state then becomes extra '
         "inputs and outputs, which your program passes from each call to the next.",
         "Or take the state as an argument of forward, and return its new value.",
     ]
@@ -74,6 +75,13 @@ def stateful(source: Source, attributes: list[str]) -> Refusal:
         hints = [
             "Batch normalisation was recorded in training mode, which also overwrote its "
             "statistics. Load the weights again, call model.eval(), and then trace."
+        ]
+    if any(name.endswith(_OBSERVED_RANGE) for name in attributes):
+        hints = [
+            "The observers of quantization-aware training are still on, so each call moves the "
+            "scales. Switch them off, and save the model again:\n"
+            "    model.apply(torch.ao.quantization.disable_observer)",
+            "For a model from prepare_pt2e or prepare_qat_pt2e, save the result of convert_pt2e.",
         ]
     kept = f" It keeps state in {', '.join(attributes[:5])}." if attributes else ""
     return Refusal(

@@ -9,6 +9,7 @@ from modelkiln.contracts.dimensions import Dimension, ShapeRange
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.sources.base import Results
 from modelkiln.sources.explicit_state import NEXT, PREFIX
+from modelkiln.sources.pretrained.calls import PAST, PRESENT
 from modelkiln.verify.noise import Model, Noise, Outcome
 from modelkiln.verify.patterns import Pattern
 from modelkiln.verify.trials import Trial
@@ -29,11 +30,13 @@ def plan(shapes: ShapeRange, affordable: int) -> list[tuple[Trial, int]]:
 
 def next_state(results: Results) -> dict[str, Array]:
     """By the names of the inputs that it is fed to."""
-    return {
-        path[0].removeprefix(NEXT): array
-        for path, array in results.items()
-        if len(path) == 1 and isinstance(path[0], str) and path[0].startswith(NEXT + PREFIX)
-    }
+    found: dict[str, Array] = {}
+    for name, array in ((str(path[0]), a) for path, a in results.items() if len(path) == 1):
+        if name.startswith(NEXT + PREFIX):
+            found[name.removeprefix(NEXT)] = array
+        elif name.startswith(f"{PRESENT}."):
+            found[PAST + name.removeprefix(PRESENT)] = array
+    return found
 
 
 def fits(state: Feed, shapes: ShapeRange) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -11,6 +12,7 @@ from typing import Any, get_args
 import numpy as np
 from pydantic import ValidationError
 
+from modelkiln.contracts import axis_sums
 from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.inputs import MAX_ELEMENTS, DType, Input
@@ -20,10 +22,11 @@ from modelkiln.contracts.refusal import Refusal, caution
 from modelkiln.contracts.report import Finding
 from modelkiln.contracts.spec import Spec
 from modelkiln.graph.feeds import Feed
+from modelkiln.sources import named_axes
 from modelkiln.sources.base import DynamicAxis, KnownInput, Source, spec_mismatch
 from modelkiln.sources.explicit_state import PREFIX as STATE_PREFIX
 from modelkiln.sources.samples import Samples
-from modelkiln.sources.torchscript import TorchScriptSource
+from modelkiln.sources.torch_source import TorchSource
 from modelkiln.verify import trials
 from modelkiln.verify.domain import Survey
 from modelkiln.verify.state_shapes import Calls
@@ -53,13 +56,14 @@ def settle(
     feeds = samples.feeds(ShapeRange(inputs)) if samples else []
     before_running(inputs)
     survey = Survey(source, feeds, only_samples=spec.precision == "int8", findings=findings)
-    if spec.state == "explicit" and isinstance(source, TorchScriptSource):
+    if spec.state == "explicit" and isinstance(source, TorchSource):
         survey.also_fed = _expose_state(source, ShapeRange(inputs), feeds)
-    from_samples = [item.name for item in inputs] if samples and spec.inputs is None else []
+    is_spanned = samples and spec.inputs is None and not (spec.axes or source.knows_ranges)
+    from_samples = [item.name for item in inputs] if is_spanned else []
     shapes = survey.with_values(survey.with_relations(inputs, feeds[:_MOST_SEEN]), from_samples)
     if not (survey.also_fed or given_state):
         return SettledInputs(shapes, feeds, findings)
-    assert isinstance(source, TorchScriptSource)
+    assert isinstance(source, TorchSource)
     return _with_state(source, survey, shapes, given_state)
 
 
@@ -70,21 +74,27 @@ def bind(
     findings: list[Finding] = []
     if spec.inputs is not None:
         inputs = spec.inputs
-    elif samples is not None:
+    elif samples is not None and not (spec.axes or source.knows_ranges):
         known = source.known_inputs(spec.constants)
         ranks = [None if item.shape is None else len(item.shape) for item in known]
         inputs = samples.as_inputs([item.name for item in known], ranks)
     else:
-        inputs = _from_the_file(source.known_inputs(spec.constants), findings)
+        known = named_axes.ranged(source.known_inputs(spec.constants), spec.axes)
+        inputs = _from_the_file(known, findings)
     is_explicit = spec.state == "explicit"
     given_state = {i.name: i for i in inputs if is_explicit and i.name.startswith(STATE_PREFIX)}
     inputs = [item for item in inputs if item.name not in given_state]
     known = source.bind(inputs, spec.constants)
     stored = samples.dtypes(inputs) if samples else {}
     inputs = [
-        _typed(_with_steps(item, own), item.dtype or own.dtype or stored.get(item.name, "float32"))
+        _typed(
+            _with_steps(item, own),
+            item.dtype or own.dtype or stored.get(item.name, "float32"),
+            own.values if (item.low, item.high, item.values) == (None, None, None) else {},
+        )
         for item, own in zip(inputs, known, strict=True)
     ]
+    source.set_types(inputs)
     if samples is None and (lacking := [i.name for i in inputs if i.values == "samples"]):
         raise Refusal(
             Code.SAMPLES_NEEDED,
@@ -105,7 +115,7 @@ def _with_steps(item: Input, own: KnownInput) -> Input:
     return item.model_copy(update={"multiple_of": steps}) if max(steps, default=1) > 1 else item
 
 
-def _expose_state(source: TorchScriptSource, shapes: ShapeRange, feeds: list[Feed]) -> Feed:
+def _expose_state(source: TorchSource, shapes: ShapeRange, feeds: list[Feed]) -> Feed:
     """Makes each attribute that the model changes a part of a feed. Gives their saved values."""
     usual = trials.draw(shapes, trials.Trial("usual", {}), np.random.default_rng(0), feeds)
     before = source.state()
@@ -118,7 +128,7 @@ def _expose_state(source: TorchScriptSource, shapes: ShapeRange, feeds: list[Fee
 
 
 def _with_state(
-    source: TorchScriptSource, survey: Survey, shapes: ShapeRange, given: dict[str, Input]
+    source: TorchSource, survey: Survey, shapes: ShapeRange, given: dict[str, Input]
 ) -> SettledInputs:
     """Adds an input for each part of the state. Samples get the first state."""
     if unknown := [name for name in given if name not in survey.also_fed]:
@@ -133,6 +143,7 @@ def _with_state(
         _typed(given[own["name"]], own["dtype"]) if own["name"] in given else _validated(own)
         for own in state.fields
     ]
+    source.set_types(inputs)
     for item in inputs:
         if not item.holds(first[item.name].shape):
             raise spec_mismatch(
@@ -151,6 +162,10 @@ def _with_state(
 def suggested_spec(source: Source) -> dict[str, Any]:
     """A spec to edit, with null wherever the file does not tell."""
     known = source.known_inputs({})
+    if source.knows_ranges:
+        axes = (axis for item in known for axis in item.shape or ())
+        named = [a for a in axes if isinstance(a, DynamicAxis) and not axis_sums.read(str(a.name))]
+        return {"axes": {axis.name: [axis.least, axis.example, axis.most] for axis in named}}
     spec: dict[str, Any] = {"inputs": [_suggestion(item) for item in known]}
     tensors = {item.name.partition(".")[0] for item in known} | {item.name for item in known}
     signature = source.describe().signature
@@ -191,12 +206,13 @@ def _from_the_file(known: Sequence[KnownInput], findings: list[Finding]) -> list
             f"The file does not tell the shape of {', '.join(map(repr, unknown))}.",
             f'Give it in the spec, as in {{"inputs": [{{"name": "{unknown[0]}", '
             '"shape": [1, 3, 224, 224]}]}, with min_shape and max_shape for a free axis.',
+            *_by_name(known),
             "Or send real inputs as `samples`, an .npz file with one array for each input.",
         )
     inputs = [_validated(fields) for fields in suggestions]
     for own, item in zip(known, inputs, strict=True):
         for axis, (size, sizes) in enumerate(zip(own.shape or (), item.ranges(), strict=True)):
-            if isinstance(size, DynamicAxis) and sizes[0] == sizes[2]:
+            if isinstance(size, DynamicAxis) and sizes[0] == sizes[2] and size.most != sizes[2]:
                 summary = (
                     f"The file leaves axis {axis} of '{item.name}' free but gives no range, so it "
                     f"was fixed at {sizes[1]}. Give min_shape and max_shape to keep it free."
@@ -205,8 +221,17 @@ def _from_the_file(known: Sequence[KnownInput], findings: list[Finding]) -> list
     return inputs
 
 
-def _typed(item: Input, dtype: str) -> Input:
-    return _validated(item.model_dump() | {"dtype": dtype})
+def _by_name(known: Sequence[KnownInput]) -> list[str]:
+    """Gives the hint to use `axes`, if each open axis has a name."""
+    axes = [axis for item in known for axis in item.shape or [DynamicAxis()] * (item.shape is None)]
+    names = dict.fromkeys(axis.name for axis in axes if isinstance(axis, DynamicAxis))
+    names = {name: None for name in names if not axis_sums.read(name or "")}
+    example = json.dumps({"axes": {name: [1, 8] for name in names}})
+    return [] if None in names else [f"Or give each named axis its range, as in {example}."]
+
+
+def _typed(item: Input, dtype: str, values: Mapping[str, Any] | None = None) -> Input:
+    return _validated(item.model_dump() | {"dtype": dtype, **(values or {})})
 
 
 def _validated(fields: dict[str, Any]) -> Input:

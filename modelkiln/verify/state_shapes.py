@@ -15,8 +15,8 @@ from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.graph.feeds import Array, Feed
 from modelkiln.sources.base import Results, Source
-from modelkiln.sources.explicit_state import StatePart
-from modelkiln.sources.torchscript import TorchScriptSource
+from modelkiln.sources.explicit_state import NEXT, StatePart
+from modelkiln.sources.torch_source import TorchSource
 from modelkiln.verify import sequences, trials
 from modelkiln.verify.patterns import NOISE
 from modelkiln.verify.repeatable import identical
@@ -41,7 +41,7 @@ class State:
 
 @dataclass
 class Calls:
-    source: TorchScriptSource
+    source: TorchSource
     shapes: ShapeRange
     """Of the inputs that are not state."""
     samples: Sequence[Feed]
@@ -143,7 +143,8 @@ class Calls:
 
     def _spanning(self, part: StatePart, usual: Array, later: Sequence[Feed]) -> dict[str, Any]:
         shapes = np.array([part.initial.shape, *(feed[part.input].shape for feed in later)], int)
-        fields = {"name": part.input, "shape": list(usual.shape), "dtype": usual.dtype.name}
+        dtype = self.source.type_of((NEXT + part.input,), usual)
+        fields = {"name": part.input, "shape": list(usual.shape), "dtype": dtype}
         if (least := shapes.min(0).tolist()) != (most := shapes.max(0).tolist()):
             fields |= {"min_shape": least, "max_shape": most}
         return fields

@@ -43,7 +43,7 @@ class Varier:
                 if within.basis != "default":  # which is only a guess, where this is not
                     array = np.clip(array, within.low, within.high)
                 if array.shape == shape and "float" in item.element_type:
-                    feed[item.name] = np.asarray(array, item.element_type)
+                    feed[item.name] = np.asarray(array, item.array_type)
             if any(feed[name] is not self._usual[name] for name in feed):
                 yield feed
 
@@ -89,7 +89,7 @@ class Varier:
         if within.basis != "default" or "float" not in item.element_type:
             return within
         most = _PAST_A_CONSTANT * max(map(abs, self._constants[item.name]), default=0)
-        most = min(most, float(np.finfo(item.element_type).max))
+        most = min(most, float(np.finfo(item.array_type).max))
         return within.model_copy(
             update={"low": min(within.low, -most), "high": max(within.high, most)}
         )
@@ -100,7 +100,7 @@ class Varier:
             within, array = self._reach(item, feed), changed[item.name]
             if item.element_type in INTEGER_LIMITS:
                 array = np.round(array.astype(np.float64))
-            array = np.array(patterns.clipped(array, within), item.element_type, order="C")
+            array = np.array(patterns.clipped(array, within), item.array_type, order="C")
             new[item.name] = kinds.formed(item, array, within, patterns.NOISE, 0)
         return new
 

@@ -6,19 +6,13 @@ Each operator adds a line to RESULTS, and one that is there already is not run a
 named. Shards may share the file.
 """
 
-import argparse
-import json
-import logging
-import multiprocessing
 import tempfile
 import time
-import warnings
+from functools import partial
 from pathlib import Path
 
-import torch
-
 from modelkiln.targets.tensorrt import flavour
-from tests.census import samples, table, to_engine, to_onnx
+from tests.census import forks, samples, table, to_engine, to_onnx
 
 PATIENCE_S = 120
 OPERATORS_A_PROCESS = 60
@@ -36,58 +30,16 @@ def examine(name, engines_only):
     return record | {"seconds": round(time.monotonic() - start, 2)}
 
 
-def work(names, engines_only, pipe):
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    logging.disable()
-    for name in names:
-        pipe.send(examine(name, engines_only))
-
-
-def records(names, engines_only):
-    """In processes of their own, since TensorRT may crash or stall on an operator."""
-    context, waiting = multiprocessing.get_context("fork"), list(names)
-    while batch := waiting[:OPERATORS_A_PROCESS]:
-        ours, theirs = context.Pipe()
-        (child := context.Process(target=work, args=(batch, engines_only, theirs))).start()
-        theirs.close()
-        try:
-            for _ in batch:
-                if not ours.poll(PATIENCE_S):
-                    raise EOFError
-                record = ours.recv()
-                waiting.pop(0)
-                yield record
-        except EOFError:
-            left_out = samples.left_out(samples.operators()[name := waiting.pop(0)])
-            why = "It crashed or stalled."
-            yield {"name": name, "left_out": left_out, "verdict": "crashed", "why": why}
-        finally:
-            child.kill()
-            child.join()
-
-
-def read(results):
-    lines = results.read_text().splitlines() if results.exists() else []
-    return {record["name"]: record for record in map(json.loads, lines)}
+def crashed(name):
+    return {"left_out": samples.left_out(samples.operators()[name])}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("names", nargs="*")
-    parser.add_argument("--shard", default="0/1")
+    parser = forks.parser(__doc__)
     parser.add_argument("--engines-only", action="store_true")
-    parser.add_argument("--docs", type=Path, help="write the table of operators here")
     given = parser.parse_intermixed_args()
-    (shard, shards), done = map(int, given.shard.split("/")), read(given.results)
-    names = given.names or [n for n in list(samples.operators())[shard::shards] if n not in done]
-    tensorrt = flavour.installed()[-1]
-    for record in records(names, given.engines_only):
-        with given.results.open("a") as file:
-            file.write(json.dumps(record) + "\n")
-        print(record["name"], record.get("verdict", "-"), record.get("why", ""), flush=True)
-    found = read(given.results)
+    tensorrt, task = flavour.installed()[-1], partial(examine, engines_only=given.engines_only)
+    found = forks.take(given, samples.operators(), task, PATIENCE_S, OPERATORS_A_PROCESS, crashed)
     print(table.summary(found.values()))
     if given.docs:
         if missing := samples.operators().keys() - found.keys():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.census import run, table
+from tests.census import forks, table
 
 pytestmark = pytest.mark.long
 
@@ -22,7 +22,7 @@ def census(tensorrt, tmp_path_factory):
     results = tmp_path_factory.mktemp("census") / "census.jsonl"
     command = [sys.executable, "-m", "tests.census.run", results]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
-    return list(run.read(results).values())
+    return list(forks.read(results).values())
 
 
 def test_most_operators_become_an_engine_and_none_is_wrong(census):

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 
 from modelkiln.archive.wrong import weights
-from modelkiln.archive.wrong.advice import damaged, with_code
+from modelkiln.archive.wrong.advice import damaged
 from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.contracts.refusal import Refusal
 
 _MOST_HEADER_BYTES = 100_000_000
 """The format's own limit."""
-_FROM_TRANSFORMERS = with_code(
-    "If it is of a Hugging Face model, the folder with its config.json gives the class:",
-    "from transformers import AutoModel",
-    'model = AutoModel.from_pretrained("path/to/folder", return_dict=False)',
+_FROM_TRANSFORMERS = (
+    "If it is of a Hugging Face model, give its whole folder, with the config.json, or a zip or a "
+    "tar of that folder."
 )
 
 
@@ -28,6 +28,10 @@ def recognise(suspect: Suspect) -> Refusal | None:
             header = json.loads(file.read(length))
         except (ValueError, RecursionError):
             return damaged(suspect, "starts as safetensors, but is cut short or damaged.")
+    with suppress(LookupError, TypeError, ValueError):
+        end = max(own["data_offsets"][1] for name, own in header.items() if name != "__metadata__")
+        if 8 + length + end > suspect.size:
+            return damaged(suspect, "starts as safetensors, but is cut short.")
     shapes = {
         name: entry["shape"]
         for name, entry in header.items()

@@ -130,7 +130,10 @@ def _source(suspect: Suspect, text: str) -> Refusal:
             ),
         )
     if re.search(r'"(?:architectures|model_type)"\s*:', text):
-        return unrecognised(f"{suspect.subject} is the config.json of a Hugging Face model.")
+        return unrecognised(
+            f"{suspect.subject} is the config.json of a Hugging Face model.",
+            "Give its whole folder, with the safetensors weights, or a zip or a tar of that.",
+        )
     if re.search(r'^inputs:|\A\{\s*"inputs"\s*:', text, re.MULTILINE):
         return Refusal(
             Code.UNRECOGNISED_FILE,

@@ -11,6 +11,7 @@ import numpy as np
 
 # TensorRT 8's own table names a type that numpy has dropped.
 TYPES = {"FLOAT": "float32", "HALF": "float16"}
+BFLOAT16 = "bf16"  # which numpy lacks: it is the upper half of a float32
 Pointer = ctypes.c_void_p
 OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 GPU_IS_FULL = re.compile(r"out of memory|OutOfMemory|could not be allocated|CUDA error 2\b")
@@ -49,10 +50,12 @@ class Cuda:
         return address
 
     def fetch(self, name: str, shape: Any, dtype: str) -> Any:
-        array = np.empty(tuple(shape), dtype)
+        array = np.empty(tuple(shape), "uint16" if dtype == BFLOAT16 else dtype)
         if array.size:
             source, size = Pointer(self._buffers[name]), ctypes.c_size_t(array.nbytes)
             self.call("cuMemcpyDtoH_v2", Pointer(array.ctypes.data), source, size)
+        if dtype == BFLOAT16:
+            return (array.reshape(-1).astype("uint32") << 16).view("float32").reshape(array.shape)
         return array
 
 
@@ -116,7 +119,7 @@ class Engine:
                 outputs[name] = dtype
                 context.set_output_allocator(name, self._allocator)
                 continue
-            array = feed[name].astype(dtype, order="C")
+            array = _stored(feed[name], dtype)
             self._require(context.set_input_shape(name, array.shape), f"take {name} {array.shape}")
             if engine.is_shape_inference_io(name):
                 on_host.append(array)
@@ -173,6 +176,14 @@ def _logger(trt: Any) -> Any:
                 print(f"[TensorRT] {message}", file=sys.stderr)
 
     return Logger()
+
+
+def _stored(array: Any, dtype: str) -> Any:
+    if dtype != BFLOAT16:
+        return array.astype(dtype, order="C")
+    bits = array.astype("float32").reshape(-1).view("uint32")
+    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # a tie goes to the even one
+    return nearest.astype("uint16").reshape(array.shape)
 
 
 def _numpy_type(dtype: Any) -> str:

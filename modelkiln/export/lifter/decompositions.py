@@ -7,7 +7,6 @@ range.
 
 from __future__ import annotations
 
-import math
 import operator as python
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -20,10 +19,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from modelkiln.export.lifter.fx import ON_SIZES, Replay
 from modelkiln.export.lifter.heap import List, Maybe, Ref
-from modelkiln.export.lifter.operators import Operator, leaves, mapped, operator_for
+from modelkiln.export.lifter.operators import Operator, leaves, mapped, operator_for, operator_of
 from modelkiln.tensors import symbols
-from modelkiln.tensors.composites import Complex, Composite, DynamicList, from_torch
+from modelkiln.tensors.composites import Complex, Composite, DynamicList
 from modelkiln.tensors.errors import NoRule
 from modelkiln.tensors.symbols import Sym, extremes, static
 from modelkiln.tensors.tensor import Tensor
@@ -31,35 +31,17 @@ from modelkiln.tensors.tensor import Tensor
 _MOST_NODES = 5000
 _LARGEST_HINT = 2**20
 _under_way: ContextVar[tuple[Operator, ...]] = ContextVar("under_way", default=())
-_ON_SIZES: dict[Any, Callable[..., Any]] = {
-    **{getattr(python, name): getattr(python, name) for name in ("add", "sub", "mul", "neg")},
-    **{getattr(python, name): getattr(python, name) for name in ("floordiv", "mod", "truediv")},
-    **{getattr(python, name): getattr(python, name) for name in ("lt", "le", "gt", "ge")},
-    python.eq: symbols.equal,
-    python.ne: lambda a, b: symbols.negation(symbols.equal(a, b)),
-    python.pow: lambda a, b: (
-        symbols.product([a] * b) if isinstance(b, int) else symbols.function("pow", a, b)
-    ),
-    torch.sym_float: symbols.to_float,
-    torch.sym_int: symbols.to_int,
-    math.trunc: symbols.to_int,
-    math.floor: lambda a: symbols.to_int(symbols.function("floor", a)),
-    math.ceil: lambda a: -symbols.to_int(symbols.function("floor", -a)),
-    torch.sym_max: symbols.maximum,
-    torch.sym_min: symbols.minimum,
-    torch.sym_sum: sum,
-}
 _IN_GUARDS: dict[str, Callable[..., Any]] = {
     "Add": python.add,
     "Mul": python.mul,
-    "Pow": _ON_SIZES[python.pow],
+    "Pow": ON_SIZES[python.pow],
     "FloorDiv": python.floordiv,
     "Mod": python.mod,
     "PythonMod": python.mod,
     "Max": symbols.maximum,
     "Min": symbols.minimum,
     "Equality": symbols.equal,
-    "Unequality": _ON_SIZES[python.ne],
+    "Unequality": ON_SIZES[python.ne],
     "StrictLessThan": python.lt,
     "LessThan": python.le,
     "StrictGreaterThan": python.gt,
@@ -72,11 +54,7 @@ _IN_GUARDS: dict[str, Callable[..., Any]] = {
 @cache
 def _decompositions() -> dict[Any, Any]:
     table = torch._decomp.decomposition_table
-    return {op: f for op, f in table.items() if hasattr(op, "_schema") and not _operator(op).rule}
-
-
-def _operator(overload: Any) -> Operator:
-    return operator_for(str(overload._schema))
+    return {op: f for op, f in table.items() if hasattr(op, "_schema") and not operator_of(op).rule}
 
 
 def run(
@@ -100,7 +78,8 @@ def run(
         tensors = [x for x in found if isinstance(x, Tensor | Complex)]
         traced, sizes = _checked_trace(operator, values, tensors)
         refs = [ref for argument in arguments for ref in _tensors_in(argument)]
-        return _replay(traced, [*refs, *sizes], call, held)
+        traced.graph.eliminate_dead_code()
+        return Replay(call, held).run(traced, [*refs, *sizes])
     except NoRule as inner:
         raise missing from inner
     finally:
@@ -124,7 +103,7 @@ def _in_place(
             result = call(twin, [arguments[i] for i in kept])
             if not isinstance(result, Ref) or result.read().shape != arguments[place].read().shape:
                 break
-            copy = _operator(torch.ops.aten.copy_.default)
+            copy = operator_of(torch.ops.aten.copy_.default)
             return call(copy, [arguments[place], result, False])
     raise NoRule("it has no twin that leaves its arguments alone")
 
@@ -248,42 +227,3 @@ def _condition(expression: Any, ours: dict[Any, Sym]) -> Any:
         return ours[expression]
     parts = [_condition(part, ours) for part in expression.args]
     return reduce(_IN_GUARDS[type(expression).__name__], parts)
-
-
-def _replay(
-    traced: Any,
-    inputs: Sequence[Any],
-    call: Callable[[Operator, Sequence[Any]], Any],
-    held: Callable[[Any], Any],
-) -> Any:
-    results: dict[Any, Any] = {}
-    waiting = iter(inputs)
-
-    def value(argument: Any) -> Any:
-        if isinstance(argument, list | tuple):
-            return List(tuple(map(value, argument)))
-        return results[argument] if isinstance(argument, torch.fx.Node) else argument
-
-    traced.graph.eliminate_dead_code()
-    for node in traced.graph.nodes:
-        if node.op == "placeholder":
-            results[node] = next(waiting)
-        elif node.op == "get_attr":
-            results[node] = held(from_torch(getattr(traced, node.target)))
-        elif node.op == "output":
-            result = node.args[0]
-            return tuple(map(value, result)) if isinstance(result, tuple) else value(result)
-        elif node.target is python.getitem:
-            whole = results[node.args[0]]
-            results[node] = (whole.read() if isinstance(whole, List) else whole)[node.args[1]]
-        elif node.target in _ON_SIZES:
-            results[node] = _ON_SIZES[node.target](
-                *torch.fx.map_arg(node.args, results.__getitem__)
-            )
-        elif hasattr(node.target, "_schema"):
-            later = node.target._schema.arguments[len(node.args) :]
-            given = [*node.args, *(node.kwargs.get(a.name, a.default_value) for a in later)]
-            results[node] = call(_operator(node.target), [*map(value, given)])
-        else:
-            break
-    raise NoRule("PyTorch's decomposition computes a size in a way that has no ONNX form")

@@ -26,6 +26,7 @@ _BY_REASON = {
     "integers": "Convert to floats before this step, with .float(), and back after it.",
     "shares on some inputs": "Clone the tensor before writing to it, or make a new one in place of "
     "the write: `x = x + 1`, not `x += 1`. For an item of a list, assign the whole item.",
+    "observer is on": "Call model.apply(torch.ao.quantization.disable_observer) before saving.",
     "running statistics": "Call model.eval() before scripting or tracing.",
     "axes on one path|from one turn": "Give the value the same number of axes and the same type on "
     "every path and in every turn, as with reshape or .to(dtype).",
@@ -42,7 +43,7 @@ def _hints(table: dict[str, str], text: object) -> list[str]:
 
 def refusal_for(error: LiftError) -> Refusal:
     site = error.site
-    operator, location = (site.node.kind(), site.location()) if site else (None, None)
+    operator, location = (site.operator, site.location()) if site else (None, None)
     if isinstance(error, Draws):
         return random_output((str(operator), location))
     if isinstance(error, NoRule):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -14,7 +15,7 @@ from modelkiln.export.lifter.heap import Dict, List, Maybe, Object, Ref, Uniniti
 from modelkiln.export.lifter.objects import Importer
 from modelkiln.export.lifter.operators import SCALAR_TYPES, Operator, operator_for
 from modelkiln.export.lifter.python import dicts, dispatch, lists, queries
-from modelkiln.sources.script_program import Node, ScriptProgram, Site
+from modelkiln.sources.script_program import Node, Site
 from modelkiln.tensors import symbols
 from modelkiln.tensors.builder import builder
 from modelkiln.tensors.errors import CannotLift, LiftError, NoRule, Raised
@@ -67,11 +68,27 @@ class Frame:
     values: dict[int, Any] = field(default_factory=dict)
 
 
+@contextmanager
+def attributed_to(site: Any) -> Iterator[None]:
+    """Makes the site the origin of the nodes that a step emits, and of its errors."""
+    builder().site = site
+    try:
+        yield
+    except LiftError as error:
+        error.site = error.site or site
+        raise
+    except Exception as error:  # a use of an operator that its rule did not foresee
+        failure = NoRule(f"this use of it is not supported ({type(error).__name__}: {error})")
+        failure.site = site
+        raise failure from error
+
+
 class Interpreter:
     def __init__(
-        self, program: ScriptProgram, importer: Importer, detour: Detour | None = None
+        self, graph_of: Callable[[str], Any], importer: Importer, detour: Detour | None = None
     ) -> None:
-        self._program, self._importer, self._detour = program, importer, detour
+        """`graph_of` gives a function's graph by its name, or None."""
+        self._graph_of, self._importer, self._detour = graph_of, importer, detour
         self._functions: dict[str, Code] = {}
         self._steps = 0
 
@@ -79,7 +96,7 @@ class Interpreter:
         if frame.depth > MAX_CALL_DEPTH:
             raise CannotLift(f"calls are nested more than {MAX_CALL_DEPTH} deep")
         if name not in self._functions:
-            if (graph := self._program.function(name)) is None:
+            if (graph := self._graph_of(name)) is None:
                 raise NoRule(f"it calls {name}, which is not TorchScript")
             self._functions[name] = self._read(graph)
         return self._run(self._functions[name], arguments, frame)[0]
@@ -114,20 +131,13 @@ class Interpreter:
             if step.kind == "prim::Constant":
                 values[step.outputs[0]] = self._importer.lifted(step.constant)
                 continue
-            site = builder().site = Site(step.node, frame.module, frame.caller)
-            try:
+            with attributed_to(site := self._site(step.node, frame)):
                 results = self._step(step, [values[name] for name in step.inputs], frame, site)
-            except LiftError as error:
-                error.site = error.site or site
-                raise
-            except Exception as error:  # a use of an operator that its rule did not foresee
-                failure = NoRule(
-                    f"this use of it is not supported ({type(error).__name__}: {error})"
-                )
-                failure.site = site
-                raise failure from error
             values.update(zip(step.outputs, results, strict=True))
         return [values[name] for name in code.outputs]
+
+    def _site(self, node: Node, frame: Frame) -> Site:
+        return Site(node, frame.module, frame.caller)
 
     def _step(self, step: Step, given: list[Any], frame: Frame, site: Site) -> Sequence[Any]:
         space, _, name = step.kind.partition("::")

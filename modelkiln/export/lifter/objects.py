@@ -40,6 +40,12 @@ class Importer:
                 self._read[path] = cell
         return owner.attributes[name]
 
+    def named(self, path: str, value: Any) -> Any:
+        """Lifts an attribute of a program, which has paths and no objects."""
+        if path in self._replaced:
+            return self._replaced[path]
+        return self._read.setdefault(path, Cell(self.lifted(value, path))).content
+
     def moved(self) -> set[str]:
         """The attributes that now hold a tensor or a number which is known only at run time."""
 

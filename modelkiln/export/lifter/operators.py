@@ -24,10 +24,13 @@ SCALAR_TYPES += [torch.bool, torch.qint8, torch.quint8, torch.qint32, torch.bflo
 
 # A folded result is stored in the file, so one that is much larger than its inputs is computed.
 _MOST_FOLDED_GROWTH = 1024**2
-# torch computes these in float32 for half inputs. Their steps would overflow in float16.
+# torch computes these in float32 for half inputs. Their steps would overflow, or lose their digits.
 _ROUNDS_ONCE = re.compile(
     r"(group|instance|linalg_vector)_norm|gelu|mish|softplus|hardswish|var|std|logsumexp"
+    r"|scaled_dot_product_attention"
 )
+_WRITTEN_AS_QDQ = re.compile(r"fake_quant|quantized_decomposed::dequantize")
+_OBSERVES = "aten::fused_moving_avg_obs_fake_quant"
 _IGNORED = ("layout", "device", "pin_memory", "memory_format", "requires_grad", "non_blocking")
 
 
@@ -54,6 +57,8 @@ class Operator:
 
     @cached_property
     def written(self) -> list[int]:
+        if self.name == _OBSERVES:
+            return []  # only an observer that is on writes, and its rule refuses that
         arguments = enumerate(self.schema.arguments)
         return [index for index, a in arguments if a.alias_info and a.alias_info.is_write]
 
@@ -97,6 +102,11 @@ def operator_for(schema: str) -> Operator:
     return Operator(torch._C.parse_schema(schema))
 
 
+@cache
+def operator_of(overload: Any) -> Operator:
+    return operator_for(str(overload._schema))
+
+
 def leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple):
         for part in value:
@@ -135,12 +145,12 @@ def apply(operator: Operator, arguments: Sequence[Any]) -> Any:
     if _ROUNDS_ONCE.fullmatch(operator.plain_name) and _is_half(positions[0]):
         wide = mapped(positions, lambda x: x.to(torch.float32) if _is_half(x) else x)
         result = operator.rule(*wide, **keywords)
-        return result if keywords.get("dtype") else result.to(torch.float16)
+        return result if keywords.get("dtype") else result.to(positions[0].dtype)
     return operator.rule(*positions, **keywords)
 
 
 def _is_half(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype == torch.float16
+    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
 
 
 def fold(operator: Operator, arguments: Sequence[Any]) -> Any:
@@ -165,8 +175,10 @@ def fold(operator: Operator, arguments: Sequence[Any]) -> Any:
 
 def _stays_quantized(operator: Operator) -> bool:
     """Whether it must go to its rule even for a weight, which folding would leave in floats."""
-    is_fake = operator.plain_name.startswith("fake_quantize") and builder().writes_qdq
-    return is_fake or operator.name.startswith("quantized::")
+    if operator.name == _OBSERVES:
+        return True  # running it would write to the model's own scales
+    has_nodes = builder().writes_qdq and _WRITTEN_AS_QDQ.search(operator.name)
+    return bool(has_nodes) or operator.name.startswith("quantized::")
 
 
 def _varies(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The lifter as a route: from a bound call of a TorchScript module to an ONNX model."""
+"""The lifter as a route: from a bound call of a torch model to an ONNX model."""
 
 from __future__ import annotations
 
@@ -14,17 +14,18 @@ import torch
 
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
 from modelkiln.contracts.refusal import Refusal
-from modelkiln.export.lifter import aliasing, branches, hidden_state
+from modelkiln.export.lifter import aliasing, branches, front_ends, hidden_state
 from modelkiln.export.lifter.explanations import refusal_for
-from modelkiln.export.lifter.heap import Cell, Dict, List, Maybe, Object, Ref, Unusable
-from modelkiln.export.lifter.interpreter import Detour, Frame, Interpreter
+from modelkiln.export.lifter.heap import Cell, Dict, List, Maybe, Ref, Unusable
+from modelkiln.export.lifter.interpreter import Detour
 from modelkiln.export.lifter.objects import Importer
 from modelkiln.export.lifter.python import lists
 from modelkiln.export.route import Goal
 from modelkiln.extensions import operators
-from modelkiln.sources import arguments, explicit_state
+from modelkiln.graph.feeds import Feed
+from modelkiln.sources import explicit_state
 from modelkiln.sources.explicit_state import StatePart
-from modelkiln.sources.torchscript import TorchScriptSource
+from modelkiln.sources.torch_source import TorchSource
 from modelkiln.tensors import composites, onnx_model, symbols
 from modelkiln.tensors.builder import Value, builder, building
 from modelkiln.tensors.errors import CannotLift, LiftError
@@ -36,12 +37,13 @@ _PYTHON_FRAMES = 20_000  # the interpreter recurses for each call, branch and ca
 
 @dataclass
 class Lifter:
-    source: TorchScriptSource
+    source: TorchSource
     name: str = "lifter"
     notes_true_shapes: bool = True
     detour: Detour | None = None
     """Only for diagnosis: the graph is then not the model's."""
     writes_qdq: bool = False
+    aimed: Sequence[tuple[str, Feed]] = ()
 
     def export(self, goal: Goal) -> ir.Model:
         moved: set[str] = set()
@@ -57,7 +59,7 @@ class Lifter:
         source, parts = self.source, []
         for attribute in sorted(moved):
             with suppress(Refusal):  # one that is saved as None moves on the first call
-                parts += explicit_state.parts_of(source.program.module._c, [attribute])
+                parts.append(explicit_state.part_of(attribute, source.read_state(attribute)))
         if not parts:
             return
         try:
@@ -71,7 +73,7 @@ class Lifter:
             raise stateful(source, kept)
 
     def _lift(
-        self, shapes: ShapeRange, count: int, state: Sequence[StatePart], moved: set[str]
+        self, shapes: ShapeRange, count: int | None, state: Sequence[StatePart], moved: set[str]
     ) -> ir.Model:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), _PYTHON_FRAMES))
         with building() as graph, torch.no_grad(), _collector_paused():
@@ -85,29 +87,29 @@ class Lifter:
             return onnx_model.to_model(graph.root)
 
     def _call(
-        self, inputs: dict[str, Tensor], count: int, exposed: Sequence[StatePart], moved: set[str]
+        self,
+        inputs: dict[str, Tensor],
+        count: int | None,
+        exposed: Sequence[StatePart],
+        moved: set[str],
     ) -> Sequence[Any]:
-        source, program = self.source, self.source.program
         refs = {name: Ref(Cell(tensor)) for name, tensor in inputs.items()}
         state = {
             part.attribute: refs[part.input] if part.is_tensor else item(inputs[part.input])
             for part in exposed
         }
         importer = Importer(state)
-        module = importer.lifted(program.module._c, "")
-        given = [
-            importer.lifted(tree)
-            for tree in arguments.fill(source.arguments, lambda s: refs[s.name])
-        ]
-        entry = f"{module.type_name}.{program.method}"
-        interpreter = Interpreter(program, importer, self.detour)
-        result = interpreter.call(entry, [module, *given], Frame("", None, 0))
-        kept = [_attribute(importer, module, part.attribute) for part in exposed]
+        result, kept = self._results(refs, importer, list(state))
         moved |= importer.moved()
         flat = list(_flatten((result, *kept)))
-        if len(flat) != count and not self.detour:
+        if count not in (len(flat), None) and not self.detour:
             raise CannotLift(f"for some inputs the model returns {len(flat)} tensors, not {count}")
         return flat
+
+    def _results(
+        self, inputs: front_ends.Inputs, importer: Importer, state: Sequence[str]
+    ) -> front_ends.Called:
+        return front_ends.call(self.source, inputs, importer, state, self.detour)
 
 
 @contextmanager
@@ -138,14 +140,8 @@ def _inputs(shapes: ShapeRange) -> dict[str, Tensor]:
     return inputs
 
 
-def _attribute(importer: Importer, owner: Object, path: str) -> Any:
-    for name in path.split("."):
-        owner = importer.attribute(owner, name).content
-    return owner
-
-
 def _flatten(result: Any) -> Iterator[Tensor]:
-    """As sources.results.flatten does with what torch returns."""
+    """As `TorchSource.results_of` does with what torch returns."""
     if isinstance(result, Unusable):
         result.fail()
     if isinstance(result, Maybe):

@@ -11,6 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import GpuOutOfMemory, Refusal, gist
 from modelkiln.runners import driver
@@ -45,6 +47,11 @@ class Flavour:
     @property
     def title(self) -> str:
         return f"{'TensorRT-RTX' if self.runtime == 'tensorrt-rtx' else 'TensorRT'} {self.version}"
+
+    def type_name(self, dtype: Any) -> str:
+        """Gives NumPy's name for one of TensorRT's types, whose own table lacks bfloat16."""
+        is_bfloat16 = dtype == getattr(self.api, "bfloat16", None)
+        return "bfloat16" if is_bfloat16 else np.dtype(self.api.nptype(dtype)).name
 
     @property
     def network_flags(self) -> int:

@@ -7,10 +7,11 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+import ml_dtypes
 import numpy as np
 
 from modelkiln.contracts.codes import Code
@@ -33,6 +34,7 @@ class PolygraphyRunner:
 
     def __init__(self, name: str, runner: Any, output_types: Mapping[str, np.dtype[Any]]) -> None:
         self.name, self._runner, self._output_types = name, runner, output_types
+        _teach_bfloat16()
         self._inputs = runner.get_input_metadata(use_numpy_dtypes=False)
 
     def run(self, feed: Feed) -> dict[str, Array]:
@@ -59,6 +61,7 @@ class GpuRunner:
         gpu = find_gpu()
         self.name, self.gpu = flavour.title, gpu.name if gpu else "an unknown GPU"
         self._api, self._logger, self._types = flavour.api, logger_for(flavour), output_types
+        self._type_name = flavour.type_name
         self._dla_core, self._selection, self._graph = dla_core, ExitStack(), ExitStack()
         with self._explained("load the engine"):
             self._free_before = _free_at_first()
@@ -174,7 +177,7 @@ class GpuRunner:
         return [
             Binding(
                 name,
-                np.dtype(self._api.nptype(engine.get_tensor_dtype(name))).name,
+                self._type_name(engine.get_tensor_dtype(name)),
                 tuple(engine.get_tensor_shape(name)),
                 engine.get_tensor_mode(name) == self._api.TensorIOMode.INPUT,
                 engine.is_shape_inference_io(name),
@@ -217,6 +220,16 @@ def engine_runner(
         yield runner
     finally:
         runner.close()
+
+
+@cache
+def _teach_bfloat16() -> None:
+    """Polygraphy knows that type only for torch's tensors, and the feeds are arrays."""
+    from polygraphy.datatype import DataType
+    from polygraphy.datatype import numpy as of_numpy
+
+    known = of_numpy._get_mapping() | {np.dtype(ml_dtypes.bfloat16): DataType.BFLOAT16}
+    of_numpy._get_mapping = known.copy
 
 
 def _allocator(polygraphys: Any, logger: Any) -> Any:

@@ -16,6 +16,7 @@ from modelkiln.contracts.codes import Caution
 from modelkiln.contracts.complaint import Complaint, GraphRejected
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes
 from modelkiln.contracts.engine_options import EngineOptions
+from modelkiln.contracts.inputs import array_type
 from modelkiln.contracts.listed_profiles import Profile
 from modelkiln.contracts.profiles import profiles_of
 from modelkiln.contracts.refusal import GpuOutOfMemory, Refusal, caution
@@ -127,7 +128,7 @@ class TensorRtTarget(Target):
     def adopt(self, file: Path, order: BuildOrder) -> Built:
         """Readies `runner` for an engine, which may have been built elsewhere."""
         libraries.load_all()
-        self._output_types = {output.name: np.dtype(output.dtype) for output in order.outputs}
+        self._output_types = {o.name: np.dtype(array_type(o.dtype)) for o in order.outputs}
         self._dla_core = order.options.dla_core
         return Built(file, None, [])
 
@@ -193,8 +194,7 @@ class TensorRtTarget(Target):
                 f"'{tensor.name}' is {types[tensor.name]} in the model, {actual} in the engine.",
             )
             for tensor in (*network.inputs(), *network.outputs())
-            if (actual := np.dtype(self._flavour.api.nptype(tensor.dtype)).name)
-            != types[tensor.name]
+            if (actual := self._flavour.type_name(tensor.dtype)) != types[tensor.name]
         ]
 
     def why_not_runnable(self) -> str | None:

@@ -11,6 +11,8 @@ from modelkiln.tensors.operators import (  # noqa: F401  (importing registers th
     bins,
     convolution,
     creation,
+    decomposed,
+    experts,
     factorizations,
     indexing,
     linear_algebra,

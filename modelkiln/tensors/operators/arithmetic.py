@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -43,13 +44,6 @@ for _name in ("asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", 
 for _name, _op in (("maximum", "Max"), ("minimum", "Min")):
     RULES[_name] = partial(binary, _op)
     RULES[f"{_op.lower()}.other"] = RULES[f"{_op.lower()}.out"] = partial(binary, _op)
-for _name, _op in {
-    "lt": "Less",
-    "le": "LessOrEqual",
-    "gt": "Greater",
-    "ge": "GreaterOrEqual",
-}.items():
-    RULES[_name] = partial(binary, _op)
 RULES |= {
     "floor": partial(_rounding, "Floor"),
     "ceil": partial(_rounding, "Ceil"),
@@ -60,8 +54,6 @@ RULES |= {
     "log2": lambda x: _as_float("Log", x) / math.log(2),
     "log10": lambda x: _as_float("Log", x) / math.log(10),
     "exp2": lambda x: binary("Pow", 2.0, x.floating()),
-    "eq": partial(binary, "Equal"),
-    "ne": lambda a, b: ~binary("Equal", a, b),
     "logical_and": Tensor.__and__,
     "logical_or": Tensor.__or__,
     "logical_xor": Tensor.__xor__,
@@ -88,6 +80,25 @@ def _on_sizes(a: Operand, b: Operand, compute: Callable[[Number, Number], Number
     if result_type(a, b) != torch.int64 or any(symbols.kind_of(n) is not int for n in numbers):
         return None
     return scalar(compute(*numbers))
+
+
+def _compared(on_sizes: Any, on_tensors: Any, a: Operand, b: Operand) -> Tensor:
+    size = _on_sizes(a, b, on_sizes)
+    return on_tensors(a, b) if size is None else size
+
+
+RULES |= {
+    "lt": partial(_compared, operator.lt, partial(binary, "Less")),
+    "le": partial(_compared, operator.le, partial(binary, "LessOrEqual")),
+    "gt": partial(_compared, operator.gt, partial(binary, "Greater")),
+    "ge": partial(_compared, operator.ge, partial(binary, "GreaterOrEqual")),
+    "eq": partial(_compared, symbols.equal, partial(binary, "Equal")),
+    "ne": partial(
+        _compared,
+        lambda x, y: symbols.negation(symbols.equal(x, y)),
+        lambda a, b: ~binary("Equal", a, b),
+    ),
+}
 
 
 def _scaled(x: Operand, alpha: Number) -> Operand:

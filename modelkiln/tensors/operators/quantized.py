@@ -19,7 +19,7 @@ import torch
 from modelkiln.tensors import arrays
 from modelkiln.tensors.builder import builder
 from modelkiln.tensors.composites import Quantized
-from modelkiln.tensors.errors import NoRule
+from modelkiln.tensors.errors import CannotLift, NoRule
 from modelkiln.tensors.operators import arithmetic, qdq
 from modelkiln.tensors.operators.complex_numbers import MOVES
 from modelkiln.tensors.operators.convolution import convolution
@@ -156,6 +156,21 @@ def _fake_quantized(
         scale, zero_point = (arrays.along(t, x.axis(dim), x.rank) for t in (scale, zero_point))
     whole = arithmetic.clamp((x * (1 / scale)).apply("Round") + zero_point, low, high)
     return binary("Mul", whole - zero_point, scale)
+
+
+@rule("fused_moving_avg_obs_fake_quant")
+def _observed(x: Tensor, *arguments: Any) -> Tensor:
+    """Training's default. It takes its scales anew from the observed range at each call."""
+    tensors, (_, low, high, dim, by_channel, *_) = arguments[:6], arguments[6:]
+    if any(tensor.constant is None for tensor in tensors) or item(tensors[0]):
+        raise CannotLift("its observer is on, so each call moves the scales")
+    if not item(tensors[1]):
+        return x
+    state = [tensor.constant.clone() for tensor in tensors]
+    shape = [size if by_channel and axis == dim else 1 for axis, size in enumerate(x.shape)]
+    torch.ops.aten.fused_moving_avg_obs_fake_quant(torch.zeros(shape), *state, *arguments[6:])
+    scale, zero = (constant(each if by_channel else each[0]) for each in state[4:])
+    return _fake_quantized(x, scale, zero, dim if by_channel else 0, low, high)
 
 
 def _layer(

@@ -1,0 +1,220 @@
+"""The route for a Hugging Face model: a trace of it, through the lifter.
+
+| Python has read              | If the range and the bounds do not fix it                          |
+| ---------------------------- | ------------------------------------------------------------------ |
+| a size, or a test of sizes   | `verify` gets inputs at which it differs from the example's         |
+| a test of values             | it must change nothing, or `verify` gets an input on its other side |
+| any other value              | the model is refused                                               |
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
+
+from modelkiln.contracts.codes import Code
+from modelkiln.contracts.dimensions import Dimension, ShapeRange, Sizes
+from modelkiln.contracts.frames import Frame
+from modelkiln.contracts.refusal import Refusal, gist, lacks_memory
+from modelkiln.export import tracing
+from modelkiln.export.lifter import aliasing, interpreter
+from modelkiln.export.lifter.front_ends import Called, Inputs
+from modelkiln.export.lifter.objects import Importer
+from modelkiln.export.lifter.route import Lifter
+from modelkiln.export.route import Goal
+from modelkiln.export.tracing import Reading
+from modelkiln.graph.bounds import Bounds, Interval
+from modelkiln.graph.feeds import Feed
+from modelkiln.sources.pretrained.source import PretrainedSource, own_frames
+from modelkiln.sources.script_program import Node, Site, frames_of
+from modelkiln.tensors import ranges, symbols
+from modelkiln.tensors.builder import builder
+from modelkiln.tensors.tensor import item
+from modelkiln.verify import trials
+from modelkiln.verify.patterns import NOISE, Pattern
+from modelkiln.verify.repeatable import identical
+from modelkiln.verify.trials import Trial
+
+_MOST_SIZES = 16
+_EXAMPLE_SIZES = (3, 7, 5, 11, 13)
+"""None is 1, equal to another, or a multiple of a block, since models take short cuts for those."""
+
+
+@dataclass
+class TracedLifter(Lifter):
+    source: PretrainedSource
+    name: str = "trace and lifter"
+    _open: list[Reading] = field(default_factory=list)
+    """The readings that follow the inputs' values. Their tensors end the graph's outputs."""
+    _sizes: list[Sizes] = field(default_factory=list)
+
+    def export(self, goal: Goal) -> ir.Model:
+        self._shapes, example = goal.shapes, self._example(goal)
+        try:
+            self._trace = tracing.trace(self.source.call, self.source.tensors(example))
+        except Exception as error:
+            if lacks_memory(error):
+                raise
+            raise Refusal(
+                Code.EXPORT_FAILED,
+                f"The model's code cannot be traced: {gist(error)}",
+                "Save it with torch.export, and upload the .pt2.",
+                location=self.source.place_of_error(error)[1],
+                detail=error,
+            ) from error
+        try:
+            model = self._lift(goal.shapes, None, (), set())
+        finally:
+            del self._trace  # which holds the weights
+        unsure = self._unsure(model, goal.shapes)
+        rng = np.random.default_rng(5)
+        feeds = [trials.draw(goal.shapes, Trial("", at), rng, goal.samples) for at in self._sizes]
+        feeds += self._on_the_other_side(unsure, example, goal)
+        self.aimed = [("aimed at a decision of the trace", feed) for feed in feeds]
+        return model
+
+    def _example(self, goal: Goal) -> Feed:
+        """Its masks are padded, since a model may leave out a mask that is all ones."""
+        shapes, rng = goal.shapes, np.random.default_rng(0)
+        sizes = {
+            d: size if d.least <= size <= d.most else min(max(d.usual, 2), d.most)
+            for d, size in zip(shapes.dynamic, itertools.cycle(_EXAMPLE_SIZES), strict=False)
+        }
+        feed = trials.draw(shapes, Trial("", sizes), rng, goal.samples)
+        with suppress(Exception):
+            self.source.run(feed)
+            return feed
+        return goal.example
+
+    def _results(self, inputs: Inputs, importer: Importer, state: Sequence[str]) -> Called:
+        trace, model = self._trace, self.source.call.model
+        for path, weight in (*model.named_parameters(), *model.named_buffers()):
+            importer.lifted(weight, path)  # which names it
+        walker = _Interpreter(lambda _: None, importer, self.detour)  # a trace is flat
+        given = [inputs[name] for name in self.source.names]
+        results = walker.results(trace.graph, given)
+        count = len(results) - len(trace.readings)
+        self._open, kept = [], []
+        for reading, result in zip(trace.readings, results[count:], strict=True):
+            tensor = aliasing.plain(result)
+            if tensor.number is not None and tensor.number.dimensions is not None:
+                self._aim(symbols.equal(_number(tensor, reading), reading.value))
+            elif tensor.constant is None:
+                self._open.append(reading)
+                kept.append(result)
+        return (*results[:count], *kept), []
+
+    def _aim(self, holds: Any) -> None:
+        """Notes the smallest and the largest sizes at which a condition of the trace fails."""
+        if symbols.known(holds) or not ranges.fits_grid(holds.dimensions):
+            return
+        own = [d for axes in self._shapes.axes.values() for d in axes if isinstance(d, Dimension)]
+        dimensions = dict(zip(builder().dimensions, dict.fromkeys(own), strict=True))
+        failing = np.argwhere(~ranges.on_grid(holds))
+        for places in failing[[0, len(failing) // 2]].tolist() if len(failing) else ():
+            pairs = zip(dimensions.items(), places, strict=True)
+            at = {d: d.least + place for (size, d), place in pairs if size in holds.dimensions}
+            at = self._in_own_terms(at)
+            if at not in self._sizes and len(self._sizes) < _MOST_SIZES:
+                self._sizes.append(at)
+
+    def _in_own_terms(self, at: dict[Dimension, int]) -> Sizes:
+        """A sum of axes cannot be chosen, so its terms are."""
+        sizes = {d: size for d, size in at.items() if not d.terms}
+        for total in (d for d in at if d.terms):
+            for factor, term in total.terms:
+                if term not in at:
+                    size = term.size_at(sizes) + (at[total] - total.size_at(sizes)) // factor
+                    sizes[term] = min(max(size, term.least), term.most)
+        return sizes
+
+    def _unsure(self, model: ir.Model, shapes: ShapeRange) -> list[Reading]:
+        """Takes the readings' tensors out of the graph, and gives those that may vary."""
+        if not self._open:
+            return []
+        passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        bounds, outputs = Bounds(model, shapes), model.graph.outputs
+        found = [bounds.of(outputs.pop()) for _ in self._open][::-1]
+        passes.RemoveUnusedNodesPass()(model)
+        pairs = zip(self._open, found, strict=True)
+        return [
+            r for r, own in pairs if isinstance(r.value, list) or own != Interval.point(r.value)
+        ]
+
+    def _on_the_other_side(
+        self, readings: Sequence[Reading], example: Feed, goal: Goal
+    ) -> Iterator[Feed]:
+        for reading in {(each.line, str(each.value)): each for each in readings}.values():
+            if not isinstance(reading.value, bool):
+                raise _frozen(reading, "reads a number from the data")
+            if self._changes_results(reading, example):
+                rng, patterns = np.random.default_rng(6), (NOISE, *trials.PATTERNS)
+                tries = [Trial("", {}, masks=Pattern(texture="highest"))]
+                tries += [Trial("", {}, pattern) for pattern in patterns]
+                feeds = (trials.draw(goal.shapes, trial, rng, goal.samples) for trial in tries)
+                found = next((feed for feed in feeds if self._falls_otherwise(reading, feed)), None)
+                if found is None:
+                    raise _frozen(
+                        reading, "branches on the data, in a way that no test input turned"
+                    )
+                yield found
+
+    def _changes_results(self, reading: Reading, feed: Feed) -> bool:
+        """Whether the other side computes something else. A check's other side raises."""
+        wanted = self.source.run(feed)
+
+        def turned(line: tracing.Line, _: torch.Tensor, value: Any) -> Any:
+            return not value if line == reading.line and value is reading.value else value
+
+        with suppress(Exception), tracing.reading(turned):
+            return not identical(self.source.run(feed), wanted)
+        return False
+
+    def _falls_otherwise(self, reading: Reading, feed: Feed) -> bool:
+        seen: list[tuple[tracing.Line, Any]] = []
+
+        def note(line: tracing.Line, _: torch.Tensor, value: Any) -> Any:
+            seen.append((line, value))
+            return value
+
+        with suppress(Exception), tracing.reading(note):
+            self.source.run(feed)
+            return (reading.line, not reading.value) in seen
+        return False
+
+
+def _number(tensor: Any, reading: Reading) -> Any:
+    return symbols.to_bool(item(tensor)) if isinstance(reading.value, bool) else item(tensor)
+
+
+def _frozen(reading: Reading, what: str) -> Refusal:
+    return Refusal(
+        Code.NOT_LIFTABLE,
+        f"The model's Python code {what}, and a graph would keep what one example gave.",
+        "Write that step with tensor operations in a copy of the model's class, and upload it "
+        "scripted or as a .pt2.",
+        location=reading.location,
+    )
+
+
+class _Site(Site):
+    @cached_property
+    def chain(self) -> list[Frame]:
+        return own_frames(frames_of(self.node))
+
+
+class _Interpreter(interpreter.Interpreter):
+    def results(self, graph: Any, given: Sequence[Any]) -> Any:
+        return self._run(self._read(graph), given, interpreter.Frame("", None, 0))[0]
+
+    def _site(self, node: Node, frame: interpreter.Frame) -> Site:
+        return _Site(node, node.scopeName().rpartition("/")[2])

@@ -49,7 +49,7 @@ def generate(model, prompt, count, *, mask=None, encoded=None):
             positions = np.maximum(mask.cumsum(1) - 1, 0)[:, -tokens.shape[1] :]
             feed = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
         else:
-            feed = {"decoder_input_ids": tokens, **encoded}
+            feed = encoded | {"decoder_input_ids": tokens}
         results = model(feed | past)
         past = {name: results[name.replace("past_key_values", "present")] for name in past}
         new = results["logits"][:, -1:].argmax(-1)

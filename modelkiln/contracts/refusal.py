@@ -99,6 +99,13 @@ def out_of_memory(cause: str) -> Refusal:
     )
 
 
+def innermost(error: BaseException) -> BaseException:
+    """Gives the error that the others were raised from."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
 def gist(error: object) -> str:
     """The one line of an error that says what happened, without tracebacks or IR."""
     text = str(error).strip()

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from modelkiln.archive.edited_copy import copy_with
 from modelkiln.contracts.codes import Code
-from modelkiln.contracts.refusal import Refusal, gist
+from modelkiln.contracts.refusal import Refusal, gist, innermost
 from modelkiln.contracts.report import Failure, LimitOf, Output, Reproducer
 from modelkiln.diagnose import build_blockers, wider_repairs
 from modelkiln.diagnose.case import Case
@@ -137,10 +137,7 @@ def _stage_call(
     try:
         export.main(staged)
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        return gist(cause)
+        return gist(innermost(error))
     return None
 
 

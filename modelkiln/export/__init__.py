@@ -24,7 +24,10 @@ def routes_for(source: Source, *, with_qdq: bool = False) -> list[Route]:
     if isinstance(source, OnnxSource):
         return [UploadedOnnx(source)]
     if isinstance(source, PretrainedSource):
-        return [TracedLifter(source)]
+        return [
+            TracedLifter(source),
+            TracedLifter(source, "trace at the largest sizes", at_largest=True),
+        ]
     assert isinstance(source, TorchSource)
     routes: list[Route] = [Lifter(source)]
     if with_qdq or any(name.startswith(_MEANT_AS_QDQ) for name in source.operators):

@@ -16,7 +16,7 @@ from torch.onnx._internal.exporter import _core
 
 from modelkiln.contracts import frames
 from modelkiln.contracts.codes import Code
-from modelkiln.contracts.refusal import Refusal, gist
+from modelkiln.contracts.refusal import Refusal, gist, innermost
 from modelkiln.contracts.report import Location
 from modelkiln.export.route import DEFAULT_OPSET, Goal
 from modelkiln.extensions import operators
@@ -189,8 +189,7 @@ def _no_onnx_form(operator: str, location: Location | None, detail: object = Non
 
 def _refusal(error: BaseException, source: ExportedSource) -> Refusal:
     location = _place_of_failed_node(error)
-    while error.__cause__ is not None:
-        error = error.__cause__
+    error = innermost(error)
     if isinstance(error, operators.NoNode):
         return Refusal(
             Code.UNSUPPORTED_OPERATOR,

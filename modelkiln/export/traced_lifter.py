@@ -9,7 +9,7 @@
 
 from __future__ import annotations
 
-import itertools
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -45,14 +45,14 @@ from modelkiln.verify.repeatable import identical
 from modelkiln.verify.trials import Trial
 
 _MOST_SIZES = 16
-_EXAMPLE_SIZES = (3, 7, 5, 11, 13)
-"""None is 1, equal to another, or a multiple of a block, since models take short cuts for those."""
 
 
 @dataclass
 class TracedLifter(Lifter):
     source: PretrainedSource
     name: str = "trace and lifter"
+    at_largest: bool = False
+    """Whether the example has the largest sizes, for a model that grows its tables on demand."""
     _open: list[Reading] = field(default_factory=list)
     """The readings that follow the inputs' values. Their tensors end the graph's outputs."""
     _sizes: list[Sizes] = field(default_factory=list)
@@ -77,18 +77,22 @@ class TracedLifter(Lifter):
             del self._trace  # which holds the weights
         unsure = self._unsure(model, goal.shapes)
         rng = np.random.default_rng(5)
-        feeds = [trials.draw(goal.shapes, Trial("", at), rng, goal.samples) for at in self._sizes]
+        feeds: list[Feed] = [
+            trials.draw(goal.shapes, Trial("", at), rng, goal.samples) for at in self._sizes
+        ]
         feeds += self._on_the_other_side(unsure, example, goal)
         self.aimed = [("aimed at a decision of the trace", feed) for feed in feeds]
         return model
 
     def _example(self, goal: Goal) -> Feed:
         """Its masks are padded, since a model may leave out a mask that is all ones."""
-        shapes, rng = goal.shapes, np.random.default_rng(0)
-        sizes = {
-            d: size if d.least <= size <= d.most else min(max(d.usual, 2), d.most)
-            for d, size in zip(shapes.dynamic, itertools.cycle(_EXAMPLE_SIZES), strict=False)
-        }
+        shapes, rng, sizes = goal.shapes, np.random.default_rng(0), dict[Dimension, int]()
+        for d in shapes.dynamic:
+            # Models take short cuts for a size of 1, for equal sizes, and for whole blocks.
+            odd = (n for n in range(max(d.usual, 3) | 1, d.most + 1, 2) if n not in sizes.values())
+            sizes[d] = (
+                d.most if self.at_largest else next(odd, max(d.most - 1, min(d.most, 2), d.least))
+            )
         feed = trials.draw(shapes, Trial("", sizes), rng, goal.samples)
         with suppress(Exception):
             self.source.run(feed)
@@ -107,27 +111,46 @@ class TracedLifter(Lifter):
         for reading, result in zip(trace.readings, results[count:], strict=True):
             tensor = aliasing.plain(result)
             if tensor.number is not None and tensor.number.dimensions is not None:
-                self._aim(symbols.equal(_number(tensor, reading), reading.value))
+                holds = symbols.equal(_number(tensor, reading), reading.value)
+                if reading.is_a_loop and not symbols.known(holds):
+                    raise self._unrolled(reading, holds)
+                self._aim(holds)
             elif tensor.constant is None:
                 self._open.append(reading)
                 kept.append(result)
         return (*results[:count], *kept), []
 
+    @property
+    def _dimensions(self) -> dict[Any, Dimension]:
+        """Gives the axis that each of the lifter's symbols stands for."""
+        own = [d for axes in self._shapes.axes.values() for d in axes if isinstance(d, Dimension)]
+        return dict(zip(builder().dimensions, dict.fromkeys(own), strict=True))
+
+    def _unrolled(self, reading: Reading, holds: Any) -> Refusal:
+        axes = [d for size, d in self._dimensions.items() if size in holds.dimensions]
+        axes = [*dict.fromkeys(own for d in axes for own in [t for _, t in d.terms] or [d])]
+        fixed = json.dumps({"axes": {d.name: d.usual for d in axes}})
+        return Refusal(
+            Code.FROZEN_TRACE,
+            f"The model has a loop in Python whose length follows {', '.join(d.name for d in axes)}"
+            ", and a graph would keep the length of one example.",
+            f"Convert it for one size, and pad your inputs to that: {fixed}.",
+            location=reading.location,
+        )
+
     def _aim(self, holds: Any) -> None:
         """Notes the smallest and the largest sizes at which a condition of the trace fails."""
         if symbols.known(holds) or not ranges.fits_grid(holds.dimensions):
             return
-        own = [d for axes in self._shapes.axes.values() for d in axes if isinstance(d, Dimension)]
-        dimensions = dict(zip(builder().dimensions, dict.fromkeys(own), strict=True))
         failing = np.argwhere(~ranges.on_grid(holds))
         for places in failing[[0, len(failing) // 2]].tolist() if len(failing) else ():
-            pairs = zip(dimensions.items(), places, strict=True)
+            pairs = zip(self._dimensions.items(), places, strict=True)
             at = {d: d.least + place for (size, d), place in pairs if size in holds.dimensions}
             at = self._in_own_terms(at)
             if at not in self._sizes and len(self._sizes) < _MOST_SIZES:
                 self._sizes.append(at)
 
-    def _in_own_terms(self, at: dict[Dimension, int]) -> Sizes:
+    def _in_own_terms(self, at: Sizes) -> dict[Dimension, int]:
         """A sum of axes cannot be chosen, so its terms are."""
         sizes = {d: size for d, size in at.items() if not d.terms}
         for total in (d for d in at if d.terms):
@@ -155,8 +178,13 @@ class TracedLifter(Lifter):
     ) -> Iterator[Feed]:
         for reading in {(each.line, str(each.value)): each for each in readings}.values():
             if not isinstance(reading.value, bool):
-                raise _frozen(reading, "reads a number from the data")
-            if self._changes_results(reading, example):
+                others = (
+                    [reading.value + step for step in (-1, 1)] if type(reading.value) is int else []
+                )
+                # Only a check of the number, which one of its neighbours passes, can be left out.
+                if {self._changes_results(reading, n, example) for n in others} - {None} != {False}:
+                    raise _frozen(reading, "reads a number from the data")
+            elif self._changes_results(reading, not reading.value, example):
                 rng, patterns = np.random.default_rng(6), (NOISE, *trials.PATTERNS)
                 tries = [Trial("", {}, masks=Pattern(texture="highest"))]
                 tries += [Trial("", {}, pattern) for pattern in patterns]
@@ -168,16 +196,16 @@ class TracedLifter(Lifter):
                     )
                 yield found
 
-    def _changes_results(self, reading: Reading, feed: Feed) -> bool:
-        """Whether the other side computes something else. A check's other side raises."""
+    def _changes_results(self, reading: Reading, other: Any, feed: Feed) -> bool | None:
+        """Whether the model computes something else if it reads that. None if it raises."""
         wanted = self.source.run(feed)
 
         def turned(line: tracing.Line, _: torch.Tensor, value: Any) -> Any:
-            return not value if line == reading.line and value is reading.value else value
+            return other if (line, value) == (reading.line, reading.value) else value
 
         with suppress(Exception), tracing.reading(turned):
             return not identical(self.source.run(feed), wanted)
-        return False
+        return None
 
     def _falls_otherwise(self, reading: Reading, feed: Feed) -> bool:
         seen: list[tuple[tracing.Line, Any]] = []

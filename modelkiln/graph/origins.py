@@ -16,6 +16,10 @@ from modelkiln.contracts.report import Location
 STACK, MODULE, OPERATOR = "modelkiln.stack", "modelkiln.module", "modelkiln.op"
 REPLACES = "modelkiln.replaces"
 """On a node that a repair made: the name of the one that it stands for."""
+REPLACED_OP = "modelkiln.replaced_op"
+"""Beside that: the ONNX operator of that node."""
+REFUSED = "modelkiln.refused"
+"""On a node of the operator that a target has complained of."""
 TORCH_STACK = "pkg.torch.onnx.stack_trace"
 
 
@@ -53,7 +57,7 @@ def places_of(nodes: Iterable[ir.Node]) -> list[Location]:
 
 def operator_of(node: ir.Node) -> str:
     """The operator that the user called, or else ONNX's."""
-    return node.metadata_props.get(OPERATOR) or node.op_type
+    return node.metadata_props.get(OPERATOR) or node.metadata_props.get(REPLACED_OP) or node.op_type
 
 
 def table_of(nodes: Iterable[tuple[str | None, Mapping[str, str], str | None]]) -> list[Row]:

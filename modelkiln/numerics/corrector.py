@@ -12,7 +12,7 @@ from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.spec import Spec
 from modelkiln.export.spelling import spell_out
 from modelkiln.graph import nesting
-from modelkiln.graph.origins import REPLACES
+from modelkiln.graph.origins import REPLACED_OP, REPLACES
 from modelkiln.numerics.any_opset import AnyOpsetEmitter
 from modelkiln.numerics.registry import CORRECTIONS, Rewrite, Subject
 from modelkiln.repairs.context import Context, RepairDeclined
@@ -66,7 +66,8 @@ def _name_after_origins(context: Context) -> None:
     """The new nodes belong to the export, and not to a repair, so they lose a repair's marks."""
     for change in context.changes:
         for number, node in enumerate(change.added):
-            node.metadata_props.pop(REPLACES, None)
+            for mark in (REPLACES, REPLACED_OP):
+                node.metadata_props.pop(mark, None)
             node.name = f"{change.node.name}/{node.op_type}_{number}"
             for place, value in enumerate((*node.outputs, *node.inputs)):
                 if value is not None and str(value.name).startswith(FRESH):

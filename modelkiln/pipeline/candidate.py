@@ -9,7 +9,9 @@ from typing import Self
 
 import onnx_ir as ir
 
+from modelkiln.contracts.codes import Caution
 from modelkiln.contracts.recipe import Cure
+from modelkiln.contracts.refusal import caution
 from modelkiln.contracts.report import Artifact, Attempt, Check, Finding, Repair, Report
 from modelkiln.export.route import Route
 from modelkiln.precision.lowered import Lowered
@@ -122,6 +124,8 @@ class Candidate:
     def warnings(self) -> list[Finding]:
         """Those of its checks count, like the checks, only once it is published."""
         found = [*self.lowered.warnings] if self.lowered else []
+        slowed = {step.rule.slows: step.repairs[0].location for step in self.repairs[::-1]}
+        found += [caution(Caution.KEPT_IN_FLOAT32, why, at) for why, at in slowed.items() if why]
         if self.artifacts and self.baseline:
             found += [*self.baseline.warnings, *self.results.warnings]
         return found

@@ -13,7 +13,8 @@ import onnx
 import onnx_ir as ir
 
 from modelkiln.graph import inference, nesting
-from modelkiln.graph.origins import REPLACES
+from modelkiln.graph.graphs import subgraphs
+from modelkiln.graph.origins import REFUSED, REPLACED_OP, REPLACES
 from modelkiln.repairs.context import Change, Context, RepairDeclined
 
 Operand = Any
@@ -150,6 +151,25 @@ class Emitter:
             new.type = new.type or old.type
         return list(copy.outputs)
 
+    def include(self, graph: ir.Graph, inputs: Sequence[ir.Value]) -> list[ir.Value]:
+        """Moves in the nodes of a graph that is no longer needed, and gives its results."""
+        results, nodes, inner = list(graph.outputs), list(graph), list(graph.all_nodes())
+        weights = {v: self.const(inference.constant(v)) for v in graph.initializers.values()}
+        graph.outputs.clear()
+        for old, new in (given := dict(zip(graph.inputs, inputs, strict=True)) | weights).items():
+            old.replace_all_uses_with(new)
+        graph.remove(nodes)
+        for node in inner:
+            node.name = fresh(node.op_type)
+            self._note(node)
+            for value in (*node.outputs, *(v for body in subgraphs(node) for v in body.inputs)):
+                value.name, value.shape = value.name and fresh("value"), _without_names(value.shape)
+            nesting.adopt(node)
+        self.context.afford(nodes=len(self._added) + len(inner))
+        self._scopes[-1] += nodes
+        self._added += inner
+        return [given.get(value, value) for value in results]
+
     @contextmanager
     def standing_for(self, node: ir.Node) -> Iterator[None]:
         """What is emitted inside has that node's source origin."""
@@ -230,12 +250,18 @@ class Emitter:
         values = [ir.Value(name=f"{name}:{index}") for index in range(outputs)]
         node = ir.node(op, inputs, attributes, outputs=values, name=name)
         node.version = self.context.opset
-        node.metadata_props.update(self._source.metadata_props | self._notes)
-        node.metadata_props.setdefault(REPLACES, self._source.name or "")
+        self._note(node)
         nesting.adopt(node)
         self._scopes[-1].append(node)
         self._added.append(node)
         return node
+
+    def _note(self, node: ir.Node) -> None:
+        """Gives a new node the origin of the one that it stands for."""
+        node.metadata_props.update(self._source.metadata_props | self._notes)
+        node.metadata_props.pop(REFUSED, None)
+        node.metadata_props.setdefault(REPLACES, self._source.name or "")
+        node.metadata_props.setdefault(REPLACED_OP, self._source.op_type)
 
     def _operands(self, op: str, inputs: Sequence[Operand]) -> list[ir.Value | None]:
         """A plain number takes the type that the operator's schema ties it to."""
@@ -260,6 +286,11 @@ class Emitter:
         self._scopes.append([])
         outputs = [self.op("Identity", result) for result in body()]
         return ir.Graph(inputs, outputs, nodes=self._scopes.pop(), name=fresh("body"))
+
+
+def _without_names(shape: ir.Shape | None) -> ir.Shape | None:
+    """A name of a size means nothing outside the graph that it was inferred in."""
+    return shape and ir.Shape([size if isinstance(size, int) else None for size in shape])
 
 
 FRESH = "repair/"

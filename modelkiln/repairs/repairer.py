@@ -14,6 +14,7 @@ from modelkiln.contracts.complaint import Complaint
 from modelkiln.contracts.refusal import gist, lacks_memory
 from modelkiln.contracts.report import DeclinedRepair, Repair
 from modelkiln.graph.normal_form import OPSET, prepare
+from modelkiln.graph.origins import REFUSED
 from modelkiln.repairs import interface, report_entries
 from modelkiln.repairs.application import applied, first_match
 from modelkiln.repairs.conditions import CERTAIN, Kind, faults
@@ -93,6 +94,7 @@ class Repairer:
         while len(self.steps) < MAX_STEPS:
             if not any(self._take(rule) for rule in self._rules[:] if rule.preempts):
                 complaints = complaints or self._ask(self.current.model)
+                _mark_refused(self.current.model, complaints)
                 rules = ranked(self._rules, self.current, complaints) if complaints else []
                 if not any(map(self._take, rules)):
                     break
@@ -187,6 +189,16 @@ class Repairer:
             self.steps.append(Step(rule, replace(result, changes=[]), repairs, dump))
             self._ahead = []
         return bool(result.changes)
+
+
+def _mark_refused(model: ir.Model, complaints: Sequence[Complaint]) -> None:
+    """A parser stops at the first node of an operator, so the others of it are marked too."""
+    nodes, names = list(model.graph.all_nodes()), {complaint.node for complaint in complaints}
+    refused = {node.op_type for node in nodes if node.name and node.name in names}
+    refused |= {each.op for each in complaints if each.op and each.phase == "parse"}
+    for node in nodes:
+        if node.op_type in refused:
+            node.metadata_props[REFUSED] = "1"
 
 
 def name_of(rule: Rule) -> str:

@@ -38,6 +38,8 @@ class Rule(ABC):
     """Whether it answers every refusal, whichever node that names."""
     preempts: ClassVar[bool] = False
     """Whether it is applied unasked, as the builder would crash, stall, or miss the fault."""
+    slows: ClassVar[str | None] = None
+    """What speed it gives up, as a sentence for a warning."""
     fault: ClassVar[str | None] = None
     """What the target gets wrong on values that the test inputs may lack, as a sentence."""
 

@@ -18,9 +18,10 @@ from modelkiln.runners.evaluator import Evaluator
 from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
 from modelkiln.runners.simulation import Simulation, has_halves, simulated
 
+CpuRunner = OnnxRuntimeRunner | Evaluator
 _LACKS = re.compile(
     r"NOT_IMPLEMENTED|is not a registered function/op|No Op registered for"
-    r"|Unsupported model IR version|is under development"
+    r"|Unsupported model IR version|is under development|(?:is|are) not supported"
 )
 
 
@@ -38,7 +39,7 @@ class Running:
     may_evaluate: bool = False
     """Whether a graph that ONNX Runtime cannot load may be run in another way."""
 
-    def open(self, file: Path, model: ir.Model | None = None) -> OnnxRuntimeRunner | Evaluator:
+    def open(self, file: Path, model: ir.Model | None = None) -> CpuRunner:
         """`model` is the file's graph, and spares reading it. Raises ONNX Runtime's own error."""
         model = model or ir.load(file, format="protobuf")
         is_simulated, as_run = has_halves(model), model

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -22,7 +24,10 @@ class Evaluator:
     def run(self, feed: Feed, seconds: float | None = None) -> dict[str, Array]:
         """It cannot be stopped, so only the job's own time limit holds."""
         with np.errstate(all="ignore"):
-            results = self._evaluator.run(list(self._outputs), dict(feed))
+            results: Any = self._evaluator.run(list(self._outputs), dict(feed))
         pairs = zip(self._outputs.items(), results, strict=True)
         # Some of its operators give a number, or a wider type than their definition does.
-        return {name: np.array(array, dtype and dtype.numpy()) for (name, dtype), array in pairs}
+        return {
+            name: np.array(array, dtype.numpy() if dtype else None)
+            for (name, dtype), array in pairs
+        }

@@ -8,7 +8,7 @@ from modelkiln.archive import checksums
 from modelkiln.archive.upload import ModelFile
 from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.contracts.codes import Code
-from modelkiln.contracts.refusal import Refusal, gist
+from modelkiln.contracts.refusal import Refusal, gist, innermost
 from modelkiln.contracts.spec import Spec
 from modelkiln.extensions import libraries, missing_library
 from modelkiln.sources import file_access
@@ -54,7 +54,7 @@ def open_source(model: ModelFile, scratch: Path, spec: Spec) -> Source:
             raise refusal from error
         raise Refusal(
             Code.LOAD_FAILED,
-            f"The file is of the kind '{kind}', but loading it failed: {gist(error)}",
+            f"The file is of the kind '{kind}', but loading it failed: {gist(innermost(error))}",
             "Check that the file is whole, and that it loads where it was made.",
             detail=error,
         ) from error

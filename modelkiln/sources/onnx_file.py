@@ -24,9 +24,7 @@ from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.contracts.report import Location, ModelInfo, Output, Parameter
 from modelkiln.graph import graphs
 from modelkiln.graph.feeds import Array, Feed
-from modelkiln.runners.choice import Running, runtime_lacks
-from modelkiln.runners.evaluator import Evaluator
-from modelkiln.runners.onnx_runtime import OnnxRuntimeRunner
+from modelkiln.runners.choice import CpuRunner, Running, runtime_lacks
 from modelkiln.runners.simulation import has_halves
 from modelkiln.sources import external_data, footprint, plugin_operators
 from modelkiln.sources.arguments import by_name_or_position, check_no_guess
@@ -168,7 +166,7 @@ class OnnxSource(Source):
         self.path = graphs.save(self.model.clone(), folder / "model.onnx")[0]
 
     @cached_property
-    def _runner(self) -> OnnxRuntimeRunner | Evaluator:
+    def _runner(self) -> CpuRunner:
         """As written: the runtime's own rewrites must not be part of the reference."""
         model = vars(self).get("model")
         try:
@@ -273,7 +271,7 @@ def _as_tensor(given: Any, value: ir.Value) -> ir.TensorProtocol:
         exact = np.array(given)
         array = exact.astype(value.dtype.numpy())  # type: ignore[union-attr]
         if sizes and not array.ndim:
-            array = np.full(sizes, array)  # type: ignore[type-var]
+            array = np.full(sizes, array)  # type: ignore[arg-type]
         pairs = zip(array.shape if sizes is None else sizes, array.shape, strict=True)
         fits = all(isinstance(size, DynamicAxis) or size == own for size, own in pairs)
         is_kept = np.isfinite(array) if "float" in array.dtype.name else array == exact

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import zipfile
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,8 +15,10 @@ from unittest import mock
 import torch
 import torch.ao.quantization.fx._decomposed  # registers the operators that PT2E writes
 from torch._export.serde.serialize import GraphModuleDeserializer
+from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree as pytree
 
+from modelkiln.archive.kind import members
 from modelkiln.sources import file_access
 
 _NAMED_TUPLE = "collections.namedtuple"
@@ -28,10 +31,13 @@ torch.serialization.register_package(0, lambda _: None, lambda storage, _locatio
 def load(path: Path) -> Any:
     with (
         path.open("rb") as file,
+        zipfile.ZipFile(path) as archive,
         file_access.tensors_only(),
         mock.patch.object(GraphModuleDeserializer, "deserialize", _plainly),
     ):
-        return torch.export.load(file)
+        if "archive_format" not in members(archive):  # as torch 2.7 and before saved
+            return torch.export.load(file)
+        return load_pt2(file).exported_programs["model"]  # `load` would only log why this fails
 
 
 def _plainly(

@@ -8,14 +8,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from modelkiln.graph import graphs
-from modelkiln.runners.choice import Running
-from modelkiln.runners.onnx_runtime import Runner
+from modelkiln.runners.choice import CpuRunner, Running
 from modelkiln.verify.checker import Checker
 from modelkiln.verify.graph_noise import GraphModel
 from modelkiln.verify.referee import Latitude
 
 
-def runner_of(model: ir.Model, scratch: Path) -> Runner:
+def runner_of(model: ir.Model, scratch: Path) -> CpuRunner:
     """It rounds and quantizes exactly where the graph says."""
     [file, *_] = graphs.save(model.clone(), scratch / "onnx-side.onnx")
     return Running(may_evaluate=True).open(file, model)

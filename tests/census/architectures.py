@@ -69,7 +69,7 @@ def _in_generation(model, graph, feed):
     prompt = feed["decoder_input_ids" if is_crossed else "input_ids"]
     mask = np.ones_like(prompt)
     if is_crossed:
-        feed["decoder_input_ids"] = prompt = prompt[:, :1] * 0 + 3
+        feed["decoder_input_ids"] = prompt = np.full_like(prompt[:, :1], 3)
     else:
         mask[1:, : prompt.shape[1] // 2] = 0
         feed["attention_mask"] = mask

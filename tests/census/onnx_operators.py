@@ -26,7 +26,7 @@ from tests.census import forks
 from tests.census.to_engine import described
 
 PATIENCE_S, IN_A_PROCESS = 120, 20
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_LEFT_OUT = ("Random", "Bernoulli", "Multinomial", "Optional")
 _PLAIN = set(get_args(DType)) - {"bfloat16"}
 
 
@@ -42,11 +42,12 @@ def cases():
             [*case.data_sets[0][0], *case.data_sets[0][1]],
         )
         is_inference = not (
-            node.domain or node.op_type.startswith(_RANDOM) or "training" in case.name
+            node.domain or node.op_type.startswith(_LEFT_OUT) or "training" in case.name
         )
         is_plain = all(
             isinstance(a, np.ndarray | np.generic) and a.dtype.name in _PLAIN for a in arrays
         )
+        is_plain &= all(value.type.HasField("tensor_type") for value in case.model.graph.input)
         if is_inference and is_plain and not more and "expanded" not in case.name and node.input:
             if not any(np.isnan(array).any() for array in case.data_sets[0][0]):
                 is_odd = any(a.dtype.name in ("float16", "float64") or not a.size for a in arrays)

@@ -31,7 +31,7 @@ ON_SIZES: dict[Any, Callable[..., Any]] = {
     torch.sym_ite: symbols.select,
     torch.sym_float: symbols.to_float,
     torch.sym_int: symbols.to_int,
-    torch._sym_sqrt: lambda a: symbols.function("sqrt", a),
+    torch.sym_sqrt: lambda a: symbols.function("sqrt", a),
     math.trunc: symbols.to_int,
     math.floor: lambda a: symbols.to_int(symbols.function("floor", a)),
     math.ceil: lambda a: -symbols.to_int(symbols.function("floor", -a)),

@@ -13,7 +13,7 @@ from functools import partial
 import torch
 
 from modelkiln.repairs.lifted import Call, LiftedRule
-from modelkiln.repairs.operators.quantization import quantized
+from modelkiln.repairs.operators.quantization import LOSES_INT8, quantized
 from modelkiln.repairs.rule import RepairDeclined
 from modelkiln.tensors import arrays, windows
 from modelkiln.tensors.operators import sliding_windows
@@ -27,6 +27,7 @@ class IntegerProduct(LiftedRule):
     summary = "A quantized convolution or matrix product became the same product in floats."
     order = 1220
     exact = False
+    slows = LOSES_INT8
     operators = ("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")
 
     def compute(self, call: Call) -> Tensor:

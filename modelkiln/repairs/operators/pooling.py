@@ -25,7 +25,7 @@ TOO_LARGE = 100_000
 
 class Pooling(LiftedRule):
     code = "pooling"
-    summary = "A dilated or very large pooling became one pooling for each axis."
+    summary = "A dilated, very large or high-order pooling became one pooling for each axis."
     order = 1150
     targets = ("tensorrt", "dlc")
     exact = False
@@ -33,7 +33,8 @@ class Pooling(LiftedRule):
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
         is_large = math.prod(attribute(node, "kernel_shape")) >= TOO_LARGE
-        return len(node.outputs) == 1 and (is_large or windows.exceeds_one(node, "dilations"))
+        is_odd = attribute(node, "p", 2) > 2 or windows.exceeds_one(node, "dilations")
+        return len(node.outputs) == 1 and (is_large or is_odd)
 
     def compute(self, call: Call) -> Tensor:
         given, order = call[0], call.attribute("p", 2)

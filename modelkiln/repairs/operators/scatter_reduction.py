@@ -17,6 +17,7 @@ from modelkiln.repairs.lifted import Call, LiftedRule, attribute
 from modelkiln.repairs.operators import combination
 from modelkiln.repairs.rule import Context
 from modelkiln.tensors import arrays, symbols
+from modelkiln.tensors.operators.arithmetic import floor_divide
 from modelkiln.tensors.tensor import Tensor, binary
 
 
@@ -33,6 +34,15 @@ class ScatterReduction(LiftedRule):
     def compute(self, call: Call) -> Tensor:
         data, updates, op = call[0], call[2].widened(), call.attribute("reduction").capitalize()
         method = _by_slices if call.op == "ScatterND" else _by_elements
+        if op == "Mean":  # which counts the place's own value too
+            ones = arrays.full(updates.shape, 1, updates.dtype)
+            total, count = (
+                data + method(call, "Add", data, updates),
+                method(call, "Add", data, ones),
+            )
+            return (total / (count + 1) if data.is_float else floor_divide(total, count + 1)).to(
+                data.dtype
+            )
         return binary(op, data, method(call, op, data, updates)).to(data.dtype)
 
 

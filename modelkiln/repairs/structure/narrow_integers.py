@@ -25,6 +25,7 @@ _MAY_OVERFLOW = {
     *("Abs", "Add", "BitShift", "BitwiseNot", "Cast", "CastLike", "CumSum", "Div", "Einsum"),
     *("Gemm", "MatMul", "Mul", "Neg", "Pow", "ReduceProd", "ReduceSum", "Sub", "Sum"),
 }
+_OF_BITS = ("BitCast", "Pack", "Unpack", "ImageDecoder")
 _ONLY_IN_FLOATS = ("MaxPool", "Resize")
 
 
@@ -57,7 +58,8 @@ class NarrowIntegers(Rule):
 
 
 def _keeps_its_types(node: ir.Node) -> bool:
-    return node.op_type in ("Shape", "Size") or any(word in node.op_type for word in _QUANTIZED)
+    is_quantized = any(word in node.op_type for word in _QUANTIZED)
+    return node.op_type in _OF_BITS + _SIZES or is_quantized or bool(node.domain)
 
 
 def _is_at_the_edge(node: ir.Node, context: Context) -> bool:
@@ -87,7 +89,9 @@ def _widen_inputs(g: Emitter, node: ir.Node) -> list[ir.Node]:
             content, wide = constant(value), WIDER[value.dtype]
             if content is not None and int(content.max(initial=0)) >= 2**63:
                 raise _past_int64(node)
-            if _enters_a_subgraph(value, node, g.context):
+            if (maker := value.producer()) and _NARROWS in maker.metadata_props:
+                new = maker.inputs[0]  # it was narrowed for a reader that has since been replaced
+            elif _enters_a_subgraph(value, node, g.context):
                 with (first := Emitter(g.context, g.context.model.graph[0])).standing_for(node):
                     new = first.cast(value, wide)
                 added += first.insert()

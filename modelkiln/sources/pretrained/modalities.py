@@ -55,7 +55,7 @@ class Modalities:
     def most_positions(self, side: str) -> int | None:
         """Gives the longest sequence of the encoder or of the decoder, if the config has one."""
         own = f"max_{'source' if side == 'encoder' else 'target'}_positions"
-        part = side if side in self.call.model.config.sub_configs else "text"
+        part = side if any(side in key for key in self.call.model.config.sub_configs) else "text"
         most = self.stated(own, f"max_{side}_position_embeddings", *_POSITIONS, part=part)
         # Past this, some rotary embeddings change their frequencies with the length.
         rope = self.stated("rope_parameters", part=part) or {}

@@ -65,7 +65,8 @@ class Signature:
                 first = at.get(PAST_LENGTH, 0)
                 values = torch.arange(first, first + shape[1]).repeat(shape[0], 1)
             elif "high" in item.values:
-                values = torch.randint(item.values["high"] + 1, shape, generator=generator)
+                high = item.values["high"]  # the special tokens are near either end
+                values = torch.randint(high // 2, high * 3 // 4 + 1, shape, generator=generator)
             else:
                 values = (
                     torch.ones(shape) if item.values else torch.randn(shape, generator=generator)
@@ -99,7 +100,8 @@ class Finder:
                 f"alone{why}",
                 "List its tensors in the spec's `inputs`, under the names that its forward has.",
             )
-        self._find_longest(found)
+        for name in (name for name in found.axes if "batch" not in str(name)):
+            self._find_longest(found, name, {})
         if found.tokens and self._call.constants.get("use_cache", True):
             found = self._with_cache(found)
         self._fit_in_memory(found)
@@ -173,15 +175,18 @@ class Finder:
                 signature.change(name, least=sizes[0] + bisect.bisect(sizes, False, key=takes))
         return at is not None
 
-    def _find_longest(self, signature: Signature) -> None:
+    def _find_longest(self, signature: Signature, name: str | None, others: Sizes) -> None:
         """Some models keep their first positions for padding, and their configs count those."""
-        limits = [self._facts.most_positions(side) or 0 for side in ("encoder", "decoder")]
-        for name, axis in signature.axes.items():
-            most = axis.most or 0
-            if any(0 <= limit - most < _MOST_RESERVED_POSITIONS for limit in limits):
-                sizes = range(most, max(most - _MOST_RESERVED_POSITIONS, 0), -1)
-                taken = (n for n in sizes if self._takes(signature, {BATCH.name: 1, name: n}))
-                signature.change(name, most=next(taken, most))
+        axis = signature.axes[name]
+        sizes = range(axis.most or 0, _small(axis) - 1, -1)
+
+        def takes(size: int) -> bool:
+            return bool(self._takes(signature, {BATCH.name: 1, **others, name: size}))
+
+        if len(sizes) > 1 and not takes(sizes[0]):
+            near = (size for size in sizes[1:_MOST_RESERVED_POSITIONS] if takes(size))
+            most = next(near, 0) or sizes[0] - bisect.bisect(sizes, False, key=takes)
+            signature.change(name, most=max(most, sizes[-1]))
 
     def _with_cache(self, plain: Signature) -> Signature:
         try:
@@ -246,6 +251,7 @@ class Finder:
         present = {n: t for n, t in self._call(prompt).items() if n.startswith(calls.PRESENT)}
         step |= {PAST + n.removeprefix(calls.PRESENT): t for n, t in present.items()}
         got = self._call(step)
+        self._call(cached.tensors({}))  # several new tokens after a past
         bound = 8 * torch.finfo(wanted.dtype).eps ** 0.75 * wanted.abs().max().item()
         torch.testing.assert_close(got["logits"], wanted, rtol=0, atol=bound)
         if {got[name].shape[2] for name in present} != {length + 1}:

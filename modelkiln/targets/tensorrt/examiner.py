@@ -63,6 +63,14 @@ class TensorRtExaminer:
         refusal, limit_of = Explainer(self.flavour, self.shapes).explain(
             plugins.aborted(blamed, complaint), blamed.op_type, operator, fault
         )
+        if (
+            own := blamed.metadata_props.get(origins.REPLACED_OP, blamed.op_type)
+        ) != blamed.op_type:
+            refusal.op = operator or own
+            refusal.cause = (
+                f"This step ({own}) had to be rewritten, and what the repairs made of it "
+                f"({blamed.op_type}) is refused too. {refusal.cause}"
+            )
         return at_an_end(refusal, self.shapes.shapes_at(end)) if end else refusal, limit_of
 
     def stage_reproducer(self, folder: Path, ranges: Mapping[str, Range]) -> Path:

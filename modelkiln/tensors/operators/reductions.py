@@ -145,6 +145,18 @@ def scan(
     return parts
 
 
+@rule("diff")
+def diff(
+    x: Tensor, times: Number, dim: Number, before: Tensor | None, after: Tensor | None
+) -> Tensor:
+    x = arrays.cat([part for part in (before, x, after) if part is not None], dim)
+    for _ in range(times):
+        length = symbols.maximum(x.shape[dim] - 1, 0)
+        earlier, later = (arrays.narrow(x, dim, start, length) for start in (0, 1))
+        x = later ^ earlier if x.dtype == torch.bool else later - earlier
+    return x
+
+
 @rule("cumprod")
 def cumprod(x: Tensor, dim: Number, dtype: Dtype = None) -> Tensor:
     x = x.to(dtype or (x.dtype if x.is_float else torch.int64))

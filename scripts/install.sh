@@ -17,7 +17,7 @@ install() {
 }
 
 echo "Installing modelkiln and torch. The first time, this downloads about 3 GB."
-install ".[dev]"
+install ".[dev,huggingface]"
 install ./client
 scripts/install_bindings.sh || echo "The tests of classic TensorRT's bindings will skip." >&2
 

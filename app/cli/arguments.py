@@ -9,6 +9,9 @@ from pathlib import Path
 
 from app.cli import key_flags, spec_flags
 from app.cli.errors import WrongCall
+from modelkiln.contracts.pretrained import CONFIG, files_of
+
+_MODEL = "TorchScript, .pt2, ONNX or a Hugging Face folder; may be in a zip or tar"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -40,11 +43,11 @@ def parser() -> argparse.ArgumentParser:
         help="convert one model, with no service",
         epilog="Exit status: 0 converted, 1 failed with a report, 2 wrong call.",
     )
-    convert.add_argument(
-        "model", type=Path, help="TorchScript, .pt2 or ONNX; may be in a zip or tar"
-    )
+    convert.add_argument("model", type=Path, help=_MODEL)
     spec_flags.add_to(convert)
-    convert.add_argument("--samples", type=Path, metavar="FILE", help="real inputs, as .npz")
+    convert.add_argument(
+        "--samples", type=Path, metavar="FILE", help="real inputs: .npz, .npy or .pt"
+    )
     convert.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
     convert.add_argument("--json", action="store_true", help="print the report, and only that")
 
@@ -53,9 +56,7 @@ def parser() -> argparse.ArgumentParser:
         help="say what a model file is, without running it",
         epilog="Exit status: 0 inspected, 1 the file cannot be loaded, 2 wrong call.",
     )
-    inspect.add_argument(
-        "model", type=Path, help="TorchScript, .pt2 or ONNX; may be in a zip or tar"
-    )
+    inspect.add_argument("model", type=Path, help=_MODEL)
     inspect.add_argument(
         "--method", default="forward", metavar="NAME", help="of TorchScript (default: %(default)s)"
     )
@@ -147,9 +148,12 @@ def check_readable(file: Path) -> None:
 
 def check_model(file: Path) -> None:
     """A model is read more than once, so a pipe will not do."""
-    if file.exists() and not file.is_file():
+    if file.is_dir() and not files_of(file):
+        raise WrongCall(f"cannot read {file}: it is a folder, and has no Hugging Face {CONFIG}")
+    if file.exists() and not (file.is_file() or file.is_dir()):
         raise WrongCall(f"cannot read {file}: it is not a regular file")
-    check_readable(file)
+    for each in files_of(file):
+        check_readable(each)
 
 
 def _pool(name: str) -> str:

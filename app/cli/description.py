@@ -13,6 +13,7 @@ from modelkiln.render import diagnostics, terminal
 from modelkiln.render.lines import joined, takes_colour
 
 _KINDS = {"torchscript": "TorchScript", "onnx": "ONNX", "pt2": "exported program"}
+_KINDS["huggingface"] = "Hugging Face model"
 _CONTAINERS = {"zip": "zip", "legacy-zip": "zip with model.json", "flatbuffer": "flatbuffer"}
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _MOST_OPERATORS = 12
@@ -44,9 +45,10 @@ def _row(label: str, text: str) -> str:
 def _model(model: ModelInfo, method: str) -> Iterator[str]:
     details = [
         _KINDS[model.kind],
+        model.architecture,
         "traced" if model.traced else None,
         model.opset and f"opset {model.opset}",
-        model.producer and f"made by {model.producer}",
+        model.producer and f"{'loaded' if model.architecture else 'made'} by {model.producer}",
     ]
     yield _row("Kind", ", ".join(str(detail) for detail in details if detail))
     arguments = (f"{p.name}: {p.type}{'' if p.required else ' = ...'}" for p in model.signature)

@@ -13,7 +13,7 @@ from modelkiln.contracts.parsing import SpecLimits, read_file, validate_spec
 from modelkiln.contracts.spec import Spec
 from modelkiln.contracts.targets import TARGET_FACTS
 
-_FIELDS = ("target", "precision", "bundles", "repairs", "tensorrt_release")
+_FIELDS = ("target", "precision", "bundles", "repairs", "tensorrt_release", "component")
 
 
 def add_to(convert: argparse.ArgumentParser) -> None:
@@ -25,6 +25,14 @@ def add_to(convert: argparse.ArgumentParser) -> None:
         help="as in x:1x3x224x224:float32; once for each input, in order",
     )
     shape_flags.add_to(convert)
+    convert.add_argument(
+        "--axis",
+        action="append",
+        type=_axis,
+        metavar="NAME=MIN:MAX",
+        help="the range of an axis that the model names; also NAME=SIZE or NAME=MIN:USUAL:MAX",
+    )
+    convert.add_argument("--component", help="encoder or decoder, of a Hugging Face model")
     convert.add_argument("--spec", type=Path, metavar="FILE", help="a spec, as JSON or YAML")
     *others, last = TARGET_FACTS
     convert.add_argument("--target", help=f"{', '.join(others)} or {last}; replaces the spec's")
@@ -53,7 +61,16 @@ def spec_from(options: argparse.Namespace, limits: SpecLimits | None = None) -> 
                 "needs; add --minShapes NAME:SHAPE and --maxShapes NAME:SHAPE, or give a fixed size"
             )
     flags = {"inputs": inputs} | {name: getattr(options, name, None) for name in _FIELDS}
+    if axes := getattr(options, "axis", None):
+        flags["axes"] = (own if isinstance(own := fields.get("axes"), dict) else {}) | dict(axes)
     return validate_spec(fields | {name: v for name, v in flags.items() if v is not None})
+
+
+def _axis(text: str) -> tuple[str, str]:
+    name, equals, sizes = text.rpartition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError("write it as NAME=MIN:MAX, such as batch_size=1:8")
+    return name, sizes
 
 
 def _input(text: str) -> dict[str, Any]:

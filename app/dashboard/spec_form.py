@@ -19,16 +19,25 @@ from modelkiln.contracts.spec import Accuracy, BundleName, Spec, Tolerance
 _SHAPES = ("shape", "min_shape", "max_shape", "multiple_of")
 _COLUMNS = {
     "inputs": ("name", *_SHAPES, "dtype", "low", "high", "axes", "values", "into"),
+    "axes": ("key", "value"),
     "constants": ("key", "value"),
     "labels": ("key", "value"),
 }
 _TEXTS = ("name", "method", "target", "precision", "repairs", "state", "pool")
-_SINGLES = (*_TEXTS, "tensorrt_release", "opset", "pad_to", "output_names", "require_validation")
+_SINGLES: tuple[str, ...] = (
+    *_TEXTS,
+    "tensorrt_release",
+    "opset",
+    "pad_to",
+    "output_names",
+    "require_validation",
+)
+_SINGLES += ("component",)
 _SECTIONS = {"tolerance": tuple(Tolerance.model_fields), "accuracy": tuple(Accuracy.model_fields)}
 _NESTED = [f"{section}.{key}" for section, keys in _SECTIONS.items() for key in keys]
 _BUNDLES = {f"bundles.{name}": name for name in get_args(BundleName)}
 _SHOWN = {*_COLUMNS, *_SINGLES, *_SECTIONS, "bundles"}
-_CELL = re.compile(r"(inputs|constants|labels)\[(\d{1,4})\]\.(\w+)")
+_CELL = re.compile(r"(inputs|axes|constants|labels)\[(\d{1,4})\]\.(\w+)")
 _BETWEEN_AXES = re.compile(r",(?![^()]{0,256}\))")  # an ONNX file may bring `min(a, b)`
 _DEFAULTS = Spec().model_dump(include=set(_TEXTS)) | {"pool": DEFAULT_POOL}
 
@@ -56,6 +65,7 @@ class SpecForm:
         constants, labels = spec.get("constants", {}), spec.get("labels", {})
         rows = {
             "inputs": [_input_row(item) for item in spec.get("inputs") or ()],
+            "axes": [{"key": k, "value": _range_text(v)} for k, v in spec.get("axes", {}).items()],
             "constants": [{"key": k, "value": _constant_text(v)} for k, v in constants.items()],
             "labels": [{"key": key, "value": value} for key, value in labels.items()],
         }
@@ -78,6 +88,13 @@ class SpecForm:
         for parameter in signature:
             if parameter.name not in named and "Tensor" not in parameter.type:
                 self.rows["constants"].append({"key": parameter.name, "value": ""})
+
+    def offer_axes(self, defaults: Mapping[str, Sequence[int]]) -> None:
+        """Adds an empty range for each axis, which shows the default that then holds."""
+        self.rows["axes"] += [
+            {"key": name, "value": "", "default": _range_text(sizes)}
+            for name, sizes in defaults.items()
+        ]
 
     def edit(self, action: str) -> str | None:
         """Does `add:TABLE` or `remove:TABLE:INDEX`, and gives the field to go to."""
@@ -111,6 +128,8 @@ class SpecForm:
             "inputs": [self._input(index, row) for index, row in enumerate(inputs)]
             if any(map(_says_more_than_samples, inputs)) or not has_samples
             else None,
+            "axes": {key: text for key, text in self._pairs("axes").items() if text},
+            "component": values["component"],
             "constants": {key: _value(text) for key, text in constants.items() if text},
             **{name: values[name] for name in _TEXTS if values[name] != _DEFAULTS[name]},
             "labels": self._pairs("labels"),
@@ -151,9 +170,9 @@ class SpecForm:
         """The error, at the field that holds its value."""
         message = "is required" if error.message == "Field required" else error.message
         table, _, key = error.field.partition(".")
-        if table in ("constants", "labels"):
+        if table in ("axes", "constants", "labels"):
             for index, row in enumerate(self.rows[table]):
-                if row["key"] == key:
+                if row["key"] in (key, key.rpartition("[")[0] or key):
                     return f"{table}[{index}].value", message
         if error.field == "accuracy":
             return next(n for n in _NESTED if n.startswith("accuracy") and self.values[n]), message
@@ -177,6 +196,10 @@ def _input_row(item: Mapping[str, Any]) -> Row:
     row |= {name: formats.shape(item[name]) for name in _SHAPES if item.get(name) is not None}
     axes: Sequence[str | None] = item.get("axes") or ()
     return row | {"axes": ", ".join(name or "-" for name in axes)}
+
+
+def _range_text(sizes: Sequence[int]) -> str:
+    return ":".join(map(str, sizes))
 
 
 def _shown(value: object) -> str:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import threading
 import time
+import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import IO, cast
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -15,6 +18,7 @@ from app.jobs import attempts
 from app.keys import quotas
 from app.outgoing import urls
 from app.outgoing.failures import RequestFailed
+from app.senders.base import Event, Member
 from app.senders.events import event_of
 from app.storage import background_tasks
 from app.storage.backend import Backend
@@ -68,7 +72,7 @@ def download(
 
 
 def _fetch(lease: Lease[Download], cleanup: ExitStack) -> Staged:
-    backend, row, limit = lease.backend, _wanted(lease), int(lease.backend.settings.max_upload)
+    backend, row = lease.backend, _wanted(lease)
     if row.delivery_id is None:
         raise RequestFailed("The hook that announced it has been deleted.")
     if row.losses >= _MAX_LOSSES:
@@ -77,33 +81,52 @@ def _fetch(lease: Lease[Download], cleanup: ExitStack) -> Staged:
         raise RequestFailed("The URL names the service's own store, which no hook may read.")
     with backend.database.reading() as session:
         event = event_of(session, row.delivery_id)
-    too_large = RequestFailed(
-        f"The file is past the limit of {limit:,} bytes.",
-        "The operator can raise MODELKILN_MAX_UPLOAD.",
-    )
     staging = Staging(backend.scratch.path)
     cleanup.callback(staging.discard)
-    with event.get(backend.guard, row.url, backend.settings.download_seconds) as reply:
+    if not (members := event.members(backend.guard, row.url)):
+        _stream(lease, event, Member("The download", row.url, row.sha256), staging, staging.write)
+        return staging.finish()
+    with zipfile.ZipFile(cast(IO[bytes], staging), "w") as archive:
+        for member in members:  # with no dates, so that the same files make the same upload
+            with archive.open(zipfile.ZipInfo(member.name), "w", force_zip64=True) as file:
+                _stream(lease, event, member, staging, file.write)
+    return staging.finish()
+
+
+def _stream(
+    lease: Lease[Download],
+    event: Event,
+    member: Member,
+    staging: Staging,
+    write: Callable[[bytes], object],
+) -> None:
+    """Fetches one file, as long as all that is staged keeps within the limit."""
+    settings, digest, start = lease.backend.settings, hashlib.sha256(), staging.size
+    too_large = RequestFailed(
+        f"The file is past the limit of {int(settings.max_upload):,} bytes.",
+        "The operator can raise MODELKILN_MAX_UPLOAD.",
+    )
+    with event.get(lease.backend.guard, member.url, settings.download_seconds) as reply:
         reply.require_success()
-        if reply.length > limit:
+        if start + reply.length > settings.max_upload:
             raise too_large
         looked = time.monotonic()
         for chunk in reply.chunks:
-            if staging.size + len(chunk) > limit:
+            if staging.size + len(chunk) > settings.max_upload:
                 raise too_large
-            staging.write(chunk)
+            write(chunk)
+            if member.sha256:
+                digest.update(chunk)
             if time.monotonic() - looked > _LOOK_SECONDS:
                 _wanted(lease)
                 looked = time.monotonic()
-    staged = staging.finish()
-    if row.sha256 not in (None, staged.sha256):
+    if member.sha256 not in (None, digest.hexdigest()):
         raise Refusal(
             Code.DAMAGED_FILE,
-            f"The download ({staged.size:,} bytes) has the SHA-256 {staged.sha256}, "
-            f"but {row.sha256} was announced.",
+            f"{member.name} ({staging.size - start:,} bytes) has the SHA-256 {digest.hexdigest()}, "
+            f"but {member.sha256} was announced.",
             "Announce a file only once it is whole, and give each checkpoint a URL of its own.",
         )
-    return staged
 
 
 def _wanted(lease: Lease[Download]) -> Download:

@@ -38,10 +38,14 @@ IdempotencyKey = Annotated[
     ),
 ]
 _FORM = {
-    "model": FILE | {"description": "TorchScript, .pt2 or ONNX, also in a zip or tar."},
+    "model": FILE
+    | {
+        "description": "TorchScript, .pt2 or ONNX, also in a zip or tar; or a Hugging Face folder in one."
+    },
     "upload": {"type": "string", "description": "The id of an upload, in place of `model`."},
     "spec": {"type": "string", "description": "A Spec, as JSON or YAML."},
-    "samples": FILE | {"description": "Real inputs to test with, as an .npz file."},
+    "samples": FILE
+    | {"description": "Real inputs to test with, as .npz, .npy or from torch.save."},
 }
 _OPTIONAL_SPEC = {
     "requestBody": {

@@ -36,6 +36,15 @@ class Model:
     sha256: str | None = None
 
 
+@dataclass(frozen=True)
+class Member:
+    """One file of a model that is a folder."""
+
+    name: str
+    url: str
+    sha256: str | None = None
+
+
 class Event(ABC):
     """A delivery's body, read. Making one raises `Ignored`, or `SpecError` if it is malformed."""
 
@@ -85,6 +94,10 @@ class Event(ABC):
     @abstractmethod
     def models(self, guard: Guard) -> list[Model]:
         """Raises `RequestFailed`, or a `Refusal` if what was announced cannot be converted."""
+
+    def members(self, guard: Guard, url: str) -> list[Member]:
+        """Gives the files of the folder that a model's URL stands for, or none if it is one file."""
+        return []
 
     def write_back(self, ending: dict[str, Any]) -> list[dict[str, str]]:
         """The bodies that tell the sender of a job's end, given a callback's `data`."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
 from typing import Annotated, Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -15,11 +16,11 @@ from app.outgoing import urls
 from app.outgoing.failures import RequestFailed
 from app.outgoing.guard import Guard
 from app.senders import proofs
-from app.senders.base import LOOKUP_SECONDS, Event, Ignored, Model, quoted
+from app.senders.base import LOOKUP_SECONDS, Event, Ignored, Member, Model, quoted
 from app.senders.configuration import HookSettings
-from app.web.problems import invalid
 from app.web.specs import shaped
 from modelkiln.contracts.fields import Name, Text
+from modelkiln.contracts.pretrained import CONFIG, INDEX, NAMED, WEIGHTS
 
 HUB = "https://huggingface.co"
 MAX_FILES = 20
@@ -27,6 +28,7 @@ MAX_FILES = 20
 _DEFAULT_REFS = ("refs/heads/main",)
 _MAX_PAGES = 100
 _PAGE_BYTES = 8 * 1024**2
+_SHARD = re.compile(r"model[\w.-]*\.safetensors", re.ASCII)
 _NEXT = re.compile(r'<([^>]+)>\s*;\s*rel="?next"?')
 
 
@@ -63,6 +65,10 @@ class _Entry(BaseModel):
     path: Text
     lfs: _Stored | None = None
 
+    @property
+    def sha256(self) -> str | None:
+        return self.lfs.oid if self.lfs else None
+
 
 _PAGE = TypeAdapter(Annotated[list[_Entry], Field(fail_fast=True)])
 
@@ -83,12 +89,6 @@ class Push(Event):
         self._commits = list(dict.fromkeys(ref.commit for ref in wanted if ref.commit))
 
     @classmethod
-    def check_settings(cls, settings: HookSettings) -> None:
-        super().check_settings(settings)
-        if not settings.pattern:
-            raise invalid("pattern", "is required: the files to convert, such as *.pt")
-
-    @classmethod
     def verify(cls, headers: Mapping[str, str], body: bytes, secrets: Sequence[str]) -> str:
         if not proofs.any_equal([headers.get("x-webhook-secret", "")], secrets):
             raise proofs.unproved("X-Webhook-Secret is missing, or is not the hook's secret.")
@@ -103,11 +103,13 @@ class Push(Event):
             raise Ignored("The push has no new commit on any of the hook's refs.")
 
     def models(self, guard: Guard) -> list[Model]:
-        models = []
+        models, pattern = list[Model](), self.settings.pattern or CONFIG
         for commit in self._commits:
-            for entry in self._tree(guard, commit):
-                if entry.type == "file" and fnmatchcase(entry.path, str(self.settings.pattern)):
-                    models.append(self._model(commit, entry))
+            files = self._files(guard, commit)
+            configs = {own: config for config in files for own in _folder_of(config, files)}
+            matching = (configs.get(path, path) for path in files if fnmatchcase(path, pattern))
+            for path in dict.fromkeys(matching):
+                models.append(self._model(commit, files[path], is_folder=path in configs))
                 if len(models) > MAX_FILES:
                     raise RequestFailed(
                         f"More than {MAX_FILES} files match the hook's pattern.",
@@ -117,11 +119,30 @@ class Push(Event):
             raise Ignored("No file at that commit matches the hook's pattern.")
         return models
 
-    def _model(self, commit: str, entry: _Entry) -> Model:
+    def members(self, guard: Guard, url: str) -> list[Member]:
+        commit, _, path = url.removeprefix(f"{self.endpoint}/{self.name}/resolve/").partition("/")
+        if commit not in self._commits or PurePosixPath(path).name != CONFIG:
+            return []
+        files = self._files(guard, commit)
+        return [
+            Member(PurePosixPath(own).name, self._url(commit, own), files[own].sha256)
+            for own in _folder_of(unquote(path), files)
+        ]
+
+    def _model(self, commit: str, entry: _Entry, *, is_folder: bool) -> Model:
         labels = {"huggingface.commit": commit, "huggingface.file": entry.path}
-        spec = self.spec(name=f"{self.name}/{entry.path}"[-1024:], labels=labels)
-        url = f"{self.endpoint}/{self.name}/resolve/{commit}/{quote(entry.path)}"
-        return Model(entry.path.rpartition("/")[2], url, spec, entry.lfs.oid if entry.lfs else None)
+        name = PurePosixPath(self.name, entry.path)
+        name = name.parent if is_folder else name
+        spec, url = self.spec(name=str(name)[-1024:], labels=labels), self._url(commit, entry.path)
+        if is_folder:
+            return Model(f"{name.name}.zip", url, spec)
+        return Model(name.name, url, spec, entry.sha256)
+
+    def _url(self, commit: str, path: str) -> str:
+        return f"{self.endpoint}/{self.name}/resolve/{commit}/{quote(path)}"
+
+    def _files(self, guard: Guard, commit: str) -> dict[str, _Entry]:
+        return {entry.path: entry for entry in self._tree(guard, commit) if entry.type == "file"}
 
     def _tree(self, guard: Guard, commit: str) -> Iterator[_Entry]:
         url = f"{self.endpoint}/api/models/{self.name}/tree/{commit}?recursive=true"
@@ -137,3 +158,14 @@ class Push(Event):
             if not url:
                 return
         raise RequestFailed(f"The repository's list of files has more than {_MAX_PAGES} pages.")
+
+
+def _folder_of(config: str, files: Collection[str]) -> list[str]:
+    """Gives the files of the model that a config.json describes, and none for any other file."""
+    if PurePosixPath(config).name != CONFIG:
+        return []
+    folder = config.removesuffix(CONFIG)
+    names = [path.removeprefix(folder) for path in files if path.startswith(folder)]
+    shards = [] if WEIGHTS in names else [name for name in names if _SHARD.fullmatch(name)]
+    own = [name for name in (*NAMED, *shards) if name in names]
+    return [folder + name for name in own] if WEIGHTS in own or INDEX in own else []

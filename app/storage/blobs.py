@@ -61,10 +61,14 @@ class Staging:
         self._hash = hashlib.sha256()
         self.size = 0
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes) -> int:
         self._file.write(data)
         self._hash.update(data)
         self.size += len(data)
+        return len(data)
+
+    def flush(self) -> None:
+        self._file.flush()
 
     def finish(self) -> Staged:
         self._file.close()

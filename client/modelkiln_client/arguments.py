@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from modelkiln_client import specs, text
 
-_FIELDS = ("target", "precision", "bundles", "tensorrt_release", "name")
+_FIELDS = ("target", "precision", "bundles", "tensorrt_release", "component", "name")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,10 +34,14 @@ def parser() -> argparse.ArgumentParser:
     for name, summary in summaries.items():
         add = commands.add_parser(name, help=summary, description=summary).add_argument
         if name in ("convert", "submit"):
-            add("model", type=Path, metavar="MODEL", help="a TorchScript, .pt2 or ONNX file")
+            add(
+                "model", type=Path, metavar="MODEL", help="a model's file, or a Hugging Face folder"
+            )
             add("--input", action="append", metavar="NAME:SHAPE[:DTYPE]", help="one for each input")
+            add("--axis", action="append", type=_label, metavar="NAME=MIN:MAX", help="a named axis")
+            add("--component", help="encoder or decoder, of a Hugging Face model")
             add("--spec", type=Path, metavar="FILE", help="a spec, as JSON or YAML")
-            add("--samples", type=Path, metavar="FILE", help="real inputs, as .npz")
+            add("--samples", type=Path, metavar="FILE", help="real inputs: .npz, .npy or .pt")
             add("--target", help="tensorrt (the default), onnx, executorch or dlc")
             add("--precision", help="fp32 (the default), fp16, bf16 or int8")
             add("--bundles", help="device, triton or device,triton")
@@ -65,13 +69,14 @@ def spec_of(arguments: argparse.Namespace) -> dict[str, Any] | Path | None:
     flags = {"inputs": arguments.input, **{field: getattr(arguments, field) for field in _FIELDS}}
     flags = {field: value for field, value in flags.items() if value is not None}
     file: Path | None = arguments.spec
-    if not flags and not arguments.label:
+    if not (flags or arguments.label or arguments.axis):
         return file
     fields = specs.fields_of(file)
     if arguments.input and fields.get("inputs"):
         raise ValueError(f"{file} has inputs already, so --input cannot be used with it.")
-    if arguments.label:
-        flags["labels"] = {**(fields.get("labels") or {}), **dict(arguments.label)}
+    for field, pairs in (("labels", arguments.label), ("axes", arguments.axis)):
+        if pairs:
+            flags[field] = {**(fields.get(field) or {}), **dict(pairs)}
     return {**fields, **flags}
 
 

@@ -15,6 +15,7 @@ from typing import Any
 _NPY_TYPES = {
     **{f"float{bits}": f"f{bits // 8}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"i{bits // 8}" for bits in (8, 16, 32, 64)},
+    "bfloat16": "f4",  # NumPy lacks it, and float32 holds it exactly
     "uint8": "u1",
     "bool": "b1",
 }
@@ -159,6 +160,8 @@ def _npy(name: str, tensor: Any) -> bytes:
     kind = ("<" if sys.byteorder == "little" else ">") + _NPY_TYPES[_dtype(name, tensor)]
     header = repr({"descr": kind, "fortran_order": False, "shape": tuple(tensor.shape)}).encode()
     header += b" " * (-(len(header) + 11) % 64) + b"\n"
+    if _dtype(name, tensor) == "bfloat16":
+        tensor = tensor.float() if hasattr(tensor, "float") else tensor.astype("float32")
     if hasattr(tensor, "tobytes"):
         data: bytes = tensor.tobytes()
     else:

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from modelkiln_client import specs, text
+from modelkiln_client import pretrained, specs, text
 from modelkiln_client.connection import Connection, json_of
 from modelkiln_client.examples import Example
 from modelkiln_client.values import Job, Transfer
@@ -44,6 +44,9 @@ def submit(
                 names = [item["name"] for item in spec.get("inputs") or ()]
                 files["samples"] = folder / "samples.npz"
                 example.save(files["samples"], names or list(example.tensors))
+        if files["model"].is_dir():
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="modelkiln-")))
+            files["model"] = pretrained.packed(files["model"], folder)
         # The spec goes first, so that the service checks it before it stores a model. Each file is
         # opened once, so that a retry sends the same one even if a new checkpoint took its name.
         name = text.line(Path(spec).name) if isinstance(spec, (str, os.PathLike)) else "spec"

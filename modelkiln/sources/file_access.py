@@ -38,6 +38,12 @@ OPERATORS = {
 _IN_CODE = {re.sub(r"ops.aten", "torch", f"ops.{op}").replace("::", "."): op for op in OPERATORS}
 _CALL = re.compile(rf"\b({'|'.join(map(re.escape, _IN_CODE))})\(")
 _DENIED = re.compile(r"Permission denied|File \S+ cannot be opened")
+_UNWRAP = (
+    "Its weights are torchao's tensor subclasses. Export it with plain tensors in their place:\n"
+    "    from torch._functorch._aot_autograd import subclass_parametrization as subclasses\n"
+    "    subclasses.unwrap_tensor_subclass_parameters(model)\n"
+    "    program = torch.export.export(model, example).run_decompositions()"
+)
 _OF_TENSORS: list[Any] = [
     _reconstruct_fake_tensor,
     _DimRange,  # what mark_dynamic leaves on an example input
@@ -126,5 +132,7 @@ def tensors_only() -> Iterator[None]:
                 Code.FILE_ACCESS,
                 f"The file holds a pickled Python object{f' ({named[1]})' if named else ''}. "
                 "Loading one can run any code, so only plain tensors are loaded.",
-                "Export the model with plain tensors as its weights, constants and example inputs.",
+                _UNWRAP
+                if named and named[1].startswith("torchao.")
+                else "Export the model with plain tensors as its weights and constants.",
             ) from None

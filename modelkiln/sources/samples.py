@@ -1,15 +1,15 @@
-"""The user's own test inputs, from an .npz file."""
+"""The user's own test inputs."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from pickle import UnpicklingError
 
 import numpy as np
 from pydantic import ValidationError
 
-from modelkiln.archive.sizes import check_zip
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.dimensions import ShapeRange, shapes_of
 from modelkiln.contracts.inputs import Input
@@ -17,7 +17,8 @@ from modelkiln.contracts.limits import in_force, too_large
 from modelkiln.contracts.parsing import field_errors
 from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.graph.feeds import Feed
-from modelkiln.sources.stored_arrays import Sample, StoredArray, unpack
+from modelkiln.sources.sample_files import arrays_in
+from modelkiln.sources.stored_arrays import Sample, StoredArray
 
 _NUMBERED = re.compile(r"(\d+)/(.+)")
 _POSITIONAL = re.compile(r"arr_\d+")
@@ -31,12 +32,13 @@ _LAYOUT = (
 class Samples:
     def __init__(self, path: Path) -> None:
         try:
-            check_zip(path, "The samples file")
-            arrays = unpack(path)
+            arrays = arrays_in(path)
         except Refusal:
             raise
         except Exception as error:
-            raise _bad(f"The samples are not an .npz file of arrays: {gist(error)}") from error
+            why = "it holds a pickled object" if isinstance(error, UnpicklingError) else gist(error)
+            cause = f"The samples are not arrays in an .npz or .npy file, or saved tensors: {why}"
+            raise _bad(cause) from error
         groups: dict[str, dict[str, StoredArray]] = {}
         for key, array in arrays.items():
             if array.dtype.kind not in "biuf":

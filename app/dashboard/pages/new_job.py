@@ -99,17 +99,19 @@ async def describe_upload(
         return render(request, "inspecting.html", upload=upload)
     subject = await to_thread.run_sync(_of_upload, backend, upload)
     suggested: dict[str, Any] = dict(subject.found.suggested_spec or {})
-    unknown = suggested.pop("constants", {})
+    unknown, axes = suggested.pop("constants", {}), suggested.pop("axes", {})
     form = SpecForm.of(example.SPEC if upload.sha256 == example.SHA256 else suggested)
     form.rows["constants"] += [{"key": name, "value": ""} for name in unknown]
+    form.offer_axes(axes)
     return _first_form(request, subject, form)
 
 
 @router.get("/jobs/{job_id}/retry")
 def edit_spec(request: Request, job: TheJob, backend: TheBackend) -> Response:
     subject = _of_job(backend, job)
-    inputs = job.spec.get("inputs") or (job.report or {}).get("inputs")
-    if not inputs and subject.found.model:  # the job ended before it knew them
+    goes_by_name = job.spec.get("axes") or _is_pretrained(subject)
+    inputs = job.spec.get("inputs") or ([] if goes_by_name else (job.report or {}).get("inputs"))
+    if not (inputs or goes_by_name) and subject.found.model:  # the job ended before it knew them
         tensors = [p for p in subject.found.model.signature if p.required and "Tensor" in p.type]
         inputs = [{"name": p.name if p.type == "Tensor" else f"{p.name}.0"} for p in tensors]
     return _first_form(request, subject, SpecForm.of(job.spec | {"inputs": inputs}))
@@ -206,8 +208,13 @@ def _curl(request: Request, subject: _Subject, form: SpecForm, samples: str | No
 
 
 def _first_form(request: Request, subject: _Subject, form: SpecForm) -> Response:
-    form.offer_arguments(subject.found.model.signature if subject.found.model else ())
+    if subject.found.model and not (form.rows["axes"] or _is_pretrained(subject)):
+        form.offer_arguments(subject.found.model.signature)
     return _form_page(request, subject, form, None)
+
+
+def _is_pretrained(subject: _Subject) -> bool:
+    return bool(subject.found.model and subject.found.model.kind == "huggingface")
 
 
 def _form_page(

@@ -36,7 +36,7 @@ ARG TENSORRT_VERSION=""
 # Further targets, with spaces between: `executorch`, `dlc`.
 ARG EXTRAS=""
 # hadolint ignore=SC2086
-RUN python requirements.py worker $TENSORRT $EXTRAS > requirements.txt \
+RUN python requirements.py worker huggingface $TENSORRT $EXTRAS > requirements.txt \
     && python requirements.py constraints > pins.txt \
     && /opt/venv/bin/pip install --constraint pins.txt --requirement requirements.txt
 COPY --from=wheel /wheels /wheels

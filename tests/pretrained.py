@@ -1,8 +1,17 @@
-"""Pretrained models from Hugging Face, to trace, with a free batch and length."""
+"""Pretrained models from Hugging Face: as folders, and to trace with a free batch and length."""
 
 import numpy as np
 import torch
 from torch import nn
+
+
+def folder(name, parent):
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*config.json", "model.safetensors", "tokenizer.json", "vocab.*", "merges.txt"]
+    place = parent / name.rpartition("/")[2]
+    snapshot_download(name, local_dir=place, allow_patterns=wanted, ignore_patterns=["*/*"])
+    return place
 
 
 def ranged(name, shape, smallest, largest, **fields):

@@ -12,8 +12,12 @@ from modelkiln.contracts.report import ArchiveInfo, Inspection, ModelInfo
 from modelkiln.render import diagnostics, terminal
 from modelkiln.render.lines import joined, takes_colour
 
-_KINDS = {"torchscript": "TorchScript", "onnx": "ONNX", "pt2": "exported program"}
-_KINDS["huggingface"] = "Hugging Face model"
+_KINDS = {
+    "torchscript": "TorchScript",
+    "onnx": "ONNX",
+    "pt2": "exported program",
+    "huggingface": "Hugging Face model",
+}
 _CONTAINERS = {"zip": "zip", "legacy-zip": "zip with model.json", "flatbuffer": "flatbuffer"}
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _MOST_OPERATORS = 12

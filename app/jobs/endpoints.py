@@ -40,7 +40,7 @@ IdempotencyKey = Annotated[
 _FORM = {
     "model": FILE
     | {
-        "description": "TorchScript, .pt2 or ONNX, also in a zip or tar; or a Hugging Face folder in one."
+        "description": "TorchScript, .pt2, ONNX, or a zip or tar of one or of a Hugging Face model."
     },
     "upload": {"type": "string", "description": "The id of an upload, in place of `model`."},
     "spec": {"type": "string", "description": "A Spec, as JSON or YAML."},

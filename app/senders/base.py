@@ -96,7 +96,7 @@ class Event(ABC):
         """Raises `RequestFailed`, or a `Refusal` if what was announced cannot be converted."""
 
     def members(self, guard: Guard, url: str) -> list[Member]:
-        """Gives the files of the folder that a model's URL stands for, or none if it is one file."""
+        """Gives the files of the folder that a model's URL stands for, if it is a folder."""
         return []
 
     def write_back(self, ending: dict[str, Any]) -> list[dict[str, str]]:

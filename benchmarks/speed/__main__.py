@@ -6,7 +6,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from benchmarks.speed import baselines, checkpoints, growth
+from benchmarks.speed import baselines, checkpoints, decoder, growth
 from benchmarks.speed.timing import Bench
 from tests.running import Service
 
@@ -14,6 +14,7 @@ PARTS = {
     "by-hand": baselines.by_hand,
     "polygraphy": baselines.polygraphy,
     "checkpoints": checkpoints.measure,
+    "decoder": decoder.measure,
     "growth": growth.tenfold,
     "large": growth.large,
 }

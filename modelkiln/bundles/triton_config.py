@@ -36,7 +36,8 @@ class Config:
             dims = [size or DYNAMIC for size in binding.dims[bool(self.max_batch_size) :]]
             yield f"{'input' if binding.is_input else 'output'} {{"
             yield f"  name: {_quoted(binding.name)}"
-            yield f"  data_type: TYPE_{binding.dtype.replace('float', 'fp').replace('bfp', 'bf').upper()}"
+            kind = binding.dtype.replace("bfloat", "bf").replace("float", "fp")
+            yield f"  data_type: TYPE_{kind.upper()}"
             yield f"  dims: {dims or [1]}"
             if self.max_batch_size and not dims:
                 yield "  reshape { shape: [] }"

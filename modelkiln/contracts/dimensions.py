@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from modelkiln.contracts import axis_sums
@@ -133,5 +134,14 @@ def shapes_of(arrays: Mapping[str, Any]) -> dict[str, list[int]]:
     return {name: list(array.shape) for name, array in arrays.items()}
 
 
+_LONGEST_RUN = 3
+
+
 def describe_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
-    return ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items()) or "no inputs"
+    """Shortens a long run of one shape, such as a cache's."""
+    parts = []
+    for shape, run in groupby(shapes, key=lambda name: list(shapes[name])):
+        if len(names := list(run)) > _LONGEST_RUN:
+            names = [f"{names[0]} to {names[-1]}"]
+        parts += [f"{name} {shape}" for name in names]
+    return ", ".join(parts) or "no inputs"

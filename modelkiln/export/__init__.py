@@ -20,7 +20,7 @@ _MEANT_AS_QDQ = ("quantized_decomposed::", "aten::fused_moving_avg_obs_fake_quan
 
 
 def routes_for(source: Source, *, with_qdq: bool = False) -> list[Route]:
-    """Gives them in the order to try. `with_qdq` is for a quantized model of which int8 is asked."""
+    """Gives them in the order to try. `with_qdq` is for a quantized model that is to be int8."""
     if isinstance(source, OnnxSource):
         return [UploadedOnnx(source)]
     if isinstance(source, PretrainedSource):

@@ -74,7 +74,7 @@ def conform(
 
 
 def _least_opset(model: ir.Model, *, is_ours: bool) -> int | None:
-    """Gives the opset to raise the graph to, if its own is too old for TensorRT or for its types."""
+    """Gives the opset to raise the graph to, if its own is too old for TensorRT or its types."""
     if model.opset_imports.get("", OLDEST_OPSET) < OLDEST_OPSET:
         return normal_form.OPSET
     return bfloat16.opset_for(model) if is_ours else None

@@ -1,10 +1,11 @@
 """The route for a Hugging Face model: a trace of it, through the lifter.
 
-| Python has read              | If the range and the bounds do not fix it                          |
-| ---------------------------- | ------------------------------------------------------------------ |
-| a size, or a test of sizes   | `verify` gets inputs at which it differs from the example's         |
-| a test of values             | it must change nothing, or `verify` gets an input on its other side |
-| any other value              | the model is refused                                               |
+A trace keeps whatever Python read from the example. Where the range and the bounds do not fix such
+a reading, it is handled by its kind:
+
+- For a size, or a test of sizes, `verify` gets inputs at which it differs from the example's.
+- A test of values must change nothing, or else `verify` gets an input on its other side.
+- For any other value, the model is refused.
 """
 
 from __future__ import annotations

@@ -78,7 +78,7 @@ def trace(call: Call, example: Mapping[str, torch.Tensor]) -> Trace:
 
 @contextmanager
 def reading(hook: Hook) -> Iterator[None]:
-    """Gives the hook each value that Python reads from a tensor, and Python what the hook returns."""
+    """Passes each value that Python reads from a tensor through the hook."""
 
     def patched(name: str) -> Any:
         own = getattr(torch.Tensor, name)

@@ -46,7 +46,7 @@ _FIRST_IR_WITH_OPSETS, _FIRST_IR_WITH_PLAIN_WEIGHTS = 3, 4
 _RESULT_TYPES = {*get_args(DType), "uint16", "uint32", "uint64"}
 _WITHOUT_ZIPMAP = (
     "scikit-learn's converter wraps the probabilities in a ZipMap. Convert it again without that:\n"
-    '    skl2onnx.to_onnx(model, x[:1].astype("float32"), options={"zipmap": False})'
+    '    plain = skl2onnx.to_onnx(model, x[:1].astype("float32"), options={"zipmap": False})'
 )
 
 

@@ -32,61 +32,69 @@ class Scales:
         return reduce(np.minimum, self.by_axis, np.array(largest_magnitude(wanted)))
 
 
-def measure(arrays: Sequence[Array]) -> list[Scales]:
+class Measured:
+    """One result, with what has been read of it. A large one is slow to read again."""
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.peak = array, largest_magnitude(array)
+        self._channels: dict[int, tuple[Array, Array]] = {}
+
+    def by_channel(self, axes: Sequence[int]) -> list[tuple[Array, Array]]:
+        """For each axis: its channels' largest magnitudes, and their shares that are not zero."""
+        if new := [axis for axis in axes if axis not in self._channels]:
+            sizes = np.abs(array := self.array)
+            if not sizes.max() <= self.peak:
+                sizes = np.where(np.isfinite(array), np.fmin(sizes, self.peak), 0)
+            is_full = bool(sizes.min())
+            for axis in new:
+                others, count = tuple(set(range(array.ndim)) - {axis}), array.shape[axis]
+                is_counted = count >= _MANY_CHANNELS and not is_full
+                filled = np.count_nonzero(sizes, others) * count / array.size if is_counted else 1
+                self._channels[axis] = sizes.max(others), np.broadcast_to(filled, count)
+        return [self._channels[axis] for axis in axes]
+
+
+def measure(results: Sequence[Array | Measured]) -> list[Scales]:
     """For one output's results on all inputs.
 
     One input may give a channel a few values that happen to be small, as a classifier's logits
     are. So its scale is also the share of the output's largest that it has on most inputs.
     """
-    peaks = np.array([largest_magnitude(array) for array in arrays])
+    read = [each if isinstance(each, Measured) else Measured(each) for each in results]
+    arrays, peaks = [each.array for each in read], np.array([each.peak for each in read])
     used = [index for index, array in enumerate(arrays) if peaks[index] and array.ndim]
     by_axis: list[list[Array]] = [[] for _ in arrays]
-    for axis, scales in _by_axis([arrays[index] for index in used], peaks[used]):
+    for axis, scales in _by_axis([read[index] for index in used], peaks[used]):
         for index, own in zip(used, scales, strict=True):
             if own.min() < peaks[index]:
                 by_axis[index].append(own.reshape(-1, *[1] * (arrays[index].ndim - 1 - axis)))
     return [Scales(float(peaks.max(initial=0)), tuple(own)) for own in by_axis]
 
 
-def _by_axis(arrays: Sequence[Array], peaks: Array) -> Iterator[tuple[int, Iterable[Array]]]:
+def _by_axis(read: Sequence[Measured], peaks: Array) -> Iterator[tuple[int, Iterable[Array]]]:
     """Each axis that has channels or is dynamic, with every array's scales along it."""
-    if len({array.ndim for array in arrays}) != 1:
+    if len({each.array.ndim for each in read}) != 1:
         return
-    shapes = np.array([array.shape for array in arrays])
+    shapes = np.array([each.array.shape for each in read])
     least, most, values = shapes.min(0), shapes.max(0), int(shapes.prod(1).sum())
     has_channels = (least == most) & (most > 1) & (most <= values // FEWEST_VALUES)
-    fixed = np.flatnonzero(has_channels).tolist()
-    found = [_by_channel(array, peak, fixed) for array, peak in zip(arrays, peaks, strict=True)]
+    fixed, dynamic = np.flatnonzero(has_channels).tolist(), np.flatnonzero(least < most).tolist()
+    found = [each.by_channel([*fixed, *dynamic]) for each in read]
     for place, axis in enumerate(fixed):
         largest, filled = (np.stack([each[place][part] for each in found]) for part in (0, 1))
         yield axis, _scales(largest, filled, peaks)
-    for axis in np.flatnonzero(least < most).tolist():
-        yield axis, _by_stretch(arrays, peaks, axis)
+    for place, axis in enumerate(dynamic, len(fixed)):
+        yield axis, _by_stretch([each[place][0] for each in found], peaks)
 
 
-def _by_channel(array: Array, peak: float, axes: Sequence[int]) -> list[tuple[Array, Array]]:
-    """For each axis: its channels' largest magnitudes, and the shares of them that are not zero."""
-    sizes = np.fmin(np.abs(array), peak) if axes else array
-    sizes, found = np.where(np.isfinite(array), sizes, 0), []
-    for axis in axes:
-        others = tuple(other for other in range(array.ndim) if other != axis)
-        is_wide = array.shape[axis] >= _MANY_CHANNELS
-        filled = np.count_nonzero(sizes, others) * array.shape[axis] / array.size if is_wide else 1
-        found.append((sizes.max(others), np.broadcast_to(filled, array.shape[axis])))
-    return found
-
-
-def _by_stretch(arrays: Sequence[Array], peaks: Array, axis: int) -> Iterator[Array]:
+def _by_stretch(rows: Sequence[Array], peaks: Array) -> Iterator[Array]:
     """A dynamic axis has no channels, but boxes and then scores may have been joined along it."""
-    starts = [np.arange(_STRETCHES) * array.shape[axis] // _STRETCHES for array in arrays]
-    rows = (
-        _by_channel(array, peak, [axis])[0][0] for array, peak in zip(arrays, peaks, strict=True)
-    )
+    starts = [np.arange(_STRETCHES) * len(row) // _STRETCHES for row in rows]
     largest = np.stack([np.maximum.reduceat(*pair) for pair in zip(rows, starts, strict=True)])
     scales = _scales(largest, np.ones_like(largest), peaks)
     is_small = (scales < peaks[:, None] / HEADROOM).mean(0) >= _TYPICAL
-    for array, start, own, peak in zip(arrays, starts, scales, peaks, strict=True):
-        places = np.searchsorted(start, np.arange(array.shape[axis]), "right") - 1
+    for row, start, own, peak in zip(rows, starts, scales, peaks, strict=True):
+        places = np.searchsorted(start, np.arange(len(row)), "right") - 1
         yield np.where(is_small, own, np.float32(peak))[places]
 
 

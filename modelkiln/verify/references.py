@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import tempfile
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,12 +17,12 @@ from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.dimensions import ShapeRange, describe_shapes, shapes_of
 from modelkiln.contracts.refusal import Refusal, caution, lacks_memory
 from modelkiln.contracts.report import Finding
-from modelkiln.graph.feeds import Feed
+from modelkiln.graph.feeds import Array, Feed
 from modelkiln.sources.base import ResultPath, Results, Source
 from modelkiln.sources.onnx_file import OnnxSource
 from modelkiln.verify import channels, mask_inputs, rejections, sequences, trials
 from modelkiln.verify.calibration import Split
-from modelkiln.verify.channels import Scales
+from modelkiln.verify.channels import Measured, Scales
 from modelkiln.verify.graph_noise import GraphModel
 from modelkiln.verify.noise import Model
 from modelkiln.verify.patterns import NOISE
@@ -35,6 +37,8 @@ log = logging.getLogger(__name__)
 _DRAWS_FOR_A_REQUIRED_SHAPE = 3
 _FEWEST_UNEQUAL = 6
 _MOST_BYTES_FOR_EXTRAS = 256 * 1024**2
+_MOST_BYTES_HELD = 32 * 1024**2
+_Key = TypeVar("_Key")
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,12 @@ class Reference:
     latitude: Latitude | None = None
     another: Callable[[], Reference | None] | None = None
     """Gives a new input of the same shape, for when this one has to be set aside."""
+    _measured: dict[ResultPath, Measured] = field(default_factory=dict)
+
+    def measured(self, path: ResultPath) -> Measured:
+        if path not in self._measured or self._measured[path].array is not self.results[path]:
+            self._measured[path] = Measured(self.results[path])
+        return self._measured[path]
 
     @property
     def shapes(self) -> dict[str, list[int]]:
@@ -76,7 +86,7 @@ class Reference:
 def with_scales(references: Sequence[Reference]) -> list[Reference]:
     """Each with the scales of its outputs' channels, which are measured over all of them."""
     found = {
-        path: channels.measure([reference.results[path] for reference in references])
+        path: channels.measure([reference.measured(path) for reference in references])
         for path, array in (references[0].results.items() if references else ())
         if array.dtype.kind == "f"
     }
@@ -193,35 +203,40 @@ class Recorder:
 
     def _call_in_sequence(self, first_state: Feed) -> None:
         for number, (trial, length) in enumerate(sequences.plan(self.shapes, self.affordable)):
-            state, earlier = first_state, list[Feed]()
+            state, model = first_state, sequences.AfterCalls(self._model, (), {})
             for call in range(length):
                 feed = {**self._draw(trial), **state}
                 label = f"{trial.title}, call {call + 1} in a row"
                 made = self._run(label, feed, is_guess=not trial.is_noise)
                 if not isinstance(made, Reference):
                     break
-                self._keep_call(made, number, earlier)
+                model = self._keep_call(made, number, model)
                 if not sequences.fits(state := sequences.next_state(made.results), self.shapes):
                     break
 
     def _generate(self) -> None:
-        calls, earlier = self.source.generation(self.shapes), list[Feed]()
+        calls, model = (
+            self.source.generation(self.shapes),
+            sequences.AfterCalls(self._model, (), {}),
+        )
         with suppress(StopIteration):
             feed = next(calls)
             while True:
-                label = f"greedy generation, token {len(earlier) + 1}"
+                label = f"greedy generation, token {len(model.earlier) + 1}"
                 if isinstance(made := self._run(label, feed, is_guess=False), Rejection):
                     self._rejections.append(made)
                     raise self._refusal(label)
-                self._keep_call(made, 0, earlier)
+                model = self._keep_call(made, 0, model)
                 feed = calls.send(made.results)
 
-    def _keep_call(self, made: Reference, number: int, earlier: list[Feed]) -> None:
-        """Keeps the next call of a sequence, and adds its feed to `earlier`."""
-        model = sequences.AfterCalls(self._model, tuple(earlier))
-        latitude = Latitude(model, made.feed, self.affordable // (len(earlier) + 1))
-        self.references.append(replace(made, call=(number, len(earlier)), latitude=latitude))
-        earlier.append(made.feed)
+    def _keep_call(
+        self, made: Reference, number: int, model: sequences.AfterCalls
+    ) -> sequences.AfterCalls:
+        """Keeps the next call of a sequence, and gives the model as that leaves it."""
+        earlier = len(model.earlier)
+        latitude = Latitude(model, made.feed, self.affordable // (earlier + 1))
+        self.references.append(replace(made, call=(number, earlier), latitude=latitude))
+        return model.after(made.feed)
 
     def _attempt(
         self,
@@ -254,11 +269,25 @@ class Recorder:
             if isinstance(error, Refusal) or (lacks_memory(error) and not is_guess):
                 raise
             return Rejection(label, feed, error.with_traceback(None))
+        if sum(array.nbytes for array in (*feed.values(), *results.values())) > _MOST_BYTES_HELD:
+            feed, results = _on_disk(feed), _on_disk(results)
         latitude = Latitude(self._model, feed, self.affordable)
         return Reference(label, feed, results, is_guess=is_guess, latitude=latitude)
 
     def _refusal(self, what: str) -> Refusal:
         return rejections.refusal(self.source, what, self._rejections[-1], bool(self.references))
+
+
+def _on_disk(arrays: Mapping[_Key, Array]) -> dict[_Key, Array]:
+    """Moves them into one mapped file, as a decoder's logits and caches outweigh its weights."""
+    with tempfile.TemporaryFile() as file:
+        starts = {}
+        for key, array in arrays.items():
+            starts[key] = file.seek(-(-file.tell() // 64) * 64)
+            array.tofile(file)
+        file.truncate(file.tell() + 1)  # an empty file cannot be mapped
+        mapped = np.memmap(file, mode="c")
+    return {key: np.ndarray(a.shape, a.dtype, mapped, starts[key]) for key, a in arrays.items()}
 
 
 def check_finite(references: Sequence[Reference], names: Sequence[str]) -> None:

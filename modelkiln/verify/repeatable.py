@@ -67,8 +67,8 @@ class Watch:
 
 def stateful(source: Source, attributes: list[str]) -> Refusal:
     hints = [
-        'For TorchScript or a .pt2, set "state": "explicit" in the spec. The state then becomes extra '
-        "inputs and outputs, which your program passes from each call to the next.",
+        'For TorchScript or a .pt2, set "state": "explicit" in the spec. The state then becomes '
+        "extra inputs and outputs, which your program passes from each call to the next.",
         "Or take the state as an argument of forward, and return its new value.",
     ]
     if any(name.endswith(_BATCH_NORM_STATE) for name in attributes):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from modelkiln.contracts.dimensions import Dimension, ShapeRange
 from modelkiln.graph.feeds import Array, Feed
@@ -56,9 +56,17 @@ class AfterCalls:
 
     model: Model
     earlier: Sequence[Feed]
+    reached: dict[Noise, tuple[int, Feed]]
+    """For each noise, how many calls it has made, and its state. One sequence shares it."""
 
     def run(self, feed: Feed, noise: Noise) -> Outcome:
-        state: Feed = {}
-        for each in self.earlier:
-            state = next_state(self.model.run({**each, **state}, noise).results)
-        return self.model.run({**feed, **state}, noise)
+        made, state = self.reached.get(noise, (0, {}))
+        made, state = (made, state) if made <= len(self.earlier) else (0, {})
+        for each in (*self.earlier[made:], feed):
+            outcome = self.model.run({**each, **state}, noise)
+            state = next_state(outcome.results)
+        self.reached[noise] = len(self.earlier) + 1, state
+        return outcome
+
+    def after(self, feed: Feed) -> AfterCalls:
+        return replace(self, earlier=(*self.earlier, feed))

@@ -241,8 +241,12 @@ def same_fillers(got: Any, wanted: Any) -> bool:
 
 def largest_magnitude(wanted: Any) -> float:
     """The largest finite magnitude, but for a mask's -1e9, beside which any error looks small."""
+    if not wanted.size:
+        return 0.0
+    if (largest := max(float(wanted.max()), -float(wanted.min()))) < _SMALLEST_MASK:  # not NaN
+        return largest
     sizes = np.where(np.isfinite(wanted), np.abs(wanted), 0)
-    largest = float(sizes.max()) if sizes.size else 0.0
+    largest = float(sizes.max())
     if largest >= _SMALLEST_MASK:
         masks = (sizes > 0.99 * largest) & ((wanted < 0) | (largest >= 1000 * _SMALLEST_MASK))
         rest = float(np.where(masks, 0, sizes).max())

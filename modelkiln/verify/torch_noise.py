@@ -26,6 +26,7 @@ _HEAVY = re.compile(r"convolution|mm$|attention|rnn|transformer")
 _STATISTICS = re.compile(
     r"norm|::(var|std|mean)|avg_pool|upsample_(bi|tri|linear)|linalg|dist|fft|stft"
 )
+_MOVES = {f"aten::{name}" for name in ("cat", "clone", "embedding", "gather", "index", "stack")}
 _COMPARISONS = {f"aten::{name}" for name in ("gt", "ge", "lt", "le")}
 _STEPS = re.compile(
     r"::(round|floor|ceil|trunc|sign|argmax|argmin|bucketize|searchsorted|histc|floor_divide)$"
@@ -65,7 +66,7 @@ class _Run(Watcher):
         operands = list(tensors_in((args, kwargs)))
         if self._noise == Noise() and _needs_full_rank(name, kwargs):
             self.is_singular |= _is_singular(args[0])
-        if func.is_view or not operands:
+        if func.is_view or not operands or _only_moves(name, args, kwargs):
             result, rounds = func(*args, **kwargs), False
         elif (result := self._decided(name, func, args, kwargs)) is not None:
             rounds = False
@@ -108,10 +109,12 @@ class _Run(Watcher):
         return result, rounds
 
     def _operand(self, value: Any, also_whole_numbers: bool) -> Any:
-        """Large weights would only cost time."""
+        """Large weights would only cost time, and kernels widen half-precision ones exactly."""
         if (parts := _parts(value)) is not value:
             return torch.view_as_complex(self._operand(parts, also_whole_numbers).contiguous())
-        if not _is_float(value) or (value.numel() > 2**20 and value.requires_grad):
+        if not _is_float(value):
+            return value
+        if value.requires_grad and (value.numel() > 2**20 or value.element_size() < 4):
             return value
         noisy = self._jittered(value)
         return noisy if also_whole_numbers else torch.where(_may_be_exact(value), value, noisy)
@@ -199,6 +202,13 @@ class _Run(Watcher):
         bound = (of_value * sizes + of_largest * sizes.max()) * (values != 0)
         shares = torch.rand(values.shape, generator=self._generator) * 2 - 1
         return values + (bound * shares).to(values.dtype)
+
+
+def _only_moves(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it is known to round nothing, which spares computing it again in float64."""
+    if name == "aten::_to_copy" and kwargs.get("dtype") == torch.float32:
+        return _is_float(args[0]) and args[0].element_size() <= 4
+    return name in _MOVES
 
 
 def _is_float(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Takes the census of transformers' architectures: each from its folder, with no spec, to an engine.
+"""Takes the census of transformers' architectures: each from its folder to an engine.
 
 python -m tests.census.architectures RESULTS.jsonl [--shard 0/2] [--docs FILE] [CLASS...]
 """
@@ -125,7 +125,8 @@ def examine(name):
 def summary(records):
     tally = Counter(record["verdict"] for record in records)
     return (
-        f"{tally['engine']} of {tally.total()} architectures ({tally['engine'] / tally.total():.1%}) "
+        f"{tally['engine']} of {tally.total()} architectures "
+        f"({tally['engine'] / tally.total():.1%}) "
         f"become an engine, and {tally['WRONG']} are reported as a success while wrong."
     )
 
@@ -135,8 +136,9 @@ def page(records, tensorrt):
         f"**{summary(records)}** They are a sample of the model types of transformers "
         f"{transformers.__version__}, chosen before any was converted: for each kind, the first in "
         "the order of their names' SHA-256 whose default config can be shrunk to at most "
-        f"{MOST_WEIGHTS:,} weights and still runs. Each is saved with random weights, and converted "
-        f"[from its folder](huggingface.md) with no spec, on {tensorrt}. A separate check then holds "
+        f"{MOST_WEIGHTS:,} weights and still runs. Each is saved with random weights, and "
+        f"converted [from its folder](huggingface.md) with no spec, on {tensorrt}. A separate check "
+        "then holds "
         f"`model.onnx` against transformers at {DRAWS} new shapes, and a decoder's logits against "
         f"those of `generate()` over {TOKENS} tokens. No engine was run."
     )

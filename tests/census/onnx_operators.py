@@ -32,7 +32,7 @@ _PLAIN = set(get_args(DType)) - {"bfloat16"}
 
 @cache
 def cases():
-    """For each operator, the first by name of its tests in float32, or else of all that are plain."""
+    """For each operator, its first test by name in float32, or else its first plain one."""
     found = {}
     with np.errstate(all="ignore"):
         every = collect_testcases(None)
@@ -48,10 +48,10 @@ def cases():
             isinstance(a, np.ndarray | np.generic) and a.dtype.name in _PLAIN for a in arrays
         )
         is_plain &= all(value.type.HasField("tensor_type") for value in case.model.graph.input)
+        is_plain = is_plain and not any(np.isnan(array).any() for array in case.data_sets[0][0])
         if is_inference and is_plain and not more and "expanded" not in case.name and node.input:
-            if not any(np.isnan(array).any() for array in case.data_sets[0][0]):
-                is_odd = any(a.dtype.name in ("float16", "float64") or not a.size for a in arrays)
-                found.setdefault(node.op_type, {}).setdefault(is_odd, case)
+            is_odd = any(a.dtype.name in ("float16", "float64") or not a.size for a in arrays)
+            found.setdefault(node.op_type, {}).setdefault(is_odd, case)
     return {op: own[min(own)] for op, own in sorted(found.items())}
 
 
@@ -120,8 +120,8 @@ def summary(records):
 
 def page(records, tensorrt):
     method = (
-        f"**{summary(records)}** They are the operators of ONNX {onnx.__version__} that have a test "
-        "of their own on plain tensors, less those of training, the random ones, and `Constant`. "
+        f"**{summary(records)}** They are the operators of ONNX {onnx.__version__} that have a "
+        "test of their own on plain tensors, less those of training, the random ones, and `Constant`. "
         "Each counts by its first test, in the order of their names, that has no NaN input; one in "
         "float32 with no empty tensor is preferred. An input other than the first that is a vector "
         "of up to 8 numbers is fixed by `constants`, as exporters write axes, sizes and scales. "

@@ -20,6 +20,7 @@ from modelkiln_client.progress import Progress
 
 from modelkiln.results.downloaded import intact_job
 from tests.running import KEY, ROOT, environment, eventually
+from tests.small_transformers import saved
 
 COMMAND = Path(sys.executable).with_name("modelkiln-client")
 
@@ -180,3 +181,12 @@ def test_the_training_example_ends_with_an_engine_of_its_best_checkpoint(
     [logits] = onnxruntime.InferenceSession(out / "model.onnx").run(None, {"image": images.numpy()})
     torch.testing.assert_close(torch.from_numpy(logits), model(images), rtol=1e-3, atol=1e-4)
     assert (logits.argmax(1) == labels.numpy()).mean() > 0.9
+
+
+def test_a_hugging_face_folder_is_sent_without_its_other_files(service, command):
+    (saved("BertModel", Path("bert")) / "pytorch_model.bin").write_bytes(bytes(2**20))
+    status, _, err = command("convert", "bert", "--axis", "sequence_length=2:9", "--target", "onnx")
+    assert status == 0, err
+    job = service.job(err.splitlines()[1].rpartition("/")[2])
+    assert job["model"]["bytes"] < 2**20
+    assert job["report"]["inputs"][0]["max_shape"][1] == 9

@@ -77,11 +77,16 @@ def plainly(converter, folder, spec, **options):
 def without_the_extras(_converter, folder, spec):
     """In this process, where the packages can be hidden."""
     with pytest.MonkeyPatch.context() as patch:
-        for package in ("tensorrt", "tensorrt_rtx", "executorch"):
+        for package in ("tensorrt", "tensorrt_rtx", "executorch", "transformers"):
             patch.setitem(sys.modules, package, None)
         patch.setattr(flavour, "installed", flavour.installed.__wrapped__)
-        request = ConvertRequest(model=folder / "model.pt", folder=folder, spec=spec)
-        return loop.convert(request, lambda message: None)
+        return in_this_process(_converter, folder, spec)
+
+
+def in_this_process(_converter, folder, spec):
+    """This spares a job the import of transformers."""
+    request = ConvertRequest(model=folder / "model.pt", folder=folder, spec=spec)
+    return loop.convert(request, lambda message: None)
 
 
 def with_silent_workers(_converter, folder, spec):
@@ -130,6 +135,11 @@ CIRCUMSTANCES = {
         }.items()
         for heading in (FAILING, FIXED)
     },
+    ("transformers-missing", FAILING): without_the_extras,
+    ("transformers-missing", FIXED): in_this_process,
+    ("own-code-needed", FAILING): in_this_process,
+    ("partly-converted", FAILING): in_this_process,
+    ("partly-converted", FIXED): in_this_process,
     ("not-confined", FAILING): unconfined,
     ("worker-lost", FAILING): with_silent_workers,
     ("unclassified", FAILING): with_the_scratch_folder_removed,

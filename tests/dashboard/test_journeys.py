@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from modelkiln import Spec
 from tests import making
 from tests.dashboard.browsing import signed_in
 from tests.running import KEY, ROOT
+from tests.small_transformers import saved
 from tests.spec_text import parse_spec
 
 DROP = """([name, bytes]) => {
@@ -262,3 +265,16 @@ def test_the_report_is_offered_as_the_api_gives_it(service, converted, name, for
         ours = web.get(f"/jobs/{converted['id']}/{name}")
     theirs = service.api.get(f"/v1/jobs/{converted['id']}/report?format={form}").raise_for_status()
     assert ours.json() == theirs.json() if form == "json" else ours.text == theirs.text
+
+
+def test_a_hugging_face_model_needs_no_inputs_and_offers_its_axes(open_tab, service, tmp_path):
+    archive = shutil.make_archive(tmp_path / "bert", "zip", saved("BertModel", tmp_path / "bert"))
+    page = open_tab(service).page
+    page.goto("/new")
+    page.evaluate(DROP, ["bert.zip", list(Path(archive).read_bytes())])
+    expect(page.get_by_text("Hugging Face model, BertModel")).to_be_visible(timeout=60_000)
+    page.get_by_role("group", name="Range 2").get_by_label("Value").fill("2:9")
+    press(page, "Convert")
+    job = job_of(page, service)
+    assert (job["status"], job["report"]["inputs"][0]["max_shape"][1]) == ("succeeded", 9)
+    expect(page.get_by_role("heading", name="Converted and verified")).to_be_visible()

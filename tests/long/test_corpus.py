@@ -40,7 +40,13 @@ def test_repairs_turn_newcomers_into_engines(built, judged):
 
 
 @pytest.mark.parametrize(
-    ("folder", "count"), [("recorded/wrong", 15), ("recorded/sound", 11), ("recorded/field", 30)]
+    ("folder", "count"),
+    [
+        ("recorded/wrong", 15),
+        ("recorded/sound", 11),
+        ("recorded/field", 30),
+        ("recorded/forms", 14),
+    ],
 )
 def test_recorded_models_convert_and_are_right_on_their_own_inputs(replayed, folder, count):
     assert replayed(folder) == {"cases": count, "converted": count, "refused": 0, "WRONG": 0}

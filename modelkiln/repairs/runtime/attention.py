@@ -63,7 +63,7 @@ def _attention(call: Call) -> Results:
 def self_attention(
     call: Call, projected: Tensor, mask: Tensor | None, past: Tensor | None, bias: Tensor | None
 ) -> Results:
-    """`projected` has the queries, keys and values side by side, and `past` the last two stacked."""
+    """`projected` has the queries, keys and values side by side. `past` stacks the last two."""
     decline_any(call, (), "do_rotary", "past_present_share_buffer")
     widths = given(call, "qkv_hidden_sizes") or [projected.shape[2] // 3] * 3
     query, *new = (_in_heads(x, given(call, "num_heads")) for x in _parts(projected, widths))

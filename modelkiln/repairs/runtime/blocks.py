@@ -35,7 +35,7 @@ def _stored(call: NodeCall, index: int) -> Array:
 
 
 def _unpacked(packed: Array, bits: int, count: int) -> Array:
-    """Gives the first `count` numbers along the last axis, whose bytes have their low bits first."""
+    """Gives the first `count` numbers along the last axis, each byte's low bits first."""
     parts = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
     return np.asarray(parts.reshape(*packed.shape[:-1], -1)[..., :count])
 

@@ -1,4 +1,4 @@
-"""Integer kernels, as standard integer products, or as the float operator between DQ and Q nodes."""
+"""Integer kernels, as standard integer products, or as a float operator between DQ and Q."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _quantized(g: Emitter, x: ir.Value, scale: Any, zero: Any, like: ir.Value) -
 
 
 def _between(op: str, operands: int, g: Emitter, call: NodeCall) -> ir.Value:
-    """For the operators whose inputs are some tensors in threes, and the result's scale and zero."""
+    """For operators whose inputs are tensors in threes, and the result's scale and zero."""
     decline_any(call, (), "channels_last")
     reals = [_real(g, call, 3 * index) for index in range(operands)]
     result = g.op(op, *reals, **own_attributes(call, "channels_last"))

@@ -1,6 +1,6 @@
 """One of ONNX Runtime's own operators is its definition, in standard operators.
 
-TensorRT's parser reads no domain, and would take some of these for the standard operator of the same
+TensorRT's parser reads no domain, and would take some of these for the operator of the same
 name, whose inputs differ. So they are replaced before it sees them. The rule declines the options
 that no tool writes for a CPU.
 """

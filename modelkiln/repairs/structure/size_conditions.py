@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
+import numpy as np
 import onnx_ir as ir
 
 from modelkiln.graph import nesting
@@ -28,10 +29,18 @@ def flags(g: Emitter, condition: ir.Value) -> tuple[ir.Value, ir.Value]:
 
 
 def blend(g: Emitter, weights: Sequence[ir.Value], values: Sequence[ir.Value]) -> ir.Value:
-    """The one of some integer or bool tensors whose weight is 1."""
-    pairs = zip(weights, values, strict=True)
-    total = reduce(g.Add, (g.Mul(weight, g.cast(value, INT64)) for weight, value in pairs))
-    return g.cast(total, g.dtype(values[0]))
+    """The one of some finite tensors whose weight is 1."""
+    own, pairs = g.dtype(values[0]), zip(weights, values, strict=True)
+    wide = own if own.is_floating_point() else INT64
+    return g.cast(reduce(g.Add, (g.Mul(g.cast(w, wide), g.cast(v, wide)) for w, v in pairs)), own)
+
+
+def _can_be_blended(g: Emitter, value: ir.Value) -> bool:
+    """Floats that are made of sizes may give a size, which no tensor of a dynamic length can."""
+    if not g.dtype(value).is_floating_point():
+        return True
+    contents = g.sizes.contents(value)
+    return bool(contents) and all(np.isfinite(each).all() for each in contents or ())
 
 
 def flat_if(g: Emitter, weight: ir.Value, value: ir.Value) -> ir.Value:
@@ -49,7 +58,7 @@ def chosen(g: Emitter, weights: Sequence[ir.Value], values: Sequence[ir.Value]) 
         fixed = {g.sizes.fixed(value, axis) for value in values}
         size = fixed.pop() if len(fixed) == 1 else None
         shape.append(blend(g, weights, [g.dim(v, axis) for v in values]) if size is None else size)
-    if all(isinstance(size, int) for size in shape) and not g.dtype(values[0]).is_floating_point():
+    if all(isinstance(size, int) for size in shape) and all(_can_be_blended(g, v) for v in values):
         return blend(g, weights, values)
     flat = g.Concat(*(flat_if(g, *pair) for pair in zip(weights, values, strict=True)), axis=0)
     return g.Reshape(flat, g.shape(*shape), allowzero=1)
@@ -94,9 +103,7 @@ def _as_at(g: Emitter, weights: list[ir.Value], value: ir.Value, there: Outline)
     if not dynamic:
         if there.content is None or not there.is_certain:
             return value
-        other = g.const(there.content)
-        is_float = g.dtype(value).is_floating_point()
-        return (chosen if is_float else blend)(g, weights, [value, other])
+        return chosen(g, weights, [value, g.const(there.content)])
     wanted = {a: blend(g, weights, [g.dim(value, a), g.const([there.size(a)])]) for a in dynamic}
     cut = g.Slice(value, [0] * len(dynamic), g.shape(*wanted.values()), dynamic)
     extra = [g.Sub(wanted[a], g.dim(cut, a)) if a in wanted else 0 for a in range(rank)]

@@ -27,7 +27,7 @@ class Call:
 
     @property
     def module(self) -> Any:
-        """The decoder is the whole model, given what its encoder has made, since that has the head."""
+        """The decoder is the whole model, which has the head, given its encoder's result."""
         return self.model.get_encoder() if self.component == "encoder" else self.model
 
     @cached_property

@@ -6,6 +6,7 @@ import pytest
 
 from tests.app.hook import Hook
 from tests.serving import Server, reply
+from tests.small_transformers import small_model
 
 COMMIT = "5" * 40
 TREE = f"/api/models/team/net/tree/{COMMIT}"
@@ -80,3 +81,16 @@ def test_a_repository_that_cannot_be_listed_is_a_failed_job(kiln, hook, server, 
     [job] = hook.jobs(send(hook, push()))
     assert says in job["report"]["failure"]["cause"]
     assert "delivery again" in kiln.api.post(f"/v1/jobs/{job['id']}/retry").json()["detail"]
+
+
+def test_a_push_of_a_transformers_model_is_one_job_for_its_folder(kiln, server, tmp_path):
+    hook = Hook(kiln, "huggingface", endpoint=server.url)
+    small_model("BertModel").save_pretrained(tmp_path / "model", max_shard_size="60KB")
+    files = {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
+    listed = [entry(name, content) for name, content in files.items()]
+    server.on(TREE, reply(200, [*listed, entry("pytorch_model.bin"), entry("onnx/config.json")]))
+    for name, content in files.items():
+        server.on(f"{FILES}/{name}", reply(200, content))
+    [job] = hook.jobs(send(hook, push()))
+    assert (job["name"], job["status"]) == ("team/net", "succeeded"), job["report"]["failure"]
+    assert job["report"]["model"]["architecture"] == "BertModel"

@@ -1,4 +1,4 @@
-"""A recurrent layer with the batch first is the usual one, between transposes. It never declines."""
+"""A recurrent layer with the batch first is the usual one, between transposes."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ def lifting(blocks):
 def job(model, route=Lifter):
     """A whole conversion to ONNX, in this process."""
     image = free("x", [1, 3, 64, 64], [4, 3, 64, 64])
-    routes = mock.patch("modelkiln.pipeline.job.routes_for", lambda source: [route(source)])
+    routes = mock.patch("modelkiln.pipeline.job.routes_for", lambda source, **_: [route(source)])
     with routes, tempfile.TemporaryDirectory() as folder:
         spec = Spec.model_validate({"inputs": [image], "target": "onnx"})
         report = loop.convert(ConvertRequest(model=model, folder=folder, spec=spec), lambda _: None)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
@@ -126,9 +127,7 @@ class OnnxSource(Source):
                 raise Refusal(
                     Code.UNSUPPORTED_OUTPUT,
                     f"The output '{value.name}' is {_type_text(value)}, which cannot be checked.",
-                    _WITHOUT_ZIPMAP
-                    if (maker := value.producer()) and maker.op_type == "ZipMap"
-                    else "Export the model so that it returns plain tensors, such as of float32.",
+                    "Export the model so that it returns plain tensors, such as of float32.",
                 )
         known = self.known_inputs(constants)
         check_count(inputs, known)
@@ -233,6 +232,16 @@ def _load(path: Path) -> ir.Model:
     except DecodeError as error:
         what = "is an ONNX model whose graph is damaged."
         raise damaged(Suspect(path), what, detail=error) from error
+    except ir.serde.SerdeError as error:  # onnx_ir has no type for a map
+        if all(node.op_type != "ZipMap" for node in onnx.load(path, "protobuf", False).graph.node):
+            raise
+        raise Refusal(
+            Code.UNSUPPORTED_OUTPUT,
+            "The graph ends in a ZipMap, which gives a list of dictionaries and not a tensor.",
+            _WITHOUT_ZIPMAP,
+            'TensorRT has no layers for the operators of ai.onnx.ml, so set "target": "onnx".',
+            op="ZipMap",
+        ) from error
     if not model.opset_imports and model.ir_version >= _FIRST_IR_WITH_OPSETS:
         raise damaged(Suspect(path), "is an ONNX model that ends before it names its opset.")
     return model

@@ -135,8 +135,8 @@ def test_batch_norm_traced_in_training_mode_is_refused(convert, tmp_path):
     assert "model.eval()" in result.report.failure.hints[0]
 
 
-def test_an_onnx_file_older_than_opset_9_is_refused(convert, tmp_path):
-    assert convert(making.onnx_file(RELU, tmp_path / "m.onnx", opset=8)).code == "opset-too-old"
+def test_an_onnx_file_older_than_opset_7_is_refused(convert, tmp_path):
+    assert convert(making.onnx_file(RELU, tmp_path / "m.onnx", opset=6)).code == "opset-too-old"
 
 
 def test_an_invalid_onnx_file_is_a_failure_and_not_a_skipped_check(convert, tmp_path):

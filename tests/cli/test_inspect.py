@@ -112,7 +112,7 @@ def test_a_file_that_is_no_model_does_not_wait_for_torch(monkeypatch, capsys, tm
     ("arguments", "says"),
     [
         (["absent.pt"], "cannot read absent.pt"),
-        (["."], "not a regular file"),
+        (["."], "has no Hugging Face config.json"),
         (["pipe"], "not a regular file"),
         ([MISH, "--method", ""], "method"),
     ],

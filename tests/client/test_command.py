@@ -187,6 +187,6 @@ def test_a_hugging_face_folder_is_sent_without_its_other_files(service, command)
     (saved("BertModel", Path("bert")) / "pytorch_model.bin").write_bytes(bytes(2**20))
     status, _, err = command("convert", "bert", "--axis", "sequence_length=2:9", "--target", "onnx")
     assert status == 0, err
-    job = service.job(err.splitlines()[1].rpartition("/")[2])
+    job = service.job(re.search(r"/jobs/(\w+)", err)[1])
     assert job["model"]["bytes"] < 2**20
     assert job["report"]["inputs"][0]["max_shape"][1] == 9

@@ -245,13 +245,13 @@ def test_wrong_calls_are_refused_before_any_request(proxy, proxied, linear, tmp_
         ((model.state_dict(), x), {}, TypeError, "Load these weights into their module"),
         ((model, [x, x]), {}, TypeError, r"do not fit \(input\)"),
         ((model, 3), {}, ValueError, "hold no tensor"),
-        ((model, x.bfloat16()), {}, ValueError, "'input' is bfloat16"),
+        ((model, x.cfloat()), {}, ValueError, "'input' is complex64"),
         ((model, torch.ones(2, 5)), {}, SaveFailed, "fails on the example inputs"),
         ((model, x), {"spec": {"inputs": [{}, {}]}}, ValueError, "list every one in order"),
         ((model, x), {"save_as": "pickle"}, ValueError, "save_as must be"),
         ((Undecided(),), {}, SaveFailed, "It needs example inputs"),
         ((linear, (x, 3)), {}, ValueError, "pass a dict"),
-        ((tmp_path,), {}, ValueError, "is not a file"),
+        ((tmp_path,), {}, ValueError, "has no Hugging Face config.json"),
         ((tmp_path / "missing.pt",), {}, FileNotFoundError, "No such file"),
     ]:
         with pytest.raises(kind, match=message):

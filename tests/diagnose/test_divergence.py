@@ -25,7 +25,7 @@ class LosesTails(nn.Module):
         return self.last(y.nan_to_num().tanh())
 
 
-@pytest.mark.parametrize("form", ["scripted", "traced"])
+@pytest.mark.parametrize("form", ["scripted", "traced", "exported"])
 def test_the_first_step_that_differs_is_named_and_reproduced(diagnose, tmp_path, form):
     example = () if form == "scripted" else (torch.zeros(2, 4),)
     result = diagnose(
@@ -70,20 +70,11 @@ class Scatters(nn.Module):
         return y + 1
 
 
-@pytest.mark.parametrize(
-    ("model", "code", "text", "says"),
-    [
-        (Pools, "value-mismatch", "avg_pool2d", "differs from the model's by up to"),
-        (Counts, "shape-mismatch", "arange", "float32[4], and the model's is float32[3]"),
-        (Scatters, "run-failed", "scatter_add", "dimensions"),
-    ],
-)
-def test_an_exported_program_that_is_converted_wrongly(diagnose, tmp_path, model, code, text, says):
-    result = diagnose(making.exported(model().eval(), tmp_path / "m.pt2", torch.zeros(1, 1, 4, 4)))
-    failure = result.report.failure
-    assert (failure.code, failure.location.line) == (code, line_of(text, model))
-    assert says in failure.divergence.difference
-    assert reproduced(result)[0] == 1
+@pytest.mark.parametrize("model", [Pools, Counts, Scatters])
+def test_an_exported_program_that_torchs_exporter_gets_wrong_is_lifted(convert, tmp_path, model):
+    file = making.exported(model().eval(), tmp_path / "m.pt2", torch.zeros(1, 1, 4, 4))
+    report = convert(file).report
+    assert (report.status, [each.route for each in report.attempts]) == ("succeeded", ["lifter"])
 
 
 def test_a_reproducer_says_when_its_inputs_come_from_a_sample(diagnose):
@@ -91,17 +82,17 @@ def test_a_reproducer_says_when_its_inputs_come_from_a_sample(diagnose):
     assert diagnose(LosesTails(), FREE_X, samples=sample).report.reproducer.real_inputs
 
 
-class RanksThenPools(nn.Module):
+class RanksThenLosesTails(nn.Module):
     def forward(self, x):
         order = x.round().flatten(1).topk(x.shape[2] * 4)[1]
         rows = x.flatten(1).gather(1, order).reshape(x.shape)
-        return F.avg_pool2d(rows, 2, divisor_override=1)
+        return rows.log().double().log_softmax(2).float().nan_to_num().tanh()
 
 
 def test_a_tie_before_the_fault_is_not_blamed_nor_a_size(diagnose, tmp_path):
     free = ({0: torch.export.Dim("batch", max=4)},)
     example = torch.zeros(2, 1, 4, 4)
-    path = making.exported(RanksThenPools(), tmp_path / "m.pt2", example, dynamic_shapes=free)
+    path = making.exported(RanksThenLosesTails(), tmp_path / "m.pt2", example, dynamic_shapes=free)
     failure = diagnose(path).report.failure
-    assert failure.location.line == line_of("avg_pool2d", RanksThenPools)
-    assert failure.divergence.op == "AveragePool"
+    assert failure.location.line == line_of("log_softmax", RanksThenLosesTails)
+    assert failure.divergence.op == "LogSoftmax"

@@ -85,14 +85,14 @@ def test_an_onnx_upload_names_the_node(diagnose, tmp_path):
 
 class Eigen(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        values = torch.linalg.eigvalsh(x @ x.t())
-        return values + torch.linalg.matrix_exp(x @ x.t()).sum()
+        values = torch.linalg.svd(x @ x.t())[0]
+        return values + torch.linalg.ldl_factor(x @ x.t())[0].sum()
 
 
 def test_an_exported_program_names_each_operator_that_has_no_onnx_form(diagnose, tmp_path):
     result = diagnose(saved("exported", Eigen(), tmp_path / "m.pt2", [2, 4]))
     lines = {blocker.locations[0].line for blocker in result.report.blockers}
-    assert lines == {line_of("eigvalsh", Eigen), line_of("matrix_exp", Eigen)}
+    assert lines == {line_of("svd", Eigen), line_of("ldl_factor", Eigen)}
     status, output = reproduced(result)
     assert status == 1
     assert result.report.failure.op.partition("::")[2] in output

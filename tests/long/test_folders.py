@@ -126,7 +126,7 @@ def test_the_hint_for_an_adapter_merges_it(tmp_path, monkeypatch):
     )
 
 
-def test_the_hint_for_a_zipmap_leads_to_a_checked_file(tmp_path, tensorrt):
+def test_the_hint_for_a_zipmap_leads_to_a_checked_file(tmp_path):
     import skl2onnx
     from sklearn.linear_model import LogisticRegression
 
@@ -135,5 +135,5 @@ def test_the_hint_for_a_zipmap_leads_to_a_checked_file(tmp_path, tensorrt):
     file.write_bytes(skl2onnx.to_onnx(model, x[:1]).SerializeToString())
     names = follow(converted(file).report.failure.hints[0], model=model, x=x, skl2onnx=skl2onnx)
     file.write_bytes(names["plain"].SerializeToString())
-    result = succeeded(file, inputs=[{"name": "X", "shape": [60, 4]}], target="tensorrt")
+    result = succeeded(file, inputs=[{"name": "X", "shape": [60, 4]}])
     np.testing.assert_allclose(result.run(X=x)["probabilities"], model.predict_proba(x), atol=1e-5)

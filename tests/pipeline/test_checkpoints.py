@@ -108,15 +108,15 @@ def test_a_graphs_structure_leaves_out_only_weights(tmp_path):
 
 
 def test_a_graph_that_cannot_be_verified_follows_no_recipe(converter, tmp_path, tensorrt):
-    def converted(to, *earlier):
+    def converted(op, *earlier):
         text = f"""g (uint8[2,3] x) => (float[3,2] y) {{
-            t = Transpose(x) wide = Cast<to={to}>(t) a = Atan(wide) y = Cast<to=1>(a) }}"""
-        file = making.onnx_file(text, tmp_path / "m.onnx")
+            t = Transpose(x) wide = Cast<to=1>(t) y = {op}(wide) }}"""
+        file = making.onnx_file(text, tmp_path / "m.onnx", domains=', "own": 1')
         return converter.convert(file, tmp_path / "out", recipes=earlier, limits=quick)
 
     quick = Limits(diagnosis_seconds=0)
-    recipe = converted(1).recipe
+    recipe = converted("Atan").recipe
     assert recipe.repairs
-    assert converted(1, recipe).followed_recipe
-    report = converted(11, recipe)  # ONNX Runtime has no Atan for float64
+    assert converted("Atan", recipe).followed_recipe
+    report = converted("own.Atan", recipe)
     assert (report.status, report.repairs, report.checks) == ("failed", [], [])

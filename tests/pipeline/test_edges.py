@@ -139,11 +139,10 @@ def test_a_repeated_onnx_output_gets_a_name_of_its_own(convert, tmp_path):
     assert [value.tolist() for value in got.values()] == [(-ONES).tolist()] * 2
 
 
-def test_a_bfloat16_output_is_refused(convert, tmp_path):
+def test_a_bfloat16_output_is_checked(convert, tmp_path):
     text = "g (float[2, 4] x) => (bfloat16[2, 4] y) { y = Cast<to = 16>(x) }"
-    result = convert(making.onnx_file(text, tmp_path / "m.onnx"))
-    assert result.code == "unsupported-output"
-    assert "'y' is bfloat16" in result.report.failure.cause
+    report = convert(making.onnx_file(text, tmp_path / "m.onnx")).report
+    assert (report.outputs[0].dtype, len(report.checks)) == ("bfloat16", 1)
 
 
 def test_onnx_dropout_is_random_only_in_training_mode(convert, tmp_path):

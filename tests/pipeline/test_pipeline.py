@@ -61,7 +61,7 @@ def by_routes(corpus, monkeypatch, tmp_path):
 
     def run(name, *routes):
         build.save(corpus[name], tmp_path)
-        monkeypatch.setattr(job, "routes_for", lambda source: [r(source) for r in routes])
+        monkeypatch.setattr(job, "routes_for", lambda source, **_: [r(source) for r in routes])
         spec = Spec.model_validate(corpus[name].spec() | {"target": "onnx"})
         request = ConvertRequest(model=tmp_path / f"{name}.pt", folder=tmp_path, spec=spec)
         return loop.convert(request, lambda message: None), tmp_path

@@ -22,10 +22,11 @@ def names(rules):
     return [type(rule).__name__ for rule in rules]
 
 
-def test_a_new_target_gets_the_rules_that_name_no_target_and_none_is_applied_unasked():
+def test_a_new_target_gets_the_rules_that_name_no_target():
     rules = registry.rules_of("new", "no_such_package")
     assert "Fourier" in names(rules)
-    assert not any(rule.targets or rule.preempts for rule in rules)
+    assert not any(rule.targets for rule in rules)
+    assert [rule.code for rule in rules if rule.preempts] == ["runtime-operator"]
 
 
 def test_a_targets_own_rules_join_the_shared_ones_and_replace_their_namesakes(

@@ -141,9 +141,10 @@ class Net(nn.Module):
 
 
 def statically(source, file):
-    feeds = iter([{"x": torch.randn(1, 3, 8, 8).numpy()} for _ in range(200)])
+    """With weights of 7 bits, on which no processor's kernels saturate."""
+    feeds = iter([{"x": torch.randn(1, 3, 8, 8).numpy()} for _ in range(8)])
     reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
-    kinds = {"activation_type": quantization.QuantType.QUInt8}
+    kinds = {"activation_type": quantization.QuantType.QUInt8, "reduce_range": True}
     quantization.quantize_static(source, file, reader, quantization.QuantFormat.QOperator, **kinds)
 
 
@@ -162,5 +163,14 @@ def test_what_the_runtimes_tools_write_becomes_an_engine(tool, tmp_path, tensorr
     assert "com.microsoft" in {node.domain for node in onnx.load(file).graph.node}
     result = succeeded(file, target="tensorrt")
     assert {node.domain for node in onnx.load(result.out / "model.onnx").graph.node} == {""}
-    # The runtime's integer kernels saturate on some processors, so they are no reference.
-    np.testing.assert_allclose(*result.run(x=x).values(), model(x).detach(), atol=0.02)
+    [wanted] = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy()})
+    np.testing.assert_allclose(*result.run(x=x).values(), wanted, atol=0.01)
+
+
+def test_an_attention_with_no_definition_fails_and_says_why(tmp_path, tensorrt):
+    text = """g (float[2,3,4] x, float[4,12] w, float[12] b) => (float[2,3,4] y)
+        <int32[4] ends = {3, 2, 0, 1}> { y = com.microsoft.Attention <num_heads = 2> (x, w, b, ends) }"""
+    file = graph(text, tmp_path, domains=', "com.microsoft": 1')
+    report = converted(file, target="tensorrt").report
+    assert (report.engine, report.failure.op) == (None, "Attention")
+    assert any("Its mask" in hint for hint in report.failure.hints), report.failure

@@ -41,7 +41,7 @@ def test_an_archive_with_no_spec_becomes_an_engine_in_the_sandbox(convert, bert,
     assert (result.report.model.kind, result.report.model.architecture) == ("huggingface", BERT)
     ids, mask, _ = result.report.inputs
     assert (ids.name, ids.high, ids.largest[1]) == ("input_ids", 119, 64)
-    assert (mask.name, mask.low, mask.high) == ("attention_mask", 0, 1)
+    assert (mask.name, mask.values) == ("attention_mask", "mask")
     assert "model.engine" in result.files
     assert_right(BERT, result)
 
@@ -136,7 +136,7 @@ def test_a_model_with_its_own_code_is_refused_and_the_hint_makes_a_program(tmp_p
         ("config.json", b'{"model_type": "bert"', "damaged-file"),
         ("config.json", b'{"model_type": "from_next_year"}', "own-code-needed"),
         ("config.json", b"{}", "unrecognised-file"),
-        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "unrecognised-file"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "not-downloaded"),
         ("adapter_config.json", b'{"base_model_name_or_path": "base"}', "weights-only"),
     ],
 )

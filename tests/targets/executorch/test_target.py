@@ -136,11 +136,11 @@ def test_axes_that_are_multiples_or_sums_hold_across_their_range(convert, tmp_pa
     assert (result.report.failure, result.report.stage("validate").status) == (None, "succeeded")
 
 
-def test_a_file_that_cannot_be_compared_is_at_least_loaded(convert, tmp_path):
-    text = "g (double[4] x) => (double[4] y) { y = Acosh(x) }"
+def test_a_file_that_the_runtime_cannot_run_is_compared_with_onnxs_evaluator(convert, tmp_path):
+    text = "g (double[4] x) => (double[4] y) { y = Asinh(x) }"
     result = convert(making.onnx_file(text, tmp_path / "m.onnx"), target="executorch")
-    assert (result.code, result.report.stage("validate").status) == (None, "skipped")
-    assert "The file loads" in result.log("build")
+    assert (result.code, result.report.stage("validate").status) == (None, "succeeded")
+    assert result.report.model.evaluated
 
 
 def test_another_precision_is_refused_with_the_one_that_works():

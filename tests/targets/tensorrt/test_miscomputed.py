@@ -13,9 +13,10 @@ from modelkiln.runners.gpu import find_gpu
 from modelkiln.targets.repair_trials import RULES
 from modelkiln.targets.tensorrt import flavour
 from modelkiln.targets.tensorrt.network import Network
+from modelkiln.targets.tensorrt.repairs.miscomputed import Miscomputed
 from tests import classic, repairing
 
-FAULTS = {rule.code: rule for rule in RULES["tensorrt"] if rule.fault}
+FAULTS = {rule.code: rule for rule in RULES["tensorrt"] if isinstance(rule, Miscomputed)}
 INF = np.float32("inf")
 
 

@@ -1,4 +1,7 @@
-"""A recurrent layer with the batch first is the usual one, between transposes."""
+"""A recurrent layer with the batch first is the usual one, between transposes.
+
+Not every release of TensorRT is known to read `layout`, so this is applied unasked.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +9,17 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from modelkiln.repairs.rule import Context, Emitter
-from modelkiln.targets.tensorrt.repairs.miscomputed import Miscomputed
+from modelkiln.repairs.rule import Context, Emitter, NodeRule
 
 _WITH_A_BATCH = (0, 5, 6)
 """The sequence, and the first hidden and cell states."""
 
 
-class BatchFirst(Miscomputed):
+class BatchFirst(NodeRule):
     code = "batch-first"
     summary = "A recurrent layer whose first axis is the batch has its axes swapped around it."
     order = 60
-    fault = "Not every release of TensorRT is known to read a recurrent layer's `layout`."
+    preempts = True
     operators = ("RNN", "GRU", "LSTM")
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

@@ -188,5 +188,5 @@ def test_a_hugging_face_folder_is_sent_without_its_other_files(service, command)
     status, _, err = command("convert", "bert", "--axis", "sequence_length=2:9", "--target", "onnx")
     assert status == 0, err
     job = service.job(re.search(r"/jobs/(\w+)", err)[1])
-    assert job["model"]["bytes"] < 2**20
+    assert service.api.get(f"/v1/uploads/{job['upload_id']}").json()["bytes"] < 2**20
     assert job["report"]["inputs"][0]["max_shape"][1] == 9

@@ -21,6 +21,8 @@ from modelkiln import Converter, Report, Spec
 from modelkiln.contracts import catalogue
 from modelkiln.contracts.codes import Caution, Code
 from modelkiln.contracts.requests import ConvertRequest
+from modelkiln.export.dynamo_exporter import DynamoExporter
+from modelkiln.pipeline import job as job_module
 from modelkiln.pipeline import loop
 from modelkiln.runners.gpu import find_gpu
 from modelkiln.targets.tensorrt import flavour
@@ -89,6 +91,12 @@ def in_this_process(_converter, folder, spec):
     return loop.convert(request, lambda message: None)
 
 
+def by_torchs_exporter(_converter, folder, spec):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(job_module, "routes_for", lambda source, **_: [DynamoExporter(source)])
+        return in_this_process(_converter, folder, spec)
+
+
 def with_silent_workers(_converter, folder, spec):
     with Backend(Settings(data_dir=folder / "data")) as backend:
         file = Path(shutil.copy(folder / "model.pt", backend.scratch.path))
@@ -140,6 +148,9 @@ CIRCUMSTANCES = {
     ("own-code-needed", FAILING): in_this_process,
     ("partly-converted", FAILING): in_this_process,
     ("partly-converted", FIXED): in_this_process,
+    ("export-failed", FAILING): by_torchs_exporter,
+    ("run-failed", FAILING): by_torchs_exporter,
+    ("type-mismatch", FAILING): by_torchs_exporter,
     ("not-confined", FAILING): unconfined,
     ("worker-lost", FAILING): with_silent_workers,
     ("unclassified", FAILING): with_the_scratch_folder_removed,

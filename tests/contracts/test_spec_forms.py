@@ -261,7 +261,7 @@ def test_a_constant_is_a_number_only_without_quotes(convert):
 
 def test_the_examples_in_the_docs_are_valid():
     blocks = re.findall(r"```(?:json|yaml)\n(.*?)```", (ROOT / "docs/spec.md").read_text(), re.S)
-    assert [len(parse_spec(block).inputs) for block in blocks] == [1, 4, 2, 1]
+    assert [len(parse_spec(block).inputs or ()) for block in blocks] == [1, 4, 0, 2, 1]
 
 
 def flags(text):

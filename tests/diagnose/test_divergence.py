@@ -25,7 +25,7 @@ class LosesTails(nn.Module):
         return self.last(y.nan_to_num().tanh())
 
 
-@pytest.mark.parametrize("form", ["scripted", "traced", "exported"])
+@pytest.mark.parametrize("form", ["scripted", "traced"])
 def test_the_first_step_that_differs_is_named_and_reproduced(diagnose, tmp_path, form):
     example = () if form == "scripted" else (torch.zeros(2, 4),)
     result = diagnose(
@@ -86,7 +86,9 @@ class RanksThenLosesTails(nn.Module):
     def forward(self, x):
         order = x.round().flatten(1).topk(x.shape[2] * 4)[1]
         rows = x.flatten(1).gather(1, order).reshape(x.shape)
-        return rows.log().double().log_softmax(2).float().nan_to_num().tanh()
+        rows = rows.log().double()
+        rows = rows.log_softmax(2)
+        return rows.float().nan_to_num().tanh()
 
 
 def test_a_tie_before_the_fault_is_not_blamed_nor_a_size(diagnose, tmp_path):

@@ -50,8 +50,8 @@ class PretrainedSource(TorchSource):
         self._check_names([*spec.constants], "constants")
         with torch.no_grad():
             self._signature = self._found_signature()
+            given = self._signature.tensors({})
             with (census := _Census()):
-                given = self._signature.tensors({})
                 self._returns = [*call(given)] if given else []
         self._operators = census.counts
         self.operators = set(census.counts)

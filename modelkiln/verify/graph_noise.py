@@ -39,6 +39,8 @@ _SUMS |= {"FusedConv", "FusedGemm", "FusedMatMul", "MatMulNBits", "MultiHeadAtte
 _SUMS |= {"GroupQueryAttention", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
 _ROUNDING = {"Div", "Exp", "Log", "Pow", "Sqrt", "Reciprocal", "Sigmoid", "Tanh", "Erf", "Gelu"}
 _ROUNDING |= {"Sin", "Cos", "Softplus", "Mish", "ReduceL2", "GridSample", *_STATISTICS, *_SUMS}
+_ROUNDING |= {"BiasGelu", "FastGelu", "QuickGelu", "QAttention", "SimplifiedLayerNormalization"}
+_ROUNDING |= {"EmbedLayerNormalization", "QEmbedLayerNormalization"}
 # These round, but in the same way everywhere unless an operand is rounded already.
 _ARITHMETIC = {"Add", "Sub", "Mul", "Resize"}
 _STRENGTHS = tuple(f"modelkiln.noise.{name}" for name in ("rounding", "order", "value", "largest"))
@@ -71,6 +73,7 @@ class GraphModel:
         """A session whose extra inputs set the noise, and the operators that decide in it."""
         ir.external_data.load_to_model(model := ir.load(self.file, format="protobuf"))
         passes.InlinePass()(model)
+        _type_fused_results(model)
         passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         model = simulated(model) if has_halves(model) else model
         writer = _Writer(model)
@@ -81,6 +84,14 @@ class GraphModel:
         self._folder = tempfile.TemporaryDirectory()
         [file, *_] = graphs.save(model, Path(self._folder.name, "noisy.onnx"))
         return Running(may_evaluate=True).open(file, model), writer.deciding
+
+
+def _type_fused_results(model: ir.Model) -> None:
+    """ONNX infers nothing past ONNX Runtime's own operators, which have their weights' type."""
+    for node in model.graph.all_nodes():
+        if node.domain and node.op_type in _ROUNDING | {"DynamicQuantizeMatMul"}:
+            floats = (v.type for v in node.inputs if v and v.dtype and v.dtype.is_floating_point())
+            node.outputs[0].type = node.outputs[0].type or next(floats, None)
 
 
 def _on_the_data(

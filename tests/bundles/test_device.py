@@ -80,6 +80,18 @@ def test_the_script_passes_a_sound_engine_only(gpu, job, on_device, model, input
     assert "FAILED on profile 0. At {'x': (" in said
 
 
+def test_an_engine_that_takes_and_gives_bfloat16_is_checked(gpu, job, on_device):
+    text = "g (bfloat16[n,4] x) => (bfloat16[n,4] y) { y = Relu(x) }"
+    result = job(text, FREE_X, bundles=["device", "triton"])
+    assert (result.report.failure, len(result.validated)) == (None, 1)
+    config = next(result.unpacked("triton").rglob("config.pbtxt")).read_text()
+    assert config.count("TYPE_BF16") == 2
+    assert on_device(built(gpu, result))[0] == 0
+    gpu.faults = {"Relu": "Abs"}
+    assert on_device(built(gpu, result))[0] == 1
+    assert job(text, FREE_X, repairs="none").report.failure.stage == "validate"
+
+
 def test_the_script_runs_on_the_interface_of_tensorrt_8_2(gpu, job, on_device):
     from tests.validate.no_gpu import OldEngine
 

@@ -5,9 +5,13 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
+from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.transformers import optimizer
 
 from examples.generate import Model, generate
 from tests import pretrained
@@ -137,3 +141,29 @@ def test_the_hint_for_a_zipmap_leads_to_a_checked_file(tmp_path):
     file.write_bytes(names["plain"].SerializeToString())
     result = succeeded(file, inputs=[{"name": "X", "shape": [60, 4]}])
     np.testing.assert_allclose(result.run(X=x)["probabilities"], model.predict_proba(x), atol=1e-5)
+
+
+def fused(source, file):
+    optimizer.optimize_model(str(source), "bert").save_model_to_file(str(file))
+
+
+def fused_and_quantized(source, file):
+    """A definition differs in its last bits, and the quantization after it then takes a step."""
+    fused(source, file)
+    quantize_dynamic(file, file, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})
+
+
+def in_four_bits(source, file):
+    (tool := MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=True)).process()
+    tool.model.save_model_to_file(str(file))
+
+
+@pytest.mark.parametrize("tool", [fused, fused_and_quantized, in_four_bits])
+def test_minilm_from_the_runtimes_tools_becomes_an_engine(tool, tmp_path, tensorrt):
+    model, example, inputs = pretrained.MODELS["minilm"]()
+    model.net.set_attn_implementation("eager")
+    names = {"input_names": ["ids", "mask"], "dynamic_axes": {"ids": [0, 1], "mask": [0, 1]}}
+    torch.onnx.export(model.eval(), (*example,), tmp_path / "plain.onnx", dynamo=False, **names)
+    tool(tmp_path / "plain.onnx", file := tmp_path / "model.onnx")
+    report = succeeded(file, inputs=inputs, target="tensorrt").report
+    assert "runtime-operator" in {repair.code for repair in report.repairs}

@@ -50,6 +50,8 @@ class Gpu:
         wrong = [
             (n.name, fault) for fault in self.planted for n in fault.finds(model, order.options)
         ]
+        ends = (*model.graph.inputs, *model.graph.outputs)
+        model.doc_string = " ".join(v.name for v in ends if v.dtype == ir.DataType.BFLOAT16)
         model = simulated(model) if has_halves(model) else model
         for name, fault in wrong:
             fault.plant(cuts.find(model, name))

@@ -14,6 +14,7 @@ from contextlib import suppress
 from itertools import count
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import onnxruntime
 from onnx import load_from_string
@@ -190,12 +191,14 @@ class Engine:
         self.outputs = {tensor.name: tensor for tensor in self.session.get_outputs()}
         self.tensors = self.inputs | self.outputs
         self.num_io_tensors = self.num_bindings = len(self.tensors)
-        self.nodes = load_from_string(onnx).graph.node
+        self.nodes = (model := load_from_string(onnx)).graph.node
+        self.in_bfloat16 = model.doc_string.split()
+        """The simulated graph takes and gives these in float32."""
         self.operators = {node.op_type for node in self.nodes}
 
     def numpy_type(self, name):
         kind = self.tensors[name].type.removeprefix("tensor(")[:-1]
-        return np.dtype(TYPES.get(kind, kind))
+        return np.dtype(ml_dtypes.bfloat16 if name in self.in_bfloat16 else TYPES.get(kind, kind))
 
     def get_tensor_name(self, index):
         return list(self.tensors)[index]
@@ -299,7 +302,9 @@ class Context:
             assert (self.addresses[name] in CUDA.blocks) != is_size
             if is_size and not self.holds(name, array.ravel()):
                 return None
-        return dict(zip(self.engine.outputs, self.engine.session.run(None, feed), strict=True))
+        feed |= {n: feed[n].astype(np.float32) for n in self.engine.in_bfloat16 if n in feed}
+        pairs = zip(self.engine.outputs, self.engine.session.run(None, feed), strict=True)
+        return {name: array.astype(self.engine.numpy_type(name)) for name, array in pairs}
 
     def state(self):
         return self.active_optimization_profile, dict(self.shapes), dict(self.addresses)

@@ -137,8 +137,8 @@ def page(records, tensorrt):
         f"{transformers.__version__}, chosen before any was converted: for each kind, the first in "
         "the order of their names' SHA-256 whose default config can be shrunk to at most "
         f"{MOST_WEIGHTS:,} weights and still runs. Each is saved with random weights, and "
-        f"converted [from its folder](huggingface.md) with no spec, on {tensorrt}. A separate check "
-        "then holds "
+        f"converted [from its folder](huggingface.md) with no spec, on {tensorrt}. A separate "
+        "check then holds "
         f"`model.onnx` against transformers at {DRAWS} new shapes, and a decoder's logits against "
         f"those of `generate()` over {TOKENS} tokens. No engine was run."
     )

@@ -121,7 +121,8 @@ def summary(records):
 def page(records, tensorrt):
     method = (
         f"**{summary(records)}** They are the operators of ONNX {onnx.__version__} that have a "
-        "test of their own on plain tensors, less those of training, the random ones, and `Constant`. "
+        "test of their own on plain tensors, less those of training, the random ones, "
+        "and those with no input or an optional one. "
         "Each counts by its first test, in the order of their names, that has no NaN input; one in "
         "float32 with no empty tensor is preferred. An input other than the first that is a vector "
         "of up to 8 numbers is fixed by `constants`, as exporters write axes, sizes and scales. "

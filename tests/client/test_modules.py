@@ -13,6 +13,7 @@ from modelkiln_client import ConversionFailed, SaveFailed
 from torch import Tensor, nn
 
 from tests.running import KEY
+from tests.small_transformers import small_model
 
 ONNX = {"target": "onnx"}
 FREE = ONNX | {"inputs": [{"min_shape": [1, 4], "max_shape": [8, 4]}]}
@@ -257,3 +258,9 @@ def test_wrong_calls_are_refused_before_any_request(proxy, proxied, linear, tmp_
         with pytest.raises(kind, match=message):
             proxied.submit(*arguments, **options)
     assert proxy.requests == []
+
+
+def test_a_model_of_transformers_with_no_example_is_sent_as_its_folder(client, tmp_path):
+    spec = ONNX | {"axes": {"sequence_length": 2, "past_sequence_length": [0, 4]}}
+    result = client.convert(small_model("LlamaForCausalLM"), spec=spec, out=tmp_path)
+    assert "present.0.key" in [output["name"] for output in result.job.report["outputs"]]

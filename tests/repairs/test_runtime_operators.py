@@ -53,8 +53,12 @@ IDS = (whole(9, 2, 3), whole(2, 2, 3))
 EMBEDDINGS = ((9, 8), (5, 8), (2, 8), (8,), (8,))
 CASES = [
     case("FusedConv", x(1, 2, 5, 5), w(3, 2, 3, 3), w(3), activation="Relu", pads=[1, 0, 1, 0]),
-    case("FusedConv", x(1, 2, 5, 5), w(3, 2, 1, 1), activation="Clip", activation_params=[0.0, 0.5]),
-    case("FusedGemm", x(2, 3), w(4, 3), w(4), transB=1, activation="LeakyRelu", activation_alpha=0.2),
+    case(
+        "FusedConv", x(1, 2, 5, 5), w(3, 2, 1, 1), activation="Clip", activation_params=[0.0, 0.5]
+    ),
+    case(
+        "FusedGemm", x(2, 3), w(4, 3), w(4), transB=1, activation="LeakyRelu", activation_alpha=0.2
+    ),
     case("FusedMatMul", x(3, 2, 4), x(2, 5, 4), transBatchA=1, transB=1, alpha=0.5),
     case("TransposeMatMul", x(2, 4, 3), x(2, 4, 5), transA=1),
     *(case(op, x(2, 4)) for op in ("Gelu", "FastGelu", "QuickGelu")),
@@ -65,15 +69,81 @@ CASES = [
     case("SkipSimplifiedLayerNormalization", x(2, 3, 8), x(2, 3, 8), w(8), w(8), epsilon=0.1),
     case("EmbedLayerNormalization", *IDS, *(w(*s) for s in EMBEDDINGS), MASK, outputs=2),
     case("Attention", x(2, 3, 8), w(8, 24), w(24), MASK, **HEADS),
-    case("Attention", x(2, 3, 8), w(8, 24), w(24), MASK.sum(1, np.int32), None, x(2, 2, 3, 3), **HEADS),
-    case("Attention", x(2, 3, 8), w(8, 24), w(24), None, x(2, 2, 2, 4, 4), outputs=2, unidirectional=1, **HEADS),
+    case(
+        "Attention",
+        x(2, 3, 8),
+        w(8, 24),
+        w(24),
+        MASK.sum(1, np.int32),
+        None,
+        x(2, 2, 3, 3),
+        **HEADS,
+    ),
+    case(
+        "Attention",
+        x(2, 3, 8),
+        w(8, 24),
+        w(24),
+        None,
+        x(2, 2, 2, 4, 4),
+        outputs=2,
+        unidirectional=1,
+        **HEADS,
+    ),
     case("MultiHeadAttention", x(2, 4, 8), x(2, 3, 8), x(2, 3, 8), w(24), MASK, **HEADS),
-    case("MultiHeadAttention", x(2, 1, 8), x(2, 1, 8), x(2, 1, 8), None, None, None, x(2, 2, 3, 4), x(2, 2, 3, 4), outputs=3, **HEADS),
-    *(case("RotaryEmbedding", x(2, 3, 32), whole(9, 2, 3, dtype=np.int64), *TABLES, interleaved=n) for n in (0, 1)),
-    case("GroupQueryAttention", x(1, 3, 64), x(1, 3, 32), x(1, 3, 32), None, None, np.int32([2]), np.int32(3), *TABLES, do_rotary=1, local_window_size=2, **GROUPS),
-    case("GroupQueryAttention", x(2, 1, 128), None, None, x(2, 2, 4, 16), x(2, 2, 4, 16), np.int32([4, 4]), np.int32(5), *TABLES, do_rotary=1, softcap=2.0, **GROUPS),
-    *(case(op, u8(2, 9), *steps(), u8(2, 9), *steps(0.02), *steps(0.07)) for op in ("QLinearAdd", "QLinearMul")),
-    *(case(op, u8(1, 2, 3, 3), *steps(), *steps(0.011, 9)) for op in ("QLinearSigmoid", "QLinearGlobalAveragePool")),
+    case(
+        "MultiHeadAttention",
+        x(2, 1, 8),
+        x(2, 1, 8),
+        x(2, 1, 8),
+        None,
+        None,
+        None,
+        x(2, 2, 3, 4),
+        x(2, 2, 3, 4),
+        outputs=3,
+        **HEADS,
+    ),
+    *(
+        case("RotaryEmbedding", x(2, 3, 32), whole(9, 2, 3, dtype=np.int64), *TABLES, interleaved=n)
+        for n in (0, 1)
+    ),
+    case(
+        "GroupQueryAttention",
+        x(1, 3, 64),
+        x(1, 3, 32),
+        x(1, 3, 32),
+        None,
+        None,
+        np.int32([2]),
+        np.int32(3),
+        *TABLES,
+        do_rotary=1,
+        local_window_size=2,
+        **GROUPS,
+    ),
+    case(
+        "GroupQueryAttention",
+        x(2, 1, 128),
+        None,
+        None,
+        x(2, 2, 4, 16),
+        x(2, 2, 4, 16),
+        np.int32([4, 4]),
+        np.int32(5),
+        *TABLES,
+        do_rotary=1,
+        softcap=2.0,
+        **GROUPS,
+    ),
+    *(
+        case(op, u8(2, 9), *steps(), u8(2, 9), *steps(0.02), *steps(0.07))
+        for op in ("QLinearAdd", "QLinearMul")
+    ),
+    *(
+        case(op, u8(1, 2, 3, 3), *steps(), *steps(0.011, 9))
+        for op in ("QLinearSigmoid", "QLinearGlobalAveragePool")
+    ),
     case("QLinearLeakyRelu", u8(2, 9), *steps(), *steps(0.017), alpha=0.2),
     case("QLinearAveragePool", u8(1, 2, 4, 4), *steps(), *steps(0.017), kernel_shape=[3, 3]),
     case("QLinearSoftmax", u8(2, 9), *steps(), *steps(1 / 256, 0), opset=13),
@@ -81,15 +151,56 @@ CASES = [
     case("QLinearWhere", x(2, 3) > 0, u8(2, 3), *steps(), u8(2, 3), *steps(0.02), *steps(0.041)),
     case("QuantizeLinear", x(2, 9), *steps()),
     case("DequantizeLinear", u8(2, 9), *steps()),
-    case("QGemm", u8(2, 6), *steps(), i8(4, 6), scale(0.01), SIGNED, Fixed([9] * 4, np.int32), *steps(), transB=1),
-    case("MatMulIntegerToFloat", u8(2, 6), i8(6, 4), scale(0.03), scale(0.01), steps()[1], SIGNED, w(4)),
+    case(
+        "QGemm",
+        u8(2, 6),
+        *steps(),
+        i8(4, 6),
+        scale(0.01),
+        SIGNED,
+        Fixed([9] * 4, np.int32),
+        *steps(),
+        transB=1,
+    ),
+    case(
+        "MatMulIntegerToFloat",
+        u8(2, 6),
+        i8(6, 4),
+        scale(0.03),
+        scale(0.01),
+        steps()[1],
+        SIGNED,
+        w(4),
+    ),
     case("DynamicQuantizeMatMul", x(2, 6), i8(6, 4), scale(0.01), SIGNED, w(4)),
-    case("QAttention", u8(2, 3, 8), i8(8, 24), w(24), scale(0.03), scale(0.01), MASK, steps()[1], SIGNED, **HEADS),
-    case("QEmbedLayerNormalization", *IDS, *(Fixed(u8(*s)) for s in EMBEDDINGS), MASK, *[scale(0.01)] * 5, *[steps()[1]] * 5, outputs=2),
-    *(case("MatMulNBits", x(2, 40), Fixed(u8(3, 3, 2 * n)), w(3, 3), bits=n, **BLOCKS) for n in (4, 8)),
+    case(
+        "QAttention",
+        u8(2, 3, 8),
+        i8(8, 24),
+        w(24),
+        scale(0.03),
+        scale(0.01),
+        MASK,
+        steps()[1],
+        SIGNED,
+        **HEADS,
+    ),
+    case(
+        "QEmbedLayerNormalization",
+        *IDS,
+        *(Fixed(u8(*s)) for s in EMBEDDINGS),
+        MASK,
+        *[scale(0.01)] * 5,
+        *[steps()[1]] * 5,
+        outputs=2,
+    ),
+    *(
+        case("MatMulNBits", x(2, 40), Fixed(u8(3, 3, 2 * n)), w(3, 3), bits=n, **BLOCKS)
+        for n in (4, 8)
+    ),
     case("MatMulNBits", x(2, 40), Fixed(u8(3, 3, 8)), w(3, 3), Fixed(u8(3, 2)), bits=4, **BLOCKS),
     case("GatherBlockQuantized", Fixed(u8(5, 16)), whole(5, 3), w(5, 2), block_size=16),
-]  # fmt: skip
+]
 
 
 def graph_of(op, inputs, outputs, domain, attributes):

@@ -169,7 +169,8 @@ def test_what_the_runtimes_tools_write_becomes_an_engine(tool, tmp_path, tensorr
 
 def test_an_attention_with_no_definition_fails_and_says_why(tmp_path, tensorrt):
     text = """g (float[2,3,4] x, float[4,12] w, float[12] b) => (float[2,3,4] y)
-        <int32[4] ends = {3, 2, 0, 1}> { y = com.microsoft.Attention <num_heads = 2> (x, w, b, ends) }"""
+        <int32[4] ends = {3, 2, 0, 1}> {
+        y = com.microsoft.Attention <num_heads = 2> (x, w, b, ends) }"""
     file = graph(text, tmp_path, domains=', "com.microsoft": 1')
     report = converted(file, target="tensorrt").report
     assert (report.engine, report.failure.op) == (None, "Attention")

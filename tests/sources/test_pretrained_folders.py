@@ -149,7 +149,8 @@ def test_other_jobs_do_not_import_transformers(tmp_path):
     program = making.exported(torch.nn.Linear(4, 3), tmp_path / "model.pt2", torch.zeros(2, 4))
     script = (
         "import sys, pathlib; from modelkiln import Spec; from modelkiln.pipeline import entry;"
-        "from modelkiln.contracts.requests import ConvertRequest as R; m = pathlib.Path(sys.argv[1]);"
+        "from modelkiln.contracts.requests import ConvertRequest as R;"
+        "m = pathlib.Path(sys.argv[1]);"
         "r = entry.loop.convert(R(model=m, folder=m.parent, spec=Spec(target='onnx')), id);"
         "print(r.status, 'transformers' in sys.modules)"
     )

@@ -7,7 +7,7 @@ import textwrap
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -67,6 +67,10 @@ def save(
             torch.jit.save(model, str(folder / "model.pt"))
             _add_constants(spec, example)
             return folder / "model.pt"
+        is_pretrained = type(model).__module__.startswith("transformers.")
+        if is_pretrained and example is None and save_as == "auto":
+            cast(Any, model).save_pretrained(folder / "model")
+            return folder / "model"
         method, causes = spec.get("method", "forward"), []
         wanted = None if example is None else _reference(model, method, example)
         for form in _FORMS if save_as == "auto" else (save_as,):
@@ -89,6 +93,7 @@ def save(
                 else:
                     spec.pop("method", None)
                 return path
+    causes[:0] = ["Give no example inputs, and it is sent as its folder."] * is_pretrained
     raise SaveFailed("\n\n".join([f"{name} cannot be saved. Nothing was sent.", *causes]))
 
 

@@ -145,7 +145,9 @@ def page(records, tensorrt):
     groups = {}
     for record in sorted(records, key=lambda record: record["name"].lower()):
         kind = CHOSEN[record["name"]]
-        if record["verdict"] != "engine":
+        if record["verdict"] == "crashed":
+            result = f"Crashes, or takes more than {PATIENCE_S} s"
+        elif record["verdict"] != "engine":
             result = f"Fails with `{record.get('code', record['verdict'])}`"
         else:
             lacks_cache = "decoder" in kind and not record["has_cache"]

@@ -243,7 +243,8 @@ def largest_magnitude(wanted: Any) -> float:
     """The largest finite magnitude, but for a mask's -1e9, beside which any error looks small."""
     if not wanted.size:
         return 0.0
-    if (largest := max(float(wanted.max()), -float(wanted.min()))) < _SMALLEST_MASK:  # not NaN
+    largest = max(float(wanted.max()), -float(wanted.min()))
+    if largest < _SMALLEST_MASK:  # and so not NaN
         return largest
     sizes = np.where(np.isfinite(wanted), np.abs(wanted), 0)
     largest = float(sizes.max())

@@ -55,6 +55,7 @@ def test_a_decoder_generates_from_an_empty_past_as_the_model_does(name, tmp_path
     assert_right(name, result)
 
 
+@pytest.mark.long
 def test_the_components_of_an_encoder_decoder_together_are_the_model(tmp_path):
     folder, ids = saved(T5, tmp_path / "model"), torch.randint(100, (2, 5))
     given = {
@@ -80,6 +81,7 @@ def test_a_bfloat16_checkpoint_stays_so_and_is_checked_at_its_tolerance(tmp_path
     )
 
 
+@pytest.mark.long
 def test_a_checkpoint_can_be_lowered(bert):
     graph = onnx.load(succeeded(bert, axes=SHORT, precision="fp16").out / "model.onnx").graph
     assert onnx.TensorProto.FLOAT16 in {weight.data_type for weight in graph.initializer}

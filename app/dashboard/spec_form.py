@@ -24,15 +24,15 @@ _COLUMNS = {
     "labels": ("key", "value"),
 }
 _TEXTS = ("name", "method", "target", "precision", "repairs", "state", "pool")
-_SINGLES: tuple[str, ...] = (
+_SINGLES = (
     *_TEXTS,
     "tensorrt_release",
     "opset",
     "pad_to",
     "output_names",
     "require_validation",
+    "component",
 )
-_SINGLES += ("component",)
 _SECTIONS = {"tolerance": tuple(Tolerance.model_fields), "accuracy": tuple(Accuracy.model_fields)}
 _NESTED = [f"{section}.{key}" for section, keys in _SECTIONS.items() for key in keys]
 _BUNDLES = {f"bundles.{name}": name for name in get_args(BundleName)}

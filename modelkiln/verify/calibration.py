@@ -18,14 +18,10 @@ _ONE_IN = 4
 _FEWEST_CHOOSING = 8
 # A row is one item of a batch. A few samples will do if each has many.
 _FEWEST_HELD_OUT, _ENOUGH_ROWS = 2, 8
-_OF_A_QUANTIZED_MODEL: tuple[str, ...] = (
-    "quantize",
-    "fake_quant",
-    "QLinear",
-    "QGemm",
-    "QAttention",
+_OF_A_QUANTIZED_MODEL = (
+    *("quantize", "fake_quant", "QLinear", "QGemm", "QAttention"),
+    *("ConvInteger", "MatMulInteger", "MatMulNBits"),
 )
-_OF_A_QUANTIZED_MODEL += ("ConvInteger", "MatMulInteger", "MatMulNBits")
 
 
 @dataclass(frozen=True)

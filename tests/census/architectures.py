@@ -18,7 +18,6 @@ from examples.generate import Model, generate
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.pipeline import loop
-from modelkiln.targets.tensorrt import flavour
 from tests.census import forks
 from tests.small_transformers import MOST_WEIGHTS, small_model
 
@@ -164,18 +163,7 @@ def page(records, tensorrt):
     return "\n\n".join(parts) + "\n"
 
 
-def main():
-    given = (parser := forks.parser(__doc__)).parse_intermixed_args()
+if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    title = flavour.installed()[-1].title
-    found = forks.take(given, CHOSEN, examine, PATIENCE_S)
-    print(summary(found.values()))
-    if given.docs:
-        if missing := CHOSEN.keys() - found.keys():
-            parser.error(f"{len(missing)} architectures have not been run")
-        given.docs.write_text(page(found.values(), title))
-
-
-if __name__ == "__main__":
-    main()
+    forks.main(__doc__, CHOSEN, examine, PATIENCE_S, summary, page)

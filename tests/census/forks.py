@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from modelkiln.targets.tensorrt import flavour
+
 
 def parser(description):
     made = argparse.ArgumentParser(description=description)
@@ -17,6 +19,18 @@ def parser(description):
     made.add_argument("--shard", default="0/1")
     made.add_argument("--docs", type=Path, help="write the census's page here")
     return made
+
+
+def main(description, names, examine, patience, summary, page, in_a_process=1):
+    """Runs a census as a command. `page` takes the records and TensorRT's title."""
+    given = (arguments := parser(description)).parse_intermixed_args()
+    title = flavour.installed()[-1].title
+    found = take(given, names, examine, patience, in_a_process)
+    print(summary(found.values()))
+    if given.docs:
+        if missing := set(names) - found.keys():
+            arguments.error(f"{len(missing)} entries have not been run")
+        given.docs.write_text(page(found.values(), title))
 
 
 def take(given, names, examine, patience, in_a_process=1, crashed=lambda name: {}):

@@ -21,7 +21,6 @@ from modelkiln import Spec
 from modelkiln.contracts.inputs import DType
 from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.pipeline import loop
-from modelkiln.targets.tensorrt import flavour
 from tests.census import forks
 from tests.census.to_engine import described
 
@@ -148,16 +147,5 @@ def page(records, tensorrt):
     return "\n\n".join(parts) + "\n"
 
 
-def main():
-    given = (parser := forks.parser(__doc__)).parse_intermixed_args()
-    title = flavour.installed()[-1].title
-    found = forks.take(given, cases(), examine, PATIENCE_S, IN_A_PROCESS)
-    print(summary(found.values()))
-    if given.docs:
-        if missing := cases().keys() - found.keys():
-            parser.error(f"{len(missing)} operators have not been run")
-        given.docs.write_text(page(found.values(), title))
-
-
 if __name__ == "__main__":
-    main()
+    forks.main(__doc__, cases(), examine, PATIENCE_S, summary, page, IN_A_PROCESS)

@@ -44,7 +44,9 @@ class Importer:
         """Lifts an attribute of a program, which has paths and no objects."""
         if path in self._replaced:
             return self._replaced[path]
-        return self._read.setdefault(path, Cell(self.lifted(value, path))).content
+        if path not in self._read:
+            self._read[path] = Cell(self.lifted(value, path))
+        return self._read[path].content
 
     def moved(self) -> set[str]:
         """The attributes that now hold a tensor or a number which is known only at run time."""

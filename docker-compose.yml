@@ -8,6 +8,10 @@ x-settings: &settings
   MODELKILN_SECRET_KEY: ${MODELKILN_SECRET_KEY:-}
   MODELKILN_PUBLIC_URL: ${MODELKILN_PUBLIC_URL:-}
   MODELKILN_ALLOWED_HOSTS: ${MODELKILN_ALLOWED_HOSTS:-}
+  MODELKILN_CA_FILE: ${CA_FILE:+/etc/modelkiln/ca.pem}
+  HTTP_PROXY: ${OUTGOING_PROXY:-}
+  HTTPS_PROXY: ${OUTGOING_PROXY:-}
+  NO_PROXY: storage,${OUTGOING_NO_PROXY:-}
   MODELKILN_CONCURRENCY: ${MODELKILN_CONCURRENCY:-}
   MODELKILN_RETENTION_DAYS: ${MODELKILN_RETENTION_DAYS:-}
   MODELKILN_ALLOW_UNCONFINED: ${MODELKILN_ALLOW_UNCONFINED:-}
@@ -16,6 +20,7 @@ x-settings: &settings
 # Landlock and seccomp need no capability, and Docker's default profile allows both.
 x-ours: &ours
   environment: *settings
+  volumes: ["${CA_FILE:-/dev/null}:/etc/modelkiln/ca.pem:ro"]
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
@@ -40,6 +45,8 @@ services:
     environment:
       <<: *settings
       MODELKILN_ADMIN_KEY: ${MODELKILN_ADMIN_KEY:?set it in .env}
+      # A proxy on the host connects from this network's gateway.
+      FORWARDED_ALLOW_IPS: ${TRUSTED_PROXIES:-${SUBNET:-172.29.86.0/24}}
     ports: ["${API_ADDRESS:-127.0.0.1:8000}:8000"]
     depends_on:
       migrate: { condition: service_completed_successfully }
@@ -123,6 +130,11 @@ services:
     healthcheck:
       <<: *often
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8333/healthz"]
+
+networks:
+  default:
+    ipam:
+      config: [{ subnet: "${SUBNET:-172.29.86.0/24}" }]
 
 volumes:
   postgres:

@@ -10,7 +10,8 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI, Request
 
 from app.callbacks import endpoints as callbacks
-from app.dashboard import site
+from app.dashboard import errors, site
+from app.histories import endpoints as histories
 from app.hooks import endpoints as hooks
 from app.hooks.intake import Intake
 from app.jobs import endpoints as jobs
@@ -28,9 +29,11 @@ from app.uploads import endpoints as uploads
 from app.web import health, problems
 from app.web.bodies import SmallBodies
 from app.web.openapi import add_problem_schema
+from app.web.prefix import PathPrefix
 
+_OF_JOBS = (jobs, outputs, histories, uploads, reports)
 _ROUTERS = (
-    *((feature.router, Needs("read", "submit")) for feature in (jobs, outputs, uploads, reports)),
+    *((feature.router, Needs("read", "submit")) for feature in _OF_JOBS),
     *((feature.router, Needs("read", "admin")) for feature in (hooks, callbacks, pools)),
     (keys.router, Needs("admin", "admin")),
 )
@@ -78,6 +81,7 @@ def create_app(backend: Backend, admin_key: str) -> FastAPI:
     app.include_router(hooks.signed, prefix="/v1")
     site.install(app)
     app.add_middleware(SmallBodies, most=backend.settings.spec_limits.bytes)
-    problems.install(app, site.error_page)
+    app.add_middleware(PathPrefix, prefix=backend.settings.path_prefix)
+    problems.install(app, errors.page)
     add_problem_schema(app)
     return app

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import ByteSize, Field, SecretStr, ValidationError, ValidationInfo, field_validator
+from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from app import addresses
+from app.outgoing import authorities, urls
 from app.outgoing.policy import Policy
 from app.outgoing.urls import BaseUrl
 from modelkiln.contracts.inputs import MAX_ELEMENTS
@@ -109,7 +111,8 @@ class Settings(JobLimits):
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on; 0 takes a free one."""
     public_url: BaseUrl | None = None
-    """The start of the links that [webhooks](webhooks.md) carry. Unset: where it listens."""
+    """The address at which users reach the service, which may have a
+    [path](production.md#behind-a-reverse-proxy). Links start with it. Unset: where it listens."""
     admin_key: SecretStr | None = None
     """The operator's key. Unset: made at the first start, in `admin.key`."""
     secret_key: SecretStr | None = Field(None, min_length=32)
@@ -126,6 +129,9 @@ class Settings(JobLimits):
     allowed_hosts: str = ""
     """The private hosts and networks that [may be reached](webhooks.md#the-guard), between
     commas."""
+    ca_file: Path | None = None
+    """A PEM file of [private certificate authorities](production.md#proxies-and-certificates), for
+    downloads, callbacks and the store."""
     stall_seconds: float = Field(30, gt=0, le=3600)
     """How long another server may stay silent."""
     download_seconds: float = Field(3600, gt=0, le=7 * 24 * 3600)
@@ -168,6 +174,24 @@ class Settings(JobLimits):
         if not isinstance(place, addresses.Bucket):
             return False
         return url.startswith(f"s3://{place.name}/{place.prefix}")
+
+    @property
+    def path_prefix(self) -> str:
+        """The path of the public URL, percent-encoded. It is empty, or starts with a slash."""
+        return urls.parse(self.public_url).raw_path.decode().rstrip("/") if self.public_url else ""
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _pass_over_service_link(cls, port: Any) -> Any:
+        """Kubernetes sets MODELKILN_PORT=tcp://… in each pod, if a Service is named `modelkiln`."""
+        if isinstance(port, str) and port.startswith("tcp://"):
+            raise PydanticUseDefault
+        return port
+
+    @field_validator("ca_file")
+    @classmethod
+    def _holds_certificates(cls, file: Path | None) -> Path | None:
+        return file and authorities.check(file.expanduser().absolute())
 
     @field_validator("allowed_hosts")
     @classmethod

@@ -55,3 +55,16 @@ def rewritten(path, change):
         for name, data in members.items():
             archive.writestr(name, change(name, data))
     return path
+
+
+def with_external_data(folder, location):
+    """The bytes of an ONNX file and of the file that has its weights, by their names."""
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[2, 64] x) => (float[2, 64] y) '
+        "{ y = MatMul(x, w) }"
+    )
+    weights = torch.randn(64, 64).numpy()
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    model.metadata_props.add(key="location", value="no file")
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location=location)
+    return {name: (folder / name).read_bytes() for name in ("model.onnx", location)}

@@ -1,7 +1,8 @@
-"""PostgreSQL, Redis and an S3 server on loopback, for tests and benchmarks."""
+"""PostgreSQL, Redis, an S3 server and two proxies on loopback, for tests and benchmarks."""
 
 import itertools
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -25,12 +26,14 @@ from tests.running import eventually
 PASSWORD = "s3cret-for-tests"
 BUCKET = "kiln"
 # Debian keeps PostgreSQL's programs off the PATH, and `.ci/run` puts conda-forge's in the venv.
-_PLACES = [*Path("/usr/lib/postgresql").glob("*/bin"), Path(sys.prefix, "tools/bin")]
+_PLACES = [*Path("/usr/lib/postgresql").glob("*/bin"), Path(sys.prefix, "tools/bin"), "/usr/sbin"]
 _CONDA = "micromamba create -p .venv/tools -c conda-forge seaweedfs docker-compose"
 INSTALL = {
     "initdb": "apt-get install postgresql",
     "psql": "apt-get install postgresql",
     "redis-server": "apt-get install redis-server",
+    "nginx": "apt-get install nginx-light",
+    "tinyproxy": "apt-get install tinyproxy-bin",
     "weed": _CONDA,
     "docker-compose": _CONDA,
 }
@@ -206,6 +209,47 @@ class Seaweed(Server):
 
     def fresh(self):
         return f"s3://kiln:{PASSWORD}@{BUCKET}/{secrets.token_hex(4)}?endpoint={self.endpoint}"
+
+
+class _Listening(Server):
+    def answers(self):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            return True
+
+
+class Nginx(_Listening):
+    def start(self, server, http="", tls=None):
+        """Takes the directives of its one server, and a `trustme` certificate."""
+        listen = f"listen 127.0.0.1:{self.port}{' ssl' if tls else ''};"
+        if tls:
+            tls.private_key_and_cert_chain_pem.write_to_path(self.folder / "tls.pem")
+            listen += "ssl_certificate tls.pem; ssl_certificate_key tls.pem;"
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        (self.folder / "nginx.conf").write_text(
+            "daemon off; master_process off; pid pid; events {}\n"
+            f"http {{ access_log access.log; {''.join(f'{k}_temp_path {k};' for k in kinds)}\n"
+            f"{http}\nserver {{ {listen}\n{server} }} }}"
+        )
+        self.command = [program("nginx"), "-p", self.folder, "-c", "nginx.conf", "-e", "stderr"]
+        return super().start()
+
+    def __enter__(self):
+        return self
+
+
+class Tinyproxy(_Listening):
+    """A forward proxy that asks for a password."""
+
+    def __init__(self):
+        super().__init__()
+        lines = [f"Port {self.port}", "Listen 127.0.0.1", f"BasicAuth kiln {PASSWORD}"]
+        (self.folder / "conf").write_text("\n".join([*lines, "LogLevel Connect", ""]))
+        self.command = ["stdbuf", "-oL", program("tinyproxy"), "-d", "-c", "conf"]
+        self.url = f"http://kiln:{PASSWORD}@127.0.0.1:{self.port}"
+
+    def requests(self):
+        """The method and the target of each so far."""
+        return re.findall(r"Request \(.*\): (\S+ \S+)", (self.folder / "log").read_text())
 
 
 class Servers:

@@ -78,6 +78,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.do_GET()
 
+    def do_CONNECT(self):
+        self.do_GET()
+
     def log_message(self, *_):
         pass
 

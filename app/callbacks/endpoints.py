@@ -27,7 +27,7 @@ router = APIRouter(tags=["callbacks"])
 def create_subscription(
     wanted: NewSubscription, backend: TheBackend, caller: TheCaller
 ) -> Subscription:
-    """Have a URL called whenever a job ends."""
+    """Have a URL called whenever a job of one project ends."""
     return Subscription.model_validate(service.subscribe(backend, caller, wanted))
 
 

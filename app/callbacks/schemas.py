@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from app.keys.schemas import ProjectName
 from app.outgoing.urls import ShownUrl
 from app.storage.background_tasks import Try
 from app.storage.tables import Status
@@ -18,8 +19,9 @@ Ending = Literal["succeeded", "failed", "cancelled"]
 
 
 class NewSubscription(Receiver):
-    """A receiver for every job of the project."""
+    """A receiver for every job of one project."""
 
+    project: ProjectName | None = Field(None, description="Default: the caller's.")
     statuses: list[Ending] = Field(["succeeded", "failed", "cancelled"], min_length=1, max_length=3)
 
 
@@ -27,6 +29,7 @@ class Subscription(BaseModel):
     model_config = ConfigDict(from_attributes=True)
 
     id: str
+    project: str
     url: ShownUrl
     statuses: list[Ending]
     active: bool = Field(description="False once the receiver has answered 410.")
@@ -44,6 +47,7 @@ class Callback(BaseModel):
     model_config = ConfigDict(from_attributes=True)
 
     id: str
+    project: str
     job_id: str
     subscription_id: str | None
     delivery_id: str | None = Field(description="Set if it writes tags back to MLflow.")
@@ -61,6 +65,7 @@ class CallbackPage(BaseModel):
 
 
 class CallbackFilter(Paged):
+    project: Text | None = None
     job: Text | None = None
     subscription: Text | None = None
     status: Status | None = None

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
+
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app.callbacks import schemas
 from app.keys import audit
-from app.keys.callers import Caller, newest_first, owned, within_reach
+from app.keys.callers import Caller, newest_first, owned, project_for, within_reach
 from app.storage import background_tasks
 from app.storage.backend import Backend
 from app.storage.tables import Callback, Job, Subscription
 from app.web import signatures
 from app.web.problems import ApiError, invalid
 
+CALLBACKS_KEPT_FOR = timedelta(days=30)
+
 
 def subscribe(backend: Backend, caller: Caller, wanted: schemas.NewSubscription) -> Subscription:
     if objection := backend.guard.policy.objection(wanted.url):
         raise invalid("url", objection)
-    row = Subscription(project=caller.project, statuses=wanted.statuses, **wanted.revealed())
     with backend.database.writing() as session:
+        project = project_for(session, caller, wanted.project)
+        row = Subscription(project=project, statuses=wanted.statuses, **wanted.revealed())
         session.add(row)
         audit.note(session, caller, "create", row)
     return row
@@ -60,7 +65,7 @@ def exist_for(session: Session, job: Job) -> bool:
 
 def page(backend: Backend, caller: Caller, wanted: schemas.CallbackFilter) -> schemas.CallbackPage:
     equal = {"job_id": wanted.job, "subscription_id": wanted.subscription, "status": wanted.status}
-    rows, cursor = newest_first(backend, Callback, caller, wanted, **equal)
+    rows, cursor = newest_first(backend, Callback, caller, wanted, project=wanted.project, **equal)
     items = [schemas.Callback.model_validate(row) for row in rows]
     return schemas.CallbackPage(items=items, next=cursor)
 

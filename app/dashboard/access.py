@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import parse_qsl
@@ -29,23 +30,36 @@ class Viewer:
     def csrf(self) -> str:
         return csrf_of(self.token)
 
+    def signature(self, text: str) -> str:
+        """Only this session can make it, since the database has only a hash of the token."""
+        message = f"signed {text}".encode(errors="replace")
+        return hmac.new(self.token.encode(errors="replace"), message, "sha256").hexdigest()
+
 
 def csrf_of(cookie: str) -> str:
     return hmac.new(cookie.encode(errors="replace"), b"csrf", "sha256").hexdigest()
 
 
+def root_of(request: Request) -> str:
+    """Gives what each of the dashboard's addresses starts with."""
+    return str(request.app.state.backend.settings.path_prefix)
+
+
 def cookie_name(request: Request, purpose: str = "session") -> str:
-    """Cookies know no ports, so two services on one host would sign each other out."""
+    """Two services on one host, at two ports or paths, would otherwise sign each other out."""
     port = request.headers.get("host", "").rpartition(":")[2]
-    return f"modelkiln_{purpose}" + (f"_{port}" if port.isascii() and port.isdigit() else "")
+    name = f"modelkiln_{purpose}" + (f"_{port}" if port.isascii() and port.isdigit() else "")
+    return name + re.sub(r"\W", "_", root_of(request))
 
 
-def set_cookie(request: Request, response: Response, purpose: str, value: str) -> None:
+def set_cookie(request: Request, response: Response, purpose: str, value: str | None) -> None:
+    """None deletes it."""
     public_url = request.app.state.backend.settings.public_url or ""
     response.set_cookie(
         cookie_name(request, purpose),
-        value,
-        max_age=int(sessions.LIFETIMES["session"].total_seconds()),
+        value or "",
+        max_age=int(sessions.LIFETIMES["session"].total_seconds()) if value else 0,
+        path=root_of(request) or "/",
         httponly=True,
         samesite="lax",  # "strict" would sign out whoever follows a link to a job from a chat
         secure=request.url.scheme == "https" or public_url.lower().startswith("https:"),
@@ -70,7 +84,9 @@ AnyViewer = Annotated[Viewer | None, Depends(recognise)]
 
 async def admit(viewer: AnyViewer) -> Viewer:
     if viewer is None:
-        raise ApiError(401, "You are signed out. Load the page again to sign in.")
+        raise ApiError(
+            401, "You are signed out. Sign in again in another tab, and then reload this page."
+        )
     return viewer
 
 
@@ -95,16 +111,6 @@ def check_csrf(cookie: str | None, given: str | None) -> None:
 
 async def small_form(request: Request) -> dict[str, str]:
     return dict(parse_qsl((await request.body()).decode(errors="replace")))
-
-
-async def confirmed_form(request: Request, viewer: TheViewer) -> dict[str, str]:
-    form = await small_form(request)
-    check_csrf(viewer.token, form.get("csrf"))
-    return form
-
-
-CONFIRMED = Depends(confirmed_form)
-"""For a form without files. It gives the fields, which a mere button has no use for."""
 
 
 def _job(job_id: str, backend: TheBackend, viewer: TheViewer) -> Job:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sqlalchemy.orm import Session
+
 from app.dashboard import formats
 from app.storage.tables import Job, Upload
-from modelkiln.contracts.report import Finding, Report
+from modelkiln.contracts.report import NOT_REACHED, STAGES, Finding, Report
 from modelkiln.contracts.spec import StoredSpec
 
 Facts = dict[str, str]
@@ -20,6 +22,21 @@ class Side:
     job: Job
     upload: Upload
     report: Report
+
+    @classmethod
+    def of(cls, session: Session, job: Job) -> Side:
+        return cls(
+            job, session.get_one(Upload, job.upload_id), Report.model_validate(job.report or {})
+        )
+
+    @property
+    def progress(self) -> int:
+        """Counts how far the job got, in half stages."""
+        if self.job.status == "succeeded":
+            return 2 * len(STAGES)
+        ran = [(i, s) for i, s in enumerate(self.report.stages) if s.reason != NOT_REACHED]
+        done = (2 * i + 1 + (stage.status == "succeeded") for i, stage in ran)
+        return max(done, default=0)
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,8 @@ class Section:
     title: str
     changed: list[Row]
     same: list[Row]
+    unreached: list[Row]
+    """What one job has, and the other ended before it could have."""
 
 
 def compare(left: Side, right: Side) -> list[Section]:
@@ -41,9 +60,29 @@ def compare(left: Side, right: Side) -> list[Section]:
     for title, facts_of in _SECTIONS.items():
         ours, theirs = facts_of(left), facts_of(right)
         rows = [Row(name, ours.get(name), theirs.get(name)) for name in ours | theirs]
-        changed = [row for row in rows if row.left != row.right]
-        sections.append(Section(title, changed, [row for row in rows if row.left == row.right]))
+        is_short = _is_short(title, left, right), _is_short(title, right, left)
+        section = Section(title, [], [], [])
+        for row in rows:
+            if (row.left is None and is_short[0]) or (row.right is None and is_short[1]):
+                section.unreached.append(row)
+            else:
+                (section.same if row.left == row.right else section.changed).append(row)
+        sections.append(section)
     return sections
+
+
+def _is_short(title: str, side: Side, other: Side) -> bool:
+    """Whether what a job lacks in a section may only be what it did not get to."""
+    match title:
+        case "Spec":
+            return False
+        case "Outcome":
+            return side.job.report is None
+        case "Operators":
+            return side.report.model is None
+        case "Model":
+            return side.report.model is None or not side.report.outputs
+    return side.progress < other.progress
 
 
 def _outcome(side: Side) -> Facts:
@@ -58,9 +97,13 @@ def _outcome(side: Side) -> Facts:
 
 
 def _spec(side: Side) -> Facts:
-    return dict(
-        _flattened(StoredSpec.model_validate(side.job.spec).model_dump(exclude_none=True), "")
+    job, fields = side.job, StoredSpec.model_validate(side.job.spec).model_dump(exclude_none=True)
+    samples = (
+        {"Samples": f"{job.samples_name or ''} ({job.samples[:12]})".lstrip()}
+        if job.samples
+        else {}
     )
+    return dict(_flattened(fields, "")) | samples
 
 
 def _flattened(value: Any, path: str) -> Iterator[tuple[str, str]]:
@@ -75,7 +118,9 @@ def _flattened(value: Any, path: str) -> Iterator[tuple[str, str]]:
 
 
 def _model(side: Side) -> Facts:
-    facts = {"File": side.upload.filename, "SHA-256": side.upload.sha256 or ""}
+    facts = {"File": side.upload.filename}
+    if side.upload.sha256:
+        facts["SHA-256"] = side.upload.sha256
     if model := side.report.model:
         arguments = ", ".join(f"{p.name}: {p.type}" for p in model.signature)
         facts["Kind"] = model.kind + (", traced" if model.traced else "")
@@ -84,7 +129,7 @@ def _model(side: Side) -> Facts:
     if archive := side.report.archive:
         facts["Written by"] = str(archive.written_by)
     for output in side.report.outputs:
-        shape = "" if output.shape is None else formats.shape(output.shape)
+        shape = "" if (sizes := output.returned_shape) is None else formats.shape(sizes)
         facts[f"Output {output.name}"] = f"{output.dtype} {shape}".strip()
     return facts
 
@@ -121,7 +166,7 @@ def _times(side: Side) -> Facts:
     facts = {
         stage.name: "skipped" if stage.status == "skipped" else formats.duration(stage.seconds)
         for stage in side.report.stages
-        if side.job.report
+        if stage.reason != NOT_REACHED
     }
     return facts | {"In all": formats.elapsed(side.job) or "not started"}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, zip_longest
@@ -10,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from rapidfuzz.distance import Indel, Levenshtein, Postfix, Prefix
 
-from app.dashboard import listing
+from app.dashboard import listing, renumbering
 from app.dashboard.listing import LONGEST_LINE, Line
 from app.dashboard.prose import marked
 
@@ -18,8 +17,6 @@ MOST_LINES = 200_000
 _CONTEXT = 3
 # The best alignment keeps a bit for each pair of lines. The second best needs little memory.
 _MOST_PAIRS = 400_000_000
-# One new node renumbers all those after it.
-_NODE_NUMBER = re.compile(r"^\s*\d+ \|")
 
 Kind = Literal["same", "changed", "folded"]
 
@@ -101,15 +98,17 @@ def _offsets(numbered: tuple[int, tuple[int, int]]) -> tuple[int, int]:
 def _matches(left: Sequence[str], right: Sequence[str]) -> Iterator[tuple[int, int]]:
     known: dict[str, int] = {}
     ours, theirs = (
-        [known.setdefault(_NODE_NUMBER.sub("", line), len(known)) for line in lines]
+        [known.setdefault(renumbering.outline(line), len(known)) for line in lines]
         for lines in (left, right)
     )
     # A line that only one side has cannot match, and without those little is left to align.
     shared = set(ours) & set(theirs)
     here, there = ([i for i, key in enumerate(keys) if key in shared] for keys in (ours, theirs))
     align = Indel.editops if len(here) * len(there) <= _MOST_PAIRS else Levenshtein.editops
+    wiring = renumbering.Wiring()
     for block in align([ours[i] for i in here], [theirs[i] for i in there]).as_matching_blocks():
-        yield from ((here[block.a + i], there[block.b + i]) for i in range(block.size))
+        alike = ((here[block.a + i], there[block.b + i]) for i in range(block.size))
+        yield from ((a, b) for a, b in alike if wiring.is_kept(left[a], right[b]))
 
 
 def _text(lines: Sequence[str], index: int | None) -> str:

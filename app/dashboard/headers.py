@@ -5,6 +5,8 @@ from __future__ import annotations
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from app.web.prefix import own_path
+
 POLICY = {
     "default-src": "'none'",
     "script-src": "'self'",
@@ -36,11 +38,11 @@ class SecurityHeaders:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"].startswith("/v1/"):
+        if scope["type"] != "http" or own_path(scope).startswith("/v1/"):
             await self._app(scope, receive, send)
             return
         # Nothing of a job outlives the session in a cache. Our own files are only revalidated.
-        caching = "no-cache" if scope["path"].startswith(("/static/", "/netron/")) else "no-store"
+        caching = "no-cache" if own_path(scope).startswith(("/static/", "/netron/")) else "no-store"
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":

@@ -39,4 +39,4 @@ async def _posted(
         yield posted
 
 
-Posted = Annotated[PostedSpec, Depends(_posted)]
+ThePostedSpec = Annotated[PostedSpec, Depends(_posted)]

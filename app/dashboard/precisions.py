@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from app.histories import figures
 from app.storage.tables import Job, Upload
 from modelkiln.contracts.report import Report
 from modelkiln.contracts.targets import TARGET_FACTS
@@ -47,15 +48,12 @@ def variants(session: Session, job: Job, report: Report) -> list[Variant]:
 
 def _variant(precision: str, job: Job) -> Variant:
     report = Report.model_validate(job.report)
-    sizes = {artifact.name: artifact.bytes for artifact in report.artifacts}
-    built = {facts.artifact for facts in TARGET_FACTS.values()} - {"model.onnx"}
-    profiles = report.measurements.profiles if report.measurements else []
-    usual = (t.p50_ms for profile in profiles for t in profile.timings if "usual" in t.label)
+    built = TARGET_FACTS[job.target].artifact
     return Variant(
         precision,
         job,
-        sum(size for name, size in sizes.items() if name.startswith("model.onnx")),
-        next((size for name, size in sizes.items() if name in built), None),
+        figures.size(report, "model.onnx") or 0,
+        None if built == "model.onnx" else figures.size(report, built),
         sum(stage.seconds for stage in report.stages),
-        next(usual, None),
+        figures.latency_ms(report),
     )

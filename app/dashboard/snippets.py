@@ -17,7 +17,7 @@ def curl(service: str, model: str, fields: Mapping[str, Any], samples: str | Non
     # With -F, curl would take a ";type=" inside the spec as its own.
     spec = f"--form-string {shlex.quote(f'spec={json.dumps(fields, ensure_ascii=False)}')}"
     parts = [
-        f"curl --fail-with-body {shlex.quote(f'{service}v1/jobs')}",
+        f"curl --fail-with-body {shlex.quote(f'{service}/v1/jobs')}",
         '-H "Authorization: Bearer $MODELKILN_KEY"',
         spec,
         _file("model", model),

@@ -5,14 +5,17 @@ from __future__ import annotations
 import ast
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from typing import Any, Self, get_args
 
 from app.dashboard import formats
+from app.dashboard.forms import WHOLE, Form
+from app.dashboard.spec_words import in_form_words
 from app.storage.tables import DEFAULT_POOL
-from modelkiln.contracts.parsing import FieldError, SpecError, validate_spec
+from modelkiln.contracts.parsing import validate_spec
 from modelkiln.contracts.report import Parameter
 from modelkiln.contracts.spec import Accuracy, BundleName, Spec, Tolerance
 
@@ -36,7 +39,9 @@ _SINGLES = (
 _SECTIONS = {"tolerance": tuple(Tolerance.model_fields), "accuracy": tuple(Accuracy.model_fields)}
 _NESTED = [f"{section}.{key}" for section, keys in _SECTIONS.items() for key in keys]
 _BUNDLES = {f"bundles.{name}": name for name in get_args(BundleName)}
-_SHOWN = {*_COLUMNS, *_SINGLES, *_SECTIONS, "bundles"}
+_SHOWN = {*_COLUMNS, *_SINGLES, *_SECTIONS, "bundles", "cache"}
+_OWN = ("again", "more", "once")
+"""`again` is the opposite of `cache`, and `more` has the settings that have no field."""
 _CELL = re.compile(r"(inputs|axes|constants|labels)\[(\d{1,4})\]\.(\w+)")
 _BETWEEN_AXES = re.compile(r",(?![^()]{0,256}\))")  # an ONNX file may bring `min(a, b)`
 _DEFAULTS = Spec().model_dump(include=set(_TEXTS)) | {"pool": DEFAULT_POOL}
@@ -44,13 +49,27 @@ _DEFAULTS = Spec().model_dump(include=set(_TEXTS)) | {"pool": DEFAULT_POOL}
 Row = dict[str, str]
 
 
-@dataclass
-class SpecForm:
-    """What is typed in each field, kept as text so that a mistake can be shown as it was made."""
+@dataclass(frozen=True)
+class Offered:
+    """The inputs that the model's file put into the form, as against those that the user gave."""
 
-    values: dict[str, str]
-    rows: dict[str, list[Row]]
-    errors: dict[str, str] = field(default_factory=dict)
+    rows: Sequence[Row] = ()
+    fixes_free_axes: bool = False
+
+    def stands_for(self, rows: Sequence[Row], has_samples: bool) -> bool:
+        """Whether the rows say nothing that a job would not find by itself."""
+        if not has_samples:  # such a job is then warned of those axes, as by the API
+            return self.fixes_free_axes and rows == self.rows
+        return all(
+            not text or (text == own.get(column) and (column in ("name", "dtype") or "?" in text))
+            for row, own in zip(rows, chain(self.rows, repeat({})), strict=False)
+            for column, text in row.items()
+        )
+
+
+@dataclass
+class SpecForm(Form):
+    rows: dict[str, list[Row]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, spec: Mapping[str, Any]) -> Self:
@@ -62,6 +81,9 @@ class SpecForm:
             values[name] = _shown((spec.get(section) or {}).get(key))
         for name, bundle in _BUNDLES.items():
             values[name] = "on" if bundle in spec.get("bundles", ()) else ""
+        more = {name: value for name, value in spec.items() if name not in _SHOWN}
+        values["more"] = json.dumps(more, ensure_ascii=False) if more else ""
+        values["again"] = "" if spec.get("cache", True) else "on"
         constants, labels = spec.get("constants", {}), spec.get("labels", {})
         rows = {
             "inputs": [_input_row(item) for item in spec.get("inputs") or ()],
@@ -69,7 +91,7 @@ class SpecForm:
             "constants": [{"key": k, "value": _constant_text(v)} for k, v in constants.items()],
             "labels": [{"key": key, "value": value} for key, value in labels.items()],
         }
-        return cls(values, rows)
+        return cls(values, rows=rows)
 
     @classmethod
     def typed(cls, fields: Mapping[str, str]) -> Self:
@@ -79,7 +101,12 @@ class SpecForm:
             if (cell := _CELL.fullmatch(name)) and cell[3] in _COLUMNS[cell[1]]:
                 numbered[cell[1]].setdefault(int(cell[2]), _blank(cell[1]))[cell[3]] = text
         rows = {table: [found[i] for i in sorted(found)] for table, found in numbered.items()}
-        return cls({name: texts.get(name, "") for name in (*_SINGLES, *_NESTED, *_BUNDLES)}, rows)
+        names = (*_SINGLES, *_NESTED, *_BUNDLES, *_OWN)
+        return cls({name: texts.get(name, "") for name in names}, rows=rows)
+
+    def shown(self, name: str) -> str:
+        cell = _CELL.fullmatch(name)
+        return self.rows[cell[1]][int(cell[2])][cell[3]] if cell else super().shown(name)
 
     def offer_arguments(self, signature: Iterable[Parameter]) -> None:
         """Adds an empty constant for each argument that the form does not yet name."""
@@ -107,27 +134,25 @@ class SpecForm:
                 return f"add:{table}"
         return None
 
-    def spec(self, earlier: Mapping[str, Any], *, has_samples: bool) -> Spec | None:
-        """None if there are errors. What the form has no field for is kept from `earlier`."""
-        self.errors = {}
-        fields = {name: value for name, value in earlier.items() if name not in _SHOWN}
-        if self.values["target"] != earlier.get("target", _DEFAULTS["target"]):
-            fields.pop("engine", None)  # options of the other target, which no field could remove
-        fields |= self._fields(has_samples)
-        try:
-            spec = validate_spec(fields)
-        except SpecError as refused:
-            self.errors = dict(map(self._placed, refused.errors)) | self.errors
-            return None
-        return None if self.errors else spec
+    def spec(self, offered: Offered, *, has_samples: bool) -> Spec | None:
+        """Gives None if there are errors, and adds them to `errors`."""
+        more: dict[str, Any] = {}
+        with self.checked([], "more"):
+            more = self.document("more", _SHOWN)
+        if more.pop("callback", None):
+            self.errors["more"] = "only the API takes a callback. Here, make a subscription"
+        with self.checked([], "more"):
+            spec = validate_spec(self._fields(offered, has_samples) | more)
+            return None if self.errors else spec
+        return None
 
-    def _fields(self, has_samples: bool) -> dict[str, Any]:
+    def _fields(self, offered: Offered, has_samples: bool) -> dict[str, Any]:
         values, inputs = self.values, self.rows["inputs"]
         constants = self._pairs("constants")
         fields: dict[str, Any] = {
-            "inputs": [self._input(index, row) for index, row in enumerate(inputs)]
-            if any(map(_says_more_than_samples, inputs)) or not has_samples
-            else None,
+            "inputs": None
+            if offered.stands_for(inputs, has_samples)
+            else [self._input(index, row, has_samples) for index, row in enumerate(inputs)],
             "axes": {key: text for key, text in self._pairs("axes").items() if text},
             "component": values["component"],
             "constants": {key: _value(text) for key, text in constants.items() if text},
@@ -144,12 +169,17 @@ class SpecForm:
             "require_validation": bool(values["require_validation"]),
             "output_names": [n.strip() for n in values["output_names"].splitlines() if n.strip()],
         }
-        return {name: value for name, value in fields.items() if value}
+        given = {name: value for name, value in fields.items() if value}
+        return given | ({"cache": False} if values["again"] else {})
 
-    def _input(self, index: int, row: Row) -> dict[str, Any]:
+    def _input(self, index: int, row: Row, has_samples: bool) -> dict[str, Any]:
         fields: dict[str, Any] = {name: text for name, text in row.items() if text}
         if not row["shape"]:
-            self.errors[f"inputs[{index}].shape"] = "give the usual shape, such as 1x3x224x224"
+            self.errors[f"inputs[{index}].shape"] = "give the usual shape, such as 1x3x224x224" + (
+                ". Samples can stand for it only if nothing else is said of the inputs"
+                if has_samples
+                else ""
+            )
         if row["axes"]:
             names = [name.strip() for name in _BETWEEN_AXES.split(row["axes"])]
             fields["axes"] = [None if name in ("", "-") else name for name in names]
@@ -166,33 +196,36 @@ class SpecForm:
                 self.errors[f"{table}[{index}].key"] = "is required"
         return pairs
 
-    def _placed(self, error: FieldError) -> tuple[str, str]:
-        """The error, at the field that holds its value."""
-        message = "is required" if error.message == "Field required" else error.message
-        table, _, key = error.field.partition(".")
+    def _placed(
+        self, path: str, message: str, fields: Collection[str], otherwise: str
+    ) -> tuple[str, str]:
+        """Lays an error at the field that holds its value."""
+        table, _, key = path.partition(".")
+        head, worded = table.partition("[")[0], in_form_words(message)
+        if head not in _SHOWN:
+            is_typed = head == "more" or head in Spec.model_fields or self.values["more"]
+            return super()._placed(path, message, fields, otherwise if is_typed else WHOLE)
         if table in ("axes", "constants", "labels"):
             for index, row in enumerate(self.rows[table]):
                 if row["key"] in (key, key.rpartition("[")[0] or key):
-                    return f"{table}[{index}].value", message
-        if error.field == "accuracy":
-            return next(n for n in _NESTED if n.startswith("accuracy") and self.values[n]), message
-        if (cell := _CELL.match(error.field)) is None:
-            return error.field.partition("[")[0], message
-        if cell[3] in _SHAPES and "?" in self.rows["inputs"][int(cell[2])][cell[3]]:
-            message = "put a size in place of each ?"
-        return cell[0], message
+                    return f"{table}[{index}].value", worded
+        if path == "accuracy":
+            return next(n for n in _NESTED if n.startswith("accuracy") and self.values[n]), worded
+        if (cell := _CELL.match(path)) is None:
+            return path if path in self.values else head, worded
+        if cell[3] in _SHAPES and "?" in self.shown(cell[0]):
+            worded = "put a size in place of each ?"
+        return cell[0], worded
 
 
 def _blank(table: str) -> Row:
     return dict.fromkeys(_COLUMNS[table], "")
 
 
-def _says_more_than_samples(row: Row) -> bool:
-    return any(text for column, text in row.items() if column not in ("name", "dtype"))
-
-
 def _input_row(item: Mapping[str, Any]) -> Row:
     row = {name: _shown(item.get(name)) for name in _COLUMNS["inputs"]}
+    if item.get("shape") is None:  # then its type was only guessed too
+        row["dtype"] = ""
     row |= {name: formats.shape(item[name]) for name in _SHAPES if item.get(name) is not None}
     axes: Sequence[str | None] = item.get("axes") or ()
     return row | {"axes": ", ".join(name or "-" for name in axes)}

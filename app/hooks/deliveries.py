@@ -130,7 +130,7 @@ def _has_capacity(backend: Backend, session: Session, delivery: Delivery, jobs: 
 def _add_job(session: Session, delivery: Delivery, filename: str, spec: specs.JobSpec) -> Job:
     upload = uploads.expect(session, delivery.project, filename)
     submission = service.Submission(delivery.project, upload.id, spec, delivery_id=delivery.id)
-    return service.add(session, submission, upload, None)
+    return service.add(session, submission, upload)
 
 
 def _add_failed_job(session: Session, delivery: Delivery, event: Event, refusal: Refusal) -> None:
@@ -148,6 +148,11 @@ def _add_failed_job(session: Session, delivery: Delivery, event: Event, refusal:
 def close(delivery: Delivery, status: str, reason: str | None) -> None:
     background_tasks.end(delivery, status)
     delivery.reason = reason
+
+
+def start_over(delivery: Delivery) -> None:
+    background_tasks.start_over(delivery)
+    delivery.reason = None
 
 
 def say(delivery: Delivery) -> None:

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
-import time
-import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import IO, cast
 
-from sqlalchemy import select
+from sqlalchemy import exists, select, update
 from sqlalchemy.orm import Session
 
 from app import logs
+from app.hooks.fetcher import Fetcher
 from app.jobs import attempts
 from app.keys import quotas
 from app.outgoing import urls
 from app.outgoing.failures import RequestFailed
-from app.senders.base import Event, Member
 from app.senders.events import event_of
 from app.storage import background_tasks
 from app.storage.backend import Backend
 from app.storage.background_tasks import Try
-from app.storage.blobs import Staged, Staging
+from app.storage.blobs import Staged
 from app.storage.clock import now
 from app.storage.leases import Lease, requeue
-from app.storage.tables import BackgroundTask, Download, Job, Upload
+from app.storage.tables import BackgroundTask, Delivery, Download, Job, Upload
 from app.uploads import inspections
 from app.web.problems import ApiError
 from modelkiln.contracts.codes import Code
@@ -34,7 +30,6 @@ from modelkiln.contracts.refusal import Refusal
 
 MAX_TRIES = 5
 _MAX_LOSSES = 3
-_LOOK_SECONDS = 1
 _LONGEST_WAIT = 600
 _SEND_AGAIN = "Once that is mended, send the hook's delivery again."
 
@@ -81,52 +76,7 @@ def _fetch(lease: Lease[Download], cleanup: ExitStack) -> Staged:
         raise RequestFailed("The URL names the service's own store, which no hook may read.")
     with backend.database.reading() as session:
         event = event_of(session, row.delivery_id)
-    staging = Staging(backend.scratch.path)
-    cleanup.callback(staging.discard)
-    if not (members := event.members(backend.guard, row.url)):
-        _stream(lease, event, Member("The download", row.url, row.sha256), staging, staging.write)
-        return staging.finish()
-    with zipfile.ZipFile(cast(IO[bytes], staging), "w") as archive:
-        for member in members:  # with no dates, so that the same files make the same upload
-            with archive.open(zipfile.ZipInfo(member.name), "w", force_zip64=True) as file:
-                _stream(lease, event, member, staging, file.write)
-    return staging.finish()
-
-
-def _stream(
-    lease: Lease[Download],
-    event: Event,
-    member: Member,
-    staging: Staging,
-    write: Callable[[bytes], object],
-) -> None:
-    """Fetches one file, as long as all that is staged keeps within the limit."""
-    settings, digest, start = lease.backend.settings, hashlib.sha256(), staging.size
-    too_large = RequestFailed(
-        f"The file is past the limit of {int(settings.max_upload):,} bytes.",
-        "The operator can raise MODELKILN_MAX_UPLOAD.",
-    )
-    with event.get(lease.backend.guard, member.url, settings.download_seconds) as reply:
-        reply.require_success()
-        if start + reply.length > settings.max_upload:
-            raise too_large
-        looked = time.monotonic()
-        for chunk in reply.chunks:
-            if staging.size + len(chunk) > settings.max_upload:
-                raise too_large
-            write(chunk)
-            if member.sha256:
-                digest.update(chunk)
-            if time.monotonic() - looked > _LOOK_SECONDS:
-                _wanted(lease)
-                looked = time.monotonic()
-    if member.sha256 not in (None, digest.hexdigest()):
-        raise Refusal(
-            Code.DAMAGED_FILE,
-            f"{member.name} ({staging.size - start:,} bytes) has the SHA-256 {digest.hexdigest()}, "
-            f"but {member.sha256} was announced.",
-            "Announce a file only once it is whole, and give each checkpoint a URL of its own.",
-        )
+    return Fetcher(backend, event, cleanup, lambda: _wanted(lease)).model(row.url, row.sha256)
 
 
 def _wanted(lease: Lease[Download]) -> Download:
@@ -155,6 +105,7 @@ def _keep(lease: Lease[Download], staged: Staged, attempt: Try) -> None:
         background_tasks.note(row, attempt)
         background_tasks.end(row, "succeeded")
         row.url = urls.shown(row.url)  # its signature is of no more use
+        _tell_the_delivery(session, row, None)
         for job in jobs:
             job.sent_at, job.delayed_by = now(), None
     for job in jobs:
@@ -181,11 +132,29 @@ def _fail(lease: Lease[Download], failure: RequestFailed | Refusal, attempt: Try
         jobs = _waiting(session, row)
         if final := put_off_or_refuse(lease.backend, row, failure):
             background_tasks.end(row, "failed")
+            _tell_the_delivery(session, row, final.cause)
             inspections.give_up(session.get_one(Upload, row.upload_id), final)
             for job in jobs:
                 attempts.give_up(session, job, final)
     for job in jobs:
         logs.job(job.id, f"the download {'failed' if final else 'waits'}: {failure}")
+
+
+def _tell_the_delivery(session: Session, row: Download, cause: str | None) -> None:
+    """A delivery has failed for as long as a download of its latest handling has."""
+    delivery = update(Delivery).where(
+        Delivery.id == row.delivery_id, Delivery.begun_at <= row.created_at
+    )
+    failed = exists().where(
+        Download.delivery_id == Delivery.id,
+        Download.created_at >= Delivery.begun_at,
+        Download.status == "failed",
+    )
+    if cause:
+        session.execute(delivery.values(status="failed", reason=cause))
+    else:
+        mended = delivery.where(Delivery.status == "failed", ~failed)
+        session.execute(mended.values(status="accepted", reason=None))
 
 
 def put_off_or_refuse(

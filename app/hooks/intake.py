@@ -7,18 +7,23 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 
 from anyio import CapacityLimiter
-from sqlalchemy import select
+from sqlalchemy import case, select, update
 from sqlalchemy.orm import Session
 
 from app.hooks import deliveries
+from app.hooks.schemas import MOST_REFUSALS
 from app.senders import KINDS
 from app.senders.base import Ignored
 from app.senders.configuration import HookSettings
 from app.senders.proofs import unproved
 from app.storage.backend import Backend
+from app.storage.clock import now
+from app.storage.outages import OUTAGES
 from app.storage.tables import Delivery, Hook
 from app.web import signatures
 from app.web.problems import ApiError
@@ -27,9 +32,10 @@ from modelkiln.contracts.parsing import SpecError
 log = logging.getLogger(__name__)
 
 _MOST_AT_ONCE = 64
+_REFUSALS_NOTED_EVERY = timedelta(minutes=1)
 
 
-def prove(backend: Backend, hook_id: str, headers: Mapping[str, str], body: bytes) -> str:
+def prove(backend: Backend, hook_id: str, headers: Mapping[str, str], body: bytes) -> str | None:
     """Checks the delivery's signature, and returns the key that a repeat would have too."""
     with backend.database.reading() as session:
         hook = _hook(session, hook_id)
@@ -37,14 +43,26 @@ def prove(backend: Backend, hook_id: str, headers: Mapping[str, str], body: byte
         proof = KINDS[hook.kind].verify(headers, body, signatures.valid_secrets(hook))
     except ApiError as error:
         log.warning("hook %s: refused a delivery. %s", hook.id, error.detail)
+        _count_refusal(backend, hook, error.detail)
         raise
-    return hashlib.sha256(proof.encode()).hexdigest()
+    return proof and hashlib.sha256(proof.encode()).hexdigest()
+
+
+def _count_refusal(backend: Backend, hook: Hook, cause: str) -> None:
+    """Anyone who knows the URL can cause one, so past the bound they are seldom written."""
+    is_full = hook.refusals >= MOST_REFUSALS
+    if is_full and hook.refused_at and now() - hook.refused_at < _REFUSALS_NOTED_EVERY:
+        return
+    count = case((Hook.refusals < MOST_REFUSALS, Hook.refusals + 1), else_=MOST_REFUSALS)
+    noted = update(Hook).filter_by(id=hook.id).values(refusals=count, refusal=cause)
+    with suppress(*OUTAGES), backend.database.writing() as session:
+        session.execute(noted.values(refused_at=now()))
 
 
 @dataclass
 class _Arrival:
     hook_id: str
-    key: str
+    key: str | None
     body: bytes
     outcome: tuple[Delivery, bool] | Exception | None = None
 
@@ -61,7 +79,7 @@ class Intake:
         self.threads = CapacityLimiter(_MOST_AT_ONCE)
         """Apart from the API's own, which a burst must not use up."""
 
-    def store(self, hook_id: str, key: str, body: bytes) -> tuple[Delivery, bool]:
+    def store(self, hook_id: str, key: str | None, body: bytes) -> tuple[Delivery, bool]:
         """Once it is committed, gives the delivery, and whether it had come before."""
         self._waiting.append(arrival := _Arrival(hook_id, key, body))
         with self._lock:
@@ -89,8 +107,12 @@ def _store(
     backend: Backend, session: Session, arrival: _Arrival
 ) -> tuple[Delivery, bool] | SpecError:
     hook, key, fault = _hook(session, arrival.hook_id, lock=True), arrival.key, None
-    if earlier := session.scalar(select(Delivery).filter_by(hook_id=hook.id, key=key)):
-        return earlier, True
+    repeats = select(Delivery).filter_by(hook_id=hook.id, key=key)
+    if key and (earlier := session.scalar(repeats)):
+        if earlier.status != "failed":
+            return earlier, True
+        deliveries.start_over(earlier)
+        return earlier, False
     delivery = Delivery(
         project=hook.project, hook_id=hook.id, lane=hook.id, key=key, body=arrival.body
     )

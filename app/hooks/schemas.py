@@ -7,6 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from app.keys.schemas import ProjectName
 from app.outgoing.urls import ShownUrl
 from app.senders.configuration import HookSettings, KindName
 from app.storage import tables
@@ -17,6 +18,7 @@ from app.web.signatures import Secret
 from app.web.specs import ShownSpec
 from modelkiln.contracts.fields import Text
 
+MOST_REFUSALS = 1000
 DeliveryStatus = Literal["queued", "running", "accepted", "ignored", "rejected", "failed"]
 
 
@@ -24,6 +26,7 @@ class NewHook(HookSettings):
     """An address at which another system announces models."""
 
     kind: KindName
+    project: ProjectName | None = Field(None, description="Of its jobs. Default: the caller's.")
     secret: Secret = Field(description="What the sender proves itself with.")
 
 
@@ -34,8 +37,17 @@ class Bucket(BaseModel):
     region: str
 
 
+class Refusals(BaseModel):
+    """The deliveries that got a 401 since the secret last changed. They are not stored."""
+
+    count: int = Field(description=f"It stops at {MOST_REFUSALS:,}.")
+    last_cause: str
+    last_at: datetime
+
+
 class Hook(BaseModel):
     id: str
+    project: str
     kind: KindName
     url: str = Field(description="Give it to the sender.")
     name: str
@@ -48,6 +60,7 @@ class Hook(BaseModel):
     path: str | None = None
     refs: list[str] | None = None
     hidden: list[str] = Field(description="The settings that it has, and that no reply shows.")
+    refused: Refusals | None
     old_secret_until: datetime | None
     created_at: datetime
 
@@ -59,8 +72,11 @@ class Hook(BaseModel):
             "spec.callback": row.settings["spec"].get("callback"),
         }
         own = {
-            name: getattr(row, name) for name in ("id", "kind", "old_secret_until", "created_at")
+            name: getattr(row, name)
+            for name in ("id", "project", "kind", "old_secret_until", "created_at")
         }
+        refused = {"count": row.refusals, "last_cause": row.refusal, "last_at": row.refused_at}
+        own["refused"] = refused if row.refusals else None
         own["url"] = f"{base_url}/v1/hooks/{row.id}/deliveries"
         own["hidden"] = [name for name, value in held.items() if value]
         return cls.model_validate(row.settings | own)
@@ -98,6 +114,7 @@ class DeliverySummary(BaseModel):
     model_config = ConfigDict(from_attributes=True)
 
     id: str
+    project: str
     hook_id: str
     status: DeliveryStatus
     subject: str | None = Field(description="The model that it is about.")
@@ -120,5 +137,6 @@ class DeliveryPage(BaseModel):
 
 
 class DeliveryFilter(Paged):
+    project: Text | None = None
     hook: Text | None = None
     status: DeliveryStatus | None = None

@@ -5,12 +5,12 @@ from __future__ import annotations
 from sqlalchemy import select
 
 from app.hooks import schemas
+from app.hooks.deliveries import start_over
 from app.keys import audit
-from app.keys.callers import Caller, newest_first, owned, within_reach
+from app.keys.callers import Caller, newest_first, owned, project_for, within_reach
 from app.pools.offer import Offer
 from app.senders import KINDS
 from app.senders.configuration import HookSettings
-from app.storage import background_tasks
 from app.storage.backend import Backend
 from app.storage.tables import Delivery, Download, Hook, Job
 from app.web.problems import ApiError, invalid
@@ -21,8 +21,9 @@ def create(backend: Backend, caller: Caller, wanted: schemas.NewHook) -> Hook:
     secret = wanted.secret.get_secret_value()
     KINDS[wanted.kind].check_secret(secret)
     _check(backend, wanted.kind, wanted)
-    hook = Hook(project=caller.project, kind=wanted.kind, secret=secret, settings=wanted.revealed())
     with backend.database.writing() as session:
+        project = project_for(session, caller, wanted.project)
+        hook = Hook(project=project, kind=wanted.kind, secret=secret, settings=wanted.revealed())
         session.add(hook)
         audit.note(session, caller, "create", hook)
     return hook
@@ -62,6 +63,8 @@ def rotate(backend: Backend, caller: Caller, hook_id: str, rotation: Rotation) -
     with backend.database.writing() as session:
         hook = owned(session, Hook, hook_id, caller)
         KINDS[hook.kind].check_secret(rotation.secret.get_secret_value())
+        if rotation.secret.get_secret_value() != hook.secret:
+            hook.refusals, hook.refusal, hook.refused_at = 0, None, None
         rotation.apply(hook)
         audit.note(session, caller, "rotate", hook)
     return hook
@@ -87,7 +90,7 @@ def delete(backend: Backend, caller: Caller, hook_id: str) -> None:
 def deliveries(
     backend: Backend, caller: Caller, wanted: schemas.DeliveryFilter
 ) -> schemas.DeliveryPage:
-    equal = {"hook_id": wanted.hook, "status": wanted.status}
+    equal = {"project": wanted.project, "hook_id": wanted.hook, "status": wanted.status}
     rows, cursor = newest_first(backend, Delivery, caller, wanted, **equal)
     items = [schemas.DeliverySummary.model_validate(row) for row in rows]
     return schemas.DeliveryPage(items=items, next=cursor)
@@ -113,6 +116,5 @@ def replay(backend: Backend, caller: Caller, delivery_id: str) -> None:
         row = owned(session, Delivery, delivery_id, caller)
         if row.status == "running":
             raise ApiError(409, "A worker has the delivery right now.")
-        background_tasks.start_over(row)
-        row.reason = None
+        start_over(row)
         audit.note(session, caller, "retry", row)

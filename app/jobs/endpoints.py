@@ -160,7 +160,7 @@ def _spec_in(body: bytes, limits: SpecLimits) -> Spec | None:
 
 
 def _accepted(backend: Backend, job: tables.Job, response: Response) -> Job:
-    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    response.headers["Location"] = f"{backend.settings.path_prefix}/v1/jobs/{job.id}"
     return _shown(backend, Job, job)[0]
 
 

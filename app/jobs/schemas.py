@@ -31,6 +31,7 @@ class JobSummary(BaseModel):
     waiting: str | None = Field(None, description="While it is queued: why.")
     failure_code: str | None
     upload_id: str
+    samples_name: str | None = Field(description="The name of the file of samples.")
     spec: ShownSpec
     attempt: int = Field(description="How many times a worker has taken it.")
     cancel_requested: bool
@@ -60,6 +61,7 @@ class JobFilter(BaseModel):
     pool: Text | None = None
     target: Text | None = None
     name: Text | None = Field(None, description="Part of the name, in either case.")
+    search: Text | None = Field(None, description="Part of the name, the file's name or the id.")
     label: list[Text] = Field([], max_length=64, description="KEY or KEY=VALUE; all must match.")
     failure_code: Text | None = None
     upload: Text | None = None

@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, replace
 from datetime import UTC
 
-from sqlalchemy import Select, exists, select
+from sqlalchemy import ColumnElement, Select, exists, select
 from sqlalchemy.orm import Session, aliased, defer
 
 from app import logs
@@ -26,6 +26,20 @@ from app.web.forms import Received
 from app.web.problems import ApiError, invalid
 from modelkiln.contracts.spec import Spec
 
+_SHORTEST_PART_OF_AN_ID = 6
+
+
+@dataclass(frozen=True)
+class StoredSamples:
+    """Samples that are in the store already, as an earlier job's or a form's."""
+
+    sha256: str
+    filename: str | None
+
+    @classmethod
+    def of(cls, job: Job) -> StoredSamples | None:
+        return cls(job.samples, job.samples_name) if job.samples else None
+
 
 @dataclass(frozen=True)
 class Submission:
@@ -33,8 +47,7 @@ class Submission:
     model: Received | str
     """A file, or the id of an upload."""
     spec: Spec
-    samples: Received | str | None = None
-    """A file, or the SHA-256 of one that an earlier job has."""
+    samples: Received | StoredSamples | None = None
     idempotency_key: str | None = None
     retry_of: str | None = None
     delivery_id: str | None = None
@@ -45,9 +58,8 @@ class Submission:
         return [f.staged for f in (self.model, self.samples) if isinstance(f, Received)]
 
     def digest(self) -> str:
-        files = [
-            f.staged.sha256 if isinstance(f, Received) else f for f in (self.model, self.samples)
-        ]
+        model = self.model.sha256 if isinstance(self.model, Received) else self.model
+        files = [model, self.samples.sha256 if self.samples else None]
         parts = [*files, self.retry_of, self.spec.model_dump(mode="json", exclude_defaults=True)]
         if callback := specs.callback_in(self.spec):
             parts.append(callback)
@@ -80,11 +92,9 @@ def submit(backend: Backend, submission: Submission) -> Job:
             return earlier
         uploads.check_capacity(backend, session, caller, project, submission.files)
         upload, samples = _upload_for(session, submission), submission.samples
-        if isinstance(samples, Received):
-            samples = samples.staged.sha256
-        elif samples and session.get(Blob, samples, with_for_update={"read": True}) is None:
+        if samples and session.get(Blob, samples.sha256, with_for_update={"read": True}) is None:
             raise ApiError(404, "There is no such job.")  # it was deleted just now
-        job = add(session, submission, upload, samples)
+        job = add(session, submission, upload)
         audit.note(session, caller, "create", job)
     logs.job(job.id, f"queued for the pool {job.pool}")
     backend.doorbell.ring(job)
@@ -104,14 +114,15 @@ def _upload_for(session: Session, submission: Submission) -> Upload:
     return upload
 
 
-def add(session: Session, submission: Submission, upload: Upload, samples: str | None) -> Job:
-    project, spec = submission.project, submission.spec
+def add(session: Session, submission: Submission, upload: Upload) -> Job:
+    project, spec, samples = submission.project, submission.spec, submission.samples
     job = Job(
         project=project,
         status="queued",
         sent_at=now(),
         upload_id=upload.id,
-        samples=samples,
+        samples=samples.sha256 if samples else None,
+        samples_name=samples.filename if samples else None,
         spec=spec.model_dump(mode="json", exclude_unset=True),
         callback=specs.callback_in(spec),
         name=spec.name or upload.filename,
@@ -147,7 +158,8 @@ def retry(
     backend: Backend, caller: Caller, old: Job, spec: Spec | None, idempotency_key: str | None
 ) -> Job:
     spec = spec or specs.with_callback_of(old, old.spec)
-    again = Submission(old.project, old.upload_id, spec, old.samples, idempotency_key, old.id)
+    samples = StoredSamples.of(old)
+    again = Submission(old.project, old.upload_id, spec, samples, idempotency_key, old.id)
     return submit(backend, replace(again, delivery_id=old.delivery_id, caller=caller))
 
 
@@ -163,7 +175,7 @@ def get(backend: Backend, job_id: str, caller: Caller | None = None) -> Job:
 def page(
     backend: Backend, wanted: JobFilter, caller: Caller | None = None
 ) -> tuple[list[Job], str | None]:
-    ids = _matching(wanted, caller)
+    ids = _matching(backend, wanted, caller)
     if wanted.cursor:
         ids = ids.where(ids.selected_columns[0] < wanted.cursor)
     ids = ids.order_by(ids.selected_columns[0].desc()).limit(wanted.limit + 1)
@@ -176,13 +188,13 @@ def page(
 
 def cursor_before(backend: Backend, wanted: JobFilter, caller: Caller) -> str | None:
     """The cursor of the page of newer jobs. None if that is the first page."""
-    ids = _matching(wanted, caller)
+    ids = _matching(backend, wanted, caller)
     newer = ids.where(ids.selected_columns[0] >= wanted.cursor).order_by(ids.selected_columns[0])
     with backend.database.reading() as session:
         return session.scalar(newer.offset(wanted.limit).limit(1))
 
 
-def _matching(wanted: JobFilter, caller: Caller | None) -> Select[str]:
+def _matching(backend: Backend, wanted: JobFilter, caller: Caller | None) -> Select[str]:
     """Only the ids, so that a search reads an index and not rows that each hold a report."""
     query = select(Job.id).where(within_reach(Job, caller))
     equal = {
@@ -196,7 +208,9 @@ def _matching(wanted: JobFilter, caller: Caller | None) -> Select[str]:
     if wanted.status:
         query = query.where(Job.status.in_(wanted.status))
     if wanted.name:
-        query = query.where(Job.name.icontains(wanted.name, autoescape=True))
+        query = query.where(backend.database.contains(Job.name, wanted.name))
+    if wanted.search:
+        query = query.where(_found_by(backend, wanted.search))
     if wanted.created_after:
         query = query.where(Job.created_at > wanted.created_after.astimezone(UTC))
     if wanted.created_before:
@@ -210,6 +224,13 @@ def _matching(wanted: JobFilter, caller: Caller | None) -> Select[str]:
         query = query.with_only_columns(first.job_id).where(first.job_id == Job.id)
         query = query.where(first.key == key, first.value == value)
     return query
+
+
+def _found_by(backend: Backend, text: str) -> ColumnElement[bool]:
+    other, contains = aliased(Job), backend.database.contains
+    by_file = select(other.id).join(Upload, Upload.id == other.upload_id)
+    found = contains(Job.name, text) | Job.id.in_(by_file.where(contains(Upload.filename, text)))
+    return found | contains(Job.id, text) if len(text) >= _SHORTEST_PART_OF_AN_ID else found
 
 
 def cancel(backend: Backend, job_id: str, caller: Caller | None = None) -> Job:
@@ -237,6 +258,8 @@ def delete(backend: Backend, job_id: str, caller: Caller | None = None) -> None:
         session.flush()
         if not upload.standalone and not uploads.has_jobs(session, upload):
             session.delete(upload)
+        if job.samples:
+            uploads.forget_samples(session, job.project, job.samples)
     backend.blobs.remove_unused(blobs)
 
 

@@ -10,9 +10,9 @@ from sqlalchemy import ColumnElement, select, true
 from sqlalchemy.orm import Session
 
 from app.storage.backend import Backend
-from app.storage.tables import DEFAULT_PROJECT, AuditEntry, InProject, Work
+from app.storage.tables import DEFAULT_PROJECT, AuditEntry, InProject, Project, Work
 from app.web.paging import Paged
-from app.web.problems import ApiError
+from app.web.problems import ApiError, invalid
 
 Role = Literal["read", "submit", "admin"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -20,6 +20,12 @@ ROLES: tuple[Role, ...] = get_args(Role)
 
 _Row = TypeVar("_Row", bound=InProject)
 _Listed = TypeVar("_Listed", bound=Work | AuditEntry)
+
+
+class NoSuchRow(ApiError):
+    def __init__(self, kind: str, row_id: str) -> None:
+        super().__init__(404, f"There is no such {kind}.")
+        self.kind, self.row_id = kind, row_id
 
 
 def digest_of(secret: str) -> str:
@@ -60,15 +66,30 @@ def owned(session: Session, table: type[_Row], row_id: str, caller: Caller | Non
     query = select(table).filter_by(id=row_id).where(within_reach(table, caller))
     row = session.scalar(query.with_for_update() if session.info.get("writes") else query)
     if row is None:
-        raise ApiError(404, f"There is no such {table.__name__.lower()}.")
+        raise NoSuchRow(table.__name__.lower(), row_id)
     return row
 
 
+def project_for(session: Session, caller: Caller, named: str | None) -> str:
+    """Gives the project that a request names, which only the operator may choose freely."""
+    project = named or caller.project
+    if project != caller.project and not caller.is_operator:
+        raise ApiError(403, f"This key reaches only its own project, '{caller.project}'.")
+    if session.get(Project, project) is None:
+        raise invalid("project", "there is no such project; making its first key creates one")
+    return project
+
+
 def newest_first(
-    backend: Backend, table: type[_Listed], caller: Caller, wanted: Paged, **equal: object
+    backend: Backend,
+    table: type[_Listed],
+    caller: Caller,
+    wanted: Paged,
+    *conditions: ColumnElement[bool],
+    **equal: object,
 ) -> tuple[list[_Listed], str | None]:
     """One page of the caller's rows, and the cursor of the next. A None in `equal` keeps all."""
-    query = select(table).where(within_reach(table, caller)).order_by(table.id.desc())
+    query = select(table).where(within_reach(table, caller), *conditions).order_by(table.id.desc())
     query = query.filter_by(**{column: value for column, value in equal.items() if value})
     if wanted.cursor:
         query = query.where(table.id < wanted.cursor)

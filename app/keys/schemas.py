@@ -10,9 +10,16 @@ from pydantic import BaseModel, ConfigDict, Field
 from app.keys.callers import Role
 from app.storage.clock import Time
 from app.web.paging import Paged
-from modelkiln.contracts.fields import Closed, Name
+from modelkiln.contracts.fields import Closed, Name, Text, matching
 
-ProjectName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
+ProjectName = Annotated[
+    str,
+    *matching(
+        "[A-Za-z0-9][A-Za-z0-9._-]{0,63}",
+        "must be up to 64 letters, digits, dots, dashes and underscores, "
+        "and start with a letter or a digit",
+    ),
+]
 
 
 class NewKey(Closed):
@@ -57,6 +64,7 @@ class AuditEntry(BaseModel):
     address: str | None
     action: str = Field(description="Such as `job.delete`.")
     subject: str | None = Field(description="The id of what was changed.")
+    subject_name: str | None = Field(description="What that was called.")
 
 
 class AuditPage(BaseModel):
@@ -67,4 +75,6 @@ class AuditPage(BaseModel):
 class AuditFilter(Paged):
     project: ProjectName | None = None
     actor: Name | None = None
+    action: Name | None = None
     subject: Name | None = None
+    name: Text | None = Field(None, description="Part of the subject's name, in either case.")

@@ -24,8 +24,10 @@ def is_valid(key: Key | schemas.Key) -> bool:
     return key.revoked_at is None and (key.expires_at is None or key.expires_at > now())
 
 
-def create(backend: Backend, caller: Caller, wanted: schemas.NewKey) -> schemas.IssuedKey:
-    project, secret = wanted.project or caller.project, new_secret()
+def create(
+    backend: Backend, caller: Caller, wanted: schemas.NewKey, secret: str | None = None
+) -> schemas.IssuedKey:
+    project, secret = wanted.project or caller.project, secret or new_secret()
     if project != caller.project and not caller.is_operator:
         raise ApiError(403, f"This key makes keys only for its own project, '{caller.project}'.")
     if wanted.expires_at and wanted.expires_at <= now():
@@ -40,7 +42,7 @@ def create(backend: Backend, caller: Caller, wanted: schemas.NewKey) -> schemas.
     with backend.database.writing() as session:
         if session.get(Project, project) is None:
             upsert(session, Project, name=project)
-            audit.add(session, caller, "project.create", project, None)
+            audit.add(session, caller, "project.create", project)
         session.add(key)
         audit.note(session, caller, "create", key)
     return schemas.IssuedKey(**schemas.Key.model_validate(key).model_dump(), key=secret)
@@ -53,6 +55,19 @@ def keys(backend: Backend, caller: Caller, project: str | None = None) -> list[s
         return [schemas.Key.model_validate(row) for row in rows]
 
 
+def with_secret(backend: Backend, secret: str) -> schemas.Key | None:
+    with backend.database.reading() as session:
+        row = session.scalar(select(Key).filter_by(digest=digest_of(secret)))
+    return schemas.Key.model_validate(row) if row else None
+
+
+def projects(backend: Backend, caller: Caller) -> list[str]:
+    if not caller.is_operator:
+        return [caller.project]
+    with backend.database.reading() as session:
+        return list(session.scalars(select(Project.name).order_by(Project.name)))
+
+
 def revoke(backend: Backend, caller: Caller, key_id: str) -> None:
     with backend.database.writing(urgent=True) as session:
         key = owned(session, Key, key_id, caller)
@@ -63,7 +78,14 @@ def revoke(backend: Backend, caller: Caller, key_id: str) -> None:
 
 
 def audit_page(backend: Backend, caller: Caller, wanted: schemas.AuditFilter) -> schemas.AuditPage:
-    equal = wanted.model_dump(include={"project", "actor", "subject"})
-    rows, cursor = newest_first(backend, AuditEntry, caller, wanted, **equal)
+    equal = wanted.model_dump(include={"project", "actor", "action", "subject"})
+    named = [backend.database.contains(AuditEntry.subject_name, wanted.name)] if wanted.name else []
+    rows, cursor = newest_first(backend, AuditEntry, caller, wanted, *named, **equal)
     items = [schemas.AuditEntry.model_validate(row) for row in rows]
     return schemas.AuditPage(items=items, next=cursor)
+
+
+def deletion_of(backend: Backend, caller: Caller, subject: str) -> AuditEntry | None:
+    entries = select(AuditEntry).filter_by(subject=subject).where(within_reach(AuditEntry, caller))
+    with backend.database.reading() as session:
+        return session.scalar(entries.where(AuditEntry.action.endswith(".delete")))

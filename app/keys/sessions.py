@@ -33,7 +33,7 @@ def issue(database: Database, caller: Caller, kind: Kind) -> str:
         session.execute(delete(SignIn).where(SignIn.expires_at <= now()))
         session.add(row)
         if kind == "session":
-            audit.add(session, caller, "dashboard.sign_in", caller.project, None)
+            audit.add(session, caller, "dashboard.sign_in", caller.project)
     return token
 
 

@@ -24,7 +24,7 @@ from app.storage.backend import Backend
 from app.storage.blobs import HELD_FOR, Staged
 from app.storage.clock import now
 from app.storage.stores import key_of
-from app.storage.tables import Blob, BlobHold, Job, SignIn, new_id
+from app.storage.tables import Blob, BlobHold, FormPost, Job, SignIn, new_id
 from modelkiln.sandbox.disk import naming_the_disk
 
 _SNAPSHOT_TRIES = 10
@@ -97,7 +97,7 @@ def _snapshot(backend: Backend, holds: _Holds, file: Path) -> tuple[int, dict[st
 def _copy(live: Session, copy: Session) -> None:
     for table in reversed(rows.tables_but()):  # what the migrations put there
         copy.execute(delete(table))
-    rows.copy(rows.tables_but(BlobHold, SignIn), live, copy)
+    rows.copy(rows.tables_but(BlobHold, SignIn, FormPost), live, copy)
     copy.execute(delete(Blob).where(~rows.is_in_use()))
 
 

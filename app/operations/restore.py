@@ -27,10 +27,20 @@ from app.storage.database import Database, upsert
 from app.storage.encryption import SecretKey, use_key
 from app.storage.leases import requeue
 from app.storage.stores import Missing, key_of
-from app.storage.tables import DEFAULT_PROJECT, Fact, Job, Project, SignIn, Table, Work, Worker
+from app.storage.tables import (
+    DEFAULT_PROJECT,
+    Fact,
+    FormPost,
+    Job,
+    Project,
+    SignIn,
+    Table,
+    Work,
+    Worker,
+)
 
 # Starting an API or a worker writes to these, and the service is still empty.
-_WRITTEN_AT_START = (Project, Fact, Worker, SignIn)
+_WRITTEN_AT_START = (Project, Fact, Worker, SignIn, FormPost)
 _OF_THE_OLD_SERVERS = sa.or_(
     Fact.name.in_((*ownership.FACTS, secret_keys.FACT, "url", "probed at")),
     Fact.name.like("broker %"),

@@ -1,32 +1,36 @@
-"""Makes a request, to an address that was checked, within a time that no server can stretch."""
+"""Makes a request to an address that was checked, directly or through a proxy."""
 
 from __future__ import annotations
 
 import re
 import socket
 import ssl
-import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from importlib.metadata import version
 from ipaddress import ip_address
-from typing import Any
+from pathlib import Path
 
 import httpcore
 import httpx
 
-from app.outgoing import urls
+from app.outgoing import authorities, urls
+from app.outgoing.connections import Clock, Timed
 from app.outgoing.failures import RequestFailed
 from app.outgoing.policy import Address, Policy
+from app.outgoing.proxies import proxy_for
 
 Resolver = Callable[[str], list[Address]]
 
 MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
-_CONNECT_SECONDS = 10
+_NOT_CONNECTED = (httpcore.ConnectError, httpcore.ConnectTimeout, httpcore.ProxyError)
+_BY_NAME = (
+    "To have the proxy asked for it by name, the operator lists it in MODELKILN_ALLOWED_HOSTS."
+)
 _ERROR_BYTES = 4096
+_WINDOW_LEFT = re.compile(r";\s*t=([0-9]{1,9})\b")
 # Only the name of the error, since S3's replies quote the request's signature.
 _ERROR_NAME = re.compile(rb'(?:<Code>|"error_code": ?")([A-Za-z_]{1,64})["<]')
 _HEADERS = {"User-Agent": f"modelkiln/{version('modelkiln')}", "Accept-Encoding": "identity"}
@@ -50,8 +54,11 @@ class Reply:
 
     @property
     def retry_after(self) -> float:
-        asked = self.headers.get("retry-after", "")
-        return int(asked) if re.fullmatch("[0-9]{1,9}", asked) else 0
+        """The seconds that the server asks for. The Hugging Face Hub says them in `RateLimit`."""
+        asked = re.findall(r"^[0-9]{1,9}$", self.headers.get("retry-after", ""))
+        if self.status == 429:
+            asked += _WINDOW_LEFT.findall(self.headers.get("ratelimit", ""))
+        return max(map(int, asked), default=0)
 
     @property
     def length(self) -> int:
@@ -93,9 +100,13 @@ class Guard:
         stall_seconds: float,
         resolver: Resolver = resolve,
         connector: httpcore.NetworkBackend | None = None,
+        *,
+        proxies: Mapping[str, str] | None = None,
+        ca_file: Path | None = None,
     ) -> None:
         self.policy, self._stall = policy, stall_seconds
         self._resolver, self._connector = resolver, connector or httpcore.SyncBackend()
+        self._proxies, self._ca_file = proxies or {}, ca_file
 
     @contextmanager
     def open(
@@ -105,15 +116,18 @@ class Guard:
         seconds: float,
         headers: Mapping[str, str] | None = None,
         body: bytes | None = None,
+        slow_to_start: bool = False,
     ) -> Iterator[Reply]:
         """A GET, which follows redirects, or with `body` a POST, which does not.
 
-        `headers` count as credentials: a redirect to another origin drops them for good.
+        `headers` count as credentials: a redirect to another origin drops them for good. A server
+        that is `slow_to_start` may be silent for all of `seconds` before its reply begins.
         """
-        url, clock = _parsed(address), _Clock(seconds, self._stall)
+        url, clock = _parsed(address), Clock(seconds, self._stall)
         for _ in range(MAX_REDIRECTS + 1):
+            clock.stall = seconds if slow_to_start else self._stall
             with self._exchange(url, headers or {}, body, clock) as reply:
-                location = reply.headers.get("location")
+                clock.stall, location = self._stall, reply.headers.get("location")
                 if body is not None or reply.status not in _REDIRECTS or location is None:
                     yield reply
                     return
@@ -123,29 +137,55 @@ class Guard:
 
     @contextmanager
     def _exchange(
-        self, url: httpx.URL, headers: Mapping[str, str], body: bytes | None, clock: _Clock
+        self, url: httpx.URL, headers: Mapping[str, str], body: bytes | None, clock: Clock
     ) -> Iterator[Reply]:
-        addresses = self.policy.permitted(url, self._addresses(url))
-        backend = _Pinned(self._connector, addresses, clock)
-        target = httpcore.URL(
-            scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
-        )
+        proxy, hosts = self._route(url)
         sent = list({"Host": url.netloc.decode(), **_HEADERS, **headers}.items())
-        method, tls = "GET" if body is None else "POST", _tls() if url.scheme == "https" else None
+        tls = authorities.context(self._ca_file) if url.scheme == "https" else None
+        backend = Timed(self._connector, url.raw_host.decode(), clock)
         try:
-            with (
-                httpcore.ConnectionPool(tls, network_backend=backend) as pool,
-                pool.stream(method, target, headers=sent, content=body) as response,
-            ):
+            with ExitStack() as stack:
+                pool = httpcore.ConnectionPool(tls, proxy, network_backend=backend)
+                stack.enter_context(pool)
+                for host in hosts:
+                    target = httpcore.URL(
+                        scheme=url.raw_scheme, host=host, port=url.port, target=url.raw_path
+                    )
+                    method = "GET" if body is None else "POST"
+                    request = pool.stream(method, target, headers=sent, content=body)
+                    with suppress(*(() if host == hosts[-1] else _NOT_CONNECTED)):
+                        response = stack.enter_context(request)
+                        break
                 received = httpx.Headers(response.headers)
                 yield Reply(url.host, response.status, received, response.iter_stream())
+        except httpcore.ProxyError as error:
+            raise _turned_away(url.host, error) from None
+        except (httpcore.ConnectError, httpcore.ConnectTimeout) as error:
+            raise _not_connected(url.host, error, by_proxy=proxy is not None) from None
         except httpcore.TimeoutException:
             raise RequestFailed(f"{url.host} {clock.complaint()}.", transient=True) from None
-        except httpcore.ConnectError as error:
-            raise _not_connected(url.host, error) from None
         except (httpcore.NetworkError, httpcore.ProtocolError):
             cause = f"{url.host} closed the connection before its reply was whole."
             raise RequestFailed(cause, transient=True) from None
+
+    def _route(self, url: httpx.URL) -> tuple[httpcore.Proxy | None, list[str]]:
+        """Gives the proxy, and the hosts to ask for in turn.
+
+        Those are the addresses that were checked, so that a second answer of the DNS, to us or to
+        the proxy, changes nothing. Only a name that may have any address is left to the proxy.
+        """
+        is_named = self.policy.lists_by_name(url)
+        try:
+            addresses = self.policy.permitted(url, self._addresses(url))
+        except _Unresolved:
+            if proxy_for(url, [], self._proxies) is None:
+                raise
+            if not is_named:
+                raise _Unresolved(url.host, _BY_NAME) from None
+            addresses = []
+        if (proxy := proxy_for(url, addresses, self._proxies)) and is_named:
+            return proxy, [url.raw_host.decode()]
+        return proxy, [f"[{one}]" if one.version == 6 else str(one) for one in addresses]
 
     def _addresses(self, url: httpx.URL) -> list[Address]:
         try:
@@ -155,7 +195,12 @@ class Guard:
         try:
             return self._resolver(url.raw_host.decode())
         except (OSError, UnicodeError):
-            raise RequestFailed(f"The name {url.host} does not resolve.", transient=True) from None
+            raise _Unresolved(url.host) from None
+
+
+class _Unresolved(RequestFailed):
+    def __init__(self, host: str, *hints: str) -> None:
+        super().__init__(f"The name {host} does not resolve.", *hints, transient=True)
 
 
 def _parsed(text: str, base: httpx.URL | None = None) -> httpx.URL:
@@ -166,82 +211,23 @@ def _parsed(text: str, base: httpx.URL | None = None) -> httpx.URL:
         raise RequestFailed(f"{what} is not a plain HTTP or HTTPS URL.") from None
 
 
-def _not_connected(host: str, error: httpcore.ConnectError) -> RequestFailed:
+def _not_connected(host: str, error: Exception, *, by_proxy: bool) -> RequestFailed:
     origin = error.args[0] if error.args else None
     if isinstance(origin, ssl.SSLCertVerificationError):
         return RequestFailed(
             f"The certificate of {host} is not trusted: {origin.verify_message}",
-            "For a private authority, the operator sets SSL_CERT_FILE.",
+            "For a private authority, the operator sets MODELKILN_CA_FILE.",
         )
-    reason = getattr(origin, "strerror", None) or "the connection failed"
-    return RequestFailed(f"Could not connect to {host}: {reason}.", transient=True)
+    usual = (
+        "it timed out" if isinstance(error, httpcore.ConnectTimeout) else "the connection failed"
+    )
+    way, reason = " through the proxy" if by_proxy else "", getattr(origin, "strerror", None)
+    return RequestFailed(f"Could not connect to {host}{way}: {reason or usual}.", transient=True)
 
 
-@cache
-def _tls() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
-
-
-class _Clock:
-    """A timeout for each read lets a server that drips bytes go on for ever, so there are two."""
-
-    def __init__(self, seconds: float, stall: float) -> None:
-        self._seconds, self._stall, self._end = seconds, stall, time.monotonic() + seconds
-
-    def patience(self) -> float:
-        if (left := self._end - time.monotonic()) <= 0:
-            raise httpcore.TimeoutException
-        return min(left, self._stall)
-
-    def complaint(self) -> str:
-        if time.monotonic() >= self._end:
-            return f"did not finish its reply in {self._seconds:g} s"
-        return "stalled, and sent nothing more"
-
-
-@dataclass
-class _Pinned(httpcore.NetworkBackend):
-    """Connects to the checked addresses, so a second answer of the DNS changes nothing."""
-
-    connector: httpcore.NetworkBackend
-    addresses: list[Address]
-    clock: _Clock
-
-    def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> httpcore.NetworkStream:
-        for address in self.addresses[:-1]:
-            try:
-                return self._connect(address, port)
-            except (httpcore.ConnectError, httpcore.ConnectTimeout):
-                continue
-        return self._connect(self.addresses[-1], port)
-
-    def _connect(self, address: Address, port: int) -> httpcore.NetworkStream:
-        seconds = min(self.clock.patience(), _CONNECT_SECONDS)
-        return _Timed(self.connector.connect_tcp(str(address), port, seconds), self.clock)
-
-
-@dataclass
-class _Timed(httpcore.NetworkStream):
-    stream: httpcore.NetworkStream
-    clock: _Clock
-
-    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        return self.stream.read(max_bytes, self.clock.patience())
-
-    def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        self.stream.write(buffer, self.clock.patience())
-
-    def close(self) -> None:
-        self.stream.close()
-
-    def start_tls(
-        self,
-        ssl_context: ssl.SSLContext,
-        server_hostname: str | None = None,
-        timeout: float | None = None,
-    ) -> httpcore.NetworkStream:
-        secured = self.stream.start_tls(ssl_context, server_hostname, self.clock.patience())
-        return _Timed(secured, self.clock)
-
-    def get_extra_info(self, info: str) -> Any:
-        return self.stream.get_extra_info(info)
+def _turned_away(host: str, error: httpcore.ProxyError) -> RequestFailed:
+    status = int(str(error).split()[0])
+    hints = {403: [_BY_NAME], 407: ["The operator checks the password in HTTPS_PROXY."]}
+    answer = f"{status} {httpx.codes.get_reason_phrase(status)}".rstrip()
+    cause = f"The proxy answered {answer} when it was asked for {host}."
+    return RequestFailed(cause, *hints.get(status, ()), transient=status == 429 or status >= 500)

@@ -38,6 +38,10 @@ def _unmapped(address: Address) -> Address:
     return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
 
 
+def _name_of(url: httpx.URL) -> str:
+    return url.raw_host.decode().lower().removesuffix(".")
+
+
 @dataclass(frozen=True)
 class _Entry:
     host: str | IPv4Network | IPv6Network
@@ -54,11 +58,11 @@ class _Entry:
             raise ValueError(f"'{text}' is not a host, a host:port or a network such as 10.0.0.0/8")
         return cls(name, port)
 
-    def covers(self, name: str, port: int, address: Address) -> bool:
+    def covers(self, name: str, port: int, address: Address | None) -> bool:
         if self.port not in (None, port):
             return False
         if not isinstance(self.host, str):
-            return _unmapped(address) in self.host
+            return address is not None and _unmapped(address) in self.host
         return name.endswith(self.host[1:]) if self.host.startswith("*") else name == self.host
 
 
@@ -71,7 +75,7 @@ class Policy:
 
     def permitted(self, url: httpx.URL, addresses: list[Address]) -> list[Address]:
         """Those of the host's addresses that may be connected to. There is at least one."""
-        name, port = url.raw_host.decode().lower().removesuffix("."), urls.port_of(url)
+        name, port = _name_of(url), urls.port_of(url)
         permitted = [
             address
             for address in addresses
@@ -83,6 +87,10 @@ class Policy:
         if any(map(is_public, addresses)):
             raise RequestFailed(f"{name} is reached only with https://, not http://.", _HINT)
         raise RequestFailed(f"{name} is a loopback, private or link-local address.", _HINT)
+
+    def lists_by_name(self, url: httpx.URL) -> bool:
+        """Whether the host is permitted whatever its address is."""
+        return any(entry.covers(_name_of(url), urls.port_of(url), None) for entry in self._entries)
 
     def objection(self, text: str) -> str | None:
         """What can be said against a URL with no look-up. It is checked again when used."""

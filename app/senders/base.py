@@ -38,7 +38,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Member:
-    """One file of a model that is a folder."""
+    """One of a model's several files."""
 
     name: str
     url: str
@@ -85,8 +85,8 @@ class Event(ABC):
 
     @classmethod
     @abstractmethod
-    def verify(cls, headers: Mapping[str, str], body: bytes, secrets: Sequence[str]) -> str:
-        """Gives what a repeat of this delivery would have in common with it, or raises a 401."""
+    def verify(cls, headers: Mapping[str, str], body: bytes, secrets: Sequence[str]) -> str | None:
+        """Gives what a repeat would have in common with it, if that is known, or raises a 401."""
 
     def check_wanted(self) -> None:  # noqa: B027
         """Raises `Ignored` if the hook's settings leave this event out."""
@@ -97,6 +97,10 @@ class Event(ABC):
 
     def members(self, guard: Guard, url: str) -> list[Member]:
         """Gives the files of the folder that a model's URL stands for, if it is a folder."""
+        return []
+
+    def companions(self, guard: Guard, url: str, names: Sequence[str]) -> list[Member]:
+        """Gives those of the named files that lie beside the ONNX file at this URL."""
         return []
 
     def write_back(self, ending: dict[str, Any]) -> list[dict[str, str]]:

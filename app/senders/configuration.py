@@ -10,7 +10,7 @@ from app.outgoing.urls import BaseUrl
 from app.storage import tables
 from app.web.signatures import Secret
 from app.web.specs import JobSpec, StoredJobSpec
-from modelkiln.contracts.fields import Closed, Name, Text, field_error
+from modelkiln.contracts.fields import Closed, Name, Text, field_error, matching
 
 KindName = Literal["standard", "mlflow", "huggingface"]
 
@@ -21,7 +21,12 @@ def _ordered(sizes: list[int]) -> list[int]:
     return sizes
 
 
-Axis = Annotated[str, Field(pattern=r"^(.+:)?[0-9]{1,2}$", max_length=255)]
+Axis = Annotated[
+    str,
+    Field(max_length=255),
+    *matching("(.+:)?[0-9]{1,2}", "must be an axis's number, or INPUT:NUMBER as in image:2"),
+]
+Region = Annotated[str, *matching("[a-z0-9-]{1,64}", "must be a region's name, such as us-east-1")]
 Size = Annotated[int, Field(ge=0, lt=2**31)]
 Range = Annotated[list[Size], Field(min_length=3, max_length=3), AfterValidator(_ordered)]
 
@@ -34,7 +39,7 @@ class S3(_Closed):
     """How to read `s3://` URLs. With no keys, requests are anonymous."""
 
     endpoint: BaseUrl | None = Field(None, description="Default: Amazon's.")
-    region: str = Field("us-east-1", pattern="^[a-z0-9-]{1,64}$")
+    region: Region = "us-east-1"
     access_key_id: Secret | None = None
     secret_access_key: Secret | None = None
     session_token: Secret | None = None

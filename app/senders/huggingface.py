@@ -29,6 +29,7 @@ _DEFAULT_REFS = ("refs/heads/main",)
 _MAX_PAGES = 100
 _PAGE_BYTES = 8 * 1024**2
 _SHARD = re.compile(r"model[\w.-]*\.safetensors", re.ASCII)
+_EXTERNAL_DATA = re.compile(r"\.onnx[._]data(_\d+)?$")
 _NEXT = re.compile(r'<([^>]+)>\s*;\s*rel="?next"?')
 
 
@@ -108,6 +109,7 @@ class Push(Event):
             files = self._files(guard, commit)
             configs = {own: config for config in files for own in _folder_of(config, files)}
             matching = (configs.get(path, path) for path in files if fnmatchcase(path, pattern))
+            matching = (path for path in matching if not _EXTERNAL_DATA.search(path))
             for path in dict.fromkeys(matching):
                 models.append(self._model(commit, files[path], is_folder=path in configs))
                 if len(models) > MAX_FILES:
@@ -120,14 +122,28 @@ class Push(Event):
         return models
 
     def members(self, guard: Guard, url: str) -> list[Member]:
-        commit, _, path = url.removeprefix(f"{self.endpoint}/{self.name}/resolve/").partition("/")
+        commit, path = self._place_of(url)
         if commit not in self._commits or PurePosixPath(path).name != CONFIG:
             return []
         files = self._files(guard, commit)
         return [
             Member(PurePosixPath(own).name, self._url(commit, own), files[own].sha256)
-            for own in _folder_of(unquote(path), files)
+            for own in _folder_of(path, files)
         ]
+
+    def companions(self, guard: Guard, url: str, names: Sequence[str]) -> list[Member]:
+        commit, path = self._place_of(url)
+        files = self._files(guard, commit) if commit in self._commits else {}
+        paths = {name: str(PurePosixPath(path).parent / name) for name in names}
+        return [
+            Member(name, self._url(commit, own), files[own].sha256)
+            for name, own in paths.items()
+            if own in files
+        ]
+
+    def _place_of(self, url: str) -> tuple[str, str]:
+        commit, _, path = url.removeprefix(f"{self.endpoint}/{self.name}/resolve/").partition("/")
+        return commit, unquote(path)
 
     def _model(self, commit: str, entry: _Entry, *, is_folder: bool) -> Model:
         labels = {"huggingface.commit": commit, "huggingface.file": entry.path}

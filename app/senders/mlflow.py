@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from app.outgoing.failures import RequestFailed
-from app.outgoing.guard import Guard
+from app.outgoing.guard import Guard, Reply
 from app.senders import mlmodel, proofs
-from app.senders.base import LOOKUP_SECONDS, Event, Ignored, Model, quoted
+from app.senders.base import LOOKUP_SECONDS, Event, Ignored, Member, Model, quoted
 from app.senders.configuration import HookSettings
 from app.web.problems import invalid
 from app.web.specs import shaped
@@ -20,12 +23,25 @@ from modelkiln.contracts.fields import Name
 
 _HEADERS = ("x-mlflow-delivery-id", "x-mlflow-timestamp", "x-mlflow-signature")
 _MLMODEL_BYTES = 1024**2
+_LISTING_BYTES = 16 * 1024**2
+_PROBE_SECONDS = 1800
 _TAG_CHARACTERS = 1000
+_EXAMPLE = ("example_model", "models:/123")
+_LOGGED_MODEL = re.compile(r"models:?/(m-[0-9a-f]+)(?:/artifacts)?/?$")
+_RUN = re.compile(r"(?:^runs:/([0-9a-f]{32})|/([0-9a-f]{32})/artifacts)(?:/(?P<path>.*))?$")
 
 
 class _Version(BaseModel, coerce_numbers_to_str=True):
     name: Name
     version: Name
+
+
+class _File(BaseModel):
+    path: str
+
+
+class _Listing(BaseModel):
+    files: list[_File] = Field([], fail_fast=True)
 
 
 class _Body(BaseModel):
@@ -43,6 +59,9 @@ class NewVersion(Event):
             raise Ignored(f"The event is {quoted(kind)}; only model_version.created is handled.")
         sent = shaped(_Body, body)
         self._version, self._workspace = sent.data, sent.workspace
+        self._source, self._listed = str(body["data"].get("source")), dict[str, set[str]]()
+        if (sent.data.name, self._source) == _EXAMPLE:
+            raise Ignored("This is MLflow's test delivery. Its signature is right.")
         self.name = f"{sent.data.name} v{sent.data.version}"
         self.labels = {"mlflow.model": sent.data.name, "mlflow.version": sent.data.version}
 
@@ -63,15 +82,11 @@ class NewVersion(Event):
             raise Ignored("The model's name does not match the hook's pattern.")
 
     def models(self, guard: Guard) -> list[Model]:
-        text = self._file(guard, "MLmodel", _MLMODEL_BYTES)
-        if text is None and not self.settings.path:
-            raise RequestFailed(
-                "MLflow has no such version, or no MLmodel file in it.",
-                "Log the model with log_model, or name its file in the hook's `path`.",
-            )
-        described = mlmodel.read(text) if text else mlmodel.Description()
-        *others, path = [self.settings.path] if self.settings.path else described.files()
-        path = next((other for other in others if self._file(guard, other, 1) is not None), path)
+        path = self.settings.path
+        is_described = not path or self._has(guard, "MLmodel")
+        described = self._description(guard) if is_described else mlmodel.Description()
+        *others, path = [path] if path else described.files()
+        path = next((other for other in others if self._has(guard, other)), path)
         fields: dict[str, Any] = {"name": self.name}
         ranges = self.settings.ranges or {}
         # These two kinds of file know their own shapes, and better than the signature does.
@@ -80,12 +95,62 @@ class NewVersion(Event):
             fields["inputs"] = described.inputs(ranges)
         return [Model(path.rpartition("/")[2], self._url(path), self.spec(**fields))]
 
-    def _file(self, guard: Guard, path: str, size: int) -> bytes | None:
-        with self.get(guard, self._url(path), LOOKUP_SECONDS) as reply:
-            if reply.status == 404:
-                return None
+    def companions(self, guard: Guard, url: str, names: Sequence[str]) -> list[Member]:
+        folder = PurePosixPath(dict(parse_qsl(urlsplit(url).query))["path"]).parent
+        paths = {name: str(folder / name) for name in names}
+        return [Member(n, self._url(path)) for n, path in paths.items() if self._has(guard, path)]
+
+    def get(self, guard: Guard, url: str, seconds: float) -> AbstractContextManager[Reply]:
+        """MLflow fetches all of a file from its own store before it sends the first byte."""
+        return guard.open(url, seconds=seconds, headers=self.credentials(url), slow_to_start=True)
+
+    def _description(self, guard: Guard) -> mlmodel.Description:
+        listed = self._names_in(guard, ".")
+        if "MLmodel" in listed or not listed:
+            with self.get(guard, self._url("MLmodel"), LOOKUP_SECONDS) as reply:
+                if reply.status != 404:
+                    reply.require_success()
+                    return mlmodel.read(reply.start(_MLMODEL_BYTES))
+        raise RequestFailed(
+            "MLflow has no such version, or no MLmodel file in it.",
+            "Log the model with log_model, or name its file in the hook's `path`.",
+        )
+
+    def _has(self, guard: Guard, path: str) -> bool:
+        file = PurePosixPath(path)
+        if listed := self._names_in(guard, str(file.parent)):
+            return file.name in listed
+        with self.get(guard, self._url(path), _PROBE_SECONDS) as reply:
+            if reply.status in (404, 500):  # the latter is what a missing file on S3 gives
+                return False
             reply.require_success()
-            return reply.start(size)
+            return True
+
+    def _names_in(self, guard: Guard, folder: str) -> set[str]:
+        """Lists a folder of the version. It is empty if MLflow cannot list that, or will not."""
+        if folder not in self._listed and (url := self._listing_url(folder)):
+            with self.get(guard, url, LOOKUP_SECONDS) as reply:
+                if reply.status == 429 or reply.status > 500:
+                    reply.require_success()
+                self._listed[folder] = set()
+                with suppress(ValidationError):
+                    files = _Listing.model_validate_json(reply.whole(_LISTING_BYTES)).files
+                    self._listed[folder] = {PurePosixPath(file.path).name for file in files}
+        return self._listed.get(folder, set())
+
+    def _listing_url(self, folder: str) -> str | None:
+        """Only logged models and runs have a route that lists their files."""
+        api = f"{self.endpoint}/api/2.0/mlflow"
+        if model := _LOGGED_MODEL.search(self._source):
+            query = urlencode({} if folder == "." else {"artifact_directory_path": folder})
+            return f"{api}/logged-models/{model[1]}/artifacts/directories?{query}"
+        if run := _RUN.search(self._source):
+            path = str(PurePosixPath(run["path"] or "", folder))
+            query = urlencode(
+                {"run_id": run[1] or run[2]} | ({} if path == "." else {"path": path})
+            )
+            return f"{api}/artifacts/list?{query}"
+        return None
 
     def _url(self, path: str) -> str:
         query = urlencode(self._version.model_dump() | {"path": path})

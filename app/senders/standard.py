@@ -1,9 +1,8 @@
-"""A body that names a model's URL, from a training script or a Weights & Biases template."""
+"""A body that names a model's URL, as a training script sends it."""
 
 from __future__ import annotations
 
 import base64
-import hashlib
 import hmac
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -34,6 +33,11 @@ class _Source(BaseModel):
     @field_validator("url")
     @classmethod
     def _check(cls, url: str) -> str:
+        if url.startswith("wandb-artifact:"):
+            raise ValueError(
+                "is a reference of Weights & Biases, which cannot be downloaded. Have the training "
+                "script submit the file, or send the URL of a copy"
+            )
         if not url.startswith((s3.SCHEME, "https://", "http://")):
             raise ValueError("must start with https:// or s3://")
         (s3.split if url.startswith(s3.SCHEME) else urls.parse)(url)
@@ -69,7 +73,7 @@ class SavedModel(Event):
         signatures.check_standard(secret)
 
     @classmethod
-    def verify(cls, headers: Mapping[str, str], body: bytes, secrets: Sequence[str]) -> str:
+    def verify(cls, headers: Mapping[str, str], body: bytes, secrets: Sequence[str]) -> str | None:
         if _WANDB not in headers:
             return proofs.check_signed(headers, _HEADERS, body, map(signatures.key_of, secrets))
         digests = [hmac.digest(secret.encode(), body, "sha256") for secret in secrets]
@@ -77,7 +81,7 @@ class SavedModel(Event):
         forms = [form for d in digests for form in (d.hex(), base64.b64encode(d).decode())]
         if not proofs.any_equal([headers[_WANDB]], forms):
             raise proofs.unproved("The signature does not match the hook's secret.")
-        return hashlib.sha256(body).hexdigest()
+        return None  # it has no id, and two versions of a model can have the same body
 
     def models(self, guard: Guard) -> list[Model]:
         sha256 = self._source.sha256 and self._source.sha256.lower()

@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import Self
+from urllib.request import getproxies
 
 from pydantic import SecretStr
 from sqlalchemy import URL
@@ -42,7 +43,12 @@ class Backend:
         root = settings.data_dir
         self.settings = settings
         self.lease = timedelta(seconds=settings.lease_seconds)
-        self.guard = Guard(Policy(settings.allowed_hosts), settings.stall_seconds)
+        self.guard = Guard(
+            Policy(settings.allowed_hosts),
+            settings.stall_seconds,
+            proxies=getproxies(),
+            ca_file=settings.ca_file,
+        )
         self.reserve = reserve_of(settings)
         self.secret_key = cache(self._load_secret_key)
         with self.reserve.lent(), ExitStack() as cleanup:
@@ -195,7 +201,7 @@ def store_of(settings: Settings) -> Store:
         return FolderStore(place)
     from app.storage.stores.s3 import S3Store  # boto3 takes a while to import
 
-    return S3Store(place)
+    return S3Store(place, settings.ca_file)
 
 
 def doorbell_of(settings: Settings) -> Doorbell:

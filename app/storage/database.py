@@ -7,19 +7,23 @@ locks each row that it decides by, in this order: project, job, upload, blob.
 from __future__ import annotations
 
 import fcntl
+import glob
+import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Connection, Engine, func, select
+from sqlalchemy import URL, ColumnElement, Connection, Engine, func, or_, select
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects import sqlite as sqlite_dialect
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import QueryableAttribute, Session
 
 from app.settings import SettingsError
 from app.storage import clock, sqlite
@@ -69,6 +73,17 @@ class Database:
                 yield session
             if lacks_space:
                 self.shrink()
+
+    def contains(self, column: QueryableAttribute[Any], text: str) -> ColumnElement[bool]:
+        """Matches in either case, in any script. SQLite's LIKE knows the cases of ASCII alone."""
+        if text.isascii():
+            return column.icontains(text, autoescape=True)
+        # File names from macOS have their accents as characters of their own.
+        forms = sorted({unicodedata.normalize(form, text) for form in ("NFC", "NFD")})
+        if self.is_embedded:
+            patterns = (_either_case(form, glob.escape) for form in forms)
+            return or_(*(column.bool_op("GLOB")(f"*{pattern}*") for pattern in patterns))
+        return or_(*(column.regexp_match(_either_case(form, re.escape)) for form in forms))
 
     def checkpoint(self) -> None:
         if self.is_embedded:
@@ -126,6 +141,11 @@ class Database:
         if found and found not in {script.revision for script in scripts.walk_revisions()}:
             raise SettingsError(f"the database was written by a newer modelkiln (schema {found})")
         return found == scripts.get_current_head()
+
+
+def _either_case(text: str, escape: Callable[[str], str]) -> str:
+    cases = ({c for c in (one, one.lower(), one.upper()) if len(c) == 1} for one in text)
+    return "".join(f"[{''.join(sorted(c))}]" if len(c) > 1 else escape(*c) for c in cases)
 
 
 def fact(session: Session, name: str) -> str | None:

@@ -177,7 +177,7 @@ class Key(InProject):
 
 class AuditEntry(InProject):
     __tablename__ = "audit_log"
-    __table_args__ = (Index(None, "project", "id"),)
+    __table_args__ = (Index(None, "project", "id"), Index(None, "subject"))
 
     id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
     at: Mapped[datetime] = mapped_column(default=now)
@@ -185,6 +185,8 @@ class AuditEntry(InProject):
     address: Mapped[str | None]
     action: Mapped[str]
     subject: Mapped[str | None]
+    subject_name: Mapped[str | None]
+    """What it was called at the time, so that the entry can be read once it has been deleted."""
 
 
 class SignIn(InProject):
@@ -197,6 +199,19 @@ class SignIn(InProject):
     key_digest: Mapped[str]
     """The key that it acts as. It ends when that key is no longer valid."""
     expires_at: Mapped[datetime]
+
+
+class FormPost(Table):
+    """A form that a session has sent, so that sending it again does nothing twice."""
+
+    __tablename__ = "form_posts"
+
+    sign_in: Mapped[str] = mapped_column(
+        ForeignKey("sign_ins.digest", ondelete="CASCADE"), primary_key=True
+    )
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    outcome: Mapped[list[Any] | None] = mapped_column(JSON(none_as_null=True))
+    """The page that it led to and its notice. Empty while a request is at work on it."""
 
 
 class Work(InProject):
@@ -241,11 +256,14 @@ class Job(Work):
         Index(None, "result_key", "status"),
         Index(None, "recipe_key", "id"),
         _only_on("sqlite", "id", "project", "name"),
+        _only_on("sqlite", "name", "id"),
+        _only_on("postgresql", "name", postgresql_using="hash"),
         UniqueConstraint("project", "idempotency_key"),
     )
 
     upload_id: Mapped[str] = mapped_column(ForeignKey("uploads.id"), index=True)
     samples: Mapped[str | None] = mapped_column(ForeignKey("blobs.sha256"), index=True)
+    samples_name: Mapped[str | None]
     spec: Mapped[dict[str, Any]]
     name: Mapped[str]
     target: Mapped[str]
@@ -383,6 +401,10 @@ class Hook(Signer):
     kind: Mapped[str]
     settings: Mapped[dict[str, Any]] = mapped_column(EncryptedJson)
     """A `HookSettings`, with its tokens."""
+    refusals: Mapped[int] = mapped_column(default=0, server_default="0")
+    """Counts the deliveries that could not prove their sender, since the secret last changed."""
+    refusal: Mapped[str | None]
+    refused_at: Mapped[datetime | None]
 
 
 class Delivery(BackgroundTask):

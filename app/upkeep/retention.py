@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import ColumnElement, delete, exists, select
 
+from app.callbacks.service import CALLBACKS_KEPT_FOR
 from app.jobs import service as jobs
 from app.metrics import tallies
 from app.pools import service as pools
@@ -21,7 +22,6 @@ from app.web.problems import ApiError
 
 log = logging.getLogger(__name__)
 
-CALLBACKS_KEPT_FOR = timedelta(days=30)
 _AUDIT_KEPT_FOR = timedelta(days=400)
 _ABANDONED_AFTER = timedelta(days=1)
 _EVERY_SECONDS = 600

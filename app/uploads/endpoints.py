@@ -32,7 +32,7 @@ async def create_upload(
             raise invalid("model", "is required")
         model = form.files["model"]
         row = await to_thread.run_sync(service.create, backend, caller.project, model, caller)
-    response.headers["Location"] = f"/v1/uploads/{row.id}"
+    response.headers["Location"] = f"{backend.settings.path_prefix}/v1/uploads/{row.id}"
     return Upload.of(row)
 
 

@@ -127,6 +127,14 @@ def has_jobs(session: Session, upload: Upload) -> bool:
     return bool(session.scalar(select(exists().where(Job.upload_id == upload.id))))
 
 
+def forget_samples(session: Session, project: str, sha256: str) -> None:
+    """The dashboard's form keeps chosen samples as an upload, which must not outlast their job."""
+    kept = select(Upload).filter_by(project=project, sha256=sha256, standalone=False)
+    for upload in session.scalars(kept.with_for_update(skip_locked=True)).all():
+        if not has_jobs(session, upload):
+            session.delete(upload)
+
+
 def delete(backend: Backend, upload_id: str, caller: Caller | None = None) -> None:
     with backend.database.writing(urgent=True) as session:
         upload = find(session, upload_id, caller)

@@ -21,11 +21,12 @@ def from_state(name: str) -> Any:
 TheBackend = Annotated[Backend, from_state("backend")]
 
 
-async def _base_url(request: Request, backend: TheBackend) -> str:
+def base_url(request: Request) -> str:
+    backend: Backend = request.app.state.backend
     return backend.settings.public_url or str(request.base_url).rstrip("/")
 
 
-BaseUrl = Annotated[str, Depends(_base_url)]
+BaseUrl = Annotated[str, Depends(base_url)]
 Wait = Annotated[
     float, Query(ge=0, le=3600, description="Hold the reply for up to this many seconds.")
 ]

@@ -37,6 +37,10 @@ class Received:
     filename: str
     staged: Staged
 
+    @property
+    def sha256(self) -> str:
+        return self.staged.sha256
+
 
 class FormReader(ABC):
     """A subclass says what to do with the text."""

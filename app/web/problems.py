@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
+from anyio import to_thread
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -68,7 +69,7 @@ def install(app: FastAPI, as_page: Callable[[Request, ApiError], Response | None
 
     async def respond(request: Request, exception: Exception) -> Response:
         error = _as_api_error(exception)
-        return as_page(request, error) or _document(error)
+        return await to_thread.run_sync(as_page, request, error) or _document(error)
 
     expected = (ApiError, SpecError, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*expected, *OUTAGES, OSError, Exception):

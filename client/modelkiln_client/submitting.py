@@ -13,10 +13,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import httpx
+
 from modelkiln_client import pretrained, specs, text
 from modelkiln_client.connection import Connection, json_of
 from modelkiln_client.examples import Example
 from modelkiln_client.values import Job, Transfer
+
+_SLOWEST_STORE = 1_000_000
+"""Bytes a second. The service answers only once it has copied the files to its store."""
 
 
 def submit(
@@ -51,10 +56,18 @@ def submit(
         # opened once, so that a retry sends the same one even if a new checkpoint took its name.
         name = text.line(Path(spec).name) if isinstance(spec, (str, os.PathLike)) else "spec"
         form: list[tuple[str, Any]] = [("spec", (name, specs.encoded(spec)))]
+        patience = connection.timeout
         for field, path in files.items():
             upload = stack.enter_context(_Upload(path, on_transfer))
+            patience += upload.size / _SLOWEST_STORE
             form.append((field, (text.line(path.name), upload, "application/octet-stream")))
-        reply = connection.request("POST", "/v1/jobs", files=form, headers={"Idempotency-Key": key})
+        reply = connection.request(
+            "POST",
+            "/v1/jobs",
+            files=form,
+            headers={"Idempotency-Key": key},
+            timeout=httpx.Timeout(connection.timeout, read=patience),
+        )
     return Job.of(json_of(reply))
 
 
@@ -96,10 +109,10 @@ class _Upload(io.FileIO):
             raise ValueError(f"{path} is not a file.")
         super().__init__(path)
         self._label, self._on_transfer = path.name, on_transfer
-        self._size = os.fstat(self.fileno()).st_size
+        self.size = os.fstat(self.fileno()).st_size
 
     def read(self, size: int | None = -1, /) -> bytes:
         chunk = super().read(size)
         if chunk:
-            self._on_transfer(Transfer("upload", self._label, self.tell(), self._size))
+            self._on_transfer(Transfer("upload", self._label, self.tell(), self.size))
         return chunk

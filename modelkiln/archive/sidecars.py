@@ -13,6 +13,8 @@ from modelkiln.archive.kind import ZIP_MAGIC
 _KEY = b"\x0a\x08location\x12"
 """How protobuf starts the entry that names a tensor's file."""
 _MOST_NAMES = 100_000
+NOWHERE = Path("/dev/null/upload/model.onnx")
+"""Judges a name without a look at the files beside the model."""
 
 
 def is_allowed(location: str, model: Path) -> bool:
@@ -40,6 +42,11 @@ def named_beside(model: Path) -> list[Path]:
             if is_allowed(location, model) and (folder / location).is_file():
                 found.append(folder / location)
     return found
+
+
+def named_in(model: Path) -> list[str]:
+    """Gives the allowed names of its external data, with no look at the files beside it."""
+    return sorted(name for name in set(_locations(model)) if name and is_allowed(name, NOWHERE))
 
 
 def _locations(model: Path) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 from itertools import islice
 from typing import Annotated, Any
@@ -25,19 +26,30 @@ from modelkiln.contracts.notation import MAX_AXES
 _MOST_COMPARED, _COMPARED_CHARACTERS = 1024, 40
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     if any(ord(character) < 32 or ord(character) == 127 for character in text):
         raise ValueError("must not contain control characters")
     return text
 
 
-Name = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_printable)]
-Text = Annotated[str, Field(max_length=1024), AfterValidator(_printable)]
+Name = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(printable)]
+Text = Annotated[str, Field(max_length=1024), AfterValidator(printable)]
 Shape = Annotated[
     list[Annotated[StrictInt, Field(ge=0)]], Field(max_length=MAX_AXES, fail_fast=True)
 ]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Switch = Annotated[StrictBool, BeforeValidator(notation.switch)]
+
+
+def matching(pattern: str, rule: str) -> tuple[Any, ...]:
+    """Gives the annotations of a text that must match. Its error states `rule`, not the pattern."""
+
+    def check(text: Any) -> Any:
+        if isinstance(text, str) and not re.fullmatch(pattern, text):
+            raise ValueError(rule)
+        return text
+
+    return Field(pattern=f"^{pattern}$"), BeforeValidator(check)
 
 
 def field_error(field: str, message: str) -> PydanticCustomError:

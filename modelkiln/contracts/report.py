@@ -166,10 +166,21 @@ class Output(Frozen):
 
     name: str
     dtype: str
-    shape: list[int] | None = Field(None, description="At the usual input shapes.")
+    shape: list[int] | None = Field(None, description="At the usual input shapes, unpadded.")
     count: Count | None = Field(
         None, description="Only on a padded output.", exclude_if=lambda count: count is None
     )
+    padded_to: int | None = Field(
+        None, description="The size of its padded axis.", exclude_if=lambda size: size is None
+    )
+
+    @property
+    def returned_shape(self) -> list[int | None] | None:
+        """Its shape in the file. Null is a padded size that the report does not have."""
+        if self.shape is None:
+            return None
+        padded = self.count.axis if self.count else None
+        return [self.padded_to if axis == padded else size for axis, size in enumerate(self.shape)]
 
 
 class Artifact(Frozen):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -17,7 +17,7 @@ from pydantic import (
 from modelkiln.contracts import notation, relations, releases
 from modelkiln.contracts.axis_ranges import AxisRange
 from modelkiln.contracts.engine_options import EngineOptions, check_against
-from modelkiln.contracts.fields import Closed, Name, Number, Switch, Text, field_error
+from modelkiln.contracts.fields import Closed, Name, Number, Switch, Text, field_error, matching
 from modelkiln.contracts.inputs import MAX_ELEMENTS, Input
 from modelkiln.contracts.targets import QUANTIZED, TARGET_FACTS, Precision, TargetName
 
@@ -25,6 +25,9 @@ BundleName = Literal["device", "triton"]
 RepairLevel = Literal["safe", "all", "none"]
 
 POOL_NAME = "[A-Za-z0-9_-]{1,64}"
+PoolName = Annotated[
+    str, *matching(POOL_NAME, "must be up to 64 letters, digits, dashes and underscores")
+]
 MAX_NESTING, MAX_AXIS_NAMES = 32, 256
 MAX_INPUTS, MAX_OUTPUTS, MAX_LABELS, MAX_CONSTANT_VALUES = 1024, 4096, 64, 100_000
 OLDEST_OPSET = 9
@@ -112,10 +115,8 @@ class Spec(Closed):
         4096, ge=1, description="The largest tensor that a repair may add, at the largest shapes."
     )
     cache: Switch = True
-    pool: str | None = Field(
-        None,
-        pattern=f"^{POOL_NAME}$",
-        description="The workers to run on. Only the service has any.",
+    pool: PoolName | None = Field(
+        None, description="The workers to run on. Only the service has any."
     )
     callback: None = Field(None, description="Only the service takes one.")
     tolerance: Tolerance | None = None

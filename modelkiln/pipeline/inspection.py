@@ -96,7 +96,7 @@ def describe(request: InspectRequest, emit: Callable[[Draft], None]) -> Inspecti
             model=source.describe(),
             archive=archive,
             suggested_spec=method | settled_inputs.suggested_spec(source),
-            warnings=source.findings,
+            warnings=[*source.findings, *settled_inputs.of_suggested_spec(source)],
         )
     except Exception as error:
         return Inspection(archive=archive, failure=as_refusal(error).at("inspect"))

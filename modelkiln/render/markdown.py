@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.report import ModelInfo, Report, Stage
@@ -58,7 +58,7 @@ def _details(report: Report) -> Iterator[str]:
         "Versions": [code(f"{name} {version}") for name, version in versions.items()],
         "Model": list(_model(report.model)) if report.model else [],
         "Inputs": [_input(item, report) for item in report.inputs],
-        "Outputs": [_tensor(item.name, item.dtype, item.shape) for item in report.outputs],
+        "Outputs": [_tensor(item.name, item.dtype, item.returned_shape) for item in report.outputs],
         "Stages": [_stage(stage) for stage in report.stages],
         "Routes": [
             f"{code(attempt.route)}, {'optimized' if attempt.optimized else 'as exported'}"
@@ -95,7 +95,7 @@ def _model(model: ModelInfo) -> Iterator[str]:
     yield code(f"({arguments}) -> {model.returns}")
 
 
-def _tensor(name: str, dtype: str, shape: list[int] | None) -> str:
+def _tensor(name: str, dtype: str, shape: Sequence[int | None] | None) -> str:
     return f"{code(name)}: {code(dtype if shape is None else f'{dtype} {shape}')}"
 
 

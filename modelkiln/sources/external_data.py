@@ -8,16 +8,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from modelkiln.archive.sidecars import is_allowed
+from modelkiln.archive.sidecars import NOWHERE, is_allowed
 from modelkiln.archive.wrong import texts
 from modelkiln.archive.wrong.advice import damaged, quoted, shell_word, with_code
 from modelkiln.archive.wrong.suspect import Suspect
 from modelkiln.contracts.codes import Code
 from modelkiln.contracts.refusal import Refusal
 from modelkiln.graph import graphs
-
-_NOWHERE = Path("/dev/null/upload/model.onnx")
-"""Judges a name without a look at the files beside the model."""
 
 
 def check(model: ir.Model, path: Path, *, sidecars: bool) -> list[str]:
@@ -28,7 +25,7 @@ def check(model: ir.Model, path: Path, *, sidecars: bool) -> list[str]:
             location = str(tensor.location)
             needed[location] = max(needed.get(location, 0), (tensor.offset or 0) + tensor.nbytes)
     for location, size in needed.items():
-        if not is_allowed(location, path if sidecars else _NOWHERE):
+        if not is_allowed(location, path if sidecars else NOWHERE):
             raise _elsewhere(location)
         if not (sidecars and os.path.isfile(file := folder / location)):  # noqa: PTH113
             raise _missing(location, is_only=len(needed) == 1)

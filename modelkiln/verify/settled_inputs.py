@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -174,6 +174,11 @@ def suggested_spec(source: Source) -> dict[str, Any]:
     return spec
 
 
+def of_suggested_spec(source: Source) -> list[Finding]:
+    """Gives the warnings that a job would get for leaving its inputs to the file."""
+    return [] if source.knows_ranges else list(_fixed_axes(source.known_inputs({})))
+
+
 def _suggestion(known: KnownInput) -> dict[str, Any]:
     fields: dict[str, Any] = {"name": known.name, "shape": None, "dtype": known.dtype or "float32"}
     if known.shape is None:
@@ -210,15 +215,20 @@ def _from_the_file(known: Sequence[KnownInput], findings: list[Finding]) -> list
             "Or send real inputs as `samples`, an .npz file with one array for each input.",
         )
     inputs = [_validated(fields) for fields in suggestions]
-    for own, item in zip(known, inputs, strict=True):
-        for axis, (size, sizes) in enumerate(zip(own.shape or (), item.ranges(), strict=True)):
-            if isinstance(size, DynamicAxis) and sizes[0] == sizes[2] and size.most != sizes[2]:
-                summary = (
-                    f"The file leaves axis {axis} of '{item.name}' free but gives no range, so it "
-                    f"was fixed at {sizes[1]}. Give min_shape and max_shape to keep it free."
-                )
-                findings.append(caution(Caution.FREE_AXIS_FIXED, summary))
+    findings += _fixed_axes(known)
     return inputs
+
+
+def _fixed_axes(known: Sequence[KnownInput]) -> Iterator[Finding]:
+    for own in known:
+        for axis, size in enumerate(own.shape or ()):
+            least, usual, most = _range(size, axis)
+            if isinstance(size, DynamicAxis) and usual is not None and least == most != size.most:
+                yield caution(
+                    Caution.FREE_AXIS_FIXED,
+                    f"The file leaves axis {axis} of '{own.name}' free but gives no range, so it "
+                    f"was fixed at {usual}. Give min_shape and max_shape to keep it free.",
+                )
 
 
 def _by_name(known: Sequence[KnownInput]) -> list[str]:

@@ -1,5 +1,6 @@
 """The container files. tests/long/test_compose.py runs the whole stack from them."""
 
+import json
 import os
 import re
 import subprocess
@@ -133,3 +134,24 @@ def test_a_worker_is_healthy_while_it_touches_its_file(tmp_path):
     os.utime(tmp_path / ALIVE_FILE, (time.time() - 60,) * 2)
     assert not is_healthy("worker", MODELKILN_DATA_DIR=tmp_path)
     assert is_healthy("worker", MODELKILN_DATA_DIR=tmp_path, MODELKILN_LEASE_SECONDS="600")
+
+
+def test_the_api_trusts_a_proxy_on_its_own_network_alone(need, services):
+    done = containers.compose(need("docker-compose"), **containers.SECRETS)
+    [own] = json.loads(done.stdout)["networks"]["default"]["ipam"]["config"]
+    assert services["api"]["environment"]["FORWARDED_ALLOW_IPS"] == own["subnet"]
+
+
+def test_a_private_authority_and_a_proxy_reach_each_of_our_services(need):
+    given = {"CA_FILE": "/etc/ssl/company.pem", "OUTGOING_PROXY": "http://proxy.test:3128"}
+    found = containers.services(need("docker-compose"), "--profile", "gpu", **given)
+    for service in (service for service in found.values() if "build" in service):
+        [mounted], settings = service["volumes"], service["environment"]
+        assert (mounted["source"], mounted["target"]) == (
+            given["CA_FILE"],
+            settings["MODELKILN_CA_FILE"],
+        )
+        assert (settings["HTTPS_PROXY"], settings["NO_PROXY"]) == (
+            given["OUTGOING_PROXY"],
+            "storage,",
+        )

@@ -206,3 +206,17 @@ def test_a_servers_controls_are_spelt_out(proxy, proxied, failed):
     with pytest.raises(ApiError) as refusal:
         proxied.job(failed)
     assert [str(error.value).endswith(spelt) for error in (failure, refusal)] == [True, True]
+
+
+def test_a_large_file_is_sent_once_while_the_service_copies_it_to_its_store(
+    service, proxy, tmp_path
+):
+    def late(body):
+        time.sleep(1)
+        return body
+
+    (model := tmp_path / "large.pt").write_bytes(bytes(40_000_000))
+    proxy.spoil("POST /v1/jobs", change=late)
+    with Client(proxy.url, KEY, request_timeout=0.5) as client:
+        service.api.delete(f"/v1/jobs/{client.submit(model, spec=ONNX).id}")
+    assert len(proxy.sent("POST /v1/jobs", "Idempotency-Key")) == 1

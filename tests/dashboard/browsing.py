@@ -11,7 +11,7 @@ from tests.running import KEY
 
 INSTALL = "apt-get install chromium"
 # The limit only keeps a fault from hanging the run.
-PATIENCE_MS = 120_000
+PATIENCE_MS = 20_000
 
 
 def program():
@@ -59,9 +59,13 @@ class Tab:
             with signed_in(service) as client:
                 cookies = client.cookies.items()
             self.context.add_cookies(
-                [{"name": n, "value": v, "url": service.url} for n, v in cookies]
+                [{"name": n, "value": v, "url": f"{service.url}/"} for n, v in cookies]
             )
-        self.page = self.context.new_page()
+        self.page, self._url = self.context.new_page(), service.url
+
+    def goto(self, path):
+        """Also under a prefix, which Playwright's own base URL would lose."""
+        return self.page.goto(self._url + path)
 
     def allow(self, pattern):
         """Chromium logs each refusal as an error, even that of a page which was asked for."""

@@ -119,6 +119,30 @@ def standing_in(service):
         yield StandIn(backend)
 
 
+def checkpoint(worker, name, works, size=1, project="default", **spec):
+    """An ended job whose figures grow with `size`. One that fails has one more operator."""
+    job, fields = (
+        worker.start(worker.queue(f"{name}.pt", project, name=name, **spec)),
+        full_failure(),
+    )
+    if not works:
+        model = fields["model"] | {"operators": fields["model"]["operators"] | {"aten::nonzero": 1}}
+        return worker.finish(job, **fields | {"model": model})
+    trial = {"label": "noise", "shapes": {}, "max_error": size / 1e6, "tolerance_used": 0.1}
+    timing = {"label": "usual", "shapes": {}, "runs": 9, "runs_per_second": 1}
+    timing |= dict.fromkeys(("p50_ms", "p90_ms", "p99_ms"), 1.5 * size)
+    profiles = [{"scratch_bytes": 0, "timings": [timing]}]
+    return worker.finish(
+        job,
+        {"model.onnx": b"a graph", "model.engine": bytes(100 * size), "checks.npz": b"checks"},
+        model=fields["model"],
+        outputs=fields["outputs"],
+        checks=[{"stage": "verify", "runner": "onnxruntime", "tolerance": None, "trials": [trial]}],
+        lowering={"precision": "fp16", "float32_bytes": 1, "kept_layers": size},
+        measurements={"gpu": "NVIDIA L4", "gpu_bytes": 1, "profiles": profiles},
+    )
+
+
 def join(backend, pool, **machine):
     """A worker's row, with no process behind it."""
     fields = {

@@ -22,6 +22,7 @@ def requests_about(job, upload, webhooks):
     names = {"/artifacts/": "model.onnx", "/dumps/": "onnx.txt", "/netron/": "view.js"}
     dump = f"{job}/export/1/onnx.txt"
     queries = {"/diff": f"?left={dump}&right={dump}", "/compare": f"?job={job}"}
+    queries["/history"] = "?name=detector.pt"
     for route in (route for module in site.PRIVATE for route in module.router.routes):
         name = next((name for part, name in names.items() if part in route.path), "")
         path = route.path.format(

@@ -1,5 +1,6 @@
 """What the server renders, and what it makes of wrong requests."""
 
+import hashlib
 import html
 import re
 import subprocess
@@ -139,11 +140,26 @@ def test_a_mistake_is_shown_at_its_field_and_nothing_is_lost(idle, worker, post)
     assert re.search(r'id="e-inputs\[0\].max_shape">Axis 0 is 1, below', reply.text)
     assert 'id="e-opset"' in reply.text
     assert '<details id="more" open>' in reply.text
-    assert "Choose real.npz again" in reply.text
+    assert "real.npz will be used" in text_of(reply)
     for name, value in typed.items():
         assert re.search(rf'name="{re.escape(name)}"[^>]* value="{value}"', reply.text)
     job = post(page, X | {"name": "kept"}).headers["Location"]
     assert idle.api.get(f"/v1{job}").json()["name"] == "kept"
+
+
+def test_samples_go_with_their_job_and_stay_within_their_project(idle, worker, post):
+    def stored():
+        return hashlib.sha256(b"private samples").hexdigest() in idle.stored()
+
+    page = f"/uploads/{worker.upload()}"
+    shown = post(page, X | {"action": "show"}, files={"samples": ("a.npz", b"private samples")})
+    kept = {"kept_samples": re.search(r'name="kept_samples" value="(\w+)"', shown.text)[1]}
+    theirs = post(f"/uploads/{worker.upload(project='others')}", X | kept)
+    assert (theirs.status_code, "no longer kept" in theirs.text) == (422, True)
+    job = post(page, X | kept).headers["Location"]
+    assert stored()
+    post(f"{job}/delete")
+    assert not stored()
 
 
 def test_a_job_that_lacked_shapes_is_retried_with_a_row_for_each_tensor(web, worker):

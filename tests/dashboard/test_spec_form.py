@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.dashboard.spec_form import SpecForm
+from app.dashboard.spec_form import Offered, SpecForm
 from modelkiln import Spec
 
 X = {"inputs[0].name": "x", "inputs[0].shape": "2x4"}
@@ -46,6 +46,7 @@ def test_a_spec_comes_back_unchanged():
         "bundles": ["triton"],
         "repairs": "none",
         "cache": False,
+        "max_repair_nodes": 7,
         "tolerance": {"rtol": 0.0, "atol": 1e-05},
         "require_validation": True,
         "opset": 17,
@@ -53,7 +54,7 @@ def test_a_spec_comes_back_unchanged():
         "name": "a name",
         "labels": {"a=b": "c", "empty": ""},
     }
-    back = sent(SpecForm.of(spec)).spec(spec, has_samples=False)
+    back = sent(SpecForm.of(spec)).spec(Offered(), has_samples=False)
     assert back.model_dump_json() == Spec.model_validate(spec).model_dump_json()
 
 
@@ -75,7 +76,7 @@ def test_a_spec_comes_back_unchanged():
 )
 def test_a_constant_is_read_as_python_or_json_or_else_as_text(text, value):
     form = SpecForm.typed(X | {"constants[0].key": "c", "constants[0].value": text})
-    assert form.spec({}, has_samples=False).constants == {"c": value}
+    assert form.spec(Offered(), has_samples=False).constants == {"c": value}
 
 
 @pytest.mark.parametrize(
@@ -86,16 +87,20 @@ def test_a_constant_is_read_as_python_or_json_or_else_as_text(text, value):
         ({"inputs[0].shape": "Nx3"}, "inputs[0].shape", "not a size"),
         ({"inputs[0].name": ""}, "inputs[0].name", "is required"),
         ({"inputs[0].min_shape": "4"}, "inputs[0].min_shape", "has 1 axes"),
-        ({"inputs[0].multiple_of": "1x3"}, "inputs[0].shape", "multiple_of has 3"),
+        ({"inputs[0].multiple_of": "1x3"}, "inputs[0].shape", "“Multiples of” has 3"),
         ({"inputs[0].multiple_of": "4"}, "inputs[0].multiple_of", "has 1 axes"),
         ({"inputs[0].values": "offsets"}, "inputs[0].values", "need a bound"),
         ({"inputs[0].values": "indices", "inputs[0].into": "n"}, "inputs[0].into", "no axis"),
         ({"inputs[0].axes": "a, a + b"}, "inputs[0].axes", "no axis is named 'b'"),
-        ({"inputs[0].low": "0"}, "inputs[0].high", "give both"),
+        ({"inputs[0].low": "0"}, "inputs[0].high", "both “Lowest value” and “Highest value”"),
         ({"inputs[0].low": "zero", "inputs[0].high": "1"}, "inputs[0].low", "number"),
         ({"inputs[7].name": "x", "inputs[7].shape": "1"}, "inputs[1].name", "two inputs"),
         ({"tolerance.rtol": "0.1"}, "tolerance.atol", "is required"),
         ({"output_names": "a\r\na"}, "output_names", "two tensors"),
+        ({"pool": "my pool"}, "pool", "letters, digits"),
+        ({"more": "opset: 17"}, "more", "a field of its own"),
+        ({"more": "engine: {speed: 1}"}, "more", "at engine.speed: unknown field"),
+        ({"more": "callback: {url: a}"}, "more", "only the API"),
         ({"constants[0].value": "1"}, "constants[0].key", "is required"),
         ({"labels[0].key": "a", "labels[1].key": "a"}, "labels[1].key", "twice"),
         ({"labels[0].key": "a.b", "labels[0].value": "c" * 2000}, "labels[0].value", "at most"),
@@ -103,20 +108,28 @@ def test_a_constant_is_read_as_python_or_json_or_else_as_text(text, value):
 )
 def test_an_error_is_laid_at_its_field(typed, field, says):
     form = SpecForm.typed(X | typed)
-    assert form.spec({}, has_samples=False) is None
+    assert form.spec(Offered(), has_samples=False) is None
     assert list(form.errors) == [field]
     assert says in form.errors[field]
 
 
-def test_what_is_said_of_an_input_is_not_dropped_because_samples_give_the_shapes():
-    form = SpecForm.typed({"inputs[0].name": "x", "inputs[0].values": "samples"})
-    assert (form.spec({}, has_samples=True), list(form.errors)) == (None, ["inputs[0].shape"])
+@pytest.mark.parametrize(
+    "typed", [{"values": "samples"}, {"max_shape": "8x4"}, {"dtype": "float16"}, {"name": "image"}]
+)
+def test_what_is_said_of_an_input_is_not_dropped_because_samples_give_the_shapes(typed):
+    first = SpecForm.of({"inputs": [{"name": "x", "shape": None, "dtype": "float32"}]})
+    offered, form = Offered(first.rows["inputs"]), sent(first)
+    assert form.spec(offered, has_samples=True).inputs is None
+    form.rows["inputs"][0] |= typed
+    assert (form.spec(offered, has_samples=True), list(form.errors)) == (None, ["inputs[0].shape"])
 
 
 def test_removing_a_row_keeps_the_others():
     form = SpecForm.typed(X | {"inputs[1].name": "y", "inputs[1].shape": "5"})
     form.edit("remove:inputs:0")
-    assert [(i.name, i.shape) for i in form.spec({}, has_samples=False).inputs] == [("y", [5])]
+    assert [(i.name, i.shape) for i in form.spec(Offered(), has_samples=False).inputs] == [
+        ("y", [5])
+    ]
 
 
 @pytest.mark.parametrize(
@@ -131,4 +144,4 @@ def test_removing_a_row_keeps_the_others():
 )
 def test_what_the_target_or_the_precision_does_not_take_is_shown_at_its_field(typed, field):
     form = SpecForm.typed(X | typed)
-    assert (form.spec({}, has_samples=False), list(form.errors)) == (None, [field])
+    assert (form.spec(Offered(), has_samples=False), list(form.errors)) == (None, [field])

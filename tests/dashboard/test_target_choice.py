@@ -21,9 +21,14 @@ def test_the_form_follows_the_target_and_shows_one_that_no_worker_has(open_tab, 
         expect(page.locator("#curl")).to_contain_text('"bundles": ["triton"]')
 
         page.get_by_label("Target").select_option("dlc")
-        expect(page.get_by_label("Precision")).to_have_value("fp32")
-        expect(bundle).to_be_hidden()
         tab.allow("422")
+        page.get_by_role("button", name="Convert", exact=True).click()
+        expect(page.locator("#e-precision")).to_contain_text("int8 is for")
+        page.get_by_label("Precision").select_option("fp32")
+        budget.clear()
+        bundle.uncheck()
+        page.get_by_label("Job name").fill("for a phone")
+        expect(budget.or_(bundle).locator("visible=true")).to_have_count(0)
         page.get_by_role("button", name="Convert", exact=True).click()
         expect(page.locator("#e-target")).to_contain_text("Its workers have onnx, tensorrt.")
     finally:

@@ -63,6 +63,7 @@ def test_from_the_forms_to_a_callback_that_is_sent_again(open_tab, kiln):
         page.get_by_role("link", name="from a hook").click()
         run_one(kiln, Download, partial(downloads.download, outlast=outlast))
         examine("answered 404")
+        expect(page.locator(".heading .status")).to_have_text("failed")
         run_one(kiln, Callback, tasks.send)
         for address in ("/hooks", "/deliveries", "/callbacks"):
             page.goto(address)
@@ -84,6 +85,9 @@ def test_a_wrong_form_keeps_what_was_typed_except_secrets(kiln):
         assert (wrong.status_code, 'id="e-spec"' in wrong.text) == (422, True)
         assert ['"kept"' in wrong.text, "private" in wrong.text] == [True, False]
         assert SECRET[6:20] not in wrong.text
+        own = {"url": "https://ci.invalid/callback?key=1", "spec": "labels: {key: pad_token}"}
+        assert own["url"] in web.post("/subscriptions/new", data=token | own).text
+        assert own["spec"] in web.post("/hooks/new", data=typed | own).text
         assert 'id="e-endpoint"' in web.post("/hooks/new", data=typed).text
         assert 'id="e-url"' in web.post("/subscriptions/new", data=token).text
 

@@ -170,6 +170,7 @@ def test_complex_values_and_transforms(code):
     "torch.lerp(x, y, p), torch.addcmul(x, y, p, value=2), torch.logaddexp(x, y), x.xlogy(p)",
     "F.cosine_similarity(x, y), F.normalize(x), F.smooth_l1_loss(x, y), torch.outer(v, v)",
     "x.movedim(0, 1), torch.hstack([x, y]), x.tile([2]), torch.diff(wave), x.rot90()",
+    "torch.diff(x, 0, 0, x, x), torch.diff(x, 2, 0, x, x)",
     "a = x.clone(); a[0].lerp_(y[0], 0.3); a.addcdiv_(y, p); a.swapaxes(0, 1)[0].zero_(); a",
     "torch.squeeze_copy(image).sum(0).flatten()",
     "a = x[x > 0]; torch.lerp(a, a * 2, 0.5), torch.atleast_2d(a)",

@@ -10,11 +10,14 @@ from fastapi import APIRouter, Query, Request, Response
 from app.callbacks import service
 from app.callbacks.outbox import with_links
 from app.callbacks.schemas import Callback, CallbackFilter, Ending, NewSubscription, Subscription
-from app.dashboard import access
-from app.dashboard.access import TheViewer
-from app.dashboard.replies import go_to, page_links, render
-from app.dashboard.typed_fields import OVERLAPS, Posted, Typed
+from app.dashboard import access, rotations
+from app.dashboard.access import TheViewer, Viewer
+from app.dashboard.forms import Form, Posted
+from app.dashboard.once import Done, once
+from app.dashboard.replies import page_links, render
+from app.keys import service as keys
 from app.storage import tables
+from app.storage.backend import Backend
 from app.web.dependencies import TheBackend
 
 router = APIRouter()
@@ -23,17 +26,22 @@ _ENDINGS = get_args(Ending)
 
 
 @router.get("/subscriptions/new", dependencies=[access.FOR_ADMINS])
-def describe_subscription(request: Request) -> Response:
-    return render(request, "webhooks/new_subscription.html", form=Typed(), endings=_ENDINGS)
+def describe_subscription(request: Request, backend: TheBackend, viewer: TheViewer) -> Response:
+    values = {"project": viewer.caller.project}
+    return _new_subscription_page(request, backend, viewer, Form(values))
 
 
 @router.post("/subscriptions/new")
 def subscribe(request: Request, backend: TheBackend, viewer: TheViewer, form: Posted) -> Response:
-    with form.checked(["secret", "statuses"], "url"):
+    def create() -> Done:
         chosen = list(form.given("statuses").values()) or _ENDINGS
-        wanted = NewSubscription.model_validate(form.given("url", "secret") | {"statuses": chosen})
-        return go_to(f"/subscriptions/{service.subscribe(backend, viewer.caller, wanted).id}")
-    return render(request, "webhooks/new_subscription.html", 422, form=form, endings=_ENDINGS)
+        fields = form.given("project", "url", "secret") | {"statuses": chosen}
+        row = service.subscribe(backend, viewer.caller, NewSubscription.model_validate(fields))
+        return Done(f"/subscriptions/{row.id}", "The subscription has been created.")
+
+    with form.checked(["project", "url", "secret", "statuses"]):
+        return once(request, form, create)
+    return _new_subscription_page(request, backend, viewer, form)
 
 
 @router.get("/subscriptions/{subscription_id}")
@@ -41,7 +49,7 @@ def show_subscription(
     request: Request, subscription_id: str, backend: TheBackend, viewer: TheViewer
 ) -> Response:
     row = service.subscription(backend, viewer.caller, subscription_id)
-    return _subscription_page(request, row, Typed())
+    return _subscription_page(request, row, Form())
 
 
 @router.post("/subscriptions/{subscription_id}/secret")
@@ -49,16 +57,26 @@ def rotate_secret(
     request: Request, subscription_id: str, backend: TheBackend, viewer: TheViewer, form: Posted
 ) -> Response:
     row = service.subscription(backend, viewer.caller, subscription_id)
-    with form.checked([], "secret"):
-        service.rotate(backend, viewer.caller, row.id, form.rotation())
-        return go_to(f"/subscriptions/{row.id}")
+
+    def rotate() -> Done:
+        rotation, notice = rotations.read(form, row)
+        service.rotate(backend, viewer.caller, row.id, rotation)
+        return Done(f"/subscriptions/{row.id}", notice)
+
+    with form.checked(rotations.FIELDS):
+        return once(request, form, rotate)
     return _subscription_page(request, row, form)
 
 
-@router.post("/subscriptions/{subscription_id}/delete", dependencies=[access.CONFIRMED])
-def unsubscribe(subscription_id: str, backend: TheBackend, viewer: TheViewer) -> Response:
-    service.unsubscribe(backend, viewer.caller, subscription_id)
-    return go_to("/hooks")
+@router.post("/subscriptions/{subscription_id}/delete")
+def unsubscribe(
+    request: Request, subscription_id: str, backend: TheBackend, viewer: TheViewer, form: Posted
+) -> Response:
+    def delete() -> Done:
+        service.unsubscribe(backend, viewer.caller, subscription_id)
+        return Done("/hooks", "The subscription has been deleted.")
+
+    return once(request, form, delete)
 
 
 @router.get("/callbacks")
@@ -69,7 +87,7 @@ def list_callbacks(
     viewer: TheViewer,
 ) -> Response:
     page = service.page(backend, viewer.caller, wanted)
-    links = page_links("/callbacks", wanted, page.next)
+    links = page_links(request, wanted, page.next)
     return render(request, "webhooks/callbacks.html", callbacks=page.items, **links)
 
 
@@ -84,18 +102,31 @@ def show_callback(
     return render(request, "webhooks/callback.html", callback=callback, body=body)
 
 
-@router.post("/callbacks/{callback_id}/retry", dependencies=[access.CONFIRMED])
-def send_again(callback_id: str, backend: TheBackend, viewer: TheViewer) -> Response:
-    service.send_again(backend, viewer.caller, callback_id)
-    return go_to(f"/callbacks/{callback_id}")
+@router.post("/callbacks/{callback_id}/retry")
+def send_again(
+    request: Request, callback_id: str, backend: TheBackend, viewer: TheViewer, form: Posted
+) -> Response:
+    def send() -> Done:
+        service.send_again(backend, viewer.caller, callback_id)
+        return Done(f"/callbacks/{callback_id}", "The callback is being sent again.")
+
+    return once(request, form, send)
 
 
-def _subscription_page(request: Request, row: tables.Subscription, form: Typed) -> Response:
+def _new_subscription_page(
+    request: Request, backend: Backend, viewer: Viewer, form: Form
+) -> Response:
+    choices = {"endings": _ENDINGS, "projects": keys.projects(backend, viewer.caller)}
+    return render(request, "webhooks/new_subscription.html", form.status, form=form, **choices)
+
+
+def _subscription_page(request: Request, row: tables.Subscription, form: Form) -> Response:
     return render(
         request,
         "webhooks/subscription.html",
-        422 if form.errors else 200,
+        form.status,
         subscription=Subscription.model_validate(row),
         form=form,
-        overlaps=OVERLAPS,
+        overlaps=rotations.OVERLAPS,
+        overlap=rotations.overlap_of(row),
     )

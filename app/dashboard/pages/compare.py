@@ -11,9 +11,7 @@ from app.dashboard.access import TheViewer
 from app.dashboard.replies import render
 from app.jobs import service
 from app.jobs.schemas import JobFilter
-from app.uploads import service as uploads
 from app.web.dependencies import TheBackend
-from modelkiln.contracts.report import Report
 
 router = APIRouter()
 
@@ -30,14 +28,7 @@ def compare_jobs(
         wanted = sorted({job_id.strip() for job_id in ids} - {""})
         jobs = [service.find(session, job_id, viewer.caller) for job_id in wanted]
         if len(jobs) == 2:
-            left, right = (
-                comparison.Side(
-                    job,
-                    uploads.find(session, job.upload_id),
-                    Report.model_validate(job.report or {}),
-                )
-                for job in jobs
-            )
+            left, right = (comparison.Side.of(session, job) for job in jobs)
             ours, theirs = (
                 {(d.stage, d.name): d for d in dumps.dumps_of(session, j)} for j in jobs
             )

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
 from jinja2.utils import htmlsafe_json_dumps
 
-from app.dashboard.access import TheJob
+from app.dashboard.access import TheJob, root_of
 from app.dashboard.headers import POLICY, policy_header
 from app.dashboard.replies import render
 from app.jobs import history, service
@@ -44,20 +44,20 @@ def show_graph(request: Request, job: TheJob, backend: TheBackend, load: bool = 
 
 
 @router.get("/netron/{job_id}.html")
-def show_viewer(job: TheJob, backend: TheBackend) -> Response:
+def show_viewer(request: Request, job: TheJob, backend: TheBackend) -> Response:
     """Version 0.0.0 sends no telemetry, and with no date it does not lock itself in time."""
     ours = (
         '<meta name="version" content="0.0.0">'
         f'<meta name="file" content="../jobs/{job.id}/artifacts/model.onnx">'
         f'<script type="application/json" id="origins">{_origins(backend, job)}</script>'
-        '<script type="module" src="/static/origins.js"></script>'
+        '<script type="module" src="../static/origins.js"></script>'
     )
     page = (_folder() / "index.html").read_text(encoding="utf-8")
     page = re.sub(r'<meta name="(?:version|date)"[^>]*>', "", page)
     headers = policy_header(_POLICY) | {"Cache-Control": "no-store"}
     response = HTMLResponse(page.replace("</head>", f"{ours}</head>", 1), headers=headers)
     # Without it, Netron asks another host where the user is, to know whether to ask for consent.
-    response.set_cookie("consent", "1", path="/netron/", samesite="strict")
+    response.set_cookie("consent", "1", path=f"{root_of(request)}/netron/", samesite="strict")
     return response
 
 

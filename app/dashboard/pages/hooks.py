@@ -8,20 +8,25 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from app.callbacks import service as callbacks
-from app.dashboard import access
-from app.dashboard.access import TheViewer
-from app.dashboard.replies import go_to, page_links, render
-from app.dashboard.typed_fields import OVERLAPS, Posted, Typed
+from app.dashboard import access, rotations
+from app.dashboard.access import TheViewer, Viewer
+from app.dashboard.forms import Form, Posted
+from app.dashboard.once import Done, once
+from app.dashboard.replies import page_links, render
 from app.hooks import service
-from app.hooks.schemas import DeliveryFilter, Hook, NewHook
+from app.hooks.schemas import MOST_REFUSALS, DeliveryFilter, Hook, NewHook
 from app.jobs import service as jobs
+from app.keys import service as keys
 from app.senders import KINDS
+from app.senders.configuration import HookSettings
 from app.storage import tables
+from app.storage.backend import Backend
 from app.web.dependencies import BaseUrl, TheBackend
 
 router = APIRouter()
 
-_LINES = ("kind", "name", "secret", "endpoint", "token", "pattern")
+_LINES = ("project", "kind", "name", "secret", "endpoint", "token", "pattern")
+_FIELDS = (*_LINES, "spec")
 _JOBS_SHOWN = 100
 
 
@@ -33,24 +38,28 @@ def list_hooks(request: Request, backend: TheBackend, viewer: TheViewer, base: B
 
 
 @router.get("/hooks/new", dependencies=[access.FOR_ADMINS])
-def describe_hook(request: Request) -> Response:
-    return render(request, "webhooks/new_hook.html", form=Typed(), kinds=list(KINDS))
+def describe_hook(request: Request, backend: TheBackend, viewer: TheViewer) -> Response:
+    return _new_hook_page(request, backend, viewer, Form({"project": viewer.caller.project}))
 
 
 @router.post("/hooks/new")
 def create_hook(request: Request, backend: TheBackend, viewer: TheViewer, form: Posted) -> Response:
-    with form.checked([*_LINES, "spec"], "more"):
-        fields = form.document("more") | form.given(*_LINES) | {"spec": form.document("spec")}
-        hook = service.create(backend, viewer.caller, NewHook.model_validate(fields))
-        return go_to(f"/hooks/{hook.id}")
-    return render(request, "webhooks/new_hook.html", 422, form=form, kinds=list(KINDS))
+    def create() -> Done:
+        fields = form.document("more", _FIELDS) | form.given(*_LINES)
+        wanted = NewHook.model_validate(fields | {"spec": form.document("spec")})
+        hook = service.create(backend, viewer.caller, wanted)
+        return Done(f"/hooks/{hook.id}", "The hook has been created. Give its URL to the sender.")
+
+    with form.checked(_FIELDS, "more"):
+        return once(request, form, create)
+    return _new_hook_page(request, backend, viewer, form)
 
 
 @router.get("/hooks/{hook_id}")
 def show_hook(
     request: Request, hook_id: str, backend: TheBackend, viewer: TheViewer, base: BaseUrl
 ) -> Response:
-    return _hook_page(request, service.get(backend, viewer.caller, hook_id), base, Typed())
+    return _hook_page(request, service.get(backend, viewer.caller, hook_id), base, Form())
 
 
 @router.post("/hooks/{hook_id}/secret")
@@ -63,16 +72,26 @@ def rotate_secret(
     form: Posted,
 ) -> Response:
     hook = service.get(backend, viewer.caller, hook_id)
-    with form.checked([], "secret"):
-        service.rotate(backend, viewer.caller, hook.id, form.rotation())
-        return go_to(f"/hooks/{hook.id}")
+
+    def rotate() -> Done:
+        rotation, notice = rotations.read(form, hook)
+        service.rotate(backend, viewer.caller, hook.id, rotation)
+        return Done(f"/hooks/{hook.id}", notice)
+
+    with form.checked(rotations.FIELDS):
+        return once(request, form, rotate)
     return _hook_page(request, hook, base, form)
 
 
-@router.post("/hooks/{hook_id}/delete", dependencies=[access.CONFIRMED])
-def delete_hook(hook_id: str, backend: TheBackend, viewer: TheViewer) -> Response:
-    service.delete(backend, viewer.caller, hook_id)
-    return go_to("/hooks")
+@router.post("/hooks/{hook_id}/delete")
+def delete_hook(
+    request: Request, hook_id: str, backend: TheBackend, viewer: TheViewer, form: Posted
+) -> Response:
+    def delete() -> Done:
+        service.delete(backend, viewer.caller, hook_id)
+        return Done("/hooks", "The hook has been deleted.")
+
+    return once(request, form, delete)
 
 
 @router.get("/deliveries")
@@ -81,11 +100,20 @@ def list_deliveries(
     wanted: Annotated[DeliveryFilter, Query()],
     backend: TheBackend,
     viewer: TheViewer,
+    base: BaseUrl,
 ) -> Response:
     page = service.deliveries(backend, viewer.caller, wanted)
-    names = {h.id: h.settings["name"] or h.kind for h in service.hooks(backend, viewer.caller)}
-    links = page_links("/deliveries", wanted, page.next)
-    return render(request, "webhooks/deliveries.html", deliveries=page.items, names=names, **links)
+    hooks = {row.id: Hook.of(row, base) for row in service.hooks(backend, viewer.caller)}
+    refusing = [
+        hook
+        for hook in hooks.values()
+        if hook.refused
+        and wanted.hook in (None, hook.id)
+        and wanted.project in (None, hook.project)
+    ]
+    about = {"hooks": hooks, "refusing": refusing, "most_refusals": MOST_REFUSALS}
+    links = page_links(request, wanted, page.next)
+    return render(request, "webhooks/deliveries.html", 200, deliveries=page.items, **about, **links)
 
 
 @router.get("/deliveries/{delivery_id}")
@@ -102,22 +130,33 @@ def show_delivery(
     )
 
 
-@router.post("/deliveries/{delivery_id}/retry", dependencies=[access.CONFIRMED])
-def send_again(delivery_id: str, backend: TheBackend, viewer: TheViewer) -> Response:
-    service.replay(backend, viewer.caller, delivery_id)
-    return go_to(f"/deliveries/{delivery_id}")
+@router.post("/deliveries/{delivery_id}/retry")
+def send_again(
+    request: Request, delivery_id: str, backend: TheBackend, viewer: TheViewer, form: Posted
+) -> Response:
+    def replay() -> Done:
+        service.replay(backend, viewer.caller, delivery_id)
+        return Done(f"/deliveries/{delivery_id}", "The delivery is being handled again.")
+
+    return once(request, form, replay)
 
 
-def _hook_page(request: Request, row: tables.Hook, base: str, form: Typed) -> Response:
-    hook = Hook.of(row, base)
-    own = {"id", "kind", "url", "name", "hidden", "old_secret_until", "created_at"}
-    settings = hook.model_dump(mode="json", exclude=own, exclude_unset=True)
+def _new_hook_page(request: Request, backend: Backend, viewer: Viewer, form: Form) -> Response:
+    choices = {"kinds": list(KINDS), "projects": keys.projects(backend, viewer.caller)}
+    return render(request, "webhooks/new_hook.html", form.status, form=form, **choices)
+
+
+def _hook_page(request: Request, row: tables.Hook, base: str, form: Form) -> Response:
+    hook, changeable = Hook.of(row, base), HookSettings.model_fields.keys() - {"name"}
+    settings = hook.model_dump(mode="json", include=changeable, exclude_unset=True)
     return render(
         request,
         "webhooks/hook.html",
-        422 if form.errors else 200,
+        form.status,
         hook=hook,
         settings=json.dumps(settings, indent=2, ensure_ascii=False),
         form=form,
-        overlaps=OVERLAPS,
+        overlaps=rotations.OVERLAPS,
+        overlap=rotations.overlap_of(row),
+        most_refusals=MOST_REFUSALS,
     )

@@ -10,11 +10,14 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from app.callbacks import service as callbacks
-from app.dashboard import access, dumps, precisions, snippets, timeline
+from app.dashboard import dumps, precisions, snippets, timeline
 from app.dashboard.access import TheJob, TheViewer
+from app.dashboard.forms import Posted
 from app.dashboard.highlighter import highlighted
 from app.dashboard.listing import LONGEST_LINE
+from app.dashboard.once import Done, once
 from app.dashboard.replies import go_to, render
+from app.histories import service as histories
 from app.jobs import outputs, service, streams
 from app.jobs.watcher import TheWatcher
 from app.keys import sessions
@@ -25,6 +28,7 @@ from app.uploads import service as uploads
 from app.web.dependencies import TheBackend
 from app.web.problems import ApiError
 from modelkiln.contracts.report import Report
+from modelkiln.contracts.targets import TARGET_FACTS
 from modelkiln.render import markdown
 
 router = APIRouter(prefix="/jobs/{job_id}")
@@ -39,6 +43,7 @@ def show_job(request: Request, job: TheJob, backend: TheBackend) -> Response:
         has_callbacks = callbacks.exist_for(session, job)
         waiting = pools.why_waiting(session, [job]).get(job.id)
         variants = precisions.variants(session, job, report) if report else []
+        shared = histories.shared_by(session, job)
     loaders = snippets.loaders(report) if report else {}
     return render(
         request,
@@ -49,7 +54,10 @@ def show_job(request: Request, job: TheJob, backend: TheBackend) -> Response:
         steps=steps,
         waiting=waiting,
         dumps=names,
+        last_step=dumps.last_step(names),
         variants=variants,
+        histories=shared,
+        downloads=_downloads(job, report) if report else [],
         has_callbacks=has_callbacks,
         loaders={name: highlighted(code, "python") for name, code in loaders.items()},
         spec=json.dumps(job.spec, ensure_ascii=False),
@@ -89,11 +97,13 @@ def download_markdown(job: TheJob) -> Response:
     return PlainTextResponse(markdown.render(_report(job)))
 
 
-@router.post("/cancel", dependencies=[access.CONFIRMED])
-def cancel(job: TheJob, backend: TheBackend, viewer: TheViewer) -> Response:
+@router.post("/cancel")
+def cancel(
+    request: Request, job: TheJob, backend: TheBackend, viewer: TheViewer, _: Posted
+) -> Response:
     with suppress(ApiError):  # it has just ended, and its page says how
         service.cancel(backend, job.id, viewer.caller)
-    return go_to(f"/jobs/{job.id}")
+    return go_to(request, f"/jobs/{job.id}")
 
 
 @router.get("/delete")
@@ -101,10 +111,25 @@ def confirm_deletion(request: Request, job: TheJob) -> Response:
     return render(request, "delete.html", job=job)
 
 
-@router.post("/delete", dependencies=[access.CONFIRMED])
-def delete(job: TheJob, backend: TheBackend, viewer: TheViewer) -> Response:
-    service.delete(backend, job.id, viewer.caller)
-    return go_to("/jobs")
+@router.post("/delete")
+def delete(
+    request: Request, job_id: str, backend: TheBackend, viewer: TheViewer, form: Posted
+) -> Response:
+    def act() -> Done:
+        service.delete(backend, job_id, viewer.caller)
+        return Done("/jobs", "The job has been deleted.")
+
+    return once(request, form, act)
+
+
+def _downloads(job: Job, report: Report) -> list[str]:
+    """Gives the files that the job was for, with the main one first."""
+    names = [artifact.name for artifact in report.artifacts]
+    bundles = [f"{bundle}.zip" for bundle in job.spec.get("bundles", ())]
+    built = TARGET_FACTS[job.target].artifact
+    first = bundles if job.spec.get("tensorrt_release") else []
+    wanted = [*first, built, "model.onnx", "model.onnx.data", "state.npz", *bundles]
+    return [name for name in dict.fromkeys(wanted) if name in names]
 
 
 def _report(job: Job) -> Report:

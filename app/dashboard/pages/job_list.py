@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import get_args
 
 from fastapi import APIRouter, Request, Response
-from pydantic import ValidationError
 
-from app.dashboard.access import TheViewer
+from app.dashboard.access import TheViewer, root_of
+from app.dashboard.forms import Form
 from app.dashboard.replies import link, render
 from app.jobs import service
 from app.jobs.schemas import JobFilter
+from app.keys import service as keys
 from app.storage.tables import Job, Status
 from app.web.dependencies import TheBackend
-from modelkiln.contracts.parsing import field_errors
 from modelkiln.contracts.targets import TARGET_FACTS
 
 router = APIRouter()
@@ -25,28 +25,27 @@ _LISTS = ("status", "label")
 @router.get("/")
 @router.get("/jobs")
 def list_jobs(request: Request, backend: TheBackend, viewer: TheViewer) -> Response:
-    typed = {name: request.query_params.get(name, "").strip() for name in _FILTERS}
-    cursor = request.query_params.get("cursor") or None
-    given = {name: [text] if name in _LISTS else text for name, text in typed.items() if text}
+    form, cursor = Form.of_query(request, *_FILTERS), request.query_params.get("cursor") or None
+    typed, address = form.given(*_FILTERS), f"{root_of(request)}/jobs"
+    given = {name: [text] if name in _LISTS else text for name, text in typed.items()}
     jobs: list[Job] = []
-    errors, older, newer = {}, None, None
-    try:
+    older = newer = None
+    with form.checked([*_FILTERS, "cursor"]):
         wanted = JobFilter.model_validate({**given, "cursor": cursor})
-    except ValidationError as error:
-        errors = {e.field.partition("[")[0]: e.message for e in field_errors(error.errors())}
-    else:
+        wanted = wanted.model_copy(update={"name": None, "search": wanted.name})
         jobs, last = service.page(backend, wanted, viewer.caller)
-        older = last and link("/jobs", typed, cursor=last)
+        older = last and link(address, typed, cursor=last)
         if cursor:
             before = service.cursor_before(backend, wanted, viewer.caller)
-            newer = link("/jobs", typed, cursor=before)
+            newer = link(address, typed, cursor=before)
     return render(
         request,
         "jobs.html",
-        422 if errors else 200,
+        form.status,
         jobs=jobs,
         typed=typed,
-        errors=errors,
+        form=form,
+        projects=keys.projects(backend, viewer.caller),
         older=older,
         newer=newer,
         is_empty=not (jobs or given or cursor) and viewer.caller.may("submit"),

@@ -1,18 +1,17 @@
-"""Keys, and the audit log."""
+"""The keys, and the forms that make and revoke one."""
 
 from __future__ import annotations
 
 from datetime import timedelta
-from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 
-from app.dashboard import access
 from app.dashboard.access import TheViewer, Viewer
-from app.dashboard.replies import go_to, page_links, render
-from app.dashboard.typed_fields import Posted, Typed
+from app.dashboard.forms import Form, Posted
+from app.dashboard.once import Done, fingerprint, once
+from app.dashboard.replies import link, render
 from app.keys import service
-from app.keys.schemas import AuditFilter, IssuedKey, NewKey
+from app.keys.schemas import IssuedKey, NewKey
 from app.storage.backend import Backend
 from app.storage.clock import now
 from app.web.dependencies import TheBackend
@@ -21,47 +20,60 @@ from app.web.problems import invalid
 router = APIRouter()
 
 _DAYS = {"30": "in 30 days", "90": "in 90 days", "365": "in a year", "never": "never"}
+_SHOWN_FOR_MINUTES = 10
 
 
 @router.get("/keys")
-def list_keys(request: Request, backend: TheBackend, viewer: TheViewer) -> Response:
-    return _keys_page(request, backend, viewer, Typed())
+def list_keys(request: Request, backend: TheBackend, viewer: TheViewer, new: str = "") -> Response:
+    secret, issued = _secret(viewer, new), None
+    key = service.with_secret(backend, secret) if new else None
+    if (
+        key
+        and service.is_valid(key)
+        and now() - key.created_at < timedelta(minutes=_SHOWN_FOR_MINUTES)
+    ):
+        issued = IssuedKey(**key.model_dump(), key=secret)
+    form = Form({"project": viewer.caller.project, "role": "submit", "days": "90"})
+    return _keys_page(request, backend, viewer, form, issued)
 
 
 @router.post("/keys")
 def create_key(request: Request, backend: TheBackend, viewer: TheViewer, form: Posted) -> Response:
-    with form.checked(["project", "role", "days"], "name"):
-        if (days := form.values.get("days")) not in _DAYS:
+    def create() -> Done:
+        if (days := form.shown("days")) not in _DAYS:
             raise invalid("days", "choose when it expires")
-        until = None if days == "never" else now() + timedelta(days=int(str(days)))
-        fields = form.given("project", "role", "name") | {"expires_at": until}
-        issued = service.create(backend, viewer.caller, NewKey.model_validate(fields))
-        return _keys_page(request, backend, viewer, Typed(), issued)
+        until = None if days == "never" else now() + timedelta(days=int(days))
+        wanted = NewKey.model_validate(
+            form.given("project", "role", "name") | {"expires_at": until}
+        )
+        seed = fingerprint(request, form)
+        service.create(backend, viewer.caller, wanted, _secret(viewer, seed))
+        return Done(link("/keys", new=seed))
+
+    with form.checked(["name", "project", "role", "days"]):
+        return once(request, form, create)
     return _keys_page(request, backend, viewer, form)
 
 
-@router.post("/keys/{key_id}/revoke", dependencies=[access.CONFIRMED])
-def revoke_key(key_id: str, backend: TheBackend, viewer: TheViewer) -> Response:
-    service.revoke(backend, viewer.caller, key_id)
-    return go_to("/keys")
-
-
-@router.get("/audit")
-def show_audit_log(
-    request: Request,
-    wanted: Annotated[AuditFilter, Query()],
-    backend: TheBackend,
-    viewer: TheViewer,
+@router.post("/keys/{key_id}/revoke")
+def revoke_key(
+    request: Request, key_id: str, backend: TheBackend, viewer: TheViewer, form: Posted
 ) -> Response:
-    page = service.audit_page(backend, viewer.caller, wanted)
-    names = {key.id: key.name for key in service.keys(backend, viewer.caller)}
-    links = page_links("/audit", wanted, page.next)
-    return render(request, "audit.html", entries=page.items, names=names, **links)
+    def revoke() -> Done:
+        service.revoke(backend, viewer.caller, key_id)
+        return Done("/keys", "The key has been revoked.")
+
+    return once(request, form, revoke)
+
+
+def _secret(viewer: Viewer, seed: str) -> str:
+    """Derived from the session, so that a reload can show it although it is stored nowhere."""
+    return f"mk_{viewer.signature(f'key {seed}')}"
 
 
 def _keys_page(
-    request: Request, backend: Backend, viewer: Viewer, form: Typed, issued: IssuedKey | None = None
+    request: Request, backend: Backend, viewer: Viewer, form: Form, issued: IssuedKey | None = None
 ) -> Response:
     keys = [(key, service.is_valid(key)) for key in service.keys(backend, viewer.caller)]
-    status = 422 if form.errors else 200
-    return render(request, "keys.html", status, keys=keys, form=form, issued=issued, days=_DAYS)
+    about = {"issued": issued, "days": _DAYS, "minutes": _SHOWN_FOR_MINUTES}
+    return render(request, "keys.html", form.status, keys=keys, form=form, **about)

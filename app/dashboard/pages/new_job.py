@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
-import secrets
 import shutil
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from anyio import to_thread
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from app.dashboard import access, example, snippets
+from app.dashboard import access, example, samples, snippets
 from app.dashboard.access import TheJob, TheViewer
-from app.dashboard.posted_spec import Posted, PostedSpec
-from app.dashboard.replies import go_to, render
+from app.dashboard.forms import Posted
+from app.dashboard.once import REPEATED, Done, once
+from app.dashboard.posted_spec import PostedSpec, ThePostedSpec
+from app.dashboard.replies import go_to, is_scripted, render
 from app.dashboard.spec_form import SpecForm
+from app.dashboard.spec_words import LABELS, in_form_words
+from app.dashboard.subjects import Subject
 from app.jobs import service
+from app.jobs.service import StoredSamples
 from app.keys.callers import Caller
-from app.pools.offer import Offer
 from app.storage.backend import Backend
 from app.storage.blobs import Staged
-from app.storage.tables import Job, Upload
+from app.storage.clock import now
+from app.storage.tables import Upload
 from app.uploads import service as uploads
 from app.web import specs
 from app.web.api_form import Form
-from app.web.dependencies import TheBackend
+from app.web.dependencies import TheBackend, base_url
 from app.web.forms import Received
 from app.web.problems import ApiError
 from modelkiln.contracts.inputs import DType
-from modelkiln.contracts.report import Inspection, Report
 from modelkiln.contracts.spec import BundleName, Spec
 from modelkiln.contracts.targets import TARGET_FACTS, Precision
 from modelkiln.render.domain import KINDS
@@ -39,18 +42,6 @@ from modelkiln.sandbox.folders import work_folder
 router = APIRouter()
 
 _INSPECTION_SECONDS = 2
-
-
-@dataclass(frozen=True)
-class _Subject:
-    """What a form makes a job of."""
-
-    upload: Upload
-    found: Inspection
-    offer: Offer
-    earlier: Job | None = None
-    base: dict[str, Any] = field(default_factory=dict)
-    """The spec that is being edited."""
 
 
 @router.get("/new")
@@ -64,7 +55,6 @@ async def take_file(
 ) -> Response:
     access.check_csrf(viewer.token, csrf)  # in the address, to be checked before gigabytes arrive
     caller = viewer.caller
-    by_script = request.headers.get("accept") == "application/json"
     try:
         await to_thread.run_sync(uploads.admit, backend, caller, caller.project)
         async with Form(backend, ["model"]).read(request) as form:
@@ -72,20 +62,24 @@ async def take_file(
                 raise ApiError(422, "Choose a file.")
             upload = await to_thread.run_sync(_store, backend, caller, form.files["model"])
     except ApiError as error:
-        if by_script:
+        if is_scripted(request):
             raise
         reason = "Choose a file." if error.status == 422 else error.detail
         return _file_page(request, backend, error.status, reason)
-    page = f"/uploads/{upload.id}"
-    return Response(status_code=201, headers={"Location": page}) if by_script else go_to(page)
+    return go_to(request, f"/uploads/{upload.id}")
 
 
-@router.post("/example", dependencies=[access.CONFIRMED])
-def take_example(backend: TheBackend, viewer: TheViewer) -> Response:
-    with work_folder(backend.scratch.path) as folder:  # the store would link our own file
-        copy = Path(shutil.copyfile(example.MODEL, folder / example.MODEL.name))
-        upload = _store(backend, viewer.caller, Received(copy.name, Staged.from_file(copy)))
-    return go_to(f"/uploads/{upload.id}")
+@router.post("/example")
+def take_example(
+    request: Request, backend: TheBackend, viewer: TheViewer, form: Posted
+) -> Response:
+    def store() -> Done:
+        with work_folder(backend.scratch.path) as folder:  # the store would link our own file
+            copy = Path(shutil.copyfile(example.MODEL, folder / example.MODEL.name))
+            upload = _store(backend, viewer.caller, Received(copy.name, Staged.from_file(copy)))
+        return Done(f"/uploads/{upload.id}")
+
+    return once(request, form, store)
 
 
 @router.get("/uploads/{upload_id}")
@@ -97,147 +91,108 @@ async def describe_upload(
     upload = await uploads.wait_for_inspection(backend, upload_id, viewer.caller, seconds)
     if upload.inspection is None and not anyway:
         return render(request, "inspecting.html", upload=upload)
-    subject = await to_thread.run_sync(_of_upload, backend, upload)
-    suggested: dict[str, Any] = dict(subject.found.suggested_spec or {})
-    unknown, axes = suggested.pop("constants", {}), suggested.pop("axes", {})
-    form = SpecForm.of(example.SPEC if upload.sha256 == example.SHA256 else suggested)
-    form.rows["constants"] += [{"key": name, "value": ""} for name in unknown]
-    form.offer_axes(axes)
-    return _first_form(request, subject, form)
+    subject = await to_thread.run_sync(Subject.of_upload, backend, upload)
+    return _form_page(request, subject, subject.first_form(), None)
 
 
 @router.get("/jobs/{job_id}/retry")
 def edit_spec(request: Request, job: TheJob, backend: TheBackend) -> Response:
-    subject = _of_job(backend, job)
-    goes_by_name = job.spec.get("axes") or _is_pretrained(subject)
-    inputs = job.spec.get("inputs") or ([] if goes_by_name else (job.report or {}).get("inputs"))
-    if not (inputs or goes_by_name) and subject.found.model:  # the job ended before it knew them
-        tensors = [p for p in subject.found.model.signature if p.required and "Tensor" in p.type]
-        inputs = [{"name": p.name if p.type == "Tensor" else f"{p.name}.0"} for p in tensors]
-    return _first_form(request, subject, SpecForm.of(job.spec | {"inputs": inputs}))
+    form = (subject := Subject.of_job(backend, job)).first_form()
+    form.values[samples.FIELD] = samples.EARLIER
+    if "again" in request.query_params:
+        form.values["again"] = "on"
+    return _form_page(request, subject, form, StoredSamples.of(job))
 
 
 @router.post("/uploads/{upload_id}")
 def convert(
-    request: Request, upload_id: str, backend: TheBackend, viewer: TheViewer, posted: Posted
+    request: Request, upload_id: str, backend: TheBackend, viewer: TheViewer, posted: ThePostedSpec
 ) -> Response:
     with backend.database.reading() as session:
         upload = uploads.find(session, upload_id, viewer.caller)
-    return _act(request, backend, viewer, _of_upload(backend, upload), posted)
+    return _act(request, backend, viewer.caller, Subject.of_upload(backend, upload), posted)
 
 
 @router.post("/jobs/{job_id}/retry")
 def retry(
-    request: Request, job: TheJob, backend: TheBackend, viewer: TheViewer, posted: Posted
+    request: Request, job: TheJob, backend: TheBackend, viewer: TheViewer, posted: ThePostedSpec
 ) -> Response:
-    return _act(request, backend, viewer, _of_job(backend, job), posted)
+    return _act(request, backend, viewer.caller, Subject.of_job(backend, job), posted)
 
 
 def _store(backend: Backend, caller: Caller, model: Received) -> Upload:
     return uploads.create(backend, caller.project, model, caller, standalone=False)
 
 
-def _of_upload(backend: Backend, upload: Upload) -> _Subject:
-    with backend.database.reading() as session:
-        offer = Offer(session)
-    return _Subject(upload, Inspection.model_validate(upload.inspection or {}), offer)
-
-
-def _of_job(backend: Backend, job: Job) -> _Subject:
-    with backend.database.reading() as session:
-        upload, offer = uploads.find(session, job.upload_id), Offer(session)
-    report = Report.model_validate(job.report or {})
-    found = Inspection(model=report.model, archive=report.archive, failure=report.failure)
-    return _Subject(upload, found, offer, job, job.spec)
-
-
 def _act(
-    request: Request, backend: Backend, viewer: access.Viewer, subject: _Subject, posted: PostedSpec
+    request: Request, backend: Backend, caller: Caller, subject: Subject, posted: PostedSpec
 ) -> Response:
     """Does what the pressed button says."""
     form, action = SpecForm.typed(posted.texts), posted.texts.get("action", "convert")
-    chosen = posted.files.get("samples")
-    samples = chosen.filename if chosen else None
-    if action not in ("convert", "curl"):
-        return _form_page(request, subject, form, samples, focus=form.edit(action))
+    form.values[samples.FIELD] = posted.texts.get(samples.FIELD, samples.EARLIER)
+    if action == "remove:samples":
+        form.values[samples.FIELD] = ""
+    elif file := posted.files.get("samples"):
+        with form.checked([]):
+            samples.keep(backend, caller, subject, form, file)
+    kept = samples.kept(backend, subject, form)
     if action == "curl":
-        return PlainTextResponse(_curl(request, subject, form, samples))
-    if (spec := _spec(subject, form, samples)) is None:
-        return _form_page(request, subject, form, samples, 422)
-    upload, earlier = subject.upload, subject.earlier
-    if earlier:
-        spec = specs.with_callback_of(earlier, spec.model_dump(mode="json", exclude_unset=True))
+        return PlainTextResponse(_curl(request, subject, form, kept))
+    if action != "convert":
+        focus = "samples" if action == "remove:samples" else form.edit(action)
+        return _form_page(request, subject, form, kept, focus)
+    if spec := form.spec(subject.offered, has_samples=bool(kept)):
+        with form.checked([], "more"):
+            submission = _submission(caller, subject, spec, kept)
+            # A double click makes one job, and the same form with other values makes another.
+            key, start = f"form:{form.once[:64]}:{submission.digest()}", now()
+            job = service.submit(backend, replace(submission, idempotency_key=key))
+            return go_to(request, f"/jobs/{job.id}", REPEATED if job.created_at < start else "")
+    return _form_page(request, subject, form, kept)
+
+
+def _submission(
+    caller: Caller, subject: Subject, spec: Spec, kept: StoredSamples | None
+) -> service.Submission:
     submission = service.Submission(
-        upload.project,
-        upload.id,
-        spec,
-        chosen or (earlier.samples if earlier else None),
-        retry_of=earlier.id if earlier else None,
-        delivery_id=earlier.delivery_id if earlier else None,
-        caller=viewer.caller,
+        subject.upload.project, subject.upload.id, spec, kept, caller=caller
     )
-    # A double click makes one job, and the same form sent with other values makes another.
-    once = f"form:{(posted.texts.get('once') or secrets.token_hex())[:64]}:{submission.digest()}"
-    try:
-        job = service.submit(backend, replace(submission, idempotency_key=once))
-    except ApiError as error:
-        faults = (fault for fault in error.errors or () if fault.field in form.values)
-        form.errors = {fault.field: fault.message for fault in faults}
-        if not form.errors:
-            raise
-        return _form_page(request, subject, form, samples, error.status)
-    return go_to(f"/jobs/{job.id}")
+    if (earlier := subject.earlier) is None:
+        return submission
+    spec = specs.with_callback_of(earlier, spec.model_dump(mode="json", exclude_unset=True))
+    return replace(submission, spec=spec, retry_of=earlier.id, delivery_id=earlier.delivery_id)
 
 
-def _spec(subject: _Subject, form: SpecForm, samples: str | None) -> Spec | None:
-    return form.spec(subject.base, has_samples=bool(_samples_name(subject, samples)))
-
-
-def _samples_name(subject: _Subject, chosen: str | None) -> str | None:
-    return chosen or ("samples.npz" if subject.earlier and subject.earlier.samples else None)
-
-
-def _curl(request: Request, subject: _Subject, form: SpecForm, samples: str | None) -> str:
-    trial = replace(form)  # its errors are not to be shown at the fields yet
-    if (spec := _spec(subject, trial, samples)) is None:
-        faults = (f"# {name}: {message}" for name, message in trial.errors.items())
-        return "\n".join(["# The command appears once the form is complete.", *faults])
+def _curl(request: Request, subject: Subject, form: SpecForm, kept: StoredSamples | None) -> str:
+    trial = replace(form, errors={})  # its errors are not to be shown at the fields yet
+    if (spec := trial.spec(subject.offered, has_samples=bool(kept))) is None:
+        return "# The command appears once the form is complete and has no mistake."
     fields = spec.model_dump(mode="json", exclude_unset=True)
-    file, service_url = subject.upload.filename, str(request.base_url)
-    return snippets.curl(service_url, file, fields, _samples_name(subject, samples))
-
-
-def _first_form(request: Request, subject: _Subject, form: SpecForm) -> Response:
-    if subject.found.model and not (form.rows["axes"] or _is_pretrained(subject)):
-        form.offer_arguments(subject.found.model.signature)
-    return _form_page(request, subject, form, None)
-
-
-def _is_pretrained(subject: _Subject) -> bool:
-    return bool(subject.found.model and subject.found.model.kind == "huggingface")
+    name = (kept.filename or "samples.npz") if kept else None
+    return snippets.curl(base_url(request), subject.upload.filename, fields, name)
 
 
 def _form_page(
     request: Request,
-    subject: _Subject,
+    subject: Subject,
     form: SpecForm,
-    lost_samples: str | None,
-    status: int = 200,
+    kept: StoredSamples | None,
     focus: str | None = None,
 ) -> Response:
-    offer = subject.offer
+    offer, warnings = subject.offer, subject.found.warnings
     return render(
         request,
         "spec.html",
-        status,
+        form.status,
         upload=subject.upload,
         found=subject.found,
+        warnings=[w.model_copy(update={"summary": in_form_words(w.summary)}) for w in warnings],
         earlier=subject.earlier,
         form=form,
         focus=focus,
-        lost_samples=lost_samples,
-        curl=_curl(request, subject, form, None),
-        once=secrets.token_hex(16),
+        samples=kept,
+        curl=_curl(request, subject, form, kept),
+        labels=LABELS,
         dtypes=get_args(DType),
         kinds=KINDS,
         targets=TARGET_FACTS.values(),
@@ -245,6 +200,7 @@ def _form_page(
         precisions=get_args(Precision),
         bundles=get_args(BundleName),
         pools=offer.pools,
+        max_upload=int(request.app.state.backend.settings.max_upload),
     )
 
 

@@ -11,6 +11,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 
 from app.dashboard import access
 from app.dashboard.access import AnyViewer, TheViewer
+from app.dashboard.forms import Form, Posted
 from app.dashboard.replies import go_to, render
 from app.keys import sessions
 from app.keys.callers import Caller
@@ -35,7 +36,7 @@ def show_sign_in(
     if token and (caller := sessions.spend(backend.database, keyring, token, "link")):
         return _start(request, backend, caller, wanted)
     if viewer:
-        return go_to(_own(wanted))
+        return go_to(request, _own(wanted))
     return _form(request, wanted, spent=bool(token))
 
 
@@ -52,13 +53,13 @@ def sign_in(
     return _form(request, form.get("next", ""), error="this key is not valid")
 
 
-@router.post("/logout", dependencies=[access.CONFIRMED])
+@router.post("/logout")
 def sign_out(
-    request: Request, backend: TheBackend, keyring: TheKeyring, viewer: TheViewer
+    request: Request, backend: TheBackend, keyring: TheKeyring, viewer: TheViewer, _: Posted
 ) -> Response:
     sessions.spend(backend.database, keyring, viewer.token, "session")
-    response = go_to("/login")
-    response.delete_cookie(access.cookie_name(request))
+    response = go_to(request, "/login")
+    access.set_cookie(request, response, "session", None)
     return response
 
 
@@ -66,15 +67,14 @@ def _form(request: Request, wanted: str, error: str = "", *, spent: bool = False
     """With no session yet, the form is tied to a cookie of its own."""
     cookie = request.cookies.get(access.cookie_name(request, "form")) or secrets.token_urlsafe(32)
     status, csrf = 401 if error or spent else 200, access.csrf_of(cookie)
-    response = render(
-        request, "login.html", status, token=csrf, next=wanted, error=error, spent=spent
-    )
+    form = Form({"next": wanted}, {"key": error} if error else {})
+    response = render(request, "login.html", status, token=csrf, form=form, spent=spent)
     access.set_cookie(request, response, "form", cookie)
     return response
 
 
 def _start(request: Request, backend: Backend, caller: Caller, wanted: str) -> Response:
-    response = go_to(_own(wanted))
+    response = go_to(request, _own(wanted))
     token = sessions.issue(
         backend.database, replace(caller, address=address_of(request)), "session"
     )

@@ -59,7 +59,7 @@ def show_dump(
         title=str(dump or f"{stage}: {name}"),
         dump=dump,
         dumps=names,
-        predecessor=dump and dumps.predecessor(dump, names),
+        step=dump and dumps.step_at(dump, names),
     )
 
 

@@ -8,11 +8,6 @@ for (const type of ["pointerdown", "pointerup", "pointercancel"]) {
   document.addEventListener(type, () => (pressed = type === "pointerdown"));
 }
 
-// Empty fields would clutter the address.
-document.getElementById("filters")?.addEventListener("formdata", ({ formData }) => {
-  for (const [name, value] of [...formData]) if (!value) formData.delete(name);
-});
-
 function isInUse() {
   const selection = getSelection();
   return pressed || (!selection.isCollapsed && list.contains(selection.anchorNode));

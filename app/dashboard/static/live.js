@@ -21,7 +21,7 @@ export function showConnected(connected) {
 /** The page as it is now, or null if the service cannot be reached. */
 export async function fetchPage() {
   try {
-    const reply = await fetch(location.href, { headers: { Accept: "text/html" } });
+    const reply = await fetch(location.href, { headers: { Accept: "text/html", "X-Refresh": "1" } });
     if (reply.redirected || reply.status === 404) {
       location.reload(); // signed out, or deleted: the server says which
       return null;
@@ -40,8 +40,9 @@ export function adopt(page) {
   document.title = page.title;
   for (const fresh of page.querySelectorAll("[data-live]")) {
     const current = document.getElementById(fresh.id);
-    if (!current || shown.get(fresh.id) === fresh.innerHTML) continue;
-    shown.set(fresh.id, fresh.innerHTML);
+    const html = fresh.innerHTML.replaceAll(/name="once" value="\w+"/g, ""); // new at each render
+    if (!current || shown.get(fresh.id) === html) continue;
+    shown.set(fresh.id, html);
     localiseTimes(fresh);
     replaceKeepingState(current, fresh);
   }

@@ -38,7 +38,7 @@ function send(file) {
   own.onabort = () => end("");
   own.onerror = () => end(`${file.name} could not be read, or the connection was lost. Try again.`);
   own.onload = () => {
-    if (own.status === 201) location.assign(own.getResponseHeader("Location"));
+    if (own.status === 204) location.assign(own.getResponseHeader("Location"));
     else end(own.response?.detail ?? `The upload was refused with status ${own.status}.`);
   };
   const body = new FormData();

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 
@@ -14,6 +15,7 @@ from app.operations.doctor.findings import Finding
 from app.settings import Settings, SettingsError
 
 _PREFIX = "MODELKILN_"
+_OF_KUBERNETES = re.compile("_(SERVICE_(HOST|PORT)|PORT(_|$))")
 _NEARLY_FULL = 100 * 1024**2
 
 
@@ -27,6 +29,8 @@ def _misspelt() -> Iterator[Finding]:
     """Only near misses: the client and Kubernetes set other variables with this prefix."""
     for name in sorted(name for name in os.environ if name.startswith(_PREFIX)):
         field = name.removeprefix(_PREFIX).lower()
+        if _OF_KUBERNETES.search(name):
+            continue
         near = difflib.get_close_matches(field, Settings.model_fields, n=1, cutoff=0.8)
         if near and near != [field]:
             fix = f"Did you mean {_PREFIX}{near[0].upper()}?"

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import secrets
+import time
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import boto3
-from boto3.exceptions import Boto3Error
+from boto3.exceptions import Boto3Error, S3UploadFailedError
 from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 from urllib3.exceptions import HTTPError
 
 from app.addresses import Bucket
+from app.outgoing import authorities
 from app.storage.outages import StoreRefuses, StoreUnavailable, reason
 from app.storage.stores import CHUNK_BYTES, Missing
 
@@ -32,12 +36,18 @@ _PATIENT = _CONFIG.merge(Config(read_timeout=120, retries={"mode": "standard"}))
 _PARTS = TransferConfig(max_concurrency=4)
 _ABSENT = {"404", "NoSuchKey", "InvalidRange"}
 _ENDED_TOKEN = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
+_THROTTLED = {"SlowDown", "TooManyRequests"}
+_THROTTLED_TRIES = 3
 _PROBE = "probe"
 
 
+class _Throttled(StoreUnavailable):
+    """The store asks for fewer requests."""
+
+
 class S3Store:
-    def __init__(self, bucket: Bucket) -> None:
-        self._bucket = bucket
+    def __init__(self, bucket: Bucket, ca_file: Path | None = None) -> None:
+        self._bucket, self._trusted = bucket, ca_file and authorities.bundle(ca_file)
         try:
             with _outages():
                 session = boto3.Session(bucket.key_id, bucket.secret, region_name=bucket.region)
@@ -47,22 +57,34 @@ class S3Store:
             raise StoreUnavailable(reason(error)) from None
 
     def _options(self, config: Config) -> dict[str, Any]:
-        return {"endpoint_url": self._bucket.endpoint, "config": config}
+        return {"endpoint_url": self._bucket.endpoint, "config": config, "verify": self._trusted}
 
     def _at(self, key: str) -> dict[str, str]:
         return {"Bucket": self._bucket.name, "Key": self._bucket.prefix + key}
 
     def put(self, key: str, file: Path) -> None:
-        with _outages():
-            if file.stat().st_size < _PARTS.multipart_threshold:
-                self.write(key, file.read_bytes())
-            else:
-                self.check()  # so that a server which hangs is not waited for with patience
-                self._patient.upload_file(str(file), **self._at(key), Config=_PARTS)
+        if file.stat().st_size < _PARTS.multipart_threshold:
+            self.write(key, file.read_bytes())
+            return
+        self.names(_PROBE)  # so that a server which hangs is not waited for with patience
+        self._send(key, partial(self._patient.upload_file, str(file), Config=_PARTS))
 
     def write(self, key: str, content: bytes) -> None:
-        with _outages():
-            self._client.put_object(Body=content, **self._at(key))
+        self._send(key, partial(self._client.put_object, Body=content))
+
+    def _send(self, key: str, upload: Callable[..., object]) -> None:
+        """R2 and GCS take one write a second to a key. Any other writer has the same bytes."""
+        for tries_left in reversed(range(_THROTTLED_TRIES)):
+            try:
+                with _outages():
+                    upload(**self._at(key))
+                return
+            except _Throttled:
+                time.sleep(1)
+                if self.has(key):
+                    return
+                if not tries_left:
+                    raise
 
     def names(self, prefix: str) -> list[str]:
         with _outages():
@@ -98,7 +120,7 @@ class S3Store:
     def check(self) -> None:
         # Some servers would make the bucket for whoever puts a file, and so hide a typo.
         self.names(_PROBE)
-        self.write(_PROBE, b"modelkiln can write here.\n")
+        self.write(f"{_PROBE}s/{secrets.token_hex(1)}", b"modelkiln can write here.\n")
 
     def create(self) -> None:
         region, name = self._client.meta.region_name, self._bucket.name
@@ -116,14 +138,20 @@ class S3Store:
 def _outages(*, unless_absent: bool = False) -> Iterator[None]:
     try:
         yield
-    except ClientError as error:
-        fault = error.response.get("Error", {})
-        if unless_absent and fault.get("Code") in _ABSENT:
+    except (ClientError, S3UploadFailedError) as error:
+        response = getattr(error, "response", None) or getattr(error.__context__, "response", {})
+        code, message = (response.get("Error", {}).get(name) for name in ("Code", "Message"))
+        if unless_absent and code in _ABSENT:
             raise Missing from None
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        is_refusal = status in (401, 403) or fault.get("Code") in _ENDED_TOKEN
-        kind = StoreRefuses if is_refusal else StoreUnavailable
-        raise kind(f"{fault.get('Code')}: {fault.get('Message')}") from None
+        status, text = (
+            response.get("ResponseMetadata", {}).get("HTTPStatusCode"),
+            f"{code}: {message}",
+        )
+        if status in (401, 403) or code in _ENDED_TOKEN:
+            raise StoreRefuses(text) from None
+        raise (_Throttled if status == 429 or code in _THROTTLED else StoreUnavailable)(
+            text
+        ) from None
     except NoCredentialsError as error:
         raise StoreRefuses(reason(error)) from None
     except (BotoCoreError, Boto3Error, HTTPError) as error:

@@ -149,10 +149,13 @@ def _outputs(context: Context, results: list[Found]) -> tuple[list[_Output], lis
         x, count = found[name := old.name or ""], output.count
         if isinstance(x, Padded) and x.padded_axes:
             count = Count(output=unused(f"{name}_count", taken), axis=_only_axis(old, x))
-            context.outputs[index] = output.model_copy(update={"count": count})
+            padded_to = x.tensor.shape[count.axis]
+            context.outputs[index] = output.model_copy(
+                update={"count": count, "padded_to": padded_to}
+            )
             size, x = x.sizes[count.axis], replace(x, tensor=filled(x, 0))
             notes.append(
-                f"'{name}' is padded with zeros to {x.tensor.shape[count.axis]:,} along axis "
+                f"'{name}' is padded with zeros to {padded_to:,} along axis "
                 f"{count.axis}, and '{count.output}' says how much of it is valid."
             )
         elif count:

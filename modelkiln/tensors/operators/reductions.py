@@ -149,6 +149,8 @@ def scan(
 def diff(
     x: Tensor, times: Number, dim: Number, before: Tensor | None, after: Tensor | None
 ) -> Tensor:
+    if times == 0:  # torch then leaves out `before` and `after` too
+        return x
     x = arrays.cat([part for part in (before, x, after) if part is not None], dim)
     for _ in range(times):
         length = symbols.maximum(x.shape[dim] - 1, 0)

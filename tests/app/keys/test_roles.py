@@ -23,7 +23,7 @@ NEEDED = {
     r"\w+ (/v1)?/(keys|audit)\b.*": "admin",
     r"GET /(hooks|subscriptions)/new": "admin",
     r"GET /(new|uploads/.*|jobs/.*/retry)": "submit",
-    r"(GET|HEAD) (/v1)?/(jobs|uploads|workers)\b.*": "read",
+    r"(GET|HEAD) (/v1)?/(jobs|uploads|workers|history)\b.*": "read",
     r"GET (/v1)?/(hooks|deliveries|subscriptions|callbacks)\b.*": "read",
     r"GET (/|/v1/codes.*|/v1/schemas/report|/diff|/compare|/netron/.*)|POST /logout": "read",
     r"\w+ (/v1)?/(jobs|uploads|example)\b.*": "submit",
@@ -82,6 +82,7 @@ def ask(client, route, ids, csrf="", **options):
     path = re.sub(r"(\w+)/\{name\}", lambda found: f"{found[1]}/{name[found[1]]}", path)
     path, dump = path.format(stage="export", code="crashed"), f"{ids['jobs']}/export/1/onnx.txt"
     queries = {"/diff": {"left": dump, "right": dump}, "/compare": {"job": ids["jobs"]}}
+    queries |= dict.fromkeys(("/history", "/v1/history"), {"name": "net.pt"})
     options["params"] = {"csrf": csrf} if path == "/uploads" else queries.get(path)
     if method in ("POST", "PATCH"):
         fields = {"secret": new_secret()} if path.endswith("/secret") else {}

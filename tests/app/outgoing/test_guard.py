@@ -8,8 +8,7 @@ import httpcore
 import pytest
 import trustme
 
-from app.outgoing import guard as guarding
-from app.outgoing import urls
+from app.outgoing import authorities, urls
 from app.outgoing.failures import RequestFailed
 from app.outgoing.guard import Guard
 from app.outgoing.policy import Policy, is_public
@@ -33,7 +32,7 @@ class Connector(httpcore.NetworkBackend):
         return httpcore.SyncBackend().connect_tcp("127.0.0.1", self._port)
 
 
-def guarded(server, allowed="", stall=60, **names):
+def guarded(server, allowed="", stall=60, proxies=None, **names):
     """Each name gives its answers in turn."""
     answers = {f"{name}.test": list(turns) for name, turns in names.items()}
 
@@ -44,7 +43,7 @@ def guarded(server, allowed="", stall=60, **names):
         return [ip_address(address) for address in turn.split()]
 
     connector = Connector(server)
-    return Guard(Policy(allowed), stall, resolver, connector), connector.asked
+    return Guard(Policy(allowed), stall, resolver, connector, proxies=proxies), connector.asked
 
 
 def get(guard, url, seconds=60, **options):
@@ -59,7 +58,7 @@ def secure(monkeypatch):
     authority, own = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("a.test", "b.test").configure_cert(own)
     authority.configure_trust(trusting := ssl.create_default_context())
-    monkeypatch.setattr(guarding, "_tls", lambda: trusting)
+    monkeypatch.setattr(authorities, "context", lambda _: trusting)
     with Server(own) as running:
         running.on("/", reply(200, "hello"))
         yield running
@@ -171,3 +170,74 @@ def test_a_server_that_stalls_or_drips_is_given_up(server):
 
 def test_a_url_is_shown_without_its_query():
     assert urls.shown("https://a.test/m.pt?signature=abc#part") == "https://a.test/m.pt?…"
+
+
+def test_a_server_that_is_slow_to_start_may_still_not_stall(server):
+    def late(_seen):
+        time.sleep(0.5)
+        return reply(200, "hello")
+
+    def stalling():
+        yield b"."
+        server.closing.wait()
+
+    guard = guarded(server, "127.0.0.1", stall=0.2)[0]
+    assert get(guard, server.on("/late", late), slow_to_start=True) == b"hello"
+    with pytest.raises(RequestFailed, match="stalled"):
+        get(guard, server.on("/stalls", reply(200, stalling)), slow_to_start=True)
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "seconds"),
+    [
+        (429, {"ratelimit": '"api";r=0;t=217'}, 217),
+        (429, {"ratelimit": '"resolvers"; r=0; t=9', "retry_after": 30}, 30),
+        (503, {"ratelimit": '"api";r=499;t=217'}, 0),
+    ],
+)
+def test_a_rate_limit_says_how_long_to_wait(server, status, headers, seconds):
+    with pytest.raises(RequestFailed) as caught:
+        get(guarded(server, "127.0.0.1")[0], server.on("/", reply(status, **headers)))
+    assert (caught.value.transient, caught.value.retry_after) == (True, seconds)
+
+
+PROXIED = {"https": "proxy.test:3128"}
+
+
+@pytest.mark.parametrize(
+    ("allowed", "names", "asked_for"),
+    [
+        ("", {"a": [f"10.0.0.1 {PUBLIC} 2606:4700::1"]}, [f"{PUBLIC}:443", "[2606:4700::1]:443"]),
+        ("10.0.0.0/8", {"a": ["10.0.0.1"]}, ["10.0.0.1:443"]),
+        ("a.test", {"a": [PUBLIC]}, ["a.test:443"]),
+        ("*.test", {}, ["a.test:443"]),
+    ],
+)
+def test_a_proxy_is_asked_for_a_checked_address_unless_the_name_is_listed(
+    server, allowed, names, asked_for
+):
+    guard, connections = guarded(server, allowed, proxies=PROXIED, **names)
+    with pytest.raises(RequestFailed, match="The proxy answered 404"):
+        get(guard, "https://a.test/")
+    assert [seen.target for seen in server.seen] == asked_for
+    assert set(connections) == {("proxy.test", 3128)}
+
+
+@pytest.mark.parametrize(("names", "says"), [({"a": ["10.0.0.1"]}, "private"), ({}, "resolve")])
+def test_a_proxy_is_not_asked_for_what_could_not_be_checked(server, names, says):
+    guard, connections = guarded(server, proxies=PROXIED, **names)
+    with pytest.raises(RequestFailed, match=says):
+        get(guard, "https://a.test/")
+    assert connections == []
+
+
+@pytest.mark.parametrize("exempt", ["*", "x, .test", "a.test:443", "93.184.0.0/16"])
+def test_no_proxy_takes_names_and_networks(secure, exempt):
+    guard, connections = guarded(secure, proxies=PROXIED | {"no": exempt}, a=[PUBLIC])
+    assert (get(guard, "https://a.test/"), connections) == (b"hello", [(PUBLIC, 443)])
+
+
+def test_a_proxy_of_another_kind_is_named_without_its_password(server):
+    guard, _ = guarded(server, proxies={"https": "socks5://me:private@proxy.test"}, a=[PUBLIC])
+    with pytest.raises(RequestFailed, match=r"^HTTPS_PROXY does not name an HTTP proxy\.$"):
+        get(guard, "https://a.test/")

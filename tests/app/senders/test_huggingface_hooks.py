@@ -1,10 +1,13 @@
 """Hooks of the kind `huggingface`, against a stand-in for the Hub."""
 
 import hashlib
+from datetime import datetime
 
 import pytest
 
+from tests import making
 from tests.app.hook import Hook
+from tests.running import eventually
 from tests.serving import Server, reply
 from tests.small_transformers import small_model
 
@@ -50,8 +53,6 @@ def test_the_matching_files_of_a_push_are_converted_at_its_commit(hook, server, 
     assert (bad["name"], bad["failure_code"]) == ("team/net/old/b c.pt", "damaged-file")
     assert {seen.headers["Authorization"] for seen in server.seen} == {"Bearer hf_private"}
     assert [seen.headers["Authorization"] for seen in store.seen] == [None]
-    repeat = send(hook, push()).json()
-    assert (repeat["repeated"], repeat["jobs"]) == (True, [good["id"], bad["id"]])
     assert "hf_private" not in hook.all_that_is_shown()
 
 
@@ -94,3 +95,33 @@ def test_a_push_of_a_transformers_model_is_one_job_for_its_folder(kiln, server, 
     [job] = hook.jobs(send(hook, push()))
     assert (job["name"], job["status"]) == ("team/net", "succeeded"), job["report"]["failure"]
     assert job["report"]["model"]["architecture"] == "BertModel"
+
+
+def test_an_onnx_file_comes_with_its_external_data(kiln, server, tmp_path):
+    hook = Hook(kiln, "huggingface", endpoint=server.url, pattern="onnx/*")
+    files = making.with_external_data(tmp_path, "model.onnx_data")
+    server.on(TREE, reply(200, [entry(f"onnx/{name}", content) for name, content in files.items()]))
+    for name, content in files.items():
+        server.on(f"{FILES}/onnx/{name}", reply(200, content))
+    [job] = hook.jobs(send(hook, push()))
+    assert (job["name"], job["status"]) == ("team/net/onnx/model.onnx", "succeeded"), job["report"]
+
+
+def test_the_hubs_rate_limit_is_waited_out(kiln, hook, server):
+    server.on(TREE, reply(429, ratelimit='"api";r=0;t=200'))
+    path = f"/v1/deliveries/{send(hook, push()).json()['id']}"
+    delivery = eventually(lambda: (found := kiln.api.get(path).json())["tries"] and found)
+    tried, due = map(datetime.fromisoformat, (delivery["tries"][0]["at"], delivery["due_at"]))
+    assert (delivery["status"], (due - tried).total_seconds() >= 200) == ("queued", True)
+    kiln.api.delete(hook.own)
+
+
+def test_a_replay_runs_again_for_as_long_as_the_delivery_has_failed(hook, server, linear):
+    server.on(TREE, reply(401), reply(200, [entry("a.pt")]))
+    server.on(f"{FILES}/a.pt", reply(403), reply(200, linear.read_bytes()))
+    for _ in range(3):
+        jobs = hook.jobs(receipt := send(hook, push()))
+        assert not receipt.json()["repeated"]
+    assert [job["status"] for job in jobs] == ["failed", "failed", "succeeded"]
+    repeat = send(hook, push()).json()
+    assert (repeat["repeated"], repeat["jobs"]) == (True, [job["id"] for job in jobs])

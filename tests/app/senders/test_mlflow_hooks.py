@@ -14,11 +14,12 @@ from tests.app.hook import Hook
 from tests.serving import reply
 
 FILE = "/model-versions/get-artifact?name=my+net&version=3&path="
+RUN = "ab" * 16
 SET_TAG = "/api/2.0/mlflow/model-versions/set-tag"
 
 
-def send(hook, entity="model_version", action="created", age=0):
-    data = {"name": "my net", "version": "3", "source": "models:/m-1", "tags": {}}
+def send(hook, entity="model_version", action="created", age=0, **more):
+    data = {"name": "my net", "version": "3", "source": "models:/m-1", "tags": {}} | more
     body = json.dumps({"entity": entity, "action": action, "data": data})
     delivery, stamp = str(uuid4()), str(int(time.time()) - age)
     digest = hmac.digest(hook.secret.encode(), f"{delivery}.{stamp}.{body}".encode(), "sha256")
@@ -90,3 +91,40 @@ def test_other_events_and_other_models_are_ignored_and_stale_ones_refused(kiln, 
     replies = [send(hook, "model_version_tag", "set"), send(hook)]
     assert [hook.handled(answer)["status"] for answer in replies] == ["ignored"] * 2
     assert (send(hook, age=600).status_code, server.seen) == (401, [])
+
+
+def test_its_test_delivery_makes_no_job(kiln, server):
+    hook = Hook(kiln, "mlflow", endpoint=server.url)
+    delivery = hook.handled(send(hook, name="example_model", version="1", source="models:/123"))
+    assert (delivery["status"], delivery["jobs"], server.seen) == ("ignored", [], [])
+
+
+@pytest.mark.parametrize(
+    ("source", "listing"),
+    [
+        ("models:/m-1", "logged-models/m-1/artifacts/directories?artifact_directory_path=data"),
+        (f"runs:/{RUN}/net", f"artifacts/list?run_id={RUN}&path=net%2Fdata"),
+        (f"s3://team/7/{RUN}/artifacts/net", f"artifacts/list?run_id={RUN}&path=net%2Fdata"),
+        ("s3://team/elsewhere", None),
+    ],
+)
+def test_the_models_file_is_found_where_a_missing_one_gives_500(
+    kiln, server, linear, source, listing
+):
+    server.on(FILE.partition("?")[0], reply(500))
+    server.on(FILE + "MLmodel", described([2, 4]))
+    server.on(FILE + "data%2Fmodel.pth", reply(200, linear.read_bytes()))
+    server.on(f"/api/2.0/mlflow/{listing}", reply(200, {"files": [{"path": "net/data/model.pth"}]}))
+    hook = Hook(kiln, "mlflow", endpoint=server.url)
+    [job] = hook.jobs(send(hook, source=source))
+    assert job["status"] == "succeeded", job["report"]["failure"]
+    assert any("model.pt2" in seen.target for seen in server.seen) == (listing is None)
+
+
+def test_an_onnx_model_comes_with_its_external_data(kiln, server, tmp_path):
+    server.on(FILE + "MLmodel", described([2, 64], "onnx"))
+    for name, content in making.with_external_data(tmp_path, "7f3a.data").items():
+        server.on(FILE + name, reply(200, content))
+    hook = Hook(kiln, "mlflow", endpoint=server.url)
+    [job] = hook.jobs(send(hook))
+    assert job["status"] == "succeeded", job["report"]["failure"]

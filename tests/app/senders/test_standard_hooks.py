@@ -15,6 +15,7 @@ import pytest
 
 from app.senders import s3
 from app.senders.configuration import S3
+from app.storage import tables
 from tests.app.hook import Hook
 from tests.running import ROOT, eventually
 from tests.serving import Server, new_secret, reply, signed
@@ -88,6 +89,35 @@ def test_what_is_not_proved_gets_401_and_is_not_stored(hook):
     ]
     assert [hook.post(**request).status_code for request in wrong] == [401] * len(wrong)
     assert hook.deliveries() == []
+    hook.post(**wrong[3])
+    refused = hook.service.api.get(hook.own).json()["refused"]
+    assert (refused["count"], "timestamp" in refused["last_cause"]) == (len(wrong) + 1, True)
+    rotated = hook.service.api.post(f"{hook.own}/secret", json={"secret": new_secret()})
+    assert (hook.made["refused"], rotated.json()["refused"]) == (None, None)
+
+
+def test_refusals_past_their_bound_are_seldom_written(hook):
+    def refused_after(**request):
+        assert hook.post(**request).status_code == 401
+        return hook.service.api.get(hook.own).json()["refused"]
+
+    with hook.service.backend() as backend, backend.database.writing() as session:
+        row = session.get_one(tables.Hook, hook.made["id"])
+        row.refusals, row.refused_at = 1000, datetime.now(UTC) - timedelta(minutes=2)
+    first = refused_after(json={})
+    assert (first["count"], "not signed" in first["last_cause"]) == (1000, True)
+    assert refused_after(**signed(new_secret(), {})) == first
+
+
+def test_a_delivery_has_failed_until_its_download_works(hook, server, linear):
+    sent = hook.send({"url": f"{server.url}/m.pt"})
+    [job] = hook.jobs(sent)
+    delivery = hook.handled(sent)
+    assert (delivery["status"], "answered 404" in delivery["reason"]) == ("failed", True)
+    server.on("/m.pt", reply(200, linear.read_bytes()))
+    again = hook.service.api.post(f"/v1/jobs/{job['id']}/retry").json()
+    assert hook.service.wait(again["id"])["status"] == "succeeded"
+    assert [hook.handled(sent)[field] for field in ("status", "reason")] == ["accepted", None]
 
 
 def test_an_old_secret_works_until_the_overlap_ends(hook):
@@ -106,13 +136,17 @@ def test_an_old_secret_works_until_the_overlap_ends(hook):
     assert statuses() == [401, 401]
 
 
-def test_weights_and_biases_signs_in_its_own_way(hook):
+def test_weights_and_biases_signs_in_its_own_way_and_an_equal_body_is_no_repeat(hook):
     digest = hmac.digest(hook.secret.encode(), body := b'{"type": "ping"}', "sha256")
     replies = [
         hook.post(content=body, headers={"X-Wandb-Signature": signature})
         for signature in (base64.b64encode(digest), digest.hex())
     ]
-    assert [(r.status_code, r.json()["repeated"]) for r in replies] == [(202, False), (202, True)]
+    assert [(r.status_code, r.json()["repeated"]) for r in replies] == [(202, False)] * 2
+    body = b'{"url": "wandb-artifact://_id/QXJ0aWZhY3Q6MQ=="}'
+    signature = hmac.new(hook.secret.encode(), body, "sha256").hexdigest()
+    refused = hook.post(content=body, headers={"X-Wandb-Signature": signature})
+    assert (refused.status_code, "cannot be downloaded" in refused.text) == (422, True)
 
 
 def test_another_event_is_acknowledged_and_logged_as_ignored(hook):

@@ -1,0 +1,39 @@
+"""The form that gives a hook or a subscription a new secret."""
+
+from __future__ import annotations
+
+from datetime import datetime
+
+from app.dashboard.forms import Form
+from app.storage.tables import Signer
+from app.web.problems import invalid
+from app.web.signatures import Rotation, valid_secrets
+
+FIELDS = ("secret", "overlap_seconds", "ends_overlap")
+OVERLAPS = {"86400": "for a day", "3600": "for an hour", "604800": "for a week", "0": "no longer"}
+
+
+def overlap_of(row: Signer) -> datetime | None:
+    """Gives the time until which the secret before this one is valid, if it still is."""
+    return row.old_secret_until if len(valid_secrets(row)) > 1 else None
+
+
+def read(form: Form, row: Signer) -> tuple[Rotation, str]:
+    """Gives the rotation, and the notice that confirms it."""
+    rotation = Rotation.model_validate(form.given("secret", "overlap_seconds"))
+    if rotation.secret.get_secret_value() == row.secret:
+        if not overlap_of(row):
+            raise invalid("secret", "is the secret that is in use already")
+        return (
+            rotation,
+            "That is the secret in use. Its overlap may have become shorter, but not longer.",
+        )
+    if overlap_of(row) and not form.given("ends_overlap"):
+        raise invalid(
+            "ends_overlap",
+            "the secret before the present one is still valid, and this rotation would end that "
+            "at once. Tick the box to go on",
+        )
+    lasts = OVERLAPS.get(f"{rotation.overlap_seconds:.0f}", "for the time that was given")
+    old = f"stays valid {lasts}" if rotation.overlap_seconds else "is no longer valid"
+    return rotation, f"The secret has been rotated. The old one {old}."

@@ -109,7 +109,8 @@ class Settings(JobLimits):
     host: str = "127.0.0.1"
     """The address to listen on. The service speaks plain HTTP."""
     port: int = Field(8000, ge=0, le=65535)
-    """The port to listen on; 0 takes a free one."""
+    """The port to listen on; 0 takes a free one. The `tcp://…` that Kubernetes sets for a Service
+    named `modelkiln` is ignored."""
     public_url: BaseUrl | None = None
     """The address at which users reach the service, which may have a
     [path](production.md#behind-a-reverse-proxy). Links start with it. Unset: where it listens."""

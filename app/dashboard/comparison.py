@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from modelkiln.contracts.report import NOT_REACHED, STAGES, Finding, Report
 from modelkiln.contracts.spec import StoredSpec
 
 Facts = dict[str, str]
+_NO_CAUSE = re.compile(r"name|labels\..*|File|SHA-256|Routes tried")
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,16 @@ def compare(left: Side, right: Side) -> list[Section]:
     return sections
 
 
+def causes(left: Side, right: Side) -> dict[str, list[Row]]:
+    """Gives the changes that could make a checkpoint fail, by their section."""
+    found = {
+        section.title: [row for row in section.changed if not _NO_CAUSE.fullmatch(row.name)]
+        for section in compare(left, right)
+        if section.title in ("Spec", "Model", "Operators", "Tools")
+    }
+    return {title: rows for title, rows in found.items() if rows}
+
+
 def _is_short(title: str, side: Side, other: Side) -> bool:
     """Whether what a job lacks in a section may only be what it did not get to."""
     match title:
@@ -91,9 +103,12 @@ def _outcome(side: Side) -> Facts:
         facts |= {"Failure": f"{failure.code}, at {failure.stage}", "Cause": failure.cause}
         if place := failure.location:
             facts["Place"] = f"{place}\n{place.source or ''}".strip()
-    if others := side.report.blockers[1:]:
-        facts["Other blockers"] = "\n".join(f"{b.code}: {b.cause}" for b in others)
     return facts
+
+
+def _blockers(side: Side) -> Facts:
+    others = "\n".join(f"{blocker.code}: {blocker.cause}" for blocker in side.report.blockers[1:])
+    return {"Beside the failure": others} if others else {}
 
 
 def _spec(side: Side) -> Facts:
@@ -182,6 +197,7 @@ def _tools(side: Side) -> Facts:
 
 _SECTIONS: dict[str, Callable[[Side], Facts]] = {
     "Outcome": _outcome,
+    "Blockers": _blockers,
     "Spec": _spec,
     "Model": _model,
     "Operators": _operators,

@@ -11,7 +11,7 @@ from tests.running import KEY
 
 INSTALL = "apt-get install chromium"
 # The limit only keeps a fault from hanging the run.
-PATIENCE_MS = 20_000
+PATIENCE_MS = 120_000
 
 
 def program():

@@ -435,5 +435,6 @@ def test_every_address_keeps_within_the_public_url(site, worker, delivered, tab)
     tab.goto(f"/jobs/{running}")
     worker.log(running, "export", "a line that comes later\n")
     expect(tab.page.locator("#log-export")).to_contain_text("comes later")
+    assert site.api.get(f"{root}/healthz").is_success  # as a proxy asks that strips nothing
     queued = site.api.post("/v1/jobs", files={"model": b"a"}, data={"spec": json.dumps({})})
     assert queued.headers["Location"].startswith(f"{root}/v1/jobs/")

@@ -104,7 +104,7 @@ def test_what_a_job_never_reached_is_not_shown_as_removed(open_tab, idle, worker
     whole = worker.finish(worker.start(worker.queue()), **full_failure())
     short = worker.finish(worker.start(worker.queue()), failure=early)
     (page := open_tab(idle).page).goto(f"/compare?job={whole}&job={short}")
-    for section in ("model", "operators", "repairs", "warnings", "tools"):
+    for section in ("model", "operators", "repairs", "warnings", "blockers", "tools"):
         expect(page.locator(f"#{section} .changed")).to_have_count(0)
     expect(page.locator("#operators h2")).to_contain_text("one job did not get this far")
     expect(page.locator("#operators .unreached td")).to_have_text(["12", "not reached"])
@@ -123,9 +123,7 @@ def test_a_history_shows_its_plots_and_what_changed_in_the_job_that_broke(open_t
     page.locator("td.name a").first.click()
     page.get_by_role("link", name="Jobs labelled").click()
     expect(page.locator("#break h2")).to_have_text(f"It broke at {MARKUP} 3, and has recovered")
-    expect(page.locator("#break .changed tbody", has_text="aten::")).to_have_text(
-        "aten::nonzero none1"
-    )
+    expect(page.locator("#break .changed tbody")).to_have_text("aten::nonzero none1")
     for figure, points in {
         "outcome": 5,
         "error": 5,

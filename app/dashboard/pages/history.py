@@ -16,8 +16,6 @@ from app.web.dependencies import TheBackend
 
 router = APIRouter()
 
-_CAUSES = ("Spec", "Model", "Operators", "Tools")
-
 
 @router.get("/history")
 def show_history(
@@ -32,7 +30,6 @@ def show_history(
         pair = [session.get(Job, i) for i in (breaks[0].previous, breaks[0].job)] if breaks else []
         if all(pair):  # either may just have been deleted
             sides = [comparison.Side.of(session, job) for job in pair if job]
-    sections = comparison.compare(*sides) if sides else []
     return render(
         request,
         "history.html",
@@ -43,7 +40,7 @@ def show_history(
         breaks=breaks,
         sides=sides,
         recovery=_recovery(page.changes, breaks[0]) if breaks else None,
-        sections=[section for section in sections if section.title in _CAUSES and section.changed],
+        causes=comparison.causes(*sides) if sides else {},
         timeline=trends.timeline(page.items[::-1]),
         **page_links(request, wanted, page.next),
     )

@@ -94,6 +94,8 @@ def _is_short(title: str, side: Side, other: Side) -> bool:
             return side.report.model is None
         case "Model":
             return side.report.model is None or not side.report.outputs
+        case "Repairs" if side.report.stage("build").reason != NOT_REACHED:
+            return False
     return side.progress < other.progress
 
 

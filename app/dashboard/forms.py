@@ -20,7 +20,8 @@ from modelkiln.contracts.parsing import FieldError, SpecError, field_errors, rea
 WHOLE = ""
 """The key of an error that is no one field's."""
 _SECRET = re.compile(
-    r"""(whsec_|\b(?:secret|secret_access_key|session_token|token)["']?\s*:\s*["']?)[^\s"',}]+"""
+    r"""(whsec_|(?:\bsecret|secret_access_key|session_token|^\W?["']?token)["']?\s*:\s*["']?)[^\s"',}]+""",
+    re.MULTILINE,
 )
 _OF_PYDANTIC = re.compile(r"^(?:String|Value|List|Dictionary) (?=should)")
 

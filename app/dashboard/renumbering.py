@@ -8,12 +8,17 @@ _NOT_COMPARED = re.compile(
     r"^\s*\d+ \|"  # a node's position
     r"|___torch_mangle_\d+\."
     r"| # \S+:\d+:\d+$"  # where it is in the source
+    r"|(?<=\.py):\d+(?= in )"
     r"|,$"
 )
 _ATTRIBUTES = re.compile(r"(?<=\) \{)\w+=.*(?=\}$)")
 _BETWEEN_ATTRIBUTES = re.compile(r", (?=\w+=)")
 _NAME = re.compile(r'%"[^"]*"|%[\w.]+|\b[A-Za-z_][\w./]*')
-_SERIAL = re.compile(r'(?<=%)\d+$|(?<=%"t)\d+(?="$)|(?<=%")\d+(?="$)|(?<=^_)\d+$|_+\d+(?=["/]|$)')
+_SERIAL = re.compile(
+    r'(?:(?<=%")t?|(?<=^_)|\.)\d+(?="?$)'  # as in t3, _3 and input.3
+    r'|_+\d+(?=["/]|_output_|$)'
+)
+_ATTRIBUTE = re.compile(r"[^%/]+\.[^/]+")
 _OF_TORCHSCRIPT = re.compile(r"^%[\w.]+$")
 _DEFINES = re.compile(" ⬅️ | = ")
 
@@ -32,6 +37,8 @@ def _plain(line: str) -> str:
 
 def _without_serial(name: re.Match[str]) -> str:
     """TorchScript names a value after a variable or a number, whichever it happens to have."""
+    if _ATTRIBUTE.fullmatch(name[0]) or name.string.endswith('="', 0, name.start()):
+        return name[0]  # the user named it, as in self.head_2
     return "%" if _OF_TORCHSCRIPT.match(name[0]) else _SERIAL.sub("", name[0])
 
 

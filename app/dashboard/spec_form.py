@@ -55,13 +55,17 @@ class Offered:
 
     rows: Sequence[Row] = ()
     fixes_free_axes: bool = False
+    came_from_samples: bool = False
 
     def stands_for(self, rows: Sequence[Row], has_samples: bool) -> bool:
         """Whether the rows say nothing that a job would not find by itself."""
         if not has_samples:  # such a job is then warned of those axes, as by the API
             return self.fixes_free_axes and rows == self.rows
+        has_range = any(row["min_shape"] or row["max_shape"] for row in rows)
+        if rows == self.rows and (self.came_from_samples or not has_range):
+            return True
         return all(
-            not text or (text == own.get(column) and (column in ("name", "dtype") or "?" in text))
+            not text or (text == own.get(column) and column in ("name", "dtype"))
             for row, own in zip(rows, chain(self.rows, repeat({})), strict=False)
             for column, text in row.items()
         )

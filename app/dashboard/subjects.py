@@ -46,7 +46,9 @@ class Subject:
         if self.earlier and self.earlier.spec.get("inputs"):
             return Offered()
         fixes = any(warning.code == Caution.FREE_AXIS_FIXED for warning in self.found.warnings)
-        return Offered(self.first_form().rows["inputs"], fixes)
+        return Offered(
+            self.first_form().rows["inputs"], fixes, bool(self.earlier and self.earlier.samples)
+        )
 
     def first_form(self) -> SpecForm:
         form = self._form_of(self.earlier) if self.earlier else self._suggested_form()

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from sqlalchemy import exists, select, update
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from app import logs
@@ -142,19 +142,17 @@ def _fail(lease: Lease[Download], failure: RequestFailed | Refusal, attempt: Try
 
 def _tell_the_delivery(session: Session, row: Download, cause: str | None) -> None:
     """A delivery has failed for as long as a download of its latest handling has."""
-    delivery = update(Delivery).where(
+    own = select(Delivery).where(
         Delivery.id == row.delivery_id, Delivery.begun_at <= row.created_at
     )
-    failed = exists().where(
-        Download.delivery_id == Delivery.id,
-        Download.created_at >= Delivery.begun_at,
-        Download.status == "failed",
-    )
+    # Who has its lock is deleting it or starting it over, and may be waiting for one of ours.
+    if (delivery := session.scalar(own.with_for_update(skip_locked=True, key_share=True))) is None:
+        return
+    failed = select(Download.id).filter_by(delivery_id=delivery.id, status="failed")
     if cause:
-        session.execute(delivery.values(status="failed", reason=cause))
-    else:
-        mended = delivery.where(Delivery.status == "failed", ~failed)
-        session.execute(mended.values(status="accepted", reason=None))
+        delivery.status, delivery.reason = "failed", cause
+    elif not session.scalar(failed.where(Download.created_at >= delivery.begun_at).limit(1)):
+        delivery.status, delivery.reason = "accepted", None
 
 
 def put_off_or_refuse(

@@ -47,7 +47,8 @@ async def deliver(id: str, request: Request, backend: TheBackend, keyring: TheKe
     def take() -> Receipt:
         row, repeated = intake.store(id, key, body)
         told = {"id": row.id, "status": row.status, "reason": row.reason, "repeated": repeated}
-        return Receipt.model_validate(told | {"jobs": service.jobs_of(backend, row.id)})
+        jobs = service.jobs_of(backend, row.id, since=row.begun_at)
+        return Receipt.model_validate(told | {"jobs": jobs})
 
     return await to_thread.run_sync(take, limiter=intake.threads)
 

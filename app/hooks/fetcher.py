@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import IO, cast
 
 from app.outgoing.failures import RequestFailed
-from app.senders.base import Event, Member
+from app.senders.base import Check, Event, Member
 from app.storage.backend import Backend
 from app.storage.blobs import Staged, Staging
 from modelkiln.archive import sidecars
@@ -27,8 +27,7 @@ class Fetcher:
     backend: Backend
     event: Event
     cleanup: ExitStack
-    check_wanted: Callable[[], object]
-    """Raises to stop the download."""
+    check_wanted: Check
 
     def model(self, url: str, sha256: str | None) -> Staged:
         guard = self.backend.guard
@@ -70,7 +69,9 @@ class Fetcher:
             f"The file is past the limit of {int(settings.max_upload):,} bytes.",
             "The operator can raise MODELKILN_MAX_UPLOAD.",
         )
-        with self.event.get(self.backend.guard, member.url, settings.download_seconds) as reply:
+        self.check_wanted()
+        guard, seconds = self.backend.guard, settings.download_seconds
+        with self.event.get(guard, member.url, seconds, self.check_wanted) as reply:
             reply.require_success()
             if start + reply.length > settings.max_upload:
                 raise too_large

@@ -108,15 +108,15 @@ def _store(
 ) -> tuple[Delivery, bool] | SpecError:
     hook, key, fault = _hook(session, arrival.hook_id, lock=True), arrival.key, None
     repeats = select(Delivery).filter_by(hook_id=hook.id, key=key)
-    if key and (earlier := session.scalar(repeats)):
-        if earlier.status != "failed":
-            return earlier, True
-        deliveries.start_over(earlier)
-        return earlier, False
-    delivery = Delivery(
-        project=hook.project, hook_id=hook.id, lane=hook.id, key=key, body=arrival.body
-    )
-    session.add(delivery)
+    if (delivery := session.scalar(repeats) if key else None) is None:
+        session.add(
+            delivery := Delivery(project=hook.project, hook_id=hook.id, lane=hook.id, key=key)
+        )
+    elif delivery.status == "failed":
+        deliveries.start_over(delivery)
+    else:
+        return delivery, True
+    delivery.body = arrival.body
     session.flush()
     try:
         _take(backend, session, hook, delivery)

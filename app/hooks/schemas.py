@@ -93,7 +93,7 @@ class Receipt(BaseModel):
     status: DeliveryStatus
     reason: str | None
     repeated: bool = Field(description="True if it had come before, and nothing new was done.")
-    jobs: list[str] = Field(description="Their ids. Empty while the delivery is queued.")
+    jobs: list[str] = Field(description="Of its last handling. Empty while that is queued.")
 
 
 class Download(BaseModel):

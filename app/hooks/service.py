@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from datetime import datetime
+
 from sqlalchemy import select
 
 from app.hooks import schemas
@@ -105,8 +107,9 @@ def delivery(backend: Backend, caller: Caller, delivery_id: str) -> schemas.Deli
     return found
 
 
-def jobs_of(backend: Backend, delivery_id: str) -> list[str]:
+def jobs_of(backend: Backend, delivery_id: str, since: datetime | None = None) -> list[str]:
     query = select(Job.id).filter_by(delivery_id=delivery_id).order_by(Job.id)
+    query = query.where(Job.created_at >= since) if since else query
     with backend.database.reading() as session:
         return list(session.scalars(query))
 

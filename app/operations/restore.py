@@ -9,6 +9,7 @@ from pathlib import Path
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
+from app.histories import changes
 from app.jobs import attempts
 from app.operations import rows, schema, stored_secrets
 from app.operations.backup_folder import (
@@ -42,7 +43,7 @@ from app.storage.tables import (
 # Starting an API or a worker writes to these, and the service is still empty.
 _WRITTEN_AT_START = (Project, Fact, Worker, SignIn, FormPost)
 _OF_THE_OLD_SERVERS = sa.or_(
-    Fact.name.in_((*ownership.FACTS, secret_keys.FACT, "url", "probed at")),
+    Fact.name.in_((*ownership.FACTS, secret_keys.FACT, changes.LOCK, "url", "probed at")),
     Fact.name.like("broker %"),
 )
 

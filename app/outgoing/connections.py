@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ssl
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +17,14 @@ class Clock:
     """A timeout for each read lets a server that drips bytes go on for ever, so there are two."""
 
     def __init__(self, seconds: float, stall: float) -> None:
-        self._seconds, self._end = seconds, time.monotonic() + seconds
-        self.stall = stall
+        self._seconds, self._stall, self._end = seconds, stall, time.monotonic() + seconds
+        self.on_silence: Callable[[], object] | None = None
+        """While this is set, a read that stalls calls it and goes on."""
 
     def patience(self) -> float:
         if (left := self._end - time.monotonic()) <= 0:
             raise httpcore.TimeoutException
-        return min(left, self.stall)
+        return min(left, self._stall)
 
     def complaint(self) -> str:
         if time.monotonic() >= self._end:
@@ -49,7 +51,14 @@ class _Stream(httpcore.NetworkStream):
     backend: Timed
 
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        return self.stream.read(max_bytes, self.backend.clock.patience())
+        clock = self.backend.clock
+        while True:
+            try:
+                return self.stream.read(max_bytes, clock.patience())
+            except httpcore.ReadTimeout:
+                if clock.on_silence is None:
+                    raise
+                clock.on_silence()
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
         self.stream.write(buffer, self.backend.clock.patience())

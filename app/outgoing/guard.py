@@ -6,7 +6,7 @@ import re
 import socket
 import ssl
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from ipaddress import ip_address
@@ -82,6 +82,8 @@ class Reply:
     def require_success(self) -> None:
         if self.ok:
             return
+        if self.status == 407:
+            raise _turned_away(self.host, self.status)
         named = _ERROR_NAME.search(self.start(_ERROR_BYTES))
         phrase = named[1].decode() if named else httpx.codes.get_reason_phrase(self.status)
         denied = "Check the hook's credentials, and that a signed URL has not expired."
@@ -116,18 +118,18 @@ class Guard:
         seconds: float,
         headers: Mapping[str, str] | None = None,
         body: bytes | None = None,
-        slow_to_start: bool = False,
+        while_waiting: Callable[[], object] | None = None,
     ) -> Iterator[Reply]:
         """A GET, which follows redirects, or with `body` a POST, which does not.
 
-        `headers` count as credentials: a redirect to another origin drops them for good. A server
-        that is `slow_to_start` may be silent for all of `seconds` before its reply begins.
+        `headers` count as credentials: a redirect to another origin drops them for good. With
+        `while_waiting`, silence before the reply begins is no stall: it is called instead.
         """
         url, clock = _parsed(address), Clock(seconds, self._stall)
         for _ in range(MAX_REDIRECTS + 1):
-            clock.stall = seconds if slow_to_start else self._stall
+            clock.on_silence = while_waiting
             with self._exchange(url, headers or {}, body, clock) as reply:
-                clock.stall, location = self._stall, reply.headers.get("location")
+                clock.on_silence, location = None, reply.headers.get("location")
                 if body is not None or reply.status not in _REDIRECTS or location is None:
                     yield reply
                     return
@@ -153,13 +155,16 @@ class Guard:
                     )
                     method = "GET" if body is None else "POST"
                     request = pool.stream(method, target, headers=sent, content=body)
-                    with suppress(*(() if host == hosts[-1] else _NOT_CONNECTED)):
+                    try:
                         response = stack.enter_context(request)
                         break
+                    except _NOT_CONNECTED as error:
+                        if host == hosts[-1] or _distrust_in(error):
+                            raise
                 received = httpx.Headers(response.headers)
                 yield Reply(url.host, response.status, received, response.iter_stream())
         except httpcore.ProxyError as error:
-            raise _turned_away(url.host, error) from None
+            raise _turned_away(url.host, int(str(error).split()[0])) from None
         except (httpcore.ConnectError, httpcore.ConnectTimeout) as error:
             raise _not_connected(url.host, error, by_proxy=proxy is not None) from None
         except httpcore.TimeoutException:
@@ -211,11 +216,15 @@ def _parsed(text: str, base: httpx.URL | None = None) -> httpx.URL:
         raise RequestFailed(f"{what} is not a plain HTTP or HTTPS URL.") from None
 
 
+def _distrust_in(error: Exception) -> ssl.SSLCertVerificationError | None:
+    return next((a for a in error.args if isinstance(a, ssl.SSLCertVerificationError)), None)
+
+
 def _not_connected(host: str, error: Exception, *, by_proxy: bool) -> RequestFailed:
     origin = error.args[0] if error.args else None
-    if isinstance(origin, ssl.SSLCertVerificationError):
+    if distrust := _distrust_in(error):
         return RequestFailed(
-            f"The certificate of {host} is not trusted: {origin.verify_message}",
+            f"The certificate of {host} is not trusted: {distrust.verify_message}",
             "For a private authority, the operator sets MODELKILN_CA_FILE.",
         )
     usual = (
@@ -225,9 +234,10 @@ def _not_connected(host: str, error: Exception, *, by_proxy: bool) -> RequestFai
     return RequestFailed(f"Could not connect to {host}{way}: {reason or usual}.", transient=True)
 
 
-def _turned_away(host: str, error: httpcore.ProxyError) -> RequestFailed:
-    status = int(str(error).split()[0])
-    hints = {403: [_BY_NAME], 407: ["The operator checks the password in HTTPS_PROXY."]}
+def _turned_away(host: str, status: int) -> RequestFailed:
+    """It counts as passing, since the operator can mend a proxy while the request waits."""
+    password = "The operator checks the proxy's password."
+    hint = {403: _BY_NAME, 401: password, 407: password}.get(status)
     answer = f"{status} {httpx.codes.get_reason_phrase(status)}".rstrip()
     cause = f"The proxy answered {answer} when it was asked for {host}."
-    return RequestFailed(cause, *hints.get(status, ()), transient=status == 429 or status >= 500)
+    return RequestFailed(cause, *filter(None, [hint]), transient=True)

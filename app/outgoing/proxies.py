@@ -29,6 +29,7 @@ def proxy_for(
     raise RequestFailed(
         f"{url.scheme.upper()}_PROXY does not name an HTTP proxy.",
         "The operator writes it as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT.",
+        transient=True,
     )
 
 

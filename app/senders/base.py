@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -19,6 +19,8 @@ from app.web.signatures import SHORTEST_KEY
 from modelkiln.contracts.parsing import FieldError, SpecError
 
 LOOKUP_SECONDS = 120
+Check = Callable[[], object]
+"""Raises to stop a download."""
 _COMMON_SETTINGS = ("name", "spec", "endpoint", "token", "username")
 
 
@@ -100,7 +102,7 @@ class Event(ABC):
         return []
 
     def companions(self, guard: Guard, url: str, names: Sequence[str]) -> list[Member]:
-        """Gives those of the named files that lie beside the ONNX file at this URL."""
+        """Gives the files that the ONNX file at this URL names as its external data."""
         return []
 
     def write_back(self, ending: dict[str, Any]) -> list[dict[str, str]]:
@@ -130,7 +132,10 @@ class Event(ABC):
         basic = base64.b64encode(f"{user}:{token}".encode()).decode()
         return {"Authorization": f"Basic {basic}" if user else f"Bearer {token}"}
 
-    def get(self, guard: Guard, url: str, seconds: float) -> AbstractContextManager[Reply]:
+    def get(
+        self, guard: Guard, url: str, seconds: float, check: Check = lambda: None
+    ) -> AbstractContextManager[Reply]:
+        """`check` is called now and then while a sender that is slow to start is silent."""
         return guard.open(url, seconds=seconds, headers=self.credentials(url))
 
 

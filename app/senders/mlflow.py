@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 from app.outgoing.failures import RequestFailed
 from app.outgoing.guard import Guard, Reply
 from app.senders import mlmodel, proofs
-from app.senders.base import LOOKUP_SECONDS, Event, Ignored, Member, Model, quoted
+from app.senders.base import LOOKUP_SECONDS, Check, Event, Ignored, Member, Model, quoted
 from app.senders.configuration import HookSettings
 from app.web.problems import invalid
 from app.web.specs import shaped
@@ -97,12 +97,13 @@ class NewVersion(Event):
 
     def companions(self, guard: Guard, url: str, names: Sequence[str]) -> list[Member]:
         folder = PurePosixPath(dict(parse_qsl(urlsplit(url).query))["path"]).parent
-        paths = {name: str(folder / name) for name in names}
-        return [Member(n, self._url(path)) for n, path in paths.items() if self._has(guard, path)]
+        return [Member(name, self._url(str(folder / name))) for name in names]
 
-    def get(self, guard: Guard, url: str, seconds: float) -> AbstractContextManager[Reply]:
+    def get(
+        self, guard: Guard, url: str, seconds: float, check: Check = lambda: None
+    ) -> AbstractContextManager[Reply]:
         """MLflow fetches all of a file from its own store before it sends the first byte."""
-        return guard.open(url, seconds=seconds, headers=self.credentials(url), slow_to_start=True)
+        return guard.open(url, seconds=seconds, headers=self.credentials(url), while_waiting=check)
 
     def _description(self, guard: Guard) -> mlmodel.Description:
         listed = self._names_in(guard, ".")
@@ -130,7 +131,7 @@ class NewVersion(Event):
         """Lists a folder of the version. It is empty if MLflow cannot list that, or will not."""
         if folder not in self._listed and (url := self._listing_url(folder)):
             with self.get(guard, url, LOOKUP_SECONDS) as reply:
-                if reply.status == 429 or reply.status > 500:
+                if reply.status == 429 or reply.status >= 500:
                     reply.require_success()
                 self._listed[folder] = set()
                 with suppress(ValidationError):

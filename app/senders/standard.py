@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, field_validator
 from app.outgoing import urls
 from app.outgoing.guard import Guard, Reply
 from app.senders import proofs, s3
-from app.senders.base import Event, Ignored, Model, quoted
+from app.senders.base import Check, Event, Ignored, Model, quoted
 from app.senders.configuration import S3, HookSettings
 from app.web import signatures, specs
 from app.web.problems import invalid
@@ -87,7 +87,9 @@ class SavedModel(Event):
         sha256 = self._source.sha256 and self._source.sha256.lower()
         return [Model(self._filename, self._source.url, self.spec(**self._fields), sha256)]
 
-    def get(self, guard: Guard, url: str, seconds: float) -> AbstractContextManager[Reply]:
+    def get(
+        self, guard: Guard, url: str, seconds: float, check: Check = lambda: None
+    ) -> AbstractContextManager[Reply]:
         if not url.startswith(s3.SCHEME):
             return super().get(guard, url, seconds)
         address, headers = s3.request(url, self.settings.s3 or S3())

@@ -12,6 +12,8 @@ from modelkiln.archive.kind import ZIP_MAGIC
 
 _KEY = b"\x0a\x08location\x12"
 """How protobuf starts the entry that names a tensor's file."""
+_EXTERNAL_DATA = b"\x6a"
+"""The tag before that entry's length. A key of the metadata can have the same name."""
 _MOST_NAMES = 100_000
 NOWHERE = Path("/dev/null/upload/model.onnx")
 """Judges a name without a look at the files beside the model."""
@@ -46,7 +48,8 @@ def named_beside(model: Path) -> list[Path]:
 
 def named_in(model: Path) -> list[str]:
     """Gives the allowed names of its external data, with no look at the files beside it."""
-    return sorted(name for name in set(_locations(model)) if name and is_allowed(name, NOWHERE))
+    names = (name for name in set(_locations(model)) if name and name.isprintable())
+    return sorted(name for name in names if is_allowed(name, NOWHERE))
 
 
 def _locations(model: Path) -> Iterator[str]:
@@ -58,7 +61,9 @@ def _locations(model: Path) -> Iterator[str]:
             for _ in range(_MOST_NAMES):
                 if (start := data.find(_KEY, start)) < 0:
                     return
+                is_a_tensors = _EXTERNAL_DATA in data[max(start - 3, 0) : start - 1]
                 start += len(_KEY)
                 low, high = data[start : start + 2]
                 size, first = (low, start + 1) if low < 128 else (low - 128 + high * 128, start + 2)
-                yield os.fsdecode(data[first : first + size])
+                if is_a_tensors:
+                    yield os.fsdecode(data[first : first + size])

@@ -69,7 +69,8 @@ def click_twice(page, name):
         button(page, name).evaluate(
             """(element) => {
                 for (const detail of [1, 2, 1]) {
-                    element.dispatchEvent(new MouseEvent("click", { detail, bubbles: true, cancelable: true }));
+                    const options = { detail, bubbles: true, cancelable: true };
+                    element.dispatchEvent(new MouseEvent("click", options));
                 }
             }"""
         )
@@ -161,6 +162,7 @@ def test_a_form_loses_nothing_and_makes_one_thing(site, tab, case):
 
     page.go_back()
     holds(page, case.typed)
+    expect(page.locator("input:invalid")).to_have_count(len(case.secrets))
     fill(page, case.secrets)
     click_twice(page, case.button)
     expect(page.locator("#notice")).to_contain_text("nothing was done twice")
@@ -222,16 +224,25 @@ def test_the_spec_form_keeps_its_rows_and_its_samples_through_everything(site, w
 
 
 def test_samples_that_are_refused_make_no_job_without_them(site, worker, tab):
-    tab.allow("status of 413|ERR_CONNECTION")
+    tab.allow("ERR_FAILED")
     tab.goto(new_job(site, worker))
-    (page := tab.page).get_by_label("Samples").set_input_files(
-        SAMPLES | {"buffer": bytes(1_000_001)}
+    page, before, held = tab.page, listed(site, "jobs"), []
+    page.get_by_label("Samples").set_input_files(SAMPLES | {"buffer": bytes(1_000_001)})
+    expect(page.locator("#notice")).to_contain_text(
+        "real.npz will not be used. It is past the limit"
     )
-    expect(page.locator("#notice")).to_contain_text("real.npz is past the limit")
     fill(page, {"Usual shape": "2x4"})
+    expect(page.locator("#curl")).to_contain_text("[2, 4]")
+
+    page.route("**/uploads/*", lambda route: held.append(route))
+    page.get_by_label("Samples").set_input_files(SAMPLES)
     button(page, "Convert").click()
-    expect(page.locator("#notice")).to_contain_text("MODELKILN_MAX_UPLOAD")
-    holds(page, {"Usual shape": "2x4"})
+    expect(page.locator("#spec[inert]")).to_have_count(1)
+    [upload] = held
+    upload.abort()
+    expect(page.locator("#notice")).to_contain_text("could not be reached")
+    expect(page.locator("#spec[inert]")).to_have_count(0)
+    assert (held, listed(site, "jobs")) == ([upload], before)
 
 
 @pytest.mark.parametrize("kind", ["hooks", "subscriptions"])
@@ -423,7 +434,8 @@ def test_every_address_keeps_within_the_public_url(site, worker, delivered, tab)
             kind = re.sub(r"[0-9a-f]{24}|(?<=/codes/).*|\?.*", "", path)
             if path not in (paths := seen.setdefault(kind, set())) and len(paths) < 4:
                 paths.add(path)
-                text = (reply := web.get(path)).raise_for_status().text
+                text = (reply := web.get(path)).text
+                assert reply.is_success or "deleted" in text, path
                 addresses = re.findall(r'(?:href|src|action|data-events)="(/[^"#]*)', text)
                 assert [a for a in addresses if not a.startswith(f"{root}/")] == [], path
                 if "html" in reply.headers["Content-Type"]:

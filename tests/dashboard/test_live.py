@@ -64,7 +64,7 @@ def test_the_list_follows_its_jobs_and_keeps_the_selection_and_focus(open_tab, i
     job = worker.queue("followed.pt")
     page = open_tab(idle).page
     page.goto("/jobs")
-    page.get_by_label("Name", exact=True).fill("FOLLOWED")
+    page.get_by_label("Search", exact=True).fill("FOLLOWED")
     page.keyboard.press("Enter")
     page.wait_for_url("/jobs?name=FOLLOWED")
     box = page.get_by_label("Compare followed.pt")
@@ -97,4 +97,4 @@ def test_an_open_page_leaves_when_its_job_is_deleted(open_tab, idle, worker):
     tab.allow("status of 404")
     tab.page.goto(f"/jobs/{job}")
     idle.api.delete(f"/v1/jobs/{job}").raise_for_status()
-    expect(tab.page.get_by_text("There is no such job.")).to_be_visible()
+    expect(tab.page.get_by_text("This job was deleted")).to_be_visible()

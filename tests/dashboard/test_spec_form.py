@@ -124,6 +124,13 @@ def test_what_is_said_of_an_input_is_not_dropped_because_samples_give_the_shapes
     assert (form.spec(offered, has_samples=True), list(form.errors)) == (None, ["inputs[0].shape"])
 
 
+@pytest.mark.parametrize(("largest", "is_kept"), [(None, False), ([8, 4], True)])
+def test_samples_stand_for_a_shape_that_the_file_offered_but_not_for_its_range(largest, is_kept):
+    first = SpecForm.of({"inputs": [{"name": "x", "shape": [1, 4], "max_shape": largest}]})
+    spec = sent(first).spec(Offered(first.rows["inputs"]), has_samples=True)
+    assert (spec.inputs is not None) == is_kept
+
+
 def test_removing_a_row_keeps_the_others():
     form = SpecForm.typed(X | {"inputs[1].name": "y", "inputs[1].shape": "5"})
     form.edit("remove:inputs:0")

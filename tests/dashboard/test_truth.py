@@ -156,3 +156,21 @@ def test_refused_deliveries_and_the_audit_log_say_what_they_are_about(open_tab, 
     expect(page.locator("tbody tr")).to_contain_text(["hook.create"])
     page.get_by_role("link", name="Nächtlich").click()
     expect(page.locator("main .meta")).to_contain_text("project default")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "changed"),
+    [
+        ('%"/Add_output_0" ⬅️ ::Relu(%"input.4")', '%"/Add_3_output_0" ⬅️ ::Relu(%"input.8")', 0),
+        ("# File: net.py:10 in forward, code: x", "# File: net.py:12 in forward, code: x", 0),
+        (
+            "relu_1 = torch.ops.aten.relu.default(add)",
+            "relu_2 = torch.ops.aten.relu.default(add_1)",
+            0,
+        ),
+        ("_0 = self.head_1", "_1 = self.head_2", 1),
+        ('%a = prim::GetAttr[name="head_1"](%s)', '%a = prim::GetAttr[name="head_2"](%s)', 1),
+    ],
+)
+def test_a_diff_tells_a_generated_name_from_the_users(before, after, changed):
+    assert diffs.diff(before, after, 1).added == changed

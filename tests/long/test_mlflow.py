@@ -51,9 +51,11 @@ with mlflow.start_run() as run:
         mlflow.pytorch.log_model(saved, name=name, registered_model_name=name, **common, **options)
     free = {"input_names": ["input"], "dynamic_axes": {"input": {0: "batch"}}, "dynamo": False}
     torch.onnx.export(model, (torch.from_numpy(example),), "net.onnx", **free)
-    mlflow.onnx.log_model(onnx.load("net.onnx"), name="onnx", registered_model_name="onnx", **common)
+    graph = onnx.load("net.onnx")
+    mlflow.onnx.log_model(graph, name="onnx", registered_model_name="onnx", **common)
     # As MLflow 2 keeps a model: among the files of its run.
-    mlflow.pytorch.save_model(torch.jit.script(model), "old", serialization_format="pickle", **common)
+    scripted = torch.jit.script(model)
+    mlflow.pytorch.save_model(scripted, "old", serialization_format="pickle", **common)
     mlflow.log_artifacts("old", "old")
     client.create_registered_model("in-a-run")
     client.create_model_version("in-a-run", f"{run.info.artifact_uri}/old", run.info.run_id)

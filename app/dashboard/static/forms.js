@@ -44,9 +44,10 @@ export function complain(text) {
   notice.focus();
 }
 
-/** The next press of a button waits for this, such as a file that is on its way. */
+/** A press of a button waits for a file that is on its way, and is void if that gives false. */
 export function holdUntil(promise) {
   storing = promise;
+  promise.finally(() => storing === promise && (storing = null));
 }
 
 function replace(form, page) {
@@ -68,7 +69,10 @@ function replace(form, page) {
 async function send(form, fieldsOf) {
   const focused = document.activeElement;
   busy = form.inert = true;
-  await storing;
+  if ((await storing) === false) {
+    busy = form.inert = false;
+    return;
+  }
   const { location: to, page, problem } = await post(form, fieldsOf());
   if (to) {
     // Back must find the form as it was sent, but its own page starts afresh.
@@ -83,9 +87,20 @@ async function send(form, fieldsOf) {
 }
 
 function save(form) {
-  const isKept = ([name, value]) =>
-    typeof value === "string" && name !== "csrf" && form.elements.namedItem(name).type !== "password";
-  sessionStorage.setItem(keyOf(form), JSON.stringify([...new FormData(form)].filter(isKept)));
+  const fields = new FormData(form);
+  fields.delete("csrf");
+  for (const field of form.querySelectorAll("[type=file], [type=password]")) {
+    fields.delete(field.name);
+    if (field.type === "password" && (field.value || field.placeholder)) fields.set(field.name, "");
+  }
+  sessionStorage.setItem(keyOf(form), JSON.stringify([...fields]));
+}
+
+/** The form must not be sent without a password that it had, even an optional one. */
+function askAgain(field) {
+  const { required, placeholder } = field;
+  Object.assign(field, { required: true, placeholder: "Type it again" });
+  field.addEventListener("input", () => Object.assign(field, { required, placeholder }), { once: true });
 }
 
 function restore(form) {
@@ -101,7 +116,9 @@ function restore(form) {
   }
   for (const field of form.elements) {
     if (field.type === "checkbox") field.checked = saved.has(field.name);
-    else if (saved.has(field.name)) field.value = saved.get(field.name);
+    else if (!saved.has(field.name)) continue;
+    else if (field.type === "password") askAgain(field);
+    else field.value = saved.get(field.name);
   }
 }
 

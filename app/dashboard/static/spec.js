@@ -27,10 +27,15 @@ async function updateCommand() {
 /** Only the samples' own part of the form is replaced, so that typing can go on meanwhile. */
 async function storeSamples(file) {
   const own = ++latestFile;
+  const refuse = (cause) => {
+    byId("f-samples").value = "";
+    complain(`${file.name} will not be used. ${cause}`);
+    return false;
+  };
   const limit = Number(byId("chosen-samples").dataset.limit);
   // A browser shows the service's early refusal only as a broken connection.
   if (file.size > limit) {
-    return complain(`${file.name} is past the limit of ${limit.toLocaleString("en")} bytes a file.`);
+    return refuse(`It is past the limit of ${limit.toLocaleString("en")} bytes a file.`);
   }
   byId("storing").textContent = `Sending ${file.name}…`;
   const fields = new FormData(byId("spec"));
@@ -38,9 +43,8 @@ async function storeSamples(file) {
   const { page, problem } = await post(byId("spec"), fields);
   if (own !== latestFile) return;
   byId("storing").textContent = "";
-  // After a refusal the file stays chosen, so that no job is made without it.
   const refusal = problem ?? page.querySelector("#errors ul")?.textContent;
-  if (refusal) return complain(`${file.name} was not stored. ${refusal}`);
+  if (refusal) return refuse(refusal);
   const hadFocus = document.activeElement === byId("f-samples");
   byId("chosen-samples").replaceWith(page.getElementById("chosen-samples"));
   if (hadFocus) byId("f-samples").focus();

@@ -82,3 +82,15 @@ def test_histories_hooks_and_subscriptions_keep_to_their_project(site):
     own = api.get("/v1/history?name=net", headers=bearer(key)).json()
     assert ([item["id"] for item in own["items"]], own["changes"]) == ([theirs], [])
     assert api.get("/v1/history?name=net&project=default", headers=bearer(key)).status_code == 403
+
+
+def test_a_job_that_was_overtaken_reports_no_change(site):
+    api, worker = site
+    api.post("/v1/subscriptions", json={"url": "https://ci.invalid", "secret": new_secret()})
+    checkpoint(worker, "net", False)
+    slow = worker.start(worker.queue(name="net"))
+    checkpoint(worker, "net", False)
+    worker.finish(slow)
+    checkpoint(worker, "net", True, precision="fp16")
+    callbacks = api.get("/v1/callbacks").json()["items"]
+    assert [item["event"]["data"]["changes"] for item in callbacks] == [[]] * 4

@@ -82,7 +82,7 @@ def ask(client, route, ids, csrf="", **options):
     path = re.sub(r"(\w+)/\{name\}", lambda found: f"{found[1]}/{name[found[1]]}", path)
     path, dump = path.format(stage="export", code="crashed"), f"{ids['jobs']}/export/1/onnx.txt"
     queries = {"/diff": {"left": dump, "right": dump}, "/compare": {"job": ids["jobs"]}}
-    queries |= dict.fromkeys(("/history", "/v1/history"), {"name": "net.pt"})
+    queries |= {page: {"name": "net.pt"} for page in ("/history", "/v1/history")}
     options["params"] = {"csrf": csrf} if path == "/uploads" else queries.get(path)
     if method in ("POST", "PATCH"):
         fields = {"secret": new_secret()} if path.endswith("/secret") else {}

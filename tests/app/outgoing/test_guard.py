@@ -89,8 +89,10 @@ def test_the_checked_address_is_the_one_connected_to(secure):
 
 
 def test_the_certificate_must_be_for_the_name(secure):
+    guard, asked = guarded(secure, c=[f"{PUBLIC} 2606:4700::1"])
     with pytest.raises(RequestFailed, match=r"certificate of c\.test is not trusted"):
-        get(guarded(secure, c=[PUBLIC])[0], "https://c.test/")
+        get(guard, "https://c.test/")
+    assert asked == [(PUBLIC, 443)]
 
 
 @pytest.mark.parametrize(
@@ -181,10 +183,11 @@ def test_a_server_that_is_slow_to_start_may_still_not_stall(server):
         yield b"."
         server.closing.wait()
 
-    guard = guarded(server, "127.0.0.1", stall=0.2)[0]
-    assert get(guard, server.on("/late", late), slow_to_start=True) == b"hello"
+    guard, calls = guarded(server, "127.0.0.1", stall=0.2)[0], []
+    assert get(guard, server.on("/late", late), while_waiting=lambda: calls.append(1)) == b"hello"
+    assert calls
     with pytest.raises(RequestFailed, match="stalled"):
-        get(guard, server.on("/stalls", reply(200, stalling)), slow_to_start=True)
+        get(guard, server.on("/stalls", reply(200, stalling)), while_waiting=list)
 
 
 @pytest.mark.parametrize(
@@ -217,8 +220,9 @@ def test_a_proxy_is_asked_for_a_checked_address_unless_the_name_is_listed(
     server, allowed, names, asked_for
 ):
     guard, connections = guarded(server, allowed, proxies=PROXIED, **names)
-    with pytest.raises(RequestFailed, match="The proxy answered 404"):
+    with pytest.raises(RequestFailed, match="The proxy answered 404") as caught:
         get(guard, "https://a.test/")
+    assert caught.value.transient
     assert [seen.target for seen in server.seen] == asked_for
     assert set(connections) == {("proxy.test", 3128)}
 

@@ -124,4 +124,4 @@ def test_a_replay_runs_again_for_as_long_as_the_delivery_has_failed(hook, server
         assert not receipt.json()["repeated"]
     assert [job["status"] for job in jobs] == ["failed", "failed", "succeeded"]
     repeat = send(hook, push()).json()
-    assert (repeat["repeated"], repeat["jobs"]) == (True, [job["id"] for job in jobs])
+    assert (repeat["repeated"], repeat["jobs"]) == (True, [jobs[-1]["id"]])

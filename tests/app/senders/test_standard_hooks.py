@@ -120,6 +120,13 @@ def test_a_delivery_has_failed_until_its_download_works(hook, server, linear):
     assert [hook.handled(sent)[field] for field in ("status", "reason")] == ["accepted", None]
 
 
+def test_a_failed_delivery_is_sent_again_with_a_fresh_url(hook, server, linear):
+    [failed] = hook.jobs(hook.send({"url": f"{server.url}/expired.pt"}, message_id="one"))
+    fresh = server.on("/fresh.pt", reply(200, linear.read_bytes()))
+    [job] = hook.send({"url": fresh}, message_id="one").json()["jobs"]
+    assert (failed["status"], hook.service.wait(job)["status"]) == ("failed", "succeeded")
+
+
 def test_an_old_secret_works_until_the_overlap_ends(hook):
     def statuses():
         secrets = (hook.secret, newer)

@@ -26,9 +26,9 @@ from app.storage.tables import Table
 from tests.app.sites import Site, database_only, served
 from tests.running import environment
 
-HEAD, *EARLIER = (
-    script.revision for script in ScriptDirectory.from_config(alembic_config(None)).walk_revisions()
-)
+REVISIONS = [s.revision for s in ScriptDirectory.from_config(alembic_config(None)).walk_revisions()]
+# The upgrade of a released revision passes through each one that has come since.
+HEAD, EARLIER = REVISIONS[0], REVISIONS[REVISIONS.index("0007") :]
 FILES = {hashlib.sha256(content).hexdigest(): content for content in (b"a model", b"a graph")}
 MODEL, GRAPH = FILES
 THEN = datetime(2026, 1, 2, 3, 4, 5, tzinfo=UTC)
@@ -165,6 +165,17 @@ def test_an_earlier_revision_keeps_its_rows_and_serves_them(site, revision):
     assert [[row for row in rows if row[0] != "secret key"] for rows in after] == before
     assert_no_drift(site)
     assert_old_jobs_are_served(site)
+
+
+def test_an_upgrade_names_old_entries_and_fails_a_delivery_whose_download_failed(site):
+    fill_as_of(EARLIER[0], site)
+    with database_of(site) as database, database.engine.begin() as connection:
+        connection.exec_driver_sql(f"UPDATE audit_log SET subject = '{ENDED}'")
+        connection.exec_driver_sql("UPDATE deliveries SET status = 'accepted'")
+        connection.exec_driver_sql("UPDATE downloads SET status = 'failed'")
+    with site.serving() as (api, _):
+        assert api.get("/v1/audit").json()["items"][0]["subject_name"] == "net.pt"
+        assert api.get(f"/v1/deliveries/{DELIVERY}").json()["status"] == "failed"
 
 
 def test_processes_that_migrate_at_the_same_instant_take_turns(site):

@@ -19,10 +19,8 @@ from modelkiln.contracts.parsing import FieldError, SpecError, field_errors, rea
 
 WHOLE = ""
 """The key of an error that is no one field's."""
-_SECRET = re.compile(
-    r"""(whsec_|(?:\bsecret|secret_access_key|session_token|^\W?["']?token)["']?\s*:\s*["']?)[^\s"',}]+""",
-    re.MULTILINE,
-)
+_SECRET_KEY = r"""(?:\bsecret|secret_access_key|session_token|^\W?["']?token)["']?\s*:\s*["']?"""
+_SECRET = re.compile(rf"""(whsec_|{_SECRET_KEY})[^\s"',}}]+""", re.MULTILINE)
 _OF_PYDANTIC = re.compile(r"^(?:String|Value|List|Dictionary) (?=should)")
 
 
@@ -53,7 +51,7 @@ class Form:
         return self.values.get(name, "")
 
     def masked(self, name: str) -> str:
-        """Gives a document without its secrets. No secret takes the sign that stands for them."""
+        """Gives a document with … for each secret. Sent back unchanged, that is refused."""
         return _SECRET.sub(r"\1…", self.shown(name))
 
     def label(self, name: str, text: str) -> str:

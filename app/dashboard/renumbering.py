@@ -11,14 +11,12 @@ _NOT_COMPARED = re.compile(
     r"|(?<=\.py):\d+(?= in )"
     r"|,$"
 )
-_ATTRIBUTES = re.compile(r"(?<=\) \{)\w+=.*(?=\}$)")
 _BETWEEN_ATTRIBUTES = re.compile(r", (?=\w+=)")
 _NAME = re.compile(r'%"[^"]*"|%[\w.]+|\b[A-Za-z_][\w./]*')
 _SERIAL = re.compile(
     r'(?:(?<=%")t?|(?<=^_)|\.)\d+(?="?$)'  # as in t3, _3 and input.3
-    r'|_+\d+(?=["/]|_output_|$)'
+    r'|(?<!_)_++\d++(?=["/]|_output_|$)'
 )
-_ATTRIBUTE = re.compile(r"[^%/]+\.[^/]+")
 _OF_TORCHSCRIPT = re.compile(r"^%[\w.]+$")
 _DEFINES = re.compile(" ⬅️ | = ")
 
@@ -30,14 +28,16 @@ def outline(line: str) -> str:
 
 def _plain(line: str) -> str:
     line = _NOT_COMPARED.sub("", line)
-    return _ATTRIBUTES.sub(
-        lambda found: ", ".join(sorted(_BETWEEN_ATTRIBUTES.split(found[0]))), line
-    )
+    head, opening, attributes = line.rpartition(") {")
+    if not (opening and attributes.endswith("}")):
+        return line
+    return head + opening + ", ".join(sorted(_BETWEEN_ATTRIBUTES.split(attributes[:-1]))) + "}"
 
 
 def _without_serial(name: re.Match[str]) -> str:
     """TorchScript names a value after a variable or a number, whichever it happens to have."""
-    if _ATTRIBUTE.fullmatch(name[0]) or name.string.endswith('="', 0, name.start()):
+    is_attribute = "." in name[0] and "/" not in name[0] and name[0][0] != "%"
+    if is_attribute or name.string.endswith('="', 0, name.start()):
         return name[0]  # the user named it, as in self.head_2
     return "%" if _OF_TORCHSCRIPT.match(name[0]) else _SERIAL.sub("", name[0])
 

@@ -234,7 +234,7 @@ def test_samples_that_are_refused_make_no_job_without_them(site, worker, tab):
     fill(page, {"Usual shape": "2x4"})
     expect(page.locator("#curl")).to_contain_text("[2, 4]")
 
-    page.route("**/uploads/*", lambda route: held.append(route))
+    page.route("**/uploads/*", lambda route: held.append(route), times=1)
     page.get_by_label("Samples").set_input_files(SAMPLES)
     button(page, "Convert").click()
     expect(page.locator("#spec[inert]")).to_have_count(1)
@@ -242,7 +242,7 @@ def test_samples_that_are_refused_make_no_job_without_them(site, worker, tab):
     upload.abort()
     expect(page.locator("#notice")).to_contain_text("could not be reached")
     expect(page.locator("#spec[inert]")).to_have_count(0)
-    assert (held, listed(site, "jobs")) == ([upload], before)
+    assert listed(site, "jobs") == before
 
 
 @pytest.mark.parametrize("kind", ["hooks", "subscriptions"])

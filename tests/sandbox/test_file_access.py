@@ -270,6 +270,7 @@ def test_of_a_models_folder_only_its_named_data_is_open(take_over, marker):
     (marker.parent / "weights").mkdir()
     (marker.parent / name).write_text("weights")
     entry = bytes([0x0A, 8, *b"location", 0x12, 128 + len(str(name)) % 128, 1]) + bytes(name)
+    entry = bytes([0x6A, 128 + len(entry) % 128, 1]) + entry
     code = f"""
         print((request.model.parent / "{name}").read_text())
         open("{marker}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, zip_longest
+from itertools import chain, groupby, zip_longest
 from typing import Literal, NamedTuple
 
 from rapidfuzz.distance import Indel, Levenshtein, Postfix, Prefix
@@ -97,8 +97,9 @@ def _offsets(numbered: tuple[int, tuple[int, int]]) -> tuple[int, int]:
 
 def _matches(left: Sequence[str], right: Sequence[str]) -> Iterator[tuple[int, int]]:
     known: dict[str, int] = {}
+    read = {line: renumbering.statement(line) for line in dict.fromkeys(chain(left, right))}
     ours, theirs = (
-        [known.setdefault(renumbering.outline(line), len(known)) for line in lines]
+        [known.setdefault(read[line].outline, len(known)) for line in lines]
         for lines in (left, right)
     )
     # A line that only one side has cannot match, and without those little is left to align.
@@ -108,7 +109,7 @@ def _matches(left: Sequence[str], right: Sequence[str]) -> Iterator[tuple[int, i
     wiring = renumbering.Wiring()
     for block in align([ours[i] for i in here], [theirs[i] for i in there]).as_matching_blocks():
         alike = ((here[block.a + i], there[block.b + i]) for i in range(block.size))
-        yield from ((a, b) for a, b in alike if wiring.is_kept(left[a], right[b]))
+        yield from ((a, b) for a, b in alike if wiring.is_kept(read[left[a]], read[right[b]]))
 
 
 def _text(lines: Sequence[str], index: int | None) -> str:

@@ -3,43 +3,59 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
+from typing import NamedTuple
 
-_NOT_COMPARED = re.compile(
-    r"^\s*\d+ \|"  # a node's position
-    r"|___torch_mangle_\d+\."
-    r"| # \S+:\d+:\d+$"  # where it is in the source
-    r"|(?<=\.py):\d+(?= in )"
-    r"|,$"
-)
+_POSITION = re.compile(r"\s*\d+ \|")
+_OF_THE_SOURCE = re.compile(r"___torch_mangle_\d+\.| # \S+:\d+:\d+$|(?<=\.py):\d+(?= in )")
 _BETWEEN_ATTRIBUTES = re.compile(r", (?=\w+=)")
-_NAME = re.compile(r'%"[^"]*"|%[\w.]+|\b[A-Za-z_][\w./]*')
+# In ONNX and TorchScript a value's name has a sign. In Python, and in comments, it may be any word.
+_SIGNED = re.compile(r"""(%"[^"]*"|%[\w.]+|unk__\d+|name='[^']*')""")
+_WORD = re.compile(r'(?<!=")\b([A-Za-z_][\w./]*)')
 _SERIAL = re.compile(
     r'(?:(?<=%")t?|(?<=^_)|\.)\d+(?="?$)'  # as in t3, _3 and input.3
-    r'|(?<!_)_++\d++(?=["/]|_output_|$)'
+    r"""|(?<!_)_++\d++(?=["'/]|_output_|$)"""
 )
-_OF_TORCHSCRIPT = re.compile(r"^%[\w.]+$")
 _DEFINES = re.compile(" ⬅️ | = ")
 
 
-def outline(line: str) -> str:
-    """Gives the line without what the numbering decides."""
-    return _NAME.sub(_without_serial, _plain(line))
+class Statement(NamedTuple):
+    outline: str
+    """The line without what the numbering decides."""
+    defines: tuple[str, ...]
+    reads: tuple[str, ...]
+
+
+def statement(line: str) -> Statement:
+    line = _plain(line)
+    names = _SIGNED if "%" in line else _WORD
+    parts = names.split(line)
+    found = tuple(parts[1::2])
+    parts[1::2] = map(_without_serial, found)
+    if line.lstrip().startswith(("#", "def ")):
+        return Statement("".join(parts), found, ())
+    sign = _DEFINES.search(line)
+    defined = len(names.findall(line, 0, sign.start())) if sign else 0
+    return Statement("".join(parts), found[:defined], found[defined:])
 
 
 def _plain(line: str) -> str:
-    line = _NOT_COMPARED.sub("", line)
-    head, opening, attributes = line.rpartition(") {")
+    """Leaves out the node's position and its place in the source, and sorts its attributes."""
+    line = line[position.end() :] if (position := _POSITION.match(line)) else line
+    if "#" in line or "mangle" in line:
+        line = _OF_THE_SOURCE.sub("", line)
+    head, opening, attributes = (line := line.removesuffix(",")).rpartition(") {")
     if not (opening and attributes.endswith("}")):
         return line
     return head + opening + ", ".join(sorted(_BETWEEN_ATTRIBUTES.split(attributes[:-1]))) + "}"
 
 
-def _without_serial(name: re.Match[str]) -> str:
-    """TorchScript names a value after a variable or a number, whichever it happens to have."""
-    is_attribute = "." in name[0] and "/" not in name[0] and name[0][0] != "%"
-    if is_attribute or name.string.endswith('="', 0, name.start()):
-        return name[0]  # the user named it, as in self.head_2
-    return "%" if _OF_TORCHSCRIPT.match(name[0]) else _SERIAL.sub("", name[0])
+@lru_cache(1024)
+def _without_serial(name: str) -> str:
+    if name[0] == "%" and name[1] != '"':  # after a variable or a number, as TorchScript has it
+        return "%"
+    is_attribute = "." in name and "/" not in name and name[-1] not in "\"'"
+    return name if is_attribute else _SERIAL.sub("", name)  # the user named self.head_2
 
 
 class Wiring:
@@ -49,26 +65,14 @@ class Wiring:
         self._forward: dict[str, str] = {}
         self._backward: dict[str, str] = {}
 
-    def is_kept(self, left: str, right: str) -> bool:
+    def is_kept(self, left: Statement, right: Statement) -> bool:
         """Whether two lines with one outline also read the same values."""
-        (defined, read), (their_defined, their_read) = _names(left), _names(right)
-        is_kept = True
-        for ours, theirs in zip(read, their_read, strict=False):
-            if ours not in self._forward and theirs not in self._backward:
-                self._pair(ours, theirs)
-            is_kept &= (self._forward.get(ours), self._backward.get(theirs)) == (theirs, ours)
-        for ours, theirs in zip(defined, their_defined, strict=False):
-            self._pair(ours, theirs)
+        forward, backward, is_kept = self._forward, self._backward, True
+        for ours, theirs in zip(left.reads, right.reads, strict=False):
+            if ours not in forward and theirs not in backward:
+                forward[ours], backward[theirs] = theirs, ours
+            elif forward.get(ours) != theirs or backward.get(theirs) != ours:
+                is_kept = False
+        for ours, theirs in zip(left.defines, right.defines, strict=False):
+            forward[ours], backward[theirs] = theirs, ours
         return is_kept
-
-    def _pair(self, ours: str, theirs: str) -> None:
-        self._forward[ours], self._backward[theirs] = theirs, ours
-
-
-def _names(line: str) -> tuple[list[str], list[str]]:
-    """Gives the values that a line defines, and those that it reads."""
-    *head, rest = _DEFINES.split(_plain(line), maxsplit=1)
-    defined, read = (_NAME.findall(part) for part in ("".join(head), rest))
-    if "%" in line:  # there, a name without that sign is an operator's or a node's
-        defined, read = ([name for name in names if name[0] == "%"] for names in (defined, read))
-    return (read, []) if line.lstrip().startswith(("#", "def ")) else (defined, read)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass, replace
 from datetime import UTC
 
@@ -26,7 +27,7 @@ from app.web.forms import Received
 from app.web.problems import ApiError, invalid
 from modelkiln.contracts.spec import Spec
 
-_SHORTEST_PART_OF_AN_ID = 6
+_PART_OF_AN_ID = re.compile("[0-9a-fA-F]{6,24}")
 
 
 @dataclass(frozen=True)
@@ -228,9 +229,11 @@ def _matching(backend: Backend, wanted: JobFilter, caller: Caller | None) -> Sel
 
 def _found_by(backend: Backend, text: str) -> ColumnElement[bool]:
     other, contains = aliased(Job), backend.database.contains
-    by_file = select(other.id).join(Upload, Upload.id == other.upload_id)
-    found = contains(Job.name, text) | Job.id.in_(by_file.where(contains(Upload.filename, text)))
-    return found | contains(Job.id, text) if len(text) >= _SHORTEST_PART_OF_AN_ID else found
+    files = select(Upload.id).where(contains(Upload.filename, text))
+    found = contains(Job.name, text) | Job.id.in_(
+        select(other.id).where(other.upload_id.in_(files))
+    )
+    return found | contains(Job.id, text) if _PART_OF_AN_ID.fullmatch(text) else found
 
 
 def cancel(backend: Backend, job_id: str, caller: Caller | None = None) -> Job:

@@ -114,7 +114,7 @@ def test_a_sort_that_is_long_only_at_some_sizes_orders_nan_as_torch_does(largest
         assert_builds(context)
 
 
-@pytest.mark.parametrize("most", [3841, 40_000, 200_000])
+@pytest.mark.parametrize("most", [3841, 40_000, pytest.param(200_000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("outputs", ["float[2,n] y", "float[2,n] y, int64[2,n] at"])
 def test_rows_of_any_length_are_sorted_with_their_ties_in_order(most, outputs):
     text = f"""g (float[2,n] x) => ({outputs}) {{

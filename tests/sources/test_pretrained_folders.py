@@ -46,7 +46,9 @@ def test_an_archive_with_no_spec_becomes_an_engine_in_the_sandbox(convert, bert,
     assert_right(BERT, result)
 
 
-@pytest.mark.parametrize("name", [LLAMA, T5, "MixtralForCausalLM"])
+@pytest.mark.parametrize(
+    "name", [LLAMA, T5, pytest.param("MixtralForCausalLM", marks=pytest.mark.long)]
+)
 def test_a_decoder_generates_from_an_empty_past_as_the_model_does(name, tmp_path):
     result = succeeded(saved(name, tmp_path / "model"))
     past = next(item for item in result.report.inputs if item.name == "past_key_values.0.key")

@@ -157,7 +157,9 @@ def full_broker(site):
         site.broker.client.config_set("maxmemory", 0)
 
 
-@pytest.mark.parametrize("outage", ["stopped", "frozen", "full"])
+@pytest.mark.parametrize(
+    "outage", ["stopped", *(pytest.param(o, marks=pytest.mark.long) for o in ("frozen", "full"))]
+)
 def test_with_only_the_broker_out_jobs_are_accepted_and_run_later(site, outage):
     with full_broker(site) if outage == "full" else getattr(site.broker, outage)():
         eventually(

@@ -1,6 +1,10 @@
 """The short form of tests/long/test_faults.py: each kind of fault, once."""
 
+import pytest
+
 from tests import faults
+
+pytestmark = pytest.mark.long
 
 
 def test_every_accepted_job_ends_once_whatever_is_killed(tmp_path, servers):

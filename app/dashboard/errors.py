@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from http import HTTPStatus
 
+from anyio import to_thread
 from fastapi import Request, Response
 
 from app.callbacks.service import CALLBACKS_KEPT_FOR
@@ -32,7 +33,7 @@ _GONE = {
 }
 
 
-def page(request: Request, error: ApiError) -> Response | None:
+async def page(request: Request, error: ApiError) -> Response | None:
     """None where the reader is a program, which gets a problem document."""
     path, ours = own_path(request.scope), hasattr(request.state, "viewer")
     if path.startswith("/v1/") or is_scripted(request):
@@ -44,7 +45,7 @@ def page(request: Request, error: ApiError) -> Response | None:
         back = request.method == "GET" and wanted != "/"
         return go_to(request, link("/login", next=back and wanted))
     if isinstance(error, NoSuchRow) and error.kind in _GONE:
-        return _gone(request, error)
+        return await to_thread.run_sync(_gone, request, error)
     title = HTTPStatus(error.status).phrase.capitalize()
     detail = "There is no page at this address." if error.detail == "Not Found" else error.detail
     response = render(request, "error.html", error.status, title=title, detail=detail)

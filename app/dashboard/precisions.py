@@ -39,7 +39,7 @@ def variants(session: Session, job: Job, report: Report) -> list[Variant]:
     jobs: dict[str, Job] = {}
     for other in (job, *session.scalars(recent)):
         if all(other.spec.get(field) == job.spec.get(field) for field in _NOT_OF_THE_PRECISION):
-            jobs.setdefault(other.spec.get("precision", "fp32"), other)
+            jobs.setdefault(other.precision, other)
     found = [_variant(precision, other) for precision, other in jobs.items()]
     if "fp32" not in jobs and report.lowering and not report.lowering.own_scales:
         found.append(Variant("fp32", None, report.lowering.float32_bytes))

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import datetime
 
+from fastapi import Request, Response
+
 from app.dashboard.forms import Form
+from app.dashboard.once import Done, once
 from app.storage.tables import Signer
 from app.web.problems import invalid
 from app.web.signatures import Rotation, valid_secrets
 
-FIELDS = ("secret", "overlap_seconds", "ends_overlap")
+_FIELDS = ("secret", "overlap_seconds", "ends_overlap")
 OVERLAPS = {"86400": "for a day", "3600": "for an hour", "604800": "for a week", "0": "no longer"}
 
 
@@ -18,7 +22,22 @@ def overlap_of(row: Signer) -> datetime | None:
     return row.old_secret_until if len(valid_secrets(row)) > 1 else None
 
 
-def read(form: Form, row: Signer) -> tuple[Rotation, str]:
+def rotate(
+    request: Request, form: Form, row: Signer, page: str, apply: Callable[[Rotation], object]
+) -> Response | None:
+    """Leads back to the row's page. None if the form has errors, which it then holds."""
+
+    def act() -> Done:
+        rotation, notice = _read(form, row)
+        apply(rotation)
+        return Done(page, notice)
+
+    with form.checked(_FIELDS):
+        return once(request, form, act)
+    return None
+
+
+def _read(form: Form, row: Signer) -> tuple[Rotation, str]:
     """Gives the rotation, and the notice that confirms it."""
     rotation = Rotation.model_validate(form.given("secret", "overlap_seconds"))
     if rotation.secret.get_secret_value() == row.secret:

@@ -90,7 +90,7 @@ def made_by(session: Session, job: Job) -> Iterator[tuple[History, Change]]:
     if job.status not in _DECIDED:
         return
     upsert(session, Fact, name=LOCK, value=job.id)  # two jobs that end together see each other
-    own = Outcome(job.id, job.status, job.target, job.spec.get("precision", "fp32"))
+    own = Outcome(job.id, job.status, job.target, job.precision)
     for history in History.all_of(job):
         others = outcomes(session, history, _LOOKED_BACK + 1)
         is_overtaken = any(other.id > own.id and other.is_like(own) for other in others)

@@ -54,7 +54,7 @@ def _checkpoint(job: Job) -> schemas.Checkpoint:
         name=job.name,
         status=cast(Status, job.status),
         target=job.target,
-        precision=job.spec.get("precision", "fp32"),
+        precision=job.precision,
         failure_code=job.failure_code,
         created_at=job.created_at,
         error=figures.error(report),

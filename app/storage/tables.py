@@ -292,6 +292,10 @@ class Job(Work):
     recipe_key: Mapped[str | None]
     """The same, but for the model and the samples."""
 
+    @property
+    def precision(self) -> str:
+        return str(self.spec.get("precision", "fp32"))
+
 
 class OfJob(InProject):
     __abstract__ = True

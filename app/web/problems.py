@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
-from anyio import to_thread
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -64,12 +63,14 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {s: {"description": HTTPStatus(s).phrase, "content": content} for s in statuses}
 
 
-def install(app: FastAPI, as_page: Callable[[Request, ApiError], Response | None]) -> None:
+def install(
+    app: FastAPI, as_page: Callable[[Request, ApiError], Awaitable[Response | None]]
+) -> None:
     """`as_page` answers in place of the document where a person is the reader."""
 
     async def respond(request: Request, exception: Exception) -> Response:
         error = _as_api_error(exception)
-        return await to_thread.run_sync(as_page, request, error) or _document(error)
+        return await as_page(request, error) or _document(error)
 
     expected = (ApiError, SpecError, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*expected, *OUTAGES, OSError, Exception):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import Annotated, get_args
 
 from fastapi import APIRouter, Query, Request, Response
@@ -57,15 +58,9 @@ def rotate_secret(
     request: Request, subscription_id: str, backend: TheBackend, viewer: TheViewer, form: Posted
 ) -> Response:
     row = service.subscription(backend, viewer.caller, subscription_id)
-
-    def rotate() -> Done:
-        rotation, notice = rotations.read(form, row)
-        service.rotate(backend, viewer.caller, row.id, rotation)
-        return Done(f"/subscriptions/{row.id}", notice)
-
-    with form.checked(rotations.FIELDS):
-        return once(request, form, rotate)
-    return _subscription_page(request, row, form)
+    apply = partial(service.rotate, backend, viewer.caller, row.id)
+    done = rotations.rotate(request, form, row, f"/subscriptions/{row.id}", apply)
+    return done or _subscription_page(request, row, form)
 
 
 @router.post("/subscriptions/{subscription_id}/delete")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -72,15 +73,9 @@ def rotate_secret(
     form: Posted,
 ) -> Response:
     hook = service.get(backend, viewer.caller, hook_id)
-
-    def rotate() -> Done:
-        rotation, notice = rotations.read(form, hook)
-        service.rotate(backend, viewer.caller, hook.id, rotation)
-        return Done(f"/hooks/{hook.id}", notice)
-
-    with form.checked(rotations.FIELDS):
-        return once(request, form, rotate)
-    return _hook_page(request, hook, base, form)
+    apply = partial(service.rotate, backend, viewer.caller, hook.id)
+    done = rotations.rotate(request, form, hook, f"/hooks/{hook.id}", apply)
+    return done or _hook_page(request, hook, base, form)
 
 
 @router.post("/hooks/{hook_id}/delete")

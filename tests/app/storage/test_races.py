@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 import psutil
 import pytest
@@ -121,12 +122,18 @@ def test_an_upload_is_deleted_or_gets_its_job_but_not_both(backend, model):
 
 def test_a_retry_that_meets_a_delete_keeps_both_its_files(backend, model):
     samples = file_of(backend, "samples")
-    for _ in range(ROUNDS):
-        old = submit(backend, model, samples=samples)
-        _, new = together(
-            lambda j=old: service.delete(backend, j.id),
-            lambda j=old: submit(backend, j.upload_id, samples=j.samples, retry_of=j.id),
+
+    def retry(old):
+        return submit(
+            backend, old.upload_id, samples=service.StoredSamples.of(old), retry_of=old.id
         )
+
+    def in_turn(*steps):
+        return [step() for step in reversed(steps)][::-1]
+
+    for run in [in_turn, *[together] * ROUNDS]:  # a race alone may never let the retry win
+        old = submit(backend, model, samples=samples)
+        _, new = run(partial(service.delete, backend, old.id), partial(retry, old))
         if new:
             assert is_kept(backend, model)
             assert is_kept(backend, samples)

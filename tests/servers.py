@@ -199,7 +199,9 @@ class Seaweed(Server):
         with suppress(BotoCoreError, ClientError):
             if not self.client.list_buckets()["Buckets"]:
                 self.client.create_bucket(Bucket=BUCKET)
-            return self.client.put_object(Bucket=BUCKET, Key="up", Body=bytes(100_000))
+            for key in ("up", "still-up"):  # it may take one write, and then stall for 15 s
+                self.client.put_object(Bucket=BUCKET, Key=key, Body=bytes(100_000))
+            return True
 
     def shell(self, line):
         """One command of SeaweedFS's own shell."""

@@ -58,7 +58,17 @@ _NOT_FROM_A_CHILD: dict[str, object] = {"cached_from": None, "attachments": []}
 
 
 class Converter:
-    """Owns one warm parent, which takes seconds to start. Keep it, and share it between threads."""
+    """Converts, inspects and validates models, each in a confined child process.
+
+    A converter starts one process that imports torch and ONNX, the warm parent, and forks a child
+    from it for each job. That start takes seconds, so keep one converter for many models. Threads
+    may share it, and jobs that run at the same time share the cores evenly. Use it in a `with`
+    block, or call `close`.
+
+    Its arguments take the place of the `MODELKILN_` settings, which the library does not read.
+    Every method that needs a child raises `WarmParentError`, a `RuntimeError`, if the warm parent
+    does not start.
+    """
 
     def __init__(
         self,
@@ -70,10 +80,20 @@ class Converter:
         plugins: Iterable[Path | str] = (),
         timing_cache: Path | str | None = None,
     ) -> None:
-        """`private` folders stay closed to models even inside the Python installation.
+        """Starts the warm parent, and returns without waiting for it.
 
-        `plugins` are shared libraries, Python modules or folders of them, which register TensorRT
-        plugins or custom operators of torch. `timing_cache` is a folder to keep TensorRT's in.
+        Args:
+            limits: The time, memory and sizes that each job may use. The default is `Limits()`.
+            gpu_lock: A file that a job locks while it builds or runs an engine on the GPU. Jobs
+                that share the file use the GPU one at a time, even across processes.
+            confine: Whether jobs are confined with Landlock and seccomp. If this is false, or the
+                machine cannot confine them, each result has the warning `not-confined`.
+            private: Folders that a confined job may not read, even if they lie inside the Python
+                installation.
+            plugins: Shared libraries, Python modules or folders of them, which register TensorRT
+                plugins or custom operators of torch. They load in this order.
+            timing_cache: A folder in which TensorRT's timing cache is kept between jobs. By
+                default none is kept.
         """
         self._libraries = Libraries(plugins)
         self._timing_cache = None if timing_cache is None else Path(timing_cache).absolute()
@@ -93,14 +113,24 @@ class Converter:
         self.close()
 
     def close(self) -> None:
+        """Ends the warm parent, and any job that is still running."""
         for launcher in (self._launcher, *self._other_launchers.values()):
             launcher.close()
 
     def wait_until_warm(self) -> None:
+        """Waits until the warm parent has finished its imports. A job waits for that by itself."""
         self._launcher.wait_until_warm()
 
     def machine(self) -> Machine:
-        """Asks a child, which is confined as a job's would be. Raises WarmParentError."""
+        """Describes what a job can do on this machine, as seen from a confined child.
+
+        Returns:
+            The GPU and its driver, the TensorRT, the targets that build here and why others do
+            not, the plugins, and whether jobs are confined.
+
+        Raises:
+            WarmParentError: A job's process does not start on this machine.
+        """
         with _job_folder() as folder:
             ending = self._run(MachineRequest(folder=folder, limits=Limits(seconds=_PROBE_SECONDS)))
         if isinstance(ending, CutShort):
@@ -123,15 +153,36 @@ class Converter:
         recipes: Iterable[Recipe] = (),
         project: str = "",
     ) -> Report:
-        """Leaves report.json and its artifacts in `out`, in place of an earlier result.
+        """Converts one model, and saves the artifacts and `report.json` in a folder.
 
-        `model` is a file, or the folder of a Hugging Face model.
+        The new result replaces an earlier one only once it is complete, so an exception or a
+        cancellation leaves the earlier result as it was. Your own files in the folder stay.
 
-        Whatever the model does, this returns a report. A full disk raises DiskFull, and a file of
-        the user's where a result must go raises InTheWay. Those, like a cancellation, leave the
-        earlier result as it was. `sidecars` lets an ONNX file read its external data from beside
-        it. `recipes` are those of earlier reports: a new checkpoint of one of their models starts
-        from what worked then. Each `project` has a timing cache of its own, in that subfolder.
+        Args:
+            model: The model's file, or the folder of a Hugging Face model.
+            out: The folder for the result. It is made if it does not exist.
+            spec: The inputs, the target, the precision and the other options. The default is
+                `Spec()`, which takes the inputs from the samples or from the model's file.
+            samples: A file of real inputs: an `.npz`, an `.npy` or one from `torch.save`.
+            on_event: Is called in this thread with each `StageStarted`, `StageEnded`, `Logged`
+                and `Dumped` event. The library saves no logs or dumps, so take them from here.
+            cancel: Set it from another thread to stop the job. The report's status is then
+                `cancelled`.
+            limits: Replaces the converter's limits for this job.
+            sidecars: Whether an ONNX file may read its external data from files beside it.
+            recipes: The `recipe` of each of some earlier reports. A new checkpoint of one of
+                their models starts from the choices that worked then.
+            project: The subfolder of the timing cache to use, so that each project has its own.
+
+        Returns:
+            The report. A model that cannot be converted, crashes or passes a limit raises
+            nothing: the report's `status` is `failed`, and its `failure` says why.
+
+        Raises:
+            FileNotFoundError: `model` or `samples` does not exist.
+            InTheWay: The result would overwrite a file that is yours, or one that the job reads.
+                It is a `ValueError`.
+            DiskFull: The disk ran out of space. It is an `OSError`.
         """
         model, out = _model_at(model), Path(out).absolute()
         samples = None if samples is None else _existing(samples)
@@ -185,7 +236,11 @@ class Converter:
         return self._converted(order, staged, on_event, cancel, project)
 
     def identity(self) -> str:
-        """Equal for converters with the same code, library versions and plugins."""
+        """Identifies this converter, for use in the key of a cache of results.
+
+        Returns:
+            A digest that is equal for converters with the same code, library versions and plugins.
+        """
         libraries = self._libraries.surveyed(self._survey)
         plugins = [(path.name, identity.of_file(path)) for path in libraries]
         return identity.digest(identity.of_installation(), plugins)
@@ -199,9 +254,23 @@ class Converter:
         sidecars: bool = True,
         work_in: Path | None = None,
     ) -> Inspection:
-        """What the file is, its signature and a spec to edit. The model is loaded, not run.
+        """Describes a model and suggests a spec for it. The model is loaded, but not run.
 
-        An archive is unpacked under `work_in`, or else in the system's temporary folder.
+        Args:
+            model: The model's file, or the folder of a Hugging Face model.
+            method: The method of a TorchScript module to describe.
+            cancel: Set it from another thread to stop the inspection.
+            sidecars: Whether an ONNX file may read its external data from files beside it.
+            work_in: The folder under which an archive is unpacked. The default is the system's
+                temporary folder.
+
+        Returns:
+            The model's kind, signature and operators, and a spec to edit. If the file cannot be
+            loaded, the result's `failure` says why.
+
+        Raises:
+            FileNotFoundError: `model` does not exist.
+            DiskFull: The disk of the work folder ran out of space.
         """
         with _job_folder(work_in) as folder:
             request = InspectRequest(
@@ -225,10 +294,31 @@ class Converter:
         on_event: Callable[[Event], None] = lambda event: None,
         cancel: threading.Event | None = None,
     ) -> Report:
-        """A downloaded job's report, with `validate` done again on this machine.
+        """Checks a finished job's hashes, and then runs its engine on this machine's GPU.
 
-        With `rebuild`, an engine is built here instead, and saved there if it passes. Raises
-        NotAJob, DamagedJob, InTheWay or DiskFull.
+        The job's own files are not changed, and no cure is tried on a wrong engine. If the job
+        has no engine, one is built for the check.
+
+        Args:
+            folder: The folder that `convert` wrote, or that a job was downloaded to.
+            rebuild: Builds a new engine from `model.onnx` with the job's options, checks that one
+                instead, and saves it under this name if it passes.
+            on_event: Is called with each event, as in `convert`.
+            cancel: Set it from another thread to stop the check.
+
+        Returns:
+            The job's report, with this machine's checks and measurements. Its `status` is
+            `failed` if the engine does not load or disagrees. If there is no usable GPU or
+            TensorRT, or nothing to compare with, the stage `validate` is `skipped` and the status
+            stays `succeeded`. `engine.executed` is true only if the engine ran here and agreed.
+
+        Raises:
+            NotAJob: The folder is not that of a successful job for TensorRT or ONNX. It is a
+                `ValueError`, from `modelkiln.results.downloaded`.
+            DamagedJob: An artifact is missing, or does not have the hash that the report gives.
+                It is a `ValueError`, from the same module.
+            InTheWay: `rebuild` names a link, a folder or one of the job's own files.
+            DiskFull: The disk ran out of space.
         """
         job = intact_job(folder := Path(folder).absolute())
         new = None if rebuild is None else Path(rebuild).absolute()

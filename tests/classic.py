@@ -1,7 +1,8 @@
 """Runs a graph as classic TensorRT would, by what its header, parser and plugins say.
 
-It is ONNX's reference evaluator, with the differences that docs/classic.md lists. Where the header
-says "undefined", it takes the stated result of an index that is out of bounds.
+It is ONNX's reference evaluator, with the differences that export/spelling.py and the subclasses of
+`Miscomputed` describe. Where the header says "undefined", it takes the stated result of an index
+that is out of bounds.
 """
 
 import numpy as np

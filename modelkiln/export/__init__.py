@@ -20,7 +20,12 @@ _MEANT_AS_QDQ = ("quantized_decomposed::", "aten::fused_moving_avg_obs_fake_quan
 
 
 def routes_for(source: Source, *, with_qdq: bool = False) -> list[Route]:
-    """Gives them in the order to try. `with_qdq` is for a quantized model that is to be int8."""
+    """Gives the routes in the order to try them.
+
+    PyTorch's own exporters come after the lifter, and are left out for a model whose state becomes
+    inputs and outputs. `with_qdq` is for a quantized model that is to be int8: it is lifted with
+    Q/DQ nodes first, and then with its scales applied in float32.
+    """
     if isinstance(source, OnnxSource):
         return [UploadedOnnx(source)]
     if isinstance(source, PretrainedSource):

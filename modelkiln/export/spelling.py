@@ -1,7 +1,14 @@
 """Spells out what ONNX leaves to a default, where TensorRT's parser assumes another one.
 
 No result changes, so this belongs to the export, for uploads too, whatever the target and `repairs`
-are. docs/classic.md has the source of each difference.
+are. The sources in brackets are described in targets/tensorrt/repairs/miscomputed.py. TensorRT:
+
+- keeps only scores above 0 in a NonMaxSuppression with no threshold (header, parser);
+- keeps the lower triangle in a Trilu with no `upper` (parser, seen);
+- takes an absent `sampling_ratio` of RoiAlign as 1 (parser);
+- has Selu's constants to only four decimals (parser, seen);
+- takes the nearest pixel for opset 20's `linear` in GridSample, while no `mode` means linear
+  (parser).
 """
 
 from __future__ import annotations

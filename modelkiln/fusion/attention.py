@@ -3,6 +3,10 @@
 `regularized` rewrites each layer into one plain run of primitives, whose precision is then chosen
 as a whole. `collapse` makes an Attention node of each run that has ended up in half precision, the
 only kind for which TensorRT has kernels.
+
+TensorRT builds an Attention node only where it has a fused kernel for it, so a build proves the
+fusion. A layer that is quantized, or whose release lacks the operator, stays as primitives, which
+TensorRT fuses by itself. No build proves that fusion.
 """
 
 from __future__ import annotations

@@ -15,9 +15,9 @@ from modelkiln.graph.tied_weights import share_weights
 def optimized(model: ir.Model, *, keeps_weights: bool = False) -> ir.Model:
     """A simpler copy, which shares the original's weights.
 
-    onnxscript's pattern rewrites are left out: runtimes fuse operators themselves, and some of
-    the patterns match only approximately. With `keeps_weights`, no large weight is merged with
-    another, so that each can still be replaced by its name.
+    onnxscript's pattern rewrites are left out: runtimes fuse operators themselves, and some of the
+    patterns match only approximately. With `keeps_weights`, which `engine.refit` sets, no large
+    weight is merged with another, so that each can still be replaced by its name.
     """
     copy = model.clone()
     ir.passes.Sequential(

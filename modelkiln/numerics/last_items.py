@@ -1,7 +1,7 @@
 """An item that is counted from the end of a dynamic axis, as in `x[:, -1]`.
 
-TensorRT leaves a Gather at such an index undefined, and takes a Slice. Doing this in the export
-spares an ordinary sequence model the repair `negative-indices`, and a second verification.
+NvInfer.h leaves a Gather at such an index undefined, and TensorRT takes a Slice. Doing this in the
+export spares an ordinary sequence model the repair `negative-indices`, and a second verification.
 """
 
 from __future__ import annotations

@@ -62,7 +62,8 @@ def centre(subject: Subject) -> Rewrite | None:
     """A mean that is taken off its own terms gets the mean of what is then left added to it.
 
     The rounding error of the mean is otherwise all that is left of a constant region, and a
-    normalisation scales it up to about 1.
+    normalisation scales it up to about 1. A mean over the features of a linear layer needs no
+    correction.
     """
     x, mean = subject.input(0), subject.node.outputs[0]
     if subject.dtype() != ir.DataType.FLOAT or not _is_taken_off(mean, x):

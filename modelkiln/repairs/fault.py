@@ -1,4 +1,11 @@
-"""A structure in a graph that TensorRT refuses. `conditions` finds them, and rules cure them."""
+"""A structure in a graph that TensorRT refuses. `conditions` finds them, and rules cure them.
+
+Only TensorRT-RTX was asked. What classic TensorRT refuses is taken from its headers, its parser's
+source and its users' reports.
+
+A new kind needs its condition in `conditions`, its explanation in targets/tensorrt/limits.py, and a
+place in the `cures` of a rule, unless a preemptive rule removes it.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +25,9 @@ class Kind(Enum):
     DYNAMIC_FILTER = auto()
     """A convolution, or a transposed one, whose weights have a dynamic shape."""
     STRIDED_DILATED_DECONVOLUTION = auto()
+    """A transposed convolution with both a stride and a dilation, which TensorRT-RTX refuses."""
     LONG_TOP_K = auto()
+    """A top-k of more than 3,840 elements."""
     CROWDED_SCATTER = auto()
     """A scatter of more values than its target has places."""
     DYNAMIC_DEPTH = auto()
@@ -37,7 +46,7 @@ class Kind(Enum):
     UNCHECKED_SIDE = auto()
     """The same at a Squeeze, a Concat or a MatMul, which TensorRT-RTX builds all the same."""
     LOOP_IN_BRANCH = auto()
-    """An If that holds a while loop, which shares a constant with the graph outside."""
+    """An If whose while loop shares a constant with the graph outside. TensorRT-RTX refuses it."""
     EMPTY_GATHER = auto()
     """A gather from an axis that is empty where its loop or its branch is not entered."""
     CHANGING_CARRY = auto()
@@ -45,10 +54,13 @@ class Kind(Enum):
     UNLIMITED_COUNTER = auto()
     """A Loop that has no limit, and reads the number of its iteration."""
     UNFINISHED_STACK = auto()
-    """A Loop that stacks a result of each iteration, and that its condition can end."""
+    """A Loop that stacks a result of each iteration, and that its condition can end.
+
+    TensorRT builds it, but makes the stack too long.
+    """
 
     NONZERO = auto()
-    """Classic TensorRT takes it from 8.5, with the sizes that follow from its count."""
+    """Classic TensorRT takes it from 8.5, with the sizes that follow from it. RTX refuses it."""
     SUPPRESSION = auto()
     """A NonMaxSuppression. The same holds for it."""
     UNIQUE = auto()
@@ -64,7 +76,7 @@ class Kind(Enum):
     SIZE_PER_ITERATION = auto()
     """A size that follows from a loop's counter, or from what the loop carries."""
     NESTED_DATA_SIZE = auto()
-    """A size that is known only as the engine runs, inside a branch or a loop."""
+    """A size that is known only as the engine runs, inside a branch or a loop. RTX refuses it."""
 
 
 CERTAIN = frozenset(Kind) - {

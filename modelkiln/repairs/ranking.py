@@ -16,7 +16,18 @@ from modelkiln.repairs.rule import Context, Rule
 
 
 def ranked(rules: Sequence[Rule], context: Context, complaints: Sequence[Complaint]) -> list[Rule]:
-    """Those for a named node come first, and the rest follow: a builder often blames another."""
+    """Gives the rules in five groups, and keeps their order within each.
+
+    1. Those that match a named node, or cure a fault at one. The rest still follow, since a builder
+       often blames the wrong node.
+    2. Those that cure a fault which no TensorRT is known to take.
+    3. Those that cure a fault which only some TensorRTs refuse, if their match is not loose.
+    4. The others whose match is not loose.
+    5. Those whose match is loose. If every complaint names a node, such a rule must match one of
+       those nodes, or a branch or a loop around one.
+
+    Faults count only for TensorRT, since the other targets name the nodes that they refuse.
+    """
     names = {complaint.node for complaint in complaints if complaint.node}
     named = [node for node in context.model.graph.all_nodes() if node.name in names]
     found = faults(context) if context.spec.repaired_for == "tensorrt" else []

@@ -27,7 +27,10 @@ def rules_in(package: str) -> list[Rule]:
 def rules_of(target: str, package: str) -> list[Rule]:
     """The shared rules that serve a target, and its own, which are in `package`.
 
-    One of its own takes the place of a shared rule whose class has the same name.
+    One of its own takes the place of a shared rule whose class has the same name, which lets a
+    target give that rule another order. To borrow a shared rule that names other targets, subclass
+    it in `package`. Every job imports `package`, so it must not import the target's optional
+    libraries.
     """
     shared = [rule for rule in rules_in(SHARED) if rule.targets is None or target in rule.targets]
     return _in_order({type(rule).__name__: rule for rule in shared + rules_in(package)}.values())

@@ -25,6 +25,7 @@ from modelkiln.repairs.rule import Context, RepairDeclined, Rule
 log = logging.getLogger(__name__)
 
 MAX_STEPS = 64
+"""The most rules that one job applies. Past it, the job fails with the target's complaint."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def repairs(rule: Rule, before: Context, result: Context, dump: str) -> list[Rep
 
 
 def costly(made: Sequence[Repair], result: Context) -> list[Finding]:
-    """Warns of the dearest repair, if the repairs have added most of the graph's work."""
+    """Warns of the most costly repair, if the repairs have added most of the graph's work."""
 
     def added(repair: Repair) -> int:
         return (repair.work or 0) - (repair.work_before or 0)

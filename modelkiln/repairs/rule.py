@@ -17,15 +17,35 @@ __all__ = ["Change", "Context", "Emitter", "NodeRule", "RepairDeclined", "Rule"]
 
 
 class Rule(ABC):
-    """One identity about an operator. Its module's docstring states it."""
+    """One identity about an operator. Its module's docstring states it, and says when it declines.
+
+    A rule keeps infinities, NaNs, ties and large integers as the unrepaired graph has them. Where
+    that costs nodes, it asks `context.bounds` whether such a value can occur. Its result is made
+    for the spec's shape range, and may fail outside it.
+
+    Subclass `NodeRule` to replace a node by a few ONNX nodes, `LiftedRule` for an algorithm that
+    needs broadcasting or arithmetic on dynamic sizes, and this class to change several nodes at
+    once, or the model's inputs or outputs.
+    """
 
     code: ClassVar[str]
     summary: ClassVar[str]
     """A sentence for the report: what became what."""
     order: ClassVar[int] = 1500
-    """Lower numbers are tried first. docs/repairs.md says what each range is for."""
+    """Lower numbers are tried first, and equal ones by the names of their classes.
+
+    - Below 500: lists, branches, loops, ranks, types and counts, where the interface is kept.
+    - From 500: the same where the interface changes, or where a target has no control flow.
+    - From 1000: single operators. They come later because padding passes more easily through an
+      operator than through what it becomes.
+    - From 2000: what one target needs after the shared rules.
+    - 9000: the last resort.
+    """
     targets: ClassVar[tuple[str, ...] | None] = None
-    """Those that a shared rule serves. None is for any target that refuses what it matches."""
+    """Those that a shared rule serves. None is for any target that refuses what it matches.
+
+    A shared rule that is preemptive must name its targets.
+    """
     exact: ClassVar[bool] = True
     """False if floats may be rounded in another way, as when a sum changes its order."""
     changes_interface: ClassVar[bool] = False
@@ -37,11 +57,14 @@ class Rule(ABC):
     comes_first: ClassVar[bool] = False
     """Whether it answers every refusal, whichever node that names."""
     preempts: ClassVar[bool] = False
-    """Whether it is applied unasked, as the builder would crash, stall, or miss the fault."""
+    """Whether it comes before the first build, as the builder would crash, stall or be wrong."""
     slows: ClassVar[str | None] = None
     """What speed it gives up, as a sentence for a warning."""
     fault: ClassVar[str | None] = None
-    """What the target gets wrong on values that the test inputs may lack, as a sentence."""
+    """What the target gets wrong on values that the test inputs may lack, as a sentence.
+
+    If it is set, a job whose last graph has a node that the rule matches fails.
+    """
 
     def survey(self, context: Context) -> None:  # noqa: B027
         """Leaves notes on the graph before any repair, of what the repairs would obscure."""

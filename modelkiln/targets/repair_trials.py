@@ -20,6 +20,7 @@ from modelkiln.targets import TARGETS
 from modelkiln.targets.base import BuildOrder, Target, TargetRefusal
 
 MAX_BUILDS = 8
+"""The most builds of one job's repaired graphs. Then it fails with the target's complaint."""
 # Found on import, so that the warm parent has loaded them before a job starts.
 RULES: dict[str, list[Rule]] = {
     name: registry.rules_of(name, f"modelkiln.targets.{name}.repairs") for name in TARGETS

@@ -1,4 +1,4 @@
-"""Values on which ONNX's kernels differ from torch's: each is mended, and only where it occurs."""
+"""Values on which ONNX's kernels differ from torch's: each is corrected only where it occurs."""
 
 import numpy as np
 import onnx

@@ -39,7 +39,7 @@ def normal(rng, *shape):
 
 
 def graph_of(op, rows, outputs=1, opset=18, **attributes):
-    """The model, its feeds and its ranges. An axis whose size differs between the rows is free."""
+    """The model, its feeds and its ranges. An axis whose size differs by row is dynamic."""
     names = ["" if given is None else f"x{index}" for index, given in enumerate(rows[0])]
     inputs, weights, ranges, casts, feeds = [], [], {}, [], [{} for _ in rows]
     for name, column in zip(names, zip(*rows, strict=True), strict=True):

@@ -18,6 +18,7 @@ from modelkiln.tensors.tensor import scalar
 Block = Callable[[], Sequence[Any]]
 
 MAX_CASES = 64
+"""A rank, a key or a length that follows a size gives one copy of the graph for each case."""
 
 
 @dataclass

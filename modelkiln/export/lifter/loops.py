@@ -22,8 +22,11 @@ Body = Callable[[Number, Sequence[Any]], Sequence[Any]]
 """Takes the iteration and the carried values; gives whether to go on, and the new values."""
 
 PREFER_LOOP_PAST_NODES = 10_000
+"""Once unrolling has made so many nodes, the rest of the loop becomes a Loop if it can."""
 MAX_ITERATIONS = 100_000
+"""A loop that can only be unrolled is refused past this."""
 MAX_GUARDED_ITERATIONS = 64
+"""The same for a loop that the data can end, each of whose iterations is unrolled under an If."""
 _ENDLESS = 2**62
 _MOST_PASSES = 8
 

@@ -1,7 +1,7 @@
 """ConvTranspose = a matrix product that gives each pixel's patch, and the sum of the patches.
 
-That serves one with both a stride and a dilation, and one whose weights' shape is free. It declines
-past the memory limit, since it holds every patch.
+That serves one with both a stride and a dilation, and one whose weights' shape is dynamic. It
+declines past the memory limit, since it holds every patch.
 """
 
 from __future__ import annotations

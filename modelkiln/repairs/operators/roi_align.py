@@ -2,7 +2,7 @@
 
 A Loop takes one sample of every cell in an iteration, so the memory is that of the result. With no
 fixed sampling ratio it has as many iterations as the largest box has samples in a cell. The number
-of boxes may be free. It declines only past the memory limit.
+of boxes may be dynamic. It declines only past the memory limit.
 """
 
 from __future__ import annotations

@@ -1,4 +1,13 @@
-"""Counts: the sizes that depend on the data, and the bounds that they are padded to."""
+"""Counts: the sizes that depend on the data, and the bounds that they are padded to.
+
+What a selection keeps is bounded by all that it chooses from, or by `pad_to` if that is less. This
+holds for each selection in the graph, and not only for the last. A size that is computed from
+values is bounded by its computation. If that gives no bound, it takes what the inputs' `low` and
+`high` allow, or `pad_to`.
+
+An input can pass a bound that comes from the spec, so the graph then gets an overflow output. When
+that is true, every result is void, and each count is one more than its output's capacity.
+"""
 
 from __future__ import annotations
 

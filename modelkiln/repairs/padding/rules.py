@@ -1,7 +1,15 @@
 """A tensor of `count` rows is the first `count` rows of one that has the most there can be.
 
-The rules are one pass. They decline where a count has no bound, where padding would have to
-pass through an operator that has no handler, and where a padded tensor would be too large.
+The rules are one pass. They decline, and name the operator and its line, at:
+
+- a count that has no bound;
+- an operator that has no handler, a Scan anywhere in the graph, and a Squeeze that names no axes if
+  a size may or may not be 1;
+- an output with two padded axes, since an output has only one count;
+- along a padded axis: cubic or antialiased resizing, pooling with `ceil_mode` or with indices, and
+  an average that leaves out its own padding;
+- a padded tensor past `max_repair_megabytes`. A matrix over all pairs of kept rows gets there
+  first.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """Finds each node that QNN refuses, by giving it the nodes one at a time.
 
 Of a whole graph it says only that it failed, or names nodes that it has itself renamed.
+
+What follows a size that depends on the data, or lies inside a loop or a branch, is not looked at.
 """
 
 from __future__ import annotations

@@ -128,7 +128,10 @@ def _reads_whole_weights(call: NodeCall) -> bool:
 
 
 def _quantize_in_the_graph(call: Rewrite, scale: np.ndarray, top: ir.Graph) -> None:
-    """Stores the weights as the floats that they stand for, which quantize to the same integers."""
+    """Stores the weights as the floats that they stand for, which quantize to the same integers.
+
+    TensorRT 8 refuses weights that are stored in int8, so its file is as large as the float32 one.
+    """
     whole = constant(call.input(0))
     assert whole is not None
     if scale.size > 1:

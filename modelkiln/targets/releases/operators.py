@@ -1,7 +1,7 @@
 """The operators that each release lists, and the types that it takes for them.
 
-The names are those of the parser's docs/operators.md. That page leaves out some types that both the
-parser and the layer's entry in NvInfer.h take, such as integers in a sum, and those count here.
+The names are those of operators.md in onnx/onnx-tensorrt. That page leaves out some types that both
+the parser and the layer's entry in NvInfer.h take, such as integers in a sum, and those count here.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Puts the spec's options to the builder, and reads each back: it ignores some without a word."""
+"""Puts the spec's options to the builder, and reads each back, since it silently ignores some.
+
+No option is ever ignored: one that does not hold fails the job with `option-unavailable`.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ _ELSEWHERE = (
     "writes the trtexec command for these options."
 )
 _WITHOUT_DLA = (10, 8, 0), (11, 4, 0)
+"""The first and the last release with no DLA. 10.7 and earlier support one, and so does 11.4.1."""
 _FLAGS = {
     "tf32": "TF32",
     "version_compatible": "VERSION_COMPATIBLE",
@@ -60,7 +64,10 @@ class Settings:
 
     @property
     def is_weakly_typed(self) -> bool:
-        """TensorRT 10 runs a DLA by its flag for FP16, which strong types rule out."""
+        """TensorRT 10 runs a DLA by its flag for FP16, which strong types rule out.
+
+        It may then lower a layer that the graph keeps in float32, which only `validate` shows.
+        """
         return self.options.dla_core is not None and hasattr(self.flavour.api.BuilderFlag, "FP16")
 
     def config(self, builder: Any) -> Any:

@@ -1,4 +1,8 @@
-"""A job's side of the timing cache. sandbox/timing_caches.py brings and takes the files."""
+"""A job's side of the timing cache. sandbox/timing_caches.py brings and takes the files.
+
+Classic TensorRT times its kernels as it builds. With the cache, it does so once for each kind of
+layer.
+"""
 
 from __future__ import annotations
 

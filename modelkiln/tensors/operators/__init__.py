@@ -2,6 +2,8 @@
 
 A rule takes the operator's own arguments. It raises NoRule for a use that it does not cover, and
 PyTorch's decomposition is then tried, as it is for every operator that has no rule.
+
+A new operator is one function here and one line in tests/export/test_rules.py.
 """
 
 from modelkiln.tensors.operators import (  # noqa: F401  (importing registers their rules)

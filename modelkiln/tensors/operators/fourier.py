@@ -13,7 +13,10 @@ from modelkiln.tensors.operators import arithmetic, complex_numbers
 from modelkiln.tensors.tensor import Size, Tensor, binary, constant, emit, where
 
 MAX_MATRIX = 2048
-"""Up to this length a transform is one matrix product."""
+"""Up to this length a transform is one matrix product, and past it several smaller ones.
+
+A length with no bound is left to ONNX's DFT.
+"""
 Signal = Tensor | Complex
 
 

@@ -52,7 +52,7 @@ def filtered(columns: Tensor, weight: Tensor, groups: Size) -> Tensor:
 
 
 def convolved(x: Tensor, weight: Tensor, slides: Sequence[Slide], groups: Size) -> Tensor:
-    """A convolution as a matrix product, in which any size may be free."""
+    """A convolution as a matrix product, in which any size may be dynamic."""
     counts = [slide.count(size) for slide, size in zip(slides, x.shape[2:], strict=True)]
     result = filtered(cut(x, slides), weight, groups)
     return arrays.reshape(result, [*result.shape[:2], *counts])

@@ -16,6 +16,7 @@ from modelkiln.tensors.symbols import Number, product, static
 from modelkiln.tensors.tensor import Size, Tensor, broadcast_shape, ints, where
 
 MOST_UNROLLED = 4
+"""Up to this many rows the steps are written out. More become a Loop with one iteration a row."""
 
 
 def each_row(

@@ -28,7 +28,7 @@ UPLOAD = """nms (float[n,2] corners, float[n] scores) => (int64[k] output)
 
 
 def squares(corners: Tensor) -> Tensor:
-    """Even random ones overlap, so few are kept, and verifying takes few turns of the loop."""
+    """Even random ones overlap, so few are kept, and verifying takes few iterations."""
     return torch.cat([corners, corners + 40], 1)
 
 

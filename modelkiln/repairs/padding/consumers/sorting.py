@@ -31,6 +31,8 @@ def sort_key(x: Tensor, is_valid: Tensor, *, largest: bool) -> Tensor:
     """In the order of `x`, with NaN above all as in torch, and then what is not valid.
 
     The infinities are left for that, so they and NaN take the places of the last finite numbers.
+    The last eight finite floats of the type therefore count as a tie, and so do the last two
+    integers.
     """
     x = x.to(torch.float32) if x.is_float and x.dtype.itemsize < 4 else x.widened()
     last = extreme(x.dtype, highest=not largest)

@@ -1,4 +1,7 @@
-"""The bases of the rules that need every shape to be known."""
+"""The bases of the rules that need every shape to be known.
+
+QNN has few kernels, so these rules name each node themselves and do not use symbolic tensors.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ class FixedRule(NodeRule):
 
 
 class ValueRule(FixedRule):
-    """Mends a step that QNN takes and gets wrong on some values, if those can reach it.
+    """Rewrites a step that QNN takes and gets wrong on some values, if those can reach it.
 
     It may emit the node's own operator again, since it leaves alone what it has written.
     """

@@ -22,7 +22,8 @@ def nan_where(g: Emitter, condition: ir.Value, x: ir.Value) -> ir.Value:
 class ZeroDivision(ValueRule):
     """a / b = a / (b + z) * b ** -z, where z is 1 at a zero of b, and 0 elsewhere.
 
-    QNN's power is +inf there. None of its steps tells -0 from 0.
+    QNN's power is +inf there. None of its steps tells -0 from 0, so the infinity of `x / -0.0` has
+    the sign of `x`.
     """
 
     code = "zero-division"

@@ -1,6 +1,7 @@
 """A recurrent layer with the batch first is the usual one, between transposes.
 
-Not every release of TensorRT is known to read `layout`, so this is applied unasked.
+TensorRT's parser misreads `layout` on a GRU and an RNN, and not every release is known to read it
+on an LSTM, so this rule is preemptive.
 """
 
 from __future__ import annotations

@@ -31,6 +31,8 @@ def _may_not_be_finite(node: ir.Node, context: Context) -> bool:
 
 
 class ShiftedLogSumExp(Miscomputed, LiftedRule):
+    """Known from the parser."""
+
     code = "shifted-log-sum-exp"
     summary = "A log-sum-exp subtracts the maximum before it takes exponentials."
     order = 2090
@@ -56,6 +58,8 @@ class ShiftedLogSumExp(Miscomputed, LiftedRule):
 
 
 class InfiniteTriangle(Miscomputed, LiftedRule):
+    """Known from the parser."""
+
     code = "infinite-triangle"
     summary = "The upper or lower triangle of what may be infinite is chosen by a mask."
     order = 2100
@@ -78,6 +82,8 @@ class InfiniteTriangle(Miscomputed, LiftedRule):
 
 
 class InfiniteRunningSum(Miscomputed, LiftedRule):
+    """Known from the parser."""
+
     code = "infinite-running-sum"
     summary = "A running sum of what may be infinite is given a first element of 0."
     order = 2110
@@ -103,6 +109,8 @@ class InfiniteRunningSum(Miscomputed, LiftedRule):
 
 
 class HalfMean(Miscomputed):
+    """Known from the parser."""
+
     code = "half-mean"
     summary = "The mean of several tensors became their sum and a division."
     order = 2120

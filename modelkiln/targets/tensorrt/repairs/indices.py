@@ -30,6 +30,8 @@ _TAKE_NEGATIVE = re.compile(
 
 
 class NegativeIndices(Miscomputed):
+    """Known from the header and the scatter's plugin, which writes outside its row."""
+
     code = "negative-indices"
     summary = "Indices that may be negative are counted from the start of their axis."
     order = 2010
@@ -95,6 +97,8 @@ def _axes(call: NodeCall, context: Context) -> list[int]:
 
 
 class CornerScatter(Miscomputed, LiftedRule):
+    """Known from the plugin."""
+
     code = "corner-scatter"
     summary = "A scatter that combines values in a corner of its data became a reduction."
     order = 2020

@@ -1,6 +1,34 @@
-"""The base of the rules for what TensorRT accepts without a word, and computes in another way.
+"""The base of the rules for what TensorRT accepts silently, and computes otherwise than ONNX.
 
-docs/classic.md has the source of each difference.
+`verify` runs on ONNX Runtime, so it cannot see these differences. None has been observed on a GPU;
+tests/classic.py emulates them. Each rule's docstring, and export/spelling.py, names its sources:
+
+- header: include/NvInfer.h in NVIDIA/TensorRT, releases 8.6, 10.3, 10.16 and 11.1;
+- plugin: plugin/ in the same repository, release 11.1;
+- parser: the importers in onnx/onnx-tensorrt, release 10.1, and in part 8.2 to 8.6 and 10.2;
+- seen: the layers that the parser of TensorRT-RTX 1.7 makes.
+
+These differences are deliberately left as they are. Only `validate`, or a bundle's check on the
+device, can show them:
+
+- NonMaxSuppression, TopK and ArgMax on equal scores. The header promises no order, and a tie may
+  fall either way in verification too.
+- RoiAlign in float16. The plugin computes its coordinates in float16 too, so it rounds more than
+  our simulation does.
+- A scatter that writes one place twice. Neither TensorRT, ONNX nor torch defines which write wins.
+- Mod of floats. The parser writes x - y * trunc(x / y), which rounds to the last digits of x. On
+  integers it is exact.
+- LogSoftmax and Softplus. The parser writes log(softmax(x)), and says that the builder fuses the
+  two. The header defines softplus by a formula that overflows. The kernels are not public.
+- NaN in a maximum, a sort or a cast. The header does not say what happens, and the builder may take
+  0 * x as 0. Graphs from torch handle NaN explicitly in maxima and sorts.
+- `noop_with_empty_axes` on a norm or a log-sum, and a vector times a batch of matrices of rank 4 or
+  more. The parser misreads these forms, which we have not met in a model.
+- A tensor of 2**31 elements or more inside the graph. The header of 8.6 limits an input to fewer,
+  and so does the spec, but no rule looks at the other tensors.
+
+We found no difference in NonZero, in integer division, or in the defaults of
+`max_output_boxes_per_class` and `iou_threshold`. The parser clamps the first of those to 32 bits.
 """
 
 from __future__ import annotations
@@ -23,12 +51,19 @@ def rtx_builds(spec: Spec) -> bool:
 
 
 class Miscomputed(NodeRule):
-    """A rule that is applied unasked. A job fails if its last graph has a node that one matches."""
+    """A preemptive rule, which matches only where the spec's shapes and values can meet its fault.
+
+    A job fails if its last graph has a node that one matches.
+    """
 
     preempts = True
     fault: ClassVar[str]
     on_rtx: ClassVar[Literal["wrong", "right", "refused"]] = "wrong"
-    """What TensorRT-RTX makes of the node. Other rules answer what it refuses."""
+    """What TensorRT-RTX makes of the node. Other rules answer what it refuses.
+
+    A rule whose node it gets right serves every classic release, since we do not know which one
+    fixed the parser. It serves RTX only when the job has a device bundle.
+    """
 
     def matches(self, node: ir.Node, context: Context) -> bool:
         if node.op_type not in self.operators or node.domain:

@@ -17,6 +17,8 @@ _HALF_PIXEL_SINCE = 16
 
 
 class EmptyRegions(Miscomputed):
+    """Known from the plugin."""
+
     code = "empty-regions"
     summary = "RoI align is made to give zeros for a box with no width or height."
     order = 2070
@@ -46,6 +48,8 @@ class EmptyRegions(Miscomputed):
 
 
 class SamplingMode(Miscomputed):
+    """Known from the parser."""
+
     code = "sampling-mode"
     summary = "Grid sampling leaves its mode to the default, which is linear."
     order = 2080

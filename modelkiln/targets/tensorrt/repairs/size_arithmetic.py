@@ -48,6 +48,8 @@ class _Exceptions:
 
 
 class SizeArithmetic(Miscomputed):
+    """Known from the parser."""
+
     code = "size-arithmetic"
     summary = "Float64 arithmetic on sizes lists its results where float32 would give others."
     order = 2140

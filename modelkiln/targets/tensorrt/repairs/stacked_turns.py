@@ -19,6 +19,8 @@ _NO_LIMIT = 2**31 - 1
 
 
 class StackedTurns(Miscomputed):
+    """Known from the parser, and seen in RTX's layers."""
+
     code = "stacked-turns"
     summary = "What a loop stacks is cut to the turns that the loop has taken."
     order = 2130

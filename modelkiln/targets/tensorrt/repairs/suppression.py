@@ -20,10 +20,17 @@ from modelkiln.tensors import arrays, symbols
 from modelkiln.tensors.tensor import Tensor, emit
 
 MOST_BOXES = 5000
-"""It is 2,000 on SM 5.3 and 6.2, but no release that has INMSLayer serves those GPUs."""
+"""It is 2,000 on SM 5.3 and 6.2, but those Jetsons stop at TensorRT 8.2, which has no INMSLayer."""
 
 
 class ExactSuppression(Miscomputed, LiftedRule):
+    """Known from the header.
+
+    It also applies where no bound on the boxes is known, as inside a loop. It costs one iteration
+    for each box that is kept. A model with one class keeps TensorRT's own layer if it first takes
+    its best boxes with a `topk` of at most 3,840.
+    """
+
     code = "exact-nms"
     summary = "Non-maximum suppression became a loop that looks at every box."
     order = 2000

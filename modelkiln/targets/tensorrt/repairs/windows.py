@@ -24,6 +24,8 @@ _SCALES_FOLLOW_THE_REGION_SINCE = 11
 
 
 class ExtraWindow(Miscomputed, LiftedRule):
+    """Known from the header, and seen in RTX's layers."""
+
     code = "extra-window"
     summary = "A pooling that rounds its size up became one pooling for each axis."
     order = 2030
@@ -51,6 +53,8 @@ class ExtraWindow(Miscomputed, LiftedRule):
 
 
 class FractionalScale(Miscomputed, LiftedRule):
+    """Known from the header. When 7 is halved to 3, TensorRT uses 3/7 where ONNX uses 0.5."""
+
     code = "fractional-scale"
     summary = "A resize by a factor that leaves a fraction became weighted sums along each axis."
     order = 2040
@@ -89,6 +93,8 @@ def _is_whole(size: int | None, scale: np.float32) -> bool:
 
 
 class DeconvolutionBorder(Miscomputed, LiftedRule):
+    """Known from the parser."""
+
     code = "deconvolution-border"
     summary = "A transposed convolution became a matrix product and a sum of patches."
     order = 2050
@@ -120,6 +126,8 @@ class DeconvolutionBorder(Miscomputed, LiftedRule):
 
 
 class UnevenDeformConv(Miscomputed, LiftedRule):
+    """Known from the plugin."""
+
     code = "uneven-deform-conv"
     summary = "A deformable convolution became grid sampling and a matrix product."
     order = 2060

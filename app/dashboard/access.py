@@ -1,4 +1,9 @@
-"""Who is looking at a page, what they may see, and whether a form is really theirs."""
+"""Who is looking at a page, what they may see, and whether a form is really theirs.
+
+A page is opened only by the session's cookie, of which the database holds only a hash. The cookie
+does not open `/v1`, and a bearer key does not open a page. Each form carries a token that is tied
+to the session, and a post from another origin is refused.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +58,11 @@ def cookie_name(request: Request, purpose: str = "session") -> str:
 
 
 def set_cookie(request: Request, response: Response, purpose: str, value: str | None) -> None:
-    """None deletes it."""
+    """Sets one of the dashboard's cookies, or deletes it if `value` is None.
+
+    It is marked `Secure` if MODELKILN_PUBLIC_URL starts with `https`, or if the request came by
+    HTTPS, which a trusted proxy says in `X-Forwarded-Proto`.
+    """
     public_url = request.app.state.backend.settings.public_url or ""
     response.set_cookie(
         cookie_name(request, purpose),
@@ -118,3 +127,4 @@ def _job(job_id: str, backend: TheBackend, viewer: TheViewer) -> Job:
 
 
 TheJob = Annotated[Job, Depends(_job)]
+"""The job that the address names. One outside the caller's project is not found."""

@@ -110,7 +110,7 @@ def _outcome(side: Side) -> Facts:
 
 def _blockers(side: Side) -> Facts:
     others = "\n".join(f"{blocker.code}: {blocker.cause}" for blocker in side.report.blockers[1:])
-    return {"Beside the failure": others} if others else {}
+    return {"Other blockers": others} if others else {}
 
 
 def _spec(side: Side) -> Facts:

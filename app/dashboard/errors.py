@@ -20,14 +20,14 @@ from app.web.problems import ApiError
 _GONE = {
     "job": ("It may have been deleted, by hand or because of its age.", "jobs"),
     "upload": (
-        "A file that gets no job is kept for a day, and any other goes with its last job.",
+        "An uploaded file is deleted with its last job, or after a day if no job uses it.",
         "jobs",
     ),
     "hook": ("It may have been deleted.", "hooks"),
     "subscription": ("It may have been deleted.", "hooks"),
     "delivery": ("It may have been deleted with its hook, or because of its age.", "deliveries"),
     "callback": (
-        f"A callback is kept for {CALLBACKS_KEPT_FOR.days} days, and goes with its subscription.",
+        f"A callback is deleted after {CALLBACKS_KEPT_FOR.days} days, or with its subscription.",
         "callbacks",
     ),
 }

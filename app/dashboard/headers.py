@@ -18,6 +18,8 @@ POLICY = {
     "base-uri": "'none'",
     "frame-ancestors": "'none'",
 }
+"""Allows only the service's own files, and no inline script or style. `pages/graph.py` relaxes it
+for Netron's page alone."""
 
 
 def policy_header(policy: dict[str, str]) -> dict[str, str]:

@@ -18,7 +18,7 @@ from app.storage.database import Database, upsert
 from app.storage.tables import FormPost
 from app.web.problems import ApiError
 
-REPEATED = "This form had been sent before, and nothing was done twice."
+REPEATED = "This form had already been sent, and nothing was done twice."
 _PATIENCE_SECONDS = 20
 _PAUSE_SECONDS = 0.05
 
@@ -64,6 +64,6 @@ def _claim(database: Database, key: dict[str, str]) -> Done | None:
         time.sleep(_PAUSE_SECONDS)
     raise ApiError(
         409,
-        "This form was sent before, and that request has not ended or was cut short. "
-        "See whether it took effect before you fill in a new form.",
+        "This form was sent before, and that request is still running or was interrupted. "
+        "Check whether it took effect before you fill in a new form.",
     )

@@ -42,16 +42,17 @@ def _read(form: Form, row: Signer) -> tuple[Rotation, str]:
     rotation = Rotation.model_validate(form.given("secret", "overlap_seconds"))
     if rotation.secret.get_secret_value() == row.secret:
         if not overlap_of(row):
-            raise invalid("secret", "is the secret that is in use already")
+            raise invalid("secret", "is already the current secret")
         return (
             rotation,
-            "That is the secret in use. Its overlap may have become shorter, but not longer.",
+            "That is already the current secret. The previous secret's overlap may have been "
+            "shortened, but was not extended.",
         )
     if overlap_of(row) and not form.given("ends_overlap"):
         raise invalid(
             "ends_overlap",
-            "the secret before the present one is still valid, and this rotation would end that "
-            "at once. Tick the box to go on",
+            "the previous secret is still valid, and this rotation would end that at once. "
+            "Tick the box to continue",
         )
     lasts = OVERLAPS.get(f"{rotation.overlap_seconds:.0f}", "for the time that was given")
     old = f"stays valid {lasts}" if rotation.overlap_seconds else "is no longer valid"

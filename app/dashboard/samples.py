@@ -19,6 +19,7 @@ EARLIER = "earlier"
 def keep(
     backend: Backend, caller: Caller, subject: Subject, form: SpecForm, file: Received
 ) -> None:
+    """Stores the file as an upload, which is removed after a day if no job uses it."""
     upload = uploads.create(backend, subject.upload.project, file, caller, standalone=False)
     form.values[FIELD] = upload.id
 
@@ -31,5 +32,5 @@ def kept(backend: Backend, subject: Subject, form: SpecForm) -> StoredSamples | 
     if upload and upload.project == subject.upload.project and upload.sha256:
         return StoredSamples(upload.sha256, upload.filename)
     form.values[FIELD] = ""
-    form.errors["samples"] = "those that you chose are no longer kept. Choose them again"
+    form.errors["samples"] = "the samples that you chose are no longer kept. Choose them again"
     return None

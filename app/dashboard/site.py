@@ -36,6 +36,7 @@ PRIVATE = {
     **dict.fromkeys((hooks, callbacks), Needs("read", "admin")),
     **dict.fromkeys((keys, audit), Needs("admin", "admin")),
 }
+"""For each module of pages, the role that is needed to look, and the one to change something."""
 
 
 def install(app: FastAPI) -> None:

@@ -80,7 +80,7 @@ def _reading(report: Report) -> str:
     if report.overflow:
         lines += [
             f"if outputs.pop({_quoted(report.overflow)}):",
-            '    raise OverflowError("A size went past its bound, so the results are void.")',
+            '    raise OverflowError("A size exceeded its bound, so the results are not valid.")',
         ]
     for output in report.outputs:
         if output.count:

@@ -144,7 +144,7 @@ class SpecForm(Form):
         with self.checked([], "more"):
             more = self.document("more", _SHOWN)
         if more.pop("callback", None):
-            self.errors["more"] = "only the API takes a callback. Here, make a subscription"
+            self.errors["more"] = "only the API takes a callback. Create a subscription instead"
         with self.checked([], "more"):
             spec = validate_spec(self._fields(offered, has_samples) | more)
             return None if self.errors else spec
@@ -180,7 +180,7 @@ class SpecForm(Form):
         fields: dict[str, Any] = {name: text for name, text in row.items() if text}
         if not row["shape"]:
             self.errors[f"inputs[{index}].shape"] = "give the usual shape, such as 1x3x224x224" + (
-                ". Samples can stand for it only if nothing else is said of the inputs"
+                ". Samples give the shapes only if you leave the inputs as they were offered"
                 if has_samples
                 else ""
             )

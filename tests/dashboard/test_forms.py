@@ -172,8 +172,8 @@ def test_a_form_loses_nothing_and_makes_one_thing(site, tab, case):
 
 def test_the_spec_form_keeps_its_rows_and_its_samples_through_everything(site, worker, tab):
     page, name = tab.page, uuid4().hex
-    typed = {"Usual shape": "2x4", "Largest shape": "1x4", "Type": "int64", "Job name": name}
-    typed |= {"Precision": "int8", "Least top-1 agreement": "0.9"}
+    typed = {"Usual shape": "2x4", "Maximum shape": "1x4", "Type": "int64", "Job name": name}
+    typed |= {"Precision": "int8", "Minimum top-1 agreement": "0.9"}
     tab.goto(new_job(site, worker))
     page.get_by_label("Samples").set_input_files(SAMPLES)
     fill(page, typed)
@@ -185,11 +185,11 @@ def test_the_spec_form_keeps_its_rows_and_its_samples_through_everything(site, w
     expect(page.locator("#errors")).to_contain_text("Other settings: at pad_rows: unknown field")
     fill(page, more := more | {"Other settings": "io_precision: fp16"})
     button(page, "Convert").click()
-    says = "Input 1, Largest shape: axis 0 is 1, below the usual shape's 2"
+    says = "Input 1, Maximum shape: axis 0 is 1, below the usual shape's 2"
     expect(page.locator("#errors")).to_contain_text(says)
     expect(page.locator("#errors")).to_be_in_viewport()
     page.locator("#errors a").click()
-    fill(page, typed := typed | {"Largest shape": "8x4"})
+    fill(page, typed := typed | {"Maximum shape": "8x4"})
 
     def is_whole():
         holds(page, typed | more)
@@ -213,7 +213,7 @@ def test_the_spec_form_keeps_its_rows_and_its_samples_through_everything(site, w
 
     click_twice(page, "Cancel")
     page.get_by_role("link", name="Run again").click()
-    expect(page.get_by_label("Convert anew")).to_be_checked()
+    expect(page.get_by_label("Convert again")).to_be_checked()
     button(page, "Remove this file").click()
     expect(page.locator("#samples")).to_have_count(0)
     page.reload()

@@ -48,8 +48,8 @@ def test_sign_in_drop_a_model_and_download_its_engine(open_tab, service, linear,
     expect(page.get_by_label("Usual shape")).to_have_value("2x4")
     expect(page.get_by_text("TorchScript, traced")).to_be_visible()
     expect(page.get_by_text("(input: Tensor) → Tensor")).to_be_visible()
-    page.get_by_label("Smallest shape").fill("1,4")
-    page.get_by_label("Largest shape").fill("8x4")
+    page.get_by_label("Minimum shape").fill("1,4")
+    page.get_by_label("Maximum shape").fill("8x4")
     expect(page.locator("#curl")).to_contain_text('"max_shape": [8, 4]')
     press(page, "Convert")
 
@@ -135,8 +135,8 @@ def test_relations_and_kinds_of_values_reach_the_page_and_outlast_a_retry(
     page.locator("input[type=file]").set_input_files(making.onnx_file(text, tmp_path / "m.onnx"))
     typed = {
         "Usual shape": ("8", "9"),
-        "Smallest shape": ("4", "5"),
-        "Largest shape": ("16", "17"),
+        "Minimum shape": ("4", "5"),
+        "Maximum shape": ("16", "17"),
         "Names of axes": ("n", "n + 1"),
         "Multiples of": ("4", ""),
         "Within the axis": ("", "n"),
@@ -144,7 +144,7 @@ def test_relations_and_kinds_of_values_reach_the_page_and_outlast_a_retry(
     for label, texts in typed.items():
         for index, text in enumerate(texts):
             page.get_by_label(label).nth(index).fill(text)
-    page.get_by_label("It holds").last.select_option("indices")
+    page.get_by_label("Kind of values").last.select_option("indices")
     page.get_by_label("Target").select_option("onnx")
     press(page, "Convert")
     expect(page.get_by_role("heading", name="Converted and verified")).to_be_visible()

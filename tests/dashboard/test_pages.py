@@ -60,7 +60,7 @@ def test_a_failure_shows_all_that_its_report_has(web, failed):
         "best = scores.topk(100) use(best)",
         "2 nodes; the search for a smaller one ran out of time. It holds some of your model's",
         "There may be more blockers",
-        "Also in the way 1 This TensorRT has no RoiAlign.",
+        "Other blockers 1 This TensorRT has no RoiAlign.",
         "code/pool.py:7 This is the code in the archive",
         "wide-topk Split a topk. models/detector.py:41",
         "lifter, optimized It differed.",

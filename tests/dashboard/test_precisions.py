@@ -50,7 +50,7 @@ def test_error_by_layer_and_the_budget(web, worker):
     assert reply.text.count("<circle") == 2
     for part in (
         "aten::linear net.py:12 in <b>head</b> 4% It is too coarse.",
-        "int8 arithmetic was simulated on the CPU. 1 of 3 layers in float32.",
+        "int8 arithmetic was simulated on the CPU. The job left 1 of 3 layers in float32.",
         "y 5% 0.9987 the budget 0.99",
         "fp32 before lowering 4 kB",
     ):

@@ -12,7 +12,7 @@ def test_the_form_follows_the_target_and_shows_one_that_no_worker_has(open_tab, 
     try:
         page = (tab := open_tab(idle)).page
         page.goto(f"/uploads/{worker.upload()}?anyway")
-        budget, bundle = page.get_by_label("Least top-1"), page.get_by_label("triton bundle")
+        budget, bundle = page.get_by_label("Minimum top-1"), page.get_by_label("triton bundle")
         expect(budget).to_be_hidden()
         page.get_by_label("Precision").select_option("int8")
         budget.fill("0.9")

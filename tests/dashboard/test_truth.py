@@ -36,7 +36,7 @@ def test_a_free_batch_that_is_left_at_1_is_warned_of_and_a_padded_output_has_its
     page = open_tab(service).page
     page.goto("/new")
     page.locator("input[type=file]").set_input_files(making.onnx_file(text, tmp_path / "m.onnx"))
-    expect(page.locator(".warnings")).to_contain_text("fixed at 1. Give “Smallest shape” and")
+    expect(page.locator(".warnings")).to_contain_text("fixed at 1. Give “Minimum shape” and")
     page.get_by_label("Repairs").select_option("all")
     press(page, "Convert")
     report = job_of(page, service)["report"]
@@ -150,7 +150,7 @@ def test_refused_deliveries_and_the_audit_log_say_what_they_are_about(open_tab, 
         expect(page.locator("#refused")).to_contain_text("2 deliveries refused")
         expect(page.locator("#refused")).to_contain_text("does not match the hook's secret")
     page.goto("/audit")
-    page.get_by_label("On", exact=True).fill("NÄCHT")
+    page.get_by_label("Subject", exact=True).fill("NÄCHT")
     page.get_by_label("Who").select_option("operator")
     press(page, "Filter")
     expect(page.locator("tbody tr")).to_contain_text(["hook.create"])

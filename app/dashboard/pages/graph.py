@@ -1,4 +1,4 @@
-"""The ONNX graph in Netron, served from its installed package and kept from calling home."""
+"""The ONNX graph in Netron, which is served from its installed package with its telemetry off."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ router = APIRouter()
 
 # Netron takes the whole file into the tab's memory, so a large one waits to be asked for.
 _OPENS_AT_ONCE_BYTES = 300 * 1000**2
+# Netron needs inline styles, and its page is the only one that may use them.
 _POLICY = POLICY | {
     "style-src": "'self' 'unsafe-inline'",
     "img-src": "'self' data: blob:",
@@ -40,12 +41,16 @@ _SERVED = (".css", ".ico", ".js", ".json", ".png")
 def show_graph(request: Request, job: TheJob, backend: TheBackend, load: bool = False) -> Response:
     size = _size(backend, job)
     opens = load or size <= _OPENS_AT_ONCE_BYTES
-    return render(request, "graph.html", job=job, size=size, opens=opens)
+    about = {"size": size, "opens": opens, "opens_up_to": _OPENS_AT_ONCE_BYTES}
+    return render(request, "graph.html", 200, job=job, **about)
 
 
 @router.get("/netron/{job_id}.html")
 def show_viewer(request: Request, job: TheJob, backend: TheBackend) -> Response:
-    """Version 0.0.0 sends no telemetry, and with no date it does not lock itself in time."""
+    """Serves Netron's page for the job's model.onnx.
+
+    As version 0.0.0, Netron sends no telemetry. With no date, it does not lock itself when old.
+    """
     ours = (
         '<meta name="version" content="0.0.0">'
         f'<meta name="file" content="../jobs/{job.id}/artifacts/model.onnx">'

@@ -121,6 +121,7 @@ def retry(
 
 
 def _store(backend: Backend, caller: Caller, model: Received) -> Upload:
+    """Stores the model. It is removed with its last job, or after a day if it gets none."""
     return uploads.create(backend, caller.project, model, caller, standalone=False)
 
 

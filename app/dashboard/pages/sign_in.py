@@ -1,4 +1,7 @@
-"""Signing in, by a one-time link or by a key, and out."""
+"""Signing in, by a one-time link or by a key, and signing out.
+
+`app.keys.sessions` says how long a link and a session last. A session also ends with its key.
+"""
 
 from __future__ import annotations
 
@@ -68,7 +71,13 @@ def _form(request: Request, wanted: str, error: str = "", *, spent: bool = False
     cookie = request.cookies.get(access.cookie_name(request, "form")) or secrets.token_urlsafe(32)
     status, csrf = 401 if error or spent else 200, access.csrf_of(cookie)
     form = Form({"next": wanted}, {"key": error} if error else {})
-    response = render(request, "login.html", status, token=csrf, form=form, spent=spent)
+    lifetimes = {
+        "link_minutes": int(sessions.LIFETIMES["link"].total_seconds()) // 60,
+        "session_days": sessions.LIFETIMES["session"].days,
+    }
+    response = render(
+        request, "login.html", status, token=csrf, form=form, spent=spent, **lifetimes
+    )
     access.set_cookie(request, response, "form", cookie)
     return response
 

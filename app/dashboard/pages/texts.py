@@ -72,6 +72,7 @@ def _show(request: Request, text: str, language: Language, view: View, **about: 
     else:
         shown = listing.around(lines, view.line, language)
     which = view.model_dump(include={"attempt", "round"}, exclude_none=True)
+    about |= {"page_lines": listing.PAGE_LINES, "longest_line": listing.LONGEST_LINE}
     return render(request, "text.html", 200, shown=shown, q=view.q, which=which, **about)
 
 

@@ -2,7 +2,9 @@
 //
 // A form is posted in the background, so the browser's history holds no page that a reload or Back
 // would post again. The server renders the form anew after an error or an added row, and that takes
-// the old one's place. What was typed is kept for this entry of the history, except passwords.
+// the old one's place. What was typed is kept for this entry of the history, in the tab's
+// sessionStorage, until the tab is closed or the user signs out. A password is never stored there:
+// it survives an error, but must be typed again once the user has left the page.
 
 import { localiseTimes } from "./page.js";
 

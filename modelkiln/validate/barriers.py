@@ -4,9 +4,18 @@ A barrier is a cumulative sum of zero and the tensor, along a new axis, for whic
 a kernel of its own. The zero comes first because some parsers start the sum at 0 times the first
 element, which would make a mask's infinity a NaN.
 
-It lives in the graph, so every build from that file has it, and it adds no binding. The usual
-remedies do less: TensorRT-RTX keeps a pointwise chain or a normalization in one kernel when a
-tensor inside it is marked as an output, and changes no kernel for a debug tensor.
+It lives in the graph, so every build from that file has it, and it adds no binding. It costs a
+kernel and a pass over the tensor. It needs opset 11, and a float tensor of at most seven axes.
+
+TensorRT has no switch for fusions. The usual advice is to mark a tensor as an output, which every
+client must then allocate. This is whether TensorRT-RTX 1.7.1 split its kernels at a tensor:
+
+| Between                                     | Debug tensor | Output | Barrier |
+| ------------------------------------------- | ------------ | ------ | ------- |
+| Two pointwise operators                     | no           | no     | yes     |
+| A sum and a layer normalization             | no           | no     | yes     |
+| A convolution and its activation            | no           | yes    | yes     |
+| The product and the softmax of an attention | no           | yes    | yes     |
 """
 
 from __future__ import annotations

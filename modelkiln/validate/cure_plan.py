@@ -2,6 +2,25 @@
 
 The plan is a plain search that asks for engines. Where it asks for one that has not been tried, it
 stops, and it runs again from its start once that one's verdict is known.
+
+The cures are tried in this order:
+
+1. The first layer that differs is kept in float32, and then gets a barrier instead.
+2. The layers near it get barriers, and then float32. This finds a fault that lies earlier in a
+   fusion than the layer that shows it.
+3. Every layer is kept in float32, and then every layer gets a barrier. The search starts here if no
+   layer was named.
+4. The optimization level goes down, one level at a time.
+5. All three cures are tried at once.
+
+If the engine is still wrong but first differs at a later layer, the cure is held, and the search
+starts again at that layer. If that layer has the same operator as an earlier one, the earlier cure
+is first tried on every layer of that operator. So a fault in each block of a transformer takes a
+few engines, and not one for each block.
+
+Once an engine is right, each cure is left out once, and its layers are narrowed down by a limited
+bisection. A cure stays only if the engine is wrong without it, or loses more than half of the
+margin that the first right engine had within the tolerance.
 """
 
 from __future__ import annotations

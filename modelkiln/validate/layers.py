@@ -3,6 +3,9 @@
 Making every tensor an output would stop the builder from fusing layers, and the fault is often in
 a fusion. So the graph is cut short instead, and built: a bisection over the cuts, each judged by
 the tensors that cross it.
+
+That takes about log2(layers) builds. A loop or a branch counts as one layer. If no part differs, no
+layer is named.
 """
 
 from __future__ import annotations

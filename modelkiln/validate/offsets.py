@@ -1,4 +1,8 @@
-"""Outputs that vary little about a large offset, of which a relative tolerance says nothing."""
+"""Outputs that vary little about a large offset, of which a relative tolerance says nothing.
+
+In fp16 and bf16, the default tolerance would pass a flat result for such an output. So it gets a
+second check, to a quarter of the span of its values, if the simulated graph keeps to an eighth.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +55,7 @@ def checkers(checker: Checker, order: BuildOrder) -> Iterator[Checker]:
 
 
 def _graph_keeps_to_half(checker: Checker, order: BuildOrder) -> bool:
-    """An engine is not asked for more than its graph gives, and gets room for its own rounding."""
+    """An engine is not asked for more than its graph gives, and gets a margin for its rounding."""
     runner, [name] = onnx_reference.runner_of(ir.load(order.onnx), order.folder), checker.outputs
     half = checker.tolerance.model_copy(update={"atol": checker.tolerance.atol / 2})
     for reference in checker.references:

@@ -2,6 +2,10 @@
 
 Its `plan` is JSON, which the device bundle's script reads too. Arrays go by number, since a name
 may hold any character.
+
+It always holds each profile's three shapes. Empty results and the user's samples are added up to
+`MOST_BYTES_WITH_SAMPLES` in all, and other inputs while it is under `MOST_BYTES_WITH_DRAWS`. An
+accuracy budget is then judged on the held-out samples that fit.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""Times an engine at each profile's three shapes."""
+"""Times an engine at each profile's three shapes.
+
+Each time is the host's clock around one run and the wait for it, with the inputs already on the
+GPU. After the warm-up, the engine runs for `_SECONDS` or `_MOST_RUNS` times, and at least `_RUNS`
+times, one run after another on one stream. A run is one launch of a CUDA graph if its replay gives
+the engine's own results, and otherwise an enqueue.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""Makes inputs that meet the constants which a graph compares with, and take its rare branches."""
+"""Makes inputs that meet the constants which a graph compares with, and take its rare branches.
+
+Each constant is carried back to an input, which is then given that constant among other values, as
+padding, and alone. An input that the graph standardizes is also drawn with that mean and spread.
+
+For each comparison, clip, divisor and branch that the inputs so far have left on one side, a hill
+climb varies the nearest input until it crosses. It also finds an input just on each side of a
+branch's threshold. A heavy model gets the climb for its branches alone.
+"""
 
 from __future__ import annotations
 

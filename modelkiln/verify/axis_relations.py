@@ -1,4 +1,15 @@
-"""Finds the axes that the model needs equal, or a sum of others, by running it without that."""
+"""Finds the axes that the model needs equal, or a sum of others, by running it without that.
+
+- Axes are one dimension if they have one range, and the model fails when their sizes differ.
+- They broadcast if the model still accepts a size of 1 on one side.
+- An axis is at least another if they have one range, and the model fails only when it is smaller.
+- An axis is a sum or a multiple of others if its three sizes fit that, and the model fails when it
+  is smaller or larger.
+
+Axes that broadcast, or of which one is at least the other, stay separate in the file, and are
+tested at both equal and unequal sizes. Among more than `_MOST_SEARCHED_WHOLE` axes with one range,
+only likely sets are tried, such as those that share a position or a word of their inputs' names.
+"""
 
 from __future__ import annotations
 

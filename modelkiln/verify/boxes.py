@@ -1,4 +1,11 @@
-"""Finds the outputs of a detector, whose rows a small change of the scores adds, drops or moves."""
+"""Finds the outputs of a detector, whose rows a small change of the scores adds, drops or moves.
+
+An output counts as boxes if a threshold, a top-k or non-maximum suppression picks its rows after
+the last layer, and if those rows begin with two corners, or are a centre and a size beside a vector
+of scores. The outputs that have a row for each box go with it. The first float vector among them is
+the score, or else the fifth column is. An integer vector whose values repeat is the label, or else
+a sixth column is. `tally.matched` pairs the boxes.
+"""
 
 from __future__ import annotations
 

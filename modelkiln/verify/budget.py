@@ -1,4 +1,4 @@
-"""Holds a quantized model to a budget: the arithmetic of `tally`, in the report's types."""
+"""Holds a quantized model to an accuracy budget: `tally`'s arithmetic, in the report's types."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ DEFAULT = Accuracy.model_validate(tally.DEFAULT)
 
 
 _CLOSE_CALL = AppliedTolerance(rtol=0, atol=0, atol_of_max=0.05)
-"""Noise in the scores that turns a close call: about 0.15 of their standard deviation."""
+"""Noise in the scores that changes a close call: about 0.15 of their standard deviation."""
 _RUNS_FOR_CLOSE_CALLS = 16
 
 

@@ -1,4 +1,8 @@
-"""Which of the user's samples calibrate int8 or fp8, and which judge it."""
+"""Which of the user's samples calibrate int8 or fp8, and which judge it.
+
+Every fourth sample is held out from calibration, up to `MOST_HELD_OUT`. Of a small set, up to half
+is held out. A job needs at least 4 distinct samples, or 8 at a batch size of 1.
+"""
 
 from __future__ import annotations
 

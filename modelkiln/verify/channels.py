@@ -1,4 +1,9 @@
-"""The scale of each channel and column of an output, against which its errors are measured."""
+"""The scale of each channel and column of an output, against which its errors are measured.
+
+An element's scale is the output's largest magnitude, or `HEADROOM` times that of its own channel or
+column if that is less. So a score is not measured against the boxes beside it. A channel's
+magnitude is taken over all test inputs, and a mask's filler, such as -1e9, does not count.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""Holds a converted model against the references. Serves both `verify` and `validate`."""
+"""Holds a converted model against the references. Serves both `verify` and `validate`.
+
+The check may leave out three kinds of input, and counts each for a warning:
+
+- One on which a padded graph flags an overflow. The check fails if that is a sample, or if no input
+  with a non-empty result is left.
+- One that the referee sets aside. If it had one of the three required shapes, another is drawn.
+- One with unequal sizes on which what was built gives an error. A wrong result for it still fails.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +62,7 @@ class Checker:
         return max(2 * (elements > 400), MOST_DECISIONS * elements, self.most_ties.get(name, 0))
 
     def expecting(self, outputs: Sequence[Output], overflow: str | None = None) -> Checker:
-        """For a graph with padded outputs, or with one that says when a size found no room."""
+        """For a graph with padded outputs, or with one that flags a size past its capacity."""
         counts = {output.name: output.count for output in outputs if output.count}
         return replace(self, padding=Padding(counts, overflow))
 
@@ -101,7 +109,7 @@ class _Run:
         if self._overflows and not any(
             all(array.size for array in each.results.values()) for each, _ in self._compared
         ):
-            raise past_bound("Every test input that keeps anything goes", first)
+            raise past_bound("Every test input with a non-empty result goes", first)
         check = Check(
             stage=self._stage,
             runner=name,
@@ -123,7 +131,7 @@ class _Run:
                 refusal = Refusal(Code.VALUE_MISMATCH, f"'{tally.name}' has {missed}.")
                 raise Disagreement(refusal, first.feed, tally.name)
         log.info(
-            "On %s, it agreed with the model on %d inputs, within %.2g of the tolerance.",
+            "On %s, it agreed with the model on %d inputs, using at most %.2g of the tolerance.",
             name,
             len(check.trials),
             max((trial.tolerance_used for trial in check.trials), default=0),
@@ -133,15 +141,15 @@ class _Run:
     def _accuracy(self, budget: Accuracy, judged: int) -> AccuracyResult:
         references, name = self._checker.references, self._runner.name
         if not judged:
-            raise past_bound("Every input that the budget is judged on goes", references[0])
+            raise past_bound("Every input that judges the accuracy budget goes", references[0])
         outputs = [tally.result() for tally in self._tallies.values()]
         for output in outputs:
             if missed := shortfall(output, budget):
                 cause = f"Over {judged} inputs on {name}, '{output.name}' has {missed}."
                 feed = next(r.feed for r in references if r.held_out)
-                hint = "If you accept that, set `accuracy`. Else use fp16."
+                hint = "If you accept that, set `accuracy`. Otherwise use fp16."
                 raise Disagreement(Refusal(Code.ACCURACY_NOT_MET, cause, hint), feed, output.name)
-        log.info("On %s, it met the budget over %d inputs.", name, judged)
+        log.info("On %s, it met the accuracy budget over %d inputs.", name, judged)
         return AccuracyResult(budget=budget, outputs=outputs)
 
     def _meet(self, reference: Reference, drawn: int = 0) -> None:
@@ -202,7 +210,7 @@ class _Run:
                 elif self._excuses.count(name, ruling):
                     continue
                 else:
-                    more = " Each is near a tie, but there are too many for rounding."
+                    more = " Each is near a tie, but there are too many for rounding to explain."
             used = found[path].tolerance_used
             raise mismatch.of_result(name, results[path], wanted, ruling, used, more)
         agreed = [each for each in found.values() if each.agrees] or [_NOT_MEASURED]

@@ -1,4 +1,12 @@
-"""When two arrays of one shape count as the same."""
+"""When two arrays of one shape count as the same.
+
+Integers and booleans must be equal. Floats must have NaN and infinities in the same places, and
+
+    |got - wanted| <= rtol * |wanted| + max(atol_of_max * scale, atol)
+
+where `scale` is that of the element's channel, from `channels`. A `tolerance` in the spec replaces
+the whole bound, and has no part that follows the scale.
+"""
 
 from __future__ import annotations
 

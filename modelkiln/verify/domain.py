@@ -1,4 +1,13 @@
-"""Settles which inputs a result is promised for, from the spec and from what the model takes."""
+"""Settles which inputs a result is promised for, from the spec and from what the model takes.
+
+The domain has every shape in the spec's range, and finite values. An input with no `low` and `high`
+gets these:
+
+- Floats get the defaults of `ValueRange.of`, or the range of the samples in int8 and fp8.
+- Integers get the range that the model accepts, which `integer_ranges` finds.
+- Integers that decide a size get the range of the samples. Without samples the report warns, since
+  an engine takes no values outside the range that it was built for.
+"""
 
 from __future__ import annotations
 

@@ -14,9 +14,11 @@ from modelkiln.verify.referee import Ruling
 MOST_OPEN = 0.1
 """An input is set aside if the model leaves more than this share of an output open on it."""
 MOST_SET_ASIDE = 0.75
+"""If more than this share of the inputs is set aside, the job fails and asks for samples."""
 MOST_DECISIONS = 0.005
 """Rounding makes few ties. More than this share of an output is a rule that differs."""
 _MOST_REORDERED_BY_AN_ENGINE = 0.95
+"""Takes the place of `MOST_OPEN` for the order of ties, since an engine's graph has passed."""
 
 
 @dataclass
@@ -76,8 +78,8 @@ def tie_warnings(check: Check) -> list[Finding]:
         findings.append(caution(Caution.WEAK_CHECK, summary))
     if check.unequal_refused:
         summary = (
-            f"{check.runner} gave an error for {check.unequal_refused} test inputs in which sizes "
-            "that are usually equal differ, though the model takes them. Send equal sizes."
+            f"{check.runner} gave an error for {check.unequal_refused} test inputs in which axes "
+            "that usually have the same size differ, though the model takes them. Send equal sizes."
         )
         findings.append(caution(Caution.WEAK_CHECK, summary))
     return findings

@@ -1,4 +1,10 @@
-"""Finds which values the model accepts in an integer input that the spec gives no bounds."""
+"""Finds which values the model accepts in an integer input that the spec gives no bounds.
+
+That is the unbroken range on which the model gives no error and no new NaN, as with a vocabulary's
+ids. It is found outwards from values that the model is known to take, up to 2**40 in int64 and
+2**30 in int32. Each column of a table may have a range of its own. If the greatest accepted value
+follows the size of a dynamic axis, the input holds indices or lengths for that axis.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +31,7 @@ from modelkiln.verify.work import Leash
 LARGEST = 2**40
 """Past 32 bits, and past a time in milliseconds."""
 _MOST_ITERATIONS = 63
+"""The bound of an integer that decides a size, if it may also count a loop's iterations."""
 _RUNGS = (3, 15, 63, 255, 2**12, 2**16, 2**20, 2**24, 2**30, LARGEST)
 _MOST_COLUMNS, _COLUMNS_SCREENED = 256, 16
 _MASK = re.compile(r"(?i)masks?[\d._]*$")

@@ -1,4 +1,4 @@
-"""Measures how far an input is from turning each of a graph's comparisons the other way."""
+"""Measures how far an input is from changing the result of each of a graph's comparisons."""
 
 from __future__ import annotations
 

@@ -24,19 +24,20 @@ _REWRITE = (
     "or .pt2), which is exported in another way."
 )
 _GUESSED = (
-    "Noise passed, and this test input is a guess at what people send. If your callers never send "
-    "such values, say what they do send with `low`, `high` or `values` in the spec."
+    "The check passed on random noise. This test input is a guess at what real data looks like. If "
+    "your callers never send such values, say what they do send with `low`, `high` or `values` in "
+    "the spec."
 )
 _UNEQUAL = (
-    "Here sizes that are usually equal differ, which the model accepts. If your callers always "
-    "send equal sizes, give those axes one name in `axes`."
+    "In this test input, axes that usually have the same size differ, which the model accepts. If "
+    "your callers always send equal sizes, give those axes one name in `axes`."
 )
 UNDECIDED = (
-    " The model's own rounding and ties change that output as much, and on so many test inputs "
-    "that too few are left to check it."
+    " The model's own rounding and ties change that output just as much on most test inputs, so "
+    "too few are left to check it."
 )
 _BETTER_INPUTS = (
-    "The test input is the trouble, and not a step of the model. Say what your callers send with "
+    "The cause is the test inputs, and not a step of the model. Say what your callers send with "
     '`low`, `high` or `values`, or send real inputs as `samples` with "values": "samples".'
 )
 
@@ -50,7 +51,7 @@ class Disagreement(Refusal):
         """`arrays` are that output as the model gives it, and as the runner does."""
         super().__init__(refusal.code, refusal.cause, *refusal.hints, detail=refusal.detail)
         self.is_of_the_input = _BETTER_INPUTS in self.hints
-        """Whether the test input is the trouble, so that no step is to be blamed."""
+        """Whether the test input is the cause, so that no step is to be blamed."""
         self.feed, self.wanted = feed, arrays[0] if arrays else None
         self.divergence = Divergence(
             shapes=shapes_of(feed),

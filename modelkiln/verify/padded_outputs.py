@@ -12,7 +12,7 @@ from modelkiln.graph.feeds import Array
 
 
 class PastBound(Exception):
-    """The graph says that it had no room for a size, so its results are void."""
+    """The graph flags a size that is past its capacity, so its results are void."""
 
 
 @dataclass(frozen=True)

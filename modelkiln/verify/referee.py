@@ -2,6 +2,20 @@
 
 The model has rounding errors and ties of its own. So it is run again in ways that leave it the same
 model, and a value may differ by as much as the model then differs from itself in that very place.
+
+That happens only after a mismatch. A value may differ `TIMES_OWN_ERROR` times as much as the model
+did, or by any amount if the model jumped. Where the shapes differ, rows are paired first, and the
+same rule holds for the rows that came or went. The model is run in these ways, in this order:
+
+1. With the first of equal values first, as in ONNX. That excuses another order of ties in a sort or
+   a top-k, and the whole output is compared with this run.
+2. With each operator in float64, and with noise wherever an operator rounds (`rounding`). That
+   excuses rounding, and the ties that it decides in a float, a count, a shape or an order.
+3. With equal values shuffled, NaN ordered differently and overflowing casts saturated (`open`).
+4. With noise up to the tolerance in the values that a decision reads (`decision`). That excuses
+   near ties in a lower precision, or on a GPU.
+
+`excuses` caps how much each cause may excuse.
 """
 
 from __future__ import annotations
@@ -38,6 +52,7 @@ _FEWEST_RUNS, _FEWEST_FOR_A_TIE, _MOST_RUNS = 4, 10, 24
 # Strong noise breaks a two-way tie. Weak noise swaps neighbours in a sort and leaves the rest.
 _STRENGTHS = (1.0, 0.1, 1.0, 0.01, 1.0, 1.0, 0.001, 1.0) * 8
 _RUNS_TO_FIND_ANY = 16
+# Rounding gets this many times the usual runs while only this share of an output is unexplained.
 _LONGER, _FEW_PLACES = 6, 0.01
 
 
@@ -125,7 +140,7 @@ def distance(got: Array, wanted: Array, tolerance: AppliedTolerance) -> Array | 
 
 
 def allowance(distances: Array, wanted: Array, scales: Scales | None) -> Array:
-    """How far past the tolerance each element may be. One that the model leaves open is free."""
+    """How far past the tolerance each element may be: without limit, if the model jumped there."""
     is_open = distances > JUMP * _scale(wanted, scales)
     return np.where(is_open, np.float32(np.inf), TIMES_OWN_ERROR * distances)
 

@@ -111,9 +111,9 @@ def of_guesses(rejected: Sequence[Rejection], taken: int) -> list[Finding]:
     if len(rejected) <= _MOST_GUESSES_REJECTED * (taken + len(rejected)):
         return []
     summary = (
-        f"The model rejected {len(rejected)} of {taken + len(rejected)} guesses at what people "
-        f"send, the first with: {gist(rejected[0].error).rstrip('.')}. Say what it takes with "
-        "`low`, `high` or `values`, or send `samples`."
+        f"The model rejected {len(rejected)} of {taken + len(rejected)} test inputs that were "
+        f"generated to resemble real data, the first with: {gist(rejected[0].error).rstrip('.')}. "
+        "Say what it takes with `low`, `high` or `values`, or send `samples`."
     )
     return [caution(Caution.WEAK_CHECK, summary)]
 

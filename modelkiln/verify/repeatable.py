@@ -86,7 +86,7 @@ def stateful(source: Source, attributes: list[str]) -> Refusal:
     kept = f" It keeps state in {', '.join(attributes[:5])}." if attributes else ""
     return Refusal(
         Code.STATEFUL_MODEL,
-        f"The model's results can depend on the calls before, and a converted one's cannot.{kept}",
+        f"The model's results can depend on earlier calls, and a converted one's cannot.{kept}",
         *hints,
         location=source.place_of_state(attributes[0]) if attributes else None,
     )
@@ -96,8 +96,8 @@ def random_output(operator: tuple[str, Location | None] | None) -> Refusal:
     name, location = operator or (None, None)
     return Refusal(
         Code.RANDOM_OUTPUT,
-        f"The model draws random numbers in eval mode{f' ({name})' if name else ''}, so no two "
-        "runs need agree and no conversion can be checked.",
+        f"The model draws random numbers in eval mode{f' ({name})' if name else ''}, so two "
+        "runs can differ and no conversion can be checked.",
         "Draw the noise outside the model, and pass it in as an input.",
         "If it is dropout in a trace, call model.eval() before tracing.",
         op=name,

@@ -210,7 +210,7 @@ def _from_the_file(known: Sequence[KnownInput], findings: list[Finding]) -> list
             Code.INPUT_SHAPES_NEEDED,
             f"The file does not tell the shape of {', '.join(map(repr, unknown))}.",
             f'Give it in the spec, as in {{"inputs": [{{"name": "{unknown[0]}", '
-            '"shape": [1, 3, 224, 224]}]}, with min_shape and max_shape for a free axis.',
+            '"shape": [1, 3, 224, 224]}]}, with min_shape and max_shape for a dynamic axis.',
             *_by_name(known),
             "Or send real inputs as `samples`, an .npz file with one array for each input.",
         )
@@ -226,8 +226,8 @@ def _fixed_axes(known: Sequence[KnownInput]) -> Iterator[Finding]:
             if isinstance(size, DynamicAxis) and usual is not None and least == most != size.most:
                 yield caution(
                     Caution.FREE_AXIS_FIXED,
-                    f"The file leaves axis {axis} of '{own.name}' free but gives no range, so it "
-                    f"was fixed at {usual}. Give min_shape and max_shape to keep it free.",
+                    f"Axis {axis} of '{own.name}' is dynamic, but the file gives it no range, so "
+                    f"it was fixed at {usual}. Give min_shape and max_shape to keep it dynamic.",
                 )
 
 

@@ -139,7 +139,8 @@ class Calls:
         part, steady = unlike[0], later[0][unlike[0].input]
         saved = "None" if part.is_unset else f"{part.initial.dtype}{list(part.initial.shape)}"
         why = f"is saved as {saved}, and is {steady.dtype}{list(steady.shape)} after a call. "
-        raise self._refusal(part.input, why + "No value of that form starts the model as it does")
+        why += "No first value of that shape and type gives the same results as the saved one"
+        raise self._refusal(part.input, why)
 
     def _spanning(self, part: StatePart, usual: Array, later: Sequence[Feed]) -> dict[str, Any]:
         shapes = np.array([part.initial.shape, *(feed[part.input].shape for feed in later)], int)

@@ -1,4 +1,16 @@
-"""Measures a quantized graph's output against the model's, and holds it to a budget.
+"""Measures a quantized graph's output against the model's, and holds it to an accuracy budget.
+
+The budget is judged for each output, over the held-out samples together:
+
+- `error` is the RMS error over the output's standard deviation. Each channel's error over its own
+  scale is bounded too, so that a score is not hidden by boxes in pixels beside it.
+- `cosine` is the cosine similarity.
+- `top1` is the share of places with the same largest class, or of equal values for integers.
+- `boxes` is the share of a detector's boxes that match. The other bounds then hold over the pairs.
+
+Giving `error` or `cosine` replaces both defaults, and `top1` alone adds to them. By default, close
+calls between classes may change and clear decisions may not. Setting `top1`, or an `error` or
+`cosine` that is wider than the default, replaces that rule.
 
 The device bundle ships this file beside check.py, so it keeps to Python 3.6 and to numpy.
 """
@@ -125,7 +137,7 @@ class _Boxes:
         self.is_real = table[:, :4].any(1)  # a model may pad its own rows with zeros
 
     def pairs_with(self, other: "_Boxes") -> Any:
-        """From the highest score down, each box takes the free one that it overlaps most."""
+        """From the top score down, each box takes the best unpaired one of its label and image."""
         is_free, pairs = other.is_real.copy(), []
         areas = (other.high - other.low).prod(1)
         for at in np.argsort(-self.scores, kind="mergesort"):

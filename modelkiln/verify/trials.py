@@ -1,4 +1,12 @@
-"""Chooses the shapes and values to test at. The same model and spec give the same trials."""
+"""Chooses the shapes and values to test at. The same model and spec give the same trials.
+
+Every model gets noise at the usual, the smallest and the largest shape, and at sizes next to the
+constants that it compares a size with. It also gets the patterns of `_FOR_ALL`, and masks of all
+ones and all zeros. A lighter model gets as many more trials as `affordable` allows.
+
+A test input that is neither noise nor a sample is called a guess. One that the model rejects is
+left out of the domain.
+"""
 
 from __future__ import annotations
 

@@ -300,7 +300,7 @@ def test_the_search_ends_at_its_bound(gpu, job, monkeypatch):
     gpu.planted = [InFusion("Mul", after="Sin"), InFusion("Exp", after="Tanh")]
     report = job(Net(), X).report
     assert (len(report.attempts), report.failure.op) == (2, "aten::exp")
-    assert "the bound of 1 engines" in report.failure.hints[1]
+    assert "its limit of 1 engines" in report.failure.hints[1]
 
 
 def test_a_job_that_is_killed_at_any_point_of_the_search_reports_the_disagreement(gpu, job):

@@ -323,7 +323,7 @@ def takes_little(x: Tensor):
 
 def test_a_model_that_rejects_most_guesses_gets_a_warning(bench):
     found = bench(takes_little, fixed("x", [4, 100]))
-    assert "guesses at what people send" in found.report.warnings[0].summary
+    assert "generated to resemble real data" in found.report.warnings[0].summary
 
 
 class Encodes(nn.Module):

@@ -139,7 +139,7 @@ def only_rounding(x: Tensor):
 def test_where_rounding_decides_everything_the_input_is_named_and_not_a_step(bench):
     found = bench(only_rounding, fixed("x", [64, 50], low=-3, high=3))
     refusal = found.verdict(found.graph(), change=lambda r, _: {"output": 1 - r["output"]})
-    assert "The test input is the trouble" in refusal.hints[0]
+    assert "The cause is the test inputs" in refusal.hints[0]
     assert not any("other operators" in hint for hint in refusal.hints)
 
 

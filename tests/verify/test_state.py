@@ -33,7 +33,7 @@ class KeepsItsPeak(nn.Module):
 def test_state_that_probing_an_input_sets_is_still_seen(bench, tmp_path):
     program = making.exported(KeepsItsPeak(), tmp_path / "m.pt2", torch.ones(2, 4).short())
     for model in (LearnsOnce(), program):
-        with pytest.raises(Refusal, match="can depend on the calls before"):
+        with pytest.raises(Refusal, match="can depend on earlier calls"):
             bench(model, fixed("x", [2, 4], "int16"))
 
 

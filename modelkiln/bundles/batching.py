@@ -1,4 +1,10 @@
-"""Whether Triton may join requests along the first axis, and cut the results apart again."""
+"""Whether Triton may join requests along the first axis, and cut the results apart again.
+
+It may only if every input and output starts with one dynamic axis, every profile takes that axis
+from 1 to its largest size, and rows that are run alone give the results that they give in a batch.
+That is tested on the graph before it is lowered, within the default tolerance even if the spec's is
+wider. So no request can change another's result.
+"""
 
 from __future__ import annotations
 
@@ -32,11 +38,11 @@ def largest_batch(outcome: Outcome, bindings: Sequence[Binding]) -> tuple[int, s
     ]
     batch = axes[0][0] if axes and axes[0] else None
     if not isinstance(batch, Dimension) or any(a[:1] != [batch] or batch in a[1:] for a in axes):
-        return 0, "the inputs do not share a free first axis that is nothing but a batch"
+        return 0, "the inputs do not share a dynamic first axis that is used only as the batch"
     ranges = {(p.least[batch], p.most[batch]) for p in profiles_of(order.shapes, order.options)}
     least, most = max(ranges)
     if len(ranges) > 1 or least > 1 or most < 2:
-        return 0, "not every profile takes each batch from 1 to the largest"
+        return 0, "not every profile takes every batch size from 1 to the largest"
     if any(binding.dims[:1] != (DYNAMIC,) or binding.holds_sizes for binding in bindings):
         return 0, "not every output has the batch as its first axis"
     # Lowering mixes no rows, but its rounding and its wide tolerance would blur the test.
@@ -44,7 +50,7 @@ def largest_batch(outcome: Outcome, bindings: Sequence[Binding]) -> tuple[int, s
     with suppress(Exception):
         runner = Running().open(file, model := ir.load(file))
     if checker is None or runner is None:
-        return 0, "the ONNX file does not run here, so its rows could not be tried apart"
+        return 0, "the ONNX file does not run here, so its rows could not be tested one by one"
     default = dict(applied(None, own_precision(model)))
     tolerance = AppliedTolerance(**{n: min(bound, default[n]) for n, bound in checker.tolerance})
     batches = [r for r in checker.references if _rows(r) > 1]

@@ -1,4 +1,12 @@
-"""device.zip: all that a GPU with no worker needs to build the engine and to check it."""
+"""device.zip: all that a GPU with no worker needs to build the engine and to check it.
+
+- `model.onnx`, `model.onnx.data` and `state.npz` are the job's own files, where it has them.
+- `build.sh` has the trtexec command for each release of TensorRT, and picks the installed one's.
+- `checks.npz` has test inputs and their results. `check.py` compares an engine with them, by the
+  job's tolerance or accuracy budget on every profile. It imports `engine.py` and `tally.py`.
+- `manifest.json` has the hashes, the versions, the checks that ran, the warnings' codes and each
+  release's command. `README.txt` says what to run.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +45,7 @@ _SECONDS_FOR_LEEWAYS = 60
 _STEPS = """\
 On the device, in this folder:
 
-    sh build.sh        builds model.engine with trtexec, in the dialect of the TensorRT there
+    sh build.sh        builds model.engine with trtexec, using the flags of the installed TensorRT
 """
 _CHECK = """\
     python3 check.py   runs it on the inputs in checks.npz, and compares the results
@@ -104,7 +112,8 @@ def _readme(outcome: Outcome, commands: Commands, unknown: Sequence[Wanted]) -> 
         try:
             commands.arguments(release)
         except Lacking as why:
-            notes.append(f"build.sh stops before TensorRT {newer}. {why}" if newer else str(why))
+            needs = f"build.sh needs TensorRT {newer} or later. " if newer else ""
+            notes.append(f"{needs}{why}")
             break
         newer = release
     notes += [
@@ -123,13 +132,17 @@ def _readme(outcome: Outcome, commands: Commands, unknown: Sequence[Wanted]) -> 
 def _made_for(outcome: Outcome, commands: Commands) -> str:
     if outcome.spec.tensorrt_release:
         title = commands.oldest.title
-        return f"It was made for {title}, by a table of what that takes. No TensorRT has read it."
+        return (
+            f"It was made for {title}, from a table of what that supports. No TensorRT has read it."
+        )
     parsed = (
         f"{outcome.made[0].title} built an engine from it."
         if outcome.made
         else "No TensorRT has read it, and nothing in it was repaired for one."
     )
-    return f"{parsed} If the device's lacks an operator, convert with tensorrt_release set."
+    return (
+        f"{parsed} If the device's TensorRT lacks an operator, convert with tensorrt_release set."
+    )
 
 
 def _leeways(rounds: Sequence[Round], order: BuildOrder) -> stored.Leeways:

@@ -1,4 +1,9 @@
-"""triton.zip: a model repository for Triton Inference Server."""
+"""triton.zip: a model repository for Triton Inference Server.
+
+`models/model/` holds `config.pbtxt` and `1/model.plan`. If the job has no engine that Triton can
+load, it holds `1/model.onnx` instead, for the ONNX Runtime back end. That back end does not hold
+requests to the spec's shape range, outside which nothing was verified.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +70,7 @@ def contents(outcome: Outcome) -> Contents:
     batch, because = largest_batch(outcome, bindings)
     profiles, options = len(profiles_of(order.shapes, order.options)), order.options
     config = Config(is_plan, bindings, batch, profiles, options.dla_core, options.tf32)
-    notes.append(f"Triton {'joins' if batch else 'does not join'} requests: {because}.")
+    notes.append(f"Triton {'batches' if batch else 'does not batch'} requests: {because}.")
     members: dict[str, Path | str] = {
         "README.txt": "\n".join(map(printable, _readme(outcome, config, notes))) + "\n",
         f"{_FOLDER}/config.pbtxt": config.text(),
@@ -117,11 +122,11 @@ def _loadable_onnx(outcome: Outcome) -> _Onnx:
                 rounding,
                 session := _Session(rounding["model.onnx"]),
                 f" ONNX Runtime lacks {outcome.spec.precision} kernels for it, so this is "
-                "the simulation that was verified: it rounds alike, and is slower than fp32."
-                f"{session.lacks}",
+                "the simulation that was verified: it rounds in the same way, and is slower than "
+                f"fp32.{session.lacks}",
             )
     return _Onnx(
-        files, None, f" It does not load in ONNX Runtime here, and may not there: {reason}"
+        files, None, f" It does not load in ONNX Runtime here, and may not in Triton: {reason}"
     )
 
 
@@ -156,10 +161,10 @@ def _readme(outcome: Outcome, config: Config, notes: list[str]) -> Iterator[str]
         if outcome.order.options.version_compatible:
             command.append("--backend-config=tensorrt,version-compatible=true")
         built = f"The engine was built by TensorRT {engine.version} on {engine.gpu}."
-        notes = [f"{built} Take a release of Triton that has that TensorRT.", *notes]
+        notes = [f"{built} Use a release of Triton that has that TensorRT.", *notes]
         notes += [f"Put the plugin library at {library}." for library in libraries]
     yield from ("In this folder:", "", f"    {shlex.join(command)}", "", *notes)
     if scalars := [repr(binding.name) for binding in config.bindings if not binding.dims]:
-        yield f"These have no axes, and travel with the shape [1]: {', '.join(scalars)}."
+        yield f"These tensors have no axes, and are sent with the shape [1]: {', '.join(scalars)}."
     yield from diagnostics.interface(report)
     yield "manifest.json has the hashes, the versions and the checks that ran. None ran in Triton."

@@ -1,4 +1,10 @@
-"""Writes config.pbtxt."""
+"""Writes config.pbtxt, whose values follow the source of Triton's core and of its two back ends.
+
+Names, types and sizes come from the loaded engine, or else from the ONNX file. A dynamic size is
+-1, and a tensor with no axes is sent with the shape [1]. The counts of padded outputs and the
+overflow flag are outputs like any other, and the client must apply them. To rename the model,
+change both `name` and its folder.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""The trtexec command for a spec, in each of the dialects that TensorRT has had."""
+"""The trtexec command for a spec, in each of the dialects that TensorRT has had.
+
+The flags follow trtexec's source from 8.2 to 11.1. From 10.0 on, `--stronglyTyped` takes the
+precision from the graph. Before that, and for a DLA before 11, `--fp16` and `--int8` allow the
+types, and from 8.4 on `--layerPrecisions` pins the layers that are kept in float32.
+
+If a release lacks something that the job needs, its branch of build.sh stops and names that.
+"""
 
 from __future__ import annotations
 

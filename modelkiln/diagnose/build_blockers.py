@@ -1,4 +1,11 @@
-"""Finds each node that a builder refuses: the first, then the next with that one cut out."""
+"""Finds each node that a builder refuses: the first, then the next with that one cut out.
+
+The results of a node that is cut out become inputs. An error that the cut itself can have caused is
+not reported. `blockers_complete` is false if time ran out, or if a part of the graph could not be
+tried, such as the other side of a branch that holds a blocker, or what follows a list.
+
+Only TensorRT stops at its first fault. The other targets list what they refuse as they build.
+"""
 
 from __future__ import annotations
 

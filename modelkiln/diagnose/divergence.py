@@ -4,6 +4,8 @@ No map ties the model's tensors to the graph's, and exporters fuse and split ste
 with every tensor kept, and a value of the graph is right if the model made its like. The search
 goes back from the wrong output as far as right values, and takes the first step on that way which
 the graph has no right value for.
+
+A step that only reads a size is never named. For a difference inside a Loop, the loop is named.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Goes on past what has no ONNX form, to find what else would stop the conversion."""
+"""Goes on past what has no ONNX form, to find what else would stop the conversion.
+
+Each such operator is replaced by a tensor of the right shape, so one run also finds what TensorRT
+would refuse after it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,18 @@
-"""Packs reproducer.zip: a small graph, its inputs, the versions and a script."""
+"""Packs reproducer.zip: a small graph, its inputs, the versions and a script.
+
+- `reproduce.py` needs only the failing tool. It exits with 1, or aborts, while the fault is there.
+  `failure.txt` says what it should show, and `versions.json` with which versions.
+- `model.onnx` and `inputs.npz` are the smallest graph found that draws the same error, and its
+  inputs. It has no paths, source lines or metadata, but node names still have module paths.
+- `profile.json` has the inputs' ranges for TensorRT, and `settings.json` the options of ONNX
+  Runtime. For a mismatch, `expected.npy` is what the model's own step gave.
+- For an operator with no ONNX form, `model.pt` or `model.pt2` takes the graph's place. It holds
+  that one call on random tensors, and the script gives it to PyTorch's exporter.
+
+Weights are replaced by random ones, all at once or else one by one, wherever the error survives
+that. Those of a mismatch stay, since the expected result was computed with them. The inputs of a
+mismatch or a failed run are values from inside the model.
+"""
 
 from __future__ import annotations
 
@@ -76,6 +90,7 @@ def _constants(model: ir.Model) -> Iterator[ir.Value]:
 
 
 def _is_weight(value: ir.Value) -> bool:
+    """Every constant counts, except an operator's settings and single integers."""
     tensor = value.const_value
     if tensor is None or all(_is_setting(user.op_type, place) for user, place in value.uses()):
         return False

@@ -1,4 +1,8 @@
-"""Finds out, for each blocker of `build`, whether a wider `repairs` setting gets past it."""
+"""Finds out, for each blocker of `build`, whether a wider `repairs` setting gets past it.
+
+The repair loop is run with each wider setting, and its result is built. That result is not
+verified, since the reference outputs are gone by then.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +56,8 @@ class _Trial:
             return f"{setting} to have this step rewritten. Other blockers would remain."
         codes = ", ".join(dict.fromkeys(repair.code for repair in self.repairs))
         changes = " ".join(self.interface) or "The inputs and outputs stay as they are."
-        return f"{setting}: the model then builds, by {codes}, and is verified as usual. {changes}"
+        builds = f"the model then builds, repaired by {codes}, and is verified as usual"
+        return f"{setting}: {builds}. {changes}"
 
 
 def examine(case: Case) -> None:

@@ -1,4 +1,13 @@
-"""The reproducer of a wrong engine: the smallest part of the graph whose engine still differs."""
+"""The reproducer of a wrong engine: the smallest part of the graph whose engine still differs.
+
+That part is the fewest steps before the first wrong layer, at fixed shapes. If no such steps
+differ, it is the graph up to that layer, or the whole graph, with the job's profiles. Only a graph
+that was seen to differ is packed.
+
+Its weights are replaced by random ones if the fault still shows then. So are inputs that may come
+from the user's samples or from earlier layers. The report says whether real ones remain. `_README`
+describes the archive's files.
+"""
 
 from __future__ import annotations
 

@@ -39,8 +39,8 @@ class Guesses:
         """Adds to a reason that holds only outside the modest values."""
         named = [f"'{r.input}' from {r.low:g} to {r.high:g}" for r in self._ranges[:_MOST_NAMED]]
         why = (
-            f"{reason.why} That comes only of a guess: with no bounds in the spec, the job allows "
-            f"for {' and '.join(named)}. Give `low` and `high` if your values are smaller."
+            f"{reason.why} That is only because of a guess: with no bounds in the spec, the job "
+            f"allows for {' and '.join(named)}. Give `low` and `high` if your values are smaller."
         )
         return replace(reason, why=why)
 

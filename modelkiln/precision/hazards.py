@@ -1,4 +1,14 @@
-"""What half precision would spoil, told before any of it is run."""
+"""What half precision would spoil, told before any of it is run.
+
+| `kept`          | A tensor of the layer                                                        |
+| --------------- | ---------------------------------------------------------------------------- |
+| `overflow`      | can pass the type's largest value, was measured within `HEADROOM` of it, or  |
+|                 | is squared past it by a normalization                                        |
+| `underflow`     | is so small that under 8 bits would be left, or is guarded by such a value   |
+| `whole-numbers` | holds counts or positions past 2,048 in fp16, or 256 in bf16                 |
+| `untested`      | was made by no test input, as in a branch that none took                     |
+| `accuracy`      | is a sum of more than 64 terms in fp16, or 8 in bf16                         |
+"""
 
 from __future__ import annotations
 
@@ -48,7 +58,8 @@ class Judge:
             has_data = sum(bool(v and not v.is_initializer()) for v in node.inputs) > 1
             if node.op_type != "Log" and not (node.op_type in ("Div", "Mul") and has_data):
                 self._guarded.update(node.outputs)
-            why = f"It relies on a small constant before it, which {self.half.name.lower()} loses."
+            name = self.half.name.lower()
+            why = f"It relies on a small constant in an earlier step, which {name} would lose."
             return found or Reason("underflow", why)
         return found
 
@@ -101,7 +112,7 @@ def _tensors(node: ir.Node, change: Retyping) -> Iterator[tuple[str, ir.Value]]:
         if NodeCall(node).wants(index):
             yield "Its result", node.outputs[index]
     for value in filter(None, (node.inputs[index] for index in change.inputs)):
-        yield "A constant of it" if value.is_initializer() else "Its input", value
+        yield "One of its constants" if value.is_initializer() else "Its input", value
 
 
 def exact_nodes(graph: ir.Graph) -> set[ir.Node]:

@@ -1,4 +1,14 @@
-"""The magnitudes that a tensor had on the samples, and the ways to choose where it is clipped."""
+"""The magnitudes that a tensor had on the samples, and the ways to choose where it is clipped.
+
+| Method          | A tensor's scale spans                                                    |
+| --------------- | ------------------------------------------------------------------------- |
+| `maximum`       | its largest value                                                         |
+| `percentile`    | `_PERCENTILE` of its values other than zero                               |
+| `entropy`       | the range that loses the least information, by Kullback-Leibler           |
+| `least-squares` | the range with the least squared error                                    |
+
+One method serves the whole graph, and `quantized_choice.calibrate` chooses it.
+"""
 
 from __future__ import annotations
 

@@ -274,7 +274,7 @@ def _summarized(lowered: Lowered) -> tuple[Lowered, ir.Model]:
     if (site := lowered.no_gain) and lowerer.lowered_steps:
         text = (
             f"The file is smaller in {summary.precision}, but an engine in fp16 would be faster. "
-            f"No layer gains from 8 bits, as {site.step.op} shows. {site.slower}"
+            f"No layer is faster in 8 bits. The first one is {site.step.op}. {site.slower}"
         )
         warnings.append(caution(Caution.NOT_FASTER, text, origins.place_of(site.step.nodes[0])))
     return replace(lowered, summary=summary, fusion=fusion, warnings=warnings), graph
@@ -311,7 +311,7 @@ def _findings(summary: Lowering, *, has_any: bool) -> Iterator[Finding]:
         if layer.kept and layer.kept != "speed":
             lines.setdefault(str(layer.location), []).append(layer)
     for first, *others in list(lines.values())[:_MOST_WARNINGS]:
-        more = f" So do {len(others)} more of this line." if others else ""
+        more = f" The same holds for {len(others)} more from this line." if others else ""
         state = "is not quantized" if summary.precision in QUANTIZED else "stays in float32"
         text = f"{first.op} {state}. {first.why}{more}"
         yield caution(Caution.KEPT_IN_FLOAT32, text, first.location)

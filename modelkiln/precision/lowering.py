@@ -1,4 +1,11 @@
-"""Chooses the layers that are not lowered."""
+"""Chooses the layers that are not lowered.
+
+A graph in half precision needs no search if it is within half of the tolerance on noise and
+samples, and within all of it on the harder, structured inputs. Under the default tolerance it must
+also meet the default accuracy budget's `error`, since an offset widens a tolerance. Otherwise
+layers are ranked by the error that each adds, and kept until every input is within half of the
+tolerance.
+"""
 
 from __future__ import annotations
 
@@ -112,7 +119,7 @@ class Lowerer:
         if is_sound and not measures:
             return
         if earlier and not is_sound and self._is_enough(earlier):
-            why = "It was kept for an earlier checkpoint, and keeping the same ones is enough."
+            why = "It was kept for an earlier checkpoint, and keeping the same layers is enough."
             self.keep(earlier, Reason("accuracy", why))
             return
         self._errors = self._gauged()
@@ -127,8 +134,8 @@ class Lowerer:
         most = 1 if sum(work.values()) > _HEAVY else MOST_SINGLED_OUT
         found = cheap_set(self._ranked, work, lambda step: step.kind, self._is_enough, most)
         if found:
-            bound = "the budget" if self._checker.budget else "half of the tolerance"
-            why = f"Its rounding helps to take the result past {bound}."
+            bound = "the accuracy budget" if self._checker.budget else "half of the tolerance"
+            why = f"Its rounding is part of what takes the result's error past {bound}."
             self.keep(found, Reason("accuracy", why))
 
     def blame(self, guesses: Guesses) -> None:
@@ -248,7 +255,7 @@ class Lowerer:
             Code.ACCURACY_NOT_MET,
             f"The search left no layer that could be {self._precision} within the budget. With "
             f"every layer quantized: {self.first_miss.cause} "
-            f"By the error that each adds: {ranking}.",
+            f"These layers add the most error: {ranking}.",
             'Widen `accuracy`, send more typical samples, or set "precision": "fp16".',
             op=worst[0].op,
             location=worst[0].location,

@@ -38,10 +38,10 @@ def unsuited(
             says = f"At the {label} shape its input reaches {size:.3g}, and on the samples"
             if size > _MOST_GROWTH * scale:
                 found[name] = Reason(
-                    "overflow", f"{says} only {scale:.3g}, where it would be clipped."
+                    "overflow", f"{says} only {scale:.3g}, so it would be clipped."
                 )
             elif 0 < size < own[name].largest / _MOST_SHRINKING:
                 found[name] = Reason(
-                    "underflow", f"{says} {scale:.3g}, so few steps would be left."
+                    "underflow", f"{says} {scale:.3g}, so it would use few quantization levels."
                 )
     return found

@@ -4,6 +4,11 @@ Only a layer's operands are quantized, so nothing parts a convolution from the a
 pooling after it, and TensorRT makes one kernel of them. Of a residual sum only the skip input is
 quantized, which lets that kernel take the sum in too. A layer that is too narrow for the 8-bit
 tensor cores is faster in float16.
+
+- A convolution or a linear layer has its input and its weight quantized.
+- An attention layer has both factors of both products quantized.
+- A narrow layer, or a product with one vector, is left out, and is `kept` for `speed`. If the model
+  has only such layers they are quantized anyway, with the warning `not-faster`.
 """
 
 from __future__ import annotations
@@ -121,7 +126,7 @@ def _weight_of(node: ir.Node) -> Array | None:
 def _slower_product(call: NodeCall, weight: Array, axis: int, work: Work) -> str | None:
     if min(weight.shape) < _LEAST_SIDE:
         sizes = f"{weight.shape[1 - axis]} inputs and {weight.shape[axis]} outputs"
-        return f"It has {sizes}, and 8-bit kernels pay only from {_LEAST_SIDE} of each."
+        return f"It has {sizes}, and 8-bit kernels need {_LEAST_SIDE} of each to be faster."
     shape = work.shape(call.input(0))
     if shape and math.prod(shape) == weight.shape[1 - axis] and work.is_known(call.input(0)):
         return (
@@ -133,6 +138,12 @@ def _slower_product(call: NodeCall, weight: Array, axis: int, work: Work) -> str
 def _slower_convolution(
     call: NodeCall, weight: Array, precision: Precision, depth: int
 ) -> str | None:
+    """Tells why the convolution would be no faster, if so.
+
+    int8 gains with 16 channels on both sides. With fewer, it needs a multiple of 8 on one side, and
+    a layer that is grouped, is the first, or has 16 on its wider side. fp8 needs more than 16
+    channels on both sides, and a filter of at most 32 taps.
+    """
     (made, read, *kernel), groups = weight.shape, call.attribute("group")
     why = f"Its filters have the shape {list(weight.shape)}, for which {precision} is no faster."
     if precision == "fp8":

@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 _MOST_CANDIDATES = 5
 _TIGHTENING = 0.7
 _SHARE_OF_THE_REST = 1 / 4
+# Calibrations are compared on about this many samples, and on those whose values stand out most.
+# One that clips wins only if its error is under this share of the maximum's.
 _COMPARED, _CLEARLY = 8, 0.95
 _LEAST = 1e-9
 _ANY = Accuracy(error=1 / _LEAST, top1=_LEAST, boxes=_LEAST)
@@ -150,8 +152,8 @@ def choose(
             break
         choosing = replace(choosing, budget=_tighter(met.accuracy))
     why = (
-        "The held-out samples missed the budget with each choice of layers that the others met. "
-        "Send more samples, so that those that calibrate span the values of the rest."
+        "Each choice of layers that met the accuracy budget on the calibration samples missed it "
+        "on the held-out samples. Send more samples, so that calibration sees the whole range."
     )
     lowerer.keep(steps, Reason("accuracy", why))
 

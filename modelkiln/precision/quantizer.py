@@ -1,6 +1,8 @@
 """int8 and fp8, as Q/DQ nodes in the form that TensorRT takes.
 
 That is symmetric, with a scale for each output channel of a weight and one for a computed tensor.
+
+Each bias is corrected for the mean error of its rounded weights.
 """
 
 from __future__ import annotations

@@ -1,4 +1,14 @@
-"""Finds layers to keep that do little of the work, with few runs."""
+"""Finds layers to keep that do little of the work, with few runs.
+
+If the first `MOST_SINGLED_OUT` layers of the ranking are enough, bisection finds those of them that
+are needed. That ends the search if they do little of the work.
+
+Otherwise it goes by kinds: every block's query layer is one kind, and every block's norm another.
+Starting from float32, it lowers each kind that the result can bear, from the one with the most work
+down. In each kind that is left, bisection lowers the layers that add the least error. So the error
+is spent on the products, and the norms and the residual stream stay in float32 if anything does.
+The set that it finds is cheap, but not always the cheapest.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +75,7 @@ def cheap_set(
 
 
 def _by_kinds(groups: Sequence[list[Item]], is_enough: IsEnough[Item], most: int) -> list[Item]:
-    """Lets go of whole groups, the dearest first, and then of what it can in each of the rest."""
+    """Drops whole groups, the most costly first, and then what it can from each of the rest."""
     kept, needed = dict(enumerate(groups)), set[int]()
 
     def is_enough_with(index: int, some: list[Item]) -> bool:

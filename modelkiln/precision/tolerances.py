@@ -29,7 +29,11 @@ def is_in(precision: Precision, graph: ir.Model) -> bool:
 
 
 def as_made(checker: Checker, spec: Spec, graph: ir.Model) -> Checker:
-    """Gives the checker the tolerance of the type in which the model itself computes."""
+    """Gives the checker the tolerance of the type in which the model itself computes.
+
+    A deep bfloat16 model differs from itself by more than that when it rounds differently. The
+    referee then runs it again on most inputs, which makes the job several times as long.
+    """
     if (own := own_precision(graph)) == "fp32":
         return checker
     return _with_tolerance(_away_from_thresholds(checker), spec, own)
@@ -65,7 +69,11 @@ def _away_from_thresholds(checker: Checker) -> Checker:
 def in_precision(
     checker: Checker, spec: Spec, graph: ir.Model, *, has_own_scales: bool = False
 ) -> Checker:
-    """Gives the checker the tolerance or the budget of the spec's precision."""
+    """Gives the checker the tolerance or the accuracy budget of the spec's precision.
+
+    A model with its own scales needs no samples. Its budget holds over all test inputs, and the
+    default budget holds on each.
+    """
     checker = _away_from_thresholds(checker)
     if not spec.is_quantizing:
         return _with_tolerance(checker, spec, spec.precision)

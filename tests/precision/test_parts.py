@@ -68,7 +68,7 @@ def test_the_search_takes_a_logarithm_of_runs_for_each_layer_found(case):
 
 
 def test_an_error_that_is_spread_keeps_the_kinds_that_do_little_work():
-    """Each block has a dear product and a cheap norm. The norms add less error, each."""
+    """Each block has a costly product and a cheap norm. The norms add less error, each."""
     errors = {
         (kind, block): {"product": 3, "norm": 2}[kind]
         for kind in ("product", "norm")

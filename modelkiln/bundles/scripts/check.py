@@ -60,7 +60,7 @@ def differing(got: Any, case: "dict[str, Any]", name: str, each: Any, arrays: An
 
 
 def trimmed(results: "dict[str, Any]", plan: "dict[str, Any]") -> "dict[str, Any] | None":
-    """Padded outputs, cut to their counts. None if the engine says that it had no room."""
+    """Padded outputs, cut to their counts. None if the engine flags an overflow."""
     is_past = plan["overflow"] is not None and bool(results[plan["overflow"]].item())
     for name, count in plan["counts"].items():
         valid, length = int(results[count["output"]].item()), results[name].shape[count["axis"]]

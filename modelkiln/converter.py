@@ -53,6 +53,7 @@ _ENTRY = "modelkiln.pipeline.entry"
 # Each search keeps to its own time. This many of them are the bound on a child that hangs.
 _SEARCHES = 4
 _PROBE_SECONDS = 120
+"""For describing the machine, and for loading one library of plugins."""
 _ABOUT_ARTIFACTS = ("engine", "measurements", "pte", "dlc", "reproducer")
 _NOT_FROM_A_CHILD: dict[str, object] = {"cached_from": None, "attachments": []}
 

@@ -1,4 +1,4 @@
-"""Mends a file that went through optimize_for_mobile, whose XNNPACK operators torch no longer has.
+"""Rewrites a file from optimize_for_mobile, whose XNNPACK operators torch no longer has.
 
 Each packed weight is pickled as the plain arguments that made it. So its native class is replaced
 by a scripted one that keeps those arguments, and each `prepacked::*` call by a scripted function.
@@ -86,7 +86,7 @@ def {name}(x: Tensor, context: {qualified}) -> Tensor:
 
 
 def mended(path: Path, destination: Path) -> Path:
-    """`path` itself if there is nothing to mend."""
+    """`path` itself if there is nothing to rewrite."""
     with zipfile.ZipFile(path) as archive:
         found, replaced = members(archive), {}
         for name, info in found.items():
@@ -121,7 +121,7 @@ def _plain(match: re.Match[str]) -> str:
         raise Refusal(
             Code.UNSUPPORTED_ARCHIVE,
             f"The file was optimised for the {match['gpu'].title()} back end of PyTorch Mobile, "
-            "whose operators cannot be mended here.",
+            "whose operators cannot be rewritten here.",
             "Upload the model as it was before optimize_for_mobile, or optimised with "
             "backend='CPU'.",
         )

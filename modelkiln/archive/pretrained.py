@@ -99,7 +99,7 @@ def _shards(folder: Path) -> list[str]:
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Refusal(Code.DAMAGED_FILE, f"{INDEX} lists no shards.", _AGAIN) from error
     if odd:
-        cause = f"{INDEX} names {quoted(odd[0])}, which is no safetensors file of its own folder."
+        cause = f"{INDEX} names {quoted(odd[0])}, which is not a safetensors file in its folder."
         raise unrecognised(cause, _AS_SAFETENSORS)
     return names
 

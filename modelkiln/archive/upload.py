@@ -1,4 +1,9 @@
-"""Finds the model in an upload, which is that model or a container of it."""
+"""Finds the model in an upload, which is that model or a container of it.
+
+A container must hold one model, in any folder. A config.json with safetensors beside it is that
+model, even if ONNX files are there too. Other files are passed over, but one with a model's suffix
+that is cut short or is a pointer counts as a model.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +23,7 @@ from modelkiln.contracts.report import ModelKind
 log = logging.getLogger(__name__)
 
 MOST_LAYERS = 4
+"""Of containers inside each other. A .tar.gz counts as two."""
 _MODEL_SUFFIXES = (".onnx", ".pt", ".pt2", ".ptl", ".pth", ".torchscript", ".jit")
 _NOT_WHOLE = (Code.DAMAGED_FILE, Code.NOT_DOWNLOADED)
 _NEARLY_MODELS = (Code.PICKLED_MODULE, Code.WEIGHTS_ONLY, Code.FOREIGN_MODEL)

@@ -1,7 +1,8 @@
 """Dates an archive. It does not name the torch that wrote it, but each release leaves marks.
 
 Only marks that saving makes anew count. An attribute that a later torch added to its modules does
-not, since an earlier torch that loads and saves the file keeps it.
+not, since an earlier torch that loads and saves the file keeps it. So the range is that of the last
+save.
 """
 
 from __future__ import annotations

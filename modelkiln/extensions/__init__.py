@@ -1,1 +1,1 @@
-"""The operator's own libraries inside a job: TensorRT plugins, and custom operators of torch."""
+"""The installed libraries inside a job: TensorRT plugins, and custom operators of torch."""

@@ -1,4 +1,12 @@
-"""Loads the operator's libraries. Only ever in a child, since a library may abort."""
+"""Loads the installed libraries. Only ever in a child, since a library may abort.
+
+A shared library may hold TensorRT plugins that register themselves or that `getCreators` exports,
+and torch operators from `TORCH_LIBRARY`. A Python module may give `IPluginV3` creators to
+`register_creator`, and define torch operators with `torch.library`.
+
+A library loads inside the confined job. It can read itself, the shared libraries beside it, and
+what Python and the system have installed. It cannot use the network or run a compiler.
+"""
 
 from __future__ import annotations
 
@@ -36,10 +44,10 @@ INSTALLED: ContextVar[Mapping[Path, Library]] = ContextVar(
 )
 """As the survey found them, in the order in which they load."""
 HOW_TO_INSTALL = (
-    "A job cannot bring native code. The operator of the worker lists the library in "
-    "MODELKILN_PLUGINS, as `modelkiln convert` and Converter(plugins=...) also take it."
+    "A job cannot bring native code. Whoever runs the worker must list the library in "
+    "MODELKILN_PLUGINS. `modelkiln convert` reads that too; in Python, use Converter(plugins=...)."
 )
-_MEND = "The operator of the worker must mend it. `modelkiln doctor` tries each library."
+_MEND = "Whoever runs the worker must fix the library. `modelkiln doctor` tries each library."
 
 
 def installed() -> list[Library]:
@@ -138,6 +146,6 @@ def _operators() -> set[str]:
 
 
 def _reason(error: Exception, path: Path) -> str:
-    """Users read it, so it leaves out where the operator keeps the file."""
+    """Users read it, so it leaves out where the worker keeps the file."""
     text = gist(error).replace(f"{path}: ", "").replace(f"{path.parent}/", "")
     return text if isinstance(error, OSError) else f"{type(error).__name__}: {text}"

@@ -32,7 +32,7 @@ class CustomOperator:
 
     @classmethod
     def named(cls, name: str) -> CustomOperator | None:
-        """Only one of the operator's libraries: a node must not reach any operator of torch."""
+        """Only from an installed library: a node must not reach any other operator of torch."""
         is_installed = any(name in library.operators for library in libraries.installed())
         return cls(name) if is_installed else None
 
@@ -70,7 +70,9 @@ class CustomOperator:
         while inputs and inputs[-1] is None:
             inputs.pop()
         if any(value is None for value in inputs):
-            raise NoNode("it leaves out a tensor before another, and a plugin's go by position")
+            raise NoNode(
+                "it omits a tensor before another one, and a plugin's inputs go by position"
+            )
         return inputs, attributes
 
     def call(
@@ -105,7 +107,7 @@ def _attribute(argument: Any, value: Any) -> Any:
     parts = list(value) if isinstance(value, list | tuple) else [value]
     what = f"its argument '{argument.name}'"
     if not parts or not all(isinstance(part, int | float | str) for part in parts):
-        raise NoNode(f"{what} is no fixed number, text or list of those, as a plugin's fields are")
+        raise NoNode(f"{what} is not a constant number, text or list, as a plugin's field must be")
     if "float" in str(argument.type):
         parts = [float(part) for part in parts]
     if any(isinstance(part, int) and not -(2**31) <= part < 2**31 for part in parts):
@@ -138,7 +140,7 @@ def check_not_nested(model: ir.Model) -> None:
                 f"The custom operator {name} is inside a branch or loop that stays in the graph, "
                 "where it cannot be verified.",
                 "Call it before the branch, and choose with torch.where. Give a loop a fixed "
-                "number of turns. If the branch follows a free size, narrow the range.",
+                "number of iterations. If the branch depends on a dynamic size, narrow the range.",
                 op=name,
                 location=origins.place_of(node),
             )

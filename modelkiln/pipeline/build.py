@@ -35,7 +35,7 @@ def build(job: Job, candidate: Candidate, early: Prebuilt, gpu_lock: ExitStack) 
     unpadded.refuse_danger(job, candidate)
     built = early(target, order := order_for(job, candidate))
     if order is not candidate.order:
-        log.info("An earlier job built this graph, with other weights, at its range's ends.")
+        log.info("An earlier job built this graph, with other weights, at the ends of its range.")
     take_gpu(job, gpu_lock)
     try:
         built = built or target.build(order)
@@ -51,7 +51,9 @@ def build(job: Job, candidate: Candidate, early: Prebuilt, gpu_lock: ExitStack) 
     unpadded.refuse(job, candidate)
     faults.refuse(job, candidate)  # only now, since an open refusal may lead to its repair
     if not target.has_builder:
-        job.skip(f"No builder was asked. The graph passed the table of {target.title}.")
+        job.skip(
+            f"No builder was asked. The graph uses only what the table for {target.title} allows."
+        )
     return replace(candidate, built=built).gaining(Results(warnings=built.findings))
 
 

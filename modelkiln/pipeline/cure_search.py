@@ -2,6 +2,11 @@
 
 All the while, the report is about the first engine and its failure, so a job that is killed still
 tells of that. An engine on trial has a folder of its own, and is published only if it wins.
+
+No cure is tried if the spec has `"repairs": "none"`, or if the engine does not load. A level that
+the spec sets is never lowered. At either bound, or if memory runs out or an engine has broken CUDA,
+the search stops and publishes the best engine that was right. With none, the job fails with the
+disagreement, and keeps model.onnx with no cure in it.
 """
 
 from __future__ import annotations
@@ -132,7 +137,7 @@ class CureSearch:
             self._journal.lost(candidate, f"It passed, but used {used:.0%} of the tolerance.")
             return
         if self._best:
-            self._journal.lost(self._best[0], "It was right, and so was a later one with less.")
+            self._journal.lost(self._best[0], "It was right, but so was one with fewer cures.")
         else:
             self._most_used = (used + 1) / 2
         self._best = candidate, self._dumps
@@ -149,7 +154,7 @@ class CureSearch:
         if trial is None or self._stopped:
             return None
         if len(self._trials) == MOST_ENGINES:
-            self._stopped = f"That is the bound of {MOST_ENGINES} engines."
+            self._stopped = f"The search stopped at its limit of {MOST_ENGINES} engines."
         elif now + _TIMES_LONGEST * self._longest > self._by(_CURES_BY):
             self._stopped = "The job had no time for more. MODELKILN_JOB_SECONDS sets its limit."
         if self._stopped:

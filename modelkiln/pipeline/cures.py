@@ -1,4 +1,8 @@
-"""The step that applies cures to a candidate whose engine was wrong, and the check of its graph."""
+"""The step that applies cures to a candidate whose engine was wrong, and the check of its graph.
+
+No cure changes an input or an output. Layers kept in float32 and fusion barriers are in model.onnx.
+A lowered optimization level is not, so it is kept in checks.npz and the device bundle's build.sh.
+"""
 
 from __future__ import annotations
 

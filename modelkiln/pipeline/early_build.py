@@ -3,6 +3,8 @@
 That process only guesses at the graph. Its engine is taken if the file that it built from is, byte
 for byte, the one that has passed. If it is refused, aborts or guesses wrong, `build` does the work
 itself, so every failure shows where it would have.
+
+It is for fp32 models under `_MOST_BYTES`, in a job that has two or more cores.
 """
 
 from __future__ import annotations
@@ -63,7 +65,7 @@ class EarlyBuild:
         self._graph, self._pid = self._folder / "model.onnx", 0
 
     def start(self, inspected: Inspected) -> None:
-        """Forks, once, if that is likely to pay and a core and memory are free."""
+        """Forks, once, if that is likely to pay and a core and memory are available."""
         request, parent = self._request, os.getpid()
         # CUDA does not survive a fork. torch starts it to load a .pt2, as a check of options does.
         if self._pid or not applies_to(request.spec) or driver.has_started():

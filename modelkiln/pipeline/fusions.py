@@ -57,7 +57,7 @@ def _why_not(job: Job, op: str, opset: int) -> str | None:
 
 
 def after_a_mismatch(fused: Fused | None) -> Iterator[Barred]:
-    """Gives what to bar, in turn, when a fused graph fails verification.
+    """Gives what to bar at each try, when a fused graph fails verification.
 
     A runtime's group normalization is the likeliest to lose digits.
     """

@@ -145,7 +145,7 @@ def inspect_model(
     ):
         raise Refusal(
             Code.SPEC_MISMATCH,
-            "The model came quantized, and keeps its own types, so `io_precision` cannot apply.",
+            "The model is already quantized and keeps its types, so `io_precision` cannot apply.",
             "Remove `io_precision`.",
         )
     profiles = profiles_of(shapes, spec.engine)
@@ -185,7 +185,7 @@ def inspect_model(
         return Goal(shapes, outputs, usual.feed, spec.opset, scratch, settled.samples)
 
     def at_first(reference: Reference) -> None:
-        with suppress(Refusal):  # it comes again below, in its turn
+        with suppress(Refusal):  # it is raised again below, after earlier checks
             early(Inspected(source, goal_at(reference), None))
 
     recorder = Recorder(
@@ -210,7 +210,7 @@ def _check_state_fits(source: Source, settled: SettledInputs, found: Sequence[Re
     for reference in found if settled.first_state else ():
         for name, array in sequences.next_state(reference.results).items():
             if name in own and not own[name].holds(array.shape):
-                how = f"can become {list(array.shape)}, past the {own[name].largest} of other calls"
+                how = f"can become {list(array.shape)}, but other calls reach {own[name].largest}"
                 raise outgrown(source, name, how)
 
 

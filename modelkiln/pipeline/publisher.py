@@ -1,4 +1,9 @@
-"""The one place where files become a job's artifacts."""
+"""The one place where files become a job's artifacts.
+
+model.onnx is published once it has passed `verify`, so a job that fails later keeps it. What was
+built is published only if the job succeeds: a wrong engine leaves no file, measurements or checks,
+even of the profiles on which it agreed.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Recognises a new checkpoint of a model that was converted before."""
+"""Recognises a new checkpoint of a model that was converted before.
+
+A job follows a recipe if the spec and the versions are the same, and the model has the same
+signature, operators and number of weights. It skips the candidates that lost, the builds that were
+refused or wrong, and the searches. Its graph is still exported anew, and verified on every test
+input.
+"""
 
 from __future__ import annotations
 

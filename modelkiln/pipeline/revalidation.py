@@ -1,4 +1,9 @@
-"""Does `validate` again for a downloaded job. Runs only inside a child of the warm parent."""
+"""Does `validate` again for a downloaded job. Runs only inside a child of the warm parent.
+
+The results to compare with come from checks.npz, or from its copy in device.zip. An fp32 job may
+have neither. New inputs are then drawn at the shapes that it verified, and model.onnx stands for
+the model. No cure is tried here, but a rebuilt engine has those that the job found.
+"""
 
 from __future__ import annotations
 
@@ -95,8 +100,8 @@ class _Again:
         order, rounds = self._checks()
         if not rounds:
             return self._skip(
-                "The job has no results to compare with. One that is not fp32 keeps them only "
-                "beside an engine or in a device bundle, and one that was not verified has none."
+                "The job has no results to compare with. A job in a lower precision stores them "
+                "only with an engine or a device bundle, and a job that was not verified has none."
             )
         is_new = self.request.rebuild or self.job.engine is None
         with holding_the_gpu(self.request.gpu_lock):
@@ -155,7 +160,9 @@ class _Again:
         verified = next((c for c in self.job.checks if c.stage == "verify"), None)
         if self.job.lowering or not (verified and verified.tolerance):
             return order, []
-        log.info("The job stores no results, so they are those of its verified ONNX file.")
+        log.info(
+            "The job stores no results, so the engine is compared with its verified ONNX file."
+        )
         checker = drawn_from_onnx(model, order, self.job, verified)
         if not checker.references:
             raise Refusal(

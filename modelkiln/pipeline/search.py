@@ -104,7 +104,7 @@ class Search:
         return None
 
     def _before_first_build(self, candidate: Candidate) -> Proposal | None:
-        """Settles what it replaces, and proposes lowering it, or repairing it unasked."""
+        """Settles what it replaces, and proposes lowering it or a preemptive repair."""
         rejected, job = self._rejected, self._job
         if rejected and rejected.candidate.round == candidate.round:  # no step changed it
             if rejected.failure:

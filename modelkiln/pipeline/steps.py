@@ -84,7 +84,7 @@ def follow_recipe(job: Job, candidate: Candidate) -> Candidate:
     if recipe.optimized:
         candidate = optimize(job, candidate)
     elif not recipe.repairs:
-        job.skip("An earlier job of this model passed only without it.")
+        job.skip("An earlier job of this model passed only without optimization.")
     if not recipe.repairs:
         return candidate
     log.info("Making the repairs of an earlier job.")

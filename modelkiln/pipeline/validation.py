@@ -25,7 +25,7 @@ def validated(job: Job, candidate: Candidate, journal: Journal, pursuit: Pursuit
         job.skip(f"The target is {job.spec.target}, so there is no engine to run.")
         return candidate
     if not target.has_builder:
-        job.skip(f"The engine is for {target.title} to build, so there is none to run here.")
+        job.skip(f"The engine is to be built later, by {target.title}, so there is none to run.")
         return candidate.gaining(Results(fields=built.fields))
 
     def keep(failure: Failure) -> None:

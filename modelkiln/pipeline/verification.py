@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelFault(Refusal):
-    """The model itself failed on an input that the graph suggested. No other graph mends that."""
+    """The model itself failed on an input that the graph suggested. No other graph fixes that."""
 
     def __init__(self, found: Refusal) -> None:
         super().__init__(found.code, found.cause, *found.hints, detail=found.detail)
@@ -230,7 +230,7 @@ def _of_own_scales(job: Job, graph: ir.Model, results: Results) -> Results:
     if job.spec.precision == "fp8" and not tolerances.is_in("fp8", graph):
         raise Refusal(
             Code.SPEC_MISMATCH,
-            "The model came quantized to integers, and keeps its scales, so it cannot be fp8.",
+            "The model is already quantized to integers and keeps its scales, so it cannot be fp8.",
             'Set "precision": "int8", or upload the model from before it was quantized.',
         )
     size = sum(file.stat().st_size for file in results.files)

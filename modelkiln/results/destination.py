@@ -1,4 +1,17 @@
-"""Puts a whole result into a folder, in place of an earlier one and of nothing else."""
+"""Puts a whole result into a folder, in place of an earlier one and of nothing else.
+
+It replaces or removes only an earlier report.json, and the files that this lists and that still
+have their hashes. Any other file stays, and the job is refused if one is where a result must go.
+The job's own inputs count as the user's, even if an earlier report lists them.
+
+The folder is checked before the work and again after it. If a file is in the way only at the end,
+nothing is replaced, and the new result is kept in a subfolder `result-XXXXXXXX`.
+
+The result is made in a hidden folder inside it, so the disk needs space for both results. An
+interrupt during the swap lets that finish. SIGKILL at that moment can leave files of both results
+and no report, and the record then lists them for the next run. Of two runs into one folder, the one
+that ends last leaves its result.
+"""
 
 from __future__ import annotations
 

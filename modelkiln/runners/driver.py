@@ -1,4 +1,4 @@
-"""NVIDIA's driver library: its versions, and calls whose errors have a cause and a cure.
+"""NVIDIA's driver library: its versions, and calls whose errors have a cause and a fix.
 
 The self-test carries this module to machines that have only Python 3.10 and its standard library.
 """
@@ -29,7 +29,7 @@ _RELOAD = (
 )
 _NO_JIT = "Install the whole driver, with libnvidia-ptxjitcompiler, and unset CUDA_DISABLE_PTX_JIT."
 _NO_MPS = "A confined job cannot reach an MPS server. Give the worker a GPU that MPS does not hold."
-# For each CUresult: the failure's code, what it means, and the cures.
+# For each CUresult: the failure's code, what it means, and the hints.
 _MEANINGS: dict[int, tuple[str, ...]] = {
     OUT_OF_MEMORY: (
         "gpu-out-of-memory",
@@ -126,7 +126,7 @@ def call(function: str, *arguments: object) -> None:
 
 
 def explained(result: int, function: str) -> CudaError:
-    """Gives the cause and cure of an error. CUDA's runtime numbers these as the driver does."""
+    """Gives the cause and fix of an error. CUDA's runtime numbers these as the driver does."""
     code, meaning, *hints = _MEANINGS.get(result, _OTHERWISE)
     name = ctypes.c_char_p()
     with suppress(CudaError, AttributeError):

@@ -78,8 +78,8 @@ def _take(lock: Path) -> str:
         with gpu.holding_the_gpu(lock):
             is_exclusive = not _is_free(lock)
         if is_exclusive and _is_free(lock):
-            return "It kept another out, and was let go."
-        cause = "It was not let go." if is_exclusive else "Another could take it at the same time."
+            return "It kept a second holder out, and was released."
+        cause = "It was not released." if is_exclusive else "Two could hold it at the same time."
     except OSError as error:
         cause = f"It cannot be taken: {error.strerror}."
     raise CudaError("gpu-unavailable", cause, _FLOCK)

@@ -1,4 +1,7 @@
-"""Runs a graph that has custom operators: torch runs those, and ONNX Runtime all between."""
+"""Runs a graph that has custom operators: torch runs those, and ONNX Runtime all between.
+
+Each part is given to ONNX Runtime as one protobuf message, so the graph must be under 2 GB.
+"""
 
 from __future__ import annotations
 

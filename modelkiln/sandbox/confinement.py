@@ -1,4 +1,21 @@
-"""Takes from the calling process all that a conversion does not need. There is no way back."""
+"""Takes from the calling process all that a conversion does not need. There is no way back.
+
+It uses Landlock and seccomp, and neither needs privileges. A confined job may do this:
+
+- It reads its model and samples, Python's and the system's libraries, the installed plugins, facts
+  about the hardware, and its own part of /proc (`reach`). It can tell whether any other path
+  exists, with its size and times, but cannot open or list it.
+- It writes plain files in its own folder. It makes no link, FIFO or socket there, and changes no
+  file's mode, owner or times (`landlock` and `policy`).
+- It uses NVIDIA's devices, including those of a Jetson and of WSL.
+- It has no network. It can make the Unix socket that CUDA needs, but cannot connect or accept, so
+  MPS is not used.
+- It forks, and signals its own processes (`gate`). It cannot run a program, trace a process, or
+  outlive the job. Where the host already listens to seccomp it cannot fork, so diagnosis finds
+  less.
+
+It inherits two pipes to its caller, and an environment with no secrets.
+"""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ def tells_of_no_room(text: str, folder: Path) -> bool:
 
 @contextmanager
 def naming_the_disk(folder: Path) -> Iterator[None]:
-    """Turns a lack of room in the block into DiskFull for this folder, unless it names another."""
+    """Turns a lack of space in the block into DiskFull for this folder, unless it names another."""
     folder = folder.absolute()
     try:
         yield

@@ -1,4 +1,7 @@
-"""Tries each of the operator's libraries in a child of its own, so that no job meets a bad one."""
+"""Tries each installed library in a child of its own, so that no job meets a bad one.
+
+One that raises, aborts or takes too long is left out. Jobs that do not need it still run.
+"""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ MOST_DUMPS = 200
 _DUMPS_OF_FULL_SIZE = 32
 _BYTES_A_CHARACTER = 6
 _MARK = 64
-"""Room for the words that end a dump which the child has cut."""
+"""Space for the words that end a dump which the child has cut."""
 _MOST_OBJECTS = 200_000
 
 _ONE_STRING = re.compile(rb'\{"type":"dump",[^\[{]{0,200}?"text":"(?:[^"\\]++|\\.)*+"\}')

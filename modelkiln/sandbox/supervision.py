@@ -1,4 +1,8 @@
-"""Watches one child to its end: passes its events on, and holds it to its limits."""
+"""Watches one child to its end: passes its events on, and holds it to its limits.
+
+Time, memory and threads are measured at each tick, and memory leaves out what the kernel holds for
+the job. Files are limited one by one, and not in total. Hard bounds need a cgroup and a disk quota.
+"""
 
 from __future__ import annotations
 

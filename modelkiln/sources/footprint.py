@@ -12,7 +12,8 @@ from modelkiln.contracts.limits import in_force
 from modelkiln.contracts.pretrained import files_of
 from modelkiln.contracts.refusal import Refusal
 
-# The least that any job was seen to take, and what is enough, in times the weights.
+# The least that any job was seen to take, and what is enough, in times the weights. Lowering the
+# precision, repairs and the edge targets hold further copies.
 LEAST, ENOUGH = 2, 4
 
 

@@ -269,7 +269,7 @@ def _check_fit(item: Input, own: KnownInput) -> None:
         raise spec_mismatch(
             f"The graph's input '{own.name}' is {own.dtype}[{sizes}], which the spec's "
             f"{item.dtype or own.dtype}{item.smallest} to {item.largest} does not fit.",
-            "Change the spec, or export the model again with those axes free.",
+            "Change the spec, or export the model again with those axes dynamic.",
         )
 
 

@@ -135,7 +135,7 @@ def _check_numbers(key: str, array: StoredArray) -> None:
         raise Refusal(
             Code.BAD_SAMPLES,
             f"The sample '{key}' has NaN in {count:,} of its places.",
-            "Leave that sample out, or mend the code that made it.",
+            "Leave that sample out, or fix the code that made it.",
         )
 
 

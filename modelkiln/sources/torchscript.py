@@ -99,7 +99,7 @@ class TorchScriptSource(TorchSource):
             return self._counter.count(self.call_arguments(feed), most)
 
     def describe(self) -> ModelInfo:
-        # What mending added is left out: this describes the upload.
+        # What `mobile.mended` added is left out: this describes the upload.
         sites = [s for s in self.program.sites if not (s.caller and _mended_operator(s.caller))]
         kinds = Counter(_mended_operator(site) or site.node.kind() for site in sites)
         return ModelInfo(

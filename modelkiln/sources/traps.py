@@ -2,6 +2,13 @@
 
 A trace records only tensor operations. A number that Python read is a constant in it, so all that
 can be found are the marks that such a number leaves.
+
+These are a fixed number of rows taken from a selection whose size depends on the data, one line
+that takes rows at uneven places, and an argument that is never read. `verify/rejections.py` adds
+two that show only when the trace is run.
+
+Some numbers leave no mark. In `x[: int((x > 0).sum())]` the trace holds only a constant slice, and
+nothing can tell it from one that the author wrote.
 """
 
 from __future__ import annotations

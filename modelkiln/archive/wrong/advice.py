@@ -36,7 +36,7 @@ FROM_THE_MODULE = with_code(
     SCRIPT,
 )
 FROM_THE_SOURCE = with_code(
-    "Upload the model that it was made from: its ONNX file, or the PyTorch module saved so:",
+    "Upload the model that it was made from: its ONNX file, or the module saved like this:",
     "import torch",
     SCRIPT,
 )

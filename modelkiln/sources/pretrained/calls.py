@@ -1,4 +1,11 @@
-"""Calls a transformers model with plain tensors by name, and gives plain tensors by name."""
+"""Calls a transformers model with plain tensors by name, and gives plain tensors by name.
+
+Inputs have the names of the model's arguments, and outputs those of its result's fields. The cache
+goes in as `past_key_values.N.key` and `.value`, and comes out as `present.N.key` and `.value`, each
+of batch x heads x length x size. So one graph serves the prompt, with a past of length 0, and each
+later step. The cache holds only self-attention: the keys and values of a cross-attention are
+computed at each step.
+"""
 
 from __future__ import annotations
 

@@ -46,8 +46,8 @@ def load(folder: Path, *, in_float32: bool) -> Any:
             f"{'has in another shape' if unfit else 'lacks'}, and would fill with random numbers: "
             f"{listed(lacking)}.",
             f"Check that the {CONFIG} belongs to these weights, and that its `architectures` "
-            "names the class that was trained. To take the class as it loads, call its "
-            "from_pretrained and then save_pretrained.",
+            "names the class that was trained. To accept random values for those weights, load "
+            "the model with from_pretrained, and save it again with save_pretrained.",
         )
     return model.eval()
 

@@ -1,4 +1,11 @@
-"""Finds the inputs of a transformers model, and their default ranges, by trying what it takes."""
+"""Finds the inputs of a transformers model, and their default ranges, by trying what it takes.
+
+Without a cache, a text has up to the config's positions, and at most 512 tokens. With one, a call
+has up to `_MOST_PROMPT` new tokens or a quarter of the positions, and the past runs from 0 until
+both together reach the positions or `_MOST_CONTEXT`. Other sizes come from the config or the
+preprocessor. The defaults are then halved, the batch first, until one call's tensors are no larger
+than the weights in float32, or `_LEAST_BYTES_OF_A_CALL`.
+"""
 
 from __future__ import annotations
 
@@ -85,7 +92,7 @@ class Finder:
     def __init__(
         self, call: Call, preprocessor: Mapping[str, Any], asked: Mapping[str, list[int]]
     ) -> None:
-        """`asked` has the spec's ranges, which the other axes' defaults must leave room for."""
+        """`asked` has the spec's ranges, which the other axes' defaults must leave space for."""
         self._call, self._preprocessor, self._asked = call, preprocessor, asked
         self._facts = Modalities(call, preprocessor)
         self._errors: list[Exception] = []
@@ -109,8 +116,8 @@ class Finder:
         others = [n for n in modalities.NAMES if n in self._call.parameters and n not in given]
         if others and self._call.component != "decoder":
             summary = (
-                f"The model also takes {', '.join(others)}, and was converted without. To include "
-                "that, list all of its tensors in the spec's `inputs`."
+                f"The model also takes {', '.join(others)}, which the graph leaves out. To include "
+                "that, list all of the model's input tensors in the spec's `inputs`."
             )
             found.findings.append(caution(Caution.PARTLY_CONVERTED, summary))
         return found
@@ -195,10 +202,10 @@ class Finder:
         except Exception as error:
             if lacks_memory(error):
                 raise
-            log.info("Its cache is not one of keys and values alone: %s", gist(error))
+            log.info("It does not keep a plain cache of keys and values: %s", gist(error))
             summary = (
-                "The model keeps no cache of keys and values alone, so the graph has none. Give "
-                "it the whole sequence at each step."
+                "The model does not keep a plain cache of keys and values, so the graph has no "
+                "cache. Give it the whole sequence at each step."
             )
             return replace(plain, findings=[caution(Caution.PARTLY_CONVERTED, summary)])
         return cached

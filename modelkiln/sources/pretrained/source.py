@@ -44,7 +44,7 @@ class PretrainedSource(TorchSource):
         call = self.call
         if spec.component and not call.model.config.is_encoder_decoder:
             raise spec_mismatch(
-                f"`component` is for an encoder-decoder, and {type(call.model).__name__} is none.",
+                f"`component` is for an encoder-decoder, and {type(call.model).__name__} is not.",
                 "Remove it from the spec.",
             )
         self._check_names([*spec.constants], "constants")

@@ -7,11 +7,11 @@ import re
 from importlib.metadata import version
 from pathlib import Path
 
-from app.cli import key_flags, spec_flags
+from app.cli import help_texts, key_flags, spec_flags
 from app.cli.errors import WrongCall
 from modelkiln.contracts.pretrained import CONFIG, files_of
 
-_MODEL = "TorchScript, .pt2, ONNX or a Hugging Face folder; may be in a zip or tar"
+_MODEL = "a TorchScript, `.pt2` or ONNX file, a Hugging Face folder, or a zip or tar of one"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -19,124 +19,177 @@ def parser() -> argparse.ArgumentParser:
         prog="modelkiln",
         description="Turns PyTorch models into verified ONNX files and TensorRT engines.",
     )
-    top.add_argument("--version", action="version", version=f"modelkiln {version('modelkiln')}")
-    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    serve = commands.add_parser("serve", help="run the API, and by default a worker")
-    serve.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
-    serve.add_argument("--port", type=int, help="0 takes a free one (default: 8000)")
-    serve.add_argument("--no-worker", action="store_true", help="run the API alone")
-
-    worker = commands.add_parser("worker", help="run one worker")
-    worker.add_argument("--pool", type=_pool, default="default", help="(default: %(default)s)")
-
-    for service in (serve, worker):
-        service.add_argument("--concurrency", type=int, help="jobs at a time (default: 1)")
-        service.add_argument("--data-dir", type=Path, help="(default: ./modelkiln-data)")
-        service.add_argument("--json", action="store_true", help="log JSON lines")
-
-    key_flags.add_to(commands.add_parser("keys", help="make, list and revoke the API's keys"))
-    _add_operations(commands)
-
-    convert = commands.add_parser(
-        "convert",
-        help="convert one model, with no service",
-        epilog="Exit status: 0 converted, 1 failed with a report, 2 wrong call.",
+    top.add_argument(
+        "--version",
+        action="version",
+        version=f"modelkiln {version('modelkiln')}",
+        help="print the version and exit",
     )
-    convert.add_argument("model", type=Path, help=_MODEL)
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_local_jobs(commands)
+    _add_service(commands)
+    _add_operations(commands)
+    return top
+
+
+def _add_local_jobs(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    convert = help_texts.CONVERT.add_to(commands)
+    convert.add_argument("model", type=Path, metavar="MODEL", help=_MODEL)
+    convert.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="the folder for the results"
+    )
     spec_flags.add_to(convert)
     convert.add_argument(
-        "--samples", type=Path, metavar="FILE", help="real inputs: .npz, .npy or .pt"
+        "--samples",
+        type=Path,
+        metavar="FILE",
+        help="real inputs to test and calibrate with, as `.npz`, `.npy` or from `torch.save`",
     )
-    convert.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
-    convert.add_argument("--json", action="store_true", help="print the report, and only that")
+    convert.add_argument(
+        "--json", action="store_true", help="print the report as JSON, and nothing else"
+    )
 
-    inspect = commands.add_parser(
-        "inspect",
-        help="say what a model file is, without running it",
-        epilog="Exit status: 0 inspected, 1 the file cannot be loaded, 2 wrong call.",
-    )
-    inspect.add_argument("model", type=Path, help=_MODEL)
+    inspect = help_texts.INSPECT.add_to(commands)
+    inspect.add_argument("model", type=Path, metavar="MODEL", help=_MODEL)
     inspect.add_argument(
-        "--method", default="forward", metavar="NAME", help="of TorchScript (default: %(default)s)"
+        "--method",
+        default="forward",
+        metavar="NAME",
+        help="the TorchScript method to describe (default: `%(default)s`)",
     )
     inspect.add_argument("--json", action="store_true", help="print the inspection as JSON")
 
-    validate = commands.add_parser(
-        "validate",
-        help="check a downloaded job's files, and its engine on this machine's GPU",
-        epilog="Exit status: 0 it agrees with the model, 1 it does not or a file is damaged, "
-        "2 wrong call, 3 this machine cannot check it.",
+    validate = help_texts.VALIDATE.add_to(commands)
+    validate.add_argument(
+        "folder",
+        type=Path,
+        metavar="DIR",
+        help="a folder that `modelkiln convert` or `modelkiln-client download` wrote",
     )
-    validate.add_argument("folder", type=Path, metavar="DIR", help="report.json and the artifacts")
     validate.add_argument(
         "--rebuild",
         type=Path,
         metavar="FILE",
-        help="check a new engine built for this GPU instead, and save it there if it passes",
+        help="build a new engine for this GPU, check that one instead, and save it as `FILE` if it "
+        "passes; `FILE` must not be a link or one of the job's own files",
     )
-    validate.add_argument("--json", action="store_true", help="print the report, and only that")
+    validate.add_argument(
+        "--json",
+        action="store_true",
+        help="print the report as JSON, with the new checks and measurements",
+    )
 
-    explain = commands.add_parser(
-        "explain",
-        help="say what a failure or warning code means, and what to do",
-        epilog="Exit status: 0 explained, 2 wrong call or no such code.",
+    explain = help_texts.EXPLAIN.add_to(commands)
+    explain.add_argument(
+        "code", nargs="?", metavar="CODE", help="a code from a report, such as `timed-out`"
     )
-    explain.add_argument("code", nargs="?", metavar="CODE", help="with none, all are listed")
-    return top
+
+
+def _add_service(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    serve = help_texts.SERVE.add_to(commands)
+    serve.add_argument(
+        "--host", help="the address to listen on (default: `MODELKILN_HOST`, or 127.0.0.1)"
+    )
+    serve.add_argument(
+        "--port",
+        type=int,
+        help="the port to listen on; 0 takes a free one (default: `MODELKILN_PORT`, or 8000)",
+    )
+    serve.add_argument("--no-worker", action="store_true", help="start no worker")
+
+    worker = help_texts.WORKER.add_to(commands)
+    worker.add_argument(
+        "--pool",
+        type=_pool,
+        default="default",
+        metavar="NAME",
+        help="the pool whose jobs it takes; give each kind of GPU and TensorRT a pool of its own "
+        "(default: `%(default)s`)",
+    )
+
+    for service in (serve, worker):
+        service.add_argument(
+            "--concurrency",
+            type=int,
+            metavar="N",
+            help="how many jobs the worker runs at a time (default: `MODELKILN_CONCURRENCY`, or 1)",
+        )
+        service.add_argument("--data-dir", type=Path, metavar="DIR", help=help_texts.DATA_DIR)
+        service.add_argument(
+            "--json",
+            action="store_true",
+            help="log one JSON object per line, with `time`, `level`, `message` and, in a line "
+            "about a job, its id as `job`",
+        )
+
+    key_flags.add_to(help_texts.KEYS.add_to(commands))
 
 
 def _add_operations(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    migrate = commands.add_parser("migrate", help="bring the database's schema up to date")
-    migrate.add_argument("--create-bucket", action="store_true", help="unless it is there")
+    login_link = help_texts.LOGIN_LINK.add_to(commands)
 
-    doctor = commands.add_parser(
-        "doctor",
-        help="check the set-up, and say what to fix",
-        epilog="Exit status: 0 no fault, 1 a fault, 2 wrong call.",
-    )
-    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+    doctor = help_texts.DOCTOR.add_to(commands)
     doctor.add_argument(
-        "--skip-machine", action="store_true", help="leave out the GPU, TensorRT and confinement"
+        "--json",
+        action="store_true",
+        help="print JSON, as `{ok, findings: [{check, status, detail, fix}]}`",
+    )
+    doctor.add_argument(
+        "--skip-machine", action="store_true", help="leave out the checks that load torch"
     )
 
-    self_test = commands.add_parser(
-        "self-test",
-        help="test that a confined job can use this machine's GPU",
-        epilog="Exit status: 0 passed, 1 a fault, 2 wrong call, 3 passed only unconfined.",
-    )
-    self_test.add_argument("--json", action="store_true", help="print the steps as JSON")
-    self_test.add_argument("--data-dir", type=Path, help="a folder in which to test the GPU's lock")
+    self_test = help_texts.SELF_TEST.add_to(commands)
     self_test.add_argument(
-        "--save", type=Path, metavar="FILE", help="write it as one new file for another machine"
+        "--json",
+        action="store_true",
+        help="print JSON, as `{ok, steps: [{place, name, status, detail, fix}]}`",
+    )
+    self_test.add_argument(
+        "--data-dir",
+        type=Path,
+        metavar="DIR",
+        help="test the GPU's lock on this folder's file system",
+    )
+    self_test.add_argument(
+        "--save",
+        type=Path,
+        metavar="FILE",
+        help="do not run the test, but save it as one new file to run on another machine",
     )
 
-    statuses = "Exit status: 0 done, 1 not done, 2 wrong call or settings."
-    backup = commands.add_parser("backup", help="copy the service into a folder", epilog=statuses)
-    restore = commands.add_parser(
-        "restore", help="load a backup into empty servers", epilog=statuses
+    migrate = help_texts.MIGRATE.add_to(commands)
+    migrate.add_argument(
+        "--create-bucket",
+        action="store_true",
+        help="also create the store's bucket or folder, unless it exists",
     )
+
+    backup, restore = help_texts.BACKUP.add_to(commands), help_texts.RESTORE.add_to(commands)
     for copying in (backup, restore):
         copying.add_argument("folder", type=Path, metavar="DIR", help="the backup's folder")
         copying.add_argument(
-            "--skip-lost", action="store_true", help="go on without files that are lost or damaged"
+            "--skip-lost",
+            action="store_true",
+            help="leave out the files that are lost or damaged, instead of failing",
         )
     restore.add_argument(
-        "--secret-key", type=Path, metavar="FILE", help="the key to the backup's secrets"
+        "--secret-key",
+        type=Path,
+        metavar="FILE",
+        help="the old service's secret key; a backup with encrypted secrets needs it, unless it is "
+        "in `MODELKILN_SECRET_KEY` or in the store",
     )
 
-    login_link = commands.add_parser("login-link", help="print a link that signs the operator in")
-    secret_key = commands.add_parser(
-        "secret-key", help="print the key that encrypts the secrets of hooks and callbacks"
-    )
-    for forgetting in (restore, secret_key):
+    secret_key = help_texts.SECRET_KEY.add_to(commands)
+    for forgetting, needs in ((restore, ""), (secret_key, "; stop the service first")):
         forgetting.add_argument(
             "--forget-secrets",
             action="store_true",
-            help="if the key is lost: delete every hook, subscription and callback",
+            help="if the secret key is lost, drop every hook, delivery, subscription and callback, "
+            f"and cancel the jobs that wait for a download{needs}",
         )
     for command in (migrate, doctor, backup, restore, login_link, secret_key):
-        command.add_argument("--data-dir", type=Path, help="(default: ./modelkiln-data)")
+        command.add_argument("--data-dir", type=Path, metavar="DIR", help=help_texts.DATA_DIR)
 
 
 def check_readable(file: Path) -> None:

@@ -10,10 +10,11 @@ from app.cli.errors import WrongCall
 from modelkiln.contracts import notation
 
 _FLAGS = {
-    "minShapes": "the least shapes, as for trtexec: x:1x3x64x64,y:1x10",
-    "optShapes": "the usual shapes",
-    "maxShapes": "the greatest shapes",
-    "shapes": "the usual shapes of inputs that --optShapes lacks",
+    "minShapes": "the minimum shape of each input's range, as in `x:1x3x64x64,y:1x10`",
+    "optShapes": "the usual shape of each input, which the engine is tuned for (default: the "
+    "maximum shape)",
+    "maxShapes": "the maximum shape of each input's range",
+    "shapes": "the usual shapes of the inputs that `--optShapes` does not name",
 }
 _BETWEEN_INPUTS = re.compile(r",(?=[^,]*:)")
 
@@ -71,7 +72,7 @@ def _by_name(flag: str, pairs: list[tuple[str, list[int]]] | None) -> _Shapes:
             raise WrongCall(f"--{flag} gives {name!r} two shapes")
         if notation.DYNAMIC in shape:
             raise WrongCall(
-                f"--{flag} has -1 for {name!r}, which is not a size; an axis is free where "
+                f"--{flag} has -1 for {name!r}, which is not a size; an axis is dynamic where "
                 "--minShapes and --maxShapes differ"
             )
     return shapes
@@ -88,7 +89,7 @@ def _as_fields(inputs: Any) -> list[dict[str, Any]]:
 
 
 def _set(item: dict[str, Any], field: str, shape: list[int]) -> None:
-    """A shape may be given twice only to fill in its open axes."""
+    """A shape may be given twice only to fill in the sizes that were left as -1."""
     try:
         old = notation.shape(item.get(field))
     except ValueError as error:

@@ -22,7 +22,8 @@ def add_to(convert: argparse.ArgumentParser) -> None:
         action="append",
         type=_input,
         metavar="NAME:SHAPE[:DTYPE]",
-        help="as in x:1x3x224x224:float32; once for each input, in order",
+        help="one input, as in `x:1x3x224x224:float32`; repeat it for each input, in order. A "
+        "shape may also be written `1,3,224,224` or `scalar`",
     )
     shape_flags.add_to(convert)
     convert.add_argument(
@@ -30,19 +31,39 @@ def add_to(convert: argparse.ArgumentParser) -> None:
         action="append",
         type=_axis,
         metavar="NAME=MIN:MAX",
-        help="the range of an axis that the model names; also NAME=SIZE or NAME=MIN:USUAL:MAX",
+        help="the range of a dynamic axis that the model names, as in `batch_size=1:8`; repeat it "
+        "for each axis. `NAME=SIZE` and `NAME=MIN:USUAL:MAX` work too",
     )
-    convert.add_argument("--component", help="encoder or decoder, of a Hugging Face model")
-    convert.add_argument("--spec", type=Path, metavar="FILE", help="a spec, as JSON or YAML")
-    *others, last = TARGET_FACTS
-    convert.add_argument("--target", help=f"{', '.join(others)} or {last}; replaces the spec's")
-    convert.add_argument("--precision", help="fp32, fp16, bf16, int8 or fp8; replaces the spec's")
-    convert.add_argument("--bundles", help="device, triton or device,triton; replaces the spec's")
-    convert.add_argument("--repairs", help="safe, all or none; replaces the spec's")
+    convert.add_argument(
+        "--spec",
+        type=Path,
+        metavar="FILE",
+        help="a spec, as JSON or YAML. The flags below replace its fields. If it has `inputs`, "
+        "`--input` is refused",
+    )
+    *others, last = (f"`{target}`" for target in TARGET_FACTS)
+    convert.add_argument(
+        "--target", help=f"what to build: {', '.join(others)} or {last} (default: `tensorrt`)"
+    )
+    convert.add_argument(
+        "--precision",
+        help="the precision to convert to: `fp32`, `fp16`, `bf16`, `int8` or `fp8` (default: "
+        "`fp32`)",
+    )
+    convert.add_argument(
+        "--bundles", help="the bundles to make for deploying: `device`, `triton` or `device,triton`"
+    )
+    convert.add_argument(
+        "--repairs", help="which repairs may be made: `safe`, `all` or `none` (default: `safe`)"
+    )
     convert.add_argument(
         "--tensorrt-release",
         metavar="NAME",
-        help="make a device bundle for that TensorRT or JetPack, such as 8.6 or jetpack-6.1",
+        help="make a device bundle for this release of TensorRT or JetPack, such as `8.6` or "
+        "`jetpack-6.1`",
+    )
+    convert.add_argument(
+        "--component", help="the part of a Hugging Face model to convert: `encoder` or `decoder`"
     )
 
 
@@ -57,7 +78,7 @@ def spec_from(options: argparse.Namespace, limits: SpecLimits | None = None) -> 
     for item in inputs if options.input else ():
         if notation.DYNAMIC in item["shape"] and not {"min_shape", "max_shape"} <= item.keys():
             raise WrongCall(
-                f"-1 leaves an axis of {item['name']!r} free but gives no range, which an engine "
+                f"-1 makes an axis of {item['name']!r} dynamic but gives no range, which an engine "
                 "needs; add --minShapes NAME:SHAPE and --maxShapes NAME:SHAPE, or give a fixed size"
             )
     flags = {"inputs": inputs} | {name: getattr(options, name, None) for name in _FIELDS}

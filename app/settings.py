@@ -1,7 +1,7 @@
 """The operator's settings, from MODELKILN_* environment variables.
 
-Each field's docstring is its row in the docs. "Unset:" describes a default that is no plain value,
-and "Past it:" marks a limit.
+Each field's docstring is its row in docs/reference/settings.md, so its links are relative to that
+page. "Default:" describes a default that is not a plain value, and "Past the limit:" marks a limit.
 """
 
 from __future__ import annotations
@@ -36,43 +36,49 @@ class JobLimits(BaseSettings):
     )
 
     data_dir: Path = Path("modelkiln-data")
-    """The folder for unfinished files, and by default for the database, the blobs and the queue. It
-    must be on a local disk, and no model may read it."""
+    """This folder holds unfinished files and, unless their URLs are set, the database, the store
+    and the queue. It must be on a local disk. Models cannot read it."""
     plugins: Annotated[tuple[Path, ...], NoDecode] = ()
-    """[Libraries](plugins.md) of TensorRT plugins and torch operators, or folders of them, between
-    commas."""
+    """These libraries of TensorRT plugins and custom torch operators are loaded for every job. List
+    files or folders, separated by commas. See [TensorRT](tensorrt.md)."""
     timing_cache: Path | None = None
-    """Where TensorRT's [timing cache](engines.md#the-timing-cache) is kept. Unset: for a worker,
-    `timing` in the data directory; for `convert`, none."""
+    """TensorRT's timing cache, which makes later builds faster, is kept in this folder. Default:
+    `timing` in the data directory for a worker, and none for `convert`."""
     job_seconds: float = Field(Limits.seconds, gt=0)
-    """A job's time. Past it: `timed-out`."""
+    """A job may run for this many seconds. Past the limit: It fails with `timed-out`."""
     job_memory: ByteSize = Field(default_factory=lambda: ByteSize(default_memory()), gt=0)
-    """A job's resident memory, over all its processes. Unset: 80% of the machine or container. Past
-    it: `out-of-memory`."""
+    """A job's processes together may have this much resident memory. Default: 80% of the machine's
+    or the container's. Past the limit: The job fails with `out-of-memory`."""
     job_processes: int = Field(Limits.processes, gt=0)
-    """A job's processes and threads. Past it: `too-large`."""
+    """A job may have this many processes and threads. Past the limit: It fails with `too-large`."""
     diagnosis_seconds: float = Field(Limits.diagnosis_seconds, ge=0)
-    """Each [search after a failure](diagnosis.md#limits); 0 switches them off. Past it: what was
-    found so far stands."""
+    """After a failure, each search for blockers or for a reproducer may take this many seconds.
+    With 0, there is no search. Past the limit: The report has what was found so far."""
     max_file: ByteSize = Field(ByteSize(Limits.file_bytes), gt=0, lt=2**63)
-    """Each file that a job writes. Past it: `too-large`."""
+    """Each file that a job writes may be this large. Past the limit: The job fails with
+    `too-large`."""
     max_unpacked: ByteSize = Field(ByteSize(Limits.unpacked_bytes), gt=0)
-    """The unpacked size of an archive, a model's file or samples. Past 1 GiB, or a 32nd of the
-    setting if that is more, it is also held to 100 times the packed size. Past it: `too-large`."""
+    """An archive, a model's file or a file of samples may unpack to this size. One that unpacks to
+    more than 1 GiB, or a 32nd of this setting if that is more, is also limited to 100 times its
+    packed size. Past the limit: The job fails with `too-large`."""
     max_members: int = Field(Limits.members, gt=0)
-    """Members of such a file, and the number of samples. Past it: `too-large`."""
+    """An archive or a model's file may have this many members, and a job this many samples. Past
+    the limit: The job fails with `too-large`."""
     max_elements: int = Field(Limits.input_elements, gt=0, le=MAX_ELEMENTS)
-    """Elements of one input; it can only be lowered. Past it: `too-large`; 422 for a spec past the
-    default."""
+    """One input may have this many elements. You can only lower this limit. Past the limit: The job
+    fails with `too-large`. A spec that is past the default gets 422."""
     max_spec: ByteSize = Field(ByteSize(SpecLimits.bytes), gt=0)
-    """A spec's size, and that of any body without a file. YAML is also held to 262,144 characters.
-    Past it: 413 or 422."""
+    """A spec, and any request body that has no file, may be this large. A spec in YAML is also
+    limited to 262,144 characters. Past the limit: The request gets 413 or 422."""
     max_spec_depth: int = Field(SpecLimits.depth, ge=4, le=200)
-    """A spec's nesting. `constants` is also held to 32. Past it: 422."""
+    """A spec may be nested this many levels deep. Its `constants` are also limited to 32 levels.
+    Past the limit: The request gets 422."""
     max_log: ByteSize = Field(ByteSize(Limits.log_characters), gt=0)
-    """Characters in a stage's log. Past it: cut, with a mark."""
+    """Each stage's log may have this many characters. Past the limit: The log is cut, with a
+    note."""
     max_dump: ByteSize = Field(ByteSize(Limits.dump_characters), gt=0)
-    """Characters in a dump; a job's dumps together get 32 times that. Past it: cut, with a mark."""
+    """Each IR dump may have this many characters, and all of a job's dumps 32 times as many. Past
+    the limit: The dump is cut, with a note."""
 
     @field_validator("plugins", mode="before")
     @classmethod
@@ -107,62 +113,76 @@ class JobLimits(BaseSettings):
 
 class Settings(JobLimits):
     host: str = "127.0.0.1"
-    """The address to listen on. The service speaks plain HTTP."""
+    """The API listens on this address. It speaks plain HTTP."""
     port: int = Field(8000, ge=0, le=65535)
-    """The port to listen on; 0 takes a free one. The `tcp://…` that Kubernetes sets for a Service
-    named `modelkiln` is ignored."""
+    """The API listens on this port, and 0 takes a free one. The value `tcp://…`, which Kubernetes
+    sets for a Service named `modelkiln`, is ignored."""
     public_url: BaseUrl | None = None
-    """The address at which users reach the service, which may have a
-    [path](production.md#behind-a-reverse-proxy). Links start with it. Unset: where it listens."""
+    """Users reach the service at this address, and the links in callbacks start with it. Behind a
+    [reverse proxy](operations.md) it may have a path, as in `https://ml.example.com/kiln`. Default:
+    the address that the API listens on."""
     admin_key: SecretStr | None = None
-    """The operator's key. Unset: made at the first start, in `admin.key`."""
+    """This is the operator's key, which spans all projects. Give every API the same one. Default:
+    made at the first start, and kept in `admin.key` in the data directory."""
     secret_key: SecretStr | None = Field(None, min_length=32)
-    """The key that [encrypts secrets](security.md#secrets). Unset: made at the first start, in the
-    store."""
+    """This key [encrypts the secrets](security.md) of hooks and callbacks. Set it to keep the key
+    out of the store. It needs 32 characters or more, and must be the same for every API and worker.
+    Default: made at the first start, and kept in the store."""
     concurrency: int = Field(1, ge=1, le=256)
-    """How many jobs each worker runs at a time."""
+    """Each worker runs this many jobs at a time."""
     lease_seconds: float = Field(20, ge=1)
-    """How long a silent worker keeps its job."""
+    """If a worker is silent for this many seconds, its jobs are queued again."""
     allow_unconfined: bool = False
-    """With 1, a worker that cannot [confine](security.md#confinement) runs any model."""
+    """With 1, a worker that cannot [confine models](security.md) runs anyone's. Set it only if you
+    trust everyone who can submit."""
     retention_days: float | None = Field(None, gt=0, le=36_500)
-    """The age at which [ended jobs](production.md#retention) are deleted."""
+    """The API deletes the jobs that ended more than this many days ago, with their logs and
+    artifacts, and the uploads and deliveries of that age that no job uses. Default: jobs are kept
+    until you delete them."""
     allowed_hosts: str = ""
-    """The private hosts and networks that [may be reached](webhooks.md#the-guard), between
-    commas."""
+    """[Hooks and callbacks](webhooks.md) reach only public addresses over HTTPS, and the hosts and
+    networks that are listed here, as in `mlflow.internal:5000,*.ci.internal,10.2.0.0/16`."""
     ca_file: Path | None = None
-    """A PEM file of [private certificate authorities](production.md#proxies-and-certificates), for
-    downloads, callbacks and the store."""
+    """Downloads, callbacks and the store trust the certificate authorities in this PEM file, as
+    well as the usual ones."""
     stall_seconds: float = Field(30, gt=0, le=3600)
-    """How long another server may stay silent."""
+    """A try at a download or a callback fails if the server is silent for this many seconds."""
     download_seconds: float = Field(3600, gt=0, le=7 * 24 * 3600)
-    """How long one try at downloading a model may take."""
+    """One try at downloading a hook's model may take this many seconds."""
     retry_seconds: float = Field(5, gt=0, le=3600)
-    """The first pause before a request to another server is repeated."""
+    """A download or a callback that failed is first tried again after this many seconds. Each later
+    pause is three times as long, up to 2 hours."""
     database_url: SecretStr | None = None
-    """Jobs, logs, dumps, keys and hooks. Write `postgresql://USER:PASSWORD@HOST:5432/DATABASE`,
-    with libpq's options such as `?sslmode=verify-full`, or `sqlite:////PATH`. Unset: SQLite in the
-    data directory."""
+    """The database holds jobs, logs, dumps, keys and hooks. Write
+    `postgresql://USER:PASSWORD@HOST:5432/DATABASE`, with any of libpq's options such as
+    `?sslmode=verify-full`, or `sqlite:////PATH`. Default: SQLite in the data directory."""
     broker_url: SecretStr | None = None
-    """Only the ids that wake a worker, so it needs no persistence. Write
-    `redis://:PASSWORD@HOST:6379/0`, or `rediss://` for TLS with the certificate checked. Unset: a
+    """The broker only wakes the workers, so it needs no persistence. Write
+    `redis://:PASSWORD@HOST:6379/0`, or `rediss://` for TLS with the certificate checked. Default: a
     folder in the data directory."""
     storage_url: SecretStr | None = None
-    """Uploads and artifacts, named by their SHA-256. Write
-    `s3://[KEY_ID:SECRET@]BUCKET[/PREFIX][?endpoint=URL&region=NAME]`, or `file:///PATH`. Unset: a
-    folder in the data directory."""
+    """The store holds uploads and artifacts, named by their SHA-256. Write
+    `s3://[KEY_ID:SECRET@]BUCKET[/PREFIX][?endpoint=URL&region=NAME]` or `file:///PATH`. With no key
+    in the URL, boto3 finds one as usual. The key must be able to list, read, write and delete.
+    Default: a folder in the data directory."""
     max_upload: ByteSize = Field(ByteSize(8 * 1024**3), gt=0)
-    """A model or samples file, uploaded or downloaded. Past it: 413; `not-downloaded`."""
+    """A model or a file of samples may be this large, whether it is uploaded or downloaded. Past
+    the limit: An upload gets 413, and a hook's job fails with `not-downloaded`."""
     max_queued: int = Field(10_000, ge=1)
-    """A project's queued jobs and uploads. Past it: 429; a hook's delivery waits."""
+    """A project may have this many queued jobs and uploads. Past the limit: The request gets 429,
+    and a hook's delivery waits."""
     max_storage: ByteSize = Field(ByteSize(1024**4), gt=0, lt=2**62)
-    """A project's uploads, samples and artifacts, each distinct file once. Logs and dumps are not
-    counted. A job that was accepted keeps its results. Past it: 413; a hook's delivery waits, and
-    its download is `too-large`."""
+    """A project's uploads, samples and artifacts may take this much space. Each distinct file
+    counts once, and logs and dumps do not count. A job that was accepted always keeps its results.
+    Past the limit: The request gets 413. A hook's delivery waits, and a download that does not fit
+    fails with `too-large`."""
     max_requests: int = Field(6000, ge=1)
-    """Requests a minute, of one key or hook, in each API process. Past it: 429."""
+    """Each key or hook may make this many requests a minute to each API process. Past the limit:
+    The request gets 429."""
     max_failed_sign_ins: int = Field(30, ge=1)
-    """Wrong keys in 10 minutes, from one address, in each API process. Past it: 429."""
+    """Each address may send this many wrong keys in 10 minutes to each API process. Past the limit:
+    Wrong keys get 429. A project's key still works from that address, and so does the operator's if
+    it has worked there before."""
 
     def whose_models(self, machine: Machine) -> Literal["anyone", "operator", "nobody"]:
         """Whose models a worker may run there. Unconfined, one could read a broker's password."""

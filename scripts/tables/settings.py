@@ -1,37 +1,51 @@
-"""The settings, from their fields. `limits` and `servers` put theirs on other pages."""
-
-from typing import NamedTuple
+"""The page of settings, from the fields of `Settings` and their docstrings."""
 
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from app.settings import Settings
+from app.settings import JobLimits, Settings
+from scripts.tables.markdown import table
 
-PAGE = "running.md"
+PAGE = "reference/settings.md"
 _SERVERS = ("database_url", "broker_url", "storage_url")
+_HEADINGS = ("Variable", "Default", "Meaning")
 
 
-class Row(NamedTuple):
-    variable: str
-    default: str
-    description: str
-    past: str
-
-
-def tables() -> dict[str, list[list[str]]]:
-    return {"settings": [["Variable", "Default", "Sets"], *([*row[:3]] for row in rows("other"))]}
-
-
-def rows(kind: str) -> list[Row]:
-    """Those of the kind `limit`, `server` or `other`."""
-    found: dict[str, list[Row]] = {"limit": [], "server": [], "other": []}
+def text() -> str:
+    servers, limits, others = [], [], []
     for name, field in Settings.model_fields.items():
         assert field.description, f"{name} has no docstring"
-        text, _, past = " ".join(field.description.split()).partition(" Past it: ")
-        text, _, unset = text.partition(" Unset: ")
-        row = Row(f"`MODELKILN_{name.upper()}`", unset[:-1] or _default(field), text, past[:-1])
-        found["limit" if row.past else "server" if name in _SERVERS else "other"].append(row)
-    return found[kind]
+        meaning, _, past = " ".join(field.description.split()).partition(" Past the limit: ")
+        meaning, _, default = meaning.partition(" Default: ")
+        variable = f"`MODELKILN_{name.upper()}`{' †' if name in JobLimits.model_fields else ''}"
+        row = [variable, default.removesuffix(".") or _default(field), meaning]
+        if past:
+            limits.append([*row, past])
+        elif name in _SERVERS:
+            servers.append(row)
+        else:
+            others.append(row)
+    return f"""# Settings
+
+The service reads these environment variables, and a command's flag takes precedence over them.
+Those marked † also apply to the commands that convert or check a model without the service.
+
+## Servers
+
+In a URL's password or secret, write `@`, `/`, `?` and `#` as `%40`, `%2F`, `%3F` and `%23`.
+
+{table(_HEADINGS, servers)}
+
+## Limits
+
+Sizes take units, as in `500MB` or `2GiB`.
+
+{table([*_HEADINGS, "Past the limit"], limits)}
+
+## Other settings
+
+{table(_HEADINGS, others)}
+"""
 
 
 def _default(field: FieldInfo) -> str:

@@ -1,4 +1,18 @@
-"""Sends a model to a modelkiln service, and fetches what it makes of it."""
+"""Sends a model to a modelkiln service, and downloads the results.
+
+The package `modelkiln_client` needs Python 3.8 or later and httpx. It imports torch only when you
+give it a module.
+
+    result = modelkiln_client.convert(model, example_batch, out="out")
+    print(result.engine, result.engine_executed)
+
+Every function takes the service's address as `url` and a key as `key`. They default to the
+environment variables `MODELKILN_URL`, and `MODELKILN_KEY` or else `MODELKILN_ADMIN_KEY`. Wherever a
+function takes a `job`, you can pass a `Job` or its id.
+
+A wrong call raises `ValueError`, `TypeError` or `OSError`, and a full disk raises `DiskFull`. Every
+other error is a `ModelkilnError`.
+"""
 
 from modelkiln_client.client import Client
 from modelkiln_client.errors import (

@@ -22,10 +22,27 @@ _HOLD_SECONDS = 20
 
 
 class Client:
-    """One service. `url` and `key` default to MODELKILN_URL and MODELKILN_KEY.
+    """A connection to one service, for making several calls. Use it in a `with` block.
 
-    A request is tried again up to `retries` times in a row, and a connection counts as lost after
-    `request_timeout` seconds of silence.
+    It has `convert`, `submit`, `wait`, `events` and `download` as methods, without their `url` and
+    `key` arguments.
+
+    Args:
+        url: The service's address. The default is `MODELKILN_URL`.
+        key: The key. The default is `MODELKILN_KEY`, or else `MODELKILN_ADMIN_KEY`.
+        retries: How many times in a row a failed request is tried again.
+        request_timeout: The seconds of silence after which a connection counts as lost. After an
+            upload, the client waits one more second for each megabyte, while the service copies the
+            file to its store.
+        verify: An `ssl.SSLContext` to check the service's certificate with.
+
+    A request is tried again after a lost connection, or after 408, 429, 500, 502, 503 or 504. The
+    default 8 retries take about a minute, and `Retry-After` is honoured up to 5 minutes. Events and
+    downloads resume where they stopped, and any progress resets the count. Each retry is logged as
+    a warning to the logger `modelkiln_client`.
+
+    Redirects are not followed. The environment's proxy and certificate settings apply, except to a
+    loopback address.
     """
 
     def __init__(
@@ -48,10 +65,12 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Closes the connection, as the end of a `with` block does."""
         self._connection.close()
 
     @property
     def url(self) -> str:
+        """The service's address."""
         return self._connection.url
 
     def convert(
@@ -68,7 +87,7 @@ class Client:
         on_event: Callable[[Event], object] | None = None,
         on_transfer: Callable[[Transfer], object] | None = None,
     ) -> Result:
-        """Submits, waits, and downloads into `out`. A failure leaves the files there alone."""
+        """Does what the function `convert` does, over this client's connection."""
         destination = Destination(Path(out), (module_or_path, spec, samples))
         destination.check(specs.results_of(spec))
         job = self.submit(
@@ -99,11 +118,7 @@ class Client:
         idempotency_key: str | None = None,
         on_transfer: Callable[[Transfer], object] | None = None,
     ) -> Job:
-        """Saves a module if need be, uploads it, and gives the queued job.
-
-        `example_inputs` is a tensor, a tuple of arguments, or a dict of them by name. It is also
-        sent as a sample, unless `samples` is False or the path of an .npz file.
-        """
+        """Does what the function `submit` does, over this client's connection."""
         return submitting.submit(
             self._connection,
             module_or_path,
@@ -116,7 +131,7 @@ class Client:
         )
 
     def job(self, job: Job | str) -> Job:
-        """The job as it is now."""
+        """Returns the job as it is now."""
         return Job.of(json_of(self._connection.request("GET", job_path(_id(job)))))
 
     def wait(
@@ -127,7 +142,7 @@ class Client:
         check: bool = True,
         on_event: Callable[[Event], object] | None = None,
     ) -> Job:
-        """The job once it has ended. With `check`, one that did not succeed raises."""
+        """Does what the function `wait` does, over this client's connection."""
         job_id = _id(job)
         deadline = Deadline(job_id, timeout)
         if on_event is not None:
@@ -149,7 +164,7 @@ class Client:
     def events(
         self, job: Job | str, *, after: int = 0, timeout: float | None = None
     ) -> Iterator[Event]:
-        """Each event once and in order, from after the id `after` to the job's end."""
+        """Does what the function `events` does, over this client's connection."""
         return following.follow(self._connection, _id(job), after, Deadline(_id(job), timeout))
 
     def download(
@@ -160,7 +175,7 @@ class Client:
         names: Sequence[str] | None = None,
         on_transfer: Callable[[Transfer], object] | None = None,
     ) -> dict[str, Path]:
-        """Saves an ended job's artifacts and report.json, or only the artifacts in `names`."""
+        """Does what the function `download` does, over this client's connection."""
         names = [names] if isinstance(names, str) else names
         return self._download(job, Destination(Path(out)), names, on_transfer)
 
@@ -179,7 +194,7 @@ class Client:
         )
 
     def report(self, job: Job | str) -> str:
-        """An ended job's report, as text that is safe to print."""
+        """Returns the report of a job that has ended, as text that is safe to print."""
         try:
             path = f"{job_path(_id(job))}/report"
             return text.lines(self._connection.request("GET", path, params={"format": "text"}).text)
@@ -189,7 +204,7 @@ class Client:
             return _gist(job)  # the outcome is known, and must not be lost to a later error
 
     def cancel(self, job: Job | str) -> Job:
-        """Asks the job to stop, unless it has ended."""
+        """Asks a job to stop unless it has ended, and returns the job."""
         try:
             return Job.of(json_of(self._connection.request("POST", f"{job_path(_id(job))}/cancel")))
         except ApiError as error:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class ModelkilnError(Exception):
-    """Its message is safe to print."""
+    """The base class of the client's errors. Control characters in a message are escaped."""
 
     def __init__(self, message: str) -> None:
         super().__init__(text.lines(message))
@@ -29,7 +29,10 @@ def _restored(kind: type[ModelkilnError], arguments: tuple[Any, ...]) -> Modelki
 
 
 class ApiError(ModelkilnError):
-    """The service refused the request. `fields` says what is wrong with each field at fault."""
+    """The service refused the request.
+
+    `status` is the HTTP status, and `fields` says what is wrong with each field at fault.
+    """
 
     def __init__(self, message: str, status: int, fields: Mapping[str, str]) -> None:
         super().__init__(message)
@@ -37,11 +40,14 @@ class ApiError(ModelkilnError):
 
 
 class Unavailable(ModelkilnError):
-    """No usable answer came, after every retry that could help."""
+    """The retries ran out, or the reply did not come from a modelkiln service."""
 
 
 class ConversionFailed(ModelkilnError):
-    """The job failed or was cancelled. The message is its report."""
+    """The job failed or was cancelled.
+
+    The message is its report. `job` is the job, and `code` is the failure's code.
+    """
 
     def __init__(self, job: Job, report: str) -> None:
         ending = "was cancelled" if job.status == "cancelled" else "failed"
@@ -50,7 +56,7 @@ class ConversionFailed(ModelkilnError):
 
 
 class WaitTimedOut(ModelkilnError, TimeoutError):
-    """The job has not ended in the time given."""
+    """The job has not ended within `timeout`. It goes on, and `job_id` is its id."""
 
     def __init__(self, job_id: str, seconds: float) -> None:
         super().__init__(f"Job {job_id} has not ended after {seconds:g} s. It was not cancelled.")
@@ -58,19 +64,28 @@ class WaitTimedOut(ModelkilnError, TimeoutError):
 
 
 class BadDownload(ModelkilnError):
-    """An artifact is not what the report says, or its name is not that of a plain file."""
+    """An artifact is missing or has the wrong hash, or the job has not ended.
+
+    An artifact whose name contains a path is refused in the same way.
+    """
 
 
 class InTheWay(ModelkilnError, ValueError):
-    """A result would take the place of a file that is the user's. Nothing was replaced."""
+    """A result would replace a file of yours, which the message names. Nothing was replaced."""
 
 
 class DiskFull(OSError):
-    """The disk or the quota ran out. `filename` is the folder that was being written to."""
+    """The disk or the quota ran out. An earlier result is left as it was.
+
+    `filename` is the folder that was being written to.
+    """
 
     def __str__(self) -> str:
         return text.line(f"The disk that holds {self.filename} is full ({self.strerror}).")
 
 
 class SaveFailed(ModelkilnError):
-    """The module cannot be saved in a form that computes what it does. Nothing was sent."""
+    """No saved form of the module computes what the module does. Nothing was sent.
+
+    The message gives the cause for each form.
+    """

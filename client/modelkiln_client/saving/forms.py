@@ -91,7 +91,7 @@ def export(
 def _without_ones(
     tensors: list[torch.Tensor], inputs: Sequence[Any], free: list[list[int]]
 ) -> list[torch.Tensor]:
-    """Makes each free axis of size 1, which torch.export takes as fixed, one longer.
+    """Makes each dynamic axis of size 1, which torch.export takes as fixed, one longer.
 
     An axis that is a sum of such axes grows with them.
     """

@@ -106,7 +106,7 @@ def use_jetpack():
         warn(f"JetPack's TensorRT is for {found[-1].parts[-3]}, and this is {python}.")
     else:
         warn("JetPack's TensorRT does not import. Run: sudo apt-get install python3-libnvinfer")
-    return warn('Until then, use "target": "onnx". docs/production.md has the ways for a Jetson.')
+    return warn('Until then, use "target": "onnx". For a Jetson, see docs/guides/jetson.md.')
 
 
 def warn(*sentences):

@@ -69,6 +69,7 @@ def main() -> int:
 
 
 def _converter(loaded: Settings, pool: str) -> Converter:
+    """Workers that share a data directory share the GPU's lock, so one builds at a time."""
     return Converter(
         loaded.limits,
         loaded.data_dir / "gpu.lock",

@@ -1,4 +1,4 @@
-"""What a worker does when the bell rings.
+"""What a worker does when the broker wakes it.
 
 It waits out an outage of the database, and keeps its work. It hands back what it cannot do for a
 fault of its own disk, store or converter. Any other error lets the lease run out, for the sweeper.
@@ -43,7 +43,7 @@ _BLOB_LOST = Refusal(
     "The service's store has lost the uploaded file, or changed it.",
     "Upload the file again. The operator can look for more such files with `modelkiln doctor`.",
 )
-_NO_SPACE = "The disk of its last worker was full, so it is tried again when there is more room."
+_NO_SPACE = "The disk of its last worker was full, so it is tried again when there is more space."
 
 
 class Tasks:

@@ -118,7 +118,7 @@ def _has_capacity(backend: Backend, session: Session, delivery: Delivery, jobs: 
         # Each try for several jobs has asked the sender's server which they are.
         pause = backend.settings.retry_seconds * (_LOOKUP_PAUSES if jobs > 1 else 1)
         background_tasks.wait(delivery, pause)
-        delivery.reason = f"It waits for room. {error.detail}"
+        delivery.reason = f"It waits until its project has capacity. {error.detail}"
         others = select(Delivery.id).filter_by(project=delivery.project, status="queued")
         others = others.where(Delivery.due_at < delivery.due_at).with_for_update(skip_locked=True)
         waiting = update(Delivery).where(Delivery.id.in_(others))

@@ -31,7 +31,7 @@ from modelkiln.contracts.refusal import Refusal
 MAX_TRIES = 5
 _MAX_LOSSES = 3
 _LONGEST_WAIT = 600
-_SEND_AGAIN = "Once that is mended, send the hook's delivery again."
+_SEND_AGAIN = "Once that is fixed, send the hook's delivery again."
 
 
 class _Unwanted(Exception):

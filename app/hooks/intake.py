@@ -123,7 +123,7 @@ def _store(
     except Ignored as ignored:
         deliveries.close(delivery, "ignored", str(ignored))
     except SpecError as error:
-        # Without its key, so that the sender can mend the body and use the same id.
+        # Without its key, so that the sender can fix the body and use the same id.
         delivery.key, fault = None, error
         deliveries.close(delivery, "rejected", str(error))
     deliveries.say(delivery)

@@ -36,7 +36,7 @@ class Claim:
 def claim_next(
     backend: Backend, pool: str, worker: str, fitting: ColumnElement[bool], identity: str
 ) -> Claim | None:
-    """Takes the oldest job of the first project in the fair order, whichever job rang the bell.
+    """Takes the oldest job of the first project in the fair order, whatever the message named.
 
     A job is passed over for as long as one just like it runs on a worker of the same `identity`.
     """
@@ -59,7 +59,10 @@ def claim_next(
 
 
 def _in_fair_order(session: Session, pool: str, fitting: ColumnElement[bool]) -> list[str]:
-    """First the projects with the fewest running jobs, then those that were served longest ago."""
+    """First the projects with the fewest running jobs, then those that were served longest ago.
+
+    So one project's burst delays another's single job only until a slot is free.
+    """
     here = select(Job.project).where(Job.pool == pool)
     waiting = select(Job.project, func.min(Job.id)).where(fitting, Job.status == "queued")
     oldest = dict(session.execute(waiting.group_by(Job.project)).all())

@@ -1,5 +1,9 @@
 """Earlier jobs of a project, as answers to the same job and as recipes for a new checkpoint.
 
+Two jobs are the same if they share the project, pool, model, samples and spec, and their workers
+have the same machine and software. A failure is reused only if it follows from the model and the
+spec. A crash, a limit, or anything on the GPU may not happen again, so such a job is run again.
+
 The cache has no storage of its own. A result lasts for as long as a job that has it does.
 """
 

@@ -178,6 +178,8 @@ class Guard:
 
         Those are the addresses that were checked, so that a second answer of the DNS, to us or to
         the proxy, changes nothing. Only a name that may have any address is left to the proxy.
+        A proxy gives a plain HTTP server the address that it was asked for as `Host`, so such a
+        server must be listed by name, or be in NO_PROXY.
         """
         is_named = self.policy.lists_by_name(url)
         try:
@@ -235,7 +237,7 @@ def _not_connected(host: str, error: Exception, *, by_proxy: bool) -> RequestFai
 
 
 def _turned_away(host: str, status: int) -> RequestFailed:
-    """It counts as passing, since the operator can mend a proxy while the request waits."""
+    """The failure is transient, since the operator can fix a proxy while the request waits."""
     password = "The operator checks the proxy's password."
     hint = {403: _BY_NAME, 401: password, 407: password}.get(status)
     answer = f"{status} {httpx.codes.get_reason_phrase(status)}".rstrip()

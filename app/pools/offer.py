@@ -79,7 +79,7 @@ class Offer:
             raise ApiError(403, UNCONFINED)
 
     def cure(self, pool: str, target: str) -> str:
-        """Says how the pool gets the target: by mending a worker's fault, or with a new worker."""
+        """Says how the pool gets the target: by fixing a worker's fault, or with a new worker."""
         for worker in self.workers:
             told = worker.machine.get("target_faults", {}).get(target)
             if told and worker.pool == pool and worker.live_until > now():

@@ -74,7 +74,7 @@ class Description(BaseModel):
 
 def _input(name: str, tensor: _TensorSpec, ranges: Mapping[str, list[int]]) -> dict[str, Any]:
     def sizes(axis: int, size: int) -> tuple[int, ...]:
-        # MLflow frees only the first axis by itself, so a range may also widen a fixed one.
+        # MLflow makes only the first axis dynamic, so a range may also widen a fixed one.
         if given := ranges.get(f"{name}:{axis}") or ranges.get(str(axis)):
             return tuple(given)
         if size != _DYNAMIC:
@@ -83,8 +83,8 @@ def _input(name: str, tensor: _TensorSpec, ranges: Mapping[str, list[int]]) -> d
             return _ONE
         raise Refusal(
             Code.INPUT_SHAPES_NEEDED,
-            f"The signature leaves axis {axis} of '{name}' free, and the hook gives it no range.",
-            f'Add "{name}:{axis}": [LEAST, USUAL, GREATEST] to the hook\'s `ranges`, '
+            f"The signature leaves axis {axis} of '{name}' dynamic, but the hook gives no range.",
+            f'Add "{name}:{axis}": [MINIMUM, USUAL, MAXIMUM] to the hook\'s `ranges`, '
             "and send the delivery again.",
         )
 

@@ -1,4 +1,9 @@
-"""The three servers that the API and the workers share."""
+"""The three servers that the API and the workers share.
+
+The database is the source of truth. The store holds the files, and the broker only wakes workers.
+The same code runs on SQLite with two folders, and on PostgreSQL, S3 and Redis. In the data
+directory, losing `queue/` loses nothing, and losing `timing/` costs only build time.
+"""
 
 from __future__ import annotations
 

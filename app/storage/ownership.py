@@ -1,6 +1,8 @@
 """Which database a store belongs to. A service deletes the files that its own rows do not need.
 
-The database holds the name of a mark, and its store holds a file of that name.
+The database holds the name of a mark, and its store holds a file of that name. A copy of the
+database made with `pg_dump` has the same mark and is not noticed, whereas `modelkiln restore` gives
+its copy a new one.
 """
 
 from __future__ import annotations

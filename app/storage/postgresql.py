@@ -1,4 +1,7 @@
-"""Connections to PostgreSQL that outlive its restarts, and wait for nobody without end."""
+"""Connections to PostgreSQL that outlive its restarts, and wait for nobody without end.
+
+Each connection sets its own timeouts, so a pooler in front of the server must be in session mode.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """A file that holds back some of the disk, so that the service still works when the rest is full.
 
 Half of it is given up bit by bit, for the small writes that say why jobs wait. The other half is
-only lent, to deleting, starting and the like, since another program may take whatever is free.
+only lent, to deleting, starting and the like, since another program may take whatever is free. A
+file system that compresses or keeps snapshots may not honour the reserve.
 """
 
 from __future__ import annotations

@@ -64,7 +64,7 @@ def count_a_loss(session: Session, row: Work) -> None:
 
 
 def end_unserved(backend: Backend, pool: str) -> None:
-    """Fails the jobs that were taken on while it was not known that the pool lacks their target."""
+    """Fails the jobs that were accepted before it was known that the pool lacks their target."""
     with backend.database.reading() as session:
         offer = Offer(session)
         if pool not in offer.settled:
@@ -92,7 +92,7 @@ def _expired(table: type[Row]) -> ColumnElement[bool]:
 
 
 def send_again(backend: Backend, table: type[Row], *conditions: ColumnElement[bool]) -> None:
-    """Rings again for overdue work. Call it when idle: a busy worker's messages are not lost."""
+    """Resends the messages of overdue work. Call it when idle: a busy worker's are not lost."""
     unanswered = or_(table.sent_at.is_(None), table.sent_at < now() - _SEND_AGAIN_AFTER)
     waiting = select(table).where(table.status == "queued", unanswered, *conditions)
     waiting = waiting.order_by(table.id).limit(_MOST_SENT_AT_ONCE)

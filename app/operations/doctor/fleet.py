@@ -11,7 +11,7 @@ from app.operations.doctor.findings import Finding
 from app.pools import service as pools
 from app.pools.schemas import Pool, Worker
 
-_MEND = "Mend that there. It then goes on by itself."
+_MEND = "Fix that on its machine. The worker then goes on by itself."
 
 
 def examine(session: Session) -> list[Finding]:

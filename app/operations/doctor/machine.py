@@ -25,7 +25,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         with Converter(settings.limits, plugins=settings.plugins) as converter:
             machine = converter.machine()
     except DiskFull as error:
-        yield Finding("machine", "fault", f"No job can start: {error}.", "Make room.")
+        yield Finding("machine", "fault", f"No job can start: {error}.", "Free some space.")
         return
     except WarmParentError as error:
         yield Finding("machine", "fault", str(error), "Install modelkiln again, with its torch.")
@@ -48,7 +48,7 @@ def judge(machine: Machine, settings: Settings) -> list[Finding]:
 
 def _of_library(library: Library) -> Finding:
     if library.error:
-        fix = "Mend it, or take it out of MODELKILN_PLUGINS. Jobs that do not need it still run."
+        fix = "Fix it, or take it out of MODELKILN_PLUGINS. Jobs that do not need it still run."
         return Finding("plugins", "fault", f"{library.name} does not load: {library.error}", fix)
     names = [f"the plugin {p.name} (version {p.version}, {p.interface})" for p in library.plugins]
     if names := names + library.operators:
@@ -85,7 +85,7 @@ def _of_confinement(machine: Machine, settings: Settings) -> Finding:
         return Finding("confinement", "ok", "Models are confined by Landlock and seccomp.")
     detail = f"Models cannot be confined. {machine.not_confined_because}"
     if (whose := settings.whose_models(machine)) == "nobody":
-        fix = "No worker starts until that is mended, or MODELKILN_ALLOW_UNCONFINED=1 is set."
+        fix = "No worker starts until that is fixed, or MODELKILN_ALLOW_UNCONFINED=1 is set."
         return Finding("confinement", "fault", detail, fix)
     only = f" {OPERATOR_ONLY}" if whose == "operator" else ""
     return Finding("confinement", "warning", detail + only, "Submit only models that you trust.")

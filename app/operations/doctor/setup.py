@@ -72,8 +72,8 @@ def of_disk(settings: Settings) -> Finding:
     free = ByteSize(shutil.disk_usage(nearest).free)
     detail = f"{root} {'has' if nearest == root else 'will have'} {free.human_readable()} free."
     if free < _NEARLY_FULL:
-        return Finding("disk", "fault", detail, "Make room, or change MODELKILN_DATA_DIR.")
+        return Finding("disk", "fault", detail, "Free some space, or change MODELKILN_DATA_DIR.")
     if free < settings.max_upload:
-        fix = f"An upload may take {settings.max_upload.human_readable()}. Make room for one."
+        fix = f"An upload may take {settings.max_upload.human_readable()}. Free that much space."
         return Finding("disk", "warning", detail, fix)
     return Finding("disk", "ok", detail)

@@ -120,6 +120,7 @@ class S3Store:
     def check(self) -> None:
         # Some servers would make the bucket for whoever puts a file, and so hide a typo.
         self.names(_PROBE)
+        # One of 256 keys, since R2 and GCS take only one write a second to a key.
         self.write(f"{_PROBE}s/{secrets.token_hex(1)}", b"modelkiln can write here.\n")
 
     def create(self) -> None:

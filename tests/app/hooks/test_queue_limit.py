@@ -1,4 +1,4 @@
-"""A signed delivery is stored whatever the queue holds, and its jobs wait for room."""
+"""A signed delivery is stored whatever the queue holds, and its jobs wait for capacity."""
 
 import pytest
 

@@ -14,7 +14,7 @@ from tests.running import KEY, Service
 
 @pytest.fixture(scope="module")
 def capped(tmp_path_factory):
-    """It has 300 MB of room, so it would die of reading any of the endless bodies."""
+    """It has 300 MB to spare, so it would die of reading any of the endless bodies."""
     limits = {"max_requests": 5, "max_failed_sign_ins": 3, "max_spec": "2KB", "max_spec_depth": 6}
     with Service(tmp_path_factory.mktemp("capped"), "--no-worker", **limits) as service:
         process = psutil.Process(service.process.pid)

@@ -257,7 +257,7 @@ def test_a_spoilt_blob_is_never_taken_for_the_real_one(site, how):
     assert site.artifact(job).status_code == 410
     again = site.wait(site.api.post(f"/v1/jobs/{job}/retry").json()["id"])
     assert "store has lost" in again["report"]["failure"]["cause"]
-    assert site.convert(model)["status"] == "succeeded"  # sending it again mends both
+    assert site.convert(model)["status"] == "succeeded"  # sending it again fixes both
     assert site.artifact(job).content == model.read_bytes()[::-1]
 
 

@@ -27,13 +27,16 @@ router = APIRouter(tags=["callbacks"])
 def create_subscription(
     wanted: NewSubscription, backend: TheBackend, caller: TheCaller
 ) -> Subscription:
-    """Have a URL called whenever a job of one project ends."""
+    """Subscribes a URL to the end of every job of one project.
+
+    Each callback is a POST of a `CallbackBody`.
+    """
     return Subscription.model_validate(service.subscribe(backend, caller, wanted))
 
 
 @router.get("/subscriptions")
 def list_subscriptions(backend: TheBackend, caller: TheCaller) -> SubscriptionList:
-    """Subscriptions, newest first."""
+    """Lists subscriptions, newest first."""
     return SubscriptionList(items=service.subscriptions(backend, caller))
 
 
@@ -41,13 +44,13 @@ def list_subscriptions(backend: TheBackend, caller: TheCaller) -> SubscriptionLi
 def rotate_subscription_secret(
     id: str, rotation: Rotation, backend: TheBackend, caller: TheCaller
 ) -> Subscription:
-    """Replace the secret. During the overlap, callbacks are signed with both."""
+    """Replaces a subscription's secret. During the overlap, callbacks are signed with both."""
     return Subscription.model_validate(service.rotate(backend, caller, id, rotation))
 
 
 @router.delete("/subscriptions/{id}", status_code=204, responses=documented(404))
 def delete_subscription(id: str, backend: TheBackend, caller: TheCaller) -> None:
-    """Delete a subscription with its callbacks, sent or not."""
+    """Deletes a subscription with its callbacks, whether or not they were sent."""
     service.unsubscribe(backend, caller, id)
 
 
@@ -55,17 +58,21 @@ def delete_subscription(id: str, backend: TheBackend, caller: TheCaller) -> None
 def list_callbacks(
     wanted: Annotated[CallbackFilter, Query()], backend: TheBackend, caller: TheCaller
 ) -> CallbackPage:
-    """Callbacks, newest first."""
+    """Lists callbacks, newest first. Those that have ended are kept for 30 days."""
     return service.page(backend, caller, wanted)
 
 
 @router.get("/callbacks/{id}", responses=documented(404))
 def get_callback(id: str, backend: TheBackend, caller: TheCaller) -> Callback:
-    """One callback, with the reply to each attempt."""
+    """Returns one callback, with the reply to each attempt."""
     return Callback.model_validate(service.get(backend, caller, id))
 
 
 @router.post("/callbacks/{id}/retry", status_code=202, responses=documented(404, 409))
 def retry_callback(id: str, backend: TheBackend, caller: TheCaller) -> Callback:
-    """Send a callback again now, with the same `webhook-id`."""
+    """Sends a callback again now, with the same `webhook-id`.
+
+    This also reactivates a subscription that a 410 had ended. It gets 409 while the callback is
+    being sent.
+    """
     return Callback.model_validate(service.send_again(backend, caller, id))

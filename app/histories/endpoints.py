@@ -18,5 +18,8 @@ router = APIRouter(tags=["jobs"])
 def get_history(
     wanted: Annotated[HistoryFilter, Query()], backend: TheBackend, caller: TheCaller
 ) -> HistoryPage:
-    """The jobs with one name or label, newest first, and those that broke or recovered."""
+    """Returns a model's history: the jobs of a project that share a name or a label.
+
+    The reply also says at which jobs the conversion broke or recovered.
+    """
     return service.page(backend, caller, wanted)

@@ -13,7 +13,7 @@ from app.senders.configuration import HookSettings, KindName
 from app.storage import tables
 from app.storage.background_tasks import Try
 from app.storage.tables import Status
-from app.web.paging import Paged
+from app.web.paging import Next, Paged
 from app.web.signatures import Secret
 from app.web.specs import ShownSpec
 from modelkiln.contracts.fields import Text
@@ -23,15 +23,26 @@ DeliveryStatus = Literal["queued", "running", "accepted", "ignored", "rejected",
 
 
 class NewHook(HookSettings):
-    """An address at which another system announces models."""
+    """A hook to create."""
 
-    kind: KindName
-    project: ProjectName | None = Field(None, description="Of its jobs. Default: the caller's.")
-    secret: Secret = Field(description="What the sender proves itself with.")
+    kind: KindName = Field(
+        description="The sender: `standard` for your own script, `mlflow` for MLflow's model "
+        "registry, or `huggingface` for the Hugging Face Hub."
+    )
+    project: ProjectName | None = Field(
+        None,
+        description="The project of its jobs. Default: the key's own. Only the operator's key can "
+        "name another.",
+    )
+    secret: Secret = Field(
+        description="The secret that the sender proves itself with, of 16 characters or more. For "
+        "`standard`, it is `whsec_` and then at least 16 bytes in base64. You choose it, and no "
+        "reply shows it."
+    )
 
 
 class Bucket(BaseModel):
-    """Where `s3://` URLs are read."""
+    """Where a hook reads `s3://` URLs. Its credentials are not shown."""
 
     endpoint: str | None = None
     region: str
@@ -40,28 +51,37 @@ class Bucket(BaseModel):
 class Refusals(BaseModel):
     """The deliveries that got a 401 since the secret last changed. They are not stored."""
 
-    count: int = Field(description=f"It stops at {MOST_REFUSALS:,}.")
-    last_cause: str
-    last_at: datetime
+    count: int = Field(description=f"How many there were, up to {MOST_REFUSALS:,}.")
+    last_cause: str = Field(description="Why the last one was refused.")
+    last_at: datetime = Field(description="When the last one came.")
 
 
 class Hook(BaseModel):
+    """A hook.
+
+    It shows its `HookSettings`, except for the secret ones that `hidden` names.
+    """
+
     id: str
     project: str
-    kind: KindName
-    url: str = Field(description="Give it to the sender.")
+    kind: KindName = Field(description="The kind of sender.")
+    url: str = Field(description="The URL to give to the sender.")
     name: str
-    spec: ShownSpec
+    spec: ShownSpec = Field(description="The default spec of its jobs, without any callback.")
     endpoint: str | None = None
     username: str | None = None
-    s3: Bucket | None = None
+    s3: Bucket | None = Field(None, description="Where it reads `s3://` URLs.")
     pattern: str | None = None
     ranges: dict[str, list[int]] | None = None
     path: str | None = None
     refs: list[str] | None = None
-    hidden: list[str] = Field(description="The settings that it has, and that no reply shows.")
-    refused: Refusals | None
-    old_secret_until: datetime | None
+    hidden: list[str] = Field(
+        description="The names of the secret settings that it has, such as `token`."
+    )
+    refused: Refusals | None = Field(description="The deliveries that got a 401, if any did.")
+    old_secret_until: datetime | None = Field(
+        description="When the previous secret stops being valid, after a rotation."
+    )
     created_at: datetime
 
     @classmethod
@@ -83,29 +103,41 @@ class Hook(BaseModel):
 
 
 class HookList(BaseModel):
-    items: list[Hook]
+    """A list of hooks."""
+
+    items: list[Hook] = Field(description="The hooks, newest first.")
 
 
 class Receipt(BaseModel):
-    """What the sender of a delivery is told."""
+    """The reply to the sender of a delivery."""
 
-    id: str
-    status: DeliveryStatus
-    reason: str | None
-    repeated: bool = Field(description="True if it had come before, and nothing new was done.")
-    jobs: list[str] = Field(description="Of its last handling. Empty while that is queued.")
+    id: str = Field(description="The delivery's id.")
+    status: DeliveryStatus = Field(description="The delivery's status.")
+    reason: str | None = Field(description="Why it is waiting, was ignored or failed.")
+    repeated: bool = Field(
+        description="True if the delivery had come before, so that nothing new was done. A "
+        "delivery that had `failed` is handled again."
+    )
+    jobs: list[str] = Field(
+        description="The ids of its jobs. The list is empty while the delivery is queued."
+    )
 
 
 class Download(BaseModel):
-    """The fetching of one model."""
+    """The download of one model.
+
+    A download that cannot connect, is cut short, stalls, or gets 408, 425, 429 or 5xx is tried 5
+    times over about 3 minutes. After that, or at once after any other error, its job fails with
+    `not-downloaded`. A wrong hash fails the job with `damaged-file`.
+    """
 
     model_config = ConfigDict(from_attributes=True)
 
-    upload_id: str
+    upload_id: str = Field(description="The id of the upload that receives the file.")
     url: ShownUrl
-    status: Status
-    tries: list[Try]
-    due_at: datetime | None
+    status: Status = Field(description="The download's status.")
+    tries: list[Try] = Field(description="The attempts so far.")
+    due_at: datetime | None = Field(description="When it is tried next.")
 
 
 class DeliverySummary(BaseModel):
@@ -116,27 +148,38 @@ class DeliverySummary(BaseModel):
     id: str
     project: str
     hook_id: str
-    status: DeliveryStatus
+    status: DeliveryStatus = Field(
+        description="It is `queued` until a worker has asked the sender's server which files "
+        "there are, or while its project is at a limit, and `accepted` once it has jobs. It is "
+        "`ignored` if the hook's settings or the event's type leave it out, `rejected` if it is "
+        "malformed, and `failed` if a model could not be found or downloaded."
+    )
     subject: str | None = Field(description="The model that it is about.")
-    reason: str | None = Field(description="Why it waits, was ignored, was rejected or failed.")
-    tries: list[Try] = Field(description="A worker's look-ups at the sender's server.")
-    due_at: datetime | None
+    reason: str | None = Field(
+        description="Why it is waiting, was ignored, was rejected or failed."
+    )
+    tries: list[Try] = Field(
+        description="A worker's attempts to ask the sender's server which files there are."
+    )
+    due_at: datetime | None = Field(description="When it is tried next.")
     created_at: datetime
 
 
 class Delivery(DeliverySummary):
-    """A delivery, and what came of it."""
+    """A delivery, with the jobs and downloads that it made."""
 
-    jobs: list[str] = []
-    downloads: list[Download] = []
+    jobs: list[str] = Field([], description="The ids of its jobs.")
+    downloads: list[Download] = Field([], description="The downloads of its models.")
 
 
 class DeliveryPage(BaseModel):
-    items: list[DeliverySummary]
-    next: str | None = Field(description="Pass it as `cursor` for the next page.")
+    """One page of deliveries."""
+
+    items: list[DeliverySummary] = Field(description="The deliveries, newest first.")
+    next: Next
 
 
 class DeliveryFilter(Paged):
-    project: Text | None = None
-    hook: Text | None = None
-    status: DeliveryStatus | None = None
+    project: Text | None = Field(None, description="Only deliveries of this project.")
+    hook: Text | None = Field(None, description="Only deliveries to the hook with this id.")
+    status: DeliveryStatus | None = Field(None, description="Only deliveries with this status.")

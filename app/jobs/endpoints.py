@@ -20,7 +20,7 @@ from app.storage.outages import OUTAGES
 from app.web import specs
 from app.web.api_form import Form
 from app.web.dependencies import TheBackend, Wait
-from app.web.openapi import FILE, multipart_body
+from app.web.openapi import FILE, MODEL_FILE, multipart_body
 from app.web.problems import documented, invalid, unavailable
 from modelkiln.contracts.parsing import SpecLimits, read_fields
 from modelkiln.contracts.spec import Spec
@@ -34,18 +34,20 @@ IdempotencyKey = Annotated[
         alias="Idempotency-Key",
         min_length=1,
         max_length=255,
-        description="A repeat of the request with the same key gives the same job.",
+        description="Repeating the request with the same key gives the same job, for as long as "
+        "that job exists. The same key with another model or spec gets 422.",
     ),
 ]
 _FORM = {
-    "model": FILE
-    | {
-        "description": "TorchScript, .pt2, ONNX, or a zip or tar of one or of a Hugging Face model."
-    },
+    "model": MODEL_FILE,
     "upload": {"type": "string", "description": "The id of an upload, in place of `model`."},
-    "spec": {"type": "string", "description": "A Spec, as JSON or YAML."},
+    "spec": {
+        "type": "string",
+        "description": "A `JobSpec` in JSON or YAML, as text or as a file. If you send it before "
+        "the model, it is checked before the model is stored.",
+    },
     "samples": FILE
-    | {"description": "Real inputs to test with, as .npz, .npy or from torch.save."},
+    | {"description": "Real inputs to test with, as `.npz`, `.npy` or from `torch.save`."},
 }
 _OPTIONAL_SPEC = {
     "requestBody": {
@@ -68,7 +70,11 @@ async def create_job(
     caller: TheCaller,
     key: IdempotencyKey = None,
 ) -> Job:
-    """Convert a model. The job waits in the queue until a worker takes it."""
+    """Queues a job that converts a model.
+
+    Send either `model` or `upload`. A spec gets 422 if its pool is unknown, or if none of the
+    pool's workers has its target. If the pool has no live worker, the job is accepted and waits.
+    """
     await to_thread.run_sync(service.admit, backend, caller, key)
     async with Form(backend, _FORM).read(request) as form:
         model = form.files.get("model") or form.upload
@@ -84,7 +90,7 @@ async def create_job(
 def list_jobs(
     wanted: Annotated[JobFilter, Query()], backend: TheBackend, caller: TheCaller
 ) -> JobPage:
-    """Jobs, newest first."""
+    """Lists jobs without their reports, newest first."""
     jobs, cursor = service.page(backend, wanted, caller)
     return JobPage(items=_shown(backend, JobSummary, *jobs), next=cursor)
 
@@ -98,7 +104,7 @@ async def get_job(
     watcher: TheWatcher,
     wait: Wait = 0,
 ) -> Job:
-    """The job, with its report once it has ended. `wait` holds the reply until then."""
+    """Returns a job, with its report once it has ended."""
 
     def look() -> Job:
         return _shown(backend, Job, service.get(backend, job_id, caller))[0]
@@ -116,7 +122,10 @@ async def get_job(
 
 @router.post("/{job_id}/cancel", responses=documented(404, 409))
 def cancel_job(job_id: str, backend: TheBackend, caller: TheCaller) -> Job:
-    """Cancel a job. A queued one ends at once, and a running one within seconds."""
+    """Cancels a job. A queued job ends at once, and a running one within seconds.
+
+    A job that has already succeeded or failed gets 409.
+    """
     return Job.model_validate(service.cancel(backend, job_id, caller))
 
 
@@ -131,7 +140,11 @@ async def retry_job(
     backend: TheBackend,
     key: IdempotencyKey = None,
 ) -> Job:
-    """Make a new job from the same upload and samples. A spec in the body replaces the old one."""
+    """Queues a new job with the same upload and samples.
+
+    A spec in the body replaces the old one. Without one, the new job keeps the old spec and its
+    callback. If a hook's download had failed, the model is downloaded again.
+    """
     spec = await _new_spec(request, backend)
     job = await to_thread.run_sync(service.retry, backend, caller, old, spec, key)
     return await to_thread.run_sync(_accepted, backend, job, response)
@@ -139,7 +152,7 @@ async def retry_job(
 
 @router.delete("/{job_id}", status_code=204, responses=documented(404))
 def delete_job(job_id: str, backend: TheBackend, caller: TheCaller) -> None:
-    """Delete a job with its logs, dumps and artifacts. A running one is stopped."""
+    """Deletes a job with its logs, dumps and artifacts. A running job is stopped."""
     service.delete(backend, job_id, caller)
 
 

@@ -20,23 +20,38 @@ from modelkiln.contracts.report import StageName
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["jobs"], responses=documented(404))
 
-Attempt = Annotated[int | None, Query(ge=1, description="Default: the latest attempt.")]
-Round = Annotated[int | None, Query(alias="round", ge=1, description="Default: the last round.")]
+Attempt = Annotated[
+    int | None, Query(ge=1, description="Which of the job's attempts to read. Default: the latest.")
+]
+Round = Annotated[
+    int | None, Query(alias="round", ge=1, description="Which round's dump. Default: the last.")
+]
+LastEvent = Annotated[
+    int,
+    Header(
+        alias="Last-Event-ID", ge=0, lt=2**31, description="Start after the event with this id."
+    ),
+]
 
 
 @router.head("/artifacts/{name}", include_in_schema=False)
 @router.get(
-    "/artifacts/{name}", response_class=Response, responses={200: reply_of(files.BINARY, FILE)}
+    "/artifacts/{name}",
+    response_class=Response,
+    responses={200: reply_of(files.BINARY, FILE), **documented(410, 416)},
 )
 def get_artifact(job: TheJob, name: str, request: Request, backend: TheBackend) -> Response:
-    """One file. Its ETag is its SHA-256, and Range requests are served."""
+    """Downloads one of the files that the job's report lists.
+
+    Its `ETag` is its SHA-256. `If-None-Match` works, and so does a `Range` of one part.
+    """
     artifact = service.artifact(backend, job, name)
     return files.reply(backend, request, artifact.sha256, artifact.name)
 
 
 @router.get("/stages/{stage}/log", response_class=PlainTextResponse)
 def get_log(job: TheJob, stage: StageName, backend: TheBackend, attempt: Attempt = None) -> str:
-    """All that the stage has printed so far, native code included."""
+    """Returns what the stage has printed so far, including the output of native code."""
     with backend.database.reading() as session:
         return history.log_of(session, job, stage, _chosen(job, attempt))
 
@@ -45,7 +60,7 @@ def get_log(job: TheJob, stage: StageName, backend: TheBackend, attempt: Attempt
 def list_dumps(
     job: TheJob, stage: StageName, backend: TheBackend, attempt: Attempt = None
 ) -> list[DumpEntry]:
-    """The dumps that the stage has made so far."""
+    """Lists the IR dumps that the stage has made so far."""
     with backend.database.reading() as session:
         dumps = history.dumps_of(session, job, stage, _chosen(job, attempt))
         return [DumpEntry(name=dump.name, round=dump.round) for dump in dumps]
@@ -60,7 +75,7 @@ def get_dump(
     attempt: Attempt = None,
     of_round: Round = None,
 ) -> str:
-    """One IR dump, with the weights left out."""
+    """Returns one IR dump, with the weights left out."""
     with backend.database.reading() as session:
         dumps = history.dumps_of(session, job, stage, _chosen(job, attempt))
         for dump in reversed(dumps):
@@ -84,9 +99,13 @@ def follow_job(
     watcher: TheWatcher,
     caller: TheCaller,
     keyring: TheKeyring,
-    last: Annotated[int, Header(alias="Last-Event-ID", ge=0, lt=2**31)] = 0,
+    last: LastEvent = 0,
 ) -> Response:
-    """Server-sent events of the types status, stage, log and dump, until the job ends."""
+    """Follows a job as a stream of server-sent events, from its start until it ends.
+
+    Each event has an `id`, the type `status`, `stage`, `log` or `dump`, and an `EventData` as its
+    data. Reconnecting after the last event gets 204.
+    """
     return streams.reply(backend, watcher, job, last, lambda: bool(keyring.find(caller.key_digest)))
 
 

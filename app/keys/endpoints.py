@@ -19,22 +19,27 @@ router = APIRouter(tags=["keys"])
 def create_key(
     wanted: NewKey, response: Response, backend: TheBackend, caller: TheCaller
 ) -> IssuedKey:
-    """Make a key. The operator's key also creates the project, if it is new."""
+    """Makes a key. The reply is the only place where the key itself is shown.
+
+    Only the operator's key can name another project, which is created if it is new.
+    """
     response.headers["Cache-Control"] = "no-store"
     return service.create(backend, caller, wanted)
 
 
 @router.get("/keys")
 def list_keys(
-    backend: TheBackend, caller: TheCaller, project: ProjectName | None = None
+    backend: TheBackend,
+    caller: TheCaller,
+    project: Annotated[ProjectName | None, Query(description="Only keys of this project.")] = None,
 ) -> KeyList:
-    """Keys without their secrets, newest first."""
+    """Lists keys without their secrets, newest first."""
     return KeyList(items=service.keys(backend, caller, project))
 
 
 @router.delete("/keys/{id}", status_code=204, responses=documented(404))
 def revoke_key(id: str, backend: TheBackend, caller: TheCaller) -> None:
-    """End a key, with its dashboard sign-ins and its open streams."""
+    """Revokes a key, and ends its dashboard sign-ins and open event streams."""
     service.revoke(backend, caller, id)
 
 
@@ -42,5 +47,8 @@ def revoke_key(id: str, backend: TheBackend, caller: TheCaller) -> None:
 def list_audit_entries(
     wanted: Annotated[AuditFilter, Query()], backend: TheBackend, caller: TheCaller
 ) -> AuditPage:
-    """Who changed what, newest first."""
+    """Lists the audit log, newest first.
+
+    It records each sign-in and each change for 400 days. It does not record reads.
+    """
     return service.audit_page(backend, caller, wanted)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from app.keys.callers import Role
 from app.storage.clock import Time
-from app.web.paging import Paged
+from app.web.paging import Next, Paged
 from modelkiln.contracts.fields import Closed, Name, Text, matching
 
 ProjectName = Annotated[
@@ -23,10 +23,20 @@ ProjectName = Annotated[
 
 
 class NewKey(Closed):
-    project: ProjectName | None = Field(None, description="Default: the caller's.")
-    role: Role
-    name: Name | None = Field(None, description="What it is for.")
-    expires_at: Time | None = Field(None, description="Default: never.")
+    """A key to make."""
+
+    project: ProjectName | None = Field(
+        None, description="The project that the key belongs to. Default: the caller's."
+    )
+    role: Role = Field(
+        description="`read` sees the project's jobs and webhooks. `submit` also uploads, and "
+        "submits, cancels, retries and deletes jobs. `admin` also manages webhooks and keys, and "
+        "reads the audit log."
+    )
+    name: Name | None = Field(None, description="A note on what the key is for.")
+    expires_at: Time | None = Field(
+        None, description="When the key expires, with a time zone. Default: never."
+    )
 
 
 class Key(BaseModel):
@@ -36,20 +46,26 @@ class Key(BaseModel):
 
     id: str
     project: str
-    role: Role
+    role: Role = Field(description="What the key may do.")
     name: str | None
     created_at: datetime
     expires_at: datetime | None
     revoked_at: datetime | None
-    used_at: datetime | None = Field(description="Its last use, to within 10 minutes.")
+    used_at: datetime | None = Field(description="When it was last used, to within 10 minutes.")
 
 
 class IssuedKey(Key):
-    key: str = Field(description="Shown this once.")
+    """A key that has just been made, with its secret."""
+
+    key: str = Field(
+        description="The key itself. Only its hash is stored, so it is shown this once."
+    )
 
 
 class KeyList(BaseModel):
-    items: list[Key]
+    """A list of keys."""
+
+    items: list[Key] = Field(description="The keys, newest first.")
 
 
 class AuditEntry(BaseModel):
@@ -59,22 +75,28 @@ class AuditEntry(BaseModel):
 
     id: str
     project: str
-    at: datetime
-    actor: str = Field(description="A key's id, `operator`, or `command line`.")
-    address: str | None
-    action: str = Field(description="Such as `job.delete`.")
+    at: datetime = Field(description="When the change was made.")
+    actor: str = Field(description="Who made it: a key's id, `operator` or `command line`.")
+    address: str | None = Field(description="The IP address that the request came from.")
+    action: str = Field(description="What was done, such as `job.delete`.")
     subject: str | None = Field(description="The id of what was changed.")
-    subject_name: str | None = Field(description="What that was called.")
+    subject_name: str | None = Field(description="The name that the subject had at the time.")
 
 
 class AuditPage(BaseModel):
-    items: list[AuditEntry]
-    next: str | None = Field(description="Pass it as `cursor` for the next page.")
+    """One page of the audit log."""
+
+    items: list[AuditEntry] = Field(description="The entries, newest first.")
+    next: Next
 
 
 class AuditFilter(Paged):
-    project: ProjectName | None = None
-    actor: Name | None = None
-    action: Name | None = None
-    subject: Name | None = None
-    name: Text | None = Field(None, description="Part of the subject's name, in either case.")
+    project: ProjectName | None = Field(None, description="Only entries of this project.")
+    actor: Name | None = Field(None, description="Only entries of this actor, such as a key's id.")
+    action: Name | None = Field(
+        None, description="Only entries of this action, such as `job.delete`."
+    )
+    subject: Name | None = Field(None, description="Only entries about the thing with this id.")
+    name: Text | None = Field(
+        None, description="Only entries whose subject's name contains this, ignoring case."
+    )

@@ -65,4 +65,4 @@ def _base(text: str) -> str:
 
 Url = Annotated[str, Field(max_length=8192), AfterValidator(_checked)]
 BaseUrl = Annotated[Url, AfterValidator(_base)]
-ShownUrl = Annotated[str, AfterValidator(shown), Field(description="Without its query.")]
+ShownUrl = Annotated[str, AfterValidator(shown), Field(description="The URL, without its query.")]

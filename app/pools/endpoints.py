@@ -13,6 +13,6 @@ router = APIRouter(tags=["workers"])
 
 @router.get("/workers")
 def list_workers(backend: TheBackend) -> Fleet:
-    """The workers with their GPUs, and each pool's queue."""
+    """Lists the workers with their GPUs and targets, and the pools with their queues."""
     with backend.database.reading() as session:
         return service.fleet(session)

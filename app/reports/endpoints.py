@@ -19,19 +19,23 @@ router = APIRouter(tags=["reports"])
 _TEXT = {"schema": {"type": "string"}}
 _JSON = {"schema": {"$ref": "#/components/schemas/Report"}}
 _FORMS = {"content": {"application/json": _JSON, "text/plain": _TEXT, "text/markdown": _TEXT}}
+_FORMAT = "`text` is what the terminal shows, and `markdown` is for a bug tracker."
 # A report quotes the model, so no browser may take it for a page.
 _AS_DECLARED = {"X-Content-Type-Options": "nosniff"}
 
 
 @router.get("/codes")
 def list_codes() -> list[CodeSummary]:
-    """Every code of a failure or a warning."""
+    """Lists every failure code and warning code."""
     return [CodeSummary.model_validate(page) for page in catalogue.pages()]
 
 
 @router.get("/codes/{code}", responses=documented(404))
 def get_code(code: str) -> CodePage:
-    """The page that `modelkiln explain` prints."""
+    """Returns a code with the page that `modelkiln explain` prints.
+
+    The 404 for an unknown code names the nearest one.
+    """
     try:
         return CodePage.model_validate(catalogue.page(code))
     except catalogue.UnknownCode as error:
@@ -40,7 +44,7 @@ def get_code(code: str) -> CodePage:
 
 @router.get("/schemas/report")
 def get_report_schema() -> dict[str, Any]:
-    """The JSON Schema of a report."""
+    """Returns the JSON Schema of a report."""
     return schema()
 
 
@@ -51,9 +55,11 @@ def get_report_schema() -> dict[str, Any]:
 )
 def get_report(
     job: TheJob,
-    form: Annotated[Literal["json", "text", "markdown"], Query(alias="format")] = "json",
+    form: Annotated[
+        Literal["json", "text", "markdown"], Query(alias="format", description=_FORMAT)
+    ] = "json",
 ) -> Response:
-    """The report alone: as JSON, as the terminal shows it, or as Markdown for a bug tracker."""
+    """Returns a job's report alone. A job that has not ended gets 409."""
     if job.report is None:
         raise ApiError(409, f"The job is {job.status}, and has a report only once it has ended.")
     report = Report.model_validate(job.report)

@@ -12,12 +12,12 @@ class CodeSummary(BaseModel):
 
     model_config = ConfigDict(from_attributes=True)
 
-    code: str
-    kind: Kind
-    summary: str
+    code: str = Field(description="The code, as reports give it.")
+    kind: Kind = Field(description="Whether it fails a job or only warns.")
+    summary: str = Field(description="What it means, in one line.")
 
 
 class CodePage(CodeSummary):
     """A code, with its page."""
 
-    markdown: str = Field(description="What it means and what to do, with two examples.")
+    markdown: str = Field(description="What the code means and what to do, with examples.")

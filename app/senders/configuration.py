@@ -17,7 +17,7 @@ KindName = Literal["standard", "mlflow", "huggingface"]
 
 def _ordered(sizes: list[int]) -> list[int]:
     if sizes != sorted(sizes):
-        raise ValueError("must be the least, the usual and the greatest size, in that order")
+        raise ValueError("must be the minimum, the usual and the maximum size, in that order")
     return sizes
 
 
@@ -36,13 +36,18 @@ class _Closed(Closed):
 
 
 class S3(_Closed):
-    """How to read `s3://` URLs. With no keys, requests are anonymous."""
+    """How a hook reads `s3://` URLs.
 
-    endpoint: BaseUrl | None = Field(None, description="Default: Amazon's.")
-    region: Region = "us-east-1"
-    access_key_id: Secret | None = None
-    secret_access_key: Secret | None = None
-    session_token: Secret | None = None
+    With no keys, its requests are anonymous. The service's own credentials are never used.
+    """
+
+    endpoint: BaseUrl | None = Field(
+        None, description="The URL of the S3 server. Default: Amazon's."
+    )
+    region: Region = Field("us-east-1", description="The bucket's region.")
+    access_key_id: Secret | None = Field(None, description="The id of the key to read with.")
+    secret_access_key: Secret | None = Field(None, description="The secret of that key.")
+    session_token: Secret | None = Field(None, description="The token of a temporary key.")
 
     @model_validator(mode="after")
     def _check_pair(self) -> Self:
@@ -52,21 +57,51 @@ class S3(_Closed):
 
 
 class HookSettings(_Closed):
-    """All of a hook that can be changed."""
+    """The settings of a hook that can be changed."""
 
-    name: Text = ""
-    spec: JobSpec = Field(default_factory=JobSpec, description="The default spec of its jobs.")
-    endpoint: BaseUrl | None = Field(None, description="The only server that is sent `token`.")
-    token: Secret | None = Field(None, description="A bearer token, or `username`'s password.")
-    username: Name | None = None
-    s3: S3 | None = Field(None, description="standard: how to read `s3://` URLs.")
-    pattern: Name | None = Field(None, description="mlflow: models' names. huggingface: files.")
-    ranges: dict[Axis, Range] | None = Field(
-        None, max_length=256, description="mlflow: least, usual and greatest, by `[INPUT:]AXIS`."
+    name: Text = Field("", description="A name for the hook.")
+    spec: JobSpec = Field(
+        default_factory=JobSpec,
+        description="The default spec of its jobs, which may have a `callback`.",
     )
-    path: Name | None = Field(None, description="mlflow: the model's file within a version.")
+    endpoint: BaseUrl | None = Field(
+        None,
+        description="The sender's server, which is the only one that is sent `token`. It is "
+        "required for `mlflow`, and is the Hub by default for `huggingface`.",
+    )
+    token: Secret | None = Field(
+        None, description="A bearer token for `endpoint`, or the password of `username`."
+    )
+    username: Name | None = Field(
+        None, description="A user name for basic authentication at `endpoint`."
+    )
+    s3: S3 | None = Field(None, description="For `standard`, how to read `s3://` URLs.")
+    pattern: Name | None = Field(
+        None,
+        description="A shell pattern, in which `*` also matches `/`. For `mlflow`, it selects "
+        "models by name. For `huggingface`, it selects up to 20 files, and by default the model's "
+        "folder is converted.",
+    )
+    ranges: dict[Axis, Range] | None = Field(
+        None,
+        max_length=256,
+        description="For `mlflow`, the minimum, usual and maximum size of each dynamic axis, as "
+        'in `{"0": [1, 4, 16], "image:2": [64, 224, 512]}`. A bare number is that axis of every '
+        "input, and an unnamed input is `input`. A dynamic first axis with no range is fixed at "
+        "1, and any other fails the job.",
+    )
+    path: Name | None = Field(
+        None,
+        description="For `mlflow`, the model's file in a version that has neither the pytorch nor "
+        "the onnx flavor.",
+    )
     refs: list[Name] | None = Field(
-        None, min_length=1, max_length=32, description="huggingface: default `refs/heads/main`."
+        None,
+        min_length=1,
+        max_length=32,
+        description="For `huggingface`, patterns of the refs to follow. Default: "
+        "`refs/heads/main`. Pull requests are ignored unless you add `refs/pr/*`, since anyone "
+        "can open one.",
     )
 
     @classmethod

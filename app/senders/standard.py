@@ -26,9 +26,21 @@ _WANDB = "x-wandb-signature"
 
 
 class _Source(BaseModel):
-    url: str = Field(max_length=8192)
-    sha256: str | None = Field(None, pattern="^[0-9a-fA-F]{64}$")
-    spec: dict[str, Any] = {}
+    url: str = Field(
+        max_length=8192,
+        description="Where to download the model: `https://…`, which may be a signed URL, or "
+        "`s3://BUCKET/KEY`.",
+    )
+    sha256: str | None = Field(
+        None,
+        pattern="^[0-9a-fA-F]{64}$",
+        description="The file's hash, which the download is checked against.",
+    )
+    spec: dict[str, Any] = Field(
+        {},
+        description="Fields of a `JobSpec`, which may also stand beside `url`. They replace those "
+        "of the hook's spec, except that `labels` are merged.",
+    )
 
     @field_validator("url")
     @classmethod
@@ -42,6 +54,17 @@ class _Source(BaseModel):
             raise ValueError("must start with https:// or s3://")
         (s3.split if url.startswith(s3.SCHEME) else urls.parse)(url)
         return url
+
+
+class StandardDelivery(_Source):
+    """The body that a `standard` hook takes, signed as Standard Webhooks defines.
+
+    A repeated delivery is recognised by its `webhook-id` header.
+    """
+
+    type: str = Field(
+        TYPE, description="Any other type is ignored. The other fields may also be inside `data`."
+    )
 
 
 class SavedModel(Event):

@@ -24,13 +24,15 @@ _TRIES_KEPT = 50
 
 
 class Try(BaseModel):
-    """One attempt to reach another server."""
+    """One attempt to reach another server. The last 50 are kept."""
 
-    at: datetime
-    seconds: float
+    at: datetime = Field(description="When it began.")
+    seconds: float = Field(description="How long it took.")
     status: int | None = Field(None, description="The reply's HTTP status.")
-    reply: str | None = Field(None, description="The start of the reply's body.")
-    error: str | None = None
+    reply: str | None = Field(
+        None, description="For a callback, the first 1,000 characters of the reply's body."
+    )
+    error: str | None = Field(None, description="Why it failed, if there was no usable reply.")
 
     @classmethod
     def since(

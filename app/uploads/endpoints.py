@@ -10,7 +10,7 @@ from app.uploads import service
 from app.uploads.schemas import Upload
 from app.web.api_form import Form
 from app.web.dependencies import TheBackend, Wait
-from app.web.openapi import FILE, multipart_body
+from app.web.openapi import MODEL_FILE, multipart_body
 from app.web.problems import documented, invalid
 
 router = APIRouter(prefix="/uploads", tags=["uploads"])
@@ -20,12 +20,15 @@ router = APIRouter(prefix="/uploads", tags=["uploads"])
     "",
     status_code=202,
     responses=documented(400, 413, 415, 503),
-    openapi_extra=multipart_body({"model": FILE}, required=["model"]),
+    openapi_extra=multipart_body({"model": MODEL_FILE}, required=["model"]),
 )
 async def create_upload(
     request: Request, response: Response, backend: TheBackend, caller: TheCaller
 ) -> Upload:
-    """Store a model without converting it. A worker then finds out what it is."""
+    """Stores a model without converting it. A worker then inspects it.
+
+    Any number of jobs can then name its id as their `upload`.
+    """
     await to_thread.run_sync(service.admit, backend, caller, caller.project)
     async with Form(backend, ["model"]).read(request) as form:
         if "model" not in form.files:
@@ -44,7 +47,7 @@ async def get_upload(
     keyring: TheKeyring,
     wait: Wait = 0,
 ) -> Upload:
-    """The model's kind, its signature and a suggested spec, once a worker has looked."""
+    """Returns an upload, with its kind, signature and a suggested spec once it is inspected."""
     row = await service.wait_for_inspection(backend, upload_id, caller, wait)
     if wait:
         await check_again(keyring, caller)
@@ -53,5 +56,5 @@ async def get_upload(
 
 @router.delete("/{upload_id}", status_code=204, responses=documented(404, 409))
 def delete_upload(upload_id: str, backend: TheBackend, caller: TheCaller) -> None:
-    """Delete an upload that no job uses."""
+    """Deletes an upload. One that a job still uses gets 409."""
     service.delete(backend, upload_id, caller)

@@ -28,5 +28,11 @@ def base_url(request: Request) -> str:
 
 BaseUrl = Annotated[str, Depends(base_url)]
 Wait = Annotated[
-    float, Query(ge=0, le=3600, description="Hold the reply for up to this many seconds.")
+    float,
+    Query(
+        ge=0,
+        le=3600,
+        description="Hold the reply until the work has ended, for up to this many seconds. The "
+        "most is 3600.",
+    ),
 ]

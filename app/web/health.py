@@ -20,11 +20,17 @@ _FRESH_SECONDS = 1
 
 
 class Health(BaseModel):
+    """The reply of a process that is up."""
+
     status: Literal["ok"] = "ok"
 
 
 class Readiness(Health):
-    checks: dict[str, Literal["ok", "down"]] = Field(description="By dependency.")
+    """The reply of a service that accepts jobs."""
+
+    checks: dict[str, Literal["ok", "down"]] = Field(
+        description="The state of the `database`, the `store`, the `disk` and the `broker`."
+    )
 
 
 class Prober:
@@ -59,13 +65,17 @@ def _works(check: Callable[[], None]) -> bool:
 
 @router.get("/healthz")
 async def get_health() -> Health:
-    """200 while the process is up."""
+    """Answers 200 while the process is up."""
     return Health()
 
 
 @router.get("/readyz", responses=problems.documented(503))
 def get_readiness(request: Request) -> Readiness:
-    """200 when a job would be accepted. That needs neither a worker nor the broker."""
+    """Answers 200 if a job would be accepted now.
+
+    It tries the database, the store, the disk and the broker. Accepting a job needs neither the
+    broker nor a worker.
+    """
     found = request.app.state.prober.look()
     if down := [name for name, works in found.items() if not works and name != "broker"]:
         raise problems.unavailable(f"Down or full: {', '.join(down)}.")

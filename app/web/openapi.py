@@ -6,10 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI
-
-from app.web.problems import Problem
+from pydantic import BaseModel
 
 FILE = {"type": "string", "format": "binary"}
+MODEL_FILE = FILE | {
+    "description": "A TorchScript, `.pt2` or ONNX file, or a zip or tar of one or of a Hugging "
+    "Face folder. The service tells which from its content."
+}
 
 
 def multipart_body(
@@ -25,6 +28,10 @@ def reply_of(media_type: str, schema: Mapping[str, str]) -> dict[str, Any]:
     return {"content": {media_type: {"schema": schema}}}
 
 
-def add_problem_schema(app: FastAPI) -> None:
-    problem = Problem.model_json_schema(ref_template="#/components/schemas/{model}")
-    app.openapi()["components"]["schemas"] |= problem.pop("$defs") | {"Problem": problem}
+def add_schemas(app: FastAPI, *models: type[BaseModel]) -> None:
+    """Adds the schemas of bodies that no endpoint's signature names."""
+    schemas = app.openapi()["components"]["schemas"]
+    for model in models:
+        own = model.model_json_schema(ref_template="#/components/schemas/{model}")
+        for name, schema in (own.pop("$defs", {}) | {model.__name__: own}).items():
+            schemas.setdefault(name, schema)

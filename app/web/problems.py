@@ -21,16 +21,37 @@ from modelkiln.sandbox.disk import lacks_room
 log = logging.getLogger(__name__)
 
 MEDIA_TYPE = "application/problem+json"
+MEANINGS = {
+    400: "The body is incomplete or malformed.",
+    401: "The key is missing, wrong, expired or revoked, or a delivery's signature is wrong.",
+    403: "The key's role or project does not allow this, or the workers cannot confine its model.",
+    404: "There is no such thing in the key's project.",
+    409: "The request conflicts with the present state, as when a job has already ended.",
+    410: "The store has lost the artifact.",
+    413: "A file, the body or the project's storage is past its limit. Nothing was kept.",
+    415: "The body is not a form.",
+    416: "The range is malformed or outside the file. The Content-Range header gives its size.",
+    422: "A field is wrong. The reply names each field at fault.",
+    429: "There are too many requests, wrong keys or queued jobs. Retry-After says when to retry.",
+    503: "The database, the store or the disk is down or full. Retry-After says when to retry.",
+}
+"""What each error status means, for the OpenAPI document."""
 
 
 class Problem(BaseModel):
-    """An error, as RFC 9457 describes."""
+    """The body of every error reply, as RFC 9457 defines it.
+
+    A model that cannot be converted is not an error of the request. It is a failed job.
+    """
 
     type: str = "about:blank"
-    title: str
+    title: str = Field(description="The name of the HTTP status.")
     status: int
-    detail: str
-    errors: list[FieldError] | None = Field(None, description="On a 422: the fields at fault.")
+    detail: str = Field(description="What is wrong, in a sentence.")
+    errors: list[FieldError] | None = Field(
+        None,
+        description="With a 422, up to 20 fields at fault, each named as in `inputs[0].max_shape`.",
+    )
 
 
 class ApiError(Exception):
@@ -54,13 +75,13 @@ def unavailable(detail: str) -> ApiError:
 
 
 def disk_full() -> ApiError:
-    detail = "The service's disk is full. Delete jobs or uploads, or ask its operator for room."
+    detail = "The service's disk is full. Delete jobs or uploads, or ask its operator for space."
     return ApiError(503, detail, headers={"Retry-After": "60"})
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
-    return {s: {"description": HTTPStatus(s).phrase, "content": content} for s in statuses}
+    return {s: {"description": MEANINGS[s], "content": content} for s in statuses}
 
 
 def install(

@@ -75,11 +75,18 @@ StandardSecret = Annotated[Secret, AfterValidator(_standard)]
 
 
 class Rotation(Closed):
-    """A new secret."""
+    """A new secret for a hook or a subscription.
 
-    secret: Secret
+    Only one earlier secret is kept, so a second rotation ends the first overlap at once. Sending
+    the current secret again can shorten the overlap, but never lengthens it.
+    """
+
+    secret: Secret = Field(description="The new secret, in the same form as the old one.")
     overlap_seconds: float = Field(
-        _DAY, ge=0, le=30 * _DAY, description="How long the old secret stays valid too."
+        _DAY,
+        ge=0,
+        le=30 * _DAY,
+        description="How long the old secret stays valid too, up to 30 days.",
     )
 
     def apply(self, row: Signer) -> None:

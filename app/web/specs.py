@@ -25,12 +25,19 @@ _Shape = TypeVar("_Shape", bound=BaseModel)
 
 
 class Receiver(BaseModel):
-    """Where to send word of a job's end."""
+    """The server that is sent a callback when a job ends."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
-    url: Url = Field(repr=False)
-    secret: StandardSecret = Field(description="`whsec_` and base64. It signs each callback.")
+    url: Url = Field(
+        repr=False,
+        description="The URL that callbacks are posted to. It must be a public HTTPS address, "
+        "unless `MODELKILN_ALLOWED_HOSTS` lists its host.",
+    )
+    secret: StandardSecret = Field(
+        description="The secret that signs each callback: `whsec_`, then at least 16 bytes in "
+        "base64."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -49,7 +56,7 @@ class JobSpec(Spec):
 
     # Excluded from every dump, so no reply, page or stored spec can hold it.
     callback: Receiver | None = Field(  # type: ignore[assignment]
-        None, exclude=True, description="Called when the job ends. No reply shows it."
+        None, exclude=True, description="The server to call when the job ends. No reply shows it."
     )
 
     @field_validator("callback", mode="before")

@@ -12,6 +12,7 @@ from sqlalchemy import select
 from standardwebhooks.webhooks import WebhookVerificationError
 
 from app.callbacks import tasks
+from app.callbacks.schemas import CallbackBody
 from app.jobs import attempts, service
 from app.settings import Settings
 from app.storage import background_tasks
@@ -54,6 +55,7 @@ def test_a_callback_is_signed_and_links_to_the_artifacts(kiln, server, linear):
     [seen] = server.requests("/done", 1)
     event = seen.verified(SECRET)
     data = event["data"]
+    assert CallbackBody.model_validate(event).model_dump(mode="json")["data"] == data
     assert (event["type"], data["id"], data["failure"]) == ("job.succeeded", job["id"], None)
     assert (data["status"], data["labels"]) == ("succeeded", {"run": "7"})
     [artifact] = data["artifacts"]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from app.jobs.schemas import JobSummary
+from app.jobs.schemas import EventData, JobSummary
 from modelkiln import Spec
 from modelkiln.contracts.dimensions import ShapeRange
 from modelkiln.contracts.report import STAGES
@@ -72,6 +72,8 @@ def test_events_follow_a_job_to_its_end_and_resume(service, linear):
     job_id = service.queue(linear, target="onnx")
     events = events_of(service, job_id)
     assert [int(event["id"]) for event in events] == list(range(1, len(events) + 1))
+    for data in (event["data"] for event in events):
+        assert EventData.model_validate(data).model_dump(exclude_unset=True) == data
     of = {
         kind: [e["data"] for e in events if e["event"] == kind]
         for kind in ("status", "stage", "log")

@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from app.api import openapi_document
 from tests.app.callers import problem
 from tests.running import KEY, environment, eventually
 
@@ -96,6 +97,17 @@ def test_an_upload_that_is_dropped_leaves_nothing(strict):
 )
 def test_other_errors_are_problem_documents_too(strict, path, status):
     assert problem(strict.api.get(path), status)["detail"]
+
+
+def test_the_document_that_the_manual_is_made_from_is_the_one_served(strict):
+    assert strict.api.get("/openapi.json").json() == openapi_document()
+
+
+def test_every_route_and_parameter_is_described():
+    for path, methods in openapi_document()["paths"].items():
+        for route in methods.values():
+            named = [p for p in route.get("parameters", ()) if p["in"] != "path"]
+            assert all(item.get("description") for item in (route, *named)), path
 
 
 def test_a_client_generated_from_the_document_converts_a_model(

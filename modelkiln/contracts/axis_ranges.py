@@ -18,7 +18,7 @@ def _read(value: Any) -> Any:
 
 def _check(sizes: list[int]) -> list[int]:
     if not 1 <= len(sizes) <= 3 or sizes != sorted(sizes):
-        raise ValueError("must be one size, or [least, most], or [least, usual, most], in order")
+        raise ValueError("must be one size, [min, max] or [min, usual, max], in rising order")
     return sizes
 
 
@@ -31,6 +31,6 @@ AxisRange = Annotated[
 
 
 def ends_of(sizes: list[int], usual: int | None) -> tuple[int, int, int]:
-    """Gives its least, usual and greatest size. `usual` is the model's own, if it has one."""
+    """Gives its minimum, usual and maximum size. `usual` is the model's own, if it has one."""
     least, most = sizes[0], sizes[-1]
     return least, sizes[1] if len(sizes) == 3 else min(max(usual or most, least), most), most

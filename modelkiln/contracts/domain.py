@@ -23,15 +23,27 @@ _CHANNELS = (1, 3, 4)
 class ValueRange(Frozen):
     """The values of one input that the result is checked for. NaN is never among them."""
 
-    input: str
-    low: int | float
-    high: int | float
+    input: str = Field(description="The name of the input.")
+    low: int | float = Field(description="The lowest value.")
+    high: int | float = Field(description="The highest value, inclusive.")
     basis: Literal["spec", "samples", "model", "default", "cache"] = Field(
-        description="Where the bounds come from. `model` is what the model was found to accept. "
-        "`cache` means that only the model's own cache is checked, which had such values."
+        description="Where the bounds come from.\n"
+        "- `spec`: the input's `low` and `high`, or its kind of `values`.\n"
+        "- `samples`: the range of your samples.\n"
+        "- `model`: the integers that the model was found to accept, such as a vocabulary's ids.\n"
+        "- `default`: a guess. Images get ±255, and other floats ±1,024, unless the graph or the "
+        "samples call for more.\n"
+        "- `cache`: the input is a decoder's cache, and is checked only on caches that the model "
+        "made."
     )
-    axis: int | None = Field(None, description="The axis whose columns have ranges of their own.")
-    columns: list[tuple[int, int]] = Field([], description="The least and greatest value of each.")
+    axis: int | None = Field(
+        None,
+        description="For a table of integers whose columns have ranges of their own, the axis of "
+        "the columns.",
+    )
+    columns: list[tuple[int, int]] = Field(
+        [], description="The lowest and the highest value of each of those columns."
+    )
 
     def of_columns(self) -> list[ValueRange]:
         return [

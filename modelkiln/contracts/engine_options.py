@@ -17,27 +17,106 @@ _NOT_OF_A_PROFILE = ("dtype", "axes", "low", "high")
 
 
 class EngineOptions(Closed):
-    """The builder's options. One that the installed TensorRT lacks fails the job."""
+    """The options of TensorRT's builder.
+
+    No option is ignored: one that the installed TensorRT cannot honour fails the job with
+    `option-unavailable`. The options need the target `tensorrt`, or `onnx` with a device bundle,
+    whose `trtexec` command then carries them. TensorRT-RTX has each one unless its description says
+    otherwise. A release that an option needs is the oldest that has it.
+    """
 
     profiles: list[Annotated[list[Input], FailFast()]] = Field(
         default_factory=list,
         max_length=32,
-        description="Each narrows the shapes of some inputs. Default: one, of the whole range.",
+        description="The engine's optimization profiles, in order. If it is empty, one profile "
+        "spans the whole shape range. Each is a list of inputs with only `name`, `shape`, "
+        "`min_shape` and `max_shape`, and must lie inside the range of the spec's `inputs`. An "
+        "input that a profile leaves out keeps its range, except in axes that it shares with a "
+        "listed input. A device bundle with several profiles needs TensorRT 10.0. In `trtexec`: "
+        "`--profile`, `--minShapes`, `--optShapes` and `--maxShapes`.",
     )
     workspace_megabytes: StrictInt | None = Field(
-        None, ge=1, le=2**24, description="The most scratch memory for a layer, in MiB."
+        None,
+        ge=1,
+        le=2**24,
+        description="The most scratch memory that a layer may use, in MiB. If it is unset, the "
+        "builder's default applies. In `trtexec`: `--memPoolSize=workspace:`.",
     )
-    optimization_level: StrictInt | None = Field(None, ge=0, le=5)
-    tf32: Switch = Field(False, description="Faster float32 products, with 3 digits.")
-    version_compatible: Switch = False
-    hardware_compatibility: Literal["ampere_plus", "same_compute_capability"] | None = None
-    dla_core: StrictInt | None = Field(None, ge=0, le=255)
-    gpu_fallback: Switch = Field(False, description="Runs on the GPU what the DLA cannot.")
-    refit: Switch = False
-    strip_weights: Switch = Field(False, description="Leaves the weights to model.onnx.")
-    weight_streaming: Switch = Field(False, description="Lets weights stay in the host's memory.")
-    sparsity: Switch = Field(False, description="Allows kernels for weights that are 2:4 sparse.")
-    timing_cache: Switch | None = Field(None, description="Default: wherever one can be kept.")
+    optimization_level: StrictInt | None = Field(
+        None,
+        ge=0,
+        le=5,
+        description="How hard the builder searches for fast kernels, where 0 is the quickest "
+        "build. If it is unset, the builder's default of 3 applies, and a cure for a wrong engine "
+        "may lower it. It needs TensorRT 8.6. In `trtexec`: `--builderOptimizationLevel`.",
+    )
+    tf32: Switch = Field(
+        False,
+        description="Allows faster float32 products that keep only about three digits, so "
+        "`validate` may need a wider `tolerance`. TensorRT's own default is to allow them. In "
+        "`trtexec`: the opposite of `--noTF32`.",
+    )
+    version_compatible: Switch = Field(
+        False,
+        description="Lets later releases of the same major version load the engine. Classic "
+        "TensorRT then embeds its lean runtime, so the program that loads the engine must set "
+        "`engine_host_code_allowed`. TensorRT-RTX embeds none. It needs TensorRT 8.6. In "
+        "`trtexec`: `--versionCompatible`.",
+    )
+    hardware_compatibility: Literal["ampere_plus", "same_compute_capability"] | None = Field(
+        None,
+        description="Lets other GPUs load the engine. `ampere_plus` needs TensorRT 8.6, and "
+        "`same_compute_capability` needs 10.9. TensorRT-RTX does not have it, since its engines "
+        "already run on several GPUs. In `trtexec`: `--hardwareCompatibilityLevel`.",
+    )
+    dla_core: StrictInt | None = Field(
+        None,
+        ge=0,
+        le=255,
+        description="Builds for this deep learning accelerator (DLA) of a Jetson, on which "
+        "`validate` then runs the engine. It needs fixed shapes, in `inputs` or in every profile, "
+        "and `precision` to be `fp16` or `int8`. It needs TensorRT 10.7 or earlier, or 11.4.1, "
+        "and only the latter takes `int8`. TensorRT-RTX does not have it. In `trtexec`: "
+        "`--useDLACore`.",
+    )
+    gpu_fallback: Switch = Field(
+        False,
+        description="Runs on the GPU the layers that the DLA cannot run. It needs `dla_core`. "
+        "TensorRT-RTX does not have it. In `trtexec`: `--allowGPUFallback`.",
+    )
+    refit: Switch = Field(
+        False,
+        description="Lets the weights be replaced later, by their names in `model.onnx`. The job "
+        "then folds no batch normalization and merges no equal weights. TensorRT-RTX needs a GPU "
+        "to build with it. In `trtexec`: `--refit`.",
+    )
+    strip_weights: Switch = Field(
+        False,
+        description="Leaves the weights out of the engine. The program that loads it must refit "
+        "it from `model.onnx`, with TensorRT's `OnnxParserRefitter`. It cannot be combined with a "
+        "DLA or the Triton bundle. It needs TensorRT 10.0, and TensorRT-RTX needs a GPU to build "
+        "with it. In `trtexec`: `--stripWeights`.",
+    )
+    weight_streaming: Switch = Field(
+        False,
+        description="Lets weights stay in the host's memory, for a model that the GPU cannot "
+        "hold. The program that loads the engine sets the streaming budget, and `validate` uses "
+        "TensorRT's automatic one. It cannot be combined with a DLA. It needs TensorRT 10.1. In "
+        "`trtexec`: `--allowWeightStreaming`.",
+    )
+    sparsity: Switch = Field(
+        False,
+        description="Allows faster kernels for weights in which two of every four values are "
+        "already zero. No weight is changed. In `trtexec`: `--sparsity=enable`.",
+    )
+    timing_cache: Switch | None = Field(
+        None,
+        description="Whether to reuse the kernel timings of earlier builds. If it is unset, the "
+        "cache is used wherever one can be kept: on a worker, or in the folder that "
+        "`MODELKILN_TIMING_CACHE` or the library's `timing_cache` names. `true` fails the job "
+        "where none can be kept, and `false` neither reads nor writes it. TensorRT-RTX does not "
+        "have it. In `trtexec`: `--timingCacheFile`.",
+    )
 
     _read_integers = field_validator(
         "workspace_megabytes", "optimization_level", "dla_core", mode="before"

@@ -8,18 +8,26 @@ from modelkiln.contracts.places import Frozen, Location
 
 
 class AttentionLayer(Frozen):
-    """One softmax between two matrix products."""
+    """One attention layer: a softmax between two matrix products."""
 
-    location: Location
-    fused: bool = Field(description="Whether it is one `Attention` node.")
-    why: str | None = Field(None, description="Why it is not, as a sentence.")
+    location: Location = Field(description="Its place in your model.")
+    fused: bool = Field(description="Whether it is one `Attention` node in `model.onnx`.")
+    why: str | None = Field(None, description="Why it is not fused, as a sentence.")
 
 
 class Fusion(Frozen):
-    """The fused operators of model.onnx."""
+    """The fused operators in `model.onnx`, for which TensorRT has fast kernels."""
 
-    operators: dict[str, int] = Field({}, description="The number of nodes of each.")
-    attention: list[AttentionLayer] = Field([], description="In running order.")
+    operators: dict[str, int] = Field(
+        {},
+        description="How many nodes of each fused operator there are, such as `Gelu` or "
+        "`Attention`.",
+    )
+    attention: list[AttentionLayer] = Field(
+        [], description="Every attention layer of the model, in running order."
+    )
     declined: dict[str, str] = Field(
-        {}, description="The operators that the model has and that are written out, with why."
+        {},
+        description="The operators that the model has but that are left as primitives, each with "
+        "the reason.",
     )

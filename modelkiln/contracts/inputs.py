@@ -35,27 +35,75 @@ def array_type(dtype: str) -> str:
 
 
 class Input(Closed):
-    """One tensor that the model takes."""
+    """One tensor that the model takes, with its shape range and its values.
 
-    name: Name = Field(description="The ONNX input's name. `a.0` and `a.key` are parts of `a`.")
-    shape: Shape = Field(description="The usual shape, which the engine is tuned for.")
-    dtype: DType | None = Field(None, description="Default: what the upload says, else float32.")
-    min_shape: Shape | None = None
-    max_shape: Shape | None = None
+    An axis is dynamic where `min_shape` and `max_shape` differ, and the model must accept all three
+    shapes. A report lists its inputs in the same form, with what the job found filled in.
+    """
+
+    name: Name = Field(
+        description="The input's name in the ONNX file and the engine. If it is the name of one "
+        "of the model's arguments, it binds to that argument, and otherwise it binds by position. "
+        "The parts of a list, tuple or dict are named as in `images.0` or `batch.ids`."
+    )
+    shape: Shape = Field(
+        description="The usual shape, which the engine is tuned for. A spec may also give a shape "
+        "as text, such as `1x3x224x224`."
+    )
+    dtype: DType | None = Field(
+        None,
+        description="The type of its elements. By default it is what the upload or the samples "
+        "say, or else `float32`.",
+    )
+    min_shape: Shape | None = Field(None, description="The minimum shape. The default is `shape`.")
+    max_shape: Shape | None = Field(
+        None,
+        description=f"The maximum shape, of up to {MAX_ELEMENTS:,} elements. The default is "
+        "`shape`.",
+    )
     axes: list[Name | None] | None = Field(
         None,
         max_length=notation.MAX_AXES,
         fail_fast=True,
-        description="For each axis: null, a name, or a sum of names such as `past + new`.",
+        description="How its axes relate to others, with an entry or null for each axis.\n"
+        "- A name, such as `batch`: all axes with that name have the same size.\n"
+        "- A sum, such as `past + new` or `2*frames + 1`: it must hold at all three shapes.\n"
+        "- `a broadcast with b`: this axis, `a`, equals the axis `b` unless either is 1.\n"
+        "- `a at least b`: this axis is never smaller than `b`. Here and in a broadcast, both "
+        "axes need the same range.",
     )
     multiple_of: Shape | None = Field(
-        None, description="For each axis, a number that its size is a multiple of."
+        None,
+        description="For each axis, a positive number that its size is always a multiple of. 1 "
+        "allows any size.",
     )
-    low: StrictInt | Number | None = Field(None, description="The least value that it holds.")
-    high: StrictInt | Number | None = Field(None, description="The greatest value that it holds.")
-    values: ValueKind | None = Field(None, description="What it holds, if noise will not do.")
+    low: StrictInt | Number | None = Field(
+        None,
+        description="The lowest value that it holds. Give it together with `high`, though for "
+        "integers it defaults to 0. With no bounds, the job chooses them, and the report's "
+        "`domain` has its choice.",
+    )
+    high: StrictInt | Number | None = Field(
+        None,
+        description="The highest value that it holds, inclusive. If the values decide a size, "
+        "`low` and `high` also bound them in the engine's profile.",
+    )
+    values: ValueKind | None = Field(
+        None,
+        description="The kind of values that it holds, where random numbers would not be a valid "
+        "input. The job finds some kinds by itself.\n"
+        "- `mask`: a padding mask, in which each row has ones and then zeros, or the reverse.\n"
+        "- `sorted`: values that rise along the last axis.\n"
+        "- `offsets`: sorted positions that start at 0.\n"
+        "- `splits`: offsets that end at the size itself, as in `cu_seqlens` or a CSR matrix.\n"
+        "- `indices`: positions below the size.\n"
+        "- `lengths`: counts up to the size.\n"
+        "- `samples`: only what your samples hold, cut or repeated to fit other shapes.",
+    )
     into: Name | None = Field(
-        None, description="The axis whose size bounds its offsets, splits, indices or lengths."
+        None,
+        description="The name of the axis whose size bounds its offsets, splits, indices or "
+        "lengths. Those four kinds need either `into` or `high`.",
     )
 
     _read_dtype = field_validator("dtype", mode="before")(notation.dtype)
@@ -166,7 +214,7 @@ class Input(Closed):
         )
 
     def ranges(self) -> list[tuple[int, int, int]]:
-        """The least, usual and greatest size of each axis."""
+        """The minimum, usual and maximum size of each axis."""
         return list(zip(self.smallest, self.shape, self.largest, strict=True))
 
 
@@ -178,7 +226,7 @@ def _shape(field: str, value: Any) -> Any:
 
 
 def _close_dynamic_axes(shapes: dict[str, Any]) -> None:
-    """An axis that `shape` leaves open is tuned for its greatest size."""
+    """Gives an axis that `shape` leaves open its maximum size as the usual one."""
     least, most = shapes.get("min_shape"), shapes.get("max_shape")
     for field in reversed(_SHAPE_FIELDS):
         sizes = shapes.get(field)
@@ -191,7 +239,7 @@ def _close_dynamic_axes(shapes: dict[str, Any]) -> None:
             if least is None or not isinstance(most, list):
                 raise field_error(
                     place,
-                    f"{shown} leaves the axis free but gives no range, which an engine needs; "
+                    f"{shown} makes the axis dynamic but gives no range, which an engine needs; "
                     "give min_shape and max_shape, or a fixed size",
                 )
             shapes[field][axis] = most[axis] if axis < len(most) else 0

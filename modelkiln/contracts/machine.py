@@ -10,7 +10,7 @@ from modelkiln.contracts.plugins import Library, Plugin
 
 
 class Fault(Frozen):
-    """What a job that needed it would fail with."""
+    """Something that does not work here, as the failure that a job which needs it would get."""
 
     code: str
     cause: str
@@ -25,7 +25,7 @@ class Fault(Frozen):
 
 
 class Machine(Frozen):
-    """As a job's own process sees it."""
+    """What a worker's machine has, as a job's own process sees it."""
 
     gpu: str | None = None
     compute_capability: str | None = Field(None, examples=["8.7"])
@@ -40,13 +40,15 @@ class Machine(Frozen):
     not_runnable_because: dict[str, str] = Field(
         {}, description="For each target that builds here, but whose result cannot be run."
     )
-    libraries: list[Library] = Field([], description="The operator's plugins and custom operators.")
+    libraries: list[Library] = Field(
+        [], description="The libraries of plugins and custom operators that are installed here."
+    )
     plugins: list[Plugin] = Field([], description="All that TensorRT has here, its own included.")
     confined: bool
     not_confined_because: str | None = None
 
     def faults(self) -> list[str]:
-        """Gives the cause and cure of each thing that is installed here and does not work."""
+        """Gives the cause and the fix for each thing that is installed here and does not work."""
         found = [str(f) for f in self.target_faults.values() if not f.is_of_a_missing_extra]
         if found or not (self.gpu or self.has_broken_driver):
             return found

@@ -8,34 +8,56 @@ from modelkiln.contracts.places import Frozen
 
 
 class Timing(Frozen):
-    """Runs one after another, each waited for, on inputs that are on the GPU already."""
+    """The engine's speed at one set of input shapes.
 
-    label: str = Field(description="Which of the profile's shapes: smallest, usual or largest.")
-    shapes: dict[str, list[int]]
-    runs: int
-    p50_ms: float
-    p90_ms: float
-    p99_ms: float
-    runs_per_second: float
-    cuda_graph: bool = Field(
-        False, description="Whether each run was one launch of a CUDA graph, or else an enqueue."
+    Each run is timed by the host's clock, from its launch to the end of the wait for it, with the
+    inputs already on the GPU. After a warm-up of 0.2 s, the engine runs for 1 s or 1,000 times,
+    whichever comes first, and at least 10 times.
+    """
+
+    label: str = Field(
+        description="Which of the profile's shapes it is: `smallest`, `usual` or `largest`."
     )
-    why_no_graph: str | None = Field(None, description="Why the run could not be captured.")
+    shapes: dict[str, list[int]] = Field(description="The shape of each input.")
+    runs: int = Field(description="How many runs were timed.")
+    p50_ms: float = Field(description="The median time of a run, in milliseconds.")
+    p90_ms: float = Field(description="The 90th percentile of that time.")
+    p99_ms: float = Field(description="The 99th percentile. With few runs, it is the slowest one.")
+    runs_per_second: float = Field(
+        description="The rate of those runs, one after another on one stream. Multiply it by the "
+        "batch size for items a second."
+    )
+    cuda_graph: bool = Field(
+        False,
+        description="True if each run was one launch of a CUDA graph, whose replay gave the "
+        "engine's own results bit for bit. Otherwise each run was an ordinary enqueue.",
+    )
+    why_no_graph: str | None = Field(
+        None,
+        description="Why no CUDA graph was used, such as an output whose shape depends on the "
+        "data.",
+    )
 
 
 class ProfileMeasurements(Frozen):
-    """One optimization profile."""
+    """The measurements of one optimization profile."""
 
-    scratch_bytes: int = Field(description="What TensorRT asks for to hold its activations.")
-    timings: list[Timing]
+    scratch_bytes: int = Field(
+        description="The memory that TensorRT asks for to hold this profile's activations."
+    )
+    timings: list[Timing] = Field(
+        description="One for each of its minimum, usual and maximum shapes that differ."
+    )
 
 
 class Measurements(Frozen):
-    """From a run of the engine that agreed with the model."""
+    """The speed and the memory of an engine that agreed with the model."""
 
-    gpu: str
+    gpu: str = Field(description="The name of the GPU that ran it.")
     gpu_bytes: int = Field(
-        description="The most by which the GPU's free memory fell: weights, activations, inputs "
-        "and outputs. Other programs on that GPU disturb it."
+        description="The most by which the GPU's free memory fell, which covers weights, "
+        "activations, inputs and outputs. Other programs on that GPU disturb it."
     )
-    profiles: list[ProfileMeasurements]
+    profiles: list[ProfileMeasurements] = Field(
+        description="One for each of the engine's optimization profiles, in order."
+    )

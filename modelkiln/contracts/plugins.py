@@ -1,4 +1,4 @@
-"""The native code that an operator has installed on a worker."""
+"""The plugins and custom operators that are installed on a worker."""
 
 from __future__ import annotations
 
@@ -10,15 +10,24 @@ from modelkiln.contracts.places import Frozen
 
 
 class Plugin(Frozen):
-    """One creator in TensorRT's registry."""
+    """One plugin creator in TensorRT's registry."""
 
-    name: str
-    version: str
-    namespace: str
-    interface: Literal["V2", "V3"]
-    library: str | None = Field(None, description="Its file's name. Null if TensorRT brings it.")
+    name: str = Field(description="Its name in the registry.")
+    version: str = Field(description="Its version in the registry.")
+    namespace: str = Field(description="Its namespace in the registry, which may be empty.")
+    interface: Literal["V2", "V3"] = Field(
+        description="Whether it implements `IPluginV2` or `IPluginV3`."
+    )
+    library: str | None = Field(
+        None,
+        description="The name of the file that has it. Null for one of TensorRT's own plugins.",
+    )
     loaded_as: Literal["static", "dynamic", "python"] | None = Field(
-        None, description="`static` registers itself; `dynamic` exports getCreators. As in trtexec."
+        None,
+        description="How that file is loaded.\n"
+        "- `static`: it registers its plugins itself, as with `trtexec --staticPlugins`.\n"
+        "- `dynamic`: it exports `getCreators`, as with `trtexec --dynamicPlugins`.\n"
+        "- `python`: it is a Python module.",
     )
 
     def __str__(self) -> str:
@@ -30,6 +39,8 @@ class Library(Frozen):
     """One shared library or Python module, and what loading it registers."""
 
     name: str = Field(description="The file's name.")
-    plugins: list[Plugin] = []
-    operators: list[str] = Field([], description="torch's, as in acme::warp.")
+    plugins: list[Plugin] = Field([], description="The TensorRT plugins that it registers.")
+    operators: list[str] = Field(
+        [], description="The torch operators that it registers, such as `acme::warp`."
+    )
     error: str | None = Field(None, description="Why it does not load. No job then loads it.")

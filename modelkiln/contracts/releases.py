@@ -1,6 +1,6 @@
 """TensorRT's releases: their names, the JetPacks that carry them, and what a spec may ask of each.
 
-docs/releases.md gives the sources. `modelkiln.targets.releases` has each release's operators.
+`modelkiln.targets.releases` has each release's operators, and docs/reference/releases.md the table.
 """
 
 from __future__ import annotations
@@ -33,7 +33,10 @@ class Release(NamedTuple):
 
 
 OPSETS = {(8, 2): 13, (8, 4): 17, (10, 0): 20, (10, 9): 21, (10, 14): 23, (10, 15): 24}
-"""By the first release that reads each."""
+"""By the first release that reads each, from onnx-tensorrt's operators.md and TensorRT's changelog.
+
+A release has the opset of the newest operator that it is known to take, and may read a newer one.
+"""
 JETPACKS = {
     "4.6.1": Release(8, 2),
     "5.0": Release(8, 4),
@@ -43,6 +46,7 @@ JETPACKS = {
     **dict.fromkeys(("7.0", "7.1"), Release(10, 13)),
     "7.2": Release(10, 16),
 }
+"""The TensorRT in each JetPack, as its users report it."""
 _MINORS = {8: (2, 4, 5, 6), 10: range(17), 11: range(100)}
 _OPTIONS_SINCE = {
     "optimization_level": Release(8, 6),
@@ -73,11 +77,15 @@ _KNOWN = (
 
 
 class AskedRelease(Frozen):
-    """The release that the graph was made for. Its table was asked, and no builder."""
+    """The TensorRT release that the graph was made for.
 
-    tensorrt: str = Field(description="The release whose table was asked, such as 8.6.")
-    jetpack: str | None = Field(None, description="If the spec named one.")
-    opset: int = Field(description="The newest that this release's parser lists.")
+    The graph was checked against modelkiln's table of what that release supports. No builder has
+    read it.
+    """
+
+    tensorrt: str = Field(description="The release of TensorRT, such as `8.6`.")
+    jetpack: str | None = Field(None, description="The release of JetPack, if the spec named one.")
+    opset: int = Field(description="The newest opset that this release's parser is known to read.")
 
 
 def read_name(value: Any) -> Any:

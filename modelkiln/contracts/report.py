@@ -34,79 +34,127 @@ AGAINST_ONNX = " (against model.onnx)"
 
 
 class Finding(Frozen):
-    """A warning."""
+    """A warning: something to know about the result, which did not stop the job."""
 
-    code: str
-    summary: str
-    location: Location = Location()
+    code: str = Field(
+        description="A stable code. For a warning, `modelkiln explain CODE` prints its page."
+    )
+    summary: str = Field(description="What was found or done, in a sentence or two.")
+    location: Location = Field(Location(), description="The place in your model that it concerns.")
 
 
 class Latency(Frozen):
-    """The median time of a run at the first profile's usual shape, without a repair and with it."""
+    """What a cure costs: the median time of a run at the first profile's usual shape."""
 
-    shapes: dict[str, list[int]]
-    without_ms: float = Field(description="Of an engine that lost for want of it.")
-    with_ms: float
+    shapes: dict[str, list[int]] = Field(description="The shape of each input in those runs.")
+    without_ms: float = Field(
+        description="The time of the engine that lacked only this cure, in milliseconds."
+    )
+    with_ms: float = Field(description="The time of the published engine, in milliseconds.")
 
 
 class Repair(Finding):
-    """A change to one step of the model, which the target refused or built wrongly."""
+    """A rewrite of the graph, or a cure: a change to the build that corrects a wrong engine.
 
-    op: str | None = None
-    count: int = Field(1, description="How many nodes of that step were rewritten.")
-    exact: bool = Field(True, description="False if its floats may be rounded in another way.")
-    changes_interface: bool = False
-    nodes: int = Field(0, description="How many nodes the graph gained.")
+    There is one entry for each rule and line of your code, and one for each cure.
+    """
+
+    op: str | None = Field(None, description="The operator that was rewritten.")
+    count: int = Field(1, description="How many nodes this entry covers.")
+    exact: bool = Field(
+        True,
+        description="False if floats may be rounded differently, as when a sum changes its order.",
+    )
+    changes_interface: bool = Field(False, description="Whether it changes an input or an output.")
+    nodes: int = Field(
+        0, description="How many nodes the graph gained. It is negative if the graph lost some."
+    )
     bytes: int | None = Field(
-        None, description="The largest tensor that it adds, at the largest shapes; null is unknown."
+        None,
+        description="The size of the largest tensor that it adds, at the maximum shapes. Tensors "
+        "of unknown size are not counted.",
     )
     work: int | None = Field(
-        None, description="The operations that its nodes do, at the usual shapes."
+        None,
+        description="The operations that its nodes do at the usual shapes: multiply-adds, a "
+        "sort's comparisons, or else the elements that a node touches.",
     )
-    work_before: int | None = Field(None, description="The same, of the nodes that it replaced.")
-    dump: str | None = Field(None, description="The dump of `optimize` with its before and after.")
-    cures_engine: bool = Field(False, description="True if an engine was wrong without it.")
-    latency: Latency | None = Field(None, description="Of such a cure, if both engines were timed.")
+    work_before: int | None = Field(
+        None, description="The same count for the nodes that it replaced."
+    )
+    dump: str | None = Field(
+        None,
+        description="The name of the dump of `optimize` that shows the nodes before and after.",
+    )
+    cures_engine: bool = Field(
+        False, description="True for a cure, which was made because an engine's results were wrong."
+    )
+    latency: Latency | None = Field(
+        None,
+        description="What a cure costs. Null unless the engines with and without it were timed in "
+        "the same way.",
+    )
 
 
 class DeclinedRepair(Frozen):
-    """A repair that matched a step, and was not made."""
+    """A repair that matched a part of the graph and was not made."""
 
-    code: str
-    reason: str
-    setting: str | None = Field(None, description="The field of the spec that governs it.")
-    location: Location = Location()
-    dropped: bool = Field(False, description="True if it was made, and failed verification.")
+    code: str = Field(description="The repair's stable code.")
+    reason: str = Field(description="Why it was not made.")
+    setting: str | None = Field(
+        None, description="The field of the spec that ruled it out, if one did."
+    )
+    location: Location = Field(Location(), description="The place in your model that it matched.")
+    dropped: bool = Field(
+        False, description="True if it was made, and then undone because it failed verification."
+    )
 
     def as_hint(self) -> str:
-        setting = f" The spec's `{self.setting}` governs that." if self.setting else ""
+        setting = f" The spec's `{self.setting}` controls that." if self.setting else ""
         verb = "was dropped" if self.dropped else "declined"
         return f"The repair `{self.code}` {verb}. {self.reason}{setting}"
 
 
 class Divergence(Frozen):
-    """Where a converted model first parts from the model."""
+    """Where the converted model first differs from the original."""
 
-    shapes: dict[str, list[int]] = Field(description="Of the inputs on which it does.")
-    output: str | None = Field(None, description="The output that showed it.")
-    max_error: float | None = Field(None, description="Its largest finite absolute difference.")
-    node: str | None = Field(None, description="The first ONNX node whose result differs.")
-    op: str | None = None
+    shapes: dict[str, list[int]] = Field(
+        description="The shape of each input in the run that differed."
+    )
+    output: str | None = Field(
+        None, description="The output that differed. Null if the graph gave no result to compare."
+    )
+    max_error: float | None = Field(
+        None, description="The largest finite absolute difference in that output."
+    )
+    node: str | None = Field(
+        None, description="The first ONNX node whose result differs, if it was found."
+    )
+    op: str | None = Field(None, description="The operator of that node.")
     difference: str | None = Field(None, description="How that node's result differs.")
 
 
 class Failure(Frozen):
     """Why the job failed, and what to do about it."""
 
-    code: str
-    stage: StageName
-    cause: str
-    hints: list[str]
-    op: str | None = None
-    location: Location | None = None
-    detail: str | None = Field(None, description="The original error text, shortened.")
-    divergence: Divergence | None = None
-    reproducer: str | None = Field(None, description="The name of that artifact.")
+    code: str = Field(description="A stable code. `modelkiln explain CODE` prints its page.")
+    stage: StageName = Field(description="The stage at which the job stopped.")
+    cause: str = Field(description="What is wrong.")
+    hints: list[str] = Field(
+        description="What to do about it. Each hint is prose, which may be followed by lines of "
+        "code that are indented by four spaces."
+    )
+    op: str | None = Field(None, description="The operator at fault, if it is known.")
+    location: Location | None = Field(
+        None, description="The place in your model that is at fault, if it is known."
+    )
+    detail: str | None = Field(None, description="The original text of the error, shortened.")
+    divergence: Divergence | None = Field(
+        None, description="Where the results differ, if a comparison with the model failed."
+    )
+    reproducer: str | None = Field(
+        None, description="The name of the artifact that reproduces the failure, if there is one."
+    )
 
     def as_blocker(self, limit_of: LimitOf | None = None) -> Blocker:
         shared = self.model_dump(include={"code", "stage", "cause", "hints", "op"})
@@ -115,63 +163,107 @@ class Failure(Frozen):
 
 
 class Blocker(Frozen):
-    """One cause that stops the conversion, and every place that has it."""
+    """One cause that stops the conversion, with every place in the model that has it."""
 
-    code: str
-    stage: StageName
-    cause: str
-    hints: list[str]
-    op: str | None = None
-    locations: list[Location] = []
+    code: str = Field(description="A stable code, as in a failure.")
+    stage: StageName = Field(description="The stage that it stops.")
+    cause: str = Field(description="What is wrong.")
+    hints: list[str] = Field(
+        description="What to do about it, in the same form as a failure's hints."
+    )
+    op: str | None = Field(None, description="The operator at fault, if it is known.")
+    locations: list[Location] = Field(
+        [], description="The places in your model that have it, up to 200."
+    )
     limit_of: LimitOf | None = Field(
         None,
-        description="Whether another TensorRT could take it. Null if the fault is not in the "
-        "model's graph, but in the file, the spec or the machine.",
+        description="Whether another TensorRT could build it.\n"
+        "- `every-tensorrt`: none can, or it leaves no ONNX graph to build.\n"
+        "- `installed-tensorrt`: another release or flavour may.\n"
+        "- `unknown`: it is not known.\n"
+        "- null: the fault is in the file, the spec or the machine and not in the graph, or the "
+        "target is not TensorRT.",
     )
     wider_repairs: Literal["safe", "all", "no"] | None = Field(
-        None, description="The `repairs` setting that gets past it. Null if none was tried."
+        None,
+        description="Whether a wider setting of the spec's `repairs` gets past it.\n"
+        "- `safe` or `all`: that setting does. The first hint says whether the whole model then "
+        "builds, and what its outputs become.\n"
+        "- `no`: no setting does. The hints say why each repair declined.\n"
+        "- null: it is not a refusal by TensorRT, or the time for diagnosis ran out.",
     )
 
 
 class Reproducer(Frozen):
-    """What reproducer.zip holds."""
+    """What `reproducer.zip` holds. Read `real_weights` and `real_inputs` before you share it."""
 
-    nodes: int
-    real_weights: bool = Field(description="Whether any of the model's own weights remain.")
+    nodes: int = Field(
+        description="The number of nodes in the smallest graph that was found to show the failure."
+    )
+    real_weights: bool = Field(
+        description="Whether any of your model's own weights remain in it. Every constant counts, "
+        "except an operator's settings and single integers."
+    )
     real_inputs: bool = Field(
-        False, description="Whether its inputs come from your samples, or from your model's layers."
+        False,
+        description="Whether its inputs come from your samples, or from your model's earlier "
+        "layers.",
     )
     exhaustive: bool = Field(description="False if the search for a smaller graph ran out of time.")
 
 
 class Stage(Frozen):
-    """A stage's last status, and its time over all rounds."""
+    """One stage of the job. It runs again for each candidate graph that reaches it."""
 
-    name: StageName
-    status: StageStatus
-    reason: str | None = Field(None, description="Why it was skipped.")
-    seconds: float = 0
-    dumps: list[str] = []
+    name: StageName = Field(
+        description="Which stage it is.\n"
+        "- `inspect` loads the model, settles its inputs and computes the reference outputs.\n"
+        "- `export` makes an ONNX graph.\n"
+        "- `optimize` simplifies the graph, lowers its precision and makes repairs.\n"
+        "- `verify` compares the ONNX file with the model, on ONNX Runtime.\n"
+        "- `build` makes the engine, or another target's file.\n"
+        "- `validate` compares what was built with the model."
+    )
+    status: StageStatus = Field(description="How its last run for the reported candidate ended.")
+    reason: str | None = Field(None, description="Why it was skipped, if it was.")
+    seconds: float = Field(0, description="Its total time, over all candidates.")
+    dumps: list[str] = Field(
+        [],
+        description="The names of its dumps, which are text files that show the model at this "
+        "stage.",
+    )
 
 
 class Count(Frozen):
     """Where to read how much of a padded output is valid."""
 
-    output: str = Field(description="An extra ONNX output. Past the axis's size, rows were cut.")
-    axis: int
+    output: str = Field(
+        description="The name of an extra int64 output, which holds the number of valid rows. It "
+        "is one more than the capacity if the `overflow` output is true."
+    )
+    axis: int = Field(description="The padded axis. Zeros follow the valid rows along it.")
 
 
 class Output(Frozen):
-    """One result of the model, as the ONNX file returns it."""
+    """One result of the model, as `model.onnx` returns it."""
 
-    name: str
-    dtype: str
-    shape: list[int] | None = Field(None, description="At the usual input shapes, unpadded.")
+    name: str = Field(description="Its name in the ONNX file and the engine.")
+    dtype: str = Field(description="The type of its elements, such as `float32`.")
+    shape: list[int] | None = Field(
+        None,
+        description="Its shape at the usual input shapes, without padding. Null if the model "
+        "could not be run.",
+    )
     count: Count | None = Field(
-        None, description="Only on a padded output.", exclude_if=lambda count: count is None
+        None,
+        exclude_if=lambda count: count is None,
+        description="Where to read how much of it is valid. Only a padded output has this field.",
     )
     padded_to: int | None = Field(
-        None, description="The size of its padded axis.", exclude_if=lambda size: size is None
+        None,
+        exclude_if=lambda size: size is None,
+        description="The size of the padded axis in the file, which is its capacity. Only a "
+        "padded output has this field.",
     )
 
     @property
@@ -184,9 +276,14 @@ class Output(Frozen):
 
 
 class Artifact(Frozen):
-    name: str
-    bytes: int
-    sha256: str
+    """A file that the job wrote."""
+
+    name: str = Field(
+        description="Its name, such as `model.onnx`. For an attachment, its path in the output "
+        "folder."
+    )
+    bytes: int = Field(description="Its size.")
+    sha256: str = Field(description="Its SHA-256 hash, in hexadecimal.")
 
     @classmethod
     def of(cls, file: Path) -> Artifact:
@@ -196,46 +293,73 @@ class Artifact(Frozen):
 
 
 class Engine(Frozen):
-    """What can load the engine, and whether it has run."""
+    """What can load the engine, and whether it has been run."""
 
-    runtime: Literal["tensorrt", "tensorrt-rtx"]
-    version: str
+    runtime: Literal["tensorrt", "tensorrt-rtx"] = Field(
+        description="The flavour of TensorRT that built it, and that must load it."
+    )
+    version: str = Field(description="The version of that runtime.")
     executed: bool = Field(description="True only if it ran on a GPU and agreed with the model.")
-    gpu: str | None = Field(None, description="The GPU of the machine that built it.")
-    plugins: list[Plugin] = Field([], description="Those that the program which loads it needs.")
+    gpu: str | None = Field(
+        None, description="The GPU of the machine that built it. Null if that had none."
+    )
+    plugins: list[Plugin] = Field(
+        [],
+        description="The plugins that a program must register before it loads the engine. The "
+        "engine does not contain their libraries.",
+    )
 
 
 class Parameter(Frozen):
     """One argument of the model."""
 
-    name: str
-    type: str
-    required: bool = True
+    name: str = Field(description="The argument's name.")
+    type: str = Field(description="Its type, as the upload states it.")
+    required: bool = Field(True, description="Whether a call must give it.")
 
 
 class ModelInfo(Frozen):
-    """What the upload is."""
+    """What the uploaded model is."""
 
-    kind: ModelKind
-    traced: bool | None = Field(None, description="For TorchScript: whether it is a trace.")
-    opset: int | None = None
-    producer: str | None = None
-    signature: list[Parameter]
-    returns: str
-    parameters: int = Field(description="The number of values in its weights.")
-    operators: dict[str, int]
-    has_halves: bool = Field(False, description="For ONNX: whether it has half-precision values.")
-    evaluated: bool = Field(
-        False, description="For ONNX: whether ONNX Runtime cannot load it as it is."
+    kind: ModelKind = Field(description="The format of the upload.")
+    traced: bool | None = Field(
+        None, description="For TorchScript, whether it was traced and not scripted."
     )
-    architecture: str | None = Field(None, description="For a Hugging Face model: its class.")
+    opset: int | None = Field(None, description="For an ONNX upload, its opset.")
+    producer: str | None = Field(
+        None,
+        description="For an ONNX upload, the tool that wrote it. For a Hugging Face model, the "
+        "version of transformers that loaded it.",
+    )
+    signature: list[Parameter] = Field(description="The model's arguments, in order.")
+    returns: str = Field(description="What the model returns, as text.")
+    parameters: int = Field(description="The number of values in its weights.")
+    operators: dict[str, int] = Field(
+        description="How many times each operator occurs in it, the most frequent first."
+    )
+    has_halves: bool = Field(
+        False, description="For an ONNX upload, whether it has float16 or bfloat16 values."
+    )
+    evaluated: bool = Field(
+        False,
+        description="For an ONNX upload, whether ONNX Runtime could not load it as it came. The "
+        "reference outputs then come from the same graph at an older opset, or from ONNX's own "
+        "evaluator.",
+    )
+    architecture: str | None = Field(
+        None, description="For a Hugging Face model, the name of its class."
+    )
 
 
 class Releases(Frozen):
-    """A range of torch releases, such as 1.9 to 1.11. Both ends are included; null is open."""
+    """A range of torch releases, such as 1.9 to 1.11, which includes both ends."""
 
-    oldest: str | None = None
-    newest: str | None = None
+    oldest: str | None = Field(
+        None, description="The oldest release. Null if there is no lower bound."
+    )
+    newest: str | None = Field(
+        None, description="The newest release. Null if there is no upper bound."
+    )
 
     def __str__(self) -> str:
         if self.oldest and self.newest:
@@ -247,128 +371,273 @@ class Releases(Frozen):
 
 
 class Evidence(Frozen):
-    """Something in an archive, and the releases that write it."""
+    """A mark in a TorchScript file that only some releases of torch leave."""
 
-    sign: str
-    torch: Releases
+    sign: str = Field(description="What was found in the file.")
+    torch: Releases = Field(description="The releases that leave it.")
 
 
 class Rejection(Frozen):
-    """Loaders that cannot read an archive."""
+    """Releases of torch whose loader cannot read a TorchScript file."""
 
-    loader: Literal["torch.jit.load", "lite interpreter"]
-    torch: Releases
-    reason: str
-    error: str | None = Field(None, description="A part of the message that they fail with.")
-    certain: bool = Field(True, description="False if they fail only in the case of `reason`.")
+    loader: Literal["torch.jit.load", "lite interpreter"] = Field(
+        description="The loader that fails."
+    )
+    torch: Releases = Field(description="The releases in which it fails.")
+    reason: str = Field(description="Why they fail.")
+    error: str | None = Field(
+        None,
+        description="A part of the message that they fail with, which often suggests a damaged "
+        "file.",
+    )
+    certain: bool = Field(
+        True, description="False if they fail only in the case that `reason` describes."
+    )
 
 
 class ArchiveInfo(Frozen):
-    """What a TorchScript file says of itself, read without loading it. Null is unknown."""
+    """What a TorchScript file says of itself.
 
-    container: Literal["zip", "legacy-zip", "flatbuffer"]
-    format_version: int | None = None
-    written_by: Releases
-    evidence: list[Evidence]
-    frozen: bool | None = None
-    mobile_optimized: bool | None = None
-    lite_interpreter: bool
-    bytecode_version: int | None = None
-    rejected_by: list[Rejection] = Field(description="Other loaders may still lack an operator.")
+    It is read without loading the file, so it is there even if loading fails. A field is null if
+    the file does not show it.
+    """
+
+    container: Literal["zip", "legacy-zip", "flatbuffer"] = Field(
+        description="The file's layout. `legacy-zip` is that of torch 1.2 and earlier."
+    )
+    format_version: int | None = Field(
+        None,
+        description="The format version that torch recorded. It depends on the operators that are "
+        "used, and not only on the release.",
+    )
+    written_by: Releases = Field(
+        description="The releases of torch that can have last saved the file: the range that all "
+        "the `evidence` shares. If the evidence conflicts, the upper end is dropped."
+    )
+    evidence: list[Evidence] = Field(
+        description="The marks from which `written_by` is inferred, since the file does not name "
+        "its release."
+    )
+    frozen: bool | None = Field(None, description="Whether it went through `torch.jit.freeze`.")
+    mobile_optimized: bool | None = Field(
+        None, description="Whether it went through `optimize_for_mobile`."
+    )
+    lite_interpreter: bool = Field(
+        description="Whether it has bytecode for the lite interpreter of PyTorch Mobile."
+    )
+    bytecode_version: int | None = Field(None, description="The version of that bytecode.")
+    rejected_by: list[Rejection] = Field(
+        description="The releases of torch that cannot read the file. Only its format is judged, "
+        "so a release that is not listed may still lack one of the model's operators."
+    )
 
 
 class Attempt(Frozen):
-    """One candidate graph, and why it lost if it did."""
+    """One candidate graph that the job tried."""
 
-    round: int
-    route: str
-    optimized: bool
-    repaired: bool = False
-    cures: list[str] = Field([], description="What it tried against a wrong engine, in words.")
-    lost: str | None = None
+    round: int = Field(
+        description="The number of the round that tried it, which its events and dumps carry too."
+    )
+    route: str = Field(
+        description="How the model became ONNX, such as `lifter` (modelkiln's own exporter), "
+        "`torch.onnx (dynamo)` or `uploaded ONNX`."
+    )
+    optimized: bool = Field(
+        description="Whether the graph was simplified, or else left as it was exported."
+    )
+    repaired: bool = Field(False, description="Whether it had any repair or cure.")
+    cures: list[str] = Field(
+        [], description="The cures that it tried against a wrong engine, in words."
+    )
+    lost: str | None = Field(None, description="Why the job gave it up. Null if it did not.")
 
 
 class TrialResult(Frozen):
-    """One comparison with the model."""
+    """The comparison with the model on one test input or sample."""
 
-    label: str
-    shapes: dict[str, list[int]]
-    max_error: float = Field(description="The largest absolute difference in a float output.")
+    label: str = Field(description="Which input it was, such as `sample 0`.")
+    shapes: dict[str, list[int]] = Field(description="The shape of each input.")
+    max_error: float = Field(description="The largest absolute difference in any float output.")
     tolerance_used: float = Field(
-        description="The largest difference as a share of its bound. 0 under a budget."
+        description="The largest difference, as a share of what the tolerance allows. It is 1 if "
+        "a larger difference was excused, and 0 under an accuracy budget."
     )
 
 
 class AppliedTolerance(Frozen):
-    """Floats agreed within `rtol * |value| + max(atol, atol_of_max * the channel's scale)`."""
+    """The tolerance that a check used.
 
-    rtol: float
-    atol: float
-    atol_of_max: float
+    Floats agreed within `rtol * |value| + max(atol, atol_of_max * scale)`. The scale is the
+    output's largest magnitude, or four times that of the value's own channel if that is less.
+    """
+
+    rtol: float = Field(description="The relative tolerance, as a share of the model's own value.")
+    atol: float = Field(description="The absolute tolerance.")
+    atol_of_max: float = Field(
+        description="The absolute tolerance as a share of the scale. It is 0 if the spec has its "
+        "own `tolerance`."
+    )
 
 
 class Check(Frozen):
-    """A comparison that ran to its end and passed."""
+    """A comparison with the model that ran to its end and passed."""
 
-    stage: StageName
-    runner: str
-    tolerance: AppliedTolerance | None = Field(description="Null where `accuracy` stands for it.")
-    accuracy: AccuracyResult | None = Field(None, description="For int8 and fp8.")
-    trials: list[TrialResult]
-    ties: int = Field(0, description="Values that differed because of a tie, exact or near.")
-    rounded: int = Field(0, description="Floats that differed only as the model does from itself.")
+    stage: StageName = Field(description="The stage that made it.")
+    runner: str = Field(
+        description="What ran the converted model. It ends in `(against model.onnx)` if the "
+        "results were compared with that file's, and not with the original model's."
+    )
+    tolerance: AppliedTolerance | None = Field(
+        description="The tolerance that floats met. Null if they were judged by `accuracy`."
+    )
+    accuracy: AccuracyResult | None = Field(
+        None, description="The accuracy budget and each output's figures, in `int8` and `fp8`."
+    )
+    trials: list[TrialResult] = Field(
+        description="The result on each input that was compared. Under an accuracy budget, only "
+        "those that the budget was judged on are listed."
+    )
+    ties: int = Field(
+        0,
+        description="How many values differed and were excused because of a tie, exact or near, "
+        "as in a sort or at a threshold.",
+    )
+    rounded: int = Field(
+        0,
+        description="How many floats differed and were excused because the model's own result "
+        "moves there when it is rounded differently.",
+    )
     set_aside: int = Field(
-        0, description="Test inputs on which the model itself leaves much of an output open."
+        0,
+        description="How many test inputs were not counted, because rounding or ties decide too "
+        "much of the model's own output on them.",
     )
     unequal_refused: int = Field(
-        0, description="Inputs with unequal sizes, as in broadcasting, for which it gave an error."
+        0,
+        description="How many test inputs the built file refused with an error, because they gave "
+        "different sizes to axes that are usually equal, as in broadcasting.",
     )
-    overflows: int = Field(0, description="Test inputs that went past a bound: not compared.")
+    overflows: int = Field(
+        0,
+        description="How many test inputs made the `overflow` output true, and so were not "
+        "compared.",
+    )
 
 
 class Report(Frozen):
-    """The outcome of a conversion."""
+    """The outcome of a conversion. Every job that ends has one."""
 
-    version: Literal[1] = 1
-    status: Literal["succeeded", "failed", "cancelled"] = "failed"
-    stages: list[Stage] = [
-        Stage(name=name, status="skipped", reason=NOT_REACHED) for name in STAGES
-    ]
-    model: ModelInfo | None = None
-    archive: ArchiveInfo | None = None
-    inputs: list[Input] = []
-    domain: list[ValueRange] = Field([], description="The values that each input is checked for.")
-    outputs: list[Output] = []
+    version: Literal[1] = Field(1, description="The version of the report's format.")
+    status: Literal["succeeded", "failed", "cancelled"] = Field(
+        "failed", description="How the job ended."
+    )
+    stages: list[Stage] = Field(
+        [Stage(name=name, status="skipped", reason=NOT_REACHED) for name in STAGES],
+        description="All six stages, in the order in which they run.",
+    )
+    model: ModelInfo | None = Field(
+        None, description="What the upload is. Null if it could not be loaded."
+    )
+    archive: ArchiveInfo | None = Field(
+        None, description="What a TorchScript file says of itself. Null for other kinds of upload."
+    )
+    inputs: list[Input] = Field(
+        [],
+        description="The inputs of `model.onnx`, in order, with the shape ranges that they are "
+        "checked for.",
+    )
+    domain: list[ValueRange] = Field(
+        [], description="For each input, the values that the result is checked for."
+    )
+    outputs: list[Output] = Field(
+        [],
+        description="The model's outputs, in order. The counts of padded outputs and the "
+        "`overflow` flag are not listed here.",
+    )
     overflow: str | None = Field(
-        None, description="An extra ONNX output that is true when more rows were due than `pad_to`."
+        None,
+        description="The name of an extra output that is true when a size went past a bound from "
+        "the spec, such as `pad_to` or an input's `high`. All results of that run are then "
+        "invalid. Null if the graph has no such output.",
     )
-    artifacts: list[Artifact] = []
+    artifacts: list[Artifact] = Field([], description="The files that the job published.")
     attachments: list[Artifact] = Field(
-        [], description="The logs, dumps and report.md that `modelkiln convert` wrote beside it."
+        [],
+        description="The logs, the dumps and `report.md` that `modelkiln convert` wrote beside "
+        "the artifacts. It is empty in a report from the service or the library.",
     )
-    lowering: Lowering | None = Field(None, description="Null in fp32.")
-    fusion: Fusion | None = Field(None, description="For the targets tensorrt and onnx.")
-    engine: Engine | None = None
-    release: AskedRelease | None = Field(None, description="For the spec's `tensorrt_release`.")
-    measurements: Measurements | None = None
-    pte: Pte | None = None
-    dlc: Dlc | None = None
-    attempts: list[Attempt] = []
-    checks: list[Check] = []
-    repairs: list[Repair] = []
-    declined_repairs: list[DeclinedRepair] = []
-    warnings: list[Finding] = []
-    failure: Failure | None = None
-    blockers: list[Blocker] = Field([], description="Every cause found. `failure` is the first.")
+    lowering: Lowering | None = Field(
+        None,
+        description="Which layers are in the lower precision. Null if the spec's `precision` is "
+        "`fp32`.",
+    )
+    fusion: Fusion | None = Field(
+        None, description="Which operators were fused, for the targets `tensorrt` and `onnx`."
+    )
+    engine: Engine | None = Field(
+        None, description="What can load `model.engine`. Null if no engine was published."
+    )
+    release: AskedRelease | None = Field(
+        None,
+        description="The release that the graph was made for, if the spec has `tensorrt_release`.",
+    )
+    measurements: Measurements | None = Field(
+        None,
+        description="The engine's speed and memory. Null unless it ran on a GPU and agreed with "
+        "the model.",
+    )
+    pte: Pte | None = Field(
+        None, description="What `model.pte` holds, for the target `executorch`."
+    )
+    dlc: Dlc | None = Field(None, description="What `model.dlc` holds, for the target `dlc`.")
+    attempts: list[Attempt] = Field(
+        [], description="Each candidate graph that the job tried, in order."
+    )
+    checks: list[Check] = Field(
+        [],
+        description="Each comparison with the model that passed. `validate` adds one or more for "
+        "each profile of an engine.",
+    )
+    repairs: list[Repair] = Field(
+        [], description="The repairs that are in `model.onnx`, and the cures for a wrong engine."
+    )
+    declined_repairs: list[DeclinedRepair] = Field(
+        [],
+        description="The repairs that matched a part of the graph and were not made. A job that "
+        "succeeds lists only those that were dropped.",
+    )
+    warnings: list[Finding] = Field(
+        [], description="What you should know about the result, though it did not stop the job."
+    )
+    failure: Failure | None = Field(None, description="Why the job failed. Null unless it did.")
+    blockers: list[Blocker] = Field(
+        [], description="Every cause of failure that was found. The first is the same as `failure`."
+    )
     blockers_complete: bool = Field(
-        False, description="Whether the search for further blockers covered the whole model."
+        False,
+        description="Whether the search for further blockers covered the whole model. It is false "
+        "if time ran out, or if a part of the graph could not be tried.",
     )
-    reproducer: Reproducer | None = None
-    versions: dict[str, str] = {}
-    recipe: Recipe | None = Field(None, description="Of a job that succeeded.")
-    followed_recipe: bool = Field(False, description="Whether it began from an earlier job's.")
+    reproducer: Reproducer | None = Field(
+        None, description="What `reproducer.zip` holds, if the job made one."
+    )
+    versions: dict[str, str] = Field(
+        {},
+        description="The versions of modelkiln, torch, onnx and ONNX Runtime, and of TensorRT if "
+        "it refused the graph.",
+    )
+    recipe: Recipe | None = Field(
+        None,
+        description="The choices that worked, for the model's next checkpoint to start from. Null "
+        "unless the job succeeded.",
+    )
+    followed_recipe: bool = Field(
+        False, description="Whether this job followed an earlier job's recipe."
+    )
     cached_from: str | None = Field(
-        None, description="The job that did the work. The rest of this report is that job's."
+        None,
+        description="The id of the job that did the work, if this result came from the cache. The "
+        "rest of the report is then that job's.",
     )
 
     def stage(self, name: StageName) -> Stage:
@@ -394,10 +663,16 @@ class Report(Frozen):
 class Inspection(Frozen):
     """What an upload is, found without converting it."""
 
-    model: ModelInfo | None = None
-    archive: ArchiveInfo | None = None
-    suggested_spec: dict[str, JsonValue] | None = Field(
-        None, description="A spec to edit. A null is something that the upload does not tell."
+    model: ModelInfo | None = Field(
+        None, description="What the upload is. Null if it could not be loaded."
     )
-    warnings: list[Finding] = []
-    failure: Failure | None = None
+    archive: ArchiveInfo | None = Field(
+        None, description="What a TorchScript file says of itself. Null for other kinds of upload."
+    )
+    suggested_spec: dict[str, JsonValue] | None = Field(
+        None, description="A spec to edit. A null in it is something that the upload does not tell."
+    )
+    warnings: list[Finding] = Field([], description="What you should know about the upload.")
+    failure: Failure | None = Field(
+        None, description="Why the upload cannot be converted. Null if no reason was found."
+    )

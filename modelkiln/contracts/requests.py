@@ -108,7 +108,7 @@ class MachineRequest(Request[Machine]):
 
 
 class LibraryRequest(Request[Library]):
-    """Loads one more of the operator's libraries, and lists what it registers."""
+    """Loads one more of the worker's plugin libraries, and lists what it registers."""
 
     gives = Library
     task: Literal["library"] = "library"

@@ -35,24 +35,56 @@ NEWEST_OPSET = 24
 
 
 class Tolerance(Closed):
-    """Floats agree where `|got - wanted| <= atol + rtol * |wanted|`."""
+    """How far a float may be from the model's: `|got - wanted| <= atol + rtol * |wanted|`.
 
-    rtol: Number = Field(ge=0)
-    atol: Number = Field(ge=0)
+    This is the rule of `numpy.allclose`. It replaces the whole default bound.
+    """
+
+    rtol: Number = Field(
+        ge=0, description="The relative tolerance, as a share of the model's own value."
+    )
+    atol: Number = Field(ge=0, description="The absolute tolerance.")
 
     _read_numbers = field_validator("rtol", "atol", mode="before")(notation.number)
 
 
 class Accuracy(Closed):
-    """A budget for `int8` or `fp8`, on held-out samples. Each bound that is given must hold."""
+    """The accuracy budget: what `int8` or `fp8` may lose against the original model.
+
+    It is judged for each output, over all the samples that are held out from calibration. Give at
+    least one bound. Giving `error` or `cosine` replaces the defaults of both, while `top1` and
+    `boxes` add to them.
+    """
 
     error: Number | None = Field(
-        None, gt=0, description="The most RMS error, over the output's spread."
+        None,
+        gt=0,
+        description="The largest root-mean-square error, as a share of the output's standard "
+        "deviation. It also bounds each channel's error against that channel's own scale, with an "
+        "allowance that grows up to fourfold past 8 channels. The default is 0.15.",
     )
-    cosine: Number | None = Field(None, gt=0, le=1, description="The least cosine similarity.")
-    top1: Number | None = Field(None, gt=0, le=1, description="The least share of equal top-1s.")
+    cosine: Number | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="The lowest cosine similarity with the model's output. The default is 0.99.",
+    )
+    top1: Number | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="The lowest share of predictions whose top class is the same as the model's. "
+        "Classes lie along the last axis, or along the second in an output of four or more axes. "
+        "For an integer output it is the share of equal values, and the default is 0.95. If it is "
+        "unset, at most one in 500 of the model's clear decisions may change, unless `error` or "
+        "`cosine` is looser than its default.",
+    )
     boxes: Number | None = Field(
-        None, gt=0, le=1, description="For a detector: the least share of its boxes that match."
+        None,
+        gt=0,
+        le=1,
+        description="For a detector, the lowest share of its boxes that match the model's. The "
+        "default is 0.9.",
     )
 
     _read_numbers = field_validator("error", "cosine", "top1", "boxes", mode="before")(
@@ -67,64 +99,178 @@ class Accuracy(Closed):
 
 
 class Spec(Closed):
-    """How to convert a model. Every field is optional where the upload tells enough."""
+    """How to call a model, and what to convert it to.
+
+    Every field is optional if the upload or the samples give the input shapes. An unknown field is
+    an error that names the nearest known one.
+    """
 
     inputs: list[Input] | None = Field(
-        None, max_length=MAX_INPUTS, description="In argument order."
+        None,
+        max_length=MAX_INPUTS,
+        description="The tensors that the model takes, in the order of its arguments. If it is "
+        "unset, they are read from the samples, or else from the upload.",
     )
     axes: dict[Name, AxisRange] = Field(
         default_factory=dict,
         max_length=MAX_AXIS_NAMES,
-        description="In place of `inputs`: the sizes of the axes that the upload names.",
+        description="Ranges for the axes that the upload names, as a Hugging Face model and many "
+        "ONNX files do. Use it in place of `inputs`. Each range is one size, `[min, max]` or "
+        '`[min, usual, max]`, or the same as text with colons, as in `{"batch_size": [1, 8], '
+        '"sequence_length": "1:128:512"}`.',
     )
     constants: dict[str, JsonValue] = Field(
-        default_factory=dict, description="The model's other arguments, fixed in the result."
+        default_factory=dict,
+        description="Values for the model's other arguments, by name. They are fixed in the "
+        "result. An input of an ONNX file that is named here becomes a weight. A `.pt2`'s "
+        "arguments were fixed at export, so their values may be repeated but not changed. In all "
+        f"there may be {MAX_CONSTANT_VALUES:,} values, counting each list and dict, and a value "
+        f"may lie inside up to {MAX_NESTING - 2} nested lists and dicts.",
     )
-    method: Name = Field("forward", description="Which method of a TorchScript module to convert.")
+    method: Name = Field(
+        "forward",
+        description="The method of a TorchScript module to convert. Any but `forward` must be "
+        "marked `@torch.jit.export`, or traced with `torch.jit.trace_module`.",
+    )
     component: Literal["encoder", "decoder"] | None = Field(
-        None, description="The part of a Hugging Face encoder-decoder to convert. Default: both."
+        None,
+        description="The part of a Hugging Face encoder-decoder to convert. If it is unset, the "
+        "whole model becomes one graph.",
     )
     state: Literal["refuse", "explicit"] = Field(
-        "refuse", description="`explicit` makes state kept between calls into inputs and outputs."
+        "refuse",
+        description="What to do with a TorchScript or `.pt2` model whose results depend on "
+        "earlier calls. `refuse` fails the job with `stateful-model`. `explicit` turns each "
+        "attribute that the model changes into an input `state.PATH` and an output "
+        "`next_state.PATH`, and writes the values for the first call to `state.npz`.",
     )
-    target: TargetName = "tensorrt"
-    precision: Precision = "fp32"
+    target: TargetName = Field(
+        "tensorrt",
+        description="What to make. Every target also gives the verified `model.onnx`.\n"
+        "- `tensorrt`: a TensorRT engine, `model.engine`.\n"
+        "- `onnx`: the ONNX file alone.\n"
+        "- `executorch`: an ExecuTorch program for XNNPACK, `model.pte`.\n"
+        "- `dlc`: a Qualcomm DLC file, `model.dlc`. It needs fixed shapes.",
+    )
+    precision: Precision = Field(
+        "fp32",
+        description="The precision to compute in. `fp32` keeps the model's own types, and the "
+        "others are for the targets `tensorrt` and `onnx`. `int8` and `fp8` need samples to "
+        "calibrate on, unless the model is already quantized. `bf16` needs a GPU of compute "
+        "capability 8.0, and a `tensorrt_release`, if one is named, of 10.14 or later. `fp8` "
+        "needs compute capability 8.9 and TensorRT 10.3.",
+    )
     io_precision: Literal["fp32", "fp16", "bf16"] = Field(
-        "fp32", description="The type of the inputs and outputs that are float32 in the model."
+        "fp32",
+        description="The type of the inputs and outputs that are float32 in the model. `fp16` "
+        "needs `precision` to be `fp16`, `int8` or `fp8`, and `bf16` needs it to be `bf16`. Their "
+        "rounding counts against the tolerance. Neither can be combined with explicit `state`.",
     )
-    accuracy: Accuracy | None = Field(None, description="What `int8` or `fp8` may lose.")
-    engine: EngineOptions = Field(default_factory=EngineOptions, description="For TensorRT.")
+    accuracy: Accuracy | None = Field(
+        None,
+        description="The accuracy budget, which only `int8` and `fp8` take. If it is unset, the "
+        "defaults of its fields apply.",
+    )
+    engine: EngineOptions = Field(
+        default_factory=EngineOptions,
+        description="The options of TensorRT's builder, including several optimization profiles.",
+    )
     bundles: list[BundleName] = Field(
-        default_factory=list, max_length=2, description="Archives to make for deploying the result."
+        default_factory=list,
+        max_length=2,
+        description="Archives to make for deployment, with the target `tensorrt` or `onnx`. "
+        "`device` gives `device.zip`, which builds and checks an engine on another machine. "
+        "`triton` gives `triton.zip`, a model repository for Triton Inference Server.",
     )
     tensorrt_release: str | None = Field(
         None,
-        description="The TensorRT or JetPack that will build the bundle, as 8.6 or JetPack 6.1.",
+        description="The TensorRT or JetPack release that will build the engine elsewhere, such "
+        "as `8.6` or `JetPack 6.1`. A name with no minor number, such as `10.x`, means the oldest "
+        "of that series. The job makes a graph for that release and builds no engine: `target` "
+        "becomes `onnx`, and `bundles` defaults to `device`.",
     )
-    repairs: RepairLevel = "safe"
+    repairs: RepairLevel = Field(
+        "safe",
+        description="Which repairs may rewrite the graph where the target cannot build it "
+        "correctly.\n"
+        "- `safe`: those that keep the model's inputs, outputs and values.\n"
+        "- `all`: also those that change inputs or outputs. For any TensorRT, every output whose "
+        "size depends on the data is then padded, and an integer type may be widened.\n"
+        "- `none`: no repair is made, and no cure is tried on a wrong engine.",
+    )
     pad_to: StrictInt | None = Field(
         None,
         ge=1,
         le=MAX_ELEMENTS,
-        description="The most rows that are kept where their number depends on the data.",
+        description="The most rows to keep wherever their number depends on the data, as in "
+        "`boxes[scores > 0.7]`. If it is unset, padding has capacity for as many as the shapes "
+        "allow. If it can cut any rows, it needs `repairs` to be `all`, and the graph gains the "
+        "output that the report's `overflow` names. It has no effect if `repairs` is `none`.",
     )
     max_repair_nodes: StrictInt = Field(
-        20_000, ge=1, description="The most nodes that one repair may add."
+        20_000,
+        ge=1,
+        description="The most nodes that one repair may add. A repair that needs more is not made.",
     )
     max_repair_megabytes: StrictInt = Field(
-        4096, ge=1, description="The largest tensor that a repair may add, at the largest shapes."
+        4096,
+        ge=1,
+        description="The size in MiB of the largest tensor that a repair may add, at the maximum "
+        "shapes. A repair that needs more is not made.",
     )
-    cache: Switch = True
+    cache: Switch = Field(
+        True,
+        description="Whether an earlier job's result or recipe may be used. `false` converts from "
+        "the start.",
+    )
     pool: PoolName | None = Field(
-        None, description="The workers to run on. Only the service has any."
+        None,
+        description="The pool of workers that runs the job. The default is the pool `default`. "
+        "`modelkiln convert` and the library have no pools, and run the job themselves.",
     )
-    callback: None = Field(None, description="Only the service takes one.")
-    tolerance: Tolerance | None = None
-    require_validation: Switch = Field(False, description="Fail if a check cannot run.")
-    opset: StrictInt | None = Field(None, ge=OLDEST_OPSET, le=NEWEST_OPSET)
-    output_names: list[Name] | None = None
-    name: Text | None = Field(None, description="Free text for finding the job.")
-    labels: dict[Name, Text] = Field(default_factory=dict, max_length=MAX_LABELS)
+    callback: None = Field(
+        None,
+        description="A URL that the service calls when the job ends, with the secret that signs "
+        'the call: `{"url": "https://…", "secret": "whsec_…"}`. No reply shows it. `modelkiln '
+        "convert` and the library refuse it.",
+    )
+    tolerance: Tolerance | None = Field(
+        None,
+        description="How far the results may be from the model's. By default, a float may be off "
+        "by 0.001 of its value plus 0.0001 of the scale of its channel. Those shares are 0.01 and "
+        "0.005 in fp16, and 0.08 and 0.04 in bf16. `int8` and `fp8` are judged by `accuracy`.",
+    )
+    require_validation: Switch = Field(
+        False,
+        description="Whether to fail if `verify` cannot run, or if something was built and "
+        "`validate` cannot run it, as on a worker with no GPU. Otherwise the stage is skipped "
+        "with a warning. With `tensorrt_release`, it needs `target` to be set to `onnx`.",
+    )
+    opset: StrictInt | None = Field(
+        None,
+        ge=OLDEST_OPSET,
+        le=NEWEST_OPSET,
+        description="The ONNX opset of `model.onnx`. The default is 18, or an ONNX upload's own, "
+        "and is raised if an operator, a fusion or the precision needs a newer one. With "
+        "`tensorrt_release`, it is at most the newest that the release reads. Setting it allows "
+        "only the fused operators of that opset, so 18 turns fusion off.",
+    )
+    output_names: list[Name] | None = Field(
+        None,
+        description=f"One name for each output, up to {MAX_OUTPUTS:,}. If it is unset, the keys "
+        "of a dict or the fields of a named tuple become the names. Other outputs are `output`, "
+        "or `output_0`, `output_1` and so on.",
+    )
+    name: Text | None = Field(
+        None,
+        description="Text for finding the job in the service. The default is the name of the "
+        "uploaded file.",
+    )
+    labels: dict[Name, Text] = Field(
+        default_factory=dict,
+        max_length=MAX_LABELS,
+        description="Keys and values of your own, for finding the job in the service.",
+    )
 
     _read_target = field_validator("target", mode="before")(notation.target)
     _read_precision = field_validator("precision", "io_precision", mode="before")(
@@ -247,7 +393,7 @@ class Spec(Closed):
     @model_validator(mode="after")
     def _check_accuracy(self) -> Self:
         if self.accuracy and not self.is_quantizing:
-            message = f"is for int8 and fp8; {self.precision} is held to `tolerance`"
+            message = f"is for int8 and fp8; {self.precision} is judged by `tolerance`"
             raise field_error("accuracy", message)
         return self
 

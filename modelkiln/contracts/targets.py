@@ -11,7 +11,7 @@ from modelkiln.contracts.inputs import Input
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 QUANTIZED: tuple[Precision, ...] = ("int8", "fp8")
-"""Those that are calibrated on samples, and held to a budget."""
+"""Those that are calibrated on samples, and judged by an accuracy budget."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ _MOST_REASONS = 3
 
 def of_results(report: Report) -> Iterator[str]:
     if report.cached_from:
-        yield f"Nothing ran: this is the result of job {report.cached_from}, which was the same."
+        yield f"Nothing ran: this is the result of job {report.cached_from}, from the cache."
     elif report.followed_recipe:
         yield "It followed an earlier job's route and repairs, and was verified in full."
     if report.lowering and report.artifacts:

@@ -71,7 +71,7 @@ def cost(repair: Repair) -> str:
 def latency(repair: Repair) -> str:
     """What a cure for a wrong engine costs."""
     if (timed := repair.latency) is None:
-        return "Its cost in latency is not known, since no engine without it was timed alike."
+        return "Its cost in latency is not known, since there is no comparable timing without it."
     change = f" ({timed.with_ms / timed.without_ms - 1:+.0%})" if timed.without_ms else ""
     return (
         f"At {describe_shapes(timed.shapes)}, a run takes {timed.with_ms:.3g} ms with it{change}, "
@@ -96,7 +96,7 @@ def interface(report: Report) -> list[str]:
     ]
     if report.overflow:
         sentences.append(
-            f"If '{report.overflow}' is true, a bound was passed: discard the results."
+            f"If '{report.overflow}' is true, a size went past its bound: discard the results."
         )
     return sentences
 

@@ -153,7 +153,7 @@ def test_anchors_merges_and_empty_sections():
 @pytest.mark.parametrize(
     ("text", "says"),
     [
-        (one_input("shape: -1x3"), "shape[0]: -1 leaves the axis free but gives no range"),
+        (one_input("shape: -1x3"), "shape[0]: -1 makes the axis dynamic but gives no range"),
         (one_input("shape: 1x?; max_shape: 1x4"), "gives no range"),
         (one_input("shape: 1x3; max_shape: -1x3"), "max_shape[0]: -1 is not a size"),
         (one_input("shape: -1x3; min_shap: 1x3; max_shape: 2x3"), "did you mean 'min_shape'"),

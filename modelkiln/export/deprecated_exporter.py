@@ -49,9 +49,9 @@ class DeprecatedExporter:
         if write := aliased_writes.first(self.source.program):
             raise Refusal(
                 Code.EXPORT_FAILED,
-                "PyTorch's TorchScript exporter may drop a write to a tensor that has a view, or "
-                "that a list or another name holds too.",
-                "Make a new tensor in place of the write.",
+                "PyTorch's TorchScript exporter may drop an in-place write to a tensor that has a "
+                "view, or that is also held by a list or another variable.",
+                "Compute a new tensor instead of writing in place.",
                 op=write.node.kind(),
                 location=write.location(),
             )

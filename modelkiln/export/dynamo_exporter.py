@@ -180,7 +180,7 @@ def _no_onnx_form(operator: str, location: Location | None, detail: object = Non
     return Refusal(
         Code.UNSUPPORTED_OPERATOR,
         f"PyTorch's exporter has no ONNX form for {operator}.",
-        "Return what this step takes, and do the step in the calling program.",
+        "Make the model return this step's inputs, and do the step in the calling program.",
         op=operator,
         location=location,
         detail=detail,
@@ -194,7 +194,7 @@ def _refusal(error: BaseException, source: ExportedSource) -> Refusal:
         return Refusal(
             Code.UNSUPPORTED_OPERATOR,
             f"A custom operator cannot be converted: {error}.",
-            "Return what this step takes, and do the step in the calling program.",
+            "Make the model return this step's inputs, and do the step in the calling program.",
             location=location,
         )
     if missing := _NO_FUNCTION.search(str(error)):
@@ -203,7 +203,7 @@ def _refusal(error: BaseException, source: ExportedSource) -> Refusal:
     return Refusal(
         Code.EXPORT_FAILED,
         f"PyTorch's exporter failed: {gist(error).partition(' Tried overloads')[0]}",
-        "Return what this step takes, and do the step in the calling program.",
+        "Make the model return this step's inputs, and do the step in the calling program.",
         location=location,
         detail=error,
     )

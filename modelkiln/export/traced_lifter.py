@@ -193,7 +193,7 @@ class TracedLifter(Lifter):
                 found = next((feed for feed in feeds if self._falls_otherwise(reading, feed)), None)
                 if found is None:
                     raise _frozen(
-                        reading, "branches on the data, in a way that no test input turned"
+                        reading, "branches on the data, and no test input takes the other side"
                     )
                 yield found
 
@@ -228,7 +228,8 @@ def _number(tensor: Any, reading: Reading) -> Any:
 def _frozen(reading: Reading, what: str) -> Refusal:
     return Refusal(
         Code.NOT_LIFTABLE,
-        f"The model's Python code {what}, and a graph would keep what one example gave.",
+        f"The model's Python code {what}, and a traced graph would keep the result of one example "
+        "for every input.",
         "Write that step with tensor operations in a copy of the model's class, and upload it "
         "scripted or as a .pt2.",
         location=reading.location,

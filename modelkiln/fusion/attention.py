@@ -131,7 +131,7 @@ class _Regularizer:
         if any(node.outputs[0].dtype not in FLOATS for node in nodes):
             return "It does not compute in float32 or in half precision."
         if any(made_by(value, "DequantizeLinear") for node in nodes for value in node.inputs):
-            return "It came quantized, and TensorRT fuses that form by itself."
+            return "It is already quantized, and TensorRT fuses that form by itself."
         return None
 
     def rewrite(self, written: Written, layer: Layer, half: ir.DataType | None) -> None:

@@ -76,7 +76,7 @@ def _layer_at(softmax: ir.Node) -> Written | None:
         return None
     scores, why = _scores(x, _MOST_STEPS), None
     if not only_reader(weights, "MatMul"):
-        why = "The model also uses its weights, which a fused kernel never stores."
+        why = "The model also uses the attention weights, which a fused kernel never stores."
     elif scores is None:
         why = "Its scores pass through a step other than a scale or a mask, such as a soft cap."
     return Written(softmax, mixes[0], scores, bool(zeroed), why)

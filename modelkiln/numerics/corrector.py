@@ -38,7 +38,9 @@ def match_torch(model: ir.Model, shapes: ShapeRange) -> None:
 
 
 def _rewrite(context: Context, planned: dict[ir.Node, Rewrite]) -> None:
-    log.info("Rewritten to equal torch: %s.", dict(Counter(node.op_type for node in planned)))
+    log.info(
+        "Rewritten to match torch's results: %s.", dict(Counter(node.op_type for node in planned))
+    )
     for node, rewrite in reversed(planned.items()):  # a rewrite may read past its node's operands
         g = AnyOpsetEmitter(context, node)
         try:

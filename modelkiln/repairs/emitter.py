@@ -78,9 +78,7 @@ class Emitter:
     def most(self, value: ir.Value, axis: int) -> int:
         """The greatest size of the axis over the spec's range."""
         if (most := self.sizes.most(value, axis)) is None:
-            raise RepairDeclined(
-                "One of its sizes has no bound that follows from the inputs' shapes."
-            )
+            raise RepairDeclined("The inputs' shapes put no bound on one of its sizes.")
         return most
 
     def dim(self, value: ir.Value, axis: int) -> ir.Value:

@@ -57,7 +57,9 @@ class Call(NodeCall):
         try:
             dtype = to_torch_dtype(self.g.dtype(value))
         except TypeError:
-            raise RepairDeclined(f"It works on {self.g.dtype(value).name.lower()}.") from None
+            raise RepairDeclined(
+                f"It cannot rewrite a tensor of type {self.g.dtype(value).name.lower()}."
+            ) from None
         if dtype != torch.bfloat16 and (array := inference.constant(value)) is not None:
             return constant(torch.tensor(array))
         self.values[source := Value(builder().root, dtype)] = value
@@ -117,7 +119,9 @@ def emitted(compute: Callable[[Call], Results], g: Emitter) -> list[ir.Value | N
         except CannotLift as error:
             raise RepairDeclined(f"It cannot be rewritten: {error}.") from error
         except NeedsCase as error:
-            raise RepairDeclined("A size that it needs in advance is free.") from error
+            raise RepairDeclined(
+                "It needs a fixed size where the graph has a dynamic one."
+            ) from error
         given = [results] if isinstance(results, Tensor) else results
         values = [
             new.value if new is not None and (old.uses() or old.is_graph_output()) else None

@@ -135,7 +135,11 @@ class Repairer:
             if interface.of(result) == interface.of(results[-1]) and not interface.unpadded(result):
                 self.steps, self._ahead = self.steps[:count], self.steps[count:]
                 codes = ", ".join(step.rule.code for step in self._ahead)
-                log.info("The interface does not need %s, which waits for a refusal.", codes)
+                log.info(
+                    "The inputs and outputs do not need %s, so that is set aside until the target "
+                    "refuses.",
+                    codes,
+                )
                 break
         self._settled = len(self.steps)
 

@@ -50,8 +50,8 @@ def costly(made: Sequence[Repair], result: Context) -> list[Finding]:
     worst = max(made, key=added)
     summary = (
         f"The repairs add about {min(more / total, 0.99):.0%} of the graph's work, most of it in "
-        f"`{worst.code}`, which takes {worst.work:,} operations in the place of "
-        f"{worst.work_before:,}. unrepaired.onnx is the faster file for a runtime that takes it."
+        f"`{worst.code}`, which takes {worst.work:,} operations instead of {worst.work_before:,}. "
+        "unrepaired.onnx is the faster file for a runtime that takes it."
     )
     return [caution(Caution.COSTLY_REPAIR, summary, worst.location)]
 

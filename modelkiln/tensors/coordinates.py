@@ -30,7 +30,9 @@ ROUNDINGS = {
     "ceil": (0.0, "Ceil"),
 }
 """For each `nearest_mode`: what is added to a coordinate, and the operator that then rounds it."""
-OPEN_TIES = "its nearest pixels are placed symmetrically, and tie at some sizes of the range"
+OPEN_TIES = (
+    "with its symmetric coordinate mode, two pixels are equally near at some sizes of the range"
+)
 
 
 class Arithmetic(NamedTuple):

@@ -233,7 +233,7 @@ def test_the_deprecated_exporter_is_not_given_a_write_that_it_would_drop(convert
 
     report = convert(Floors(), free("x", [1, 3], [200, 3], low=0, high=1)).report
     assert report.failure.code == "not-liftable"
-    assert "may drop a write" in report.attempts[-1].lost
+    assert "may drop an in-place write" in report.attempts[-1].lost
 
 
 def test_it_is_still_given_writes_that_nothing_else_sees():

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
+from tests.figures import claimed
 from tests.programs import programs, verdict
 
 
@@ -22,14 +23,12 @@ def tally(count, dtype, number):
     return verdicts
 
 
-@pytest.mark.parametrize(
-    ("count", "dtype", "number"),
-    [
-        (20, "float32", 0),
-        (20, "int64", 1),
-        pytest.param(500, "float32", 2, marks=pytest.mark.long),
-        pytest.param(500, "int64", 3, marks=pytest.mark.long),
-    ],
-)
-def test_no_program_gets_a_wrong_graph_and_most_get_one(count, dtype, number):
-    assert tally(count, dtype, number)["agrees"] >= 0.7 * count
+@pytest.mark.parametrize(("dtype", "number"), [("float32", 0), ("int64", 1)])
+def test_no_program_gets_a_wrong_graph_and_most_get_one(dtype, number):
+    assert tally(20, dtype, number)["agrees"] >= 14
+
+
+@pytest.mark.long
+def test_as_many_of_a_thousand_programs_get_a_graph_as_the_manual_says():
+    verdicts = tally(500, "float32", 2) + tally(500, "int64", 3)
+    assert verdicts["agrees"] >= claimed("generated programs", "Converted")

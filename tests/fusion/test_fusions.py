@@ -167,7 +167,7 @@ FORMS = {
     "a soft cap": (lambda q, k, v, _: (scores(q, k).tanh() * 5).softmax(-1) @ v, "soft cap"),
     "used weights": (
         lambda q, k, v, _: (w := scores(q, k).softmax(-1)) @ v + w[..., :1],
-        "uses its weights",
+        "uses the attention weights",
     ),
     "narrow values": (lambda q, k, v, _: scores(q, k).softmax(-1) @ v[..., :8], "8 for values"),
 }

@@ -19,7 +19,7 @@ def test_a_fractional_scale_over_a_range_is_declined(convert, tensorrt, tmp_path
     report = convert(upload(0.75, tmp_path), ROW, target="tensorrt").report
     declined = {each.code: each.reason for each in report.declined_repairs}
     assert (report.failure.stage, declined.keys()) == ("build", {"resize", "fractional-scale"})
-    assert all("tie at some sizes" in reason for reason in declined.values())
+    assert all("equally near at some sizes" in reason for reason in declined.values())
 
 
 def test_a_whole_scale_is_right_at_every_size(convert, tensorrt, tmp_path):

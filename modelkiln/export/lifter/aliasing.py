@@ -102,7 +102,9 @@ def _write(operator: Operator, arguments: Sequence[Any], result: Any) -> Any:
 def _change_shape(operator: Operator, target: Ref, values: list[Any], new: Any) -> None:
     """The tensor becomes a view of what it was, and other views of its memory stay as they are."""
     if not all(scope.is_case for scope in builder().scopes[target.made_in.depth + 1 :]):
-        raise CannotLift("it changes, inside a branch or loop, the shape of an older tensor")
+        raise CannotLift(
+            "inside a branch or a loop, it changes the shape of a tensor that was made outside"
+        )
     was = Ref(target.memory, target.parent, target.view, target.contiguous)
     vars(target).update(vars(_view(operator, was, values, new)))
 

@@ -27,7 +27,7 @@ def as_node(custom: CustomOperator, operator: Operator, values: Sequence[Any]) -
         raise NoRule("it takes a complex or quantized tensor, which a plugin cannot")
     tried = [(sizes, _try(custom, inputs, attributes, sizes)) for sizes in _trial_sizes(inputs)]
     if not (runs := [(sizes, results) for sizes, results in tried if results]):
-        raise NoRule("it raises on made-up inputs, so its results' types are unknown")
+        raise NoRule("it raises on generated inputs, so the types of its results are unknown")
     outputs = emit_many(custom.name, inputs, [x.dtype for x in runs[0][1]], **attributes)
     tensors = [
         wrap(value, _shape([(sizes, results[index].shape) for sizes, results in runs]))
@@ -70,7 +70,7 @@ def _shape(runs: Sequence[tuple[Mapping[Sym, int], Sequence[int]]]) -> list[Size
     """A guess, which verification holds against the real operator. None is read at run time."""
     trials, shapes = zip(*runs, strict=True)
     if len({len(shape) for shape in shapes}) > 1:
-        raise NoRule("its result's number of axes follows a free size")
+        raise NoRule("its result's number of axes depends on a dynamic size")
     meanings = {tuple(sizes[size] for sizes in trials): size for size in trials[0]}
     if len(meanings) < len(trials[0]) or any(len(set(seen)) == 1 for seen in meanings):
         return [None] * len(shapes[0])  # the trials did not tell the dynamic sizes apart

@@ -105,7 +105,7 @@ def _in_place(
                 break
             copy = operator_of(torch.ops.aten.copy_.default)
             return call(copy, [arguments[place], result, False])
-    raise NoRule("it has no twin that leaves its arguments alone")
+    raise NoRule("it writes in place, and has no variant that returns a new tensor")
 
 
 def _checked_trace(

@@ -9,7 +9,7 @@ from modelkiln.contracts.refusal import Refusal, gist
 from modelkiln.tensors.errors import Draws, LiftError, NoRule, Raised
 from modelkiln.verify.repeatable import random_output
 
-_MOVE_OUT = "Return what this step takes, and do the step in the calling program."
+_MOVE_OUT = "Make the model return this step's inputs, and do the step in the calling program."
 _BY_OPERATOR = {
     "svd": "torch.linalg.svdvals, pinv and matrix_rank convert. The singular vectors do not, since "
     "their signs are the solver's own choice.",
@@ -24,17 +24,18 @@ _BY_OPERATOR = {
 }
 _BY_REASON = {
     "integers": "Convert to floats before this step, with .float(), and back after it.",
-    "shares on some inputs": "Clone the tensor before writing to it, or make a new one in place of "
-    "the write: `x = x + 1`, not `x += 1`. For an item of a list, assign the whole item.",
+    "shares on some inputs": "Clone the tensor before writing to it, or compute a new one instead "
+    "of writing in place: `x = x + 1`, not `x += 1`. For an item of a list, assign the whole item.",
     "observer is on": "Call model.apply(torch.ao.quantization.disable_observer) before saving.",
     "running statistics": "Call model.eval() before scripting or tracing.",
-    "axes on one path|from one turn": "Give the value the same number of axes and the same type on "
-    "every path and in every turn, as with reshape or .to(dtype).",
-    "list": "Keep the items in one tensor, made at its largest size, and a count beside it.",
-    "known in advance": "This value decides the graph's form, so it cannot come from the data. Use "
-    "a constant, or pick with tensor operations such as torch.where or an index.",
+    "axes on one path|from one iteration": "Give the value the same number of axes and the same "
+    "type on every path and in every iteration, as with reshape or .to(dtype).",
+    "list": "Keep the items in one tensor of the largest size that they can need, and count how "
+    "many are valid.",
+    "known in advance": "This value decides the graph's structure, so it cannot come from the "
+    "data. Use a constant, or pick with tensor operations such as torch.where or an index.",
 }
-_NARROW = "If it follows a free size, narrow the range or convert once for each shape."
+_NARROW = "If it depends on a dynamic size, narrow the range or convert once for each shape."
 
 
 def _hints(table: dict[str, str], text: object) -> list[str]:

@@ -51,7 +51,7 @@ def loop(trips: Number, going: Number, carried: Sequence[Any], body: Body) -> Se
                     return _without_loop(error, iteration, trips, going, carried, body)
         if iteration >= MAX_ITERATIONS:
             raise CannotLift(
-                f"the loop can only be unrolled, and has over {MAX_ITERATIONS:,} turns"
+                f"the loop can only be unrolled, and has over {MAX_ITERATIONS:,} iterations"
             )
         going, *carried = body(iteration, carried)
         iteration += 1
@@ -69,7 +69,7 @@ def _without_loop(
     """For a body that must know its iteration, or whose values change their kind."""
     more = symbols.both(going, iteration < trips)
     if more.dimensions is not None:
-        raise NeedsCase(more, "the number of turns of this loop must be known in advance")
+        raise NeedsCase(more, "the number of iterations of this loop must be known in advance")
     if (most := symbols.extremes(trips)[1]) - iteration > MAX_GUARDED_ITERATIONS:
         raise error
     for number in range(iteration, int(most)):
@@ -106,9 +106,9 @@ def _as_loop(
         if forms == narrower:
             break
     else:
-        raise CannotLift("the kinds of the values that the loop carries never settle")
+        raise CannotLift("the values that the loop carries keep changing their type or structure")
     if why := next((why for form in forms for why in form.mismatches()), None):
-        raise CannotLift(f"from one turn of the loop to the next, {why}")
+        raise CannotLift(f"from one iteration of the loop to the next, {why}")
 
     last = outcomes[-1]
     with builder().inside(last.scope):

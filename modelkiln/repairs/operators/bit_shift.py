@@ -18,7 +18,7 @@ _LEAST = -(2**63)
 
 class BitShift(LiftedRule):
     code = "bit-shift"
-    summary = "A shift of bits became a product or a quotient with a power of two."
+    summary = "A bit shift became a product or a quotient with a power of two."
     order = 1070
     targets = ("tensorrt", "dlc")
     operators = ("BitShift",)

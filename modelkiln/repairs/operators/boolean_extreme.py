@@ -9,7 +9,7 @@ from modelkiln.repairs.rule import Context, Emitter, NodeRule
 
 class BooleanExtreme(NodeRule):
     code = "boolean-extreme"
-    summary = "A maximum or a minimum of booleans is taken of integers."
+    summary = "A maximum or a minimum of booleans is now computed on integers."
     order = 1290
     operators = ("ReduceMax", "ReduceMin")
 

@@ -19,7 +19,10 @@ from modelkiln.tensors.tensor import Tensor, where
 
 class CrowdedScatter(LiftedRule):
     code = "crowded-scatter"
-    summary = "A scatter of more values than it has places became a gather of the last for each."
+    summary = (
+        "A scatter with more updates than its target has elements became a gather of the last "
+        "update to each element."
+    )
     order = 1030
     targets = ("tensorrt",)
     preempts = True

@@ -23,7 +23,9 @@ class DeformConv(LiftedRule):
     def compute(self, call: Call) -> Tensor:
         x, weight = call[0], call[1]
         if x.rank != 4:
-            raise RepairDeclined(f"It slides along {x.rank - 2} axes, and only 2 are rewritten.")
+            raise RepairDeclined(
+                f"It has {x.rank - 2} spatial axes, and only a 2-D one can be rewritten."
+            )
         slides = windows.slides(call.node, weight.shape[2:], x.shape[2:])
         groups = call.attribute("group", 1), call.attribute("offset_group", 1)
         result = deformed(x, weight, call[2], call.optional(4), slides, *groups)

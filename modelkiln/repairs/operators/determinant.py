@@ -13,7 +13,7 @@ from modelkiln.tensors.tensor import Tensor
 
 class Determinant(LiftedRule):
     code = "determinant"
-    summary = "A determinant became an elimination, one step for each row."
+    summary = "A determinant became a Gaussian elimination, with one step for each row."
     order = 1110
     exact = False
     operators = ("Det",)

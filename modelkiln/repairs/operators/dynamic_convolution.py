@@ -25,7 +25,7 @@ def has_dynamic_weights(node: ir.Node, context: Context) -> bool:
 
 class DynamicConvolution(LiftedRule):
     code = "free-convolution"
-    summary = "A convolution whose weights have a free shape became a matrix product."
+    summary = "A convolution whose weights have a dynamic shape became a matrix product."
     order = 1180
     targets = ("tensorrt",)
     exact = False

@@ -10,7 +10,7 @@ from modelkiln.repairs.rule import Emitter, NodeRule
 
 class DynamicEye(NodeRule):
     code = "free-eye"
-    summary = "An identity matrix of a free size became a comparison of row and column numbers."
+    summary = "An identity matrix of a dynamic size became a comparison of row and column numbers."
     order = 1260
     targets = ("tensorrt", "dlc")
     operators = ("EyeLike",)

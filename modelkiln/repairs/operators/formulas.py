@@ -14,7 +14,7 @@ from modelkiln.tensors.tensor import Tensor
 
 class Formula(LiftedRule):
     code = "formula"
-    summary = "An operator that the target lacks became its formula."
+    summary = "An operator that the target lacks was written out as its formula."
     order = 1280
     exact = False
     operators = ("Expm1", "Log1p", "CumProd")

@@ -43,7 +43,7 @@ class Fourier(LiftedRule):
 def _length(call: Call, index: int) -> Size:
     [length] = call.sizes(index, bounded=True)
     if arrays.most_of(length) is None:
-        raise RepairDeclined("Its length has no bound that follows from the inputs' shapes.")
+        raise RepairDeclined("The inputs' shapes put no bound on its length.")
     return length
 
 

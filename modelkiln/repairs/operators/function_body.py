@@ -45,7 +45,7 @@ class FunctionBody(NodeRule):
         except (RuntimeError, onnx.checker.ValidationError) as error:
             raise RepairDeclined(f"ONNX does not expand it: {gist(error)}") from error
         if any(inner.op_type == node.op_type for inner in body.graph.all_nodes()):
-            raise RepairDeclined("ONNX has no body for this use of it.")
+            raise RepairDeclined("ONNX defines no function body for this use of the operator.")
         given = [NodeCall(node).input(int(str(value.name)[1:])) for value in body.graph.inputs]
         results = iter(g.include(body.graph, given))
         return [

@@ -16,7 +16,8 @@ from modelkiln.tensors.operators.normalisation import native_layer_norm
 class NormStatistics(LiftedRule):
     code = "norm-statistics"
     summary = (
-        "A layer norm's mean and deviation, which the graph reads too, are computed beside it."
+        "A layer norm's mean and deviation, which the graph also uses, are now computed by "
+        "separate nodes."
     )
     order = 1300
     exact = False

@@ -63,7 +63,7 @@ class Quantization(LiftedRule):
             return _by_own_range(call[0])
         kind, is_weight = call.g.dtype(_whole(call.node)), _is_weight(call.node)
         if kind.name not in _INTEGERS and not is_weight:
-            raise RepairDeclined(f"Its quantized type is {kind.name.lower()}.")
+            raise RepairDeclined(f"It cannot rewrite quantization to {kind.name.lower()}.")
         x, scale, zero = (_as_floats(call, index) for index in range(3))
         assert x is not None
         assert scale is not None
@@ -81,7 +81,7 @@ class DequantizedWeights(Quantization):
     """For weights in a type or in blocks that the target has refused."""
 
     code = "dequantized-weights"
-    summary = "Quantized weights are stored as the floats that they stand for."
+    summary = "Quantized weights were dequantized, and are stored as floats."
     order = 2800
     is_loose = True
     slows = (

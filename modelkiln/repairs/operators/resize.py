@@ -36,7 +36,10 @@ class _Axis(NamedTuple):
 
 class Resize(LiftedRule):
     code = "resize"
-    summary = "An antialiased or specially placed resize became weighted sums along each axis."
+    summary = (
+        "A resize with antialiasing or an unusual coordinate mode became weighted sums along each "
+        "axis."
+    )
     order = 1130
     exact = False
     operators = ("Resize",)

@@ -24,7 +24,7 @@ from modelkiln.tensors.tensor import Size, Tensor, binary
 
 class ScatterReduction(LiftedRule):
     code = "scatter-reduction"
-    summary = "A scatter that combines values became a reduction of the values for each place."
+    summary = "A scatter with a reduction became an ordinary reduction of each element's updates."
     order = 1020
     exact = False
     operators = ("ScatterElements", "ScatterND")

@@ -21,7 +21,7 @@ from modelkiln.repairs.structure import loops
 
 class AssumedIterationLimit(Rule):
     code = "assumed-turn-limit"
-    summary = "A loop that fills a list was given the most turns that the spec allows."
+    summary = "A loop that fills a list was limited to the most iterations that the spec allows."
     order = 520
     targets = ("tensorrt", "dlc")
     changes_interface = True
@@ -39,8 +39,8 @@ class AssumedIterationLimit(Rule):
         for node in (node for node in nodes if node in limits):
             if math.isinf(limit := min(limits[node], context.spec.pad_to or math.inf)):
                 reason = (
-                    "The data gives this loop its turns, and nothing bounds them. Give `low` and "
-                    "`high` for the inputs that they follow from, or `pad_to`."
+                    "The number of iterations of this loop depends on the data, and nothing bounds "
+                    "it. Give `low` and `high` for the inputs that it depends on, or set `pad_to`."
                 )
                 raise RepairDeclined(reason, setting="pad_to", node=node)
             before, g = str(node), Emitter(context, node)
@@ -50,7 +50,10 @@ class AssumedIterationLimit(Rule):
             added = g.insert()
             nesting.remove(node)
             context.model.graph.sort()
-            summary = f"{self.summary} '{context.overflow}' is true when it would have gone on."
+            summary = (
+                f"{self.summary} '{context.overflow}' is true when the loop was stopped at that "
+                "limit."
+            )
             context.changes.append(Change(node, before, added, summary=summary))
 
 

@@ -58,7 +58,7 @@ class Call(NodeCall):
         if (operand := self.optional(index)) is None:
             return []
         if operand.numbers is None:
-            raise self.decline("how many sizes it takes is not fixed")
+            raise self.decline("the number of sizes that it takes is not fixed")
         return list(operand.numbers.flat)
 
     def ints(self, index: int) -> list[int]:

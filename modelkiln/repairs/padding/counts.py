@@ -117,8 +117,8 @@ def bounded(size: Size) -> Size:
         high = min(assumed_bounds(size)[1], ledger().context.spec.pad_to or math.inf)
         if math.isinf(high):
             raise RepairDeclined(
-                "This size is computed from the data, and nothing bounds it. Give `low` and "
-                "`high` for the inputs that it follows from, or `pad_to`.",
+                "This size is computed from the data, and nothing bounds it. Give `low` and `high` "
+                "for the inputs that it depends on, or set `pad_to`.",
                 setting="pad_to",
             )
         return capped(size, max(int(high), int(low) + 1))
@@ -155,9 +155,7 @@ def wanted_only_if(condition: Number) -> Iterator[None]:
 
 def most(size: Size) -> int:
     if math.isinf(high := symbols.extremes(size)[1]):
-        raise RepairDeclined(
-            "One of the sizes here has no bound that follows from the inputs' shapes."
-        )
+        raise RepairDeclined("The inputs' shapes put no bound on one of the sizes here.")
     return int(high)
 
 

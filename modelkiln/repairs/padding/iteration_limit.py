@@ -16,7 +16,7 @@ from modelkiln.repairs.rule import Change, Context, Emitter, Rule
 
 class IterationLimit(Rule):
     code = "turn-limit"
-    summary = "A while loop that fills a list was given the most turns that it can run."
+    summary = "A while loop that fills a list was given a limit: the most iterations it can run."
     order = 220
     targets = ("tensorrt", "dlc")
 

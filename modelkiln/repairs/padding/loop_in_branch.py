@@ -18,7 +18,7 @@ from modelkiln.repairs.rule import Context, Rule
 
 class LoopInBranch(Rule):
     code = "loop-in-branch"
-    summary = "A branch that holds a loop became both of its sides and a select."
+    summary = "A branch that holds a loop now computes both sides, and selects one's result."
     order = 230
     targets = ("tensorrt",)
     cures = frozenset({Kind.LOOP_IN_BRANCH})

@@ -76,7 +76,7 @@ def _number(node: ir.Node, x: Found | None, default: Number) -> Number:
     if x is None:
         return default
     if (number := number_in(x)) is None:
-        raise Call(node, []).decline("its condition or its number of turns is not one element")
+        raise Call(node, []).decline("its condition or its number of iterations is not one element")
     return number
 
 
@@ -167,7 +167,9 @@ class _Loop:
         for index, (first, x) in enumerate(zip(self.start, walk.results, strict=False)):
             if not (isinstance(first, Padded) and isinstance(x, Padded) and x.rank == first.rank):
                 if isinstance(first, Padded) or (isinstance(x, Padded) and x.padded_axes):
-                    raise Call(self.node, []).decline("the axes of what it carries are not known")
+                    raise Call(self.node, []).decline(
+                        "the number of axes of a tensor that it carries is not known"
+                    )
                 continue
             for axis, (before, after) in enumerate(zip(first.sizes, x.sizes, strict=True)):
                 if (index, axis) in walk.counts:
@@ -299,7 +301,9 @@ class _Loop:
 
     def _piece(self, x: Found) -> Padded:
         if not isinstance(x, Padded) or not all(map(symbols.visible, x.sizes)):
-            raise Call(self.node, []).decline("it stacks tensors whose sizes it computes")
+            raise Call(self.node, []).decline(
+                "it stacks tensors whose sizes are computed inside the loop"
+            )
         return x
 
     def _stacked(self, state: _State, x: Found, iterations: Size, old: ir.Value) -> _Later:

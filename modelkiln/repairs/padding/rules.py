@@ -26,7 +26,10 @@ from modelkiln.repairs.rule import Context, Rule
 
 class HiddenCounts(Rule):
     code = "hidden-count"
-    summary = "A size that depends on the data became a fixed size and a count inside the graph."
+    summary = (
+        "A size that depends on the data was padded to a fixed capacity, with a count of the valid "
+        "rows, inside the graph only."
+    )
     order = 210
     exact = False
     cures = interface.COUNTS
@@ -43,7 +46,10 @@ class HiddenCounts(Rule):
 
 class PaddedOutputs(HiddenCounts):
     code = "padded-output"
-    summary = "A size that depends on the data became a fixed size and a count, in the outputs too."
+    summary = (
+        "A size that depends on the data was padded to a fixed capacity, with a count of the valid "
+        "rows, in the outputs too."
+    )
     order = 510
     changes_interface = True
 

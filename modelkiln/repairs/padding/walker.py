@@ -82,7 +82,7 @@ class Walker:
                 self, node, operands
             )
         elif graphs.subgraphs(node):
-            raise Call(node, []).decline("it holds a graph of its own")
+            raise Call(node, []).decline("it has a subgraph")
         else:
             results = self._operator(node, operands)
         self.found.update(zip(node.outputs, results, strict=False))
@@ -121,7 +121,9 @@ class Walker:
         if not (is_padded or selects or may_fail or (is_sized and not _waits(call))):
             return None
         if handler is None:
-            raise call.decline("no rule is known for it, or for what it reads")
+            raise call.decline(
+                "there is no padding rule for this operator, or for its kind of input"
+            )
         self.note_rewritten(call.node, is_source=selects or (is_sized and not is_padded))
         return _listed(handler(call))
 

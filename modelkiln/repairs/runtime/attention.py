@@ -42,7 +42,7 @@ def _attended(
     columns = arrays.arange(total)
     if mask is not None:
         if mask.rank > 3 or (mask.rank == 1 and symbols.known(mask.shape[0] > batch)):
-            raise RepairDeclined("Its mask is in a form that has no definition here.")
+            raise RepairDeclined("Its mask is in a form that the repair does not support.")
         is_kept = columns < arrays.unsqueeze(mask, 1) if mask.rank == 1 else mask > 0
         is_kept = arrays.reshape(is_kept, [batch, 1, length if mask.rank == 3 else 1, total])
         scores = scores + where(is_kept, 0.0, given(call, "mask_filter_value", -10000.0))

@@ -46,4 +46,4 @@ def decline_any(call: NodeCall, inputs: Sequence[int] = (), *attributes: str) ->
     used = [f"its input {index}" for index in inputs if call.has(index)]
     used += [f"`{name}`" for name in attributes if given(call, name)]
     if used:
-        raise RepairDeclined(f"This {call.op} uses {used[0]}, which has no definition here.")
+        raise RepairDeclined(f"This {call.op} uses {used[0]}, which the repair does not support.")

@@ -34,7 +34,7 @@ def _activated(g: Emitter, call: NodeCall, x: ir.Value, numbers: Sequence[float]
     if (name := given(call, "activation")) == "Clip":
         return g.Clip(x, *numbers)
     if name and name not in _PARAMETERS:
-        raise RepairDeclined(f"Its activation is {name}.")
+        raise RepairDeclined(f"The repair does not support its activation, {name}.")
     pairs = zip(_PARAMETERS.get(name, ()), numbers, strict=False)
     return g.op(name, x, **dict(pairs)) if name else x
 

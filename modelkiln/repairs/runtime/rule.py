@@ -46,7 +46,10 @@ class RuntimeOperator(NodeRule):
         made = [results] if isinstance(results, ir.Value) else [*results]
         for index, value in enumerate(made + [None] * (len(node.outputs) - len(made))):
             if value is None and NodeCall(node).wants(index):
-                raise RepairDeclined(f"The result {index} of this {node.op_type} is read too.")
+                raise RepairDeclined(
+                    f"Output {index} of this {node.op_type} is used, and the repair cannot compute "
+                    "it."
+                )
         return results
 
 

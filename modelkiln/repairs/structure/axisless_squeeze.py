@@ -15,7 +15,7 @@ _MOST_DYNAMIC_AXES = 3
 
 class AxislessSqueeze(NodeRule):
     code = "free-squeeze"
-    summary = "A squeeze of every axis of size 1 names its axes."
+    summary = "A squeeze() with no arguments became one that names the axes to drop."
     order = 150
     targets = ("tensorrt", "executorch")
     cures = frozenset({Kind.SQUEEZE_RANKS, Kind.DYNAMIC_SQUEEZE})
@@ -36,7 +36,7 @@ class AxislessSqueeze(NodeRule):
         ]
         if len(dynamic) > _MOST_DYNAMIC_AXES or g.sizes.follows_data(x):
             raise RepairDeclined(
-                "Which of its axes have size 1 depends on the data, or on too many sizes."
+                "Which of its axes have size 1 depends on the data, or on too many dynamic sizes."
             )
 
         def without(dropped: list[int], undecided: list[int]) -> list[ir.Value]:

@@ -20,7 +20,7 @@ _GUARDED = "modelkiln.guarded"
 
 class BranchGuard(Rule):
     code = "branch-guard"
-    summary = "The side of a branch that is not taken is given sizes that it fits."
+    summary = "The side of a branch that is not taken now gets tensors of sizes that it accepts."
     order = 170
     targets = ("tensorrt",)
     cures = frozenset({Kind.UNFIT_SIDE, Kind.UNCHECKED_SIDE})

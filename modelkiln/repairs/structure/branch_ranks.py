@@ -24,7 +24,10 @@ _KEEP_THE_VALUE = ("Cast", "Identity", "Not", "Reshape", "Squeeze", "Unsqueeze")
 
 class BranchRanks(NodeRule):
     code = "branch-ranks"
-    summary = "The steps after a branch move into both of its sides, until their ranks agree."
+    summary = (
+        "The steps after a branch were moved into both of its sides, until both sides give the "
+        "same number of axes."
+    )
     order = 160
     targets = ("tensorrt", "executorch")
     cures = frozenset({Kind.BRANCH_RANKS, Kind.BRANCH_SHAPES})
@@ -56,7 +59,9 @@ class BranchRanks(NodeRule):
             if value.is_graph_output() or not moved.issuperset(value.consumers())
         ]
         if any(_varies(value, g.sizes) for value in exits):
-            raise RepairDeclined("The number of axes differs all the way to an output.")
+            raise RepairDeclined(
+                "The two sides still differ in their number of axes at an output of the model."
+            )
 
         def with_tail(side: ir.Graph) -> list[ir.Value]:
             copier = Copier(g)

@@ -19,7 +19,7 @@ from modelkiln.repairs.structure.copier import Copier, condition_of, sides
 
 class BranchShapes(NodeRule):
     code = "branch-shapes"
-    summary = "Both sides of a branch on sizes are computed, and the result of one is kept."
+    summary = "A branch that depends on sizes now computes both sides, and keeps one's result."
     order = 9000  # it computes both sides, so every other cure comes first
     targets = ("tensorrt",)
     cures = frozenset({Kind.BRANCH_SHAPES, Kind.SIZE_FROM_BRANCH, Kind.NESTED_DATA_SIZE})
@@ -33,7 +33,7 @@ class BranchShapes(NodeRule):
 
     def rewrite(self, node: ir.Node, g: Emitter) -> list[ir.Value]:
         if any(n.op_type == "Loop" and n.inputs[0] is None for n in nesting.inside(node)):
-            raise RepairDeclined("One side has a loop with no bound on its turns.")
+            raise RepairDeclined("One side has a loop with no bound on its iterations.")
         weights, results = size_conditions.flags(g, condition_of(node)), []
         for index, side in enumerate(sides(node)):
             known = size_conditions.guarded(g, node, index, weights[index])
@@ -45,7 +45,10 @@ class UnrolledBranch(BranchShapes):
     """The same for the branches that other rules leave: TensorRT takes no size from an If."""
 
     code = "optional-turn"
-    summary = "A turn of a loop that only some sizes reach is always computed, and kept for those."
+    summary = (
+        "An iteration of an unrolled loop that only some sizes reach is now always computed, and "
+        "its result is kept only for those sizes."
+    )
     order = 140
     preempts = True
 

@@ -15,7 +15,7 @@ from modelkiln.repairs.structure.copier import Copier, loosen
 
 class CarriedCounter(NodeRule):
     code = "carried-counter"
-    summary = "A loop with no limit on its turns counts them itself."
+    summary = "A loop with no limit now counts its iterations in a value that it carries."
     order = 260
     targets = ("tensorrt",)
     cures = frozenset({Kind.UNLIMITED_COUNTER})

@@ -35,7 +35,7 @@ class Copier:
         if node.op_type == "Loop":
             return self.loop(node)
         if subgraphs(node):
-            raise RepairDeclined(f"It does not look inside a {node.op_type}.", node=node)
+            raise RepairDeclined(f"It cannot rewrite the subgraph of a {node.op_type}.", node=node)
         return self.g.like(node, self.get(node.inputs))
 
     def branch(self, node: ir.Node) -> Sequence[Any]:

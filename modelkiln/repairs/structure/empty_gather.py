@@ -14,7 +14,7 @@ from modelkiln.repairs.rule import Context, Emitter, NodeRule
 
 class EmptyGather(NodeRule):
     code = "empty-gather"
-    summary = "An axis that is gathered from is given one unread element when it is empty."
+    summary = "An axis that is gathered from now gets one unused element when it is empty."
     order = 180
     targets = ("tensorrt",)
     cures = frozenset({Kind.EMPTY_GATHER})

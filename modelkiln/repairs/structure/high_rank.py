@@ -32,7 +32,7 @@ ELEMENTWISE = {
 
 class HighRank(NodeRule):
     code = "high-rank"
-    summary = "Steps on a tensor of more than 8 axes are made on fewer, by merging axes."
+    summary = "Steps on a tensor of more than 8 axes now work on fewer axes, by merging some."
     order = 190
     targets = ("tensorrt",)
     cures = frozenset({Kind.TOO_MANY_AXES})
@@ -120,7 +120,7 @@ class _Flattener:
             return x if g.rank(inputs[1]) else _without(x, [axis % rank])
         if op == "Slice" and len(inputs) == len(node.inputs) >= 4:
             return self._sliced(x, inputs)
-        raise RepairDeclined(f"It has no form for {op} on more than {self._most} axes.", node=node)
+        raise RepairDeclined(f"It cannot rewrite {op} on more than {self._most} axes.", node=node)
 
     def _product(self, sizes: Sequence[Size]) -> Size:
         fixed = math.prod(size for size in sizes if isinstance(size, int))
@@ -141,7 +141,7 @@ class _Flattener:
         if not any(node.inputs[1:]):
             return []
         if (axes := constant(node.inputs[1])) is None:
-            raise RepairDeclined("Its axes are computed.", node=node)
+            raise RepairDeclined("Its axes are computed at run time.", node=node)
         return sorted(int(axis) % rank for axis in axes)
 
     def _numbers(self, vector: ir.Value) -> list[Size]:
@@ -215,7 +215,7 @@ class _Flattener:
         g = self.g
         for n, axis in enumerate(self._numbers(inputs[3])):
             if not isinstance(axis, int):
-                raise RepairDeclined("The axes of its slice are computed.")
+                raise RepairDeclined("The axes of its slice are computed at run time.")
             start, end, _, *step = (g.Slice(vector, [n], [n + 1]) for vector in inputs[1:])
             rows = g.Slice(self._rows(x, axis := axis % len(x.sizes)), start, end, [1], *step)
             x = _Flat(rows, [*x.sizes[:axis], g.dim(rows, 1), *x.sizes[axis + 1 :]])

@@ -31,7 +31,7 @@ _ONLY_IN_FLOATS = ("MaxPool", "Resize")
 
 class NarrowIntegers(Rule):
     code = "narrow-integers"
-    summary = "Steps on a narrow or unsigned integer type are made in a wider one."
+    summary = "Steps on a narrow or unsigned integer type now compute in a wider one."
     order = 200
     targets = ("tensorrt", "dlc")
 

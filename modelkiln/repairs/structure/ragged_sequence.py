@@ -100,7 +100,7 @@ class _Slotter(Copier):
                 return [_joined(g, slots, axis, bool(node.attributes.get_int("new_axis")))]
             case "Identity", slots:
                 return [slots]
-        raise RepairDeclined(f"It has no form for this {op}.", node=node)
+        raise RepairDeclined(f"It cannot rewrite this {op}.", node=node)
 
     def branch(self, node: ir.Node) -> Sequence[Any]:
         """Slots that a side adds come out of the If. The other side gives a stand-in for each."""

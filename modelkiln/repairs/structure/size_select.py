@@ -19,7 +19,7 @@ _FIRST_SIZE_OPERAND = {"ConstantOfShape": 0, "Range": 0} | dict.fromkeys(
 
 class SizeSelect(NodeRule):
     code = "size-select"
-    summary = "A choice between two sizes, which shapes a branch's result, is made by arithmetic."
+    summary = "A select between two sizes that shapes a branch's result became arithmetic."
     order = 100
     targets = ("tensorrt",)
     preempts = True

@@ -100,7 +100,7 @@ class Stacker(Copier):
                 return [_joined(g, stack.valid(g), axis, node.attributes.get_int("new_axis", 0))]
             case "Identity", stack:
                 return [stack]
-        raise RepairDeclined(f"It has no form for {op} on a list.", node=node)
+        raise RepairDeclined(f"It cannot rewrite {op} on a list.", node=node)
 
     def _pushed(self, stack: _Stack, row: ir.Value) -> _Stack:
         g, rows = self.g, stack.rows
@@ -228,7 +228,7 @@ class Stacker(Copier):
                 if wanted == [point.outline(value).size(other) for point in points]:
                     return g.dim(self.known.get(value, value), other)
         raise RepairDeclined(
-            "The shape of the list's items is not known before the first.", node=node
+            "The shape of the list's items is not known until the first item is added.", node=node
         )
 
 

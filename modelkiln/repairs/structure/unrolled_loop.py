@@ -26,7 +26,10 @@ _NODES_AROUND_AN_ITERATION = 30
 
 class UnrolledLoop(NodeRule):
     code = "unrolled-loop"
-    summary = "A loop whose tensors change shape is unrolled, for the most turns in the range."
+    summary = (
+        "A loop whose tensors change shape was unrolled, for the most iterations that the shape "
+        "range allows."
+    )
     order = 250  # it makes a large graph, so padding that keeps the outputs comes first
     targets: ClassVar[tuple[str, ...] | None] = ("tensorrt", "executorch")
     cures = frozenset({Kind.CHANGING_CARRY, Kind.SIZE_PER_ITERATION, Kind.NESTED_DATA_SIZE})
@@ -99,7 +102,7 @@ def _at_most(g: Emitter, iterations: ir.Value, most: int) -> ir.Value:
 
 
 def _unbounded() -> RepairDeclined:
-    return RepairDeclined("The shapes in the spec put no bound on the turns of this loop.")
+    return RepairDeclined("The shapes in the spec put no bound on the iterations of this loop.")
 
 
 def _is_monotone(condition: ir.Value) -> bool:

@@ -16,8 +16,8 @@ from modelkiln.targets.base import KEEPS_ONNX, TargetRefusal
 from modelkiln.targets.dlc import probe
 
 _ANOTHER_WAY = (
-    "Write the step with other operators or types, or return what it takes and do it in the "
-    "calling program."
+    "Write the step with other operators or types, or make the model return the step's inputs and "
+    "do the step in the calling program."
 )
 _MOST_PLACES = 200
 _MOST_NAMED = 3
@@ -26,17 +26,18 @@ _CAUSES = {
     probe.NOT_PREPARED: "Qualcomm's x86 back end cannot run {op} on {operands} in full "
     "precision, so a DLC file with it could not be checked.",
     probe.MISCOMPUTED: "QNN takes {op} on {operands}, and computes it wrongly for some values.",
-    probe.NOT_FIXED: "The size of what {op} gives here is known only at run time, and a DLC file "
-    "has fixed shapes.",
-    probe.CONTROL_FLOW: "This step is control flow ({op}), and a DLC file is one straight graph.",
+    probe.NOT_FIXED: "The size of the result of {op} here is known only at run time, and a DLC "
+    "file has fixed shapes.",
+    probe.CONTROL_FLOW: "This step is control flow ({op}), and a DLC file can hold no loops or "
+    "branches.",
 }
 _HINTS = {
-    probe.NOT_PREPARED: "If the graph runs in float16, as on a device, it can be checked so: set "
-    'a `tolerance` that float16 can meet, such as {"rtol": 0.01, "atol": 0.01}.',
+    probe.NOT_PREPARED: "The graph can be checked in float16, as a device runs it. For that, set a "
+    '`tolerance` that float16 can meet, such as {"rtol": 0.01, "atol": 0.01}.',
     probe.NOT_FIXED: "Keep every row and return a mask or a count with them, or use "
     "torch.where(keep, x, other) in place of x[keep].",
-    probe.CONTROL_FLOW: "Give a loop a fixed number of turns. For a branch, compute both sides "
-    "and choose with torch.where.",
+    probe.CONTROL_FLOW: "Give a loop a fixed number of iterations. For a branch, compute both "
+    "sides and choose with torch.where.",
 }
 
 

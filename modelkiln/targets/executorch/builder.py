@@ -91,7 +91,8 @@ class _Attempt:
         pte = contents.summary()
         log.info("XNNPACK runs %d of %d operators.", pte.delegated, pte.operators)
         held_back = why_not_all and (
-            f"XNNPACK was given {share.name}, which is slower. With all it takes: {why_not_all}"
+            f"XNNPACK was given {share.name}, which is slower. With every step that it accepts: "
+            f"{why_not_all}"
         )
         built = BuiltPte(
             self._file,

@@ -49,7 +49,7 @@ class Share:
 
 
 SHARES = (
-    Share("all that it takes", config.ALL_PARTITIONER_CONFIGS),
+    Share("every step that it accepts", config.ALL_PARTITIONER_CONFIGS),
     Share(
         "only convolutions and products of matrices",
         [config.ConvolutionConfig, config.BatchNormConfig, config.LinearConfig, config.BMMConfig],

@@ -148,7 +148,11 @@ FORMS = (
     Form("Pad", "that wraps around", _is_set("mode", "wrap"), (10, 0)),
     Form(_POOLINGS, "with a dilation or a very large window", _as(Pooling())),
     Form("Pow", "with an integer exponent", lambda c, x: not _is_on_floats(c, x, 1), (10, 8)),
-    Form("QuantizeLinear DequantizeLinear", "but in a symmetric pair", _as(Quantization())),
+    Form(
+        "QuantizeLinear DequantizeLinear",
+        "other than in a symmetric Q/DQ pair",
+        _as(Quantization()),
+    ),
     Form(
         "Range",
         "of computed floats",
@@ -156,7 +160,7 @@ FORMS = (
         (8, 4),
     ),
     Form(f"{_REDUCTIONS} Squeeze Unsqueeze", "along computed axes", _computes(1)),
-    Form("Resize", "with antialiasing or this placing of pixels", _as(Resize())),
+    Form("Resize", "with antialiasing or this coordinate mode", _as(Resize())),
     Form("Resize", "with cubic interpolation", _is_set("mode", "cubic"), (8, 5)),
     Form("Resize", "with cubic interpolation along three axes", _resizes_too_many_axes),
     Form("Resize", "by computed scales", _computes(2), (8, 5)),
@@ -173,7 +177,12 @@ FORMS = (
     Form("STFT", "of a complex signal", lambda c, x: x.sizes.fixed(c.input(0), -1) == 2),
     Form("TopK", "with a computed k", _computes(1), (8, 6)),
     Form("Trilu", "of more than two axes", _rank_is_not(2), (8, 6)),
-    Form(" ".join(SIZE_OPERANDS), "whose size comes of floats", _has_a_size_from_floats, (8, 4)),
+    Form(
+        " ".join(SIZE_OPERANDS),
+        "whose size is computed from floats",
+        _has_a_size_from_floats,
+        (8, 4),
+    ),
 )
 
 

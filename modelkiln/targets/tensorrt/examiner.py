@@ -68,8 +68,8 @@ class TensorRtExaminer:
         ) != blamed.op_type:
             refusal.op = operator or own
             refusal.cause = (
-                f"This step ({own}) had to be rewritten, and what the repairs made of it "
-                f"({blamed.op_type}) is refused too. {refusal.cause}"
+                f"This step ({own}) had to be rewritten, and the node that the repairs put in its "
+                f"place ({blamed.op_type}) is refused too. {refusal.cause}"
             )
         return at_an_end(refusal, self.shapes.shapes_at(end)) if end else refusal, limit_of
 

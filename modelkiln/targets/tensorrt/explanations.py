@@ -23,8 +23,8 @@ _TRY_CLASSIC = (
     "an NVIDIA GPU and the extra modelkiln[tensorrt]."
 )
 _WITHOUT_A_BRANCH = (
-    "Do without the branch: take one side always, or compute both and choose with torch.where. If "
-    "the branch is in a library, call what it calls, such as F.interpolate in place of resize."
+    "Remove the branch: always take one side, or compute both and choose with torch.where. If the "
+    "branch is in a library, call what it calls, such as F.interpolate in place of resize."
 )
 _UNKNOWN = {
     "parse": "{tensorrt} does not take %s: {reason}",
@@ -89,7 +89,8 @@ class Explainer:
         hints = [limit.by_operator.get(name, limit.hint)]
         if limit.follows_dynamic_axes and (dynamic := self._dynamic_axes()):
             hints.append(
-                f"If it follows a free size, fix that size and convert once for each: {dynamic}."
+                "If it depends on a dynamic size, fix that size and convert once for each: "
+                f"{dynamic}."
             )
         is_rtx = self.flavour.is_rtx
         if limit.of == INSTALLED and is_rtx:

@@ -83,7 +83,10 @@ class Flavour:
         except TypeError:  # how the bindings tell of a null pointer
             said = "\n".join(logger.errors)
         if (failed := _CUDA_FAILED.search(said)) is None:
-            cause = f"{self.title} makes no builder: {gist(said) if said else 'it gave no reason'}"
+            cause = (
+                f"{self.title} cannot create a builder: "
+                f"{gist(said) if said else 'it gave no reason'}"
+            )
             raise Refusal(Code.TENSORRT_MISSING, cause, _how_to_install(), _ONNX_ONLY, detail=said)
         if int(failed[1]) != driver.INSUFFICIENT_DRIVER:
             error = driver.explained(int(failed[1]), f"making a builder of {self.title}")

@@ -91,7 +91,7 @@ _MASK_INSTEAD = (
     "    real = torch.arange(x.size(0)) < size\n"
     "    x = torch.where(real[:, None], x, 0.0)"
 )
-_MOVE_OUT = "Return what this step takes, and do the step in the calling program."
+_MOVE_OUT = "Make the model return this step's inputs, and do the step in the calling program."
 
 LIMITS = (
     Limit(
@@ -203,10 +203,10 @@ LIMITS = (
         reason=r"input (?P<input>.+) is a shape tensor and must have type",
     ),
     Limit(
-        "A tensor changes its shape from one turn of this loop to the next, and TensorRT's loops "
-        "must keep each shape.",
+        "A tensor changes its shape from one iteration of this loop to the next, and TensorRT's "
+        "loops must keep each shape.",
         "Make the tensor at its largest size before the loop and write into it, or give the loop a "
-        "fixed number of turns, so that it is unrolled.",
+        "fixed number of iterations, so that it is unrolled.",
         EVERY,
         reason="IRecurrenceLayer",
         kind=Kind.CHANGING_CARRY,
@@ -225,7 +225,8 @@ LIMITS = (
         follows_dynamic_axes=True,
     ),
     Limit(
-        "squeeze() drops every axis of size 1, so its result's number of axes follows a free size.",
+        "squeeze() drops every axis of size 1, so its result's number of axes depends on a dynamic "
+        "size.",
         "Name the axes to drop, or use flatten(1).",
         EVERY,
         reason="ISqueezeLayer",
@@ -241,15 +242,15 @@ LIMITS = (
         reason="violate shape constraints",
         kind=Kind.UNFIT_SIDE,
         by_operator={
-            "squeeze": "squeeze() also drops a free axis when its size is 1. Name the axes to "
+            "squeeze": "squeeze() also drops a dynamic axis when its size is 1. Name the axes to "
             "drop, or use flatten(1)."
         },
         follows_dynamic_axes=True,
     ),
     Limit(
-        "The number of channels or groups of this convolution follows a free size, and TensorRT "
-        "needs it fixed.",
-        "Write it as F.unfold and a batched matmul, or move the free size into the batch axis.",
+        "The number of channels or groups of this convolution depends on a dynamic size, and "
+        "TensorRT needs it fixed.",
+        "Write it as F.unfold and a batched matmul, or move the dynamic size into the batch axis.",
         EVERY,
         op="Conv.*",
         reason="channel dimension|nbOutputChannels",
@@ -313,22 +314,23 @@ _OF_FAULTS_ONLY = (
     Limit(
         "This step reads from an axis that can be empty. TensorRT checks it even where its loop "
         "or its branch is not entered.",
-        "Raise that axis's least size to 1 in `min_shape`.",
+        "Raise that axis's minimum size to 1 in `min_shape`.",
         EVERY,
         kind=Kind.EMPTY_GATHER,
     ),
     Limit(
-        "This loop has no limit on its turns and reads the number of its turn, which {tensorrt} "
-        "counts only up to a limit.",
+        "This loop reads the number of its iteration and has no limit, and {tensorrt} counts "
+        "iterations only in a loop that has one.",
         "Give the loop a limit, or count in a variable that it carries.",
         "unknown",
         blames="Loop",
         kind=Kind.UNLIMITED_COUNTER,
     ),
     Limit(
-        "This loop stacks a result of each turn, and the data decides when it ends. TensorRT "
+        "This loop stacks a result of each iteration, and the data decides when it ends. TensorRT "
         "makes the stack as long as the loop's limit, and does not tell how much of it is valid.",
-        "Make the whole tensor first, write a row in each turn, and return the number of turns.",
+        "Make the whole tensor first, write a row in each iteration, and return the number of "
+        "iterations.",
         EVERY,
         code=Code.DATA_DEPENDENT_SHAPE,
         blames="Loop",
@@ -363,10 +365,10 @@ _OF_FAULTS_ONLY = (
         kind=Kind.SIZE_FROM_BRANCH,
     ),
     Limit(
-        "A size or a bound of this step ({op}) changes from one turn of its loop to the next, and "
-        "{tensorrt} works out a loop's shapes only once.",
+        "A size or a bound of this step ({op}) changes from one iteration of its loop to the next, "
+        "and {tensorrt} works out a loop's shapes only once.",
         "Read with an index in place of a slice, as in x[start + torch.arange(width)], or give the "
-        "loop a fixed number of turns, so that it is unrolled.",
+        "loop a fixed number of iterations, so that it is unrolled.",
         "unknown",
         follows_dynamic_axes=True,
         kind=Kind.SIZE_PER_ITERATION,

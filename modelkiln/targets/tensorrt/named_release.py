@@ -38,7 +38,9 @@ _TAKEN_SINCE = {
     Kind.LOOP_IN_BRANCH: operators.FIRST,
 }
 """No release is known to take the other structures, so they are repaired for all."""
-_BY_THE_TABLE = "This is by the table of that release. No builder was asked."
+_BY_THE_TABLE = (
+    "This comes from modelkiln's table of what that release supports. No builder was asked."
+)
 _MOST_PLACES = 200
 
 
@@ -71,15 +73,18 @@ class NamedRelease(Target):
         return [breach.complaint for breach in self._breaches(self._context(onnx, self._shapes))]
 
     def build(self, order: BuildOrder) -> Built:
-        log.info("Holding the graph to the table of %s. No builder is asked.", self.title)
+        log.info(
+            "Checking the graph against the table of what %s supports. No builder is asked.",
+            self.title,
+        )
         context = self._context(order.onnx, order.shapes)
         if breaches := self._breaches(context):
             raise _refusal(breaches, [breach.complaint for breach in breaches])
         if breaches := [*self._narrowed(context, order)]:  # which no repair answers
             raise _refusal(breaches, ())
         summary = (
-            f"model.onnx keeps to the table of {self.title}, and no builder has read it. Build and "
-            "check the engine on the device."
+            f"model.onnx was checked against the table of what {self.title} supports, but no "
+            "builder has read it. Build and check the engine on the device."
         )
         findings = [caution(Caution.NO_BUILDER_ASKED, summary), *self._changed_types(context)]
         return Built(order.onnx, None, findings, {"release": self._asked})
@@ -94,8 +99,8 @@ class NamedRelease(Target):
         except Exception as error:
             raise Refusal(
                 Code.OPSET_UNREACHABLE,
-                f"The table of {self.title} is about graphs of opset {OPSET}, and this one cannot "
-                f"be raised to that: {gist(error)}",
+                f"The table of what {self.title} supports applies to graphs of opset {OPSET}, and "
+                f"this one cannot be raised to that: {gist(error)}",
                 "Export the model at a later opset, or remove `tensorrt_release`.",
             ) from error
         return Context(model, self._spec, shapes, [])

@@ -170,8 +170,9 @@ def _static(plugin: Plugin, flavour: Flavour, instead: Sequence[str]) -> Refusal
     return Refusal(
         Code.PLUGIN_STATIC_SHAPES,
         f"The plugin {plugin} is written for static shapes (IPluginV2, IPluginV2Ext or "
-        "IPluginV2IOExt), and its inputs here have free dimensions. That interface is given sizes "
-        "once, as plain numbers, before a free one has a value, so the plugin sees zero or -1.",
+        "IPluginV2IOExt), and its inputs here have dynamic dimensions. That interface is given "
+        "sizes once, as plain numbers, before a dynamic one has a value, so the plugin sees zero "
+        "or -1.",
         *instead,
         f"{_PORT} {others}",
     )
@@ -190,9 +191,8 @@ class Shadowed:
     def refusal(self, flavour: Flavour) -> Refusal:
         return Refusal(
             Code.TENSORRT_UNSUPPORTED,
-            f"{flavour.title} goes by a node's name and not its domain, so it takes "
-            f"{self.domain}.{self.name} for its own {self.name}, which may compute something "
-            "else.",
+            f"{flavour.title} reads a node's operator name and ignores its domain, so it takes "
+            f"{self.domain}.{self.name} for its own {self.name}, which may compute something else.",
             *replacements.hints(self.name),
             "If it means what ONNX's operator does, put the node in ONNX's own domain.",
             "To have a plugin run it, give the operator and the plugin a name that ONNX lacks.",
@@ -232,5 +232,5 @@ def aborted(node: ir.Node, complaint: Complaint) -> Complaint:
         **asdict(complaint),
         code=Code.LIBRARY_FAILED,
         cause=f"The process dies ({complaint.reason}) when the plugin {plugin} is given this node.",
-        hints=("The end of the log of `build` shows what it printed. Its author must mend it.",),
+        hints=("The end of the log of `build` shows what it printed. Its author must fix it.",),
     )

@@ -27,8 +27,9 @@ _KNOWN = {
 def hints(plugin: str) -> list[str]:
     plain = re.sub(r"[^a-z0-9]", "", plugin.lower())
     return [
-        f"If it does what its name says, no plugin is needed: {call} in the model, or ONNX's own "
-        f"{op} in the graph, becomes built-in layers, by a repair where TensorRT lacks one."
+        f"If it does what its name says, no plugin is needed. Use {call} in the model, or ONNX's "
+        f"own {op} in the graph. That becomes built-in layers, through a repair if TensorRT has no "
+        "layer for it."
         for pattern, (call, op) in _KNOWN.items()
         if re.search(pattern, plain)
     ][:1]

@@ -141,11 +141,11 @@ class GpuRunner:
             replay = self._capture()
             if self._written_by(replay) == wanted:
                 return replay
-            why = "The graph's replay did not give the engine's own results, bit for bit."
+            why = "The CUDA graph's replay did not give the engine's own results, bit for bit."
         except NotCapturable as failed:
             why = str(failed)
         except Exception as error:
-            why = f"The graph's replay failed: {gist(error)}"
+            why = f"The CUDA graph's replay failed: {gist(error)}"
         self.select(self._profile)  # the context and its stream may keep something of the attempt
         raise NotCapturable(why)
 

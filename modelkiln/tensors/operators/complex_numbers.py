@@ -105,7 +105,7 @@ def _to(z: Complex, *others: Any, dtype: torch.dtype | None = None, copy: bool =
 
 def _einsum(equation: str, operands: Sequence[Any], path: Any = None) -> Complex:
     if len(operands) != 2:
-        raise NoRule("it has other than two complex operands")
+        raise NoRule("it does not have exactly two complex operands")
     return product(lambda a, b: RULES["einsum"](equation, [a, b]), *operands)
 
 

@@ -95,7 +95,7 @@ def arange(*bounds: Number, dtype: Dtype = None) -> Tensor:
 def linspace(start: Operand, end: Operand, steps: Size, dtype: Dtype = None) -> Tensor:
     """torch counts the second half back from the end."""
     if dtype is not None and not dtype.is_floating_point:
-        raise NoRule("it makes integers at a free size")
+        raise NoRule("it makes integers with a dynamic number of steps")
     dtype = dtype or torch.float32
     start, end, index = as_tensor(start, dtype), as_tensor(end, dtype), arrays.arange(steps, dtype)
     step = (end - start) / symbols.maximum(steps - 1, 1)

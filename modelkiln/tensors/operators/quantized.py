@@ -163,7 +163,7 @@ def _observed(x: Tensor, *arguments: Any) -> Tensor:
     """Training's default. It takes its scales anew from the observed range at each call."""
     tensors, (_, low, high, dim, by_channel, *_) = arguments[:6], arguments[6:]
     if any(tensor.constant is None for tensor in tensors) or item(tensors[0]):
-        raise CannotLift("its observer is on, so each call moves the scales")
+        raise CannotLift("its observer is on, so each call changes the scales")
     if not item(tensors[1]):
         return x
     state = [tensor.constant.clone() for tensor in tensors]

@@ -134,5 +134,5 @@ def test_what_a_loop_that_may_not_run_needs_does_not_fix_a_size_outside_it(tmp_p
 
 def test_a_rank_that_follows_a_free_size_is_refused(tmp_path):
     file = making.onnx_file("g (float[n, 4] x) => (y) { y = Squeeze(x) }", tmp_path / "m")
-    with pytest.raises(Untranslatable, match="rank of its result"):
+    with pytest.raises(Untranslatable, match="axes of its result"):
         translated(file, inputs_of(making.FREE_X))

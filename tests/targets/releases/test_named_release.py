@@ -60,7 +60,7 @@ def test_the_report_says_that_the_table_was_asked_and_no_builder(job, tmp_path):
     )
     assert [report.stage(name).status for name in ("build", "validate")] == ["skipped"] * 2
     assert "No builder was asked" in report.stage("build").reason
-    assert "table of TensorRT 8.5" in done.warnings["no-builder-asked"]
+    assert "table of what TensorRT 8.5 supports" in done.warnings["no-builder-asked"]
     [repair] = report.repairs
     assert (repair.code, "layer_norm" in repair.location.source) == ("older-operators", True)
 

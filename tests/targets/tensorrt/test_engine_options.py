@@ -49,6 +49,7 @@ def rows(least, usual, most, name="x"):
         ({"engine": {"profiles": [[]]}}, "is empty"),
         ({"engine": {"profiles": [X]}}, "each a list of inputs"),
         ({"engine": {"profiles": [[X | {"low": 0, "high": 1}]]}}, "belongs in `inputs`"),
+        ({"engine": {"profiles": [[X | {"values": "mask"}]]}}, "belongs in `inputs`"),
         ({"engine": {"gpu_fallback": True}}, "engine.gpu_fallback.*set dla_core"),
         ({"engine": {"dla_core": 0}}, "engine.dla_core.*not compute in fp32"),
         ({"engine": {"dla_core": 0}, "precision": "fp16"}, "only fixed shapes"),

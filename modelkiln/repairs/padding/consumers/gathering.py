@@ -68,6 +68,6 @@ def gather_nd(call: Call) -> Sequence[Padded]:
 def columns(call: Call, index: Padded, sizes: Sequence[Size]) -> list[Tensor]:
     """The index of a GatherND or a ScatterND, as one that is not negative for each axis."""
     if not arrays.is_static(index.sizes[-1]):
-        raise call.decline("how many axes it indexes is not fixed")
+        raise call.decline("the number of axes that it indexes is not fixed")
     parts = [arrays.take(index.tensor.to(torch.int64), -1, n) for n in range(index.sizes[-1])]
     return [where(part < 0, part + size, part) for part, size in zip(parts, sizes, strict=False)]

@@ -14,7 +14,7 @@ from modelkiln.tensors import arrays
 @handles("RNN GRU LSTM")
 def recurrent(call: Call) -> Sequence[Padded]:
     if call.attribute("layout"):
-        raise call.decline("its batch comes first")
+        raise call.decline("its first axis is the batch")
     call.only_along(call[0], [0, 1])
     states = {index: x for index in (5, 6) if (x := call.optional(index)) is not None}
     batch = common([call[0].sizes[1], *(x.sizes[1] for x in states.values())])

@@ -55,7 +55,9 @@ def _along(call: Call, x: Padded, axis: int, size: Size) -> Tensor:
         shift, op = coordinates.ROUNDINGS[call.attribute("nearest_mode")]
         return taken((at + shift).apply(op))
     if mode != "linear" or call.attribute("antialias") or not x.tensor.is_float:
-        raise call.decline("it is cubic, antialiased or on integers, and its sizes follow the data")
+        raise call.decline(
+            "it is cubic, antialiased or on integers, and its sizes depend on the data"
+        )
     at = arrays.clamp(at, 0.0, scalar(length - 1, torch.float32))
     below = at.apply("Floor")
     share = arrays.along(at - below, axis, x.rank).to(x.dtype)

@@ -32,7 +32,7 @@ def unique(call: Call) -> Sequence[Padded]:
     length, table = whole.shape[axis], arrays.move(whole, axis, 0)
     table = arrays.reshape(table, [length, symbols.product(table.shape[1:])]).widened()
     if not arrays.is_static(table.shape[1]) or table.shape[1] > _MOST_COLUMNS:
-        raise call.decline(f"its rows have a free length, or more than {_MOST_COLUMNS} elements")
+        raise call.decline(f"its rows have a dynamic length, or more than {_MOST_COLUMNS} elements")
     every = places(length)
     order = _order(table, size)
     ordered = arrays.take(table, 0, order)

@@ -13,7 +13,7 @@ from modelkiln.targets.dlc.probe import fixed_shape
 
 
 class EveryLoop(UnrolledLoop):
-    summary = "A loop is unrolled, for the most turns that it can take."
+    summary = "A loop was unrolled, for the most iterations that it can take."
     order = 600
     is_loose = False
 

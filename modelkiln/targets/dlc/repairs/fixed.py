@@ -72,7 +72,7 @@ def setting(node: ir.Node, index: int) -> Array | None:
     if (value := operand(node, index)) is None:
         return None
     if (content := constant(value)) is None:
-        raise RepairDeclined(f"Input {index} of its {node.op_type} is computed.")
+        raise RepairDeclined(f"Input {index} of its {node.op_type} is computed at run time.")
     return content
 
 

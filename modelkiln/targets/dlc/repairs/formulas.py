@@ -182,7 +182,10 @@ class SoftplusTail(ValueRule):
     code = "softplus-tail"
     summary = "A softplus was written out, so that it keeps its smallest values."
     order = 2230
-    fault = "QNN loses the digits of a softplus below -8, which only a Mish can do without."
+    fault = (
+        "QNN loses the digits of a softplus whose input is below -8, which is harmless only inside "
+        "a Mish."
+    )
     exact = False
     operators = ("Softplus",)
 

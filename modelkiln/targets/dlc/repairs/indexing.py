@@ -164,7 +164,7 @@ class FloatWhere(FixedRule):
 
 class EdgePadding(FixedRule):
     code = "edge-padding"
-    summary = "A padding that repeats the edge or wraps around became a gather along each axis."
+    summary = "A Pad that repeats the edge or wraps around became a gather along each axis."
     order = 2360
     operators = ("Pad",)
 
@@ -174,7 +174,7 @@ class EdgePadding(FixedRule):
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         x, pads, axes = given(node), setting(node, 1), setting(node, 3)
         if pads is None or pads.min() < 0:
-            raise RepairDeclined("It also crops.")
+            raise RepairDeclined("It crops as well as pads.")
         named = range(len(shape(x))) if axes is None else axes.tolist()
         for axis, ends in zip(named, pads.reshape(2, -1).T, strict=True):
             if ends.any():

@@ -56,7 +56,7 @@ def _cast_within_range(g: Emitter, x: ir.Value, dtype: ir.DataType) -> ir.Value:
 
 class InInt32(FixedRule):
     code = "in-int32"
-    summary = "A step on int64 or on booleans is made in int32, as QNN holds such tensors."
+    summary = "A step on int64 or on booleans now computes in int32, as QNN stores such tensors."
     order = 2930  # late, since most other rules write such steps
     operators: ClassVar[tuple[str, ...]] = (*_DATA, "Cast")
 
@@ -89,7 +89,7 @@ class NearestInt32(ValueRule):
     """
 
     code = "nearest-int32"
-    summary = "A limit that is past 32 bits became the nearest integer that QNN holds."
+    summary = "A clamp's limit or a fill value past 32 bits became the nearest int32."
     order = 2280
     fault = "QNN keeps the low 32 bits of a constant, so that the greatest int64 is -1."
     operators = (*width.CLAMPS, "Where", "Equal", "Pad", "Concat", "Expand")
@@ -115,9 +115,11 @@ class NearestInt32(ValueRule):
 
 class LargeConstant(ValueRule):
     code = "large-constant"
-    summary = "A clamp or a join with an integer past 2**24 became steps that do not round it."
+    summary = (
+        "A clamp or a concatenation with an integer past 2**24 became steps that do not round it."
+    )
     order = 2290
-    fault = "QNN keeps as float32 the limits of a clamp, and a constant that is joined on."
+    fault = "QNN stores the limits of a clamp, and a constant in a concatenation, as float32."
     operators = ("Clip", "Concat")
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:
@@ -141,7 +143,7 @@ class IntegerDivision(FixedRule):
         "A quotient or a remainder of integers is found from the quotient of their magnitudes."
     )
     order = 2300
-    fault = "QNN does not cut a quotient towards zero, and rounds a remainder to float32."
+    fault = "QNN does not truncate a quotient towards zero, and rounds a remainder to float32."
     operators = ("Div", "Mod")
     preempts = True
 
@@ -204,9 +206,9 @@ class NarrowingCast(FixedRule):
 
 class Truncation(FixedRule):
     code = "truncation"
-    summary = "Floats are cut towards zero before they become integers."
+    summary = "Floats are now truncated towards zero before they are cast to integers."
     order = 2310
-    fault = "QNN may round a float to the nearest integer."
+    fault = "QNN may round a float to the nearest integer in a cast, instead of truncating it."
     operators = ("Cast",)
     preempts = True
 
@@ -246,7 +248,8 @@ class Arithmetic(FixedRule):
         power = constant(given(node, 1))
         if power is None or power.size != 1 or power.item() not in range(1, _HIGHEST_POWER + 1):
             raise RepairDeclined(
-                f"The power of these integers is not one number from 1 to {_HIGHEST_POWER}."
+                "The exponent of these integers is not a single constant from 1 to "
+                f"{_HIGHEST_POWER}."
             )
         result = x
         for _ in range(int(power.item()) - 1):
@@ -256,7 +259,7 @@ class Arithmetic(FixedRule):
 
 class IntegerPadding(FixedRule):
     code = "integer-padding"
-    summary = "A padding of integers became a gather."
+    summary = "A Pad of integers became a gather."
     order = 2350
     operators = ("Pad",)
 

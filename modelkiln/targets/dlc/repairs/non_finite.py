@@ -27,7 +27,7 @@ class ZeroDivision(ValueRule):
     """
 
     code = "zero-division"
-    summary = "A division by what may be zero is made to give an infinity or a NaN there."
+    summary = "A division whose divisor may be zero now gives an infinity or a NaN there."
     order = 2180
     fault = "QNN gives 255 for a division by zero."
     operators = ("Div", "Reciprocal")
@@ -76,7 +76,7 @@ class InfinitePooling(ValueRule):
     """Adds the logarithm of whether any element is above -inf, which is -inf or 0."""
 
     code = "infinite-pooling"
-    summary = "A max pooling is made to give -inf for a window that holds nothing else."
+    summary = "A max pooling now gives -inf for a window that holds nothing else."
     order = 2200
     fault = "QNN starts a window's maximum at the lowest finite number, and not at -inf."
     operators = ("MaxPool", "GlobalMaxPool")
@@ -92,7 +92,7 @@ class InfinitePooling(ValueRule):
 
 class InfiniteResize(Resize):
     code = "infinite-resize"
-    summary = "A resize of what may be infinite became weighted sums along each axis."
+    summary = "A resize of a tensor that may hold infinities became weighted sums along each axis."
     order = 2210
     fault = "QNN interpolates as a + (b - a) * t, which makes a NaN of an infinity."
     preempts = True
@@ -104,9 +104,12 @@ class InfiniteResize(Resize):
 
 class InfiniteDeconvolution(Deconvolution):
     code = "infinite-deconvolution"
-    summary = "A transposed convolution of what may not be finite became a sum of patches."
+    summary = (
+        "A transposed convolution of a tensor that may hold infinities or NaNs became a sum of "
+        "patches."
+    )
     order = 2220
-    fault = "QNN fills the kernel out with zeros, through which a NaN reaches the pixels around."
+    fault = "QNN pads the kernel with zeros, which spread a NaN to the neighbouring pixels."
     preempts = True
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

@@ -39,7 +39,7 @@ class StableSort(ValueRule):
     """
 
     code = "stable-sort"
-    summary = "A sort is repeated on its ties, so that they keep their order."
+    summary = "A sort now sorts its ties again by position, so that they keep their order."
     order = 2260
     fault = "QNN leaves the ties of a sort in any order, and sorts integers as float32."
     operators = ("TopK",)
@@ -57,7 +57,9 @@ class StableSort(ValueRule):
         first = three = in_three(g, x if is_float(x) else g.cast(x, INT32), axis)
         count, digits = shape(three)[1], []
         if 2 * count > EXACT_IN_FLOATS:
-            raise RepairDeclined(f"It sorts {count:,} elements, and floats tell 8,388,608 apart.")
+            raise RepairDeclined(
+                f"It sorts {count:,} elements, and float32 keys can tell only 8,388,608 apart."
+            )
         base = EXACT_IN_FLOATS // count
         if is_split:
             first = g.Div(g.Max(three, -MOST), _DROPPED)  # the least int32 has no magnitude
@@ -99,7 +101,10 @@ class IntegerPosition(ValueRule):
     """The place of an extreme = the place of the first element that equals it."""
 
     code = "integer-position"
-    summary = "An argmax or an argmin of large integers became that of a comparison."
+    summary = (
+        "An argmax or an argmin of large integers became a search for the first element that "
+        "equals the extreme."
+    )
     order = 2270
     fault = "QNN compares integers as float32 in an argmax or an argmin."
     operators = ("ArgMax", "ArgMin")

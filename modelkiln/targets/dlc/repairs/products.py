@@ -23,7 +23,7 @@ class _Term(NamedTuple):
 
 class ScaledGemm(FixedRule):
     code = "scaled-gemm"
-    summary = "A matrix product with factors, or with a matrix added, became separate steps."
+    summary = "A Gemm with scale factors, or with a matrix added, became separate steps."
     order = 2090
     exact = False
     operators = ("Gemm",)
@@ -104,7 +104,7 @@ def _read(g: Emitter, node: ir.Node) -> tuple[list[_Term], str]:
         most = max(most, count := len(sizes) - len(text.replace("...", "")))
         long = [(c, n) for c, n in zip(spelt(text, count), sizes, strict=True) if n != 1]
         if len(dict(long)) < len(long):
-            raise RepairDeclined("It takes a diagonal.")
+            raise RepairDeclined("Its equation takes a diagonal, which the repair cannot rewrite.")
         terms.append(_Term(reshaped(g, given(node, index), [n for _, n in long]), [*dict(long)]))
     if not arrow:
         right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))

@@ -30,7 +30,8 @@ from modelkiln.targets.dlc.repairs.fixed import (
 class FiveAxes(HighRank):
     code = "five-axes"
     summary = (
-        "Steps on a tensor of more than 5 axes, or 4 for int64, are made on fewer, by merging axes."
+        "Steps on a tensor of more than 5 axes, or 4 for int64, now work on fewer axes, by merging "
+        "some."
     )
     order = 2410
     most = 5
@@ -41,7 +42,7 @@ class FiveAxes(HighRank):
 
 class FlatSlice(FixedRule):
     code = "flat-slice"
-    summary = "A slice or a split of a tensor of five axes or more is made on three."
+    summary = "A slice or a split of a tensor of five axes or more now works on three axes."
     order = 2390
     operators: ClassVar[tuple[str, ...]] = ("Slice", "Split")
     preempts = True
@@ -67,7 +68,7 @@ class FourAxesSlice(FlatSlice):
     """The x86 back end lacks some of these, so it waits to be asked."""
 
     code = "four-axes-slice"
-    summary = "A slice of a tensor of four axes is made on three."
+    summary = "A slice of a tensor of four axes now works on three axes."
     order = 2430
     operators = ("Slice",)
     preempts = False
@@ -78,7 +79,7 @@ class FlatTranspose(FixedRule):
     """A permutation is a series of steps, each of which moves one axis to the end."""
 
     code = "flat-transpose"
-    summary = "A permutation of five axes became several of three."
+    summary = "A permutation of five axes became several permutations of three axes."
     order = 2420
     operators = ("Transpose",)
 
@@ -102,7 +103,7 @@ class FlatElementwise(FixedRule):
     """QNN lacks these on five axes, and its x86 back end crashes on some."""
 
     code = "flat-elementwise"
-    summary = "An elementwise step on a tensor of five axes is made on two."
+    summary = "An elementwise step on a tensor of five axes now works on two axes."
     order = 2380
     operators = (
         *("And", "Ceil", "Cos", "Floor", "HardSwish", "Log", "Max", "Min", "Neg", "Not", "Or"),
@@ -130,7 +131,7 @@ class FlatElementwise(FixedRule):
 
 class FlatReduction(FixedRule):
     code = "flat-reduction"
-    summary = "A reduction or a padding of a tensor of five axes or more is made on three."
+    summary = "A reduction or a padding of a tensor of five axes or more now works on three axes."
     order = 2400
     exact = False
     operators = ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "Pad")

@@ -46,7 +46,7 @@ class Reduction(FixedRule):
             ZeroDivision.exempt(g)
             return g.Div(x, g.Add(norm, g.cast(g.Equal(norm, 0), g.dtype(x))))
         if not (axes := reduced_axes(node)):
-            raise RepairDeclined("Its axes are computed, or it reduces none.")
+            raise RepairDeclined("Its axes are computed at run time, or it reduces no axis.")
         if op == "ReduceProd":
             for axis in axes:
                 x = by_halves(g, g.Mul, x, axis)

@@ -33,7 +33,7 @@ class GridSampling(FixedRule):
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         if "cubic" in attribute(node, "mode", "linear"):
-            raise RepairDeclined("It is bicubic.")
+            raise RepairDeclined("It cannot rewrite bicubic sampling.")
         x, grid = given(node), given(node, 1)
         batch, channels, *sizes = shape(x)
         pixels, points = size(x) // batch // channels, size(grid) // batch // len(sizes)

@@ -100,7 +100,7 @@ class UnevenPooling(FixedRule):
 
 class PaddedPooling(ValueRule):
     code = "padded-pooling"
-    summary = "A max pooling is given its padding beforehand, as the lowest number."
+    summary = "A max pooling's input is now padded beforehand, with the lowest number."
     order = 2340
     fault = "QNN pads with zeros, which win in a window whose values are all negative."
     operators = ("MaxPool",)
@@ -157,7 +157,7 @@ class DilatedDeconvolution(Deconvolution):
 
 class RoundedUpPooling(Pooling):
     code = "rounded-up-pooling"
-    summary = "An average pooling whose last window may overhang became one for each axis."
+    summary = "An average pooling whose last window may overhang became one pooling for each axis."
     order = 2010
     preempts = True
     operators = ("AveragePool",)

@@ -71,7 +71,7 @@ def _like(new: Tensor, old: Tensor) -> Tensor:
     if new.ndim != old.ndim or not all(
         holds(a == b) for a, b in zip(new.shape, old.shape, strict=True)
     ):
-        raise NoBound("a tensor changes its shape from turn to turn")
+        raise NoBound("a tensor changes its shape between iterations")
     return new.reshape(old.shape)
 
 

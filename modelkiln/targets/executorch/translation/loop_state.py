@@ -87,7 +87,7 @@ class Carrier:
             before = [Joined(torch.zeros(sizes, dtype=new.dtype), join)]
         start, capacities, growth = end_of(before, join), {}, None
         if start.ndim != new.ndim:
-            raise NoBound("a tensor changes its rank from turn to turn")
+            raise NoBound("a tensor changes its rank between iterations")
         with disable_proxy_modes_tracing():
             for axis, (a, b) in enumerate(zip(shape_of(start), shape_of(new), strict=True)):
                 if not holds(a == b):
@@ -96,7 +96,7 @@ class Carrier:
                         0 if holds(b <= a) else iterations * bounds_of(growth)[1]
                     )
                     if not math.isfinite(capacity):
-                        raise NoBound("a tensor grows from turn to turn, and nothing bounds it")
+                        raise NoBound("a tensor grows between iterations, and nothing bounds it")
                     capacities[axis] = int(capacity)
         return Carrier(start, capacities, growth if join and is_fixed(growth) else None, join)
 

@@ -109,7 +109,7 @@ class Walker:
         if isinstance(found, Constant):
             return list(found.array.reshape(-1).tolist())
         if found.per != 1:
-            raise Untranslatable("a size of it is not a whole number")
+            raise Untranslatable("one of its sizes is not a whole number")
         return list(found.array.flat)
 
     def _as_sizes(self, value: ir.Value) -> Constant | Symbolic:
@@ -184,7 +184,7 @@ def _with_capacity(value: Value) -> Value:
         if capacity == math.inf:
             raise NoBound("the size of its result has no bound")
         if capacity >= _MOST_BYTES:
-            raise NoBound(f"its result would need room for {capacity / 2**30:,.0f} GB")
+            raise NoBound(f"its result would need a capacity of {capacity / 2**30:,.0f} GB")
     return value
 
 

@@ -18,7 +18,7 @@ _WITH_A_BATCH = (0, 5, 6)
 
 class BatchFirst(NodeRule):
     code = "batch-first"
-    summary = "A recurrent layer whose first axis is the batch has its axes swapped around it."
+    summary = "A batch-first recurrent layer became a time-first one between transposes."
     order = 60
     preempts = True
     operators = ("RNN", "GRU", "LSTM")

@@ -17,7 +17,10 @@ _PASS_IT_ON = ("And", "Or", "Not", "Xor", "Identity", "Reshape", "Squeeze", "Uns
 
 class ComparedSizes(NodeRule):
     code = "compared-sizes"
-    summary = "A comparison of sizes as floats, which gives another size, is made on integers."
+    summary = (
+        "A comparison of sizes as floats, whose result decides another size, is now made on "
+        "integers."
+    )
     order = 2150
     targets = ("tensorrt",)
     preempts = True

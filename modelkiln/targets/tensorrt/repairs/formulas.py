@@ -34,7 +34,7 @@ class ShiftedLogSumExp(Miscomputed, LiftedRule):
     """Known from the parser."""
 
     code = "shifted-log-sum-exp"
-    summary = "A log-sum-exp subtracts the maximum before it takes exponentials."
+    summary = "A log-sum-exp now subtracts the maximum before it takes exponentials."
     order = 2090
     exact = False
     on_rtx = "right"
@@ -61,7 +61,9 @@ class InfiniteTriangle(Miscomputed, LiftedRule):
     """Known from the parser."""
 
     code = "infinite-triangle"
-    summary = "The upper or lower triangle of what may be infinite is chosen by a mask."
+    summary = (
+        "The upper or lower triangle of a tensor that may hold infinities is now chosen by a mask."
+    )
     order = 2100
     on_rtx = "right"
     fault = (
@@ -85,7 +87,7 @@ class InfiniteRunningSum(Miscomputed, LiftedRule):
     """Known from the parser."""
 
     code = "infinite-running-sum"
-    summary = "A running sum of what may be infinite is given a first element of 0."
+    summary = "A running sum of a tensor that may hold infinities now starts from an extra 0."
     order = 2110
     on_rtx = "right"
     fault = (

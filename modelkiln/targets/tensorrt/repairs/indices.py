@@ -100,7 +100,10 @@ class CornerScatter(Miscomputed, LiftedRule):
     """Known from the plugin."""
 
     code = "corner-scatter"
-    summary = "A scatter that combines values in a corner of its data became a reduction."
+    summary = (
+        "A scatter with a reduction, whose indices cover only a corner of its data, became an "
+        "ordinary reduction."
+    )
     order = 2020
     exact = False
     on_rtx = "refused"

@@ -52,7 +52,7 @@ class OldGridSample(ForOldRelease, LiftedRule):
 
     def compute(self, call: Call) -> Tensor:
         if "cubic" in (mode := call.attribute("mode")):
-            raise RepairDeclined("It is bicubic.")
+            raise RepairDeclined("It cannot rewrite bicubic sampling.")
         padding = ("zeros", "border", "reflection").index(call.attribute("padding_mode"))
         corners = bool(call.attribute("align_corners"))
         return sampled(call[0], call[1], int(mode == "nearest"), padding, corners)
@@ -73,7 +73,7 @@ class OldEinsum(ForOldRelease, LiftedRule):
         left, _, wanted = equation.partition("->")
         first, *terms = left.split(",")
         if any(len(set(term)) < len(term) for term in (first, *terms)):
-            raise RepairDeclined("It takes a diagonal.")
+            raise RepairDeclined("Its equation takes a diagonal, which the repair cannot rewrite.")
         result = operands.pop(0)
         while terms:
             term = terms.pop(0)
@@ -88,7 +88,7 @@ class OldTopK(ForOldRelease):
     """The axis is filled up to the greatest k with what sorts last, so that k is a constant."""
 
     code = "fixed-top-k"
-    summary = "A top-k whose k follows a size takes the most that k can be, and is then cut."
+    summary = "A top-k whose k depends on a dynamic size became one for the largest k, and a slice."
     order = 2570
     operators = ("TopK",)
 
@@ -104,7 +104,10 @@ class OldTopK(ForOldRelease):
         if (g.sizes.least(x, axis) or 0) < most:
             # TensorRT does not say which of equal values comes first.
             if bounds.nan or (bounds.neg_inf if largest else bounds.pos_inf):
-                raise RepairDeclined("Its values may be infinite, and would tie with the filling.")
+                raise RepairDeclined(
+                    "Its values may be infinite, and would tie with the padding that the repair "
+                    "adds."
+                )
             lack = g.Max(g.Sub([most], g.dim(x, axis)), 0)
             filling = float("-inf" if largest else "inf")
             x = g.Pad(x, g.shape(0, lack), filling, [axis])
@@ -116,7 +119,9 @@ class OldReshape(ForOldRelease):
     """Before opset 14, a size of 0 in a reshape stands for the operand's own."""
 
     code = "empty-reshape"
-    summary = "A reshape was written so that no size in it is 0, which opset 13 cannot say."
+    summary = (
+        "A reshape was rewritten so that none of its sizes is 0, which opset 13 cannot express."
+    )
     order = 2580
     operators = ("Reshape",)
 

@@ -30,7 +30,7 @@ def _standardised(
 
 def _layer_norm(g: Emitter, call: NodeCall, x: ir.Value) -> ir.Value:
     if call.wants(1) or call.wants(2):
-        raise RepairDeclined("Its mean or its deviation is read too.")
+        raise RepairDeclined("The graph also uses the mean or the deviation that it gives.")
     axes = range(call.attribute("axis") % g.rank(x), g.rank(x))
     y = _standardised(g, call, x, axes, centre=call.op == "LayerNormalization")
     y = g.Mul(y, call.input(1))

@@ -31,7 +31,10 @@ _DATA_OPERANDS = {
 
 class OldTypes(ForOldRelease):
     code = "older-types"
-    summary = "A step on a type that the named release lacks for it is made in another type."
+    summary = (
+        "A step now computes in another type, since the named release does not support it on its "
+        "own type."
+    )
     order = 2510
     operators = tuple(_DATA_OPERANDS)
 
@@ -82,7 +85,7 @@ def _whole_power(g: Emitter, call: NodeCall) -> ir.Value:
     """Squares and multiplies, since floats would round."""
     x, exponent = call.input(0), call.ints(1)
     if not exponent or len(exponent) > 1 or exponent[0] < 1 or exponent[0] % 1:
-        raise RepairDeclined("It raises integers to a power that is no constant whole number.")
+        raise RepairDeclined("It raises integers to a power that is not a constant whole number.")
     result = x
     for digit in f"{int(exponent[0]):b}"[1:]:
         result = g.Mul(result, result)

@@ -20,7 +20,7 @@ class EmptyRegions(Miscomputed):
     """Known from the plugin."""
 
     code = "empty-regions"
-    summary = "RoI align is made to give zeros for a box with no width or height."
+    summary = "RoI align now gives zeros for a box with no width or height."
     order = 2070
     on_rtx = "refused"
     fault = "TensorRT's plugin for RoI align gives NaN for a box with no width or height."
@@ -51,7 +51,7 @@ class SamplingMode(Miscomputed):
     """Known from the parser."""
 
     code = "sampling-mode"
-    summary = "Grid sampling leaves its mode to the default, which is linear."
+    summary = "Grid sampling now leaves its mode at the default, which is linear."
     order = 2080
     on_rtx = "right"
     fault = (
@@ -65,6 +65,9 @@ class SamplingMode(Miscomputed):
 
     def rewrite(self, node: ir.Node, g: Emitter) -> ir.Value:
         if attribute(node, "mode") == "cubic":
-            raise RepairDeclined("A cubic mode has its old name up to opset 19.", setting="opset")
+            raise RepairDeclined(
+                "The parser knows the cubic mode only by the name that it has up to opset 19.",
+                setting="opset",
+            )
         kept = {name: each.value for name, each in node.attributes.items() if name != "mode"}
         return g.GridSample(*node.inputs, **kept)

@@ -51,11 +51,14 @@ class SizeArithmetic(Miscomputed):
     """Known from the parser."""
 
     code = "size-arithmetic"
-    summary = "Float64 arithmetic on sizes lists its results where float32 would give others."
+    summary = (
+        "Float64 arithmetic on sizes now looks its result up in a table, at the sizes where "
+        "float32 would give another one."
+    )
     order = 2140
     fault = (
-        "TensorRT computes float64 in float32, and this arithmetic on sizes then gives another "
-        "result at some of them."
+        "TensorRT computes float64 in float32, and this arithmetic on sizes then gives a different "
+        "result at some sizes."
     )
     operators = ("Cast", *_COMPARISONS)
 
@@ -69,8 +72,9 @@ class SizeArithmetic(Miscomputed):
         assert found is not None
         if found.keys.size > _MOST_LISTED:
             raise RepairDeclined(
-                f"It differs at {found.keys.size:,} sizes, and at most {_MOST_LISTED:,} are "
-                "listed. Compute on integers, as in n * 7 // 10 for int(n * 0.7)."
+                f"The result in float32 differs at {found.keys.size:,} sizes, and the repair's "
+                f"table holds at most {_MOST_LISTED:,}. Compute on integers, as in n * 7 // 10 for "
+                "int(n * 0.7)."
             )
         [computed] = g.like(node, node.inputs)
         g.mark(computed, _LISTED)

@@ -22,10 +22,11 @@ class StackedTurns(Miscomputed):
     """Known from the parser, and seen in RTX's layers."""
 
     code = "stacked-turns"
-    summary = "What a loop stacks is cut to the turns that the loop has taken."
+    summary = "A loop's stacked results were cut to the iterations that it really took."
     order = 2130
     fault = (
-        "TensorRT stacks a row for each turn that a loop may take, even where the loop ends sooner."
+        "TensorRT stacks a row for each iteration that a loop may take, even where the loop ends "
+        "sooner."
     )
     operators = ("Loop",)
 
@@ -37,9 +38,7 @@ class StackedTurns(Miscomputed):
         limit, condition, *start = node.inputs
         known = constant(limit)
         if limit is None or (known is not None and known.item() >= _NO_LIMIT):
-            raise RepairDeclined(
-                "The loop has no limit on its turns. Give it the most it can take."
-            )
+            raise RepairDeclined("The loop has no limit. Give it a maximum number of iterations.")
         body, carried = loops.body_of(node), len(start)
 
         def iteration(number: ir.Value, _: ir.Value, *state: ir.Value) -> list[ir.Value]:

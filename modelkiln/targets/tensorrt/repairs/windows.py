@@ -27,7 +27,7 @@ class ExtraWindow(Miscomputed, LiftedRule):
     """Known from the header, and seen in RTX's layers."""
 
     code = "extra-window"
-    summary = "A pooling that rounds its size up became one pooling for each axis."
+    summary = "A pooling with `ceil_mode` became one pooling for each axis."
     order = 2030
     exact = False
     fault = (
@@ -56,7 +56,9 @@ class FractionalScale(Miscomputed, LiftedRule):
     """Known from the header. When 7 is halved to 3, TensorRT uses 3/7 where ONNX uses 0.5."""
 
     code = "fractional-scale"
-    summary = "A resize by a factor that leaves a fraction became weighted sums along each axis."
+    summary = (
+        "A resize by a factor that does not give a whole size became weighted sums along each axis."
+    )
     order = 2040
     exact = False
     fault = (
@@ -101,7 +103,7 @@ class DeconvolutionBorder(Miscomputed, LiftedRule):
     exact = False
     fault = (
         "TensorRT's parser leaves a computed bias out of a transposed convolution's "
-        "`output_padding`, and trims the other side than ONNX to reach an `output_shape`."
+        "`output_padding`, and trims the opposite side from ONNX to reach an `output_shape`."
     )
     operators = ("ConvTranspose",)
 
@@ -134,8 +136,8 @@ class UnevenDeformConv(Miscomputed, LiftedRule):
     exact = False
     on_rtx = "refused"
     fault = (
-        "TensorRT's plugin for a deformable convolution takes the stride, padding and dilation of "
-        "the height for those of the width."
+        "TensorRT's plugin for a deformable convolution swaps the height's stride, padding and "
+        "dilation with the width's."
     )
     operators = ("DeformConv",)
 

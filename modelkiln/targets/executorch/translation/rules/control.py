@@ -185,7 +185,9 @@ class _Loop:
         carriers = [Carrier.between(a, b, self._most_iterations, join) for a, b, join in columns]
         rows = ends[len(state) :]
         if rows and self._most_iterations == math.inf:
-            raise NoBound("it keeps a result of each turn, and its turns have no bound")
+            raise NoBound(
+                "it keeps a result of each iteration, and the number of iterations has no bound"
+            )
         return carriers, [
             torch.zeros([self._iterations, *shape_of(x)], dtype=x.dtype) for x in rows
         ]

@@ -33,7 +33,8 @@ def non_max_suppression(call: Call) -> Tensor:
     images, classes, _ = shape_of(scores)
     if not is_fixed(images, classes) or images * classes > _MOST_SUPPRESSIONS:
         raise Untranslatable(
-            f"its images times its classes must be fixed, and at most {_MOST_SUPPRESSIONS}"
+            "the number of images times the number of classes must be fixed, and at most "
+            f"{_MOST_SUPPRESSIONS}"
         )
     first, second = boxes.narrow(2, 0, 2), boxes.narrow(2, 2, 2)
     if call.attribute("center_point_box"):

@@ -27,7 +27,9 @@ _DEFAULTS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "R
 @rule("LSTM", "GRU", "RNN")
 def recurrent(call: Call) -> tuple[Tensor, ...]:
     if call.has(7) or any(call.attribute(name) for name in ("clip", "input_forget", "layout")):
-        raise Untranslatable("it has no peepholes, clipping, coupled gates or batch-first layout")
+        raise Untranslatable(
+            "peepholes, clipping, coupled gates and a batch-first layout are not supported"
+        )
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     runs = [_one_way(call, *way) for way in enumerate(ways[call.attribute("direction")])]
     outputs, *states = zip(*runs, strict=True)
@@ -40,7 +42,7 @@ def _one_way(call: Call, way: int, backwards: bool) -> list[Tensor]:
     count = len(_DEFAULTS[op])
     names = call.attribute("activations", _DEFAULTS[op] * 2)[way * count :][:count]
     if unknown := set(names) - _ACTIVATIONS.keys():
-        raise Untranslatable(f"it has no activation {min(unknown)} in a recurrent layer")
+        raise Untranslatable(f"the activation {min(unknown)} is not supported in a recurrent layer")
     are_known = all(call.constant(i) is not None for i in (1, 2, 3) if call.has(i))
     with eagerly() if are_known else nullcontext():
         inward, onward = call[1][way].clone(), call[2][way].t().contiguous()

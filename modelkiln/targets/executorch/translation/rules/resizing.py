@@ -70,7 +70,7 @@ def _axes(call: Call, sizes: list[Size]) -> list[_Axis]:
     for index, factor in zip(indices, factors, strict=True):
         old, ratio = sizes[index], Fraction(float(factor))
         if not is_fixed(old) and ratio.denominator > _FINEST:
-            raise Untranslatable(f"it scales a free size by {factor}, which is not exact")
+            raise Untranslatable(f"it scales a dynamic size by {factor}, which is not exact")
         new = int(factor * old) if is_fixed(old) else old * ratio.numerator // ratio.denominator
         is_ratio = holds(new * ratio.denominator == old * ratio.numerator)
         axes.append(_Axis(index, old, plain(new), None if is_ratio else float(factor)))

@@ -121,7 +121,7 @@ def flatten(call: Call) -> Tensor:
 def squeeze(call: Call) -> Tensor:
     x, sizes = call[0], shape_of(call[0])
     if not call.has(1) and not all(is_fixed(size) or holds(size != 1) for size in sizes):
-        raise Untranslatable("the rank of its result changes with a size")
+        raise Untranslatable("the number of axes of its result depends on a dynamic size")
     ones = [axis for axis, size in enumerate(sizes) if is_fixed(size) and size == 1]
     for axis in sorted((axis % x.ndim for axis in call.ints(1, ones)), reverse=True):
         x = x.squeeze(axis) if axis in ones else x.select(axis, 0)

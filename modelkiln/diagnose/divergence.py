@@ -64,7 +64,8 @@ def examine(case: Case, model: ir.Model, feed: Feed, wanted: Array, *, is_sample
     changes = {"op": found.operator, "location": found.location, "divergence": divergence}
     case.restate(case.failure.model_copy(update=changes), None)
     if found.reproducer:
-        summary = found.reproducer.model_copy(update={"real_inputs": is_sample})
+        is_real = is_sample or found.reproducer.real_inputs
+        summary = found.reproducer.model_copy(update={"real_inputs": is_real})
         case.publish(staged, Path(run.__file__), found.difference, summary)
 
 
@@ -191,6 +192,7 @@ def _stage(
 ) -> Reproducer | None:
     """Saves the step as a reproducer, with the real weights that gave the expected result."""
     model.graph.outputs[:] = [result]
+    own = {value.name for value in model.graph.inputs}
     inputs, staged = cuts.cut(model, keep, graph_values.seen_of(values)), case.folder / "zip"
     model.graph.outputs[:] = [result]
     reproducer.stage_graph(reproducer.anonymous(model), inputs, staged)
@@ -208,4 +210,9 @@ def _stage(
     }
     settings = {"rewrites": running.rewrites, "tolerance": bounds}
     (staged / "settings.json").write_text(json.dumps(settings))
-    return reproducer.summary(model, real_weights=bool(reproducer.weights(model)), exhaustive=True)
+    return reproducer.summary(
+        model,
+        real_weights=bool(reproducer.weights(model)),
+        real_inputs=not own.issuperset(inputs),  # results of earlier layers can show their weights
+        exhaustive=True,
+    )

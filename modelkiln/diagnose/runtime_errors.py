@@ -75,5 +75,6 @@ def examine(case: Case, model: ir.Model, feeds: list[Feed], *, is_sample: bool) 
         model, inputs, about = reduced
         reproducer.stage_graph(model, inputs, staged := case.empty_folder("zip"))
         (staged / "settings.json").write_text(json.dumps({"rewrites": tool.running.rewrites}))
-        about = about.model_copy(update={"real_inputs": is_sample})
+        is_real = is_sample or not set(feed).issuperset(inputs)  # or from earlier layers
+        about = about.model_copy(update={"real_inputs": is_real})
         case.publish(staged, Path(run.__file__), complaints[0].reason, about)

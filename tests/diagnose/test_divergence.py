@@ -40,7 +40,8 @@ def test_the_first_step_that_differs_is_named_and_reproduced(diagnose, tmp_path,
     assert failure.location.line == line_of(".log_softmax", LosesTails)
     assert (divergence.shapes, divergence.output) == ({"x": [2, 4]}, "output")
     assert divergence.max_error > 0.01
-    assert (result.report.reproducer.nodes, result.report.reproducer.real_weights) == (1, False)
+    about = result.report.reproducer
+    assert (about.nodes, about.real_weights, about.real_inputs) == (1, False, True)
     status, output = reproduced(result)
     assert status == 1
     assert "Not equal to tolerance" in output
@@ -77,9 +78,18 @@ def test_an_exported_program_that_torchs_exporter_gets_wrong_is_lifted(convert, 
     assert (report.status, [each.route for each in report.attempts]) == ("succeeded", ["lifter"])
 
 
-def test_a_reproducer_says_when_its_inputs_come_from_a_sample(diagnose):
-    sample = {"x": np.random.default_rng(0).standard_normal([2, 4], np.float32)}
-    assert diagnose(LosesTails(), FREE_X, samples=sample).report.reproducer.real_inputs
+class Sums(nn.Module):
+    def forward(self, x):
+        return x.sum(1)
+
+
+@pytest.mark.parametrize("is_sample", [False, True])
+def test_a_reproducer_says_when_its_inputs_come_from_a_sample(diagnose, is_sample):
+    """The step that differs reads the model's own input, so no earlier layer is in them."""
+    sample = {"x": np.random.default_rng(0).standard_normal([4, 999], np.float32)}
+    exactly = {"tolerance": {"rtol": 0, "atol": 0}, "samples": sample if is_sample else None}
+    report = diagnose(Sums(), {"name": "x", "shape": [4, 999]}, **exactly).report
+    assert report.reproducer.real_inputs == is_sample
 
 
 class RanksThenLosesTails(nn.Module):

@@ -329,3 +329,15 @@ def test_the_engine_of_each_case_agrees_on_a_gpu(case, convert, tmp_path):
     spec = {"target": "tensorrt", "repairs": level, "require_validation": True}
     report = converted(case, convert, tmp_path, **spec).report
     assert report.status == "succeeded", report.failure
+
+
+def test_a_batch_first_recurrent_layer_is_repaired_or_fails_the_job(convert, tmp_path, tensorrt):
+    text = "(float[2,3,4] x) => (float[2,3,1,5] y) { y = GRU<hidden_size=5, layout=1>(x, w, r) }"
+    case = Case(None, text, {"x": noise(2, 3, 4)}, {"w": noise(1, 15, 4), "r": noise(1, 15, 5)})
+    repaired = converted(case, convert, tmp_path, target="tensorrt").report
+    assert (repaired.status, [each.code for each in repaired.repairs]) == (
+        "succeeded",
+        ["batch-first"],
+    )
+    left = converted(case, convert, tmp_path, target="tensorrt", repairs="none")
+    assert left.code == "tensorrt-unsupported"

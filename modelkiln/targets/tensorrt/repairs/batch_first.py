@@ -21,6 +21,7 @@ class BatchFirst(NodeRule):
     summary = "A batch-first recurrent layer became a time-first one between transposes."
     order = 60
     preempts = True
+    fault = "TensorRT's parser may read the batch of a batch-first recurrent layer as its time."
     operators = ("RNN", "GRU", "LSTM")
 
     def is_refused(self, node: ir.Node, context: Context) -> bool:

@@ -160,6 +160,7 @@ def _near_misses(source: Source, feed: Feed, reason: str) -> Iterator[list[Feed]
     yield each(lambda x: np.zeros_like(x) if x.dtype.kind in "iu" else None)
     for dtype in _TYPES if re.search(r"(?i)type|indices|not implemented for", reason) else ():
         yield each(lambda x, to=dtype: (x > 0).astype(to) if x.dtype != to else None)
+    yield each(lambda x: x[0] if x.ndim and len(x) else None)  # a stack of samples
 
 
 def _resized(array: Array, axis: int, size: int) -> Array:

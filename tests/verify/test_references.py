@@ -192,3 +192,10 @@ def test_a_result_of_varying_length_is_refused(convert):
 
 def test_a_string_result_is_refused(convert_case):
     assert convert_case("impossible_string_result").code == "unsupported-output"
+
+
+def test_a_stack_of_samples_that_is_taken_for_one_gets_the_shape_to_write(convert):
+    stack = {"input": np.zeros((5, 2, 3, 8, 8), np.float32)}
+    failure = convert(nn.Conv2d(3, 4, 3), samples=stack).report.failure
+    assert failure.code == "model-rejects-input"
+    assert "as float32[2, 3, 8, 8]" in failure.hints[0]

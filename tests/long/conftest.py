@@ -25,6 +25,8 @@ def roomy(tmp_path_factory):
 @pytest.fixture
 def built(tmp_path):
     def build(folder, *names):
+        if not any((CORPUS / folder).glob("*.py")):
+            return CORPUS / folder  # its models are saved already
         script("build.py", tmp_path / "models", *names, "--cases", CORPUS / folder)
         return tmp_path / "models"
 
@@ -63,6 +65,7 @@ def judged(roomy, tmp_path, tensorrt):
             assert report["status"] == "succeeded" or report["failure"]["hints"]
             assert report["status"] == "succeeded" or report["failure"]["code"] != "unclassified"
         assert "WRONG" not in verdicts.values()
+        assert not any(n.startswith("impossible") for n in verdicts if verdicts[n] == "converted")
         kinds = ("converted", "explained", "refused")
         return SimpleNamespace(**{k: {n for n in verdicts if verdicts[n] == k} for k in kinds})
 

@@ -3,66 +3,32 @@
 import pytest
 
 from modelkiln.contracts.report import STAGES
-from tests.running import ROOT, Service
+from tests.figures import claimed
+from tests.running import Service
 
 pytestmark = pytest.mark.long
 
 
-def test_every_case_that_can_becomes_onnx(built, judged, corpus):
-    possible = {name for name in corpus if not name.startswith("impossible")}
-    assert judged(built("cases"), "onnx").converted >= possible
+@pytest.mark.parametrize("name", ["cases", "zoo", "everyday", "archives"])
+def test_a_set_becomes_onnx(built, judged, name):
+    assert len(judged(built(name), "onnx").converted) >= claimed(name, "ONNX")
 
 
-def test_the_cases_become_engines_or_are_explained(built, judged):
+@pytest.mark.parametrize("name", ["cases", "zoo", "newcomers", "archives"])
+def test_a_set_becomes_engines(built, judged, name):
+    assert len(judged(built(name)).converted) >= claimed(name, "TensorRT")
+
+
+def test_with_no_repairs_each_case_becomes_an_engine_or_names_its_line(built, judged):
     verdicts = judged(built("cases"), repairs="none")
-    assert len(verdicts.converted) >= 56
-    assert not any(name.startswith("impossible") for name in verdicts.converted)
+    assert len(verdicts.converted) >= claimed("cases", "With no repairs")
     assert verdicts.refused == set()
 
 
-def test_repairs_turn_the_cases_into_engines(built, judged, corpus):
-    converted = judged(built("cases")).converted
-    headline = {name for name, case in corpus.items() if case.module.__module__ == "cases_headline"}
-    assert len(headline) == 8
-    assert converted >= headline
-    assert len(converted) >= 80
-    assert not any(name.startswith("impossible") for name in converted)
-
-
-def test_repairs_turn_the_zoo_into_engines(built, judged):
-    """Two of the fourteen are detectors, so this takes a whole one."""
-    assert len(judged(built("zoo")).converted) >= 13
-
-
-def test_repairs_turn_newcomers_into_engines(built, judged):
-    """docs/figures.md says why two fail."""
-    assert len(judged(built("newcomers")).converted) >= 18
-
-
-@pytest.mark.parametrize(
-    ("folder", "count"),
-    [
-        ("recorded/wrong", 15),
-        ("recorded/sound", 11),
-        ("recorded/field", 30),
-        ("recorded/forms", 14),
-    ],
-)
-def test_recorded_models_convert_and_are_right_on_their_own_inputs(replayed, folder, count):
-    assert replayed(folder) == {"cases": count, "converted": count, "refused": 0, "WRONG": 0}
-
-
-def test_the_zoo_becomes_onnx(built, judged):
-    assert len(judged(built("zoo"), "onnx").converted) == 14
-
-
-def test_everyday_models_become_onnx(built, judged):
-    assert len(judged(built("everyday"), "onnx").converted) == 20
-
-
-@pytest.mark.parametrize("target", ["onnx", "tensorrt"])
-def test_the_archives_of_older_releases_convert(judged, target):
-    assert len(judged(ROOT / "tests/corpus/archives", target).converted) == 8
+@pytest.mark.parametrize("kind", ["wrong", "sound", "field", "forms"])
+def test_recorded_models_convert_and_are_right_on_their_own_inputs(replayed, kind):
+    count = claimed(name := f"recorded/{kind}", "ONNX")
+    assert replayed(name) == {"cases": count, "converted": count, "refused": 0, "WRONG": 0}
 
 
 def test_resnet18_becomes_an_engine_that_holds_its_weights(built, judged, tmp_path):

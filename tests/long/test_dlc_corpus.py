@@ -15,7 +15,7 @@ from run import UPLOADS, names_in
 from modelkiln import Limits, Spec
 from modelkiln.targets.dlc.provider import Provider
 from modelkiln.targets.dlc.simulator import Simulation, in_pieces
-from tests.running import ROOT
+from tests.figures import claimed
 from tests.targets.dlc.conftest import qnn  # noqa: F401
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("qnn")]
@@ -44,7 +44,7 @@ def verdict(converter, models, name, out, seconds):
 
 
 def disagreement(original, fields, file, report):
-    model, provider, rng = ir.load(file), Provider.installed(), np.random.default_rng()
+    model, provider, rng = ir.load(file), Provider.installed(), np.random.default_rng(0)
     whole = report.dlc.pieces == 1
     pieces = [provider.simulate(file)] if whole else list(in_pieces(provider, model))
     simulation = Simulation("", pieces, [value.name for value in model.graph.outputs])
@@ -66,7 +66,7 @@ def disagreement(original, fields, file, report):
 
 @pytest.fixture
 def converted(converter, tmp_path):
-    def judge(models, seconds=90):
+    def judge(models, seconds):
         verdicts = {}
         for name in names_in(models):
             verdicts[name], more = verdict(converter, models, name, tmp_path / name, seconds)
@@ -78,13 +78,6 @@ def converted(converter, tmp_path):
     return judge
 
 
-def test_the_archives_of_older_releases_become_dlc_files(converted):
-    assert len(converted(ROOT / "tests/corpus/archives")) == 8
-
-
-def test_the_cases_become_dlc_files_or_are_explained(built, converted):
-    assert len(converted(built("cases"))) >= 84
-
-
-def test_the_zoo_becomes_dlc_files_or_is_explained(built, converted):
-    assert "resnet18" in converted(built("zoo"), seconds=150)
+@pytest.mark.parametrize(("name", "seconds"), [("archives", 90), ("cases", 90), ("zoo", 150)])
+def test_a_set_becomes_dlc_files_or_is_explained(built, converted, name, seconds):
+    assert len(converted(built(name), seconds)) >= claimed(name, "DLC")

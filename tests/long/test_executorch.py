@@ -7,23 +7,14 @@ import numpy as np
 import pytest
 
 from tests import edge_graphs
-from tests.running import ROOT
+from tests.figures import claimed
 
 pytestmark = pytest.mark.long
 
 
-def test_the_archives_of_older_releases_convert(judged):
-    assert len(judged(ROOT / "tests/corpus/archives", "executorch").converted) == 8
-
-
-def test_the_cases_convert_or_have_a_code(built, judged):
-    converted = judged(built("cases"), "executorch").converted
-    assert len(converted) >= 85
-    assert not any(name.startswith("impossible") for name in converted)
-
-
-def test_the_zoo_converts_or_has_a_code(built, judged):
-    assert len(judged(built("zoo"), "executorch").converted) >= 12
+@pytest.mark.parametrize("name", ["archives", "cases", "zoo"])
+def test_a_set_converts_or_has_a_code(built, judged, name):
+    assert len(judged(built(name), "executorch").converted) >= claimed(name, "ExecuTorch")
 
 
 @pytest.mark.parametrize("name", edge_graphs.GRAPHS)

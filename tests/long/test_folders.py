@@ -15,6 +15,7 @@ from onnxruntime.transformers import optimizer
 
 from examples.generate import Model, generate
 from tests import pretrained
+from tests.figures import claimed_by_census
 from tests.in_process import converted, follow, succeeded
 from tests.running import ROOT
 from tests.small_transformers import saved
@@ -104,13 +105,15 @@ def test_an_encoder_decoder_generates_the_same_tokens(engine_of, name, prepared)
     assert_generates_alike(model, given, generate(graph, start, TOKENS, encoded=arrays(given)))
 
 
-@pytest.mark.parametrize(("census", "share"), [("architectures", 0.9), ("onnx_operators", 0.92)])
-def test_a_census_gives_engines_and_none_that_is_wrong(census, share, tmp_path, tensorrt):
+@pytest.mark.parametrize("census", ["architectures", "onnx_operators"])
+def test_a_census_gives_engines_and_none_that_is_wrong(census, tmp_path, tensorrt):
     command = [sys.executable, "-m", f"tests.census.{census}", file := tmp_path / "census.jsonl"]
     subprocess.run(command, cwd=ROOT, check=True)
     verdicts = [json.loads(line)["verdict"] for line in file.read_text().splitlines()]
     assert "WRONG" not in verdicts
-    assert verdicts.count("engine") >= share * len(verdicts)
+    engines, total = claimed_by_census(census.replace("_", "-"))
+    assert len(verdicts) == total
+    assert verdicts.count("engine") >= engines
 
 
 def test_the_hint_for_an_adapter_merges_it(tmp_path, monkeypatch):

@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.census import forks, table
+from tests.figures import claimed, claimed_by_census
 
 pytestmark = pytest.mark.long
 
-LEAST_SHARE_OF_ENGINES = 0.8
-LEAST_WITH_FREE_AXES = 560
 FAULTS = ("wrong", "invalid", "crashed")
 
 
@@ -28,12 +27,13 @@ def census(tensorrt, tmp_path_factory):
 def test_most_operators_become_an_engine_and_none_is_wrong(census):
     assert [record for record in census if record.get("verdict") in ("WRONG", "crashed")] == []
     tally = Counter(record["verdict"] for record in table.counted(census))
-    assert tally["engine"] >= LEAST_SHARE_OF_ENGINES * tally.total(), tally
+    engines, total = claimed_by_census("operators")
+    assert (tally["engine"] >= engines, tally.total()) == (True, total), tally
 
 
-def test_no_operator_lifts_to_a_wrong_graph_and_most_take_free_axes(census):
+def test_no_operator_lifts_to_a_wrong_graph_and_most_take_dynamic_axes(census):
     runs = [(record["name"], *each) for record in census for each in record.get("lifted", ())]
     assert [(name, kind, why) for name, _, kind, why in runs if kind in FAULTS] == []
     tried = {name for name, free, _, _ in runs if free}
     refused = {name for name, free, kind, _ in runs if free and kind != "converted"}
-    assert len(tried - refused) >= LEAST_WITH_FREE_AXES
+    assert len(tried - refused) >= claimed("operators with dynamic axes", "Converted")

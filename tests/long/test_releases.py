@@ -6,15 +6,16 @@ import pytest
 
 from modelkiln.contracts.releases import release_of
 from modelkiln.targets.releases import fitting, operators
+from tests.figures import claimed
 
 pytestmark = pytest.mark.long
 
 
-@pytest.mark.parametrize(("name", "least"), [("8.6", 87), ("10.3", 87)])
-def test_each_case_keeps_to_the_release_or_is_explained(built, judged, tmp_path, name, least):
+@pytest.mark.parametrize("name", ["8.6", "10.3"])
+def test_each_case_keeps_to_the_release_or_is_explained(built, judged, tmp_path, name):
     verdicts, release = judged(built("cases"), "onnx", release=name), release_of(name)
     assert verdicts.refused == set()
-    assert len(verdicts.converted) >= least
+    assert len(verdicts.converted) >= claimed("cases", f"For {name}")
     for case in verdicts.converted:
         onnx.checker.check_model(file := tmp_path / "results" / case / "model.onnx")
         model = ir.load(file)

@@ -11,48 +11,22 @@ from pathlib import Path
 
 import torch
 from modelkiln_client import Client, ConversionFailed, ModelkilnError
-from torch import Tensor, nn
+from stripes import SIZE, Classifier, stripes, train_epoch
 from torch.nn import functional as F
 
-DIRECTIONS, SIZE, BATCH = 4, 16, 32
 KEY_FILE = Path(os.environ.get("MODELKILN_DATA_DIR", "modelkiln-data"), "admin.key")
 # The example batch gives the usual shape and the type.
 IMAGE = {"name": "image", "min_shape": [1, 1, SIZE, SIZE], "max_shape": [64, 1, SIZE, SIZE]}
 
 
-class Classifier(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.features = nn.Sequential(nn.Conv2d(1, 16, 5), nn.BatchNorm2d(16), nn.ReLU())
-        self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(16, DIRECTIONS))
-
-    def forward(self, image: Tensor) -> Tensor:
-        return self.head(self.features(image).mean([2, 3]))
-
-
-def stripes(count: int) -> tuple[Tensor, Tensor]:
-    """Noisy images, and the direction in which the stripes of each run."""
-    labels = torch.randint(DIRECTIONS, (count,))
-    angle = (labels * math.pi / DIRECTIONS).view(-1, 1, 1, 1)
-    along = torch.arange(SIZE) * angle.cos() + torch.arange(SIZE).view(-1, 1) * angle.sin()
-    waves = (along + torch.rand_like(angle) * math.tau).sin()
-    return waves + torch.randn_like(waves), labels
-
-
 def train(client: Client, epochs: int, out: Path) -> int:
     torch.manual_seed(0)
-    (images, labels), (held_images, held_labels) = stripes(1024), stripes(256)
+    held_images, held_labels = stripes(256)
     model = Classifier()
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     best, converted = math.inf, False
     for epoch in range(1, epochs + 1):
-        model.train()
-        for batch in torch.randperm(len(images)).split(BATCH):
-            optimizer.zero_grad()
-            F.cross_entropy(model(images[batch]), labels[batch]).backward()
-            optimizer.step()
-
-        model.eval()
+        train_epoch(model, optimizer)
         with torch.no_grad():
             logits = model(held_images)
         loss = F.cross_entropy(logits, held_labels).item()

@@ -13,7 +13,7 @@ from modelkiln.contracts.fields import Closed, Switch, field_error
 from modelkiln.contracts.inputs import Input
 from modelkiln.contracts.listed_profiles import Misfit, Profile, fitted
 
-_NOT_OF_A_PROFILE = ("dtype", "axes", "low", "high")
+_NOT_OF_A_PROFILE = ("dtype", "axes", "multiple_of", "low", "high", "values", "into")
 
 
 class EngineOptions(Closed):

@@ -27,14 +27,14 @@ class Fault(Frozen):
 class Machine(Frozen):
     """What a worker's machine has, as a job's own process sees it."""
 
-    gpu: str | None = None
-    compute_capability: str | None = Field(None, examples=["8.7"])
+    gpu: str | None = Field(None, description="The name of its GPU.")
+    compute_capability: str | None = Field(None, description="The GPU's, such as `8.7`.")
     driver: str | None = Field(None, description="NVIDIA's version, or else the CUDA that it has.")
-    no_gpu_because: Fault | None = None
+    no_gpu_because: Fault | None = Field(None, description="Why it has no usable GPU.")
     has_broken_driver: bool = Field(False, description="CUDA fails, and not for lack of a GPU.")
-    runtime: str | None = Field(None, examples=["tensorrt", "tensorrt-rtx"])
+    runtime: str | None = Field(None, description="`tensorrt` or `tensorrt-rtx`.")
     tensorrt: str | None = Field(None, description="The runtime's version.")
-    architecture: str
+    architecture: str = Field(description="The processor's, such as `x86_64`.")
     targets: list[str] = Field(description="Those that can be built here.")
     target_faults: dict[str, Fault] = Field({}, description="Why a target did not build.")
     not_runnable_because: dict[str, str] = Field(
@@ -44,8 +44,8 @@ class Machine(Frozen):
         [], description="The libraries of plugins and custom operators that are installed here."
     )
     plugins: list[Plugin] = Field([], description="All that TensorRT has here, its own included.")
-    confined: bool
-    not_confined_because: str | None = None
+    confined: bool = Field(description="Whether it can confine the models that it runs.")
+    not_confined_because: str | None = Field(None, description="Why it cannot.")
 
     def faults(self) -> list[str]:
         """Gives the cause and the fix for each thing that is installed here and does not work."""

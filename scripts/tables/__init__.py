@@ -1,7 +1,6 @@
-"""Generates the docs' tables from the code. `make docs` writes them.
+"""Generates the manual's reference pages from the code. `make docs` writes them.
 
-Each module here has a `PAGE`, and `tables()`, which gives each table's rows by its name, the
-headings first. On the page, a table stands between `<!-- table: NAME -->` and `<!-- end -->`.
+A module here that has a `PAGE`, a path under docs/, gives that page's whole Markdown as `text()`.
 """
 
 from __future__ import annotations
@@ -12,25 +11,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
+MARK = "<!-- Generated"
+"""Starts each page that is not written by hand."""
 
 
-def pages() -> dict[Path, str]:
-    """The text of each page that has a generated table, as it should be."""
-    texts: dict[Path, str] = {}
-    for found in pkgutil.iter_modules(__path__):
-        if found.name != "__main__":
-            module = importlib.import_module(f"{__name__}.{found.name}")
-            page = DOCS / module.PAGE
-            for name, rows in module.tables().items():
-                before, rest = (texts.get(page) or page.read_text()).split(start := _start(name))
-                texts[page] = before + start + _markdown(rows) + rest[rest.index("<!-- end -->") :]
-    return texts
-
-
-def _start(name: str) -> str:
-    return f"<!-- table: {name} -->\n"
-
-
-def _markdown(rows: Sequence[Sequence[str]]) -> str:
-    lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
-    return "\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n"
+def pages(names: Sequence[str] = ()) -> dict[Path, str]:
+    """The text of the named modules' pages, or of all, as it should be."""
+    every = [found.name for found in pkgutil.iter_modules(__path__) if found.name != "__main__"]
+    modules = [importlib.import_module(f"{__name__}.{name}") for name in names or every]
+    return {
+        DOCS / module.PAGE: f"{MARK} by `make docs`. Do not edit. -->\n\n{module.text().strip()}\n"
+        for module in modules
+        if hasattr(module, "PAGE")
+    }

@@ -1,4 +1,6 @@
+import sys
+
 from scripts.tables import pages
 
-for page, text in pages().items():
+for page, text in pages(sys.argv[1:]).items():
     page.write_text(text)

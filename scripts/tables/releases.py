@@ -3,15 +3,23 @@
 from modelkiln.contracts.releases import JETPACKS, OPSETS, Release
 from modelkiln.targets.releases import operators
 from modelkiln.targets.releases.forms import FORMS
+from scripts.tables.markdown import table
 
-PAGE = "releases.md"
+PAGE = "reference/releases.md"
 
 
-def tables() -> dict[str, list[list[str]]]:
+def text() -> str:
     firsts = {*OPSETS, *JETPACKS.values(), *operators.OPERATORS.values()}
     firsts |= {*operators.INTEGERS.values(), *(form.since for form in FORMS if form.is_rewritten)}
     rows = [_row(Release(*first)) for first in sorted(firsts)]
-    return {"releases": [["TensorRT", "JetPack", "Opset", "Adds"], *rows]}
+    return f"""
+# TensorRT releases
+
+A job with a [`tensorrt_release`](../guides/jetson.md) holds its graph to this table, and repairs
+what the release lacks. A name such as `10.x` means the oldest release of that series.
+
+{table(["TensorRT", "JetPack", "Opset", "Adds"], rows)}
+"""
 
 
 def _row(release: Release) -> list[str]:

@@ -175,7 +175,7 @@ def test_the_training_example_ends_with_an_engine_of_its_best_checkpoint(
     assert (out / "model.engine").stat().st_size == sizes["model.engine"] > 10_000
     assert ("built and not run" in ran.stderr) != report["engine"]["executed"]
 
-    example = runpy.run_path(ROOT / "examples/train.py")
+    example = runpy.run_path(ROOT / "examples/stripes.py")
     model, (images, labels) = example["Classifier"]().eval(), example["stripes"](64)
     model.load_state_dict(torch.load(out / "best.pth"))
     [logits] = onnxruntime.InferenceSession(out / "model.onnx").run(None, {"image": images.numpy()})

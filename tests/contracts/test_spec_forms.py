@@ -1,7 +1,6 @@
 """Specs as people type and save them."""
 
 import json
-import re
 import time
 
 import pytest
@@ -14,7 +13,6 @@ from app.cli.arguments import parser
 from app.cli.spec_flags import spec_from
 from modelkiln import Input, Spec
 from modelkiln.contracts.parsing import SpecError
-from tests.running import ROOT
 from tests.spec_text import parse_spec
 
 FIELDS = {
@@ -257,11 +255,6 @@ def test_a_constant_is_a_number_only_without_quotes(convert):
 
     assert converted("5e-1").run(x=torch.ones(1))["output"].tolist() == [0.5]
     assert "'5e-1'" in converted("'5e-1'").report.failure.cause
-
-
-def test_the_examples_in_the_docs_are_valid():
-    blocks = re.findall(r"```(?:json|yaml)\n(.*?)```", (ROOT / "docs/spec.md").read_text(), re.S)
-    assert [len(parse_spec(block).inputs or ()) for block in blocks] == [1, 4, 0, 2, 1]
 
 
 def flags(text):

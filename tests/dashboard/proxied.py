@@ -10,7 +10,7 @@ from tests.servers import Nginx
 @contextmanager
 def behind_nginx(folder, *flags, **settings):
     """With the configuration that the manual gives. Its `url` is the one that browsers use."""
-    manual = (ROOT / "docs/production.md").read_text()
+    manual = (ROOT / "docs/reference/operations.md").read_text()
     location = manual.partition("```nginx\n")[2].partition("```")[0]
     with Nginx() as nginx:
         url = f"http://127.0.0.1:{nginx.port}/kiln"

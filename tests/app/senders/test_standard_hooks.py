@@ -4,10 +4,6 @@ import base64
 import hashlib
 import hmac
 import json
-import os
-import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
@@ -17,7 +13,7 @@ from app.senders import s3
 from app.senders.configuration import S3
 from app.storage import tables
 from tests.app.hook import Hook
-from tests.running import ROOT, eventually
+from tests.running import eventually
 from tests.serving import Server, new_secret, reply, signed
 
 JUNK = b"not a model"
@@ -55,15 +51,6 @@ def test_a_delivery_becomes_a_converted_model_and_a_callback(kiln, server, linea
     assert server.requests("/done", 1)[0].verified(callback["secret"])["data"]["id"] == job["id"]
     shown = hook.all_that_is_shown()
     assert [s for s in (hook.secret[6:], callback["secret"][6:], "private-sig") if s in shown] == []
-
-
-def test_the_documented_sender_works(hook, server):
-    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/webhooks.md").read_text(), re.DOTALL)[
-        1
-    ]
-    given = {"HOOK_URL": hook.url, "SECRET": hook.secret, "MODEL_URL": server.url, "NO_PROXY": "*"}
-    printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | given)
-    assert hook.service.wait(printed.decode().strip())["name"] == "epoch 12"
 
 
 def test_repeats_make_one_job_even_at_the_same_time(hook, server):

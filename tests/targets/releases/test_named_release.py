@@ -84,7 +84,7 @@ def test_with_no_release_the_bundle_stops_on_a_tensorrt_that_would_misread_it(jo
     assert "This TensorRT ignores" in refused.stderr
     assert "tensorrt_release" in refused.stderr
     assert build_with(100300, script, tmp_path).returncode == 0
-    assert "stops before TensorRT 10.0" in (folder / "README.txt").read_text()
+    assert "build.sh needs TensorRT 10.0 or later" in (folder / "README.txt").read_text()
 
 
 @pytest.mark.parametrize(("release", "passes"), [("8.2", False), ("8.5", True)])

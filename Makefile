@@ -22,13 +22,15 @@ lint: install
 	$(BIN)/lint-imports --no-logo
 
 # The tests start hundreds of processes, and PYTHONDONTWRITEBYTECODE would make each compile anew.
+# Two halves run at once, each on one core.
 test: lint
 	$(BIN)/python -m compileall -q app client modelkiln workers
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-long: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[pretrained]"
-	$(BIN)/pytest -m long
+	$(BIN)/python -m compileall -q app client modelkiln workers
+	$(BIN)/pytest -m long --numprocesses 2 --dist worksteal
 
 format: install
 	$(BIN)/ruff format .

@@ -40,7 +40,7 @@ class JobLimits(BaseSettings):
     and the queue. It must be on a local disk. Models cannot read it."""
     plugins: Annotated[tuple[Path, ...], NoDecode] = ()
     """These libraries of TensorRT plugins and custom torch operators are loaded for every job. List
-    files or folders, separated by commas. See [TensorRT](tensorrt.md)."""
+    files or folders, separated by commas or colons. See [TensorRT](tensorrt.md)."""
     timing_cache: Path | None = None
     """TensorRT's timing cache, which makes later builds faster, is kept in this folder. Default:
     `timing` in the data directory for a worker, and none for `convert`."""
@@ -71,7 +71,7 @@ class JobLimits(BaseSettings):
     """A spec, and any request body that has no file, may be this large. A spec in YAML is also
     limited to 262,144 characters. Past the limit: The request gets 413 or 422."""
     max_spec_depth: int = Field(SpecLimits.depth, ge=4, le=200)
-    """A spec may be nested this many levels deep. Its `constants` are also limited to 32 levels.
+    """A spec may be nested this many levels deep. Its `constants` have a lower limit.
     Past the limit: The request gets 422."""
     max_log: ByteSize = Field(ByteSize(Limits.log_characters), gt=0)
     """Each stage's log may have this many characters. Past the limit: The log is cut, with a

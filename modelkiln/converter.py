@@ -81,10 +81,11 @@ class Converter:
         plugins: Iterable[Path | str] = (),
         timing_cache: Path | str | None = None,
     ) -> None:
-        """Starts the warm parent, and returns without waiting for it.
+        """Creating a converter starts the process that it forks jobs from, in the background.
 
         Args:
-            limits: The time, memory and sizes that each job may use. The default is `Limits()`.
+            limits: The time, memory and sizes that each job may use. The default is `Limits()`. Its
+                fields, such as `seconds` and `memory`, match the service's settings.
             gpu_lock: A file that a job locks while it builds or runs an engine on the GPU. Jobs
                 that share the file use the GPU one at a time, even across processes.
             confine: Whether jobs are confined with Landlock and seccomp. If this is false, or the

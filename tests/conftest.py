@@ -2,6 +2,8 @@ import gc
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before anything imports ONNX Runtime
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a thread that spins takes the core of the other half
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["no_proxy"] = f"127.0.0.1,localhost,{os.environ.get('no_proxy', '')}"
 gc.set_threshold(50_000)  # each full collection walks all of torch
 

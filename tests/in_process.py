@@ -3,10 +3,12 @@
 import tempfile
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from modelkiln import Spec
+from modelkiln.bundles import device
 from modelkiln.contracts.requests import ConvertRequest
 from modelkiln.pipeline import loop
 from tests.conftest import Conversion
@@ -20,7 +22,9 @@ def converted(model, samples=None, **spec):
         samples = out.with_suffix(".npz")
     spec = Spec.model_validate({"target": "onnx"} | spec)
     request = ConvertRequest(model=model, folder=out, spec=spec, samples=samples)
-    return Conversion(loop.convert(request, lambda message: None), out, [])
+    # With less time, a device bundle only excuses fewer differences.
+    with mock.patch.object(device, "_SECONDS_FOR_LEEWAYS", 1):
+        return Conversion(loop.convert(request, lambda message: None), out, [])
 
 
 def succeeded(model, samples=None, **spec):

@@ -22,7 +22,8 @@ again. The [spec's](spec.md) `repairs` says which rewrites are allowed, and the 
 that were made.
 
 A *preemptive* rule is applied before the first build. One that *rounds* may round floats in another
-way, and one marked `all` changes the inputs or outputs, so it needs `"repairs": "all"`.
+way, and one marked `all` changes the inputs or outputs, so it needs `"repairs": "all"`. A code
+has a row for each of its rules.
 
 {table(["Code", "What it does", "Targets", "Notes"], _rows())}
 

@@ -65,6 +65,7 @@ def on_a_terminal(*arguments, **variables):
     return shown.decode()
 
 
+@pytest.mark.long
 def test_a_terminal_gets_live_progress_and_colour(linear, tmp_path):
     shown = on_a_terminal("convert", linear, "--target", "onnx", "--out", tmp_path)
     assert "loading torch" in shown

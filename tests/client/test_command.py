@@ -183,6 +183,7 @@ def test_the_training_example_ends_with_an_engine_of_its_best_checkpoint(
     assert (logits.argmax(1) == labels.numpy()).mean() > 0.9
 
 
+@pytest.mark.long
 def test_a_hugging_face_folder_is_sent_without_its_other_files(service, command):
     (saved("BertModel", Path("bert")) / "pytorch_model.bin").write_bytes(bytes(2**20))
     status, _, err = command("convert", "bert", "--axis", "sequence_length=2:9", "--target", "onnx")

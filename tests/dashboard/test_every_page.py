@@ -60,6 +60,7 @@ def test_a_jobs_pages_are_accessible_and_show_markup_as_text(open_tab, idle, mar
     assert faults + faults_of(page) == []
 
 
+@pytest.mark.long
 def test_the_other_pages_are_accessible(open_tab, service, converted, tmp_path):
     job = f"/jobs/{converted['id']}"
     tab, faults = open_tab(service), []

@@ -267,6 +267,7 @@ def test_the_report_is_offered_as_the_api_gives_it(service, converted, name, for
     assert ours.json() == theirs.json() if form == "json" else ours.text == theirs.text
 
 
+@pytest.mark.long
 def test_a_hugging_face_model_needs_no_inputs_and_offers_its_axes(open_tab, service, tmp_path):
     archive = shutil.make_archive(tmp_path / "bert", "zip", saved("BertModel", tmp_path / "bert"))
     page = open_tab(service).page

@@ -230,6 +230,7 @@ def test_the_saved_example_is_the_one_in_examples(monkeypatch, tmp_path):
     torch.testing.assert_close(saved, fresh)
 
 
+@pytest.mark.long
 def test_a_wheel_serves_the_pages_without_torch(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)

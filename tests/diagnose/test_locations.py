@@ -89,6 +89,7 @@ class Eigen(nn.Module):
         return values + torch.linalg.ldl_factor(x @ x.t())[0].sum()
 
 
+@pytest.mark.long
 def test_an_exported_program_names_each_operator_that_has_no_onnx_form(diagnose, tmp_path):
     result = diagnose(saved("exported", Eigen(), tmp_path / "m.pt2", [2, 4]))
     lines = {blocker.locations[0].line for blocker in result.report.blockers}

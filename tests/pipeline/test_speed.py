@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from modelkiln import Limits, Spec
+from modelkiln import Converter, Limits, Spec
 from modelkiln.graph import graphs
 from tests import making
 
@@ -43,6 +43,16 @@ def test_the_onnx_writer_gives_what_protobuf_would(tmp_path):
     for proto in (ours, theirs):
         proto.graph.ClearField("initializer")
     assert ours == theirs
+
+
+@pytest.fixture(scope="module")
+def converter():
+    """With the second core that an early build needs, which `make test` does not give a job."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "2")
+        own = Converter()
+    with own:
+        yield own
 
 
 def slowly(event):

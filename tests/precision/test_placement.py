@@ -212,6 +212,7 @@ class Detector(nn.Module):
         return boxes[kept], scores[found][kept], labels[found][kept]
 
 
+@pytest.mark.long
 def test_a_detector_is_judged_on_the_boxes_that_match(convert):
     samples, model = draws(16, 1, 3, 16, 16), Detector()
     result = convert(model, "x:1x3x16x16", samples=samples, precision="int8")

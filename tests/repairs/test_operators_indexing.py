@@ -65,6 +65,7 @@ ROWS = """g (float[p,8] x, int64[n,1] i, float[n,8] u) => (float[p,8] y) {
     s = Shape(u)  wide = Expand(i, s)  y = ScatterElements<reduction="add">(x, wide, u) }"""
 
 
+@pytest.mark.long
 def test_many_rows_are_added_in_their_own_memory():
     rng = np.random.default_rng(0)
     feed = {"x": floats(rng, 3000, 8), "i": rng.integers(0, 2000, (9000, 1))}

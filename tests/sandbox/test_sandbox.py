@@ -35,7 +35,8 @@ def test_a_child_that_dies_gives_a_report(converter, convert, endless, linear, h
     def kill():
         warm_parent(converter).children()[-1].send_signal(how)
 
-    report = convert(endless, X, on_event=once_looping(kill)).report
+    brief = Limits(diagnosis_seconds=0.5)  # diagnosis runs the endless model again
+    report = convert(endless, X, on_event=once_looping(kill), limits=brief).report
     assert (report.failure.code, report.failure.stage) == (code, "inspect")
     assert says in report.failure.cause
     assert report.stage("inspect").dumps == ["code.py", "torchscript.txt"]

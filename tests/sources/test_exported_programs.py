@@ -64,6 +64,7 @@ def test_an_autocast_region_computes_in_its_type(tmp_path):
     assert succeeded(file).report.checks[0].tolerance.rtol == 8e-2
 
 
+@pytest.mark.long
 def test_a_transformers_program_loads_in_the_sandbox_and_is_as_lean_as_its_folder(
     convert, tmp_path
 ):

@@ -73,6 +73,7 @@ def test_the_components_of_an_encoder_decoder_together_are_the_model(tmp_path):
     np.testing.assert_allclose(got["logits"], wanted, atol=1e-4)
 
 
+@pytest.mark.long
 def test_a_bfloat16_checkpoint_stays_so_and_is_checked_at_its_tolerance(tmp_path, tensorrt):
     folder = saved(LLAMA, tmp_path / "model", torch.bfloat16)
     report = succeeded(folder, axes=SHORT, target="tensorrt").report
@@ -149,6 +150,7 @@ def test_a_bad_file_in_the_folder_is_named(bert, name, content, code):
     assert converted(bert).code == code
 
 
+@pytest.mark.long
 def test_other_jobs_do_not_import_transformers(tmp_path):
     program = making.exported(torch.nn.Linear(4, 3), tmp_path / "model.pt2", torch.zeros(2, 4))
     script = (

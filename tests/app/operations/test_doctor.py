@@ -198,6 +198,7 @@ def test_a_queue_with_no_worker_is_a_fault_and_odd_workers_are_warned_of(embedde
     assert "unconfined on desk" in unconfined
 
 
+@pytest.mark.long
 def test_this_machine_is_asked_through_a_job(embedded, converter, tensorrt, monkeypatch):
     monkeypatch.setattr(machine, "Converter", lambda limits, **_: nullcontext(converter))
     lines, found = embedded.run("doctor").out, converter.machine()

@@ -27,6 +27,7 @@ from tests.dashboard.staging import StandIn, claim_next, join
 from tests.running import Service, eventually
 
 
+@pytest.mark.long
 def test_a_job_for_a_second_pool_runs_only_there(production, linear):
     def fleet():
         return production.api.get("/v1/workers").json()

@@ -84,6 +84,7 @@ def test_a_repository_that_cannot_be_listed_is_a_failed_job(kiln, hook, server, 
     assert "delivery again" in kiln.api.post(f"/v1/jobs/{job['id']}/retry").json()["detail"]
 
 
+@pytest.mark.long
 def test_a_push_of_a_transformers_model_is_one_job_for_its_folder(kiln, server, tmp_path):
     hook = Hook(kiln, "huggingface", endpoint=server.url)
     small_model("BertModel").save_pretrained(tmp_path / "model", max_shard_size="60KB")

@@ -75,6 +75,7 @@ def test_waiting_jobs_finish_once_others_are_deleted(cramped, small_disk, tmp_pa
     assert "traceback" not in cramped.log.read_text() + cramped.workers[0].log.read_text()
 
 
+@pytest.mark.long
 def test_a_disk_that_is_full_of_dumps_is_freed_though_another_program_competes(cramped, small_disk):
     folder, jobs = small_disk[0], []
     with standing_in(cramped) as staging:
@@ -98,6 +99,7 @@ def test_a_disk_that_is_full_of_dumps_is_freed_though_another_program_competes(c
     assert file.stat().st_size < 7 * MB
 
 
+@pytest.mark.long
 def test_a_job_that_outgrows_the_disk_waits_and_lets_smaller_ones_pass(cramped, small_disk):
     (other := small_disk[0] / "other").write_bytes(bytes(12 * MB))
     large = cramped.queue(model(cramped, f"write {12 * MB}"))

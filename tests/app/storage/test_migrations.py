@@ -178,6 +178,7 @@ def test_an_upgrade_names_old_entries_and_fails_a_delivery_whose_download_failed
         assert api.get(f"/v1/deliveries/{DELIVERY}").json()["status"] == "failed"
 
 
+@pytest.mark.long
 def test_processes_that_migrate_at_the_same_instant_take_turns(site):
     script = (
         "import sys, app.cli.migrate; print(flush=True); sys.stdin.read(); "

@@ -116,9 +116,12 @@ OUTAGES = {
     "store stopped": lambda site: site.relay.cut(),
     "store read-only": read_only_store,
 }
+SLOW = ("database frozen", "database read-only")
 
 
-@pytest.mark.parametrize("outage", OUTAGES)
+@pytest.mark.parametrize(
+    "outage", [pytest.param(name, marks=[pytest.mark.long] * (name in SLOW)) for name in OUTAGES]
+)
 def test_an_outage_gets_a_503_and_costs_a_live_worker_nothing(site, outage):
     server = outage.split()[0]
     with site.holding() as (job, let_go):
@@ -157,6 +160,7 @@ def full_broker(site):
         site.broker.client.config_set("maxmemory", 0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "outage", ["stopped", *(pytest.param(o, marks=pytest.mark.long) for o in ("frozen", "full"))]
 )
@@ -191,6 +195,7 @@ def test_consumers_reconnect_without_leaving_anything_behind(site):
     site.assert_works()
 
 
+@pytest.mark.long
 def test_a_full_database_keeps_every_job_that_it_accepted(site, small_disk):
     (folder, filled), database, url = small_disk, site.database, site.settings["database_url"]
     (link := database.folder / "small").mkdir()  # where the server's user can reach it
@@ -214,6 +219,7 @@ def test_a_full_database_keeps_every_job_that_it_accepted(site, small_disk):
         subprocess.run(["umount", "--lazy", link], check=True)
 
 
+@pytest.mark.long
 def test_the_embedded_set_outlasts_a_full_disk(small_disk, tmp_path):
     folder, filled = small_disk
     (tmp_path / "data").symlink_to(folder)
@@ -228,6 +234,7 @@ def test_the_embedded_set_outlasts_a_full_disk(small_disk, tmp_path):
         site.assert_works()
 
 
+@pytest.mark.long
 def test_a_worker_with_a_full_disk_leaves_jobs_in_the_queue(site, small_disk):
     folder, filled = small_disk
     worker = site.add_worker("--pool", "cramped", stand_in={}, data=folder).wait_until_ready()

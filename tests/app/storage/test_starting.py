@@ -77,6 +77,7 @@ def test_a_wrong_url_is_named_without_its_password(
     assert "s3cret" not in line
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("command", [["serve", "--port", "0"], ["worker"]], ids=lambda c: c[0])
 @pytest.mark.parametrize("server", ["database", "broker", "storage"])
 def test_a_command_stops_with_that_line_and_no_other(servers, right, tmp_path, command, server):
@@ -138,11 +139,13 @@ def refusal_of(worker):
     return json.loads(line)["message"]
 
 
+@pytest.mark.long
 def test_a_worker_whose_store_is_not_the_apis_refuses_to_start(api, servers):
     for store in (servers.store.fresh(), ""):  # another prefix, and a folder of its own
         assert "its store is not the API's" in refusal_of(api.add_worker(storage_url=store))
 
 
+@pytest.mark.long
 def test_a_worker_on_redis_that_cannot_confine_needs_the_operators_word(api):
     unable = {"stand_in": {"confined": False}}
     assert "MODELKILN_ALLOW_UNCONFINED" in refusal_of(api.add_worker(**unable))

@@ -11,7 +11,7 @@ from tests.dashboard.staging import standing_in
 from tests.running import KEY, Service, environment
 
 
-@pytest.fixture(params=[pytest.param("embedded", marks=pytest.mark.long), "production"])
+@pytest.fixture(params=["embedded", "production"])
 def target(request, tmp_path):
     """Not shared, as the requests leave jobs behind. PostgreSQL refuses more than SQLite."""
     urls = request.getfixturevalue("servers").fresh() if request.param == "production" else {}
@@ -19,6 +19,7 @@ def target(request, tmp_path):
         yield service
 
 
+@pytest.mark.long
 def test_no_generated_request_gets_a_5xx(target, tmp_path):
     """Nothing that they name is ever fetched or called, since this service has no worker."""
     with standing_in(target) as stand_in:

@@ -52,6 +52,7 @@ def test_a_killed_warm_parent_queues_its_job_again(service, endless):
     assert service.wait(job)["status"] == "cancelled"
 
 
+@pytest.mark.long
 def test_a_worker_whose_key_is_revoked_hands_back_stops_and_is_unhealthy(api, servers, tmp_path):
     user = f"-user={(name := secrets.token_hex(8))} -access_key={name} -secret_key={PASSWORD}"
     grant = f"s3.configure {user} -actions=Read,Write,List -apply"

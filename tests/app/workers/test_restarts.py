@@ -11,6 +11,7 @@ from tests.making import X
 from tests.running import Service, eventually, is_gone
 
 
+@pytest.mark.long
 def test_the_embedded_set_outlives_a_kill_and_the_loss_of_its_queue(tmp_path):
     (quick := tmp_path / "quick.pt").write_text("model")
     (slow := tmp_path / "slow.pt").write_text(f"hold {tmp_path / 'gate'}")

@@ -41,16 +41,21 @@ def test_the_repairs_keep_the_meaning():
     assert sum(repaired) >= 90
 
 
-@pytest.mark.usefixtures("qnn")
+@pytest.fixture(scope="module")
+def dlc(qnn):  # noqa: F811
+    """One for all, since it remembers what QNN said of each form of node."""
+    return DlcTarget()
+
+
 @pytest.mark.parametrize(("name", "odd"), EVERY)
-def test_qnn_computes_the_meaning_or_the_job_is_refused(name, odd, tmp_path, request):
+def test_qnn_computes_the_meaning_or_the_job_is_refused(dlc, name, odd, tmp_path, request):
     if name == "division by a negated zero":
         request.applymarker(pytest.mark.xfail(strict=True, reason="QNN cannot tell -0 from 0."))
     if name in NO_DLC:
         with pytest.raises(TargetRefusal, match=NO_DLC[name]):
-            lowered.built_for(DlcTarget(), CASES[name].context(odd), tmp_path)
+            lowered.built_for(dlc, CASES[name].context(odd), tmp_path)
     else:
-        lowered.assert_target_equal(DlcTarget(), CASES[name], odd, tmp_path, ROUNDS)
+        lowered.assert_target_equal(dlc, CASES[name], odd, tmp_path, ROUNDS)
 
 
 @pytest.mark.usefixtures("executorch", "_old_objects_frozen")

@@ -32,7 +32,7 @@ def _api_of(backend):
     """Making the routes takes most of a second, so every service borrows those of the first."""
     if not _shared:
         _shared["app"] = create_app(backend, KEY)
-    with patch("app.api.FastAPI.include_router"), patch("app.api.add_problem_schema"):
+    with patch("app.api.FastAPI.include_router"), patch("app.api.add_schemas"):
         state = create_app(backend, KEY).state
 
     async def answer(scope, receive, send):

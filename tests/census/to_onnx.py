@@ -1,6 +1,6 @@
 """The samples through the lifter alone, in the forms that a trace of floats does not reach.
 
-Those are scripted with free axes, in place, and on integers and masks.
+Those are scripted with dynamic axes, in place, and on integers and masks.
 """
 
 import tempfile
@@ -17,6 +17,7 @@ from modelkiln.export import interface
 from modelkiln.export.lifter.route import Lifter
 from modelkiln.export.route import Goal
 from modelkiln.numerics import match_torch
+from modelkiln.runners.simulation import has_halves, simulated
 from modelkiln.sources.torchscript import TorchScriptSource
 from modelkiln.verify import compare
 from tests.census.samples import Call, chosen
@@ -58,7 +59,8 @@ def verdict(call, source, goal):
             model.graph.outputs, source.run(call.feed).values(), strict=True
         ):
             output.shape = ir.Shape([None] * example.ndim) if output.shape is None else output.shape
-        lifted = Lifted(source, goal, model)
+        has_bfloat16 = has_halves(model, [ir.DataType.BFLOAT16])  # which NumPy lacks
+        lifted = Lifted(source, goal, simulated(model) if has_bfloat16 else model)
     except Exception as error:
         return "invalid", str(error)
     for feed in call.feeds(goal.shapes):

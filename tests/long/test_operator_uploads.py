@@ -24,9 +24,9 @@ def codes(result):
     return {repair.code for repair in result.report.repairs}
 
 
-def test_an_exported_program(convert, tmp_path):
+def test_a_file_of_torchs_exporter(convert, tmp_path):
     example = torch.randn(1, 2, 4, 4), torch.randn(1, 2, 4, 4), torch.arange(5)
-    torch.export.save(torch.export.export(Mixed(), example), path := tmp_path / "m.pt2")
+    torch.onnx.export(Mixed().eval(), example, path := tmp_path / "m.onnx", opset_version=19)
     inputs = [{"name": name, "shape": [1, 2, 4, 4]} for name in ("x", "offsets")]
     inputs += [{"name": "codes", "shape": [5], "dtype": "int64", "low": -(2**40), "high": 2**40}]
     found = codes(convert(path, *inputs, target="tensorrt"))

@@ -34,14 +34,20 @@ _find_builtin = torch.jit._builtins._find_builtin
 torch.jit._recursive._find_builtin = lambda item: _find_builtin(item) if callable(item) else None
 
 OF_THE_SERVICE = {"app", "client", "dashboard"}
+FURTHER_SERVICES = {"kiln", "strict"}
+"""`make test` starts these only on SQLite. `make test-long` has them on the production servers."""
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """`make test` runs two halves at once: one shares a warm parent, and the other a service."""
     for item in items:
-        part = item.path.relative_to(ROOT / "tests").parts[0]
-        item.add_marker(pytest.mark.xdist_group("service" if part in OF_THE_SERVICE else "library"))
+        part, fixtures = item.path.relative_to(ROOT / "tests").parts[0], set(item.fixturenames)
+        half = "service" if part in OF_THE_SERVICE or "service" in fixtures else "library"
+        item.add_marker(pytest.mark.xdist_group(half))
+        on_servers = "urls" in fixtures and item.callspec.params.get("urls") == "production"
+        if on_servers and fixtures & FURTHER_SERVICES:
+            item.add_marker(pytest.mark.long)
 
 
 def missing(what, install):

@@ -189,6 +189,7 @@ def run_example(converter, tmp_path, monkeypatch, tensorrt):
     return run
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("code", CODES)
 def test_the_failing_example_gives_the_code_and_the_fixed_one_converts(run_example, code):
     skip_on_another_machine(code)

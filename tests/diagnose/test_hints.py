@@ -171,6 +171,7 @@ def drawn(item, rng):
     return rng.uniform(item.get("low", -1), item.get("high", 1), item["shape"]).astype(dtype)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_a_hint_gives_the_same_values_and_converts(convert, tensorrt, module, name):
     case, limits = CASES[name], Limits(diagnosis_seconds=120 * (name in BY_OPERATOR))

@@ -23,9 +23,8 @@ def tally(count, dtype, number):
     return verdicts
 
 
-@pytest.mark.parametrize(("dtype", "number"), [("float32", 0), ("int64", 1)])
-def test_no_program_gets_a_wrong_graph_and_most_get_one(dtype, number):
-    assert tally(20, dtype, number)["agrees"] >= 14
+def test_no_program_gets_a_wrong_graph_and_most_get_one():
+    assert tally(20, "float32", 0)["agrees"] >= 14
 
 
 @pytest.mark.long

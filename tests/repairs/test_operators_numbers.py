@@ -131,7 +131,7 @@ def test_an_identity_of_a_free_size():
             "DeformConv",
             [np.zeros((1, size, 1, 1, 1), np.float32) for size in (1, 1, 3)],
             {"opset": 19},
-            "3 axes",
+            "3 spatial axes",
         ),
         (
             "MatMulInteger",

@@ -179,7 +179,7 @@ def test_a_count_of_one_broadcasts_against_another_count():
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ("t = Transpose(a) p = MatMul(a, t) y = Det(p)", "through Det here: no rule"),
+        ("t = Transpose(a) p = MatMul(a, t) y = Det(p)", "through Det here: there is no"),
         ("y = Squeeze(a)", "through Squeeze here: it drops the axis"),
         (CLIP + "y = AveragePool<kernel_shape=[3], pads=[1,1]>(clip)", "size of axis 2 depends"),
         ("t = Transpose(a) y = MatMul(a, t)", "2 axes of the output 'y'"),

@@ -110,6 +110,7 @@ def test_every_route_and_parameter_is_described():
             assert all(item.get("description") for item in (route, *named)), path
 
 
+@pytest.mark.long
 def test_a_client_generated_from_the_document_converts_a_model(
     service, linear, tmp_path, monkeypatch
 ):

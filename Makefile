@@ -27,10 +27,11 @@ test: lint
 	$(BIN)/python -m compileall -q app client modelkiln workers
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
+# Each file runs in one process, so that a census is taken once.
 test-long: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[pretrained]"
 	$(BIN)/python -m compileall -q app client modelkiln workers
-	$(BIN)/pytest -m long --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m long --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 format: install
 	$(BIN)/ruff format .

@@ -40,7 +40,11 @@ FURTHER_SERVICES = {"kiln", "strict"}
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs two halves at once: one shares a warm parent, and the other a service."""
+    """`make test` runs two halves at once: one shares a warm parent, and the other a service.
+
+    `make test-long` starts with the slowest files, so that its two processes end together.
+    """
+    items.sort(key=lambda item: item.path.parent.name != "long")
     for item in items:
         part, fixtures = item.path.relative_to(ROOT / "tests").parts[0], set(item.fixturenames)
         half = "service" if part in OF_THE_SERVICE or "service" in fixtures else "library"

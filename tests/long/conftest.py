@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -22,13 +23,17 @@ def roomy(tmp_path_factory):
         yield service
 
 
-@pytest.fixture
-def built(tmp_path):
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """Gives the folder of a set's saved models, which tests share."""
+
+    @cache
     def build(folder, *names):
         if not any((CORPUS / folder).glob("*.py")):
             return CORPUS / folder  # its models are saved already
-        script("build.py", tmp_path / "models", *names, "--cases", CORPUS / folder)
-        return tmp_path / "models"
+        models = tmp_path_factory.mktemp("models")
+        script("build.py", models, *names, "--cases", CORPUS / folder)
+        return models
 
     return build
 

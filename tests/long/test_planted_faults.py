@@ -135,8 +135,9 @@ def summary(results):
 
 
 def test_it_finds_the_faults_that_a_far_longer_search_does(built, tmp_path):
-    models = [built(folder) for folder in ("cases", "everyday", "newcomers")][-1]
-    differing, missed = summary(results := list(outcomes(models, tmp_path)))
+    sets = map(built, ("cases", "everyday", "newcomers"))
+    results = [outcome for models in sets for outcome in outcomes(models, tmp_path)]
+    differing, missed = summary(results)
     assert len(results) >= 500
     assert differing >= 400
     assert missed <= 0.01 * differing

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -116,7 +117,7 @@ def _add_submission(command: argparse.ArgumentParser) -> None:
     add(
         "--axis",
         action="append",
-        type=_label,
+        type=partial(_pair, form="NAME=MIN:MAX"),
         metavar="NAME=MIN:MAX",
         help="the range of a dynamic axis that the model names; repeat it for each axis",
     )
@@ -155,7 +156,7 @@ def _add_submission(command: argparse.ArgumentParser) -> None:
     add(
         "--label",
         action="append",
-        type=_label,
+        type=partial(_pair, form="KEY=VALUE"),
         metavar="KEY=VALUE",
         help="a label to find the job by; repeat it for each label",
     )
@@ -182,10 +183,10 @@ def spec_of(arguments: argparse.Namespace) -> dict[str, Any] | Path | None:
     return {**fields, **flags}
 
 
-def _label(given: str) -> tuple[str, str]:
+def _pair(given: str, form: str) -> tuple[str, str]:
     key, equals, value = given.partition("=")
     if not (key and equals):
-        raise argparse.ArgumentTypeError("write it as KEY=VALUE")
+        raise argparse.ArgumentTypeError(f"write it as {form}")
     return key, value
 
 

@@ -89,6 +89,13 @@ def test_other_errors_are_one_line(command, linear, running):
         assert (exited, out, err.count("\n"), message in err) == (status, "", 1, True), err
 
 
+@pytest.mark.parametrize(("flag", "form"), [("--axis", "NAME=MIN:MAX"), ("--label", "KEY=VALUE")])
+def test_a_flag_without_its_equals_sign_is_shown_its_own_form(flag, form, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["submit", "model.pt", flag, "batch:1:8"])
+    assert capsys.readouterr().err.endswith(f"argument {flag}: write it as {form}\n")
+
+
 def test_what_a_model_prints_stays_text(command, proxy, done):
     log = json.dumps({"stage": "inspect", "text": "\x1b]0;title\x07\n"})
     event = f"id: 1\nevent: log\ndata: {log}\n\n".encode()

@@ -22,8 +22,8 @@ KEY = "key-for-tests"
 
 
 def environment(**settings):
-    """As in a new shell. A job that runs in a test's own process sets HF_HUB_OFFLINE there."""
-    ours = ("MODELKILN_", "AWS_", "HF_HUB_OFFLINE")
+    """As in a new shell. A job that runs in a test's own process sets the last two there."""
+    ours = ("MODELKILN_", "AWS_", "HF_HUB_OFFLINE", "POLYGRAPHY_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     kept["AWS_EC2_METADATA_DISABLED"] = "true"
     return kept | {f"MODELKILN_{name.upper()}": str(value) for name, value in settings.items()}

@@ -35,16 +35,22 @@ def _file(field: str, name: str) -> str:
 def loaders(report: Report) -> dict[str, str]:
     """Python that runs each result, by the result's name."""
     found = {"model.engine": _engine(report, report.engine)} if report.engine else {}
-    runs_on_a_cpu = not (report.lowering and report.lowering.precision == "bf16")
+    is_lowered_to_bf16 = report.lowering and report.lowering.precision == "bf16"
+    runs_on_a_cpu = not (is_lowered_to_bf16 or _exchanges_bfloat16(report))
     if runs_on_a_cpu and any(artifact.name == "model.onnx" for artifact in report.artifacts):
         found["model.onnx"] = _onnx(report)
     return found
 
 
-def _feed(report: Report) -> str:
+def _exchanges_bfloat16(report: Report) -> bool:
+    return "bfloat16" in [item.dtype for items in (report.inputs, report.outputs) for item in items]
+
+
+def _feed(report: Report, library: str = "np") -> str:
+    dtype = "dtype=torch.{}" if library == "torch" else '"{}"'
     arrays = "".join(
         f"    {_quoted(item.name)}: "
-        f'np.full({item.shape}, {item.low or 0}, "{item.element_type}"),\n'
+        f"{library}.full({item.shape}, {item.low or 0}, {dtype.format(item.element_type)}),\n"
         for item in report.inputs
     )
     return f"inputs = {{\n{arrays}}}"
@@ -64,13 +70,20 @@ outputs = dict(zip(names, session.run(None, inputs)))
 
 def _engine(report: Report, engine: Engine) -> str:
     flavour = 'import os\n\nos.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"\n\n'
+    # NumPy has no bfloat16. Polygraphy gives torch's tensors when it is given them.
+    imported, library, copy = (
+        ("torch", "torch", "value.clone()")
+        if _exchanges_bfloat16(report)
+        else ("numpy as np", "np", "np.array(value)")
+    )
     return f"""\
-{flavour if engine.runtime == "tensorrt-rtx" else ""}import numpy as np
-from polygraphy.backend.trt import EngineFromPath, TrtRunner
+{flavour if engine.runtime == "tensorrt-rtx" else ""}import {imported}
+from polygraphy.backend.common import BytesFromPath
+from polygraphy.backend.trt import EngineFromBytes, TrtRunner
 
-{_feed(report)}
-with TrtRunner(EngineFromPath("model.engine")) as runner:
-    outputs = {{name: np.array(value) for name, value in runner.infer(inputs).items()}}
+{_feed(report, library)}
+with TrtRunner(EngineFromBytes(BytesFromPath("model.engine"))) as runner:
+    outputs = {{name: {copy} for name, value in runner.infer(inputs).items()}}
 {_reading(report)}"""
 
 

@@ -10,6 +10,7 @@
 An engine has the same inputs and outputs, so only `Model` changes for TensorRT.
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -59,6 +60,12 @@ def generate(model, prompt, count, *, mask=None, encoded=None):
 
 
 def main(original, converted, text, encoder=None):
+    report = json.loads(Path(converted, "report.json").read_bytes())
+    if any(output["dtype"] == "bfloat16" for output in report["outputs"]):
+        sys.exit(
+            "This graph is in bfloat16, which ONNX Runtime cannot run on a CPU. "
+            "Save the checkpoint in float32 and convert that, as docs/guides/hugging-face.md shows."
+        )
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(original)

@@ -11,9 +11,13 @@ import pytest
 import torch
 import transformers
 
+from examples import generate
+from modelkiln import Spec
 from tests import making
 from tests.census.architectures import disagreement
+from tests.docs.pages import FENCE
 from tests.in_process import converted, follow, succeeded
+from tests.running import ROOT
 from tests.small_transformers import saved, small_model
 
 BERT, LLAMA, T5 = "BertForSequenceClassification", "LlamaForCausalLM", "T5ForConditionalGeneration"
@@ -82,6 +86,23 @@ def test_a_bfloat16_checkpoint_stays_so_and_is_checked_at_its_tolerance(tmp_path
         8e-2,
         True,
     )
+
+
+@pytest.mark.long
+def test_the_example_names_bfloat16_and_generates_from_the_guides_copy(
+    converter, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    saved(LLAMA, "gpt2", torch.bfloat16)
+    converter.convert("gpt2", "out", Spec(target="onnx", axes=SHORT))
+    with pytest.raises(SystemExit, match="bfloat16"):
+        generate.main("gpt2", "out", "Hello")
+
+    exec(dict(FENCE.findall((ROOT / "docs/guides/hugging-face.md").read_text()))["python"], {})
+    graph = generate.Model(succeeded(copy := tmp_path / "gpt2-float32", axes=SHORT).out)
+    model = transformers.AutoModelForCausalLM.from_pretrained(copy)
+    wanted = model.generate(prompt := torch.tensor([[5, 9, 7]]), max_new_tokens=6)[0, 3:]
+    assert [token for [token] in generate.generate(graph, prompt.numpy(), 6)] == wanted.tolist()
 
 
 @pytest.mark.long

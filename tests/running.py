@@ -19,12 +19,13 @@ from app.storage.backend import Backend
 ROOT = Path(__file__).parent.parent
 MODELKILN = Path(sys.executable).with_name("modelkiln")
 KEY = "key-for-tests"
+_AT_THE_START = dict(os.environ)
 
 
 def environment(**settings):
-    """As in a new shell. A job that runs in a test's own process sets the last two there."""
-    ours = ("MODELKILN_", "AWS_", "HF_HUB_OFFLINE", "POLYGRAPHY_")
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    """As in a new shell: without what the jobs in this process have set since it started."""
+    ours = ("MODELKILN_", "AWS_")
+    kept = {name: value for name, value in _AT_THE_START.items() if not name.startswith(ours)}
     kept["AWS_EC2_METADATA_DISABLED"] = "true"
     return kept | {f"MODELKILN_{name.upper()}": str(value) for name, value in settings.items()}
 
